@@ -1,0 +1,79 @@
+"""Predict, explain and fix floating-point differences between CPUs and GPUs, bit for bit.
+
+Names load on first use, so that `fpsim explain` starts without NumPy.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+__version__ = "0.1.0"
+
+if _typing.TYPE_CHECKING:
+    from fpsim import array, ieee, testing
+    from fpsim.array.elementwise import quantize
+    from fpsim.array.tensor_core import TensorCore
+    from fpsim.compute.products import dot, matmul
+    from fpsim.compute.reductions import reduce, trace
+    from fpsim.compute.result import Result
+    from fpsim.compute.scatter import scatter_add
+    from fpsim.compute.simulated_array import SimulatedArray, asarray
+    from fpsim.data.generators import generate
+    from fpsim.errors import FpsimError, InputError, KernelError, RaceWarning, UnsupportedError
+    from fpsim.gpu.devices import Device
+    from fpsim.gpu.launching import Launch, launch
+    from fpsim.gpu.schedule import Schedule
+    from fpsim.ieee import Arithmetic, Flags, Format
+    from fpsim.ieee.explanation import Explanation, explain
+    from fpsim.orders.revealing import reveal
+    from fpsim.orders.tree import Tree
+    from fpsim.report.plots import plot
+    from fpsim.studies.diagnosis import Diagnosis, diagnose
+    from fpsim.studies.ensembles import Ensemble, ensemble
+    from fpsim.studies.sweeps import Sweep, sweep
+    from fpsim.studies.training import Training, train
+
+_HOMES = {
+    "array.elementwise": "quantize",
+    "array.tensor_core": "TensorCore",
+    "compute.products": "dot matmul",
+    "compute.reductions": "reduce trace",
+    "compute.result": "Result",
+    "compute.scatter": "scatter_add",
+    "compute.simulated_array": "SimulatedArray asarray",
+    "data.generators": "generate",
+    "errors": "FpsimError InputError KernelError RaceWarning UnsupportedError",
+    "gpu.devices": "Device",
+    "gpu.launching": "Launch launch",
+    "gpu.schedule": "Schedule",
+    "ieee": "Arithmetic Flags Format",
+    "ieee.explanation": "Explanation explain",
+    "orders.revealing": "reveal",
+    "orders.tree": "Tree",
+    "report.plots": "plot",
+    "studies.diagnosis": "Diagnosis diagnose",
+    "studies.ensembles": "Ensemble ensemble",
+    "studies.sweeps": "Sweep sweep",
+    "studies.training": "Training train",
+}
+
+__all__ = [
+    "Arithmetic", "Device", "Diagnosis", "Ensemble", "Explanation", "Flags", "Format", "FpsimError",
+    "InputError", "KernelError", "Launch", "RaceWarning", "Result", "Schedule", "SimulatedArray", "Sweep",
+    "TensorCore", "Training", "Tree", "UnsupportedError", "array", "asarray", "diagnose", "dot", "ensemble",
+    "explain", "generate", "ieee", "launch", "matmul", "plot", "quantize", "reduce", "reveal", "scatter_add",
+    "sweep", "testing", "trace", "train",
+]  # fmt: skip
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in ("array", "ieee", "testing"):
+            return _importlib.import_module(f"fpsim.{name}")
+        for module, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = getattr(_importlib.import_module(f"fpsim.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'fpsim' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,121 @@
+"""The interface that every summation order is written against.
+
+An order only asks its adder to add arrays of *items* and to fold rows of them. What an item is belongs to
+the adder: a value, a depth, a node of a tree. So one statement of an order gives all of those.
+The first axis runs over terms, and any others are a batch of independent sums.
+"""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.ieee.arithmetic import Arithmetic
+
+
+@dataclass(frozen=True)
+class Products:
+    """Terms a x b that are not formed until they are added. The factors broadcast over the batch axes.
+
+    If `fused`, a product that joins a running sum is not rounded first.
+    """
+
+    a: Array
+    b: Array
+    fused: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(self.a.shape, self.b.shape)
+
+    def __len__(self) -> int:
+        return len(self.a)
+
+    def __getitem__(self, index: Any) -> Products:
+        return Products(self.a[index], self.b[index], self.fused)
+
+
+Terms = Array | Products
+
+
+def rearranged(terms: Terms, change: Any) -> Terms:
+    """`change` applied to the terms, or to both of their factors."""
+    if isinstance(terms, Products):
+        return Products(change(terms.a), change(terms.b), terms.fused)
+    return np.asarray(change(terms))
+
+
+def in_rows(terms: Terms, *shape: int) -> Terms:
+    """The first axis split into `shape`."""
+    return rearranged(terms, lambda x: x.reshape(shape + x.shape[1:]))
+
+
+class Adder(ABC):
+    """Additions in one arithmetic."""
+
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        self.arithmetic = arithmetic
+
+    def within(self, arithmetic: Arithmetic) -> Self:
+        """The same kind of adder in another arithmetic. Items pass between the two through `convert`."""
+        sibling = copy.copy(self)
+        sibling.arithmetic = arithmetic
+        return sibling
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        """Items that are +0 and stand for no term."""
+
+    @abstractmethod
+    def apply(self, name: str, *operands: Array) -> Array:
+        """One rounded operation on items: "add", and where the adder has them "mul", "fma" and others."""
+
+    @abstractmethod
+    def fold(self, rows: Terms, start: Array | None = None) -> Array:
+        """Add rows from first to last, onto `start` or else starting from the first row."""
+
+    def add(self, a: Terms, b: Terms) -> Array:
+        """a + b. Products that meet here are rounded first."""
+        return self.apply("add", self.settle(a), self.settle(b))
+
+    def convert(self, items: Array, source: Arithmetic) -> Array:
+        """Items made in the arithmetic `source`, rounded into this one."""
+        return items if self.arithmetic.format.holds(source.format) else self.apply("convert", items)
+
+    def settle(self, terms: Terms) -> Array:
+        """Terms as items, with products rounded."""
+        return self.apply("mul", terms.a, terms.b) if isinstance(terms, Products) else terms
+
+    def join(self, total: Array, term: Terms) -> Array:
+        """One step of a running sum."""
+        if isinstance(term, Products) and term.fused:
+            return self.apply("fma", term.a, term.b, total)
+        return self.add(total, term)
+
+    def _begin(self, rows: Terms, start: Array | None) -> tuple[Array, Terms]:
+        """The first running total of a fold, and the rows that remain."""
+        if start is None:
+            return self.settle(rows[0, ...]), rows[1:]
+        return np.broadcast_to(start, rows.shape[1:]), rows
+
+
+def fold_segments(adder: Adder, starts: Array, items: Array, counts: Array) -> Array:
+    """Fold consecutive runs of `items`, of the given lengths, each onto its own start."""
+    totals = np.array(starts)
+    first = np.cumsum(counts) - counts
+    live = np.flatnonzero(counts)
+    done = 0
+    # While many runs are live, they advance together. The few long ones then finish one at a time.
+    while len(live) > 8:
+        steps = int(counts[live].min()) - done
+        totals[live] = adder.fold(items[first[live] + np.arange(done, done + steps)[:, None]], totals[live])
+        done += steps
+        live = live[counts[live] > done]
+    for run in live.tolist():
+        totals[run] = adder.fold(items[first[run] + done : first[run] + counts[run]], totals[run, ...])
+    return totals

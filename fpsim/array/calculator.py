@@ -1,0 +1,164 @@
+"""The adder that computes values.
+
+Under stochastic rounding each value carries a 64-bit tag. An operation derives its result's tag from its
+operands' tags, and its random word from that tag, so a result depends on the seed and on how it was
+computed, never on the order of evaluation. A sum's tag is the sum of its operands' tags, which lets a whole
+chain's words be computed at once. A zero that stands for no term has tag 0, so masked lanes change nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fpsim import rng
+from fpsim.array.adders import Adder, Products, Terms
+from fpsim.array.chains import fused_scan, run_chain
+from fpsim.array.containers import CHUNK, Array, container
+from fpsim.array.funnel import funnel_for
+from fpsim.array.sources import pieces
+from fpsim.array.tiers import operate
+from fpsim.array.words import mix, word_range, words
+from fpsim.ieee.arithmetic import Arithmetic
+
+TAGGED = np.dtype([("value", np.float64), ("tag", np.uint64)])
+# A batch narrower than this is quicker one column at a time than one row at a time.
+WIDE_BATCH = 48
+_SALTS = {name: np.uint64(rng.word(0, i)) for i, name in enumerate(("mul", "div", "sqrt", "convert"))}
+
+
+def values_of(items: Array) -> Array:
+    """The numbers in a calculator's items."""
+    return items["value"] if items.dtype == TAGGED else items
+
+
+def with_values(items: Array, values: Array) -> Array:
+    """Other numbers under the same tags, for results that need no rounding."""
+    return _tagged(values, items["tag"]) if items.dtype == TAGGED else np.asarray(values)
+
+
+def _tagged(values: Array, tags: Array) -> Array:
+    items = np.empty(np.broadcast(values, tags).shape, dtype=TAGGED)
+    items["value"], items["tag"] = values, tags
+    return items
+
+
+def _mixed(tags: Any) -> Array:
+    return mix(np.array(tags, dtype=np.uint64))
+
+
+def _result_tag(name: str, tags: list[Array]) -> Array:
+    with np.errstate(over="ignore"):
+        match name:
+            case "convert":
+                return tags[0]
+            case "add":
+                return np.asarray(tags[0] + tags[1])
+            case "sub":
+                return np.asarray(tags[0] + _mixed(tags[1]))
+            case "mul":
+                return np.asarray(_mixed(tags[0] + tags[1] + _SALTS[name]) * ((tags[0] != 0) & (tags[1] != 0)))
+            case "fma":
+                return np.asarray(_result_tag("mul", tags[:2]) + tags[2])
+            case _:
+                return _mixed(tags[0] + _mixed(tags[-1] + _SALTS[name]))
+
+
+class Calculator(Adder):
+    """Items are values of the arithmetic's format, tagged when the rounding is stochastic."""
+
+    def __init__(self, arithmetic: Arithmetic, seed: int = 0) -> None:
+        super().__init__(arithmetic)
+        self.seed = seed
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return TAGGED if self.arithmetic.stochastic else container(self.arithmetic.format)
+
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        return np.zeros(shape, dtype=self.dtype)
+
+    def leaves(self, values: Array, part: int = 0) -> Array:
+        """Items for an input, each tagged by its position. `part` tells one input from another."""
+        if not self.arithmetic.stochastic:
+            return values
+        tags = word_range(rng.stream(self.seed, rng.Purpose.TAG, part), values.size)
+        return _tagged(values, tags.reshape(values.shape))
+
+    def constants(self, values: Array, position: Array | int) -> Array:
+        """Items for values of the format that a program supplies, tagged by value and position."""
+        if not self.arithmetic.stochastic:
+            return np.asarray(values, dtype=self.dtype)
+        place = words(rng.stream(self.seed, rng.Purpose.CONSTANT), np.asarray(position))
+        tags = _mixed(np.asarray(values, dtype=np.float64).view(np.uint64) ^ place)
+        return _tagged(values, tags * (values != 0))
+
+    def apply(self, name: str, *operands: Array) -> Array:
+        if not self.arithmetic.stochastic:
+            return operate(name, operands, self.arithmetic)
+        tag = _result_tag(name, [x["tag"] for x in operands])
+        word = _mixed(tag ^ _SALTS[name] if name == "convert" else tag)
+        return _tagged(operate(name, tuple(x["value"] for x in operands), self.arithmetic, word), tag)
+
+    def fold(self, rows: Terms, start: Array | None = None) -> Array:
+        total, rows = self._begin(rows, start)
+        if total.size >= WIDE_BATCH or len(rows) < 3:
+            for i in range(len(rows)):
+                total = self.join(total, rows[i, ...])
+            return total
+        for piece in pieces(len(rows), 4 * CHUNK):
+            total = self.scan(rows[piece], total, len(rows))[-1, ...]
+        return total
+
+    def scan(self, rows: Terms, start: Array, length: int = 0) -> Array:
+        """Every running total of `fold(rows, start)`. `length` is that of the whole chain, if longer."""
+        start = np.broadcast_to(start, rows.shape[1:])
+        if not (isinstance(rows, Products) and rows.fused):
+            rows = self.settle(rows)
+        if start.size >= WIDE_BATCH:
+            out = np.empty(rows.shape, dtype=self.dtype)
+            for i in range(len(rows)):
+                start = out[i] = self.join(start, rows[i, ...])
+            return out
+        if isinstance(rows, np.ndarray) and (accumulated := self._host_scan(rows, start)) is not None:
+            return accumulated
+        if not self.arithmetic.stochastic:
+            return self._chains(rows, start, None, length).astype(self.dtype)
+        steps = _result_tag("mul", [rows.a["tag"], rows.b["tag"]]) if isinstance(rows, Products) else rows["tag"]
+        tags = np.cumsum(steps, axis=0, dtype=np.uint64) + start["tag"]
+        return _tagged(self._chains(rows, start, _mixed(tags), length), tags)
+
+    def _host_scan(self, rows: Array, start: Array) -> Array | None:
+        """The chain by the host's own additions, if they are this arithmetic's on these values."""
+        arithmetic = self.arithmetic
+        funnel = funnel_for(arithmetic.replace(flush_subnormals=False) if arithmetic.flush_subnormals else arithmetic)
+        if not funnel.native:
+            return None
+        with np.errstate(all="ignore"):
+            chain = np.concatenate([start[None], rows], dtype=funnel.dtype)
+            totals: Array = np.add.accumulate(chain, axis=0)
+            for x in (chain, totals) if arithmetic.flush_subnormals else ():
+                if np.any((np.abs(x) < funnel.min_normal) & (x != 0)):
+                    return None
+        return totals[1:]
+
+    def _chains(self, rows: Terms, start: Array, random: Array | None, length: int) -> Array:
+        funnel, count, width = funnel_for(self.arithmetic), len(rows), math.prod(rows.shape[1:])
+
+        def columns(items: Array) -> Array:
+            values = np.broadcast_to(funnel.flush(values_of(items)), rows.shape).reshape(count, width)
+            return np.array(values.T, dtype=np.float64, order="C")
+
+        with np.errstate(all="ignore"):
+            state = np.array(funnel.flush(values_of(start)), dtype=np.float64).reshape(width, 1)
+            factors = (columns(rows.a), columns(rows.b)) if isinstance(rows, Products) else None
+            out = columns(rows) if isinstance(rows, np.ndarray) else np.multiply(*factors or ())
+        for j in range(width):
+            column = None if random is None else np.ascontiguousarray(random.reshape(count, width)[:, j])
+            if factors is not None and not funnel.narrow:
+                out[j] = fused_scan(factors[0][j], factors[1][j], column, float(state[j, 0]), self.arithmetic)
+            else:
+                run_chain("scan", out[j], column, state[j], self.arithmetic, max(length, count) * width)
+        return out.T.reshape(rows.shape)

@@ -1,0 +1,165 @@
+"""Long chains of additions, which cannot be vectorised because each needs the one before.
+
+The loops are plain Python over memoryviews. With the `fast` extra, Numba compiles these same functions
+for inputs long enough to repay it. They take their rounding from `ieee.rounding.increment`, as a table.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.array.funnel import Funnel, funnel_for
+from fpsim.array.tiers import scalar
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.rounding import increment
+
+# Loading Numba takes about as long as the plain loop does over this many additions.
+COMPILE_FROM = 750_000
+
+
+class _Rule(NamedTuple):
+    """A narrow arithmetic, in the plain numbers that a compiled loop can take."""
+
+    dropped: int
+    keep: int
+    min_normal: float
+    max_finite: float
+    overflowed_up: float
+    overflowed_down: float
+    infinite: float
+    flush: bool
+    zero_sign: float
+
+
+def _narrow_add(a: float, b: float, random: int, rule: Any, table: Any, real: Any, whole: Any) -> float:
+    """a + b, rounded as `Funnel.round` does. `real` and `whole` are two views of one float64."""
+    dropped, keep, min_normal, max_finite, overflowed_up, overflowed_down, infinite, flush, zero_sign = rule
+    total = a + b
+    size = abs(total)
+    negative = total < 0.0
+    if size == 0.0:
+        return float(zero_sign * (zero_sign * a + zero_sign * b))
+    if not size < math.inf:
+        return total if size != size else math.copysign(infinite, total)
+    b_part = total - a
+    low = (a - (total - b_part)) + (b - b_part)
+    real[0] = total
+    bits = whole[0]
+    if low != 0.0:
+        bits = (bits - ((low < 0.0) != negative)) | 1
+    if size < min_normal:
+        whole[0] = bits
+        scaled = abs(real[0]) / min_normal * 2.0**52
+        bits = int(scaled) | (int(scaled) != scaled)
+        bits = (bits + table[2 * negative + (bits >> dropped & 1)] + random) & keep
+        size = bits * 2.0**-52 * min_normal
+        return math.copysign(0.0 if flush and size < min_normal else size, total)
+    whole[0] = (bits + table[2 * negative + (bits >> dropped & 1)] + random) & keep
+    rounded: float = real[0]
+    if size > max_finite and abs(rounded) > max_finite:
+        return float(-overflowed_down if negative else overflowed_up)
+    return rounded
+
+
+def _host_add(a: float, b: float, random: int, rule: Any, table: Any, real: Any, whole: Any) -> float:
+    return a + b
+
+
+def _scalar_add(a: float, b: float, random: int, rule: Any, table: Any, real: Any, whole: Any) -> float:
+    return scalar("add", (a, b), rule, random)
+
+
+def _loops(add: Callable[..., float]) -> dict[str, Callable[..., None]]:
+    """The loops, around one way to add. `state` carries their running values from one call to the next."""
+
+    def scan(terms: Any, randoms: Any, state: Any, rule: Any, table: Any, real: Any, whole: Any) -> None:
+        total = state[0]
+        for i in range(len(terms)):
+            total = terms[i] = add(total, terms[i], randoms[i], rule, table, real, whole)
+        state[0] = total
+
+    def kahan(terms: Any, randoms: Any, state: Any, rule: Any, table: Any, real: Any, whole: Any) -> None:
+        total, excess = state[0], state[1]
+        for i in range(len(terms)):
+            term = add(terms[i], -excess, randoms[4 * i], rule, table, real, whole)
+            after = add(total, term, randoms[4 * i + 1], rule, table, real, whole)
+            gained = add(after, -total, randoms[4 * i + 2], rule, table, real, whole)
+            excess = add(gained, -term, randoms[4 * i + 3], rule, table, real, whole)
+            total = after
+        state[0], state[1] = total, excess
+
+    return {"scan": scan, "kahan": kahan}
+
+
+@cache
+def _compiled(add: Callable[..., float]) -> dict[str, Callable[..., None]] | None:
+    try:
+        import numba
+        from numba.extending import register_jitable
+    except ImportError:
+        return None
+    loops = _loops(register_jitable(inline="always")(add))
+    try:
+        return {name: numba.njit(cache=True)(loop) for name, loop in loops.items()}
+    except RuntimeError:  # No folder can hold the cache.
+        return {name: numba.njit(loop) for name, loop in loops.items()}
+
+
+def _rule(funnel: Funnel) -> tuple[Any, ...]:
+    arithmetic = funnel.arithmetic
+    rule = _Rule(
+        funnel.dropped,
+        -(1 << funnel.dropped),
+        funnel.min_normal,
+        funnel.max_finite,
+        funnel.overflowed[0],
+        funnel.overflowed[1],
+        funnel.infinite,
+        arithmetic.flush_subnormals,
+        -1.0 if arithmetic.rounding == "down" else 1.0,
+    )
+    return tuple(rule)
+
+
+def run_chain(name: str, terms: Array, words: Array | None, state: Array, arithmetic: Arithmetic, length: int) -> None:
+    """Run the loop `name` over contiguous float64 `terms`, a piece of a chain with `length` additions.
+
+    Operands are already flushed. "scan" overwrites each term with the running sum. `words` has one
+    random word for each addition, or is None.
+    """
+    funnel = funnel_for(arithmetic)
+    add = _narrow_add if funnel.narrow else _host_add if funnel.native else _scalar_add
+    table = np.zeros(4, dtype=np.int64)
+    if words is None:
+        randoms = np.zeros(len(terms) * (4 if name == "kahan" else 1), dtype=np.int64)
+    elif funnel.narrow:
+        randoms = increment("stochastic", 0, funnel.dropped, 0, words).view(np.int64)
+    else:
+        randoms = words
+    if funnel.narrow:
+        cases = [(odd << funnel.dropped, negative) for negative in (0, 1) for odd in (0, 1)]
+        table[:] = [increment(arithmetic.rounding, bits, funnel.dropped, sign, 0) for bits, sign in cases]
+    real = np.zeros(1)
+    rule = funnel if add is _scalar_add else _rule(funnel)
+    compiled = _compiled(add) if length >= COMPILE_FROM and add is not _scalar_add else None
+    if compiled is not None:
+        compiled[name](terms, randoms, state, rule, table, real, real.view(np.int64))
+    else:
+        views = terms.data, randoms.data, state.data
+        _loops(add)[name](*views, rule, table.tolist(), real.data, real.view(np.int64).data)
+
+
+def fused_scan(a: Array, b: Array, words: Array | None, total: float, arithmetic: Arithmetic) -> Array:
+    """The running sums of a chain of fused multiply-adds, where float64 cannot hold the products."""
+    funnel = funnel_for(arithmetic)
+    out = np.empty(len(a))
+    randoms = [0] * len(a) if words is None else words.tolist()
+    for i, (x, y, word) in enumerate(zip(a.tolist(), b.tolist(), randoms, strict=True)):
+        total = out[i] = scalar("fma", (x, y, total), funnel, word)
+    return out

@@ -1,0 +1,91 @@
+"""The public array operations. Element i equals the scalar call with `index=i`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fpsim import limits, rng
+from fpsim.array.containers import Array, finish
+from fpsim.array.funnel import flush_below
+from fpsim.array.sources import as_source, natural_format
+from fpsim.array.tiers import operate
+from fpsim.errors import InputError
+from fpsim.ieee.arithmetic import as_arithmetic
+from fpsim.ieee.formats import BINARY64
+from fpsim.ieee.literals import as_literal, round_literal
+from fpsim.ieee.numbers import to_float
+from fpsim.ieee.operations import check_arity, rounding_stream
+
+
+def quantize(values: Any, *, arithmetic: Any, seed: int | None = None) -> Array:
+    """Round values once into an arithmetic's format, with its rounding mode.
+
+    The result is float32 if that holds the format, else float64. Stochastic rounding needs a seed.
+    """
+    resolved, source = as_arithmetic(arithmetic), as_source(values)
+    fmt = resolved.format
+    key = rounding_stream(seed) if resolved.stochastic else None
+    if source.literals is not None:
+        rounded = [
+            to_float(round_literal(as_literal(item), resolved, 0 if key is None else rng.word(key, i)).bits, fmt)
+            for i, item in enumerate(source.literals.ravel().tolist())
+        ]
+        return finish(np.array(rounded).reshape(source.values.shape), fmt)
+    given = source.values
+    if resolved.flush_subnormals:
+        with np.errstate(invalid="ignore"):
+            given = flush_below(given, float((source.format or BINARY64).min_normal))
+    result = finish(operate("convert", (given,), resolved, key), fmt)
+    return result.copy() if np.may_share_memory(result, source.values) else result
+
+
+def broadcast_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape that operands broadcast to, or an error that shows them."""
+    try:
+        shape = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise InputError(f"shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
+    limits.check("elements", int(np.prod(shape, dtype=object)), limits.ELEMENTS)
+    return shape
+
+
+def _apply(name: str, operands: tuple[Any, ...], spec: Any, seed: int | None) -> Array:
+    check_arity(name, len(operands))
+    sources = [as_source(operand) for operand in operands]
+    arithmetic = as_arithmetic(natural_format(sources) if spec is None else spec)
+    broadcast_shape(*(source.values.shape for source in sources))
+    key = rounding_stream(seed) if arithmetic.stochastic else None
+    stored = tuple(source.store(arithmetic.format, saturate=arithmetic.saturate) for source in sources)
+    return finish(operate(name, stored, arithmetic, key), arithmetic.format)
+
+
+def add(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """a + b. Operands are first rounded to nearest-even into the format."""
+    return _apply("add", operands, arithmetic, seed)
+
+
+def sub(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """a - b. Operands are first rounded to nearest-even into the format."""
+    return _apply("sub", operands, arithmetic, seed)
+
+
+def mul(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """a x b. Operands are first rounded to nearest-even into the format."""
+    return _apply("mul", operands, arithmetic, seed)
+
+
+def div(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """a / b. Operands are first rounded to nearest-even into the format."""
+    return _apply("div", operands, arithmetic, seed)
+
+
+def sqrt(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """The square root. The operand is first rounded to nearest-even into the format."""
+    return _apply("sqrt", operands, arithmetic, seed)
+
+
+def fma(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """a x b + c with one rounding. Operands are first rounded to nearest-even into the format."""
+    return _apply("fma", operands, arithmetic, seed)

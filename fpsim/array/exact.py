@@ -1,0 +1,185 @@
+"""Exact sums and matrix products of floats.
+
+Values are cut into digits narrow enough that float64 adds, and multiplies, them with no rounding. The few
+resulting totals are then combined as Python integers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import CHUNK, Array, container
+from fpsim.array.sources import pieces
+from fpsim.array.tiers import operate
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import Format
+from fpsim.ieee.numbers import to_float
+from fpsim.ieee.rounding import round_ratio
+
+
+def _ratio(numerator: int, denominator: int, exponent: int) -> float:
+    """numerator / denominator x 2**exponent, as the nearest float."""
+    try:
+        return (numerator << max(exponent, 0)) / (denominator << max(-exponent, 0))
+    except OverflowError:
+        return math.inf if numerator > 0 else -math.inf
+
+
+@dataclass(frozen=True)
+class Exact:
+    """An array of numbers numerators / denominator x 2**exponent, with Python ints for numerators.
+
+    `special` is 0 where the number is finite, and otherwise the infinity or NaN that IEEE 754 gives.
+    """
+
+    numerators: Array
+    exponent: int
+    special: Array
+    denominator: int = 1
+
+    @classmethod
+    def zeros(cls, shape: tuple[int, ...]) -> Exact:
+        return cls(np.zeros(shape, dtype=object), 0, np.zeros(shape))
+
+    @classmethod
+    def of(cls, values: Array) -> Exact:
+        """Floats, as they are."""
+        return exact_sums(np.asarray(values)[None])
+
+    def plus(self, integers: Array, exponent: int, special: Array | float = 0.0) -> Exact:
+        """These numbers plus integers x 2**exponent."""
+        low = min(self.exponent, exponent)
+        scale = self.denominator << (exponent - low)
+        total = self.numerators * (1 << (self.exponent - low)) + np.asarray(integers).astype(object) * scale
+        with np.errstate(invalid="ignore"):
+            return Exact(np.asarray(total, dtype=object), low, np.asarray(self.special + special), self.denominator)
+
+    def plus_floats(self, values: Array) -> Exact:
+        other = Exact.of(values)
+        return self.plus(other.numerators, other.exponent, other.special)
+
+    def over(self, count: int) -> Exact:
+        """These numbers divided by a count. The mean of nothing is NaN."""
+        special = self.special if count else np.full(self.special.shape, np.nan)
+        return Exact(self.numerators, self.exponent, special, self.denominator * max(count, 1))
+
+    def _each(self, function: Callable[[int], Any], dtype: Any) -> Array:
+        pairs = zip(self.numerators.ravel().tolist(), self.special.ravel().tolist(), strict=True)
+        items = [special or function(numerator) for numerator, special in pairs]
+        return np.array(items, dtype=dtype).reshape(self.special.shape)
+
+    def fractions(self) -> Array:
+        """An object array of Fractions, with floats for infinities and NaN."""
+        unit = Fraction(2) ** self.exponent / self.denominator
+        return self._each(lambda numerator: numerator * unit, object)
+
+    def floats(self) -> Array:
+        """The nearest float64 to each number."""
+        return self._each(lambda numerator: _ratio(numerator, self.denominator, self.exponent), np.float64)
+
+    def rounded(self, arithmetic: Arithmetic, words: Array | None = None) -> Array:
+        """Each number rounded once."""
+        fmt = arithmetic.format
+        special = self.special.ravel()
+        randoms = [0] * special.size if words is None else words.ravel().tolist()
+        finite = [
+            to_float(round_ratio(int(n < 0), abs(n), self.denominator, self.exponent, arithmetic, word).bits, fmt)
+            for n, word in zip(self.numerators.ravel().tolist(), randoms, strict=True)
+        ]
+        values = np.array(finite, dtype=container(fmt))
+        if special.any():
+            values = np.where(special == 0, values, operate("convert", (special,), arithmetic, 0))
+        return values.reshape(self.special.shape)
+
+    def errors(self, values: Array, fmt: Format) -> tuple[Array, Array]:
+        """values minus these numbers: absolutely, and in units of `fmt`'s spacing at the exact number."""
+        values = np.asarray(values, dtype=np.float64)
+        gap = self.plus_floats(-values)
+        units = []
+        for exact, difference in zip(self.numerators.ravel().tolist(), gap.numerators.ravel().tolist(), strict=True):
+            size = (abs(exact) << self.denominator.bit_length()) // self.denominator
+            binade = size.bit_length() - 1 - self.denominator.bit_length() + self.exponent
+            ulp = (max(binade, fmt.min_exponent) if exact else fmt.min_exponent) - fmt.fraction_bits
+            units.append(_ratio(-difference, gap.denominator, gap.exponent - ulp))
+        # An infinity or NaN that IEEE 754 calls for is no error.
+        agreed = (self.special != 0) & ((values == self.special) | (np.isnan(values) & np.isnan(self.special)))
+        ulps = np.where(gap.special != 0, -gap.special, np.reshape(units, values.shape))
+        return np.where(agreed, 0.0, 0.0 - gap.floats()), np.where(agreed, 0.0, ulps)
+
+
+def scaled(values: Array, exponent: int) -> Array:
+    """values x 2**exponent, for any exponent that two floats can carry between them."""
+    if abs(exponent) < 1000:
+        return np.asarray(values * 2.0**exponent)
+    return np.asarray(values * 2.0 ** (exponent // 2) * 2.0 ** (exponent - exponent // 2))
+
+
+def digits(values: Array, width: int) -> Iterator[tuple[Array, int]]:
+    """Pairs (whole numbers below 2**width, exponent) that add up to the finite float64 `values`."""
+    rest = values
+    while rest.size and (top := max(rest.max(), -rest.min())):
+        exponent = math.frexp(top)[1] - width
+        digit = np.trunc(scaled(rest, -exponent))
+        yield digit, exponent
+        rest = rest - scaled(digit, exponent)
+
+
+def _finite_part(values: Array) -> tuple[Array, bool]:
+    """`values` as float64 with zero for each infinity and NaN, and whether there were any."""
+    finite = np.isfinite(values)
+    clean = bool(finite.all())
+    return np.asarray(values if clean else np.where(finite, values, 0), dtype=np.float64), not clean
+
+
+def exact_sums(values: Array, *, absolute: bool = False) -> Exact:
+    """The sums along the first axis, of the values or of their magnitudes."""
+    batch = values.shape[1:]
+    special = np.zeros(batch)
+    totals: dict[int, Any] = {}
+    rows = max(CHUNK // max(math.prod(batch), 1), 256)
+    with np.errstate(invalid="ignore", under="ignore"):
+        for piece in pieces(len(values), rows):
+            given = np.abs(values[piece]) if absolute else values[piece]
+            part, has_special = _finite_part(given)
+            if has_special:
+                special = special + np.where(np.isfinite(given), 0, given).sum(axis=0)
+            for digit, exponent in digits(part, 53 - (len(part) - 1).bit_length()):
+                whole = digit.sum(axis=0).astype(np.int64)
+                totals[exponent] = totals.get(exponent, 0) + (whole.astype(object) if batch else int(whole))
+    result = Exact.zeros(batch).plus(np.zeros((), dtype=object), 0, special)
+    for exponent, total in totals.items():
+        result = result.plus(np.asarray(total, dtype=object), exponent)
+    return result
+
+
+def _contract(a: Array, b: Array) -> Array:
+    """The sum over the first axis of a x b, by BLAS when the factors are a matrix product's."""
+    if a.ndim == 3 and a.shape[2] == 1 and b.shape[1] == 1:
+        return np.asarray(a[:, :, 0].T @ b[:, 0, :])
+    return np.asarray(np.einsum("k...,k...->...", a, b))
+
+
+def exact_dots(a: Array, b: Array) -> Exact:
+    """The sums along the first axis of a x b. The other axes broadcast."""
+    result = Exact.zeros(np.broadcast_shapes(a.shape, b.shape)[1:])
+    with np.errstate(invalid="ignore", under="ignore"):
+        for piece in pieces(len(a), 4 * CHUNK):
+            (left, left_special), (right, right_special) = _finite_part(a[piece]), _finite_part(b[piece])
+            if left_special or right_special:
+                # BLAS may skip zeros, which would hide zero times infinity.
+                signs = [np.where(np.isfinite(x), np.sign(x), x).astype(np.float64) for x in (a[piece], b[piece])]
+                outcome = np.einsum("k...,k...->...", *signs)
+                result = result.plus(np.zeros((), dtype=object), 0, np.where(np.isfinite(outcome), 0, outcome))
+            width = (53 - (len(left) - 1).bit_length()) // 2
+            right_digits = list(digits(right, width))
+            for left_digit, left_exponent in digits(left, width):
+                for right_digit, right_exponent in right_digits:
+                    whole = _contract(left_digit, right_digit).astype(np.int64)
+                    result = result.plus(whole, left_exponent + right_exponent)
+    return result

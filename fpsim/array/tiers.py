@@ -1,0 +1,143 @@
+"""Correctly rounded array operations, each by the fastest of three tiers that is provably right.
+
+1. The host's float32 or float64 instruction, where that is the arithmetic.
+2. A float64 carrier with error-free transformations, a cache-sized chunk at a time.
+3. The scalar model, for the elements that the carrier cannot prove.
+
+Operands must already be values of the arithmetic's format, except for "convert".
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import CHUNK, Array
+from fpsim.array.funnel import SAFE_HIGH, SAFE_LOW, Funnel, funnel_for, to_odd
+from fpsim.array.transforms import Pair, two_fma, two_product, two_quotient, two_root, two_sum
+from fpsim.array.words import word_range
+from fpsim.ieee import numbers
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.rounding import EXTRA_BITS
+
+_NATIVE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "sqrt": np.sqrt,
+}
+_PAIRS: dict[str, Callable[..., Pair]] = {
+    "convert": lambda a: (a, np.zeros_like(a)),
+    "add": two_sum,
+    "mul": two_product,
+    "div": two_quotient,
+    "sqrt": two_root,
+    "fma": two_fma,
+}
+
+
+def operate(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, words: Array | int | None = None) -> Array:
+    """One rounded operation on broadcast operands.
+
+    Under stochastic rounding `words` is each element's random word, or the key of a stream whose word i
+    goes to element i. NaN results are not yet canonical.
+    """
+    funnel = funnel_for(arithmetic)
+    with np.errstate(all="ignore"):
+        if funnel.native and name == "convert":
+            return np.asarray(operands[0], dtype=funnel.dtype)
+        if funnel.native and name in _NATIVE:
+            return np.asarray(_NATIVE[name](*operands, dtype=funnel.dtype))
+        given = [*operands, words] if isinstance(words, np.ndarray) else list(operands)
+        out = np.empty(np.broadcast(*given).shape, dtype=funnel.dtype)
+        flat, start = out.reshape(-1), 0
+        for parts in _chunks(given, out.shape):
+            count = len(parts[0])
+            chunk_words = parts.pop() if isinstance(words, np.ndarray) else None
+            if isinstance(words, int):
+                chunk_words = word_range(words, count, start)
+            flat[start : start + count] = round_chunk(name, parts, funnel, chunk_words)
+            start += count
+        return out
+
+
+def _chunks(arrays: list[Array], shape: tuple[int, ...]) -> Iterator[list[Array]]:
+    """The broadcast arrays in C order, as 1-D pieces of float64 values or uint64 words."""
+    dtypes = [np.uint64 if array.dtype.kind == "u" else np.float64 for array in arrays]
+    size = int(np.prod(shape))
+    if size > CHUNK:
+        pieces = np.nditer(arrays, ["external_loop", "buffered"], op_dtypes=dtypes, order="C", buffersize=CHUNK)
+        for piece in pieces:
+            yield [np.asarray(piece)] if len(arrays) == 1 else list(piece)
+    elif size:
+        whole: list[Array] = [np.empty(shape, dtype) for dtype in dtypes]
+        for target, array in zip(whole, arrays, strict=True):
+            target[...] = array
+        yield [target.reshape(-1) for target in whole]
+
+
+def round_chunk(name: str, operands: list[Array], funnel: Funnel, words: Array | None) -> Array:
+    """The operation on 1-D float64 operands of one length, as float64. Host warnings must be off."""
+    if name != "convert":
+        operands = [funnel.flush(x) for x in operands]
+    if name == "sub":
+        name, operands = "add", [operands[0], -operands[1]]
+    if not funnel.narrow:
+        return _wide(name, operands, funnel, words)
+    if name == "convert":
+        carrier = operands[0]
+    elif name == "mul":
+        carrier = operands[0] * operands[1]
+    elif name in ("add", "fma"):
+        first = operands[0] if name == "add" else operands[0] * operands[1]
+        carrier = odd_sum(first, operands[-1], funnel.arithmetic.rounding)
+    else:
+        carrier = to_odd(*_PAIRS[name](*operands))
+    return carrier.astype(funnel.dtype).astype(np.float64) if funnel.native else funnel.round(carrier, words)
+
+
+def odd_sum(a: Array, b: Array, rounding: str) -> Array:
+    """a + b rounded to odd in float64."""
+    # Negating twice changes nothing but the sign of an exact zero, which is negative when rounding down.
+    return -to_odd(*two_sum(-a, -b)) if rounding == "down" else to_odd(*two_sum(a, b))
+
+
+def _wide(name: str, operands: list[Array], funnel: Funnel, words: Array | None) -> Array:
+    high, low = _PAIRS[name](*operands)
+    rounded, unproven = funnel.round_pair(high, low, words)
+    if name in ("mul", "div", "sqrt", "fma"):
+        factors = operands[:2] if name != "fma" else [*operands[:2], operands[0] * operands[1]]
+        zero_factor = (operands[0] == 0) | (operands[:2][-1] == 0)
+        for factor in factors:
+            unproven |= ~((np.abs(factor) > SAFE_LOW) & (np.abs(factor) < SAFE_HIGH)) & ~zero_factor
+    if name in ("div", "sqrt"):
+        # The low part is approximate, so it proves nothing if it is very close to a step of the extra bits.
+        steps = np.abs(low) / np.spacing(np.abs(high)) * 2.0 ** (EXTRA_BITS + 1)
+        unproven |= (low != 0) & (np.abs(steps - np.rint(steps)) < 2.0**-14)
+    if unproven.any():
+        if name in ("add", "mul", "convert") and funnel.arithmetic.rounding != "down":
+            # Masked lanes make zero results common, and the host gives those exactly.
+            zero = (high == 0) & (zero_factor if name == "mul" else True)
+            rounded[zero], unproven[zero] = high[zero], False
+        where = np.flatnonzero(unproven)
+        word_list = [0] * len(where) if words is None else words[where].tolist()
+        rows = zip(*(x[where].tolist() for x in operands), strict=True)
+        rounded[where] = [scalar(name, row, funnel, word) for row, word in zip(rows, word_list, strict=True)]
+    return rounded
+
+
+def scalar(name: str, operands: tuple[float, ...], funnel: Funnel, word: int) -> float:
+    """One element through the scalar model. The operands are exact and already flushed."""
+    arithmetic = funnel.arithmetic
+    if arithmetic.format.nan_bits is None:
+        # The carrier holds a NaN even where the format cannot; `finish` refuses one that reaches a result.
+        host = np.float64(operands[0])
+        if name != "convert":
+            host = host * operands[1] + operands[2] if name == "fma" else _NATIVE[name](*operands)
+        if np.isnan(host):
+            return float("nan")
+    outcome = numbers.OPERATIONS[name](*map(numbers.from_float, operands), arithmetic, word)
+    return numbers.to_float(outcome.bits, arithmetic.format)

@@ -1,0 +1,48 @@
+"""The counter hash of `fpsim.rng`, on arrays."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fpsim import rng
+from fpsim.array.containers import CHUNK, Array
+
+_STEPS = [(np.uint64(shift), np.uint64(multiplier)) for shift, multiplier in rng.MIX_STEPS]
+_LAST_SHIFT = np.uint64(rng.MIX_LAST_SHIFT)
+_GOLDEN = np.uint64(rng.GOLDEN)
+
+
+def mix(values: Array) -> Array:
+    """`rng.mix` of each element of a uint64 array, in place."""
+    for shift, multiplier in _STEPS:
+        values ^= values >> shift
+        values *= multiplier
+    values ^= values >> _LAST_SHIFT
+    return values
+
+
+def words(key: int, index: Array) -> Array:
+    """`rng.word(key, i)` for each i in `index`."""
+    state = np.array(index, dtype=np.uint64)
+    state *= _GOLDEN
+    state += np.uint64((key + rng.GOLDEN) & rng.MASK)
+    return mix(state)
+
+
+def word_range(key: int, count: int, start: int = 0) -> Array:
+    """Words `start` to `start + count` of a stream."""
+    out = np.empty(count, dtype=np.uint64)
+    for low in range(0, count, CHUNK):
+        high = min(low + CHUNK, count)
+        out[low:high] = words(key, np.arange(start + low, start + high, dtype=np.uint64))
+    return out
+
+
+def uniform(key: int, count: int, start: int = 0) -> Array:
+    """Multiples of 2**-53 in [0, 1)."""
+    return (word_range(key, count, start) >> np.uint64(11)).astype(np.float64) * 2.0**-53
+
+
+def permutation(key: int, count: int) -> Array:
+    """A uniform shuffle of range(count). A stream never repeats a word, so any sort gives this order."""
+    return np.argsort(word_range(key, count))

@@ -1,0 +1,56 @@
+"""The errors and warnings that fpsim raises, and the wording they share."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+
+class FpsimError(Exception):
+    """Base of every fpsim error. The message is one line that names the cause."""
+
+
+class InputError(FpsimError, ValueError):
+    """An argument, a file or a setting is malformed, unknown or past a limit."""
+
+
+class UnsupportedError(InputError, TypeError):
+    """The request is well formed, but fpsim has no model of it and will not guess."""
+
+
+class KernelError(FpsimError, RuntimeError):
+    """A kernel did something that has no defined result on a GPU."""
+
+
+class RaceWarning(UserWarning):
+    """Two warps touched one memory cell, at least one wrote it, and nothing ordered them."""
+
+
+def quoted(value: object, width: int = 40) -> str:
+    """A user's value as it may appear in a one-line message."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"a {value.bit_length()}-bit integer"
+    text = " ".join(repr(value).splitlines())
+    return text if len(text) <= width else f"{text[: width - 4]}...{text[-1]}"
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
+    """The error for a name that is not one of `choices`, with the nearest one as a hint."""
+    from difflib import get_close_matches
+
+    names = list(choices)
+    close = get_close_matches(name[:40].lower(), names, n=1) if isinstance(name, str) else []
+    hint = f" (did you mean {close[0]}?)" if close else ""
+    return InputError(f"unknown {kind} {quoted(name)}{hint}; choose from {', '.join(names)}")
+
+
+def whole_number(name: str, value: Any, low: int, high: int) -> int:
+    """`value` as an int in [low, high], or an error that names the argument."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not low <= number <= high:
+        raise InputError(f"{name} must be a whole number from {low:,} to {high:,}, not {quoted(value)}")
+    return number

@@ -1,0 +1,103 @@
+"""An arithmetic: a format and every choice about how results are rounded into it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fpsim.errors import InputError, quoted, unknown
+from fpsim.ieee.formats import Format, as_format
+
+ROUNDINGS = {
+    "nearest-even": "the nearer neighbour; a tie goes to the even one (IEEE 754's default)",
+    "nearest-away": "the nearer neighbour; a tie goes away from zero",
+    "toward-zero": "drop the extra bits",
+    "up": "toward +infinity",
+    "down": "toward -infinity",
+    "odd": "the neighbour whose last bit is 1, unless the result is exact",
+    "stochastic": "either neighbour, with probability proportional to its nearness",
+}
+
+
+@dataclass(frozen=True, init=False)
+class Arithmetic:
+    """How operations round.
+
+    `flush_subnormals` reads subnormal operands as zero and replaces subnormal rounded results by zero.
+    `saturate` gives the largest finite number wherever the result would be infinite. `tininess` says
+    whether underflow is detected "before" or "after" rounding; it changes flags, never values.
+    """
+
+    format: Format
+    rounding: str
+    flush_subnormals: bool
+    saturate: bool
+    tininess: str
+
+    def __init__(
+        self,
+        format: Any = "binary32",
+        rounding: str = "nearest-even",
+        *,
+        flush_subnormals: bool = False,
+        saturate: bool = False,
+        tininess: str = "after",
+    ) -> None:
+        mode = rounding.strip().lower().replace("_", "-") if isinstance(rounding, str) else None
+        if mode not in ROUNDINGS:
+            raise unknown("rounding", rounding, ROUNDINGS)
+        if tininess not in ("before", "after"):
+            raise unknown("tininess", tininess, ("before", "after"))
+        for name, switch in (("flush_subnormals", flush_subnormals), ("saturate", saturate)):
+            if switch not in (True, False):
+                raise InputError(f"{name} must be True or False, not {quoted(switch)}")
+        vars(self).update(
+            format=as_format(format),
+            rounding=mode,
+            flush_subnormals=bool(flush_subnormals),
+            saturate=bool(saturate),
+            tininess=tininess,
+        )
+
+    def __str__(self) -> str:
+        extras = ["flush-subnormals"] * self.flush_subnormals + ["saturate"] * self.saturate
+        return ", ".join([self.format.name, self.rounding, *extras])
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        # Cached because every array operation looks its arithmetic up; only ints, so it survives pickling.
+        fmt = self.format
+        return hash((fmt.exponent_bits, fmt.fraction_bits, list(ROUNDINGS).index(self.rounding)))
+
+    @property
+    def stochastic(self) -> bool:
+        """Whether results depend on a seed."""
+        return self.rounding == "stochastic"
+
+    @property
+    def unit_roundoff(self) -> float:
+        """u: the largest relative error of one rounding, away from underflow and overflow."""
+        return float(self.format.epsilon) / (2 if self.rounding.startswith("nearest") else 1)
+
+    def replace(self, **changes: Any) -> Arithmetic:
+        """A copy with some fields changed."""
+        return Arithmetic(**{**self.to_dict(), "format": self.format, **changes})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The constructor's arguments, as JSON."""
+        return {
+            "format": self.format.spelling,
+            "rounding": self.rounding,
+            "flush_subnormals": self.flush_subnormals,
+            "saturate": self.saturate,
+            "tininess": self.tininess,
+        }
+
+
+def as_arithmetic(spec: Any) -> Arithmetic:
+    """An Arithmetic as it is, or nearest-even arithmetic in a format."""
+    return spec if isinstance(spec, Arithmetic) else Arithmetic(spec)

@@ -1,0 +1,78 @@
+"""Exact values as decimal text and as JSON."""
+
+from __future__ import annotations
+
+import math
+from decimal import MAX_EMAX, MIN_EMIN, ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal
+from fractions import Fraction
+from typing import Any
+
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import Format
+from fpsim.ieee.rounding import round_fraction
+
+SCHEMA = 1
+
+
+def _divide(value: Fraction, digits: int, rounding: str = ROUND_HALF_EVEN) -> Decimal:
+    context = Context(prec=digits, rounding=rounding, Emax=MAX_EMAX, Emin=MIN_EMIN)
+    return context.normalize(context.divide(Decimal(value.numerator), Decimal(value.denominator)))
+
+
+def _text(number: Decimal) -> str:
+    return format(number, "f" if -5 <= number.adjusted() < 16 else "e")
+
+
+def approximate(value: Fraction | float, digits: int) -> str:
+    """`value` to at most `digits` significant digits, however far it is outside a float's range."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(float(value))
+    return _text(_divide(Fraction(value), digits))
+
+
+def exact_text(value: Fraction | float) -> str:
+    """Every decimal digit of `value`, or "p/q" if they never end."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(float(value))
+    value = Fraction(value)
+    number = _divide(value, value.numerator.bit_length() + value.denominator.bit_length())
+    if Fraction(number) == value:
+        return _text(number)
+    return f"{Decimal(value.numerator):f}/{Decimal(value.denominator):f}"
+
+
+def shortest(bits: int, fmt: Format) -> str:
+    """The shortest decimal that reads back as this pattern. Whole numbers below 1e16 are written in full."""
+    value = fmt.decode(bits)
+    if isinstance(value, float):
+        return repr(value)
+    if bits == fmt.sign_bit:
+        return "-0"
+    if fmt.width <= 8 or (value.denominator == 1 and abs(value) < 10**16):
+        return exact_text(value)
+    nearest = Arithmetic(fmt)
+    digits = 0
+    while True:
+        digits += 1
+        for rounding in (ROUND_HALF_EVEN, ROUND_CEILING, ROUND_FLOOR):
+            candidate = _divide(value, digits, rounding)
+            if round_fraction(Fraction(candidate), nearest).bits == bits:
+                return _text(candidate)
+
+
+def json_number(value: Any) -> float | str | None:
+    """A number for strict JSON: text where it is not finite or a float cannot reach it."""
+    if value is None:
+        return None
+    try:
+        number = float(value)
+    except OverflowError:
+        return approximate(value, 17)
+    if not math.isfinite(number):
+        return repr(number)
+    return approximate(value, 17) if value and not number else number
+
+
+def json_value(bits: int, fmt: Format) -> float | str | None:
+    """The value of a pattern for strict JSON, keeping the sign of zero."""
+    return -0.0 if bits == fmt.sign_bit else json_number(fmt.decode(bits))

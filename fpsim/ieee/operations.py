@@ -1,0 +1,107 @@
+"""The public scalar operations: bit patterns in, a pattern and its flags out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fpsim import rng
+from fpsim.errors import InputError, quoted
+from fpsim.ieee import numbers
+from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
+from fpsim.ieee.formats import as_format, check_bits
+from fpsim.ieee.literals import as_literal, round_literal
+from fpsim.ieee.rounding import NO_FLAGS, Flags, Outcome, round_exact, shift_and_round
+
+
+def rounding_stream(seed: int | None) -> int:
+    """The stream that stochastic rounding draws from. There is no default seed, which would repeat."""
+    if seed is None:
+        raise InputError("stochastic rounding needs a seed: pass seed=")
+    return rng.stream(rng.check_seed(seed), rng.Purpose.ROUNDING)
+
+
+def random_word(arithmetic: Arithmetic, seed: int | None, index: int) -> int:
+    """The random bits for rounding element `index`, or 0 where the mode uses none."""
+    return rng.word(rounding_stream(seed), rng.check_seed(index, "index")) if arithmetic.stochastic else 0
+
+
+def check_arity(name: str, count: int) -> None:
+    """Refuse the wrong number of operands."""
+    if count != numbers.ARITY[name]:
+        raise InputError(f"{name} takes {numbers.ARITY[name]} operand(s), not {count}")
+
+
+def operate(name: str, operands: tuple[int, ...], spec: Any, seed: int | None, index: int) -> Outcome:
+    """The operation called `name` on patterns of the arithmetic's format."""
+    check_arity(name, len(operands))
+    arithmetic = as_arithmetic(spec)
+    fmt = arithmetic.format
+    unpacked = [numbers.unpack(check_bits(bits, fmt), fmt, arithmetic.flush_subnormals) for bits in operands]
+    return numbers.OPERATIONS[name](*unpacked, arithmetic, random_word(arithmetic, seed, index))
+
+
+def add(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """a + b, correctly rounded."""
+    return operate("add", operands, arithmetic, seed, index)
+
+
+def sub(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """a - b, correctly rounded."""
+    return operate("sub", operands, arithmetic, seed, index)
+
+
+def mul(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """a x b, correctly rounded."""
+    return operate("mul", operands, arithmetic, seed, index)
+
+
+def div(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """a / b, correctly rounded."""
+    return operate("div", operands, arithmetic, seed, index)
+
+
+def sqrt(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """The square root, correctly rounded."""
+    return operate("sqrt", operands, arithmetic, seed, index)
+
+
+def fma(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """a x b + c with one rounding. Zero times infinity raises INVALID even when c is a quiet NaN."""
+    return operate("fma", operands, arithmetic, seed, index)
+
+
+def remainder(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """a - b x n, where n is a / b rounded to the nearest even integer. It is always exact."""
+    return operate("remainder", operands, arithmetic, seed, index)
+
+
+def round_to_integral(
+    bits: int, *, arithmetic: Any = "binary32", exact: bool = False, seed: int | None = None, index: int = 0
+) -> Outcome:
+    """A whole number in the same format. Only `exact=True` raises INEXACT."""
+    resolved = as_arithmetic(arithmetic)
+    fmt, word = resolved.format, random_word(resolved, seed, index)
+    x = numbers.unpack(check_bits(bits, fmt), fmt, resolved.flush_subnormals)
+    if x.kind != numbers.FINITE or x.exponent >= 0:
+        return numbers.pack(x, resolved, word)
+    whole = shift_and_round(x.significand, -x.exponent, resolved.rounding, x.negative, word)
+    outcome = round_exact(x.negative, whole, 0, resolved, word)
+    changed = exact and whole << -x.exponent != x.significand
+    return Outcome(outcome.bits, outcome.flags | (Flags.INEXACT if changed else NO_FLAGS))
+
+
+def convert(
+    bits: int, source_format: Any, *, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0
+) -> Outcome:
+    """A pattern of `source_format`, rounded into the arithmetic's format."""
+    resolved, source = as_arithmetic(arithmetic), as_format(source_format)
+    x = numbers.unpack(check_bits(bits, source), source, resolved.flush_subnormals)
+    return numbers.pack(x, resolved, random_word(resolved, seed, index))
+
+
+def parse(text: str, *, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """Decimal, hex-float or fraction text, rounded once."""
+    if not isinstance(text, str):
+        raise InputError(f"parse takes text, not {quoted(text)}")
+    resolved = as_arithmetic(arithmetic)
+    return round_literal(as_literal(text), resolved, random_word(resolved, seed, index))

@@ -1,0 +1,26 @@
+"""Size limits. Each sits above real use, and is checked before any work or allocation."""
+
+from __future__ import annotations
+
+from fpsim.errors import InputError
+
+ELEMENTS = 1_000_000_000
+MATRIX_OUTPUTS = 2**26
+MATRIX_PRODUCTS = 2**34
+TREE_LEAVES = 2**22
+REVEAL_LEAVES = 2**14
+LITERAL_LENGTH = 20_000
+EXPRESSION_DEPTH = 100
+EXPRESSION_STEPS = 1_000
+RUNS = 1_000_000
+SWEEP_ROWS = 1_000_000
+TRAINING_STEPS = 1_000_000
+KERNEL_THREADS = 2**31
+TEXT_BYTES = 2**28
+
+
+def check(what: str, count: int, limit: int) -> None:
+    """Refuse `count` of `what` when it is past `limit`."""
+    if count > limit:
+        shown = f"{count:,}" if count < 10**30 else "over 1e30"
+        raise InputError(f"too many {what}: {shown}, and the limit is {limit:,}")
