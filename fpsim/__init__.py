@@ -18,7 +18,7 @@ if _typing.TYPE_CHECKING:
     from fpsim.compute.scatter import scatter_add
     from fpsim.compute.simulated_array import SimulatedArray, asarray
     from fpsim.data.generators import generate
-    from fpsim.errors import FpsimError, InputError, KernelError, RaceWarning, UnsupportedError
+    from fpsim.errors import FpsimError, InputError, KernelError, NoFixedOrderError, RaceWarning, UnsupportedError
     from fpsim.gpu.devices import Device
     from fpsim.gpu.launching import Launch, launch
     from fpsim.gpu.schedule import Schedule
@@ -41,7 +41,7 @@ _HOMES = {
     "compute.scatter": "scatter_add",
     "compute.simulated_array": "SimulatedArray asarray",
     "data.generators": "generate",
-    "errors": "FpsimError InputError KernelError RaceWarning UnsupportedError",
+    "errors": "FpsimError InputError KernelError NoFixedOrderError RaceWarning UnsupportedError",
     "gpu.devices": "Device",
     "gpu.launching": "Launch launch",
     "gpu.schedule": "Schedule",
@@ -58,7 +58,7 @@ _HOMES = {
 
 __all__ = [
     "Arithmetic", "Device", "Diagnosis", "Ensemble", "Explanation", "Flags", "Format", "FpsimError",
-    "InputError", "KernelError", "Launch", "RaceWarning", "Result", "Schedule", "SimulatedArray", "Sweep",
+    "InputError", "KernelError", "Launch", "NoFixedOrderError", "RaceWarning", "Result", "Schedule", "SimulatedArray", "Sweep",
     "TensorCore", "Training", "Tree", "UnsupportedError", "array", "asarray", "diagnose", "dot", "ensemble",
     "explain", "generate", "ieee", "launch", "matmul", "plot", "quantize", "reduce", "reveal", "scatter_add",
     "sweep", "testing", "trace", "train",

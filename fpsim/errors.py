@@ -23,6 +23,10 @@ class KernelError(FpsimError, RuntimeError):
     """A kernel did something that has no defined result on a GPU."""
 
 
+class NoFixedOrderError(FpsimError):
+    """No one tree of additions gives a function's results."""
+
+
 class RaceWarning(UserWarning):
     """Two warps touched one memory cell, at least one wrote it, and nothing ordered them."""
 

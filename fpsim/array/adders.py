@@ -79,6 +79,14 @@ class Adder(ABC):
     def fold(self, rows: Terms, start: Array | None = None) -> Array:
         """Add rows from first to last, onto `start` or else starting from the first row."""
 
+    @abstractmethod
+    def fuse(self, rows: Terms) -> Array:
+        """Add all the rows exactly, and round once."""
+
+    def ones(self, shape: tuple[int, ...]) -> Array:
+        """Items that are an exact factor of 1, for an adder that multiplies."""
+        raise NotImplementedError
+
     def add(self, a: Terms, b: Terms) -> Array:
         """a + b. Products that meet here are rounded first."""
         return self.apply("add", self.settle(a), self.settle(b))
@@ -90,6 +98,10 @@ class Adder(ABC):
     def settle(self, terms: Terms) -> Array:
         """Terms as items, with products rounded."""
         return self.apply("mul", terms.a, terms.b) if isinstance(terms, Products) else terms
+
+    def unless_fused(self, terms: Terms) -> Terms:
+        """Fused products as they are, and any other terms as items."""
+        return terms if isinstance(terms, Products) and terms.fused else self.settle(terms)
 
     def join(self, total: Array, term: Terms) -> Array:
         """One step of a running sum."""

@@ -17,6 +17,7 @@ from fpsim import rng
 from fpsim.array.adders import Adder, Products, Terms
 from fpsim.array.chains import fused_scan, run_chain
 from fpsim.array.containers import CHUNK, Array, container
+from fpsim.array.exact import exact_dots, exact_sums
 from fpsim.array.funnel import funnel_for
 from fpsim.array.sources import pieces
 from fpsim.array.tiers import operate
@@ -66,6 +67,10 @@ def _result_tag(name: str, tags: list[Array]) -> Array:
                 return _mixed(tags[0] + _mixed(tags[-1] + _SALTS[name]))
 
 
+def _term_tags(rows: Terms) -> Array:
+    return _result_tag("mul", [rows.a["tag"], rows.b["tag"]]) if isinstance(rows, Products) else rows["tag"]
+
+
 class Calculator(Adder):
     """Items are values of the arithmetic's format, tagged when the rounding is stochastic."""
 
@@ -79,6 +84,9 @@ class Calculator(Adder):
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
         return np.zeros(shape, dtype=self.dtype)
+
+    def ones(self, shape: tuple[int, ...]) -> Array:
+        return self.constants(np.ones(shape), 0)
 
     def leaves(self, values: Array, part: int = 0) -> Array:
         """Items for an input, each tagged by its position. `part` tells one input from another."""
@@ -112,11 +120,25 @@ class Calculator(Adder):
             total = self.scan(rows[piece], total, len(rows))[-1, ...]
         return total
 
+    def fuse(self, rows: Terms) -> Array:
+        flush = funnel_for(self.arithmetic).flush
+        if isinstance(rows, Products) and rows.fused:
+            a, b = flush(values_of(rows.a)), flush(values_of(rows.b))
+            exact, negative = exact_dots(a, b), np.signbit(a) ^ np.signbit(b)
+        else:
+            rows = self.settle(rows)
+            exact, negative = exact_sums(flush(values_of(rows))), np.signbit(values_of(rows))
+        tags = np.asarray(_term_tags(rows).sum(axis=0, dtype=np.uint64)) if self.arithmetic.stochastic else None
+        total = exact.rounded(self.arithmetic, None if tags is None else _mixed(tags))
+        # IEEE 754's rule for the sign of an exact zero, extended to many terms.
+        minus = negative.any(axis=0) if self.arithmetic.rounding == "down" else negative.all(axis=0)
+        total = np.where((exact.numerators == 0) & (exact.special == 0) & minus, -total, total)
+        return total if tags is None else _tagged(total, tags)
+
     def scan(self, rows: Terms, start: Array, length: int = 0) -> Array:
         """Every running total of `fold(rows, start)`. `length` is that of the whole chain, if longer."""
         start = np.broadcast_to(start, rows.shape[1:])
-        if not (isinstance(rows, Products) and rows.fused):
-            rows = self.settle(rows)
+        rows = self.unless_fused(rows)
         if start.size >= WIDE_BATCH:
             out = np.empty(rows.shape, dtype=self.dtype)
             for i in range(len(rows)):
@@ -126,8 +148,7 @@ class Calculator(Adder):
             return accumulated
         if not self.arithmetic.stochastic:
             return self._chains(rows, start, None, length).astype(self.dtype)
-        steps = _result_tag("mul", [rows.a["tag"], rows.b["tag"]]) if isinstance(rows, Products) else rows["tag"]
-        tags = np.cumsum(steps, axis=0, dtype=np.uint64) + start["tag"]
+        tags = np.cumsum(_term_tags(rows), axis=0, dtype=np.uint64) + start["tag"]
         return _tagged(self._chains(rows, start, _mixed(tags), length), tags)
 
     def _host_scan(self, rows: Array, start: Array) -> Array | None:

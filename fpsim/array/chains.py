@@ -62,7 +62,7 @@ def _narrow_add(a: float, b: float, random: int, rule: Any, table: Any, real: An
         return math.copysign(0.0 if flush and size < min_normal else size, total)
     whole[0] = (bits + table[2 * negative + (bits >> dropped & 1)] + random) & keep
     rounded: float = real[0]
-    if size > max_finite and abs(rounded) > max_finite:
+    if abs(rounded) > max_finite:
         return float(-overflowed_down if negative else overflowed_up)
     return rounded
 
@@ -104,7 +104,7 @@ def _compiled(add: Callable[..., float]) -> dict[str, Callable[..., None]] | Non
         from numba.extending import register_jitable
     except ImportError:
         return None
-    loops = _loops(register_jitable(inline="always")(add))
+    loops = _loops(register_jitable(add))
     try:
         return {name: numba.njit(cache=True)(loop) for name, loop in loops.items()}
     except RuntimeError:  # No folder can hold the cache.

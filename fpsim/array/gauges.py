@@ -27,6 +27,9 @@ class DepthGauge(Adder):
     def zeros(self, shape: tuple[int, ...]) -> Array:
         return np.full(shape, -np.inf)
 
+    def ones(self, shape: tuple[int, ...]) -> Array:
+        return np.zeros(shape)
+
     def _step(self) -> float:
         self.seen.add(self.arithmetic)
         return self.weight(self.arithmetic)
@@ -44,23 +47,26 @@ class DepthGauge(Adder):
     def fold(self, rows: Terms, start: Array | None = None) -> Array:
         total, rows = self._begin(rows, start)
         for piece in pieces(len(rows), max(16 * CHUNK // max(total.size, 1), 1)):
-            part = rows[piece]
-            fused = isinstance(part, Products) and part.fused
-            depths = part.a + part.b if isinstance(part, Products) and fused else self.settle(part)
-            chain = np.concatenate([total[None], depths])
+            part = self.unless_fused(rows[piece])
+            chain = np.concatenate([total[None], part.a + part.b if isinstance(part, Products) else part])
             present = chain > -np.inf
             later = np.cumsum(present[::-1], axis=0)[::-1]
             # A term goes through its own addition and every later one, but the first has none of its own.
             first = present & (later == later[0])
-            first[1:] &= not fused
+            first[1:] &= not isinstance(part, Products)
             total = np.asarray((chain + (later - first) * self._step()).max(axis=0))
         return total
 
+    def fuse(self, rows: Terms) -> Array:
+        rows = self.unless_fused(rows)
+        depths = rows.a + rows.b if isinstance(rows, Products) else rows
+        return np.asarray(depths.max(axis=0) + self._step())
+
 
 class ErrorGauge(Adder):
-    """An item is a value with the sum, and the root sum of squares, of the most each rounding could lose.
+    """An item is a value with its running error bound: the sum of the most that each rounding could lose.
 
-    The sum is the running error bound. It is infinite once a value reaches the top of its format's range.
+    The bound is infinite once a value reaches the top of its format's range.
     """
 
     def __init__(self, calculator: Calculator) -> None:
@@ -71,14 +77,17 @@ class ErrorGauge(Adder):
     def calculator(self) -> Calculator:
         return self._calculator.within(self.arithmetic)
 
-    def gauged(self, items: Array, total: Array | float = 0.0, spread: Array | float = 0.0) -> Array:
+    def gauged(self, items: Array, total: Array | float = 0.0) -> Array:
         """A calculator's items as this adder's."""
-        out = np.empty(items.shape, dtype=[("item", items.dtype), ("total", "f8"), ("spread", "f8")])
-        out["item"], out["total"], out["spread"] = items, total, spread
+        out = np.empty(items.shape, dtype=[("item", items.dtype), ("total", "f8")])
+        out["item"], out["total"] = items, total
         return out
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
         return self.gauged(self.calculator.zeros(shape))
+
+    def ones(self, shape: tuple[int, ...]) -> Array:
+        return self.gauged(self.calculator.ones(shape))
 
     def _losses(self, result: Array, operands: list[Array], addition: bool) -> Array:
         arithmetic, fmt = self.arithmetic, self.arithmetic.format
@@ -100,26 +109,25 @@ class ErrorGauge(Adder):
         items = [x["item"] for x in operands]
         result = self.calculator.apply(name, *items)
         with np.errstate(all="ignore"):
-            total = spread = self._losses(result, items, name == "add")
-            for x in operands:
-                total, spread = total + x["total"], np.hypot(spread, x["spread"])
-        return self.gauged(result, total, spread)
+            return self.gauged(result, sum((x["total"] for x in operands), self._losses(result, items, name == "add")))
 
     def fold(self, rows: Terms, start: Array | None = None) -> Array:
         running, rows = self._begin(rows, start)
         for piece in pieces(len(rows), max(4 * CHUNK // max(running.size, 1), 1)):
-            part = rows[piece]
-            part = part if isinstance(part, Products) and part.fused else self.settle(part)
-            items = rearranged(part, lambda x: x["item"])
-            totals = self.calculator.scan(items, running["item"], len(rows))
+            part = self.unless_fused(rows[piece])
+            totals = self.calculator.scan(rearranged(part, lambda x: x["item"]), running["item"], len(rows))
             with np.errstate(all="ignore"):
-                if isinstance(items, Products):
-                    total = spread = self._losses(totals, [], False)
+                if isinstance(part, Products):
+                    losses = self._losses(totals, [], False)
                 else:
-                    assert isinstance(part, np.ndarray)
                     before = np.concatenate([running["item"][None].astype(totals.dtype), totals[:-1]])
-                    losses = self._losses(totals, [before, items], True)
-                    total, spread = losses + part["total"], np.hypot(losses, part["spread"])
-                total, spread = total.sum(axis=0), np.hypot.reduce(spread, axis=0)
-                running = self.gauged(totals[-1, ...], running["total"] + total, np.hypot(running["spread"], spread))
+                    losses = self._losses(totals, [before, part["item"]], True) + part["total"]
+                running = self.gauged(totals[-1, ...], running["total"] + losses.sum(axis=0))
         return running
+
+    def fuse(self, rows: Terms) -> Array:
+        rows = self.unless_fused(rows)
+        result = self.calculator.fuse(rearranged(rows, lambda x: x["item"]))
+        with np.errstate(all="ignore"):
+            earlier = 0.0 if isinstance(rows, Products) else rows["total"].sum(axis=0)
+            return self.gauged(result, self._losses(result, [], False) + earlier)

@@ -114,6 +114,9 @@ class Operand(ABC):
             return self._operate("square" if exponent == 2 else "sqrt", self)
         raise UnsupportedError("only the powers 2 and 0.5 are simulated; write out the multiplications")
 
+    def __rpow__(self, base: Any) -> Any:
+        return Operand.__pow__(base, self)
+
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)

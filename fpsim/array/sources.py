@@ -81,6 +81,11 @@ class Source:
             return self
         return Source(self.values.copy(order="K"), self.format, self.layout, self.literals, private=True)
 
+    def part(self, piece: slice) -> Source:
+        """Some of the rows."""
+        literals = None if self.literals is None else self.literals[piece]
+        return Source(self.values[piece], self.format, Layout.of(self.values[piece]), literals, self.private)
+
     def store(self, fmt: Format, *, saturate: bool = False, rounding: str = "nearest-even") -> Array:
         """The numbers rounded once, to nearest, into `fmt`. It may be `values` itself."""
         if self.format is not None and fmt.holds(self.format):
@@ -217,6 +222,16 @@ def as_source(values: Any) -> Source:
     if values is None or isinstance(values, dict | set | frozenset | bytes):
         raise InputError(f"expected an array or a list of numbers, not {quoted(values)}")
     return _from_sequence(list(values) if isinstance(values, Iterator) else values)
+
+
+def integer_array(values: Any) -> Array | None:
+    """A host copy of an array or list of integers or booleans, or None if it holds anything else."""
+    host = values.detach().cpu() if hasattr(values, "detach") else values
+    try:
+        array = np.asarray(host.get() if hasattr(host, "__cuda_array_interface__") else host)
+    except (TypeError, ValueError):
+        return None
+    return array.copy() if array.dtype.kind in "iub" else None
 
 
 def widest(formats: Sequence[Format]) -> Format:

@@ -1,0 +1,194 @@
+"""`launch`: run a user's kernel on the simulated GPU."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fpsim import limits, rng
+from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.containers import Array, finish, nested
+from fpsim.array.sources import Source, as_source, integer_array, natural_format
+from fpsim.errors import InputError, RaceWarning, UnsupportedError, quoted, unknown, whole_number
+from fpsim.gpu.devices import MAX_BLOCK, Device, as_device
+from fpsim.gpu.groups import MAX_STEPS, Job, NeedsStepping
+from fpsim.gpu.lockstep import Recording, ReturningAtomic, record
+from fpsim.gpu.memory import Buffer
+from fpsim.gpu.runs import Run
+from fpsim.gpu.schedule import Schedule
+from fpsim.gpu.stats import Stats
+from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
+from fpsim.ieee.decimals import SCHEMA
+
+ENGINES = ("auto", "lockstep", "stepped")
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """A finished launch. `outputs` holds the final array for each array argument, in order.
+
+    `engine` is the driver that gave the result.
+    """
+
+    outputs: tuple[Array, ...]
+    engine: str
+    device: Device
+    _run: Run = field(repr=False)
+
+    @property
+    def schedule(self) -> Schedule:
+        """When each block and warp ran."""
+        return self._run.schedule
+
+    @property
+    def stats(self) -> Stats:
+        """Counts, races, and time on the model's clock."""
+        return self._run.stats
+
+    def to_dict(self) -> dict[str, Any]:
+        """The launch as strict JSON."""
+        return {
+            "schema": SCHEMA,
+            "outputs": [nested(out) if out.dtype.kind not in "iub" else out.tolist() for out in self.outputs],
+            "settings": {"engine": self.engine, "device": self.device.name, "seed": self.schedule.seed},
+            "stats": self.stats.to_dict(),
+        }
+
+
+@dataclass(frozen=True)
+class _Argument:
+    """An array argument: its name in the kernel, and either its integers or its floats."""
+
+    name: str
+    dtype: np.dtype[Any]
+    content: Array | Source
+
+
+def _argument(name: str, value: Any) -> _Argument | None:
+    if not (isinstance(value, list) or getattr(value, "ndim", 0) or isinstance(value, np.ndarray)):
+        return None
+    if (whole := integer_array(value)) is not None:
+        return _Argument(name, whole.dtype, whole)
+    source = as_source(value).snapshot()
+    if isinstance(value, np.ndarray) and source.format is not None:
+        return _Argument(name, value.dtype.newbyteorder("=") if value.dtype.kind == "f" else value.dtype, source)
+    return _Argument(name, source.values.dtype, source)
+
+
+def _parameter_names(kernel: Callable[..., object], count: int) -> list[str]:
+    if not callable(kernel) or inspect.isgeneratorfunction(kernel):
+        raise InputError(f"a kernel is a plain function of a warp and the launch's arguments, not {quoted(kernel)}")
+    try:
+        signature = inspect.signature(kernel)
+        signature.bind(*range(count + 1))
+    except TypeError as error:
+        raise InputError(f"the kernel cannot take a warp and {count} argument(s): {error}") from None
+    names = [p.name for p in signature.parameters.values() if p.kind < inspect.Parameter.VAR_POSITIONAL][1:]
+    return (names + [f"argument {i + 1}" for i in range(len(names), count)])[:count]
+
+
+class LaunchPlan:
+    """A launch with everything fixed but the seed. Runs share one lockstep pass where they can."""
+
+    def __init__(
+        self,
+        kernel: Callable[..., object],
+        *args: Any,
+        grid: int,
+        block: int,
+        arithmetic: Any = None,
+        device: Any = "h100",
+        engine: str = "auto",
+        max_steps: int = MAX_STEPS,
+    ) -> None:
+        if engine not in ENGINES:
+            raise unknown("engine", engine, ENGINES)
+        self.kernel, self.engine, self.device = kernel, engine, as_device(device)
+        self.grid = whole_number("grid", grid, 1, limits.KERNEL_THREADS)
+        self.block = whole_number("block", block, 1, MAX_BLOCK)
+        self.max_steps = whole_number("max_steps", max_steps, 1, 2**32)
+        limits.check("threads", self.grid * self.block, limits.KERNEL_THREADS)
+        # An array that is passed twice is one buffer, as it would be on a GPU.
+        seen: dict[int, _Argument | None] = {}
+        for name, arg in zip(_parameter_names(kernel, len(args)), args, strict=True):
+            if id(arg) not in seen:
+                seen[id(arg)] = _argument(name, arg)
+        self.args = [seen[id(arg)] or arg for arg in args]
+        floats = [a.content for a in seen.values() if a is not None and isinstance(a.content, Source)]
+        self.arithmetic: Arithmetic = as_arithmetic(natural_format(floats) if arithmetic is None else arithmetic)
+        self._recording: Recording | None = None
+
+    def _job(self, seed: int) -> Job:
+        calculator, fmt = Calculator(self.arithmetic, seed), self.arithmetic.format
+        buffers: dict[int, Buffer] = {}
+        for part, arg in enumerate(self.args):
+            if not isinstance(arg, _Argument) or id(arg) in buffers:
+                continue
+            if isinstance(source := arg.content, Source):
+                stored = source.store(fmt, saturate=self.arithmetic.saturate)
+                items = calculator.leaves(stored.ravel(), part)
+                buffers[id(arg)] = Buffer(arg.name, items, source.format or fmt, stored.shape or (1,))
+            else:
+                buffers[id(arg)] = Buffer(arg.name, source.ravel(), None, source.shape or (1,))
+        args = tuple(buffers.get(id(arg), arg) for arg in self.args)
+        return Job(self.kernel, args, self.grid, self.block, calculator, self.device, False, True, self.max_steps)
+
+    def _execute(self, seed: int) -> tuple[Job, Run]:
+        if self._recording is not None and self._recording.reusable:
+            return self._recording.job, self._recording.run(seed)
+        job = self._job(seed)
+        if self.engine != "stepped":
+            try:
+                self._recording = record(job, seed)
+                return job, self._recording.run(seed)
+            except NeedsStepping as need:
+                if isinstance(need, ReturningAtomic) and self.engine == "lockstep":
+                    raise UnsupportedError(
+                        f'{need} returns a value, which needs the stepped driver: use engine="auto" or "stepped"'
+                    ) from None
+            self.engine = "stepped"
+        from fpsim.gpu.stepped import step
+
+        return job, step(job, seed)
+
+    def run(self, seed: int) -> Launch:
+        job, run = self._execute(rng.check_seed(seed))
+        for race in run.races:
+            warnings.warn(str(race), RaceWarning, stacklevel=3)
+        arguments = [arg for arg in self.args if isinstance(arg, _Argument)]
+        outputs = []
+        for arg, buffer, data in zip(arguments, job.buffers, run.outputs, strict=True):
+            given = arg.content.values if isinstance(arg.content, Source) else arg.content
+            if data is buffer.initial:
+                data = given
+            elif buffer.format is not None:
+                data = finish(values_of(data), self.arithmetic.format)
+            outputs.append(data.astype(arg.dtype).reshape(given.shape))
+        return Launch(tuple(outputs), run.engine, self.device, run)
+
+
+def launch(
+    kernel: Callable[..., object],
+    *args: Any,
+    grid: int,
+    block: int,
+    arithmetic: Any = None,
+    device: Any = "h100",
+    seed: int = 0,
+    engine: str = "auto",
+    max_steps: int = MAX_STEPS,
+) -> Launch:
+    """Run `kernel(w, *args)` on `grid` blocks of `block` threads, under the schedule that `seed` picks.
+
+    Arrays and lists become buffers in global memory, and the caller's are untouched. Other arguments pass
+    through. A data race is a RaceWarning, and shows in the result. `max_steps` bounds a warp's instructions.
+    """
+    plan = LaunchPlan(
+        kernel, *args, grid=grid, block=block, arithmetic=arithmetic, device=device, engine=engine, max_steps=max_steps
+    )
+    return plan.run(seed)

@@ -1,0 +1,158 @@
+"""Buffers in global and shared memory, and which cells a masked instruction touches."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.adders import Adder
+from fpsim.array.containers import Array
+from fpsim.errors import UnsupportedError
+from fpsim.gpu.devices import WARP
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BINARY32, Format
+
+
+class Buffer:
+    """An array as a kernel sees it: it has a length and a shape, and is reached by `w.load` and `w.store`.
+
+    Cells run along the last axis of `data`; any axes before it are a batch of independent problems.
+    `format` is None for integers. A shared buffer holds the cells of each block of its group in turn.
+    """
+
+    def __init__(
+        self, name: str, data: Array, fmt: Format | None, shape: tuple[int, ...] | None = None, shared: bool = False
+    ) -> None:
+        self.name = name
+        self.initial = self.data = data
+        self.format = fmt
+        self.shape = data.shape[-1:] if shape is None else shape
+        self.size = math.prod(self.shape)
+        self.shared = shared
+        self.itemsize: float = data.itemsize if fmt is None else 1 << max((fmt.width - 1).bit_length() - 3, 0)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        raise UnsupportedError(f"a kernel reads memory with w.load({self.name}, index), not {self.name}[index]")
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise UnsupportedError(f"a kernel writes memory with w.store({self.name}, index, value)")
+
+    def writable(self) -> Array:
+        """The cells, copied on the first write so that a launch can start again."""
+        if self.data is self.initial and not self.shared:
+            self.data = np.array(self.initial, order="C")
+        return self.data
+
+    def read(self, cells: Array) -> Array:
+        # np.take is the faster, but it would copy a strided buffer on every call.
+        data = self.data
+        return np.asarray(data.take(cells, axis=-1) if data.flags.c_contiguous else data[..., cells])
+
+    def cell_arithmetic(self, launch: Arithmetic) -> Arithmetic:
+        """The launch's arithmetic, narrowed if these cells cannot hold its values."""
+        if self.format is None or self.format.holds(launch.format):
+            return launch
+        return launch.replace(format=self.format)
+
+    def atomic_adder(self, adder: Adder) -> Adder:
+        """What atomic additions to these cells round in. On binary32 in global memory, hardware flushes."""
+        arithmetic = self.cell_arithmetic(adder.arithmetic)
+        if arithmetic.format == BINARY32 and not self.shared:
+            arithmetic = arithmetic.replace(flush_subnormals=True)
+        return adder.within(arithmetic)
+
+
+class Lanes:
+    """The threads that a mask leaves active, in a group shaped (blocks, threads).
+
+    A mask that is the same in every block picks whole columns, which is much the faster case.
+    """
+
+    def __init__(self, shape: tuple[int, int], mask: Array | None) -> None:
+        self.shape = shape
+        self.rows: Any = slice(None)
+        self.columns: Any = slice(None)
+        self.count = shape[0] * shape[1]
+        self.warps = self.count // WARP
+        self.mask = self.active = None
+        if mask is None or mask.all():
+            return
+        height = mask.shape[0] if mask.ndim else 1
+        self.mask = mask = np.broadcast_to(mask, (height, shape[1]))
+        self.active = ballots(mask) != 0
+        if height == 1:
+            self.columns = np.flatnonzero(mask)
+        else:
+            self.rows, self.columns = np.nonzero(mask)
+        self.count = len(self.columns) * (shape[0] // height)
+        self.warps = int(np.count_nonzero(self.active)) * (shape[0] // height)
+
+    @property
+    def uniform(self) -> bool:
+        return isinstance(self.rows, slice)
+
+    def pick(self, data: Array) -> Array:
+        """A register's active lanes. Axes of length 1 may stay so, where the mask is uniform."""
+        if data.ndim == 0:
+            return data
+        if self.uniform:
+            return data if data.shape[-1] == 1 else data[..., self.columns]
+        return np.broadcast_to(data, data.shape[:-2] + self.shape)[..., self.rows, self.columns]
+
+    @cached_property
+    def picked_shape(self) -> tuple[int, ...]:
+        return (self.shape[0], self.count // self.shape[0]) if self.uniform else (self.count,)
+
+    def flat(self, picked: Array) -> Array:
+        """Picked lanes along one axis, in order of block and thread."""
+        batch = picked.shape[: max(picked.ndim - len(self.picked_shape), 0)]
+        return np.broadcast_to(picked, batch + self.picked_shape).reshape(*batch, self.count)
+
+    def spread(self, picked: Array, zeros: Any) -> Array:
+        """Picked lanes back in a register, with `zeros(shape)` in the others."""
+        if self.mask is None:
+            return picked
+        out: Array = zeros(picked.shape[: max(picked.ndim - len(self.picked_shape), 0)] + self.shape)
+        out[..., self.rows, self.columns] = picked
+        return out
+
+    def per_warp(self) -> tuple[Array, Array]:
+        """The active warps' numbers within the group, and how many active lanes each has."""
+        if self.mask is None:
+            return np.arange(self.warps), np.full(self.warps, WARP, dtype=np.int8)
+        counts = self.mask.reshape(len(self.mask), -1, WARP).sum(axis=2, dtype=np.int8)
+        counts = np.broadcast_to(counts, (self.shape[0], counts.shape[1])).ravel()
+        warps = np.flatnonzero(counts)
+        return warps, counts[warps]
+
+
+def ballots(mask: Array) -> Array:
+    """A (blocks, threads) mask as one 32-bit word for each warp, with lane 0 in the lowest bit."""
+    return np.ascontiguousarray(np.packbits(mask, axis=-1, bitorder="little")).view("<u4")
+
+
+class Access:
+    """One instruction's reach into a buffer. `index` and `cells` are picked like `lanes.pick`."""
+
+    def __init__(self, buffer: Buffer, lanes: Lanes, index: Array) -> None:
+        self.buffer = buffer
+        self.lanes = lanes
+        self.index = index
+        blocks = lanes.shape[0]
+        if buffer.shared and blocks > 1:
+            self.cells = index + lanes.pick(np.arange(blocks)[:, None] * buffer.size)
+        else:
+            self.cells = index if index.ndim else index.reshape((1,) * len(lanes.picked_shape))
+
+    def read(self) -> Array:
+        return self.buffer.read(self.cells)
+
+    def write(self, items: Array) -> None:
+        """Where lanes share a cell, the highest one wins."""
+        self.buffer.writable()[..., self.lanes.flat(self.cells)] = self.lanes.flat(items)

@@ -1,0 +1,71 @@
+"""A register: one value for each thread of a group."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fpsim.array.adders import Adder
+from fpsim.array.containers import Array
+from fpsim.array.operands import ROUNDED, Operand
+from fpsim.errors import UnsupportedError
+from fpsim.gpu.groups import Group
+
+
+class Register(Operand):
+    """Floats that round through the launch's arithmetic, 64-bit integers, or a mask.
+
+    The data broadcasts against the group's (blocks, threads). A register also carries the instructions
+    that made it, uncounted until a store or a `where` shows which lanes they were for.
+    """
+
+    __slots__ = ("_flops", "_group", "_instructions")
+
+    def __init__(self, group: Group, data: Array, floating: bool = False) -> None:
+        self._group = group
+        self._data = data
+        self._floating = floating
+        self._instructions = self._flops = 0
+
+    @property
+    def _adder(self) -> Adder:
+        return self._group.job.adder
+
+    def _position(self, shape: tuple[int, ...]) -> Array:
+        return self._group.block_id * self._group.job.block + self._group.thread_id
+
+    def _items(self, operand: Any) -> Array:
+        if not isinstance(operand, Register) and getattr(operand, "ndim", isinstance(operand, list | tuple)):
+            raise UnsupportedError("a register cannot be combined with a host array; pass it to launch and load it")
+        return super()._items(operand)
+
+    def _result(self, name: str, data: Array, floating: bool, operands: tuple[Any, ...]) -> Register:
+        self._group.step()
+        result = Register(self._group, data, floating)
+        if floating and name in ROUNDED:
+            result._instructions, result._flops = 1, 2 if name == "fma" else 1
+        for operand in operands:
+            if isinstance(operand, Register) and operand._instructions:
+                result._instructions += operand._instructions
+                result._flops += operand._flops
+                operand._instructions = operand._flops = 0
+        return result
+
+    def _retire(self, lanes: int, warps: int) -> None:
+        """Count the instructions that made this register as having served `lanes` lanes of `warps` warps."""
+        self._group.counters.issue(self._instructions, self._flops, lanes, warps)
+        self._instructions = self._flops = 0
+
+    def __bool__(self) -> bool:
+        raise UnsupportedError(
+            "a register has a value in each lane, so it cannot drive if, while, and, or, not, min or max; "
+            "use mask=, w.where(...), & | ~, or w.any(...)"
+        )
+
+    def __index__(self) -> int:
+        raise UnsupportedError("a register has a value in each lane, so it is no Python number; see w.cast")
+
+    def __array__(self, *args: Any, **options: Any) -> Array:
+        raise UnsupportedError("a register cannot become a NumPy array; store it in a buffer to see its values")
+
+    def __repr__(self) -> str:
+        return f"Register({self._data['value'] if self._data.dtype.names else self._data})"

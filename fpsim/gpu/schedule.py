@@ -1,0 +1,59 @@
+"""When each block and warp of a launch ran."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from fpsim.array.containers import Array
+
+# 100 runs of a block reduction on a V100, with 7,813 blocks of 128 threads (Shanmugavelu et al.).
+RECORDED_V100 = {"correlation": 0.992, "mean": 225.0, "median": 177.0, "p99": 803.0, "change": 309.0}
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """One simulated run, in cycles of the model's clock.
+
+    Warps are numbered across the grid: warp i of block b is b x warps_per_block + i. `atomic_time` and
+    `atomic_warp` list each warp's atomic instructions on global memory.
+    """
+
+    seed: int
+    warps_per_block: int
+    block_start: Array = field(repr=False)
+    block_sm: Array = field(repr=False)
+    warp_end: Array = field(repr=False)
+    atomic_time: Array = field(repr=False)
+    atomic_warp: Array = field(repr=False)
+
+    @cached_property
+    def block_end(self) -> Array:
+        """When each block's last warp finished."""
+        return np.asarray(self.warp_end.reshape(-1, self.warps_per_block).max(axis=1))
+
+    @cached_property
+    def block_order(self) -> Array:
+        """Block ids in order of completion."""
+        return np.argsort(self.block_end, kind="stable")
+
+    @cached_property
+    def warp_order(self) -> Array:
+        """Warp ids in order of completion."""
+        return np.argsort(self.warp_end, kind="stable")
+
+
+def completion_statistics(orders: Array) -> dict[str, float]:
+    """The statistics of RECORDED_V100, for two or more runs' block ids in order of completion."""
+    positions = np.argsort(orders, axis=1, kind="stable")
+    launch_order = np.arange(positions.shape[1])
+    displacement = np.abs(positions - launch_order)
+    return {
+        "correlation": float(np.mean([np.corrcoef(run, launch_order)[0, 1] for run in positions])),
+        "mean": float(displacement.mean()),
+        "median": float(np.median(displacement)),
+        "p99": float(np.percentile(displacement, 99)),
+        "change": float(np.abs(np.diff(positions, axis=0)).mean()),
+    }

@@ -1,0 +1,37 @@
+from fractions import Fraction
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from fpsim.array.exact import exact_dots, exact_sums
+from tests.oracles import exact_sum, normal, same
+
+finite = st.floats(allow_nan=False, allow_infinity=False)
+
+
+@given(arrays(np.float64, st.tuples(st.integers(0, 30), st.integers(1, 3)), elements=finite))
+def test_sums_equal_fractions(x):
+    assert exact_sums(x).fractions().tolist() == [exact_sum(column) for column in x.T]
+    assert exact_sums(x[:, 0], absolute=True).fractions() == exact_sum(np.abs(x[:, 0]))
+
+
+@given(arrays(np.float64, (5, 2, 1), elements=finite), arrays(np.float64, (5, 1, 3), elements=finite))
+def test_products_equal_fractions(a, b):
+    want = np.vectorize(Fraction, otypes=[object])(a) * np.vectorize(Fraction, otypes=[object])(b)
+    assert exact_dots(a, b).fractions().tolist() == want.sum(axis=0).tolist()
+
+
+def test_long_sums_of_full_significands():
+    x = np.full(70_000, 1 - 2.0**-53)
+    assert exact_sums(x).fractions() == 70_000 * Fraction(x[0])
+    assert exact_dots(x, x).fractions() == 70_000 * Fraction(x[0]) ** 2
+    assert exact_sums(normal(40_000)).fractions() == exact_sum(normal(40_000))
+
+
+def test_infinities_and_nan_follow_ieee():
+    inf, nan = np.inf, np.nan
+    assert same(exact_sums(np.array([[inf, inf, nan, 1], [1, -inf, 1, 2]])).floats(), [inf, nan, nan, 3])
+    a, b = np.array([[0.0, -1], [1, 1]]), np.array([[inf], [1]])
+    assert same(exact_dots(a[:, :, None], b[:, None, :]).floats(), [[nan], [-inf]])
