@@ -1,0 +1,1 @@
+"""Sums, dot products, matrix products and scatters, and the Result that each returns."""

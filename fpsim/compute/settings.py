@@ -1,0 +1,61 @@
+"""The options that every computation shares, with their defaults filled in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fpsim.array.containers import Array, container
+from fpsim.array.sources import Source, natural_format, widest
+from fpsim.gpu.devices import Device, as_device
+from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
+from fpsim.ieee.formats import BINARY32, TF32, Format, as_format
+from fpsim.orders.base import Order
+from fpsim.orders.registry import as_order
+from fpsim.orders.tensor import TensorCoreOrder
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Inputs sit in `storage`, operations round in `arithmetic`, and the answer goes into `result_format`."""
+
+    arithmetic: Arithmetic
+    storage: Format
+    result_format: Format
+    order: Order
+    device: Device
+
+    def store(self, source: Source) -> Array:
+        """An input, rounded once into storage. Only tf32 on tensor cores is not rounded to nearest-even."""
+        tf32_core = isinstance(self.order, TensorCoreOrder) and self.storage == TF32
+        rounding = self.order.input_rounding if isinstance(self.order, TensorCoreOrder) and tf32_core else "nearest-even"
+        return source.store(self.storage, saturate=self.arithmetic.saturate, rounding=rounding)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "order": str(self.order),
+            **self.arithmetic.to_dict(),
+            "storage": self.storage.spelling,
+            "result_format": self.result_format.spelling,
+            "device": self.device.name,
+        }
+
+
+def resolve(
+    sources: Sequence[Source],
+    *,
+    arithmetic: Any = None,
+    storage: Any = None,
+    result_format: Any = None,
+    order: Any = "sequential",
+    device: Any = "h100",
+) -> Settings:
+    """Settings from a caller's options. With no arithmetic, it follows the storage or else the inputs."""
+    if arithmetic is None:
+        arithmetic = natural_format(sources) if storage is None else widest([BINARY32, as_format(storage)])
+    resolved = as_arithmetic(arithmetic)
+    stored, result = (resolved.format if spec is None else as_format(spec) for spec in (storage, result_format))
+    for fmt in (resolved.format, stored, result):
+        container(fmt)
+    return Settings(resolved, stored, result, as_order(order), as_device(device))

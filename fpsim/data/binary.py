@@ -1,0 +1,159 @@
+"""Binary array files: .npy, .npz, safetensors and raw. A header is checked against the file before it is trusted."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterable
+from dataclasses import replace
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+
+from fpsim import limits
+from fpsim.array.containers import Array, from_bits
+from fpsim.array.sources import Layout, Source, as_source, pieces
+from fpsim.data.options import ReadOptions
+from fpsim.errors import InputError, quoted
+from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, TF32, Format, as_format
+
+PICKLE = (
+    "it is a pickle, which can run code when loaded, so fpsim never loads one; "
+    'export the numbers with numpy.save("x.npy", x), or x.detach().cpu().float().numpy() for a tensor'
+)
+_SAFETENSORS_FLOATS = {
+    "F64": "binary64",
+    "F32": "binary32",
+    "F16": "binary16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "e4m3",
+    "F8_E5M2": "e5m2",
+}
+_SAFETENSORS_INTEGERS = {"BOOL": "?", **{f"{k}{8 * b}": f"<{k.lower()}{b}" for k in "IU" for b in (1, 2, 4, 8)}}
+
+
+def choose_key(names: Iterable[str], key: str | None) -> str:
+    """The array that `--key` names, or the only one."""
+    names = list(names)
+    listed = ", ".join(quoted(name) for name in names[:8]) + (", ..." if len(names) > 8 else "")
+    if key in names or (key is None and len(names) == 1):
+        return names[0] if key is None else key
+    if not names:
+        raise InputError("it holds no arrays")
+    cause = f"it holds {len(names)} arrays" if key is None else f"it has no array {quoted(key)}"
+    raise InputError(f"{cause}; pick one with --key: {listed}")
+
+
+def _read_array(stream: IO[bytes], dtype: Any, shape: tuple[int, ...], available: int, order: Any = "C") -> Array:
+    if len(shape) > 32 or not all(type(size) is int and 0 <= size <= limits.ELEMENTS for size in shape):
+        raise InputError(f"its header claims the shape {quoted(shape)}; the limit is {limits.ELEMENTS:,} elements")
+    count = math.prod(shape)
+    limits.check("elements in its header", math.prod(size or 1 for size in shape), limits.ELEMENTS)
+    size = count * np.dtype(dtype).itemsize
+    if size > available:
+        raise InputError(f"it is cut short: its header calls for {size:,} bytes of data, and it has {available:,}")
+    data = np.empty(size, dtype=np.uint8)
+    for piece in pieces(size, 2**22):
+        part = stream.read(piece.stop - piece.start)
+        if len(part) < piece.stop - piece.start:
+            raise InputError("it is cut short")
+        data[piece] = np.frombuffer(part, dtype=np.uint8)
+    return data.view(dtype).reshape(shape, order=order)
+
+
+def _width(fmt: Format) -> int:
+    """Bytes for one value. tf32 travels in binary32's."""
+    return 1 << max((fmt.width - 1).bit_length() - 3, 0)
+
+
+def _from_patterns(patterns: Array, fmt: Format) -> Source:
+    if fmt in (BINARY16, BINARY32, BINARY64, TF32):
+        return replace(as_source(patterns.view(f"<f{patterns.itemsize}")), private=True)
+    if patterns.size and int(patterns.max()) >> fmt.width:
+        raise InputError(f"it holds patterns wider than the {fmt.width} bits of {fmt}")
+    values = from_bits(patterns, fmt)
+    return Source(values, fmt, Layout.of(patterns), private=True)
+
+
+def read_raw(stream: IO[bytes], size: int, spec: str) -> Source:
+    """Little-endian values with no header. `spec` is FORMAT or FORMAT@ROWSxCOLUMNS."""
+    name, _, dimensions = spec.partition("@")
+    fmt = as_format(name)
+    count, extra = divmod(size, _width(fmt))
+    if extra:
+        raise InputError(f"its {size:,} bytes are not a whole number of {fmt} values, at {_width(fmt)} bytes each")
+    sizes = dimensions.lower().split("x") if dimensions else [str(count)]
+    if not all(s.isascii() and s.isdigit() and len(s) < 20 for s in sizes) or math.prod(map(int, sizes)) != count:
+        raise InputError(f"it holds {count:,} {fmt} values, which is not the shape {quoted(dimensions)}")
+    return _from_patterns(_read_array(stream, f"<u{_width(fmt)}", tuple(map(int, sizes)), size), fmt)
+
+
+def read_npy(stream: IO[bytes], size: int, options: ReadOptions) -> Source:
+    """One array in NumPy's format."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            version = np.lib.format.read_magic(stream)
+            reader = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+            shape, fortran, dtype = reader(stream)
+    except (ValueError, TypeError, SyntaxError, TokenError, IndexError, RecursionError, MemoryError):
+        raise InputError("its .npy header is damaged") from None
+    if dtype.hasobject:
+        raise InputError(PICKLE)
+    if dtype.names or dtype.subdtype or dtype.kind in "US" or not dtype.itemsize:
+        raise InputError(f"it holds records or text ({quoted(str(dtype))}); save one numeric array")
+    array = _read_array(stream, dtype, shape, size - stream.tell(), "F" if fortran else "C")
+    if dtype.kind != "V" and options.raw is None:
+        return replace(as_source(array), private=True)
+    # NumPy saves bfloat16 and the 8-bit types as anonymous bytes.
+    if options.raw is None or _width(fmt := as_format(options.raw)) != dtype.itemsize:
+        raise InputError(f"it holds {dtype.itemsize}-byte values of no stated format; name it, as in --raw bfloat16")
+    return _from_patterns(array.view(f"{dtype.byteorder.replace('|', '<')}u{dtype.itemsize}").astype(f"<u{dtype.itemsize}"), fmt)
+
+
+def read_npz(stream: IO[bytes], options: ReadOptions) -> Source:
+    """One array from a zip of .npy files."""
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            names = archive.namelist()
+            if any(name.endswith(".pkl") for name in names):
+                raise InputError(PICKLE)
+            if "[Content_Types].xml" in names or "mimetype" in names:
+                raise InputError("it is a spreadsheet or document; save the sheet as CSV")
+            name = choose_key((name[:-4] for name in names if name.endswith(".npy")), options.key) + ".npy"
+            with archive.open(name) as member:
+                return read_npy(member, archive.getinfo(name).file_size, options)
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError):
+        raise InputError("it is a damaged or encrypted zip archive") from None
+
+
+def read_safetensors(stream: IO[bytes], size: int, options: ReadOptions) -> Source:
+    """One tensor from a safetensors file: a length, a JSON table, then the data."""
+    length = int.from_bytes(stream.read(8), "little")
+    try:
+        if length > min(size - 8, 100_000_000):
+            raise ValueError
+        table = json.loads(stream.read(length))
+        entry = table[choose_key((name for name in table if name != "__metadata__"), options.key)]
+        dtype, shape, (begin, end) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
+        if not (type(begin) is type(end) is int and 0 <= begin <= end):
+            raise ValueError
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError("its safetensors header is damaged") from None
+    available = max(min(end, size - 8 - length) - begin, 0)
+    stream.seek(min(begin, size), io.SEEK_CUR)
+    if dtype in _SAFETENSORS_INTEGERS:
+        return as_source(_read_array(stream, _SAFETENSORS_INTEGERS[dtype], shape, available))
+    if dtype not in _SAFETENSORS_FLOATS:
+        raise InputError(f"its dtype {quoted(dtype)} is not one that fpsim reads")
+    fmt = as_format(_SAFETENSORS_FLOATS[dtype])
+    return _from_patterns(_read_array(stream, f"<u{_width(fmt)}", shape, available), fmt)

@@ -1,0 +1,67 @@
+"""One cell of text as a number, however a person or a spreadsheet spelled it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from fpsim.errors import InputError, quoted
+from fpsim.ieee.literals import DECIMAL, HEXADECIMAL
+
+MISSING = frozenset(("", "na", "n/a", "#n/a", "null", "none", "-", "--", "?"))
+_SIGNS = str.maketrans({"\u2212": "-", "\u2013": "-", "\uff0d": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " "})
+_PLAIN = re.compile(rf"[+-]?(?:{DECIMAL}|inf|infinity|nan|{HEXADECIMAL}|[0-9]+/0*[1-9][0-9]*)", re.IGNORECASE)
+_FORTRAN = re.compile(r"(?<=[0-9.,])[dD](?=[+-]?[0-9]+$)")
+_SPACED = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:[ '\u2019][0-9]{3})+(?:[.,][0-9]+)?")
+_GROUPED = {
+    ".": re.compile(r"[+-]?[1-9][0-9]{0,2}(?:,[0-9]{3})+(?:\.[0-9]*)?"),
+    ",": re.compile(r"[+-]?[1-9][0-9]{0,2}(?:\.[0-9]{3})+(?:,[0-9]*)?"),
+}
+
+
+def tidy(cell: str) -> str:
+    """A cell without its padding, with an ASCII minus, an E for a D exponent, and no spaces between thousands."""
+    if _PLAIN.fullmatch(cell):
+        return cell
+    cell = cell.translate(_SIGNS).strip().replace("\u221e", "inf")
+    if _SPACED.fullmatch(cell):
+        return re.sub(r"[ '\u2019]", "", cell)
+    return cell if "x" in cell.lower() else _FORTRAN.sub("e", cell)
+
+
+def reading(cell: str, mark: str) -> str | None:
+    """A tidy cell as a plain literal, if it is a number when `mark` is the decimal mark."""
+    other = "," if mark == "." else "."
+    if other in cell:
+        if not _GROUPED[mark].fullmatch(cell):
+            return None
+        cell = cell.replace(other, "")
+    cell = cell.replace(",", ".")
+    return cell if _PLAIN.fullmatch(cell) else None
+
+
+def is_number(cell: str) -> bool:
+    """Whether a tidy cell is a number under either decimal mark."""
+    return reading(cell, ".") is not None or reading(cell, ",") is not None
+
+
+def decimal_mark(cells: Iterable[tuple[int, str]], used: Iterable[tuple[int, str]]) -> str:
+    """The decimal mark that a file's (line, cell) pairs show, or an error if the `used` ones could go either way."""
+    shown: dict[str, tuple[int, str]] = {}
+    grouping_shown = False
+    for line, cell in cells:
+        if "," in cell or ("." in cell and "." not in shown):
+            marks = [mark for mark in ".," if reading(cell, mark) is not None]
+            if len(marks) == 1:
+                shown.setdefault(marks[0], (line, cell))
+                grouping_shown |= "." in cell and "," in cell
+    mark = "," if list(shown) == [","] else "."
+    settled = len(shown) == 1 and (mark == "." or grouping_shown)
+    for line, cell in () if settled else used:
+        if ("," if mark == "." else ".") in cell and is_number(cell):
+            cause = f"{quoted(cell)} could have a decimal mark or a thousands separator"
+            if len(shown) == 2:
+                (point_line, point), (line, comma) = shown["."], shown[","]
+                cause = f"{quoted(comma)} has a decimal comma, but {quoted(point)} on line {point_line} has a point"
+            raise InputError(f"line {line}: {cause}; settle it with --decimal comma or --decimal point")
+    return mark

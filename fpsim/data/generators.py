@@ -1,0 +1,163 @@
+"""Seeded test data. A seed gives the same bits on every machine and NumPy version."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fpsim import limits, rng
+from fpsim.array.containers import CHUNK, Array, container
+from fpsim.array.exact import exact_sums
+from fpsim.array.sources import Layout, Source, as_source, pieces
+from fpsim.array.words import permutation, words
+from fpsim.data.elementary import LN2, LOG2_10, cos_turns, exp2, log
+from fpsim.errors import InputError, quoted, unknown, whole_number
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import Format, as_format
+from fpsim.ieee.literals import as_literal
+from fpsim.ieee.rounding import round_fraction
+
+
+class _Draws(NamedTuple):
+    """The random numbers of one data set, as functions of an element's index."""
+
+    seed: int
+    n: int
+
+    def uniform(self, index: Array, part: int = 0) -> Array:
+        bits = words(rng.stream(self.seed, rng.Purpose.DATA, part), index) >> np.uint64(11)
+        return np.asarray(bits.astype(np.float64) * 2.0**-53)
+
+    def normal(self, index: Array, part: int = 0) -> Array:
+        radius = np.sqrt(-2 * log(1 - self.uniform(index, part)))
+        return np.asarray(radius * cos_turns(self.uniform(index, part + 1)))
+
+
+def _cancelling(draws: _Draws, index: Array, scale: float) -> Array:
+    side = np.sign(draws.n - 1 - 2 * index)
+    return np.asarray(side * scale * draws.normal(np.minimum(index, draws.n - 1 - index)) + draws.normal(index, 2))
+
+
+def _conditioned(draws: _Draws, condition: float, fmt: Format) -> Array:
+    """Ogita, Rump and Oishi's construction, for sums.
+
+    Half the terms have random exponents. Each later term cancels the exact sum so far down to a random number
+    whose exponent falls steadily, and the last aims the sum at the wanted condition. Then all are shuffled.
+    """
+    n, half, index = draws.n, (draws.n + 1) // 2, np.arange(draws.n)
+    span = float(log(np.array([condition]))[0]) / LN2
+    top = min(span / 2, fmt.max_exponent - n.bit_length() / 2 - 2)
+    drop = np.where(index < half, draws.uniform(index, 1) * (index > 0), (index - half + 1) / max(n - half, 1))
+    targets = (2 * draws.uniform(index) - 1) * exp2(top - span * drop)
+    values = as_source(targets).store(fmt, saturate=True).astype(np.float64)
+    total, nearest = exact_sums(values[:half]).fractions().item(), Arithmetic(fmt, saturate=True)
+    for i in range(half, n):
+        target = Fraction(targets[i])
+        if i == n - 1:
+            target = (exact_sums(values[:i], absolute=True).fractions().item() + abs(total)) / Fraction(condition)
+        term = fmt.decode(round_fraction(target - total, nearest).bits)
+        values[i], total = float(term), total + term
+    return values[permutation(rng.stream(draws.seed, rng.Purpose.DATA, 2), n)].astype(container(fmt))
+
+
+class Generator(NamedTuple):
+    """A kind of data. `parameter` is the default of the number after its colon, if it takes one."""
+
+    summary: str
+    parameter: str | None = None
+    limits: tuple[float, float] = (0, 0)
+    element: Callable[[_Draws, Array, float], Array] | None = None
+
+
+GENERATORS = {
+    "normal": Generator("mean 0 and deviation 1", element=lambda draws, i, _: draws.normal(i)),
+    "uniform": Generator("uniform on [0, 1)", element=lambda draws, i, _: draws.uniform(i)),
+    "log-uniform": Generator(
+        "positive, spread evenly over this many decades around 1",
+        "6",
+        (0, 600),
+        lambda draws, i, decades: exp2((draws.uniform(i) - 0.5) * (decades * LOG2_10)),
+    ),
+    "const": Generator("copies of one number", "0.1"),
+    "harmonic": Generator("1, 1/2, 1/3, ...", element=lambda draws, i, _: 1 / (i + 1.0)),
+    "cancelling": Generator("normal values under opposite pairs this much larger", "1000", (0, 1e300), _cancelling),
+    "conditioned": Generator("a sum with about this condition number (Ogita, Rump and Oishi)", "1e10", (1, 1e300)),
+}
+CONDITIONED_TERMS = 10_000_000
+
+
+def as_count(name: str, value: Any, limit: int) -> int:
+    """A count that may be written like 1e6 or 10_000."""
+    try:
+        number = as_literal(value.replace("_", "") if isinstance(value, str) else value).value
+    except InputError:
+        number = math.nan
+    if not (isinstance(number, Fraction) and number.denominator == 1 and 0 <= number <= limit):
+        raise InputError(f"{name} must be a whole number from 0 to {limit:,}, not {quoted(value)}")
+    return int(number)
+
+
+def parse_generator(data: Any) -> tuple[str, str]:
+    """The name and the parameter of `name` or `name:number`."""
+    name, colon, parameter = (part.strip() for part in str(data).partition(":"))
+    name = name.lower().replace("_", "-")
+    if name not in GENERATORS:
+        raise unknown("data generator", name, GENERATORS)
+    generator = GENERATORS[name]
+    if colon and generator.parameter is None:
+        raise InputError(f"the generator {name} takes no parameter")
+    parameter = parameter if colon else generator.parameter or "0"
+    value, (low, high) = as_literal(parameter).value, generator.limits
+    if name != "const" and not low <= value <= high:
+        raise InputError(f"the parameter of {name} must be from {low:g} to {high:g}, not {quoted(parameter)}")
+    return name, parameter
+
+
+def generate(data: str = "normal", n: Any = 10_000, *, format: Any = "binary32", seed: int = 0) -> Array:
+    """`n` values, or an array of shape `n`, rounded to nearest-even into `format`.
+
+    These are the values behind `--data`, `-n` and `--data-seed`. `fpsim list` shows the generators.
+    """
+    name, parameter = parse_generator(data)
+    sizes = n if isinstance(n, tuple | list) else (n,)
+    shape = tuple(as_count("n", size, limits.ELEMENTS) for size in sizes)
+    fmt, draws = as_format(format), _Draws(rng.check_seed(seed, "the data's seed"), math.prod(shape))
+    limits.check("elements", draws.n, limits.ELEMENTS)
+    if name == "const":
+        return np.full(shape, as_source([parameter]).store(fmt)[0])
+    number, element = float(as_literal(parameter).value), GENERATORS[name].element
+    if element is None:
+        limits.check("terms of conditioned data", draws.n, CONDITIONED_TERMS)
+        return _conditioned(draws, number, fmt).reshape(shape)
+    out = np.empty(draws.n, dtype=container(fmt))
+    for piece in pieces(draws.n, CHUNK):
+        out[piece] = as_source(element(draws, np.arange(piece.start, piece.stop), number)).store(fmt)
+    return out.reshape(shape)
+
+
+def synthetic_temperatures(days: int) -> Array:
+    """Made-up daily highs in degrees Celsius, to a tenth: a yearly cycle, and weather that lasts a few days."""
+    index = np.arange(days)
+    weather = 3.6 * _Draws(0, days).normal(index, 8)
+    for day in range(1, days):
+        weather[day] += 0.6 * weather[day - 1]
+    return np.asarray(np.rint(10 * (17 - 12 * cos_turns((index - 20) / 365.25) + weather)) / 10)
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A specification of generated data, accepted wherever an array is. Workers get this, not the values."""
+
+    data: str
+    shape: tuple[int, ...]
+    format: Format
+    seed: int
+
+    def _as_source(self) -> Source:
+        values = generate(self.data, self.shape, format=self.format, seed=self.seed)
+        return Source(values, self.format, Layout.of(values), private=True)

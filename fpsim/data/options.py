@@ -1,0 +1,30 @@
+"""How to read a file, where it does not say so itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fpsim.array.sources import Source
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The command line's reading options. `table` asks for every column, as a matrix."""
+
+    column: str | None = None
+    key: str | None = None
+    raw: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    missing: str | None = None
+    skip_rows: int = 0
+    skip_footer: int = 0
+    table: bool = False
+
+
+class Loaded(NamedTuple):
+    """A file's numbers, and notes on what was chosen or left out to get them."""
+
+    source: Source
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,117 @@
+"""Read a user's file, telling its kind from its contents."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import re
+import sys
+from dataclasses import replace
+from typing import IO
+
+from fpsim import limits
+from fpsim.array.sources import Layout, Source
+from fpsim.data import binary, bracketed
+from fpsim.data.options import Loaded, ReadOptions
+from fpsim.data.tables import choose_column, read_delimited
+from fpsim.errors import InputError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f]")
+
+
+def decode(data: bytes) -> str:
+    """Text in whatever encoding an editor or a spreadsheet used."""
+    encodings = [encoding for mark, encoding in _MARKS if data.startswith(mark)][:1] or ["utf-8", "cp1252"]
+    for offset, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
+        high, low = data[offset:400:2], data[1 - offset : 400 : 2]
+        if high.count(0) > 0.8 * len(high) and 0 not in low and not data.startswith((b"\xff\xfe", b"\xfe\xff")):
+            encodings = [encoding]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if not _CONTROL.search(text):
+            return text.lstrip("\ufeff")
+    raise InputError("it is not text or a known array format; if it holds bare values, name their format with --raw")
+
+
+def _one_column(loaded: Loaded, column: str | None) -> Loaded:
+    source = loaded.source
+    if column is None or column.lower() == "all":
+        return loaded
+    if source.values.ndim != 2:
+        raise InputError(f"--column needs a table, and this is an array of shape {source.values.shape}")
+    j = choose_column([], source.values.shape[1], column)
+    values, literals = source.values[:, j], None if source.literals is None else source.literals[:, j]
+    return Loaded(Source(values, source.format, Layout.of(values), literals, private=True), (f"column {j}",))
+
+
+def read_stream(stream: IO[bytes], options: ReadOptions, suffix: str = "") -> Loaded:
+    """The numbers in a seekable binary stream."""
+    size = stream.seek(0, io.SEEK_END)
+    stream.seek(0)
+    head = stream.read(16)
+    stream.seek(0)
+    if head.startswith(b"\x93NUMPY"):
+        source = binary.read_npy(stream, size, options)
+    elif head.startswith(b"PK\x03\x04") or (suffix == ".npz" and head.startswith(b"PK")):
+        source = binary.read_npz(stream, options)
+    elif options.raw is not None:
+        source = binary.read_raw(stream, size, options.raw)
+    elif suffix == ".safetensors" or (head[4:9] == b"\0\0\0\0{" and head[9:10] in b'" }\n'):
+        source = binary.read_safetensors(stream, size, options)
+    elif suffix in (".pkl", ".pickle", ".pt", ".pth") or (head[:1] == b"\x80" and head[1:2] in b"\2\3\4\5"):
+        raise InputError(binary.PICKLE)
+    elif suffix in (".npy", ".npz"):
+        raise InputError(f"it is not a {suffix} file: it does not begin as one")
+    elif suffix in (".bin", ".raw"):
+        raise InputError("name the format of its values, as in --raw binary32")
+    else:
+        limits.check("bytes of text (save large arrays as .npy)", size, limits.TEXT_BYTES)
+        return _read_text(decode(stream.read()), options)
+    return _one_column(Loaded(source), options.column)
+
+
+def _read_text(text: str, options: ReadOptions) -> Loaded:
+    if re.match(r"\s*(?:\[\s*)?\{", text):
+        return bracketed.read_json_objects(text, options)
+    opening = bracketed.OPENING.match(text)
+    # A header such as "[mm]" is no array.
+    if opening and (opening["call"] or not re.match(r"\[[^\W\d][^\]\n]*\].*\n\s*\S", text.lstrip())):
+        return _one_column(bracketed.read_brackets(text, options), options.column)
+    return read_delimited(text, replace(options, key=None))
+
+
+def read(path: str, options: ReadOptions) -> Loaded:
+    """The numbers in a file, or in standard input if `path` is "-". Every error names the file."""
+    name = "standard input" if path == "-" else path
+    try:
+        if path == "-":
+            if sys.stdin is None:
+                raise InputError("it is closed")
+            return read_stream(_buffered(sys.stdin.buffer), options)
+        with open(path, "rb") as stream:
+            regular = os.path.isfile(path)
+            return read_stream(stream if regular else _buffered(stream), options, os.path.splitext(path)[1].lower())
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror or error}") from None
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def _buffered(stream: IO[bytes]) -> IO[bytes]:
+    """A pipe's contents, in memory. A pipe has no size to check beforehand, so it has the limit of text."""
+    held = io.BytesIO()
+    while part := stream.read(2**22):
+        held.write(part)
+        limits.check("bytes from a pipe (pass large arrays as files)", held.tell(), limits.TEXT_BYTES)
+    return held

@@ -1,0 +1,139 @@
+"""Numbers from delimited text: choose the columns, and account for every cell in them."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+
+from fpsim import limits
+from fpsim.array.sources import Layout, Source, from_literals
+from fpsim.data.cells import MISSING, decimal_mark, is_number, reading
+from fpsim.data.options import Loaded, ReadOptions
+from fpsim.data.rows import Table, read_table
+from fpsim.errors import InputError, quoted
+
+_SUMMARY = re.compile(r"(?:grand |sub-?)?(?:total|totals|sum|mean|average|summe|gesamt)\b\W*", re.IGNORECASE)
+
+
+def _name_key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def choose_column(names: list[str], width: int, column: str) -> int:
+    """The column with this name, in any case and spacing, or else with this number, counted from 0."""
+    for key in (str, _name_key):
+        matches = [j for j, name in enumerate(names) if key(name) == key(column)]
+        if len(matches) > 1:
+            raise InputError(f"columns {matches[0]} and {matches[1]} are both named {quoted(column)}; give --column a number")
+        if matches:
+            return matches[0]
+    if re.fullmatch(r"-?[0-9]{1,9}", column) and -width <= int(column) < width:
+        return int(column) % width
+    known = ", ".join(quoted(name) for name in names[:12]) if names else f"numbered 0 to {width - 1}"
+    raise InputError(f"it has no column {quoted(column)}; its columns are {known}")
+
+
+def _label(table: Table, j: int) -> str:
+    return quoted(table.names[j]) if j < len(table.names) and table.names[j] else str(j)
+
+
+def _comma_hint(table: Table) -> str:
+    cells = table.rows[0].cells
+    unclear = table.delimiter == "," and not table.names and all(re.fullmatch(r"[0-9][0-9.eE+-]*", c) for c in cells[1:])
+    return ", or --decimal comma or --delimiter none if the commas are inside the numbers" if unclear else ""
+
+
+def _columns(table: Table, options: ReadOptions) -> list[int] | None:
+    """The columns to read, or None for every cell in reading order."""
+    rows = table.rows
+    width = max(len(row.cells) for row in rows)
+    everything = options.column is not None and options.column.lower() == "all" and "all" not in table.names
+    if options.column is not None and not everything:
+        return [choose_column(table.names, width, options.column)]
+    filled = [j for j in range(width) if any(j < len(row.cells) and row.cells[j] for row in rows)]
+    numeric = [j for j in filled if any(j < len(row.cells) and is_number(row.cells[j]) for row in rows)]
+    if everything and not options.table and len({len(row.cells) for row in rows}) > 1 and not table.names:
+        return None
+    if len(numeric) == 1 or everything or options.table:
+        indexed = len(numeric) > 1 and table.names[:1] == [""] and all(r.cells[0] == str(i) for i, r in enumerate(rows))
+        return numeric[indexed:]
+    joined = ",".join(rows[0].cells)
+    if len(rows) == 1 and not table.names and not (table.delimiter == "," and is_number(joined)):
+        return None
+    listed = ", ".join(_label(table, j) for j in numeric[:12])
+    raise InputError(
+        f"line {rows[0].line}: there are {len(numeric)} numeric columns ({listed}); "
+        f"pick one with --column, take them all with --column all{_comma_hint(table)}"
+    )
+
+
+def _check_rows(table: Table) -> None:
+    """A row of another width would put its cells under the wrong columns."""
+    width = len(table.names or table.rows[0].cells)
+    if table.names and table.delimiter == " ":
+        width = len(table.rows[0].cells)
+    for row in table.rows:
+        if any(row.cells[width:]) or (table.delimiter == " " and len(row.cells) < width):
+            raise InputError(
+                f"line {row.line} has {len(row.cells)} cells, not {width}; "
+                "check --delimiter and --decimal, or read every cell with --column all"
+            )
+    last = table.rows[-1]
+    if len(table.rows) > 1 and (label := next(filter(_SUMMARY.fullmatch, last.cells), None)):
+        raise InputError(f"line {last.line}: the row {quoted(label)} looks like a summary; leave it out with --skip-footer 1")
+
+
+def _clean_column(text: str) -> Source | None:
+    """The usual file, one plain number a line, at the speed of `float`."""
+    if not text.isascii() or any(character in text for character in "_,") or not (cells := text.split()):
+        return None
+    if re.search(r"\S[ \t]+\S", text) or max(map(len, cells)) > 400:
+        return None
+    try:
+        values = np.array(list(map(float, cells)))
+    except ValueError:
+        return None
+    return Source(values, None, Layout.of(values), np.array(cells, dtype=object), private=True)
+
+
+def read_delimited(text: str, options: ReadOptions) -> Loaded:
+    """One column, or with `table` a matrix. What is ambiguous is an error that names the line."""
+    if options == ReadOptions() and (source := _clean_column(text)) is not None:
+        return Loaded(source)
+    table = read_table(text, options)
+    if not table.rows:
+        return Loaded(from_literals(np.empty(0, dtype=object)))
+    columns = _columns(table, options)
+    if columns is None:
+        used = [(row.line, cell) for row in table.rows for cell in (row.cells if row.cells[-1] else row.cells[:-1])]
+    else:
+        _check_rows(table)
+        used = [(row.line, row.cells[j] if j < len(row.cells) else "") for row in table.rows for j in columns]
+    limits.check("elements", len(used), limits.ELEMENTS)
+    everywhere = ((row.line, cell) for row in table.rows for cell in row.cells)
+    mark = {"point": ".", "comma": ","}.get(options.decimal or "") or decimal_mark(everywhere, used)
+    matrix = columns is not None and (options.table or len(columns) > 1)
+    literals, absent = [], 0
+    for position, (line, cell) in enumerate(used):
+        literal = reading(cell, mark)
+        if literal is None:
+            where = f"line {line}" + (f", column {_label(table, columns[position % len(columns)])}" if columns and len(table.rows[0].cells) > 1 else "")
+            if cell.lower() not in MISSING:
+                raise InputError(f"{where}: {quoted(cell)} is not a number")
+            if options.missing is None or (options.missing == "skip" and matrix):
+                choices = "zero or nan" if matrix else "skip, zero or nan"
+                raise InputError(f"{where}: the cell is {quoted(cell) if cell else 'empty'}; settle it with --missing {choices}")
+            absent += 1
+            literal = {"zero": "0", "nan": "nan", "skip": None}[options.missing]
+        if literal is not None:
+            literals.append(literal)
+    notes = []
+    if columns and len(columns) < max(sum(map(bool, table.rows[0].cells)), len(table.names)):
+        notes.append(f"column{'s' * (len(columns) > 1)} {', '.join(_label(table, j) for j in columns[:6])}")
+    if table.skipped:
+        notes.append(f"data from line {table.rows[0].line}")
+    if absent:
+        notes.append(f"{absent:,} missing: {options.missing}")
+    array = np.array(literals, dtype=object)
+    return Loaded(from_literals(array.reshape(len(table.rows), -1) if matrix else array), tuple(notes))

@@ -1,0 +1,185 @@
+"""Orders that win back accuracy: compensated, blocked and exact sums."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fpsim import rng
+from fpsim.array.adders import Adder, Terms, in_rows, rearranged
+from fpsim.array.calculator import WIDE_BATCH, Calculator, values_of, with_values
+from fpsim.array.chains import run_chain
+from fpsim.array.containers import CHUNK, Array
+from fpsim.array.funnel import funnel_for
+from fpsim.array.sources import pieces
+from fpsim.array.tiers import operate
+from fpsim.array.words import mix
+from fpsim.errors import InputError
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BINARY32, BINARY64, as_format
+from fpsim.orders.base import Context, Order, Task, option
+from fpsim.orders.growth import growth, underflow_allowance
+
+
+def with_start(adder: Adder, terms: Terms, start: Array | None) -> Array:
+    """The terms as items, after `start` if there is one."""
+    items = adder.settle(terms)
+    return items if start is None else np.concatenate([np.broadcast_to(start, (1, *items.shape[1:])), items])
+
+
+@dataclass(frozen=True)
+class Compensated(Order):
+    """An order that is no tree of additions. It rounds products first, and states its own bound."""
+
+    family, chained, traceable = "accurate", True, False
+
+    def factor(self, n: int, u: float) -> float:
+        """The worst-case error over the sum of |terms|."""
+        raise NotImplementedError
+
+    def own_bound(self, task: Task, terms: Terms, start: Array | None, magnitude: Array) -> Array | None:
+        u, multiplies = task.arithmetic.unit_roundoff, not isinstance(terms, np.ndarray)
+        factor = self.factor(task.n + 1, u)
+        slack = 8 * (task.n + 1) * underflow_allowance([task.arithmetic], multiplies) * (1 + min(factor, 1e300))
+        return np.asarray((factor + multiplies * u * (1 + min(factor, 1e300))) * magnitude + slack)
+
+
+@dataclass(frozen=True)
+class Kahan(Compensated):
+    """Kahan's compensated sum, which feeds each rounding error into the next term."""
+
+    name, from_zero = "kahan", True
+
+    def factor(self, n: int, u: float) -> float:
+        # Each step loses at most u times its term y, its gain d and its excess c. With S the sum of |terms|,
+        # M the largest total and v = u(1 + u): sum|y| <= (1 + u)(S + sum|c|), sum|d| <= (1 + u)(sum|y| + unM),
+        # sum|c| <= v(nM + sum|d|), and the last excess is left out. Iterating finds the fixed point, if any.
+        error = excesses = 0.0
+        for _ in range(200):
+            largest = 1 + error
+            terms = (1 + u) * (1 + excesses)
+            gains = (1 + u) * (terms + u * n * largest)
+            excesses = u * (1 + u) * (n * largest + gains)
+            error, before = u * (terms + gains + excesses) + u * (1 + u) * (largest + gains), error
+            if error <= before * (1 + 1e-12):
+                return error * (1 + 1e-9)
+        return math.inf
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        items, arithmetic = with_start(adder, terms, start), adder.arithmetic
+        rows = items.reshape(len(items), -1)
+        state = np.zeros((rows.shape[1], 2))
+        for piece in pieces(len(rows), 4 * CHUNK):
+            values = funnel_for(arithmetic).flush(values_of(rows[piece]))
+            words = None
+            if arithmetic.stochastic:
+                words = mix(rows[piece]["tag"][..., None] + np.arange(1, 5, dtype=np.uint64) * np.uint64(rng.GOLDEN))
+            if rows.shape[1] >= WIDE_BATCH:
+                _kahan_rows(values, words, state, arithmetic)
+                continue
+            for j in range(rows.shape[1]):
+                column = None if words is None else words[:, j].ravel()
+                run_chain("kahan", values[:, j].astype(np.float64), column, state[j], arithmetic, 4 * rows.size)
+        return with_values(items[-1, ...], state[:, 0].reshape(items.shape[1:]))
+
+
+def _kahan_rows(values: Array, words: Array | None, state: Array, arithmetic: Arithmetic) -> None:
+    """The loop of `array.chains`, on many sums at once."""
+    total, excess = state.T
+    for i, row in enumerate(values):
+        random = [None] * 4 if words is None else list(words[i].T)
+        term = operate("sub", (row, excess), arithmetic, random[0])
+        after = operate("add", (total, term), arithmetic, random[1])
+        gained = operate("sub", (after, total), arithmetic, random[2])
+        total, excess = after, operate("sub", (gained, term), arithmetic, random[3])
+    state[:, 0], state[:, 1] = total, excess
+
+
+@dataclass(frozen=True)
+class Neumaier(Compensated):
+    """Neumaier's compensated sum, which adds up the rounding errors apart."""
+
+    name, from_zero = "neumaier", True
+
+    def factor(self, n: int, u: float) -> float:
+        # Ogita, Rump and Oishi's bound for Sum2, with one more rounding for errors that are not exact.
+        second_order = growth((n + 1) * u) * growth((n + 1) * u)
+        return u + second_order * (1 + u)
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        assert isinstance(adder, Calculator)
+        items = with_start(adder, terms, start)
+        total = lost = adder.zeros(items.shape[1:])
+        for piece in pieces(len(items), 4 * CHUNK):
+            rows = items[piece]
+            totals = adder.scan(rows, total, len(items))
+            before = np.concatenate([total[None], totals[:-1]])
+            total_larger = np.abs(values_of(before)) >= np.abs(values_of(rows))
+            larger, smaller = np.where(total_larger, before, rows), np.where(total_larger, rows, before)
+            lost = adder.fold(adder.add(adder.apply("sub", larger, totals), smaller), lost)
+            total = totals[-1, ...]
+        # Once the total is infinite its errors are NaN, which must not replace it.
+        return np.where(np.isfinite(values_of(total)), adder.add(total, lost), total)
+
+
+@dataclass(frozen=True)
+class FabSum(Order):
+    """FABsum (Blanchard, Higham and Mary): a loop in each block, and a wider sum of the blocks.
+
+    `outer` is a format or "exact". By default it is binary32, else binary64, else exact: the first that is wider.
+    """
+
+    name, family = "fabsum", "accurate"
+    block: int = option(128, range(1, 2**31))
+    outer: str = option("auto")
+
+    def __post_init__(self) -> None:
+        if self.outer not in ("auto", "exact"):
+            as_format(self.outer)
+
+    def _outer(self, inner: Arithmetic) -> Arithmetic | None:
+        choices = {"auto": [BINARY32, BINARY64], "exact": []}.get(self.outer)
+        if choices is None:
+            return inner.replace(format=self.outer)
+        wider = [fmt for fmt in choices if fmt.holds(inner.format) and fmt.precision >= 2 * inner.format.precision]
+        return inner.replace(format=wider[0]) if wider else None
+
+    def check(self, task: Task) -> None:
+        outer = self._outer(task.arithmetic)
+        if outer is not None and not outer.format.holds(task.arithmetic.format):
+            raise InputError(f"order fabsum: outer={self.outer} is narrower than {task.arithmetic.format}")
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        blocks = len(terms) // self.block
+        whole, sums = blocks * self.block, []
+        if blocks:
+            sums.append(adder.fold(rearranged(in_rows(terms[:whole], blocks, self.block), lambda x: x.swapaxes(0, 1))))
+        if whole < len(terms):
+            sums.append(adder.fold(terms[whole:])[None])
+        outer = self._outer(adder.arithmetic)
+        if outer is None:
+            return adder.fuse(np.concatenate(sums))
+        return adder.convert(adder.within(outer).fold(np.concatenate(sums)), outer)
+
+
+@dataclass(frozen=True)
+class ExactSum(Order):
+    """The exact sum, rounded once."""
+
+    name, family, chained = "exact", "accurate", True
+
+    def operand_arithmetic(self, task: Task) -> Arithmetic | None:
+        return task.arithmetic if task.arithmetic.flush_subnormals else None
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        if start is None:
+            return adder.fuse(terms)
+        if isinstance(terms, np.ndarray) or not terms.fused:
+            return adder.fuse(with_start(adder, terms, start))
+        # c joins the exact sum as one more product, c x 1.
+        shape = (1, *terms.shape[1:])
+        first = np.concatenate([np.broadcast_to(start, shape), np.broadcast_to(terms.a, terms.shape)])
+        second = np.concatenate([adder.ones(shape), np.broadcast_to(terms.b, terms.shape)])
+        return adder.fuse(type(terms)(first, second, fused=True))

@@ -1,0 +1,107 @@
+"""The GPU orders: each launches kernels on the simulated device. All start from +0.
+
+Every sum of a batch runs under the same schedule, so a column's bits do not depend on its neighbours.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from fpsim.array.adders import Adder, Terms
+from fpsim.array.containers import Array
+from fpsim.gpu.devices import MAX_BLOCK, WARP
+from fpsim.gpu.memory import Buffer
+from fpsim.orders import kernels
+from fpsim.orders.base import Context, Order, option
+
+
+def buffer_of(name: str, items: Array, adder: Adder) -> Buffer:
+    """Items with terms on the first axis, as a float buffer."""
+    return Buffer(name, np.moveaxis(items, 0, -1), adder.arithmetic.format)
+
+
+@dataclass(frozen=True)
+class GpuOrder(Order):
+    family, from_zero = "gpu", True
+    threads: int = option(256, range(WARP, MAX_BLOCK + 1, WARP))
+
+    def grid(self, n: int) -> int:
+        """Blocks for one thread an element."""
+        return -(-n // self.threads)
+
+
+@dataclass(frozen=True)
+class AtomicOrder(GpuOrder):
+    """An order that ends in atomic additions to one cell."""
+
+    chained = True
+    kernel: ClassVar[Callable[..., None]]
+    in_launch_order: ClassVar[bool] = False
+
+    @property
+    def seeded(self) -> bool:
+        return not self.in_launch_order
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        batch = terms.shape[1:]
+        total = adder.zeros((1, *batch))
+        if start is not None:
+            total[0] = start
+        outputs = context.launch(
+            type(self).kernel,
+            buffer_of("x", adder.settle(terms), adder),
+            buffer_of("out", total, adder),
+            adder=adder,
+            grid=self.grid(len(terms)),
+            block=self.threads,
+            batch=batch,
+            in_launch_order=self.in_launch_order,
+        )
+        return outputs[-1][..., 0]
+
+
+@dataclass(frozen=True)
+class Random(AtomicOrder):
+    """A shuffle tree in each warp, then one atomic add a warp, as warps finish."""
+
+    name, kernel = "random", kernels.warp_sum
+
+
+@dataclass(frozen=True)
+class WarpOrder(AtomicOrder):
+    """The same as random, but warps take turns in launch order."""
+
+    name, kernel, in_launch_order = "warp", kernels.warp_sum, True
+
+
+@dataclass(frozen=True)
+class Atomic(AtomicOrder):
+    """One atomic add an element, as warps finish."""
+
+    name, kernel = "atomic", kernels.atomic_sum
+
+
+@dataclass(frozen=True)
+class Block(AtomicOrder):
+    """A shared-memory tree in each block, then one atomic add a block."""
+
+    name, kernel = "block", kernels.block_sum
+
+
+@dataclass(frozen=True)
+class TwoPass(GpuOrder):
+    """A tree in each block, then a second launch that adds the blocks' sums."""
+
+    name = "two-pass"
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        batch, items = terms.shape[1:], buffer_of("x", adder.settle(terms), adder)
+        for kernel, grid in ((kernels.block_partials, self.grid(len(terms))), (kernels.final_sum, 1)):
+            out = buffer_of("out", adder.zeros((grid, *batch)), adder)
+            cells = context.launch(kernel, items, out, adder=adder, grid=grid, block=self.threads, batch=batch)[-1]
+            items = Buffer("partials", cells, out.format)
+        return items.data[..., 0]

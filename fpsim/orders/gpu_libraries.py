@@ -1,0 +1,168 @@
+"""`cupy.sum` and `torch.sum` on CUDA, for a whole contiguous float32 array. Both are deterministic."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fpsim.array.adders import Adder, Terms
+from fpsim.array.containers import Array
+from fpsim.errors import InputError, UnsupportedError
+from fpsim.gpu.devices import WARP, Device
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BINARY32
+from fpsim.orders.base import Context, Order, Task, option, parse_version
+from fpsim.orders.shapes import adjacent_tree, halving_tree, lane_sums, power_of_two_below
+
+ITEMS_PER_THREAD = 16
+# Where registers, not warp slots, limit how many of CUB's blocks an SM holds.
+_CUB_BLOCKS_PER_SM = {"v100": 6}
+
+
+@dataclass(frozen=True)
+class CudaLibrarySum(Order):
+    family, from_zero, follows_memory = "library", True, True
+
+    def check(self, task: Task) -> None:
+        layout, problem = task.layout, None
+        if task.op != "sum" or layout is None:
+            problem = task.op
+        elif task.storage != BINARY32 or task.arithmetic.format != BINARY32:
+            problem = str(task.arithmetic.format if task.storage == BINARY32 else task.storage)
+        elif task.axis is not None and len(layout.shape) > 1:
+            problem = f"a sum along axis {task.axis}"
+        elif not layout.contiguous:
+            problem = "a strided or reversed view (copy it first)"
+        if problem:
+            raise UnsupportedError(
+                f"order {self.name} has no model for {problem}: it covers the sum of a whole contiguous binary32 array"
+            )
+
+    def evidence(self, task: Task) -> str:
+        return "source" if task.arithmetic == Arithmetic(BINARY32) and task.device.preset else "model"
+
+
+@dataclass(frozen=True)
+class _CubPolicy:
+    threads: int
+    vector: int
+    left_to_right: bool
+
+    @property
+    def tile(self) -> int:
+        return ITEMS_PER_THREAD * self.threads
+
+
+def _thread_values(adder: Adder, tiles: Array, running: Array | None, policy: _CubPolicy) -> Array:
+    """Each thread's value after one more full tile for each of several blocks: (blocks, threads)."""
+    loads = tiles.reshape(-1, ITEMS_PER_THREAD // policy.vector, policy.threads, policy.vector)
+    items = loads.transpose(1, 3, 0, 2).reshape(ITEMS_PER_THREAD, -1, policy.threads)
+    if policy.left_to_right:
+        return adder.fold(items, running)
+    return adjacent_tree(adder, items if running is None else np.concatenate([running[None], items]))
+
+
+def _block_values(adder: Adder, threads: Array) -> Array:
+    """From (blocks, valid threads) to one value a block: a tree in each warp, then the warps in turn."""
+    whole = threads.shape[1] // WARP * WARP
+    warps = [adjacent_tree(adder, threads[:, :whole].reshape(len(threads), -1, WARP).T)] if whole else []
+    if whole < threads.shape[1]:
+        warps.append(adjacent_tree(adder, threads[:, whole:].T)[None])
+    return adder.fold(np.concatenate(warps))
+
+
+def cub_blocks(adder: Adder, items: Array, blocks: int, policy: _CubPolicy) -> Array:
+    """CUB's DeviceReduce: block b takes tiles b, b + blocks and so on. Returns each block's result."""
+    full, tile = len(items) // policy.tile, policy.tile
+    results = []
+    # The block with the partial tile goes alone, and the rest go in groups that fit the cache.
+    last = full % blocks
+    edges = sorted({*range(0, blocks, 64), last, last + 1, blocks})
+    for low, high in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+        running = None
+        for first in range(low, full, blocks):
+            running = _thread_values(adder, items[first * tile : (first + high - low) * tile], running, policy)
+        if low == last and full * tile < len(items):
+            running = lane_sums(adder, items[full * tile :], policy.threads, None if running is None else running[0])[None]
+        assert running is not None
+        results.append(_block_values(adder, running))
+    return np.concatenate(results)
+
+
+@dataclass(frozen=True)
+class CuPySum(CudaLibrarySum):
+    """cupy.sum, which calls CUB: tiles of 16 items a thread, then a second pass."""
+
+    name = "cupy"
+    version: str = option("14")
+    max_blocks: int = option(0, range(1, 2**31))
+    aligned: bool = option(True)
+    accelerator: str = option("cub", ("cub", "none"))
+
+    def __post_init__(self) -> None:
+        if not 11 <= parse_version(self.name, self.version)[0] <= 14:
+            raise InputError(f"order cupy has no model for version {self.version}: it covers 11 to 14")
+
+    def _policy(self, device: Device, aligned: bool) -> _CubPolicy:
+        version = parse_version(self.name, self.version)
+        threads, vector = (512, 2) if version[0] >= 14 and device.name == "b200" else (256, 4)
+        return _CubPolicy(threads, vector if aligned else 1, left_to_right=version <= (13, 3))
+
+    def _cap(self, device: Device) -> int:
+        per_sm = device.resident_blocks(self._policy(device, True).threads) // device.sms
+        return self.max_blocks or 5 * device.sms * _CUB_BLOCKS_PER_SM.get(device.name, per_sm)
+
+    def evidence(self, task: Task) -> str:
+        policy, evidence = self._policy(task.device, True), super().evidence(task)
+        # The size of the grid is known only from source, so it weakens the evidence wherever it matters.
+        capped = not self.max_blocks and task.n > self._cap(task.device) * policy.tile
+        interpreted = self.accelerator == "cub" and not policy.left_to_right and not capped
+        return "compiled-code" if interpreted and evidence == "source" else evidence
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        items, device = adder.settle(terms), context.task.device
+        if self.accelerator == "none":
+            # CuPy's own kernel, which it compiles with -ftz=true.
+            flushing = adder.within(adder.arithmetic.replace(flush_subnormals=True))
+            lanes = 512 // power_of_two_below(max(1, 512 // len(items)))
+            return halving_tree(flushing, lane_sums(flushing, items, lanes, adder.zeros((lanes,))))[0, ...]
+        policy = self._policy(device, self.aligned)
+        blocks = min(-(-len(items) // policy.tile), self._cap(device))
+        partials = cub_blocks(adder, items, blocks, policy)
+        return adder.add(adder.zeros(()), cub_blocks(adder, partials, 1, self._policy(device, True))[0, ...])
+
+
+@dataclass(frozen=True)
+class TorchSum(CudaLibrarySum):
+    """torch.sum on CUDA: four accumulators a thread, then a tree in each block."""
+
+    name = "torch"
+    version: str = option("2.10")
+
+    def __post_init__(self) -> None:
+        if not (2, 5) <= parse_version(self.name, self.version) <= (2, 14):
+            raise InputError(f"order torch has no model for version {self.version}: it covers 2.5 to 2.14")
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        items, n, device = adder.settle(terms), len(terms), context.task.device
+        recent = parse_version(self.name, self.version) >= (2, 10)
+        vectorised = n > 128 or (recent and n == 128)
+        width = min(512, power_of_two_below(n // 4 if vectorised else n))
+        per_thread, target = -(-n // width), device.sms * (device.warps_per_sm * WARP // 512)
+        blocks = 1 if per_thread < 256 else max(min(target, -(-per_thread // 16)), -(-per_thread // 256))
+        whole, lanes = n // 4 * 4 if vectorised else n, 4 * width * blocks
+        accumulators = np.array(lane_sums(adder, items[:whole], lanes, adder.zeros((lanes,))))
+        if vectorised:
+            tail = slice(0, 4 * (n - whole), 4)
+            accumulators[tail] = adder.add(accumulators[tail], items[whole:])
+            threads = adder.fold(accumulators.reshape(blocks, width, 4).T)
+        else:
+            threads = adder.fold(accumulators.reshape(4, width, 1))
+
+        def block_values(values: Array) -> Array:
+            warp = halving_tree(adder, values, until=WARP)
+            return halving_tree(adder, warp)[0, ...] if recent else adjacent_tree(adder, warp)
+
+        results = block_values(threads)
+        return results[0, ...] if blocks == 1 else block_values(lane_sums(adder, results, width, adder.zeros((width,))))

@@ -1,0 +1,78 @@
+"""Every order by name, and the `name:key=value,key=value` syntax."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import Field, fields
+from typing import Any
+
+from fpsim.errors import InputError, quoted, unknown
+from fpsim.orders import accurate, cpu, gpu
+from fpsim.orders.base import Order
+from fpsim.orders.binned import Binned
+from fpsim.orders.gpu_libraries import CuPySum, TorchSum
+from fpsim.orders.matrix import SplitK, Tiled
+from fpsim.orders.numpy_sum import NumPySum
+from fpsim.orders.replay import TreeOrder
+from fpsim.orders.tensor import TensorCoreOrder
+from fpsim.orders.tree import Tree
+
+_CLASSES: tuple[type[Order], ...] = (
+    *(cpu.Sequential, cpu.Reverse, cpu.Sorted, cpu.Pairwise, cpu.Shuffle, cpu.Simd),
+    *(gpu.Random, gpu.WarpOrder, gpu.Atomic, gpu.Block, gpu.TwoPass),
+    *(NumPySum, CuPySum, TorchSum),
+    *(accurate.Kahan, accurate.Neumaier, accurate.FabSum, Binned, accurate.ExactSum),
+    *(Tiled, SplitK, TensorCoreOrder),
+)
+ORDERS = {cls.name: cls for cls in _CLASSES}
+
+
+def options_of(cls: type[Order]) -> dict[str, Field[Any]]:
+    """An order's options by name."""
+    return {f.name: f for f in fields(cls) if "allowed" in f.metadata}
+
+
+def _option_value(order: str, option: Field[Any], text: str) -> Any:
+    allowed, wanted = option.metadata["allowed"], "some text"
+    if isinstance(option.default, bool):
+        if text in ("true", "false"):
+            return text == "true"
+        wanted = "true or false"
+    elif isinstance(allowed, range):
+        if text.isascii() and text.isdigit() and len(text) < 20 and int(text) in allowed:
+            return int(text)
+        kind = "a whole number" if allowed.step == 1 else f"a multiple of {allowed.step}"
+        wanted = f"{kind} from {allowed[0]:,} to {allowed[-1]:,}"
+    elif text and (allowed is None or text in allowed):
+        return text
+    elif allowed is not None:
+        wanted = " or ".join(allowed)
+    raise InputError(f"order {order}: {option.name} must be {wanted}, not {quoted(text)}")
+
+
+def as_order(spec: Any) -> Order:
+    """The order that a string, a Tree or the path of a saved tree stands for."""
+    if isinstance(spec, Order):
+        return spec
+    if isinstance(spec, Tree):
+        return TreeOrder(spec)
+    if isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec.lower().endswith(".json")):
+        return TreeOrder(Tree.load(spec), text=os.fspath(spec))
+    if not isinstance(spec, str):
+        raise InputError(f"an order is a name such as 'pairwise', or a Tree, not {quoted(spec)}")
+    name, colon, listed = (part.strip() for part in spec.lower().partition(":"))
+    cls = ORDERS.get(name.replace("_", "-"))
+    if cls is None:
+        raise unknown("order", spec.partition(":")[0], ORDERS)
+    options, given, texts = options_of(cls), {}, []
+    for item in listed.split(",") if colon else ():
+        key, _, text = (part.strip() for part in item.partition("="))
+        key = key.replace("-", "_")
+        if key not in options:
+            takes = f"its options are {', '.join(options)}" if options else "it takes none"
+            raise InputError(f"order {cls.name} has no option {quoted(key)}; {takes}")
+        if key in given:
+            raise InputError(f"order {cls.name}: {key} is given twice")
+        given[key] = _option_value(cls.name, options[key], text)
+        texts.append(f"{key}={text}")
+    return cls(**given, text=f"{cls.name}:{','.join(texts)}" if texts else cls.name)

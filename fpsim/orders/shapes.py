@@ -1,0 +1,46 @@
+"""The shapes of addition that recur in real code."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fpsim.array.adders import Adder, Terms, in_rows
+from fpsim.array.containers import Array
+
+
+def adjacent_tree(adder: Adder, terms: Terms) -> Array:
+    """Add items (0, 1), (2, 3) and so on, carry an odd last item up, and repeat."""
+    level = adder.settle(terms)
+    while len(level) > 1:
+        paired = len(level) // 2 * 2
+        sums = adder.add(level[0:paired:2], level[1:paired:2])
+        level = sums if paired == len(level) else np.concatenate([sums, level[paired:]])
+    return level[0, ...]
+
+
+def halving_tree(adder: Adder, terms: Terms, until: int = 1) -> Array:
+    """Add item i + stride to item i, for strides that halve from a power of two, until `until` rows remain."""
+    level = adder.settle(terms)
+    while len(level) > until:
+        stride = 1 << (len(level) - 1).bit_length() - 1
+        paired = len(level) - stride
+        sums = adder.add(level[:paired], level[stride:])
+        level = sums if paired == stride else np.concatenate([sums, level[paired:stride]])
+    return level
+
+
+def lane_sums(adder: Adder, terms: Terms, lanes: int, start: Array | None = None) -> Array:
+    """Lane j adds items j, j + lanes and so on, onto `start` or from its first. A lane with neither is left out."""
+    rows, extra = divmod(len(terms), lanes)
+    if rows:
+        start = adder.fold(in_rows(terms[: rows * lanes], rows, lanes), start)
+    if start is None:
+        return adder.settle(terms)
+    if not extra:
+        return start
+    return np.concatenate([adder.fold(in_rows(terms[rows * lanes :], 1, extra), start[:extra]), start[extra:]])
+
+
+def power_of_two_below(limit: int) -> int:
+    """The largest power of two that is at most `limit`."""
+    return 1 << limit.bit_length() - 1

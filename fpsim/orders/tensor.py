@@ -1,0 +1,97 @@
+"""The `tensor-core` order: which of a device's tensor cores a product runs on, and its error bound."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fpsim.array.adders import Adder, Products, Terms
+from fpsim.array.containers import Array
+from fpsim.array.exact import exact_dots
+from fpsim.array.tensor_core import TensorCore, chain, emulated_chain
+from fpsim.errors import UnsupportedError
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BINARY16, BINARY32, TF32
+from fpsim.orders.base import Context, Task, option
+from fpsim.orders.growth import growth
+from fpsim.orders.matrix import ProductOrder
+
+# Where 8-bit mma.sync is emulated on the binary16 cores.
+_EMULATING = ("h100", "h200", "b200")
+
+
+@dataclass(frozen=True)
+class TensorCoreOrder(ProductOrder):
+    """A chain of tensor-core instructions, as the device computes them."""
+
+    name, traceable = "tensor-core", False
+    instruction: str = option("native", ("native", "mma"))
+    tf32: str = option("round", ("round", "truncate"))
+    k: int = option(0, range(1, 1025))
+    fraction_bits: int = option(0, range(1, 41))
+    precision: int = option(0, range(2, 25))
+
+    @property
+    def input_rounding(self) -> str:
+        """How binary32 becomes tf32: cuBLAS rounds with ties away, and the bare instruction truncates."""
+        return "nearest-away" if self.tf32 == "round" else "toward-zero"
+
+    def _emulated(self, task: Task) -> bool:
+        return self.instruction == "mma" and task.storage.width == 8 and task.device.name in _EMULATING
+
+    def core(self, task: Task) -> TensorCore:
+        """The device's core for these inputs, with any parameters that the order sets."""
+        cores = {core.storage: core for core in task.device.tensor_cores}
+        wanted = TF32 if task.storage == BINARY32 else task.storage
+        changes = {name: value for name in ("k", "fraction_bits", "precision") if (value := getattr(self, name))}
+        if wanted not in cores:
+            if self.k and self.fraction_bits:
+                return TensorCore(wanted, self.k, self.fraction_bits, self.precision or 24)
+            has = ", ".join(map(str, cores)) or "none"
+            raise UnsupportedError(f"{task.device} has no tensor core for {wanted} inputs; its storage formats: {has}")
+        core = cores[BINARY16 if self._emulated(task) else wanted]
+        return replace(core, **changes, evidence="model") if changes else core
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        core, arithmetic = self.core(task), task.arithmetic
+        half_output = core.storage == BINARY16 or core.storage.width <= 8
+        if arithmetic.format != BINARY32 and not (arithmetic.format == BINARY16 and half_output):
+            raise UnsupportedError(
+                f"a tensor core cannot accumulate {core.storage} products in {arithmetic.format}: "
+                f"use binary32 arithmetic, with {core.storage} as the storage"
+            )
+        if arithmetic.replace(tininess="after") != Arithmetic(arithmetic.format):
+            raise UnsupportedError("a tensor core has its own fixed rounding, with no mode, flushing or saturation")
+
+    def evidence(self, task: Task) -> str:
+        core, device = self.core(task), task.device
+        if core.evidence != "hardware":
+            return core.evidence
+        # Not recorded: tf32's block size on Hopper and Blackwell, and Hopper's native 8-bit binary16 output.
+        long_tf32 = core.storage == TF32 and device.name in _EMULATING and task.n > 4
+        native_half = core.storage.width == 8 and device.name in _EMULATING and task.arithmetic.format == BINARY16
+        return "source" if long_tf32 or native_half else "hardware"
+
+    def operand_arithmetic(self, task: Task) -> Arithmetic | None:
+        return Arithmetic(TF32, self.input_rounding) if task.storage == BINARY32 else None
+
+    def own_bound(self, task: Task, terms: Terms, start: Array | None, magnitude: Array) -> Array | None:
+        assert isinstance(terms, Products)
+        core, output = self.core(task), task.arithmetic.format
+        rounding = core.final_rounding(output)
+        # A subnormal lines up as though it were the smallest normal number.
+        lifted = (np.where(x == 0, 0, np.maximum(np.abs(x), float(core.storage.min_normal))) for x in (terms.a, terms.b))
+        reach = exact_dots(*lifted).floats() + (0 if start is None else np.abs(start))
+        reach += max(2.0 ** (core.half_floor if output == BINARY16 else core.floor), float(output.min_normal))
+        blocks = (2 * -(-16 // core.k) + 1) * -(-task.n // 32) if self._emulated(task) else -(-task.n // core.k)
+        per_block = (min(core.k, task.n) + 1) * 2.0**-core.fraction_bits + 2 * rounding.unit_roundoff
+        return np.asarray(growth(blocks * per_block) * reach)
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        assert isinstance(terms, Products)
+        task = context.task
+        c = np.broadcast_to(0.0 if start is None else start, terms.shape[1:])
+        run = emulated_chain if self._emulated(task) else chain
+        return run(self.core(task), terms.a, terms.b, c, task.arithmetic.format)

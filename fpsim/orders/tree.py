@@ -1,0 +1,188 @@
+"""A summation tree: which values meet in each addition. It can be drawn, saved, compared and replayed."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from fpsim import files, limits, rng
+from fpsim.errors import InputError, whole_number
+from fpsim.ieee.formats import BINARY32, Format, as_format
+
+KIND = "fpsim-tree"
+VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """Leaves 0 to n - 1 are the terms. Node i has id n + i, lists its children, and the last is the root.
+
+    A node adds its children exactly and rounds once, so one with a single child is a conversion. It rounds
+    in the arithmetic's format unless `wide` gives it another, and flushes subnormals if it is in `flushing`.
+    The product at a leaf in `fused` enters its node unrounded. `op` says whether a "sum" or a "dot" was
+    examined, in `format`; `confirmed` is how many random inputs replayed exactly.
+    """
+
+    n: int
+    nodes: tuple[tuple[int, ...], ...] = field(repr=False)
+    wide: dict[int, Format] = field(default_factory=dict, repr=False)
+    flushing: frozenset[int] = field(default=frozenset(), repr=False)
+    fused: frozenset[int] = field(default=frozenset(), repr=False)
+    from_zero: bool = False
+    op: str = "sum"
+    format: Format = BINARY32
+    source: str = ""
+    confirmed: int = 0
+
+    @property
+    def root(self) -> int:
+        return self.n + len(self.nodes) - 1
+
+    @cached_property
+    def depth(self) -> int:
+        """The most additions that any term goes through."""
+        depths = [0] * self.n
+        for children in self.nodes:
+            depths.append(max(depths[child] for child in children) + (len(children) > 1))
+        return depths[-1] if depths else 0
+
+    def leaves(self, node: int) -> list[int]:
+        """The terms under a node, in increasing order."""
+        found, pending = [], [node]
+        while pending:
+            item = pending.pop()
+            if item < self.n:
+                found.append(item)
+            else:
+                pending.extend(self.nodes[item - self.n])
+        return sorted(found)
+
+    @cached_property
+    def _sums(self) -> dict[int, tuple[int, int]]:
+        """For each set of terms that is added up, by its hash: how many terms, and the node."""
+        hashes, sizes = [rng.word(0, leaf) for leaf in range(self.n)], [1] * self.n
+        sums = {}
+        for children in self.nodes:
+            hashes.append(sum(hashes[child] for child in children))
+            sizes.append(sum(sizes[child] for child in children))
+            if len(children) > 1:
+                sums[hashes[-1]] = (sizes[-1], len(hashes) - 1)
+        return sums
+
+    def describe(self, node: int) -> str:
+        """A node as the terms on each side of it."""
+        from fpsim.orders.tree_drawing import term_list
+
+        parts = sorted(self.leaves(child) for child in self.nodes[node - self.n])
+        shown = [term_list(part) if len(part) == 1 else f"({term_list(part)})" for part in parts[:4]]
+        return " + ".join(shown) + (f" + {len(parts) - 4} more" if len(parts) > 4 else "")
+
+    def first_difference(self, other: Tree) -> str | None:
+        """The smallest addition in which two trees differ, in words, or None if they add alike.
+
+        The order of a node's children, the sign of a zero and flushing take no part.
+        """
+        if self.n != other.n:
+            return f"the first tree has {self.n} terms and the second has {other.n}"
+        own = [(at, self, other, "first") for key, at in self._sums.items() if key not in other._sums]
+        own += [(at, other, self, "second") for key, at in other._sums.items() if key not in self._sums]
+        if own:
+            (_, node), tree, rival, which = min(own, key=lambda entry: (entry[0][0], entry[3], entry[0][1]))
+            terms = set(tree.leaves(node))
+            reached = set(range(self.n)) & {min(terms)}
+            for at, children in enumerate(rival.nodes, rival.n):
+                if reached.intersection(children):
+                    reached.add(at)
+                    if not terms > set(rival.leaves(at)):
+                        break
+            return f"the {which} tree adds {tree.describe(node)} where the other adds {rival.describe(at)}"
+        for key, (_, node) in sorted(self._sums.items(), key=lambda entry: entry[1]):
+            formats = self.wide.get(node), other.wide.get(other._sums[key][1])
+            if formats[0] != formats[1]:
+                first, second = (str(fmt or "the working format") for fmt in formats)
+                return f"{self.describe(node)} is rounded to {first} in the first tree and {second} in the second"
+        if self.op == other.op == "dot" and self.fused != other.fused:
+            leaf = min(self.fused ^ other.fused)
+            return f"product {leaf} is fused only in the {'first' if leaf in self.fused else 'second'} tree"
+        return None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tree) and self.first_difference(other) is None
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._sums))
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+    def to_text(self) -> str:
+        """An outline of the tree."""
+        from fpsim.orders.tree_drawing import outline
+
+        return outline(self)
+
+    def to_dot(self) -> str:
+        """The tree in Graphviz's language."""
+        from fpsim.orders.tree_drawing import graphviz
+
+        return graphviz(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The saved form."""
+        return {
+            "kind": KIND,
+            "version": VERSION,
+            "n": self.n,
+            "op": self.op,
+            "format": self.format.spelling,
+            "source": self.source,
+            "confirmed": self.confirmed,
+            "from_zero": self.from_zero,
+            "nodes": [list(children) for children in self.nodes],
+            "wide": [[node, fmt.spelling] for node, fmt in sorted(self.wide.items())],
+            "flushing": sorted(self.flushing),
+            "fused": sorted(self.fused),
+        }
+
+    def save(self, path: files.StrPath) -> None:
+        """Write the tree as versioned JSON."""
+        files.write_text(path, json.dumps(self.to_dict(), separators=(",", ":")) + "\n")
+
+    @classmethod
+    def load(cls, path: files.StrPath) -> Tree:
+        """Read a saved tree, after checking that it is one."""
+        document = files.read_versioned(path, KIND, VERSION, limits.TEXT_BYTES)
+        try:
+            return _from_dict(document)
+        except InputError as error:
+            raise InputError(f"{path} is not a valid tree: {error}") from None
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else "a field has the wrong type"
+            raise InputError(f"{path} is not a valid tree: {cause}") from None
+
+
+def _from_dict(document: dict[str, Any]) -> Tree:
+    n = whole_number("n", document["n"], 0, limits.TREE_LEAVES)
+    nodes = tuple(tuple(children) for children in document["nodes"])
+    used = sorted(child for children in nodes for child in children)
+    if len(used) != max(n + len(nodes) - 1, 0) or any(type(c) is not int or c != i for i, c in enumerate(used)):
+        raise InputError("every term and every node but the last must be a child exactly once")
+    if any(not children or max(children) >= node for node, children in enumerate(nodes, n)):
+        raise InputError("a node must have children, and come after them")
+    if document["op"] not in ("sum", "dot") or not isinstance(document["source"], str):
+        raise InputError("op must be sum or dot, and source must be text")
+    last = n + len(nodes) - 1
+    return Tree(
+        n,
+        nodes,
+        {whole_number("a wide node", node, n, last): as_format(name) for node, name in document["wide"]},
+        frozenset(whole_number("a flushing node", node, n, last) for node in document["flushing"]),
+        frozenset(whole_number("a fused leaf", leaf, 0, n - 1) for leaf in document["fused"]),
+        bool(document["from_zero"]),
+        document["op"],
+        as_format(document["format"]),
+        document["source"],
+        whole_number("confirmed", document["confirmed"], 0, limits.RUNS),
+    )

@@ -1,0 +1,71 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import fpsim
+from fpsim import Arithmetic, InputError, UnsupportedError
+from tests.oracles import normal, same
+
+STOCHASTIC = Arithmetic("bfloat16", "stochastic")
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+def test_operators_equal_the_real_dtype(dtype):
+    def program(a, b, half):
+        c = (a * b - half) / (np.abs(b) + half) + np.sqrt(a * a)
+        c += np.where(a > b, -a, np.maximum(b, half))
+        c[::2] = np.concatenate([a[:25], np.floor(b[:25])]) ** 2
+        return np.minimum(c, a.max()).reshape(10, 10).T
+
+    a, b = normal((2, 100)).astype(dtype)
+    simulated = program(fpsim.asarray(a, arithmetic=dtype), fpsim.asarray(b, arithmetic=dtype), 0.5)
+    assert same(np.asarray(simulated), program(a, b, dtype(0.5)))
+
+
+@pytest.mark.parametrize("arithmetic", [Arithmetic("binary16", "up"), STOCHASTIC], ids=str)
+def test_sums_and_products_equal_the_library_calls(arithmetic):
+    x = normal((30, 40))
+    array, options = fpsim.asarray(x, arithmetic=arithmetic, seed=3), {"arithmetic": arithmetic, "seed": 3}
+    assert np.sum(array).bits == array.cumsum()[-1].bits == sum(array.ravel()).bits == fpsim.reduce(x, **options).bits
+    assert array.sum(order="random").bits == fpsim.reduce(x, order="random", **options).bits
+    assert same(array.mean(axis=0), fpsim.reduce(x, op="mean", axis=0, **options).value)
+    if not arithmetic.stochastic:
+        assert same(array @ x.T, fpsim.matmul(x, x.T, **options).value)
+        assert same(x.T @ array, fpsim.matmul(x.T, x, **options).value)
+
+
+def test_your_own_kahan_sum():
+    def kahan(x):
+        total = excess = x[0] * 0
+        for term in x:
+            after = total + (term - excess)
+            total, excess = after, (after - total) - (term - excess)
+        return total
+
+    x = normal(300)
+    assert kahan(fpsim.asarray(x, arithmetic="bf16")).bits == fpsim.reduce(x, order="kahan", arithmetic="bf16").bits
+
+
+def test_a_loop_draws_fresh_random_bits():
+    total = fpsim.asarray(np.zeros(200), arithmetic=STOCHASTIC)
+    for _ in range(4096):
+        total = total + 1
+    sums = np.asarray(total)
+    assert abs(sums.mean() - 4096) < 4 * sums.std() / 200**0.5
+    assert sums.std() > 50
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [np.exp, np.prod, np.std, np.linalg.norm, np.add.reduce, lambda x: x**3, lambda x: 2**x, lambda x: x % 2, lambda x: np.add(x, 1, out=np.zeros(2)), lambda x: np.sum(x, dtype=float)],
+)
+def test_nothing_falls_back_to_the_host(operation):
+    with pytest.raises(UnsupportedError):
+        operation(fpsim.asarray([1, 2], arithmetic="bf16"))
+
+
+def test_arithmetics_do_not_mix_unasked():
+    a, b = fpsim.asarray([1], arithmetic="bf16"), fpsim.asarray([0.1], arithmetic="fp32")
+    with pytest.raises(InputError, match="astype"):
+        a + b
+    assert float((a + b.astype("bf16"))[0]) == 1.1015625

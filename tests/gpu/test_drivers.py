@@ -1,0 +1,85 @@
+"""Both drivers give the same bits and the same schedule."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fpsim
+from fpsim import Arithmetic, Device
+from fpsim.array.adders import Products
+from fpsim.array.calculator import Calculator, values_of
+from fpsim.orders.base import Context, Task
+from fpsim.orders.registry import as_order
+from tests.gpu import kernels
+from tests.oracles import MODES, normal, same
+
+# So few slots that blocks must wait for them.
+SMALL = Device("small", sms=2, warps_per_sm=8, blocks_per_sm=2)
+arithmetics = st.builds(Arithmetic, st.sampled_from(["bf16", "fp16", "fp32", "fp64"]), st.sampled_from(MODES))
+seeds, devices = st.integers(0, 2**64 - 1), st.sampled_from([SMALL, Device("h100")])
+
+
+def assert_same_schedule(a, b):
+    for name in ("block_start", "block_sm", "warp_end"):
+        assert np.array_equal(getattr(a, name), getattr(b, name)), name
+
+
+@pytest.mark.parametrize(
+    "order",
+    [f"{name}:threads=64" for name in ("random", "warp", "atomic", "block", "two-pass", "binned")]
+    + ["block:threads=96", "tiled:tile=7", "split-k:tile=6", "split-k:tile=6,deterministic=true"],
+)
+@settings(max_examples=12)
+@given(arithmetics, st.integers(1, 700), seeds, devices)
+def test_built_in_kernels(order, arithmetic, n, seed, device):
+    order, calculator = as_order(order), Calculator(arithmetic, seed)
+
+    def items(shape, part):
+        return calculator.leaves(fpsim.quantize(normal(shape, part), arithmetic=arithmetic.format), part)
+
+    terms, op = items((n, 2), 0), "sum"
+    if order.family == "matmul":
+        terms, op = Products(items((n % 20 + 1, 9, 1), 0), items((n % 20 + 1, 1, 8), 1), fused=n % 2), "matmul"
+    task = Task(op, arithmetic, arithmetic.format, device, len(terms))
+    lockstep, stepped = (Context(task, seed, stepped=stepped) for stepped in (False, True))
+    assert same(*(values_of(order.run(terms, calculator, context)) for context in (lockstep, stepped)))
+    assert [run.engine for run in (lockstep.runs[0], stepped.runs[0])] == ["lockstep", "stepped"]
+    assert_same_schedule(lockstep.runs[0].schedule, stepped.runs[0].schedule)
+
+
+@pytest.mark.parametrize("kernel", [k for k in vars(kernels).values() if callable(k)], ids=lambda k: k.__name__)
+@settings(max_examples=20)
+@given(arithmetics, st.integers(1, 900), st.integers(1, 7), st.integers(4, 130), seeds, devices)
+def test_user_kernels(kernel, arithmetic, n, grid, block, seed, device):
+    options = {"grid": grid, "block": block, "arithmetic": arithmetic, "seed": seed, "device": device}
+    auto, stepped = (fpsim.launch(kernel, normal(n), np.zeros(4), engine=e, **options) for e in ("auto", "stepped"))
+    assert all(same(a, b) for a, b in zip(auto.outputs, stepped.outputs, strict=True))
+    assert_same_schedule(auto.schedule, stepped.schedule)
+    assert auto.stats.races == stepped.stats.races == ()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "engine"),
+    [
+        (kernels.grid_stride, "lockstep"),
+        (kernels.histogram, "lockstep"),
+        (kernels.in_place, "lockstep"),
+        (kernels.counting_loop, "stepped"),
+        (kernels.branch_by_warp, "stepped"),
+        (kernels.early_exit, "stepped"),
+    ],
+)
+def test_auto_steps_only_when_it_must(kernel, engine):
+    assert fpsim.launch(kernel, normal(700), np.zeros(4, np.float32), grid=3, block=96).engine == engine
+
+
+def test_the_size_of_a_lockstep_group_changes_nothing(monkeypatch):
+    def results():
+        own = fpsim.launch(kernels.histogram, normal(5000), np.zeros(4, np.float32), grid=50, block=100, seed=1)
+        stochastic = Arithmetic(rounding="stochastic")
+        return [*own.outputs[1], fpsim.reduce(normal(5000), order="block", arithmetic=stochastic).value]
+
+    before = results()
+    monkeypatch.setattr("fpsim.gpu.lockstep.GROUP_LANES", 700)
+    assert results() == before

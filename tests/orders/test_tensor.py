@@ -1,0 +1,107 @@
+import json
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+import fpsim
+from fpsim import Arithmetic, Device, TensorCore, UnsupportedError
+from fpsim.array.containers import from_bits
+from fpsim.gpu.devices import DEVICES
+from fpsim.ieee.formats import BINARY16, BINARY32, as_format
+from tests.oracles import mpfr, normal, same
+
+
+def test_recorded_hardware(reference_data):
+    folder, total = reference_data("tensor-cores"), 0
+    for entry in json.loads((folder / "manifest.json").read_text()):
+        with np.load(folder / entry["file"]) as rows:
+            storage = as_format(entry["storage"].replace("tf32", "binary32"))
+            a, b = from_bits(rows["a"], storage), from_bits(rows["b"], storage)
+            c = from_bits(rows["c"], as_format(entry["arithmetic"]))
+            options = {key: entry[key] for key in ("device", "storage", "arithmetic", "order")}
+            result = fpsim.dot(a, b, c, **options)
+            assert np.array_equal(result.bits, rows["d"]), entry
+        assert result.evidence == "hardware"
+        assert np.all(np.abs(result.error) <= result.bound)
+        total += len(c)
+    assert total == 150_000
+
+
+def plain_chain(core, a, b, c, output):
+    """The model in exact arithmetic, one product at a time."""
+
+    def exponent(x, fmt):
+        return max(math.frexp(x)[1] - 1, fmt.min_exponent)
+
+    for start in range(0, len(a), core.k):
+        pairs = [(x, y) for x, y in zip(a[start : start + core.k], b[start : start + core.k], strict=True) if x and y]
+        exponents = [exponent(x, core.storage) + exponent(y, core.storage) for x, y in pairs]
+        floor = core.half_floor if output == BINARY16 else core.floor
+        unit = Fraction(2) ** (max([floor, *exponents, *([exponent(c, output)] if c else [])]) - core.fraction_bits)
+        total = sum(int(term / unit) for term in [Fraction(c), *(Fraction(x) * Fraction(y) for x, y in pairs)]) * unit
+        target = (BINARY16, "nearest-even") if output == BINARY16 else (fpsim.Format(8, core.precision - 1), "toward-zero")
+        c = mpfr("mul", [float(total), 1], *target) + 0.0
+    return c
+
+
+CORES = [(name, core) for name in ("v100", "t4", "l40s", "h100", "b200") for core in DEVICES[name].tensor_cores]
+
+
+@pytest.mark.parametrize(("device", "core"), CORES, ids=[f"{d}-{c.storage}" for d, c in CORES])
+def test_ragged_chains_equal_the_plain_model(device, core):
+    smallest = float(core.storage.min_normal) ** (0.5 if core.storage.exponent_bits == 8 else 1)
+    scales = np.repeat([1, 2.0**-4, smallest, smallest / 4], 10)[:, None]
+    a, b = (fpsim.quantize(normal((40, 75), s) * scales * (normal((40, 75), s + 2) > -1), arithmetic=core.storage) for s in (0, 1))
+    for output in (BINARY32, BINARY16)[: 1 + (core.storage.exponent_bits < 8)]:
+        c = fpsim.quantize(normal(40, 5) * scales[:, 0] ** 2, arithmetic=output)
+        result = fpsim.dot(a, b, c, order="tensor-core", device=device, storage=core.storage, arithmetic=output)
+        rows = zip(a.tolist(), b.tolist(), c.tolist(), strict=True)
+        assert same(result.value, [plain_chain(core, *row, output) for row in rows])
+        assert np.all(np.abs(result.error) <= result.bound)
+
+
+def test_nan_infinity_overflow_and_zero():
+    def run(a, b, **options):
+        return fpsim.dot(a, b, order="tensor-core", **{"storage": "bf16", **options}).bits
+
+    assert run([np.inf, 1], [1, 1]) == run([3e38, 3e38], [1, 1]) == 0x7F800000
+    assert run([np.inf, np.inf], [1, -1]) == run([np.inf], [0]) == run([np.nan], [1]) == 0x7FC00000
+    assert run([-3e38] * 40, [1] * 20 + [-1] * 20) == 0xFF800000
+    assert run([-0.0], [1]) == run([1, -1], [1, 1]) == 0
+    assert run([300], [300], storage="fp16", arithmetic="fp16") == 0x7C00
+
+
+def test_matmul_is_each_dot():
+    a, b = normal((5, 70)), normal((70, 6), 1)
+    for order, storage in [("tensor-core", "binary32"), ("tensor-core:instruction=mma", "e4m3")]:
+        product = fpsim.matmul(a, b, order=order, storage=storage)
+        assert same(product.value, fpsim.dot(a[:, None], b.T, order=order, storage=storage).value)
+
+
+def test_own_parameters():
+    a, b = normal((9, 40)), normal((9, 40), 1)
+    options = {"storage": "fp16", "order": "tensor-core"}
+    volta = fpsim.dot(a, b, device="v100", **options)
+    own = fpsim.dot(a, b, device=Device("mine", sms=1, tensor_cores=[TensorCore("fp16", 4, 23)]), **options)
+    changed = fpsim.dot(a, b, storage="fp16", order="tensor-core:k=4,fraction_bits=23")
+    assert same(own.value, volta.value) and same(changed.value, volta.value)
+    assert (volta.evidence, own.evidence, changed.evidence) == ("hardware", "model", "model")
+    assert fpsim.dot(a, b, device="t4", **options).evidence == "source"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "v100", "storage": "bfloat16"}, "v100 has no tensor core for bfloat16"),
+        ({"device": "a100", "storage": "e4m3"}, "a100 has no tensor core for e4m3"),
+        ({"arithmetic": "bfloat16"}, "cannot accumulate"),
+        ({"arithmetic": "binary64"}, "binary64"),
+        ({"arithmetic": Arithmetic(rounding="up")}, "fixed rounding"),
+        ({"fma": False}, "unfused"),
+    ],
+)
+def test_what_hardware_lacks_is_refused(options, message):
+    with pytest.raises(UnsupportedError, match=message):
+        fpsim.dot([1], [1], order="tensor-core", **options)
