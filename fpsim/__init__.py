@@ -57,11 +57,11 @@ _HOMES = {
 }
 
 __all__ = [
-    "Arithmetic", "Device", "Diagnosis", "Ensemble", "Explanation", "Flags", "Format", "FpsimError",
-    "InputError", "KernelError", "Launch", "NoFixedOrderError", "RaceWarning", "Result", "Schedule", "SimulatedArray", "Sweep",
-    "TensorCore", "Training", "Tree", "UnsupportedError", "array", "asarray", "diagnose", "dot", "ensemble",
-    "explain", "generate", "ieee", "launch", "matmul", "plot", "quantize", "reduce", "reveal", "scatter_add",
-    "sweep", "testing", "trace", "train",
+    "Arithmetic", "Device", "Diagnosis", "Ensemble", "Explanation", "Flags", "Format", "FpsimError", "InputError",
+    "KernelError", "Launch", "NoFixedOrderError", "RaceWarning", "Result", "Schedule", "SimulatedArray", "Sweep",
+    "TensorCore", "Training", "Tree", "UnsupportedError", "array", "asarray", "diagnose", "dot", "ensemble", "explain",
+    "generate", "ieee", "launch", "matmul", "plot", "quantize", "reduce", "reveal", "scatter_add", "sweep", "testing",
+    "trace", "train",
 ]  # fmt: skip
 
 if not _typing.TYPE_CHECKING:

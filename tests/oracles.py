@@ -54,14 +54,17 @@ def search_round(value, fmt, rounding):
     if values[low] == size:
         return low
     excess = 2 * size - values[low] - values[low + 1]
-    return low + {
-        "nearest-even": excess > 0 or (excess == 0 and low % 2 == 1),
-        "nearest-away": excess >= 0,
-        "toward-zero": False,
-        "up": value > 0,
-        "down": value < 0,
-        "odd": low % 2 == 0,
-    }[rounding]
+    return (
+        low
+        + {
+            "nearest-even": excess > 0 or (excess == 0 and low % 2 == 1),
+            "nearest-away": excess >= 0,
+            "toward-zero": False,
+            "up": value > 0,
+            "down": value < 0,
+            "odd": low % 2 == 0,
+        }[rounding]
+    )
 
 
 def same(a, b):

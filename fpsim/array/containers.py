@@ -62,7 +62,7 @@ def from_bits(bits: Array, fmt: Format) -> Array:
     if fmt.infinity_bits is not None:
         values[magnitude == fmt.infinity_bits] = np.inf
     values = np.where(flat >= np.uint64(fmt.sign_bit), -values, values)
-    return values.astype(container(fmt)).reshape(np.shape(bits))
+    return np.asarray(values, dtype=container(fmt)).reshape(np.shape(bits))
 
 
 def same_bits(a: Array, b: Array) -> Array:

@@ -41,7 +41,7 @@ class Funnel:
         # The host's own arithmetic is this arithmetic.
         self.native = plain and fmt in (BINARY32, BINARY64)
         # Products of two values are exact in float64, with room below for the random bits and a sticky bit.
-        self.narrow = fmt.precision <= 24 and -400 < fmt.min_exponent and fmt.max_exponent < 400
+        self.narrow = fmt.precision <= 24 and fmt.min_exponent > -400 and fmt.max_exponent < 400
 
     def flush(self, values: Array) -> Array:
         """Operands as the arithmetic reads them."""

@@ -152,7 +152,9 @@ def attribute(problem: Problem, seed: int, value: float | None) -> Attribution:
 
     def additions(rank: Array, count: int = SHOWN) -> tuple[Addition, ...]:
         chosen = [i for i in np.argsort(-rank, kind="stable")[:count].tolist() if rank[i] > 0]
-        numbers = [(float(left[i]), float(right[i]), float(results[i]), float(errors[i]), int(cancelled[i])) for i in chosen]
+        numbers = [
+            (float(left[i]), float(right[i]), float(results[i]), float(errors[i]), int(cancelled[i])) for i in chosen
+        ]
         return tuple(Addition(n + i, tree.describe(n + i), *row) for i, row in zip(chosen, numbers, strict=True))
 
     absorbed = np.concatenate(
@@ -165,7 +167,11 @@ def attribute(problem: Problem, seed: int, value: float | None) -> Attribution:
     shares: list[Any] = [None] * 3
     if isinstance(exact, Fraction) and math.isfinite(value) and np.isfinite(values).all() and np.isfinite(parts).all():
         root = Fraction(float(values[-1])) if n else Fraction(0)
-        shares = [_total(values[:n]) / count - exact, (_total(parts) + sum(fused.values())) / count, Fraction(value) - root / count]
+        shares = [
+            _total(values[:n]) / count - exact,
+            (_total(parts) + sum(fused.values())) / count,
+            Fraction(value) - root / count,
+        ]
     overflows = additions((np.isinf(results) & np.isfinite(larger)).astype(int), 1)
     return Attribution(
         shares[0],

@@ -74,7 +74,9 @@ class Bounds:
             leaves = np.broadcast_to(0.0, (n,))
             terms = Products(leaves, leaves, problem.options["fma"]) if products else leaves
             start = None if problem.start is None else np.zeros(())
-            deepest = max(deepest, float(order.run(terms, gauge, Context(replace(problem.task, n=n), self._seed), start)))
+            deepest = max(
+                deepest, float(order.run(terms, gauge, Context(replace(problem.task, n=n), self._seed), start))
+            )
         return deepest, gauge.seen
 
     @cached_property

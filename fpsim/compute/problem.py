@@ -44,7 +44,8 @@ def tiles(shape: tuple[int, ...], budget: int) -> Iterator[tuple[slice, ...]]:
 def cut_tile(x: Array, tile: tuple[slice, ...]) -> Array:
     """A tile of an array whose last axes broadcast against the batch."""
     lengths = x.shape[x.ndim - len(tile) :]
-    return x[(..., *(part if length > 1 else slice(None) for part, length in zip(tile, lengths, strict=True)))]
+    index: Any = (..., *(part if length > 1 else slice(None) for part, length in zip(tile, lengths, strict=True)))
+    return np.asarray(x[index])
 
 
 def sizes_of(terms: Terms) -> Array:
@@ -136,11 +137,7 @@ class Problem:
         return rearranged(self.terms, lambda x: operate("convert", (x,), target, next(keys))), start
 
     def add_up(
-        self,
-        adder: Adder,
-        items: Callable[[Array, int], Array],
-        seed: int,
-        progress: Progress | None = None,
+        self, adder: Adder, items: Callable[[Array, int], Array], seed: int, progress: Progress | None = None
     ) -> tuple[Array, list[Run]]:
         """Run the order on `items(values, which input)`, a tile of the batch at a time."""
         order, (values, start) = self.settings.order, self.operands(seed)
@@ -150,7 +147,8 @@ class Problem:
         batch = terms.shape[1:]
         budget = max(min(TILE_OUTPUTS, TILE_TERMS // max(len(terms), 256)), 1)
         cuts = list(tiles(batch, budget if order.divisible else math.prod(batch)))
-        out, runs = adder.zeros(batch), []
+        out = adder.zeros(batch)
+        runs: list[Run] = []
         for done, tile in enumerate(cuts, 1):
 
             def cut(x: Array, tile: tuple[slice, ...] = tile) -> Array:

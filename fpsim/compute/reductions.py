@@ -8,17 +8,14 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits, rng
-from fpsim.array.calculator import Calculator
 from fpsim.array.containers import Array
 from fpsim.array.sources import Layout, Source, as_source, pieces
 from fpsim.compute.attribution import tree_of
 from fpsim.compute.problem import Problem
 from fpsim.compute.result import Result, solve
 from fpsim.compute.settings import Settings, resolve
-from fpsim.errors import InputError, UnsupportedError, unknown, whole_number
-from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.orders.base import Context, Task
-from fpsim.orders.tracing import Recorder
+from fpsim.errors import InputError, unknown, whole_number
+from fpsim.orders.base import Task
 from fpsim.orders.tree import Tree
 
 OPS = ("sum", "mean")

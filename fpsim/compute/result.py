@@ -15,6 +15,7 @@ from fpsim.compute.attribution import Attribution, attribute
 from fpsim.compute.bounds import Bounds, unwrapped
 from fpsim.compute.confirmation import Confirmation, confirm
 from fpsim.compute.problem import Problem, Progress
+from fpsim.gpu.devices import WARP
 from fpsim.gpu.runs import Run
 from fpsim.gpu.schedule import Schedule
 from fpsim.ieee.decimals import SCHEMA, exact_text
@@ -136,11 +137,22 @@ class Result:
         return self._runs[0].schedule if self._runs else None
 
     @property
+    def first_warps(self) -> list[int] | None:
+        """The first eight warps to finish, leaving out those past the end of the data."""
+        if self.schedule is None:
+            return None
+        order, problem = self.schedule.warp_order, self._problem
+        thread_a_term = problem.settings.order.divisible and problem.task.op != "scatter_add"
+        return list((order[order * WARP < problem.task.n] if thread_a_term else order)[:8].tolist())
+
+    @property
     def simulated_seconds(self) -> float | None:
         """The launches' time on the model's clock, or None if there are none or they stand for a batch."""
         problem = self._problem
         launched_whole = problem.task.op == "matmul" and not problem.settings.order.divisible
-        whole = math.prod(problem.batch[: -2 if launched_whole else None]) == 1 or problem.settings.order.name == "scatter"
+        whole = (
+            math.prod(problem.batch[: -2 if launched_whole else None]) == 1 or problem.settings.order.name == "scatter"
+        )
         return sum(run.stats.seconds for run in self._runs) if self._runs and whole else None
 
     @property
@@ -160,7 +172,6 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The result as strict JSON. `exact` is decimal text with every digit."""
-        schedule = self.schedule
         return {
             "schema": SCHEMA,
             "value": nested(self.value),
@@ -177,7 +188,7 @@ class Result:
             "depth": self.bounds.depth,
             "evidence": self.evidence,
             "mpmath": asdict(self.confirmation),
-            "first_warps": None if schedule is None else schedule.warp_order[:8].tolist(),
+            "first_warps": self.first_warps,
             "simulated_seconds": self.simulated_seconds,
         }
 

@@ -87,7 +87,7 @@ class ScatterProblem(Problem):
         if isinstance(order, _Scatter) and terms.size:
             width, fmt = math.prod(self.shape[1:]), adder.arithmetic.format
             cells = (self.index[:, None] * width + np.arange(width)).ravel()
-            buffers = Buffer("x", terms.ravel(), fmt), Buffer("index", cells, None), Buffer("out", out.ravel(), fmt)
+            buffers = (Buffer("x", terms.ravel(), fmt), Buffer("index", cells, None), Buffer("out", out.ravel(), fmt))
             context = Context(self.task, seed, recordings=self.recordings if isinstance(adder, Calculator) else None)
             shape = {"grid": order.grid(terms.size), "block": order.threads, "in_launch_order": order.ordered}
             return context.launch(kernels.scatter, *buffers, adder=adder, **shape)[-1].reshape(self.shape), context.runs
@@ -121,7 +121,9 @@ def scattering(values: Any, index: Any, *, size: int, **options: Any) -> Problem
         return problem.exact_total(source.loss(stored), None).floats()
 
     task = Task("scatter_add", settings.arithmetic, settings.storage, settings.device, 0)
-    problem = ScatterProblem(settings, task, stored, None, shape, storage_error, {"size": size}, index=bins.astype(np.int64))
+    problem = ScatterProblem(
+        settings, task, stored, None, shape, storage_error, {"size": size}, index=bins.astype(np.int64)
+    )
     return problem
 
 

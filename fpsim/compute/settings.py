@@ -29,7 +29,9 @@ class Settings:
     def store(self, source: Source) -> Array:
         """An input, rounded once into storage. Only tf32 on tensor cores is not rounded to nearest-even."""
         tf32_core = isinstance(self.order, TensorCoreOrder) and self.storage == TF32
-        rounding = self.order.input_rounding if isinstance(self.order, TensorCoreOrder) and tf32_core else "nearest-even"
+        rounding = (
+            self.order.input_rounding if isinstance(self.order, TensorCoreOrder) and tf32_core else "nearest-even"
+        )
         return source.store(self.storage, saturate=self.arithmetic.saturate, rounding=rounding)
 
     def to_dict(self) -> dict[str, Any]:

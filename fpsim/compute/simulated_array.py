@@ -217,7 +217,9 @@ class SimulatedArray(Operand):
         batch, shape = products.result_shapes("matmul", left.shape, right.shape)
         products.check_size(int(np.prod(batch)), left.shape[-1])
         terms = Products(*products.factors("matmul", left, right, batch), fused=True)
-        return self._like(np.array(self._calculator.fold(terms) if len(terms) else self._calculator.zeros(batch)).reshape(shape))
+        return self._like(
+            np.array(self._calculator.fold(terms) if len(terms) else self._calculator.zeros(batch)).reshape(shape)
+        )
 
     def __matmul__(self, other: Any) -> SimulatedArray:
         """The matrix product, added left to right with fused multiply-adds."""

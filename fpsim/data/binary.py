@@ -63,7 +63,7 @@ def _read_array(stream: IO[bytes], dtype: Any, shape: tuple[int, ...], available
         if len(part) < piece.stop - piece.start:
             raise InputError("it is cut short")
         data[piece] = np.frombuffer(part, dtype=np.uint8)
-    return data.view(dtype).reshape(shape, order=order)
+    return np.asarray(data.view(dtype).reshape(shape, order=order))
 
 
 def _width(fmt: Format) -> int:
@@ -113,7 +113,9 @@ def read_npy(stream: IO[bytes], size: int, options: ReadOptions) -> Source:
     # NumPy saves bfloat16 and the 8-bit types as anonymous bytes.
     if options.raw is None or _width(fmt := as_format(options.raw)) != dtype.itemsize:
         raise InputError(f"it holds {dtype.itemsize}-byte values of no stated format; name it, as in --raw bfloat16")
-    return _from_patterns(array.view(f"{dtype.byteorder.replace('|', '<')}u{dtype.itemsize}").astype(f"<u{dtype.itemsize}"), fmt)
+    return _from_patterns(
+        array.view(f"{dtype.byteorder.replace('|', '<')}u{dtype.itemsize}").astype(f"<u{dtype.itemsize}"), fmt
+    )
 
 
 def read_npz(stream: IO[bytes], options: ReadOptions) -> Source:

@@ -17,7 +17,9 @@ from fpsim.data.tables import choose_column
 from fpsim.errors import InputError, quoted
 from fpsim.ieee.formats import format_of_dtype
 
-OPENING = re.compile(r"\s*(?:#[^\n]*\n\s*)*(?:\w+\s*=\s*)?(?P<call>[\w.]*(?:[aA]rray|tensor|matrix)\s*\(\s*)?(?P<bracket>\[)")
+OPENING = re.compile(
+    r"\s*(?:#[^\n]*\n\s*)*(?:\w+\s*=\s*)?(?P<call>[\w.]*(?:[aA]rray|tensor|matrix)\s*\(\s*)?(?P<bracket>\[)"
+)
 _SCALAR_CALL = re.compile(r"(?:np|numpy)\.\w+\(([^()]*)\)")
 _TOKEN = re.compile(r"[\[\],]|[^\s\[\],]+")
 _DEEPEST = 32
@@ -69,7 +71,9 @@ def read_brackets(text: str, options: ReadOptions) -> Loaded:
             if len(stack) == 1:
                 break
         elif "..." in item or "\u2026" in item:
-            raise InputError(f"line {line}: the array was printed with '...', so it is truncated; save it with numpy.save")
+            raise InputError(
+                f"line {line}: the array was printed with '...', so it is truncated; save it with numpy.save"
+            )
         elif item != "," or previous in (",", "["):
             stack[-1] += _literal(item.strip("\"',"), f"line {line}", options.missing)
         previous = item
@@ -77,7 +81,9 @@ def read_brackets(text: str, options: ReadOptions) -> Loaded:
         raise InputError(f"line {line}: a bracket is never closed")
     rest = text[token.end() :]
     if not re.fullmatch(r"\s*(?:,[^\[\]]*)?\)\s*" if opening["call"] else r"\s*", rest):
-        raise InputError(f"line {_line(text, len(text) - len(rest.lstrip()))}: unexpected {quoted(rest.strip())} after the array")
+        raise InputError(
+            f"line {_line(text, len(text) - len(rest.lstrip()))}: unexpected {quoted(rest.strip())} after the array"
+        )
     source = _source(stack[0][0])
     stated = re.search(r"dtype\s*=\s*['\"]?(?:\w+\.)?(\w+)", rest)
     if stated and (fmt := format_of_dtype(stated[1])) is not None:
@@ -104,13 +110,17 @@ def read_json_objects(text: str, options: ReadOptions) -> Loaded:
         raise InputError(f"the brackets nest more than {_DEEPEST} deep") from None
     path = "item "
     if isinstance(document, dict):
-        key = choose_key((name for name, value in document.items() if isinstance(value, list)), options.key or options.column)
+        key = choose_key(
+            (name for name, value in document.items() if isinstance(value, list)), options.key or options.column
+        )
         document, path = document[key], quoted(key)
         options = replace(options, column=options.column if options.key else None)
     if document and all(isinstance(record, dict) for record in document):
         names = list(dict.fromkeys(name for record in document for name in record))
         if options.column is None and len(names) != 1:
-            raise InputError(f"its records have the fields {', '.join(map(quoted, names[:12]))}; pick one with --column")
+            raise InputError(
+                f"its records have the fields {', '.join(map(quoted, names[:12]))}; pick one with --column"
+            )
         name = names[choose_column(names, len(names), options.column or "0")]
         document = [record.get(name) for record in document]
     return Loaded(_source(_numbers(document, path, options.missing)[0]))

@@ -16,7 +16,7 @@ from fpsim.array.exact import exact_sums
 from fpsim.array.sources import Layout, Source, as_source, pieces
 from fpsim.array.words import permutation, words
 from fpsim.data.elementary import LN2, LOG2_10, cos_turns, exp2, log
-from fpsim.errors import InputError, quoted, unknown, whole_number
+from fpsim.errors import InputError, quoted, unknown
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format, as_format
 from fpsim.ieee.literals import as_literal

@@ -16,7 +16,9 @@ _COMMENT = re.compile(r"\s*(?:#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?|NULL!|#+\s*(
 _TRAILING_COMMENT = re.compile(r"(?<=[0-9.])\s+#\s[^\"]*$")
 _QUOTED = re.compile(r'"[^"]*"')
 _LOOKS_NUMERIC = re.compile(r"[-+$(\u00a3\u20ac]*\.?[0-9](?!.*[^\W\d]{3})")
-_DECIMAL_COMMA = re.compile(r"\s*[-+\u2212]?[0-9][0-9. \u00a0\u202f]*(?:,[0-9]+(?:\.[0-9]+)?)*(?:[eEdD][-+]?[0-9]+)?\s*")
+_DECIMAL_COMMA = re.compile(
+    r"\s*[-+\u2212]?[0-9][0-9. \u00a0\u202f]*(?:,[0-9]+(?:\.[0-9]+)?)*(?:[eEdD][-+]?[0-9]+)?\s*"
+)
 _SAMPLE = 200
 
 
@@ -84,7 +86,12 @@ def _data_start(rows: list[Row]) -> int:
         cells = [row.cells[j] for j in numeric if j < len(row.cells)]
         if i == 0 and len(row.cells) > 1 and row.cells == ["", *map(str, range(len(row.cells) - 1))]:
             return 1  # The header that pandas writes for unnamed columns.
-        if cells and all(cell.lower() in MISSING for cell in cells) and _filled(row) >= max(width - len(cells), 1) and (start or width == 1):
+        if (
+            cells
+            and all(cell.lower() in MISSING for cell in cells)
+            and _filled(row) >= max(width - len(cells), 1)
+            and (start or width == 1)
+        ):
             return i
         if not any(map(is_number, cells)):
             start = i + 1
@@ -92,7 +99,12 @@ def _data_start(rows: list[Row]) -> int:
         # A title may hold a number ("Run 3"), which a header below it gives away.
         header_below = any(_filled(r) >= width and not any(map(is_number, r.cells)) for r in rows[i + 1 : i + 6])
         titled = not is_number(row.cells[0]) and (_filled(row) != width or 0 in numeric)
-        if not (titled and (header_below or 0 in numeric) and not _LOOKS_NUMERIC.match(row.cells[0]) and row.cells[0].lower() not in MISSING):
+        if not (
+            titled
+            and (header_below or 0 in numeric)
+            and not _LOOKS_NUMERIC.match(row.cells[0])
+            and row.cells[0].lower() not in MISSING
+        ):
             return i
         start = i + 1
     return start
@@ -113,13 +125,21 @@ def read_table(text: str, options: ReadOptions) -> Table:
         return Table([], [], [], delimiter)
     start = _data_start(rows)
     if start == len(rows):
-        raise InputError(f"line {rows[-1].line}: {quoted(' '.join(rows[-1].cells))} is not a number, and no line has one")
+        raise InputError(
+            f"line {rows[-1].line}: {quoted(' '.join(rows[-1].cells))} is not a number, and no line has one"
+        )
     for row in rows[:start]:
         if all(_LOOKS_NUMERIC.match(cell) for cell in row.cells if cell) and row.cells[0]:
-            raise InputError(f"line {row.line}: {quoted(row.cells[0])} is not a number; if it is a title, use --skip-rows")
+            raise InputError(
+                f"line {row.line}: {quoted(row.cells[0])} is not a number; if it is a title, use --skip-rows"
+            )
     above, width = rows[:start], len(rows[start].cells)
     # Under the names there may be a row of units.
-    headers = [row.cells for row in above if len(row.cells) >= _filled(rows[start]) and 2 * _filled(row) >= _filled(rows[start])]
+    headers = [
+        row.cells
+        for row in above
+        if len(row.cells) >= _filled(rows[start]) and 2 * _filled(row) >= _filled(rows[start])
+    ]
     names = headers[-1] if headers else []
     if len(headers) > 1 and width > 1 and _filled(Row(0, headers[-2])) >= _filled(rows[start]):
         names = headers[-2]

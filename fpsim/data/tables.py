@@ -25,7 +25,9 @@ def choose_column(names: list[str], width: int, column: str) -> int:
     for key in (str, _name_key):
         matches = [j for j, name in enumerate(names) if key(name) == key(column)]
         if len(matches) > 1:
-            raise InputError(f"columns {matches[0]} and {matches[1]} are both named {quoted(column)}; give --column a number")
+            raise InputError(
+                f"columns {matches[0]} and {matches[1]} are both named {quoted(column)}; give --column a number"
+            )
         if matches:
             return matches[0]
     if re.fullmatch(r"-?[0-9]{1,9}", column) and -width <= int(column) < width:
@@ -40,7 +42,9 @@ def _label(table: Table, j: int) -> str:
 
 def _comma_hint(table: Table) -> str:
     cells = table.rows[0].cells
-    unclear = table.delimiter == "," and not table.names and all(re.fullmatch(r"[0-9][0-9.eE+-]*", c) for c in cells[1:])
+    unclear = (
+        table.delimiter == "," and not table.names and all(re.fullmatch(r"[0-9][0-9.eE+-]*", c) for c in cells[1:])
+    )
     return ", or --decimal comma or --delimiter none if the commas are inside the numbers" if unclear else ""
 
 
@@ -81,7 +85,9 @@ def _check_rows(table: Table) -> None:
             )
     last = table.rows[-1]
     if len(table.rows) > 1 and (label := next(filter(_SUMMARY.fullmatch, last.cells), None)):
-        raise InputError(f"line {last.line}: the row {quoted(label)} looks like a summary; leave it out with --skip-footer 1")
+        raise InputError(
+            f"line {last.line}: the row {quoted(label)} looks like a summary; leave it out with --skip-footer 1"
+        )
 
 
 def _clean_column(text: str) -> Source | None:
@@ -118,12 +124,18 @@ def read_delimited(text: str, options: ReadOptions) -> Loaded:
     for position, (line, cell) in enumerate(used):
         literal = reading(cell, mark)
         if literal is None:
-            where = f"line {line}" + (f", column {_label(table, columns[position % len(columns)])}" if columns and len(table.rows[0].cells) > 1 else "")
+            where = f"line {line}" + (
+                f", column {_label(table, columns[position % len(columns)])}"
+                if columns and len(table.rows[0].cells) > 1
+                else ""
+            )
             if cell.lower() not in MISSING:
                 raise InputError(f"{where}: {quoted(cell)} is not a number")
             if options.missing is None or (options.missing == "skip" and matrix):
                 choices = "zero or nan" if matrix else "skip, zero or nan"
-                raise InputError(f"{where}: the cell is {quoted(cell) if cell else 'empty'}; settle it with --missing {choices}")
+                raise InputError(
+                    f"{where}: the cell is {quoted(cell) if cell else 'empty'}; settle it with --missing {choices}"
+                )
             absent += 1
             literal = {"zero": "0", "nan": "nan", "skip": None}[options.missing]
         if literal is not None:

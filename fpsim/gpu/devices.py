@@ -75,7 +75,9 @@ class Device:
             raise unknown("device", name, _PRESETS)
         base = _PRESETS.get(key, (*_PRESETS["h100"][:-1], ()))
         given = (sms, warps_per_sm, blocks_per_sm, peak_flops, bandwidth, clock, tensor_cores)
-        fields: dict[str, Any] = {f: old if new is None else new for f, old, new in zip(_FIELDS, base, given, strict=True)}
+        fields: dict[str, Any] = {
+            f: old if new is None else new for f, old, new in zip(_FIELDS, base, given, strict=True)
+        }
         for count in _FIELDS[:3]:
             fields[count] = whole_number(count, fields[count], 1, 4096)
         for rate in _FIELDS[3:6]:

@@ -79,7 +79,9 @@ def fault(what: str, block: int, warp: int, line: str | None = None) -> KernelEr
 class Group(ABC):
     """`blocks` blocks from `first_block`, each with `warps` warps from `first_warp`."""
 
-    def __init__(self, job: Job, counters: Counters, first_block: int, blocks: int, first_warp: int, warps: int) -> None:
+    def __init__(
+        self, job: Job, counters: Counters, first_block: int, blocks: int, first_warp: int, warps: int
+    ) -> None:
         self.job = job
         self.counters = counters
         self.first_block = first_block

@@ -70,7 +70,7 @@ class _Argument:
 
 
 def _argument(name: str, value: Any) -> _Argument | None:
-    if not (isinstance(value, list) or getattr(value, "ndim", 0) or isinstance(value, np.ndarray)):
+    if not (isinstance(value, list | np.ndarray) or getattr(value, "ndim", 0) > 0):
         return None
     if (whole := integer_array(value)) is not None:
         return _Argument(name, whole.dtype, whole)

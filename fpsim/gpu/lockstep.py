@@ -124,7 +124,9 @@ class _Blocks(Group):
         self.idlers.require_awake(active)
 
     def _note(self, access: Access) -> None:
-        self.trace.events.append(clock.Event(clock.SHARED if access.buffer.shared else clock.GLOBAL, access.lanes.active))
+        self.trace.events.append(
+            clock.Event(clock.SHARED if access.buffer.shared else clock.GLOBAL, access.lanes.active)
+        )
 
     def _who(self, buffer: Buffer) -> Array:
         return stamps(0 if buffer.shared else self.block_id, self.barriers, self.thread_id // WARP)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fpsim.array.containers import Array
-from fpsim.gpu.devices import Device
+from fpsim.gpu.devices import WARP, Device
 from fpsim.gpu.races import Race
-from fpsim.gpu.schedule import Schedule
+from fpsim.gpu.schedule import Schedule, taking_turns
 from fpsim.gpu.stats import Counters, Stats, summarise
 
 
@@ -27,9 +27,16 @@ class Run:
     races: tuple[Race, ...] = ()
 
     @cached_property
-    def schedule(self) -> Schedule:
+    def _free_schedule(self) -> Schedule:
         return self.find_schedule()
 
     @cached_property
+    def schedule(self) -> Schedule:
+        free = self._free_schedule
+        if not self.in_launch_order:
+            return free
+        return taking_turns(free, self.device.resident_blocks(free.warps_per_block * WARP))
+
+    @cached_property
     def stats(self) -> Stats:
-        return summarise(self.counters, self.schedule, self.device, self.contention, self.in_launch_order, self.races)
+        return summarise(self.counters, self._free_schedule, self.schedule, self.device, self.contention, self.races)

@@ -11,6 +11,8 @@ from fpsim.array.containers import Array
 
 # 100 runs of a block reduction on a V100, with 7,813 blocks of 128 threads (Shanmugavelu et al.).
 RECORDED_V100 = {"correlation": 0.992, "mean": 225.0, "median": 177.0, "p99": 803.0, "change": 309.0}
+# Handing the turn to the next warp takes a trip to the L2 cache and back. It affects time, never bits.
+TURN_CYCLES = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,26 @@ class Schedule:
     def warp_order(self) -> Array:
         """Warp ids in order of completion."""
         return np.argsort(self.warp_end, kind="stable")
+
+
+def taking_turns(free: Schedule, slots: int) -> Schedule:
+    """A schedule again, with each warp's atomic waiting for the warp before it.
+
+    Blocks then finish in order, so block b takes the slot of block b - `slots`.
+    """
+    per_block, blocks = free.warps_per_block, len(free.block_start)
+    own = free.warp_end - np.repeat(free.block_start, per_block)
+    turns = np.bincount(free.atomic_warp, minlength=len(own)) * TURN_CYCLES
+    starts, ends = free.block_start.copy(), np.empty_like(own)
+    for first in range(0, blocks, slots):
+        wave, warps = slice(first, first + slots), slice(first * per_block, (first + slots) * per_block)
+        if first:
+            starts[wave] = ends[per_block - 1 :: per_block][first - slots : first][: len(starts[wave])]
+        ready, spent = np.repeat(starts[wave], per_block) + own[warps], np.cumsum(turns[warps])
+        ready[0] = max(ready[0], ends[warps.start - 1] if first else 0)
+        ends[warps] = np.maximum.accumulate(ready - spent + turns[warps]) + spent
+    sms = free.block_sm[np.arange(blocks) % slots]
+    return Schedule(free.seed, per_block, starts, sms, ends, ends[free.atomic_warp], free.atomic_warp)
 
 
 def completion_statistics(orders: Array) -> dict[str, float]:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.containers import Array
 from fpsim.gpu.devices import WARP, Device
 from fpsim.gpu.races import Race
 from fpsim.gpu.schedule import Schedule
@@ -17,7 +16,6 @@ from fpsim.ieee.decimals import json_number
 # Round figures of the right size, not measurements.
 LAUNCH_SECONDS = 3e-6
 ATOMIC_CYCLES = 2
-TURN_CYCLES = 200
 
 
 @dataclass
@@ -66,34 +64,21 @@ class Stats:
         return {**asdict(self), "arithmetic_intensity": intensity, "races": [asdict(r) for r in self.races]}
 
 
-def _drained(times: Array, service: Array | int) -> int:
-    """When a queue empties that serves arrivals in the order given."""
-    remaining = np.cumsum(np.broadcast_to(service, times.shape)[::-1])[::-1]
-    return int((times + remaining).max(initial=0))
-
-
 def summarise(
-    counters: Counters,
-    schedule: Schedule,
-    device: Device,
-    contention: int,
-    in_launch_order: bool,
-    races: tuple[Race, ...],
+    counters: Counters, free: Schedule, schedule: Schedule, device: Device, contention: int, races: tuple[Race, ...]
 ) -> Stats:
-    """The statistics of a finished launch."""
+    """The statistics of a finished launch. `free` is its schedule had no warp waited for a turn."""
     warps = schedule.warps_per_block
     resident = min(len(schedule.block_start), device.resident_blocks(warps * WARP))
     running = max(
-        int(schedule.warp_end.max(initial=0)),
+        int(free.warp_end.max()),
         math.ceil(counters.bytes / device.bandwidth * device.clock),
         math.ceil(counters.flops / device.peak_flops * device.clock),
     )
-    if in_launch_order:
-        finished = _drained(schedule.atomic_time[np.argsort(schedule.atomic_warp, kind="stable")], TURN_CYCLES)
-    else:
-        # The busiest address is taken to get an even share of every atomic instruction.
-        service = np.asarray(ATOMIC_CYCLES * contention / max(len(schedule.atomic_time), 1))
-        finished = _drained(np.sort(schedule.atomic_time), service)
+    # Atomics on one address are served one at a time. The busiest is taken to get an even share of each instruction.
+    arrivals = np.sort(schedule.atomic_time)
+    backlog = np.arange(len(arrivals), 0, -1) * (ATOMIC_CYCLES * contention / max(len(arrivals), 1))
+    finished = max(int((arrivals + backlog).max(initial=0)), int(schedule.warp_end.max()))
     cycles = max(running, finished) + round(LAUNCH_SECONDS * device.clock)
     intensity = counters.flops / counters.bytes if counters.bytes else (math.inf if counters.flops else 0.0)
     return Stats(

@@ -186,7 +186,9 @@ class Warp:
             items = adder.within(target).convert(self.lane._items(value), launch)
         else:
             wide = adder.within(launch.replace(format=BINARY64))
-            items = adder.within(target).apply("convert", wide.constants(plain.astype(np.float64), self.global_id._data))
+            items = adder.within(target).apply(
+                "convert", wide.constants(plain.astype(np.float64), self.global_id._data)
+            )
         return self.lane._result("cast", adder.convert(items, target).astype(adder.dtype), True, (value,))
 
     def _fault(self, what: str, row: int = 0, column: int = 0) -> KernelError:
@@ -286,10 +288,8 @@ class Warp:
         threads = np.arange(group.shape[1]) - lane + np.where((source >= 0) & (source < WARP), source, lane)
         height = max(len(threads), data.shape[-2] if data.ndim else 1)
         data = np.broadcast_to(data, (*data.shape[:-2], height, group.shape[1]))
-        if len(threads) == 1:
-            moved = data.take(threads[0], axis=-1)
-        else:
-            moved = data[..., np.arange(height)[:, None], threads]
+        rows = np.arange(height)[:, None]
+        moved = data.take(threads[0], axis=-1) if len(threads) == 1 else data[..., rows, threads]
         if group.live is not None:
             # A lane with no thread has no value. Hardware leaves the result undefined; here it is 0.
             moved = np.where(group.live[0, threads], moved, self._adder.zeros(()) if plain is None else False)

@@ -60,6 +60,14 @@ def shortest(bits: int, fmt: Format) -> str:
                 return _text(candidate)
 
 
+def distinguishing(bits: int, fmt: Format) -> str:
+    """A pattern's value with enough digits to tell any two apart, so that it is not mistaken for a rounder one."""
+    value = fmt.decode(bits)
+    if isinstance(value, float) or not value or value.denominator == 1 or fmt.width <= 8:
+        return shortest(bits, fmt)
+    return approximate(value, math.ceil(fmt.precision * math.log10(2)) + 1)
+
+
 def json_number(value: Any) -> float | str | None:
     """A number for strict JSON: text where it is not finite or a float cannot reach it."""
     if value is None:

@@ -259,9 +259,7 @@ def as_format(spec: Any) -> Format:
         return spec
     if not isinstance(spec, str):
         found = format_of_dtype(spec)
-    elif (found := _BY_NAME.get(spec.strip().lower())) is None and (
-        custom := _CUSTOM.fullmatch(spec.strip().lower())
-    ):
+    elif (found := _BY_NAME.get(spec.strip().lower())) is None and (custom := _CUSTOM.fullmatch(spec.strip().lower())):
         exponent_bits, fraction_bits, bias, specials = custom.groups()
         try:
             found = Format(

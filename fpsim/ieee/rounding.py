@@ -77,7 +77,7 @@ def shift_and_round(significand: int, dropped: int, rounding: str, negative: int
     """significand / 2**dropped, rounded to an integer."""
     if dropped <= 0:
         return significand << -dropped
-    return (significand + increment(rounding, significand, dropped, negative, word)) >> dropped
+    return int(significand + increment(rounding, significand, dropped, negative, word)) >> dropped
 
 
 def round_exact(negative: int, significand: int, exponent: int, arithmetic: Arithmetic, word: int = 0) -> Outcome:

@@ -84,7 +84,9 @@ def cub_blocks(adder: Adder, items: Array, blocks: int, policy: _CubPolicy) -> A
         for first in range(low, full, blocks):
             running = _thread_values(adder, items[first * tile : (first + high - low) * tile], running, policy)
         if low == last and full * tile < len(items):
-            running = lane_sums(adder, items[full * tile :], policy.threads, None if running is None else running[0])[None]
+            running = lane_sums(adder, items[full * tile :], policy.threads, None if running is None else running[0])[
+                None
+            ]
         assert running is not None
         results.append(_block_values(adder, running))
     return np.concatenate(results)

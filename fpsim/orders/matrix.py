@@ -122,5 +122,9 @@ class SplitK(Tiled):
             return self._launch(a, b, out, self.splits, fused, "atomic", adder, context)
         batch = out.data.shape[:-1]
         empty = Buffer("workspace", adder.zeros((*batch, self.splits * out.size)), out.format)
-        planes = Buffer("workspace", self._launch(a, b, empty, self.splits, fused, "workspace", adder, context), out.format)
-        return context.launch(add_planes, planes, out, adder=adder, grid=-(-out.size // 256), block=256, batch=batch)[-1]
+        planes = Buffer(
+            "workspace", self._launch(a, b, empty, self.splits, fused, "workspace", adder, context), out.format
+        )
+        return context.launch(add_planes, planes, out, adder=adder, grid=-(-out.size // 256), block=256, batch=batch)[
+            -1
+        ]

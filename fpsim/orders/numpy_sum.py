@@ -38,7 +38,7 @@ def pairwise_sums(adder: Adder, terms: Terms, starts: Array, sizes: Array) -> Ar
     out = adder.zeros((len(sizes), *batch))
     if split.any():
         half = sizes[split] // 2 // UNROLL * UNROLL
-        both = np.concatenate([starts[split], starts[split] + half]), np.concatenate([half, sizes[split] - half])
+        both = (np.concatenate([starts[split], starts[split] + half]), np.concatenate([half, sizes[split] - half]))
         halves = pairwise_sums(adder, terms, *both)
         out[split] = adder.add(halves[: len(half)], halves[len(half) :])
     for size in np.unique(sizes[~split]).tolist():

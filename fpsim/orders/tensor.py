@@ -82,7 +82,9 @@ class TensorCoreOrder(ProductOrder):
         core, output = self.core(task), task.arithmetic.format
         rounding = core.final_rounding(output)
         # A subnormal lines up as though it were the smallest normal number.
-        lifted = (np.where(x == 0, 0, np.maximum(np.abs(x), float(core.storage.min_normal))) for x in (terms.a, terms.b))
+        lifted = (
+            np.where(x == 0, 0, np.maximum(np.abs(x), float(core.storage.min_normal))) for x in (terms.a, terms.b)
+        )
         reach = exact_dots(*lifted).floats() + (0 if start is None else np.abs(start))
         reach += max(2.0 ** (core.half_floor if output == BINARY16 else core.floor), float(output.min_normal))
         blocks = (2 * -(-16 // core.k) + 1) * -(-task.n // 32) if self._emulated(task) else -(-task.n // core.k)

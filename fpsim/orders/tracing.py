@@ -10,6 +10,7 @@ import numpy as np
 from fpsim.array.adders import Adder, Terms
 from fpsim.array.containers import Array
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import Format
 from fpsim.orders.tree import Tree
 
 _ZERO = -1
@@ -89,7 +90,9 @@ class Recorder(Adder):
         live[: self.n] = True
         ids = np.cumsum(live) - 1
         nodes: list[tuple[int, ...]] = []
-        wide, flushing, fused = {}, set(), set()
+        wide: dict[int, Format] = {}
+        flushing: set[int] = set()
+        fused: set[int] = set()
         for first, children, arithmetic, chained in self.log.batches:
             kept = ids[children[:, live[first : first + children.shape[1]]]]
             new = range(self.n + len(nodes), self.n + len(nodes) + kept.shape[1])
@@ -103,4 +106,6 @@ class Recorder(Adder):
                 fused.update(joined[joined < self.n].tolist())
         if nodes and len(nodes[-1]) == 1 and nodes[-1][0] in wide:
             nodes.pop()  # Replay rounds a wide root by itself.
-        return Tree(self.n, tuple(nodes), wide, frozenset(flushing), frozenset(fused), format=self.base.format, **fields)
+        return Tree(
+            self.n, tuple(nodes), wide, frozenset(flushing), frozenset(fused), format=self.base.format, **fields
+        )

@@ -60,7 +60,9 @@ def outline(tree: Tree) -> str:
         indent = indent[:_DEEPEST_INDENT]
         for i, part in reversed(list(enumerate(runs))):
             last = i == len(runs) - 1
-            pending.append((part, indent + ("`- " if last else "|- "), indent + ("   " if last else "|  "), "then " * (i > 0)))
+            pending.append(
+                (part, indent + ("`- " if last else "|- "), indent + ("   " if last else "|  "), "then " * (i > 0))
+            )
     return "\n".join(lines)
 
 

@@ -22,7 +22,7 @@ class StandInCuPyArray:
     __cuda_array_interface__ = None
 
     def __init__(self, values):
-        self.values, self.shape, self.strides, self.itemsize = values, values.shape, values.strides, values.itemsize
+        self.values, self.shape, self.strides, self.itemsize = (values, values.shape, values.strides, values.itemsize)
 
     def get(self):
         return self.values.copy()

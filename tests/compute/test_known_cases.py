@@ -74,13 +74,18 @@ def test_fma_does_not_round_twice():
 
 def test_the_widely_quoted_example():
     x = np.random.default_rng(0).normal(size=10000).astype("float32")
-    assert [fpsim.reduce(x, order=o).bits for o in ("exact", "sequential", "numpy")] == [0x427C79BA, 0x427C79D1, 0x427C79BC]
+    assert [fpsim.reduce(x, order=o).bits for o in ("exact", "sequential", "numpy")] == [
+        0x427C79BA,
+        0x427C79D1,
+        0x427C79BC,
+    ]
     assert [fpsim.reduce(x[::-1], order=f"numpy:version={v}").bits for v in (2.2, 2.3)] == [0x427C79BB, 0x427C79B6]
     assert fpsim.reduce(x).bound == pytest.approx(4.77, abs=0.005)
 
 
 @pytest.mark.parametrize(
-    ("name", "total", "absorbed"), [("bfloat16", 5.0625, 65), ("binary16", 7.0859375, 513), ("binary32", f32(0x4176757C)[0], 2_097_152)]
+    ("name", "total", "absorbed"),
+    [("bfloat16", 5.0625, 65), ("binary16", 7.0859375, 513), ("binary32", f32(0x4176757C)[0], 2_097_152)],
 )
 def test_the_harmonic_series_stops(name, total, absorbed):
     x = fpsim.generate("harmonic", absorbed + 100, format=name)
@@ -89,7 +94,7 @@ def test_the_harmonic_series_stops(name, total, absorbed):
 
 
 def test_nvidias_dot_product():
-    a, b = f32(0x3FF42C76, 0xBF494494, 0x3F92DB19, 0x3F75DCC9), f32(0xBF6F7CEE, 0xBF3106DA, 0x3FDCBB70, 0xBF35B25D)
+    a, b = (f32(0x3FF42C76, 0xBF494494, 0x3F92DB19, 0x3F75DCC9), f32(0xBF6F7CEE, 0xBF3106DA, 0x3FDCBB70, 0xBF35B25D))
     assert fpsim.dot(a, b, fma=False).bits == 0x3D653510
     assert fpsim.dot(a, b).bits == 0x3D653501
     assert fpsim.dot(a, b, order="pairwise", fma=False).bits == fpsim.dot(a, b, order="pairwise").bits == 0x3D653500

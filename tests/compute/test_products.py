@@ -38,11 +38,15 @@ def test_c_is_added_last_to_a_tree_and_rounded_to_the_arithmetic():
     assert fpsim.dot(a, b, 0.1, order="pairwise", storage="bf16").value == tree + np.float32(0.1)
 
 
-@pytest.mark.parametrize("arithmetic", ["binary32", Arithmetic("bf16", "stochastic"), Arithmetic("fp64", "up")], ids=str)
+@pytest.mark.parametrize(
+    "arithmetic", ["binary32", Arithmetic("bf16", "stochastic"), Arithmetic("fp64", "up")], ids=str
+)
 @pytest.mark.parametrize("order", ["tiled", "tiled:tile=5"])
 def test_tiled_equals_sequential(arithmetic, order):
     a, b = normal((19, 37)), normal((37, 21), 1)
-    assert same(fpsim.matmul(a, b, order=order, arithmetic=arithmetic).value, fpsim.matmul(a, b, arithmetic=arithmetic).value)
+    assert same(
+        fpsim.matmul(a, b, order=order, arithmetic=arithmetic).value, fpsim.matmul(a, b, arithmetic=arithmetic).value
+    )
 
 
 def test_split_k_adds_its_slices_as_their_blocks_finish():
@@ -59,7 +63,8 @@ def test_split_k_adds_its_slices_as_their_blocks_finish():
 
 @pytest.mark.parametrize("order", ["sequential", "tiled", "split-k", "tensor-core", "random"])
 @pytest.mark.parametrize(
-    ("a", "b"), [((4,), (4,)), ((4,), (4, 3)), ((2, 4), (4,)), ((5, 1, 2, 4), (3, 4, 2)), ((2, 0), (0, 3)), ((0, 4), (4, 3))]
+    ("a", "b"),
+    [((4,), (4,)), ((4,), (4, 3)), ((2, 4), (4,)), ((5, 1, 2, 4), (3, 4, 2)), ((2, 0), (0, 3)), ((0, 4), (4, 3))],
 )
 def test_shapes_follow_numpy(order, a, b):
     left, right = np.rint(4 * normal(a)), np.rint(4 * normal(b, 1))

@@ -45,7 +45,10 @@ def test_neither_rounding_nor_seed_changes_the_data():
 
 def test_lazy_fields_describe_the_input_as_it_was():
     x = normal(100)
-    want, results = exact_sum(x), [fpsim.reduce(x), fpsim.dot(x, np.ones(100, np.float32)), fpsim.reduce(x[None], axis=0)]
+    want, results = (
+        exact_sum(x),
+        [fpsim.reduce(x), fpsim.dot(x, np.ones(100, np.float32)), fpsim.reduce(x[None], axis=0)],
+    )
     first = x[0].copy()
     x[:] = 0
     assert results[0].exact == results[1].exact == want
@@ -64,7 +67,13 @@ def test_json_is_strict(values):
 @settings(max_examples=max(1000, settings().max_examples))
 @given(
     st.sampled_from([*GENERAL, "tiled:tile=2", "split-k:tile=2", "fabsum:block=3", "simd:lanes=2"]),
-    st.builds(Arithmetic, st.sampled_from(FORMATS), st.sampled_from(MODES), flush_subnormals=st.booleans(), saturate=st.booleans()),
+    st.builds(
+        Arithmetic,
+        st.sampled_from(FORMATS),
+        st.sampled_from(MODES),
+        flush_subnormals=st.booleans(),
+        saturate=st.booleans(),
+    ),
     st.sampled_from([None, None, *FORMATS]),
     st.sampled_from([None, None, "binary16"]),
     st.sampled_from(["sum", "mean", "dot", "unfused", "scatter"]),
@@ -78,7 +87,13 @@ def test_no_guaranteed_bound_is_exceeded(order, arithmetic, storage, result_form
     x, y = normal((2, 3, n), seed, np.float64) * float(size)
     x[0], y[0] = np.abs(x[0]), np.abs(y[0])
     x[1] = x[1, 0]
-    options = {"order": order, "arithmetic": arithmetic, "storage": storage, "result_format": result_format, "seed": seed}
+    options = {
+        "order": order,
+        "arithmetic": arithmetic,
+        "storage": storage,
+        "result_format": result_format,
+        "seed": seed,
+    }
     try:
         if op in ("dot", "unfused") or ":tile" in order:
             result = fpsim.dot(x, y, x[:, 0] if seed % 2 else None, fma=op == "dot", **options)

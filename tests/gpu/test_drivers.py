@@ -40,7 +40,7 @@ def test_built_in_kernels(order, arithmetic, n, seed, device):
 
     terms, op = items((n, 2), 0), "sum"
     if order.family == "matmul":
-        terms, op = Products(items((n % 20 + 1, 9, 1), 0), items((n % 20 + 1, 1, 8), 1), fused=n % 2), "matmul"
+        terms, op = (Products(items((n % 20 + 1, 9, 1), 0), items((n % 20 + 1, 1, 8), 1), fused=n % 2), "matmul")
     task = Task(op, arithmetic, arithmetic.format, device, len(terms))
     lockstep, stepped = (Context(task, seed, stepped=stepped) for stepped in (False, True))
     assert same(*(values_of(order.run(terms, calculator, context)) for context in (lockstep, stepped)))

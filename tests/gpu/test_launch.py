@@ -17,13 +17,17 @@ def evaluate(expression, engine, dtype=np.int64, grid=1, block=32, **options):
     def kernel(w, out):
         w.store(out, w.global_id, expression(w))
 
-    return fpsim.launch(kernel, np.zeros(grid * block, dtype), grid=grid, block=block, engine=engine, **options).outputs[0]
+    return fpsim.launch(
+        kernel, np.zeros(grid * block, dtype), grid=grid, block=block, engine=engine, **options
+    ).outputs[0]
 
 
 @both_engines
 def test_ids_shuffles_and_votes(engine):
     threads = np.tile(np.arange(70), 2)
-    ids = evaluate(lambda w: w.block_id * 10**6 + w.thread_id * 1000 + w.warp_id * 100 + w.lane, engine, grid=2, block=70)
+    ids = evaluate(
+        lambda w: w.block_id * 10**6 + w.thread_id * 1000 + w.warp_id * 100 + w.lane, engine, grid=2, block=70
+    )
     assert same(ids, np.repeat([0, 10**6], 70) + threads * 1000 + threads // 32 * 100 + threads % 32)
     assert same(evaluate(lambda w: w.shfl_down(w.lane, 5), engine), np.where(LANES < 27, LANES + 5, LANES))
     assert same(evaluate(lambda w: w.shfl_up(w.lane, 5), engine), np.where(LANES >= 5, LANES - 5, LANES))
@@ -214,7 +218,9 @@ def test_statistics(engine):
         w.atomic_add(x, w.global_id, 0.0, mask=False)
 
     def stats(by):
-        return fpsim.launch(branches, np.zeros(512, np.float32), np.zeros(512, np.float32), by, grid=2, block=256, engine=engine).stats
+        return fpsim.launch(
+            branches, np.zeros(512, np.float32), np.zeros(512, np.float32), by, grid=2, block=256, engine=engine
+        ).stats
 
     divergent, uniform = stats(1), stats(32)
     assert divergent.lane_utilisation == pytest.approx(0.5, abs=0.01) and uniform.lane_utilisation == 1

@@ -24,6 +24,13 @@ def test_blocks_start_in_order_and_never_exceed_the_resident_limit():
         assert max(np.sum((start <= time) & (time < end)) for time in start) == 4
 
 
+def test_warps_that_take_turns_finish_in_launch_order_and_later():
+    ordered, free = (fpsim.reduce(np.zeros(30_000), order=o, device=Device("t4", sms=2)) for o in ("warp", "random"))
+    assert ordered.schedule.warp_order.tolist() == list(range(944))
+    assert np.array_equal(ordered.schedule.block_start[8:], ordered.schedule.block_end[:-8])
+    assert ordered.simulated_seconds > 2 * free.simulated_seconds
+
+
 def test_devices():
     assert Device("V100").resident_blocks(128) == 1280
     assert Device("t4").resident_blocks(32) == 640

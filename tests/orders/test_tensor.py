@@ -41,7 +41,9 @@ def plain_chain(core, a, b, c, output):
         floor = core.half_floor if output == BINARY16 else core.floor
         unit = Fraction(2) ** (max([floor, *exponents, *([exponent(c, output)] if c else [])]) - core.fraction_bits)
         total = sum(int(term / unit) for term in [Fraction(c), *(Fraction(x) * Fraction(y) for x, y in pairs)]) * unit
-        target = (BINARY16, "nearest-even") if output == BINARY16 else (fpsim.Format(8, core.precision - 1), "toward-zero")
+        target = (
+            (BINARY16, "nearest-even") if output == BINARY16 else (fpsim.Format(8, core.precision - 1), "toward-zero")
+        )
         c = mpfr("mul", [float(total), 1], *target) + 0.0
     return c
 
@@ -53,7 +55,10 @@ CORES = [(name, core) for name in ("v100", "t4", "l40s", "h100", "b200") for cor
 def test_ragged_chains_equal_the_plain_model(device, core):
     smallest = float(core.storage.min_normal) ** (0.5 if core.storage.exponent_bits == 8 else 1)
     scales = np.repeat([1, 2.0**-4, smallest, smallest / 4], 10)[:, None]
-    a, b = (fpsim.quantize(normal((40, 75), s) * scales * (normal((40, 75), s + 2) > -1), arithmetic=core.storage) for s in (0, 1))
+    a, b = (
+        fpsim.quantize(normal((40, 75), s) * scales * (normal((40, 75), s + 2) > -1), arithmetic=core.storage)
+        for s in (0, 1)
+    )
     for output in (BINARY32, BINARY16)[: 1 + (core.storage.exponent_bits < 8)]:
         c = fpsim.quantize(normal(40, 5) * scales[:, 0] ** 2, arithmetic=output)
         result = fpsim.dot(a, b, c, order="tensor-core", device=device, storage=core.storage, arithmetic=output)

@@ -13,6 +13,7 @@ from tests.oracles import normal, same
 from tests.orders.test_numpy_sum import ORDER as INSTALLED_NUMPY
 
 TRACEABLE = [name for name, cls in ORDERS.items() if cls.traceable and cls.family != "matmul"]
+SHUFFLER = random.Random(0)
 SAMPLES = Path(__file__).parent.parent / "samples"
 
 
@@ -47,12 +48,7 @@ def test_leaves_are_logical_positions():
 def test_depth_text_and_graphviz():
     tree = fpsim.trace(np.ones(11), order="simd:lanes=2")
     assert tree.depth == fpsim.reduce(np.ones(11), order="simd:lanes=2").bounds.depth == 6
-    assert str(tree).splitlines() == [
-        "+",
-        "|- x0 + x2 + ... + x8",
-        "|- then (x1 + x3 + ... + x9)",
-        "`- then x10",
-    ]
+    assert str(tree).splitlines() == ["+", "|- x0 + x2 + ... + x8", "|- then (x1 + x3 + ... + x9)", "`- then x10"]
     assert tree.to_dot().count("->") == 20
 
 
@@ -105,7 +101,7 @@ def test_a_random_pivot_keeps_the_calls_few():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x, shuffler=random.Random(0): np.sum(x[shuffler.sample(range(len(x)), len(x))]),
+        lambda x: np.sum(x[SHUFFLER.sample(range(len(x)), len(x))]),
         lambda x: np.sum(np.sort(x)),
         lambda x: fpsim.reduce(x, order="kahan"),
         np.max,

@@ -1,0 +1,1 @@
+"""Real NumPy, CuPy and PyTorch, the checks that compare them with the simulator, and recordings."""

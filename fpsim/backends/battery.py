@@ -1,0 +1,110 @@
+"""The fixed battery that `fpsim verify` runs on each backend."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from fpsim.backends.checks import Case
+from fpsim.backends.twins import MMA_CAPABILITY, PTX_ROUNDINGS
+
+
+class Entry(NamedTuple):
+    """One line of the report: a kind of check, and the cases that must all pass."""
+
+    title: str
+    check: str
+    cases: list[Case]
+
+
+def _sums(order: str, sizes: tuple[Any, ...], fmt: str = "binary32", **more: Any) -> list[Case]:
+    """Several inputs at each size, because one sum can match by luck."""
+    shapes = [list(size) if isinstance(size, tuple) else [size] for size in sizes]
+    return [{"order": order, "format": fmt, "shape": s, "inputs": 8 if s[0] < 10**6 else 2, **more} for s in shapes]
+
+
+def _arithmetic(formats: tuple[str, ...], ops: tuple[str, ...]) -> list[Case]:
+    return [{"format": fmt, "op": op, "n": 128} for fmt in formats for op in ops]
+
+
+_NUMPY_FORMATS = ("binary16", "binary32", "binary64")
+_GPU_SIZES = (1, 33, 127, 128, 1000, 4096, 8192, 20_011, 300_007, 3_000_017)
+# Past the largest grid that CUB or PyTorch launches on any modelled device.
+_PAST_THE_CAP = 30_000_001
+_SUBNORMAL = -126
+
+
+BATTERY = {
+    "numpy": [
+        Entry(
+            "arithmetic and casts",
+            "arithmetic",
+            _arithmetic(_NUMPY_FORMATS, ("add", "sub", "mul", "div", "sqrt", "convert")),
+        ),
+        Entry(
+            "a loop (add.accumulate)", "sum", [c for fmt in _NUMPY_FORMATS for c in _sums("sequential", (3000,), fmt)]
+        ),
+        *(Entry(f"sum, {fmt}", "sum", _sums("numpy", (7, 100, 1000, 8193, 100_003), fmt)) for fmt in _NUMPY_FORMATS),
+        Entry(
+            "sum and mean along an axis",
+            "sum",
+            [
+                case
+                for axis, fortran in ((0, False), (1, False), (0, True), (None, True))
+                for op, fmt in (("sum", "binary32"), ("mean", "binary16"))
+                for case in _sums(
+                    "numpy", ((3, 9000) if axis == 1 else (9000, 3),), fmt, op=op, axis=axis, fortran=fortran, inputs=2
+                )
+            ],
+        ),
+    ],
+    "cupy": [
+        Entry("cupy.sum", "sum", _sums("cupy", _GPU_SIZES) + _sums("cupy", (5000,), scale=_SUBNORMAL)),
+        Entry("cupy.sum past the grid cap", "sum", _sums("cupy", (_PAST_THE_CAP,))),
+        Entry("cupy.sum, unaligned", "sum", _sums("cupy:aligned=false", (8192, 300_007))),
+        Entry(
+            "cupy.sum, no accelerator",
+            "sum",
+            _sums("cupy:accelerator=none", (3, 100, 20_011))
+            + _sums("cupy:accelerator=none", (5000,), scale=_SUBNORMAL + 2),
+        ),
+        Entry(
+            "arithmetic in four modes",
+            "arithmetic",
+            [{"format": "binary32", "rounding": mode, "n": 256} for mode in PTX_ROUNDINGS],
+        ),
+        Entry(
+            "warp, with flushing atomics", "sum", _sums("warp", (33, 20_011)) + _sums("warp", (5000,), scale=_SUBNORMAL)
+        ),
+        Entry("two-pass", "sum", _sums("two-pass", (33, 300_007)) + _sums("two-pass:threads=96", (20_011,))),
+        *(
+            Entry(f"{order}, by distribution", "distribution", [{"order": order, "n": n, "runs": 100}])
+            for order, n in (("random", 1_000_000), ("atomic", 100_000), ("block", 1_000_000))
+        ),
+        Entry("block completion order", "completion", [{"order": "block:threads=128", "n": 1_000_000, "runs": 50}]),
+        Entry("tiled", "matmul", [{"order": "tiled", "shape": [19, 100, 21], "fma": fma} for fma in (True, False)]),
+        Entry(
+            "split-k",
+            "matmul",
+            [
+                {"order": order, "shape": [19, 150, 21], "fma": True}
+                for order in ("split-k", "split-k:deterministic=true")
+            ],
+        ),
+        *(
+            Entry(title, "mma", [{"storage": storage, "data": data, "tiles": 2} for data in kinds])
+            for storage in MMA_CAPABILITY
+            for title, kinds in (
+                (f"tensor core, {storage}", ["ordinary"]),
+                (f"tensor core, {storage}, edges", ["tiny", "special"]),
+            )
+        ),
+    ],
+    "torch": [
+        Entry(
+            "CPU arithmetic and casts",
+            "arithmetic",
+            _arithmetic(("bfloat16", "binary16"), ("add", "sub", "mul", "div", "convert")),
+        ),
+        Entry("torch.sum on CUDA", "sum", _sums("torch", (*_GPU_SIZES, _PAST_THE_CAP))),
+    ],
+}

@@ -1,0 +1,245 @@
+"""The kinds of check: how each gets outputs from a backend, and how it judges them against the simulator.
+
+A case is a small JSON object from which the inputs are generated again, so a recording holds only outputs.
+The meaning of a case's fields is frozen, because old recordings must keep replaying.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fpsim import limits, rng
+from fpsim.array import elementwise
+from fpsim.array.containers import Array, from_bits, same_bits, spacing, to_bits
+from fpsim.array.words import word_range
+from fpsim.backends.libraries import CuPyBackend, NumPyBackend, Unavailable, device_of
+from fpsim.backends.twins import OPERATIONS, Twins, mma_shape
+from fpsim.compute.products import dot, matmul
+from fpsim.compute.reductions import reduce, reduction
+from fpsim.compute.result import solve
+from fpsim.errors import InputError, whole_number
+from fpsim.gpu.devices import Device, as_device
+from fpsim.gpu.schedule import RECORDED_V100, completion_statistics
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BINARY32, Format, as_format
+from fpsim.ieee.numbers import ARITY
+from fpsim.orders.registry import as_order
+
+Case = dict[str, Any]
+Setup = dict[str, Any]
+_LARGEST_INPUT = 2**26
+
+
+class Check(NamedTuple):
+    """`judge` returns None for a pass, and otherwise what differs."""
+
+    observe: Callable[[NumPyBackend, Case], Array]
+    judge: Callable[[Case, Array, Setup], str | None]
+
+
+def _words(count: int, part: int) -> Array:
+    limits.check("elements in a recorded case", count, _LARGEST_INPUT)
+    return word_range(rng.stream(0, rng.Purpose.SAMPLE, 100 + part), count)
+
+
+def plain_values(shape: Any, fmt: Format, part: int, scale: int = 0) -> Array:
+    """Values of both signs, below 2**scale, spread over four binades."""
+    shape = [whole_number("a size", size, 1, _LARGEST_INPUT) for size in shape]
+    bits = _words(int(np.prod(shape, dtype=object)), part)
+    fraction = (bits >> np.uint64(11)).astype(np.float64) * 2.0**-52 - 1
+    exponent = whole_number("scale", scale, -200, 200) - (bits & np.uint64(3)).astype(np.int32)
+    return elementwise.quantize(np.ldexp(fraction, exponent), arithmetic=Arithmetic(fmt, saturate=True)).reshape(shape)
+
+
+def hard_values(count: int, fmt: Format, part: int) -> Array:
+    """Patterns of every class: most near 1, some subnormal or huge, and a few zeros, infinities and NaNs."""
+    bits, top = _words(count, part), 2**fmt.exponent_bits - 1
+    choice = (bits >> np.uint64(60)).astype(np.int64)
+    centres = np.array([fmt.bias] * 9 + [0, 0, fmt.bias // 2, top - 2, 3 * fmt.bias // 2, -9, top + 9])
+    exponent = np.clip(centres[choice] + (bits >> np.uint64(57) & np.uint64(3)).astype(np.int64) - 1, 0, top)
+    fraction = np.where(
+        (choice >= 14) & (bits & np.uint64(2) > 0), np.uint64(0), bits & np.uint64(2**fmt.fraction_bits - 1)
+    )
+    sign = (bits >> np.uint64(56) & np.uint64(1)) * np.uint64(fmt.sign_bit)
+    return from_bits(sign | exponent.astype(np.uint64) << np.uint64(fmt.fraction_bits) | fraction, fmt)
+
+
+def _compare(real: Array, simulated: Any, fmt: Format) -> str | None:
+    real, simulated = np.ravel(real), np.ravel(simulated)
+    if real.shape != simulated.shape:
+        raise InputError(f"it has {real.size} outputs where its case gives {simulated.size}")
+    wrong = np.flatnonzero(~same_bits(real, simulated))
+    if not wrong.size:
+        return None
+    got, want = (fmt.hex(int(to_bits(x[wrong[0]], fmt))) for x in (real, simulated))
+    return f"{wrong.size} of {real.size} differ; output {wrong[0]} is really {got}, and simulated as {want}"
+
+
+def _device(setup: Setup) -> Device:
+    return as_device("h100") if setup["gpu"] is None else device_of(setup["gpu"])
+
+
+def _sum_inputs(case: Case) -> list[Array]:
+    fmt, count = as_format(case["format"]), whole_number("inputs", case["inputs"], 1, 64)
+    limits.check("elements in a recorded case", count * int(np.prod(case["shape"], dtype=object)), _LARGEST_INPUT)
+    arrays = [plain_values(case["shape"], fmt, part, case.get("scale", 0)) for part in range(count)]
+    return [np.asfortranarray(x) if case.get("fortran") else x for x in arrays]
+
+
+def _observe_sum(backend: NumPyBackend, case: Case) -> Array:
+    fmt, order = as_format(case["format"]), case["order"]
+    spec: Any = as_order(order)
+
+    def real(x: Array) -> Any:
+        if spec.family == "gpu":
+            return Twins(backend).sums(x, order)[0]
+        if spec.name == "sequential":
+            return np.add.accumulate(x.astype(fmt.name.replace("binary", "float")))[-1]
+        if not isinstance(backend, CuPyBackend):
+            return backend.reduce(x, case.get("op", "sum"), case.get("axis"), fmt, fmt)
+        with backend.accelerator(spec.accelerator):
+            # Device allocations are aligned, so a view from the second element is not.
+            return backend.download(
+                (backend.upload(x) if spec.aligned else backend.upload(np.append(x[:1], x))[1:]).sum()
+            )
+
+    return np.array([real(x) for x in _sum_inputs(case)])
+
+
+def _judge_sum(case: Case, real: Array, setup: Setup) -> str | None:
+    name, _, options = case["order"].partition(":")
+    if name == setup["name"]:
+        version = ".".join(setup["version"].split(".")[:2])
+        options = f"version={version},{options}".rstrip(",")
+    try:
+        order = as_order(f"{name}:{options}".rstrip(":"))
+    except InputError as error:
+        raise Unavailable(str(error)) from None
+    common = {
+        "op": case.get("op", "sum"),
+        "axis": case.get("axis"),
+        "arithmetic": case["format"],
+        "device": _device(setup),
+    }
+    return _compare(
+        real, [reduce(x, order=order, **common).value for x in _sum_inputs(case)], as_format(case["format"])
+    )
+
+
+def _operands(case: Case) -> list[Array]:
+    fmt = BINARY32 if case.get("op") == "convert" else as_format(case["format"])
+    return [hard_values(whole_number("n", case["n"], 1, 2**20), fmt, part) for part in range(3)]
+
+
+def _observe_arithmetic(backend: NumPyBackend, case: Case) -> Array:
+    if "op" not in case:
+        return Twins(backend).arithmetic(_operands(case), case["rounding"])
+    return backend.elementwise(case["op"], _operands(case)[: ARITY[case["op"]]], as_format(case["format"]))
+
+
+def _judge_arithmetic(case: Case, real: Array, setup: Setup) -> str | None:
+    arithmetic, operands = Arithmetic(case["format"], case.get("rounding", "nearest-even")), _operands(case)
+    functions = {**{op: getattr(elementwise, op) for op in OPERATIONS}, "convert": elementwise.quantize}
+    ops = [case["op"]] if "op" in case else OPERATIONS
+    return _compare(
+        real, [functions[op](*operands[: ARITY[op]], arithmetic=arithmetic) for op in ops], arithmetic.format
+    )
+
+
+def _simulated_runs(case: Case, setup: Setup) -> Any:
+    problem = reduction(plain_values([case["n"]], BINARY32, 0), order=case["order"], device=_device(setup))
+    problem.recordings = {}
+    return (solve(problem, seed) for seed in range(whole_number("runs", case["runs"], 2, 1000)))
+
+
+def _observe_runs(backend: NumPyBackend, case: Case) -> tuple[Array, Array]:
+    return Twins(backend).sums(plain_values([case["n"]], BINARY32, 0), case["order"], case["runs"])
+
+
+def _judge_distribution(case: Case, real: Array, setup: Setup) -> str | None:
+    """The two spreads are within a factor of 4, and the two means within 3 deviations."""
+    simulated = np.array([result.value for result in _simulated_runs(case, setup)], dtype=np.float64)
+    ulp = float(spacing(simulated, BINARY32).max())
+    with np.errstate(all="ignore"):
+        means, spreads = zip(*((x.mean(), x.std()) for x in (real.astype(np.float64), simulated)), strict=True)
+    if max(spreads) <= 4 * min(spreads) + ulp / 4 and abs(means[0] - means[1]) <= 3 * max(spreads) + ulp:
+        return None
+    return (
+        f"really {means[0]:.9g} with deviation {spreads[0]:.2g}, and simulated as {means[1]:.9g} with {spreads[1]:.2g}"
+    )
+
+
+def _observe_completion(backend: NumPyBackend, case: Case) -> Array:
+    # The first run also pays for compiling and for cold caches.
+    return np.array(list(completion_statistics(_observe_runs(backend, case)[1][1:]).values()))
+
+
+def _judge_completion(case: Case, real: Array, setup: Setup) -> str | None:
+    """Each statistic is within 20% of the real one, and the correlation within 0.005."""
+    runs = itertools.islice(_simulated_runs(case, setup), 10)
+    simulated = completion_statistics(np.array([result.schedule.block_order for result in runs]))
+    misses = [
+        f"{name} is really {value:.4g}, and simulated as {simulated[name]:.4g}"
+        for name, value in zip(RECORDED_V100, real.tolist(), strict=True)
+        if not abs(simulated[name] - value) <= (0.005 if name == "correlation" else 0.2 * value)
+    ]
+    return "; ".join(misses) or None
+
+
+def _matrices(case: Case) -> tuple[Array, Array]:
+    rows, depth, columns = (whole_number("a size", size, 1, 1024) for size in case["shape"])
+    return plain_values([rows, depth], BINARY32, 0), plain_values([depth, columns], BINARY32, 1)
+
+
+def _judge_matmul(case: Case, real: Array, setup: Setup) -> str | None:
+    (a, b), spec = _matrices(case), as_order(case["order"])
+    if not spec.seeded:
+        return _compare(real, matmul(a, b, order=spec, fma=case["fma"]).value, BINARY32)
+    # Whatever the schedule, each output must be its slices' sums in some order.
+    span = -(-len(b) // whole_number("splits", getattr(spec, "splits", 0), 1, 5))
+    slices = [matmul(a[:, k : k + span], b[k : k + span], fma=case["fma"]).value for k in range(0, len(b), span)]
+    possible = np.array([reduce(np.array(order), axis=0).value.ravel() for order in itertools.permutations(slices)])
+    return _compare(real, np.where((possible == real.ravel()).any(axis=0), real.ravel(), possible[0]), BINARY32)
+
+
+def _tiles(case: Case) -> tuple[Array, Array, Array, Format]:
+    storage, tiles = as_format(case["storage"]), whole_number("tiles", case["tiles"], 1, 1000)
+    rows, columns, depth = mma_shape(storage)
+    scale = {"ordinary": 1, "tiny": storage.min_exponent // (2 if storage.exponent_bits == 8 else 1) - 1, "special": 1}[
+        case["data"]
+    ]
+    a, b = (plain_values([tiles, size, depth], storage, part, scale) for part, size in enumerate((rows, columns)))
+    c = plain_values([tiles, rows, columns], BINARY32, 2, 2 * scale)
+    if case["data"] == "special":
+        a[:, :, 0], b[:, :, 0] = (
+            hard_values(x[:, :, 0].size, storage, 3 + i).reshape(tiles, -1) for i, x in enumerate((a, b))
+        )
+        a[:, ::4], c = -0.0, hard_values(c.size, BINARY32, 5).reshape(c.shape)
+    return a, b, c, storage
+
+
+def _judge_mma(case: Case, real: Array, setup: Setup) -> str | None:
+    a, b, c, storage = _tiles(case)
+    options: dict[str, Any] = {
+        "storage": storage,
+        "arithmetic": BINARY32,
+        "order": "tensor-core:instruction=mma",
+        "device": _device(setup),
+    }
+    return _compare(real, dot(a[:, :, None], b[:, None], c, **options).value, BINARY32)
+
+
+CHECKS = {
+    "sum": Check(_observe_sum, _judge_sum),
+    "arithmetic": Check(_observe_arithmetic, _judge_arithmetic),
+    "distribution": Check(lambda backend, case: _observe_runs(backend, case)[0], _judge_distribution),
+    "completion": Check(_observe_completion, _judge_completion),
+    "matmul": Check(
+        lambda backend, case: Twins(backend).matmul(*_matrices(case), case["order"], case["fma"]), _judge_matmul
+    ),
+    "mma": Check(lambda backend, case: Twins(backend).mma(*_tiles(case)), _judge_mma),
+}

@@ -1,0 +1,85 @@
+"""What the real libraries on this machine return for the inputs of a simulated result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import Array, nested, same_bits, to_bits
+from fpsim.array.sources import Source
+from fpsim.backends.libraries import CuPyBackend, NumPyBackend, Unavailable, first_line
+from fpsim.compute.result import Result
+from fpsim.ieee.formats import BINARY32, Format, as_format
+
+
+@dataclass(frozen=True)
+class RealOutput:
+    """A library's own answer, or with `values` None, the reason that there is none."""
+
+    library: str
+    version: str | None = None
+    gpu: str | None = None
+    values: Array | None = None
+    ulps: Array | None = None
+    reason: str | None = None
+
+    @property
+    def format(self) -> Format:
+        assert self.values is not None
+        return as_format(self.values.dtype)
+
+    def equal(self, result: Result) -> int:
+        """How many elements of a result have this output's value."""
+        return 0 if self.values is None else int(same_bits(self.values, np.asarray(result.value)).sum())
+
+    def to_dict(self, result: Result) -> dict[str, Any]:
+        ran = self.values is not None
+        return {
+            "version": self.version,
+            "gpu": self.gpu,
+            "value": nested(self.values) if ran else None,
+            "bits": None if self.values is None else nested(to_bits(self.values, self.format), self.format.hex),
+            "ulps": nested(self.ulps) if ran else None,
+            "equal": self.equal(result) if ran else None,
+            "reason": self.reason,
+        }
+
+
+def _computation(result: Result, sources: list[Source]) -> Callable[[NumPyBackend], Array | None]:
+    problem = result._problem
+    settings, op = problem.settings, problem.task.op
+    stored = [settings.store(source) for source in sources]
+    # For a format that the library lacks, such as bfloat16, it gets the same values in binary32.
+    widened = settings.arithmetic.format == BINARY32 and BINARY32.holds(settings.storage)
+    if len(stored) == 2:
+        return lambda backend: backend.product(op, *stored, storage=BINARY32 if widened else settings.storage)
+    values, storage = (stored[0], BINARY32 if widened and settings.storage.name != "binary16" else settings.storage)
+    if not sources[0].layout.native and sources[0].format == storage:
+        values = values.astype(np.dtype(f"f{storage.width // 8}").newbyteorder())
+    return lambda backend: backend.reduce(values, op, problem.task.axis, storage, settings.arithmetic.format)
+
+
+def real_outputs(result: Result, sources: list[Source]) -> list[RealOutput]:
+    """NumPy's and CuPy's answers for the stored inputs of `result`."""
+    compute, exact, outputs = _computation(result, sources), result._problem.exact, []
+    for library, kind in (("NumPy", NumPyBackend), ("CuPy", CuPyBackend)):
+        try:
+            backend = kind()
+            values = compute(backend)
+        except Unavailable as reason:
+            outputs.append(RealOutput(library, reason=str(reason)))
+            continue
+        except Exception as error:  # Out of device memory, say: the simulation still stands.
+            outputs.append(RealOutput(library, reason=f"{library} failed: {first_line(error)}"))
+            continue
+        if values is None:
+            lacking = result._problem.settings
+            name = lacking.storage if lacking.arithmetic.format.name.startswith("binary") else lacking.arithmetic.format
+            outputs.append(RealOutput(library, backend.version, reason=f"{library} has no {name}"))
+            continue
+        ulps = exact.errors(values.reshape(exact.special.shape), as_format(values.dtype))[1].reshape(values.shape)
+        outputs.append(RealOutput(library, backend.version, (backend.gpu or {}).get("name"), values, ulps))
+    return outputs

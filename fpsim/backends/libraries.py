@@ -1,0 +1,170 @@
+"""The real libraries. Whatever a backend returns was computed by that library, never by the simulator."""
+
+from __future__ import annotations
+
+import importlib
+import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.gpu.devices import WARP, Device
+from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, Format
+
+DTYPES: dict[Format, Any] = {BINARY16: np.float16, BINARY32: np.float32, BINARY64: np.float64}
+# The preset whose tensor cores and CUB tuning each generation has, by the first compute capability of it.
+_GENERATIONS = ((100, "b200"), (90, "h100"), (89, "l40s"), (80, "a100"), (75, "t4"), (0, "v100"))
+
+
+class Unavailable(Exception):
+    """A backend, or one thing asked of it, cannot run here. The message says why."""
+
+
+def _import(module: str, name: str) -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return importlib.import_module(module)
+    except Exception as error:  # A broken CUDA installation can raise anything.
+        absent = isinstance(error, ModuleNotFoundError) and error.name == module
+        raise Unavailable(f"{name} is not installed" if absent else f"{name} is installed but does not load") from None
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:160]
+
+
+def device_of(gpu: dict[str, Any]) -> Device:
+    """The model of a real GPU: its generation's preset, with its own limits."""
+    preset = next(name for capability, name in _GENERATIONS if gpu["capability"] >= capability)
+    return Device(
+        preset, sms=gpu["sms"], warps_per_sm=gpu["threads_per_sm"] // WARP, blocks_per_sm=gpu.get("blocks_per_sm")
+    )
+
+
+class NumPyBackend:
+    """NumPy on this machine. CuPy shares its interface, and so most of this code."""
+
+    name = "numpy"
+
+    def __init__(self) -> None:
+        self.xp: Any = np
+        self.version = str(np.__version__)
+        self.gpu: dict[str, Any] | None = None
+
+    def describe(self) -> dict[str, Any]:
+        """What a recording says about where its outputs came from."""
+        return {"name": self.name, "version": self.version, "machine": platform.machine(), "gpu": self.gpu}
+
+    def upload(self, values: Array) -> Any:
+        return values
+
+    def download(self, result: Any) -> Array:
+        return np.asarray(result)
+
+    def _typed(self, values: Array, storage: Format) -> Any:
+        dtype = np.dtype(DTYPES[storage])
+        return self.upload(values if values.dtype.itemsize == dtype.itemsize else values.astype(dtype))
+
+    def reduce(self, values: Array, op: str, axis: int | None, storage: Format, accumulator: Format) -> Array | None:
+        """The library's sum or mean, or None if it has no such dtype."""
+        if storage not in DTYPES or accumulator not in DTYPES:
+            return None
+        dtype = None if storage == accumulator else DTYPES[accumulator]
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return self.download(getattr(self.xp, op)(self._typed(values, storage), axis=axis, dtype=dtype))
+
+    def product(self, op: str, a: Array, b: Array, *, storage: Format) -> Array | None:
+        """The library's dot or matmul, or None if it has no such dtype."""
+        if storage not in DTYPES or (op == "dot" and max(a.ndim, b.ndim) > 1):
+            return None
+        with np.errstate(all="ignore"):
+            return self.download(getattr(self.xp, op)(self._typed(a, storage), self._typed(b, storage)))
+
+    def elementwise(self, op: str, operands: list[Array], fmt: Format) -> Array:
+        """One operation in the library's own arithmetic. "convert" narrows a binary32 operand."""
+        with np.errstate(all="ignore"):
+            if op == "convert":
+                return self.download(self.upload(operands[0]).astype(DTYPES[fmt]))
+            name = {"sub": "subtract", "mul": "multiply", "div": "divide"}.get(op, op)
+            return self.download(getattr(self.xp, name)(*(self._typed(x, fmt) for x in operands)))
+
+
+class CuPyBackend(NumPyBackend):
+    """CuPy on the current CUDA device."""
+
+    name = "cupy"
+
+    def __init__(self) -> None:
+        self.xp = cupy = _import("cupy", "CuPy")
+        self.version = str(cupy.__version__)
+        try:
+            runtime, device = cupy.cuda.runtime, cupy.cuda.Device()
+            properties = runtime.getDeviceProperties(device.id)
+            self.gpu = {
+                "name": properties["name"].decode(),
+                "capability": int(device.compute_capability),
+                "sms": properties["multiProcessorCount"],
+                "threads_per_sm": properties["maxThreadsPerMultiProcessor"],
+                "blocks_per_sm": properties.get("maxBlocksPerMultiProcessor"),
+                "driver": runtime.driverGetVersion(),
+                "runtime": runtime.runtimeGetVersion(),
+            }
+        except Exception:
+            raise Unavailable("CuPy is installed but finds no CUDA driver or device") from None
+
+    def upload(self, values: Array) -> Any:
+        return self.xp.asarray(values.astype(values.dtype.newbyteorder("="), copy=False))
+
+    def download(self, result: Any) -> Array:
+        return np.asarray(self.xp.asnumpy(result))
+
+    @contextmanager
+    def accelerator(self, name: str) -> Iterator[None]:
+        """Run with CUB or with no accelerator, as CUPY_ACCELERATORS would at import."""
+        core, kinds = self.xp._core, ("routine", "reduction")
+        before = [getattr(core, f"get_{kind}_accelerators")() for kind in kinds]
+        try:
+            for kind in kinds:
+                getattr(core, f"set_{kind}_accelerators")([] if name == "none" else [name])
+            yield
+        finally:
+            for kind, accelerators in zip(kinds, before, strict=True):
+                getattr(core, f"set_{kind}_accelerators")(accelerators)
+
+
+class TorchBackend(NumPyBackend):
+    """PyTorch: its CPU arithmetic anywhere, and its CUDA sum where there is a device."""
+
+    name = "torch"
+
+    def __init__(self) -> None:
+        self.xp = torch = _import("torch", "PyTorch")
+        self.version, self.gpu = str(torch.__version__), None
+        if torch.cuda.is_available() and torch.version.cuda:
+            properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+            self.gpu = {
+                "name": properties.name,
+                "capability": 10 * properties.major + properties.minor,
+                "sms": properties.multi_processor_count,
+                "threads_per_sm": properties.max_threads_per_multi_processor,
+                "runtime": torch.version.cuda,
+            }
+
+    def reduce(self, values: Array, op: str, axis: int | None, storage: Format, accumulator: Format) -> Array | None:
+        if self.gpu is None:
+            raise Unavailable("PyTorch finds no CUDA device")
+        return np.asarray(getattr(self.xp.from_numpy(values).cuda(), op)().cpu().numpy())
+
+    def elementwise(self, op: str, operands: list[Array], fmt: Format) -> Array:
+        dtype = getattr(self.xp, fmt.name.replace("binary", "float"))
+        tensors = [self.xp.from_numpy(x).to(dtype) for x in operands]
+        return np.asarray((tensors[0] if op == "convert" else getattr(self.xp, op)(*tensors)).float().numpy())
+
+
+BACKENDS: dict[str, type[NumPyBackend]] = {"numpy": NumPyBackend, "cupy": CuPyBackend, "torch": TorchBackend}

@@ -1,0 +1,80 @@
+"""`fpsim diagnose`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+
+from fpsim.cli import flags, inputs
+from fpsim.cli.terminal import show
+from fpsim.data.cells import reading, tidy
+from fpsim.data.options import ReadOptions
+from fpsim.data.reading import read
+from fpsim.errors import InputError, quoted
+from fpsim.report.diagnoses import diagnosis_text
+from fpsim.studies.diagnosis import OPS, diagnose
+
+
+def _typed(text: str, decimal: str | None) -> str | None:
+    """The number in a --got that is no file. `tensor(1.5)` and `np.float32(1.5)` count."""
+    if text == "-" or os.path.exists(text):
+        return None
+    cell = tidy(text.partition("(")[2].rstrip(")").split(", ")[0] if text.endswith(")") else text)
+    literal = reading(cell, "," if decimal == "comma" else ".") if decimal or "," not in cell else None
+    if literal is None:
+        hint = "; for a decimal comma, add --decimal comma" if "," in cell else ""
+        raise InputError(f"--got {quoted(text, 80)} is neither a number nor a file{hint}")
+    return literal
+
+
+@click.command("diagnose")
+@click.argument("op", type=click.Choice(list(OPS)))
+@click.argument("paths", nargs=-1, metavar="FILE...")
+@flags.option("--got", multiple=True, required=True, metavar="NUMBER|FILE", help="A result to judge; repeat for more.")
+@flags.option("--got-key", multiple=True, metavar="NAME", help="The array to take from each --got file.")
+@flags.option("--axis", type=int, metavar="N", help="The axis of a sum or a mean.")
+@flags.formats
+@flags.reading
+@flags.json
+def command(
+    op: str, paths: tuple[str, ...], got: tuple[str, ...], axis: int | None, as_json: bool, **given: Any
+) -> int:
+    """Say whether rounding explains a result, by which mechanism, and what to do.
+
+    The verdict is rounding, lower-precision, not-rounding or undecided. The exit status is 0 only for
+    rounding. A typed number stands for every value that would print as those digits.
+
+    \b
+    Examples:
+      fpsim diagnose sum x.npy --got 63.11888 --got 63.11896
+      fpsim diagnose matmul A.npy B.npy --got C.npy
+      fpsim diagnose matmul m.npz m.npz --key a --key b --got m.npz --got-key c
+    """
+    if len(paths) != OPS[op]:
+        raise InputError(f"{op} takes {'one input file' if OPS[op] == 1 else 'two input files'}, and got {len(paths)}")
+    table, keys = op == "matmul" or axis is not None, iter(given["got_key"])
+    typed = [_typed(text, given["decimal"]) for text in got]
+    sources = [loaded.source for loaded in inputs.read_files(paths, given, table)]
+    shared = {"delimiter": given["delimiter"], "decimal": given["decimal"], "table": op == "matmul"}
+    results = [
+        number or read(text, ReadOptions(key=next(keys, None), raw=_raw_result(text, given), **shared)).source
+        for text, number in zip(got, typed, strict=True)
+    ]
+    plain = (
+        given["format"] is None
+        and given["rounding"] == "nearest-even"
+        and not (given["flush_subnormals"] or given["saturate"])
+    )
+    formats = {"arithmetic": None if plain else inputs.arithmetic_from(given, sources), "storage": given["storage"]}
+    diagnosis = diagnose(op, *sources, got=results, axis=axis, result_format=given["result_format"], **formats)
+    show(as_json, diagnosis.to_dict, lambda: diagnosis_text(diagnosis))
+    return int(diagnosis.verdict != "rounding")
+
+
+def _raw_result(path: str, given: inputs.Flags) -> str | None:
+    """A result in a bare binary file has the result's format, or else the raw inputs'."""
+    if not path.lower().endswith((".bin", ".raw")):
+        return None
+    return str(given["result_format"] or next(iter(given["raw"]), "binary32").partition("@")[0])

@@ -1,0 +1,31 @@
+"""`fpsim list`."""
+
+from __future__ import annotations
+
+import click
+
+from fpsim.cli import flags
+from fpsim.cli.terminal import show
+from fpsim.errors import unknown
+from fpsim.ieee.decimals import SCHEMA
+from fpsim.report.catalogue import catalogue, catalogue_text
+
+
+@click.command("list")
+@click.argument("section", required=False, metavar="[formats|roundings|orders|devices|generators]")
+@flags.json
+def command(section: str | None, as_json: bool) -> None:
+    """List everything that has a name, or one section of it.
+
+    \b
+    Examples:
+      fpsim list
+      fpsim list orders
+    """
+    sections = catalogue()
+    if section is not None:
+        if section not in sections:
+            raise unknown("section", section, sections)
+        sections = {section: sections[section]}
+    header = {"schema": SCHEMA, "value": None, "bits": None, "settings": {"section": section}}
+    show(as_json, lambda: {**header, **sections}, lambda: catalogue_text(sections))

@@ -1,0 +1,113 @@
+"""The `fpsim` command: find the subcommand, and turn every failure into one line and an exit status."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+import click
+
+from fpsim import __version__
+from fpsim.cli.terminal import printable
+from fpsim.errors import FpsimError, NoFixedOrderError, unknown
+
+# A command's module loads only when it runs, which keeps NumPy out of `fpsim explain`.
+COMMANDS = {
+    "explain": "Show what a number or an expression becomes, and why.",
+    "reduce": "Sum values in a CPU, GPU or library order.",
+    "matmul": "Multiply matrices, as a loop, a GPU kernel or a tensor core does.",
+    "diagnose": "Say whether a result that disagrees is a bug or rounding.",
+    "reveal": "Recover the order of additions inside any function.",
+    "sweep": "Measure how error grows with size.",
+    "train": "Watch two training runs diverge from one rounding.",
+    "verify": "Check the simulator against mpmath, NumPy and any GPU.",
+    "list": "List formats, rounding modes, orders, devices and generators.",
+}
+BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            raise unknown("command", cmd_name, COMMANDS)
+        command: click.Command = importlib.import_module(f"fpsim.cli.{cmd_name}_command").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(
+    cls=_Commands,
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="fpsim", message="%(prog)s %(version)s")
+@click.pass_context
+def fpsim(context: click.Context) -> None:
+    """Predict, explain and fix floating-point differences between CPUs and GPUs, with no GPU.
+
+    \b
+    Examples:
+      fpsim explain 0.1
+      fpsim reduce --order random --seed 3
+      fpsim diagnose sum x.npy --got 63.11888 --got 63.11896
+    """
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+def _complain(message: str, status: int) -> int:
+    with suppress(OSError, AttributeError):
+        sys.stderr.write(f"fpsim: {printable(' '.join(message.split()))}\n")
+    return status
+
+
+def _discard_output() -> None:
+    """Python flushes standard output as it exits, and would report the same failure again."""
+    with suppress(OSError, ValueError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command line, and return its exit status."""
+    try:
+        try:
+            with fpsim.make_context("fpsim", list(arguments)) as context:
+                return int(fpsim.invoke(context) or 0)
+        except click.exceptions.Exit as done:
+            return done.exit_code
+    except click.ClickException as error:
+        return _complain(error.format_message(), BAD_INPUT)
+    except FpsimError as error:
+        return _complain(str(error), 1 if isinstance(error, NoFixedOrderError) else BAD_INPUT)
+    except MemoryError:
+        return _complain("there is not enough memory for an input of this size", BAD_INPUT)
+    except KeyboardInterrupt:
+        return _complain("interrupted", INTERRUPTED)
+    except BrokenPipeError:
+        _discard_output()
+        return PIPE_CLOSED
+    except OSError as error:
+        _discard_output()
+        action = f"use {error.filename}" if error.filename else "write the output"
+        return _complain(f"cannot {action}: {error.strerror or error}", BAD_INPUT)
+
+
+def main() -> NoReturn:
+    """The entry point."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run(sys.argv[1:]))

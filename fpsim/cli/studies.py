@@ -1,0 +1,73 @@
+"""Run one input under every order and device that the flags name. `reduce` and `matmul` share this."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fpsim import limits
+from fpsim.array.sources import Source, as_source
+from fpsim.backends.comparison import real_outputs
+from fpsim.cli.inputs import Flags, arithmetic_from
+from fpsim.cli.terminal import progress_bar
+from fpsim.cli.workers import executor_from
+from fpsim.compute.products import matmul
+from fpsim.data.generators import as_count
+from fpsim.errors import InputError
+from fpsim.gpu.devices import as_device
+from fpsim.orders.registry import as_order
+from fpsim.report.plots import check_plot
+from fpsim.report.results import Study
+from fpsim.studies.ensembles import Ensemble, ensemble
+
+
+def check_flags(flags: Flags) -> None:
+    """Refuse a mistyped name now, not after reading a large file."""
+    arithmetic_from(flags, [])
+    for order in flags["order"]:
+        as_order(order)
+    for device in flags["device"]:
+        as_device(device)
+    if flags["runs"] is not None and not as_count("--runs", flags["runs"], limits.RUNS):
+        raise InputError("--runs must be at least 1")
+    if flags["plot"] is not None:
+        check_plot(flags["plot"])
+
+
+def run_study(
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    description: str,
+    flags: Flags,
+    runs: int | None,
+    **options: Any,
+) -> Study:
+    """`inputs` are sources, or specifications of them, which is what workers are sent. `runs` is a default."""
+    sources: list[Source] = [as_source(item) for item in inputs]
+    count = runs if flags["runs"] is None else as_count("--runs", flags["runs"], limits.RUNS)
+    options |= {
+        "arithmetic": arithmetic_from(flags, sources),
+        **{key: flags[key] for key in ("storage", "result_format")},
+    }
+    results, seed = [], flags["seed"]
+    ensembles: list[Ensemble | None] = []
+    with executor_from(flags["jobs"], flags["dask"]) as executor:
+        for order, device in itertools.product(flags["order"] or ["sequential"], flags["device"] or ["h100"]):
+            options |= {"order": order, "device": device}
+            with progress_bar(order) as progress:
+                if count is None:
+                    ensembles.append(None)
+                    results.append(
+                        function(
+                            *sources, seed=seed, **options, **({"progress": progress} if function is matmul else {})
+                        )
+                    )
+                    continue
+                given = sources if executor is None else inputs
+                members = ensemble(
+                    function, *given, seeds=range(seed, seed + count), executor=executor, progress=progress, **options
+                )
+                ensembles.append(members)
+                results.append(members.first)
+    return Study(description, results, ensembles, real_outputs(results[0], sources))

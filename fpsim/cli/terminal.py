@@ -1,0 +1,50 @@
+"""Print a report or its JSON, and show progress. There is no colour, so NO_COLOR has nothing to turn off."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+_BAR, _QUIET_SECONDS = 30, 0.5
+
+
+def printable(text: str) -> str:
+    """Text with its control characters made visible, so that nothing from a file can drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def show(as_json: bool, document: Callable[[], dict[str, Any]], text: Callable[[], str]) -> None:
+    """Print one form of a report. Only that one is worked out."""
+    if as_json:
+        import json
+
+        click.echo(json.dumps(document(), allow_nan=False))
+    else:
+        click.echo(printable(text()))
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[float], None] | None]:
+    """A callback that draws a bar on a terminal once a run has taken a while, and erases it afterwards."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield None
+        return
+    started, shown = time.monotonic(), ""
+
+    def update(done: float) -> None:
+        nonlocal shown
+        line = f"{printable(label)[:40]} [{'#' * int(done * _BAR):<{_BAR}}] {done:4.0%}"
+        if line != shown and time.monotonic() - started > _QUIET_SECONDS:
+            click.echo(f"\r{line}", err=True, nl=False)
+            shown = line
+
+    try:
+        yield update
+    finally:
+        if shown:
+            click.echo(f"\r{' ' * len(shown)}\r", err=True, nl=False)

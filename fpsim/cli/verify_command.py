@@ -1,0 +1,39 @@
+"""`fpsim verify`."""
+
+from __future__ import annotations
+
+import click
+
+from fpsim import files
+from fpsim.backends import verification
+from fpsim.cli import flags
+from fpsim.cli.terminal import progress_bar, show
+from fpsim.errors import InputError
+from fpsim.report.checks import verification_text
+
+
+@click.command("verify")
+@flags.option("--record", metavar="FILE", help="Save the real outputs, with device and library versions.")
+@flags.option("--replay", metavar="FILE", help="Check against a recording instead of this machine.")
+@flags.json
+def command(record: str | None, replay: str | None, as_json: bool) -> int:
+    """Check the simulator against mpmath and every real library here.
+
+    Each check passes, fails or is not run. The exit status is 1 if any fails, or if none ran.
+
+    \b
+    Examples:
+      fpsim verify
+      fpsim verify --record my-gpu.json
+      fpsim verify --replay my-gpu.json
+    """
+    if record is not None and replay is not None:
+        raise InputError("give --record or --replay, not both")
+    if record is not None:
+        files.check_writable(record)
+    with progress_bar("verify") as progress:
+        outcome = verification.verify(progress) if replay is None else verification.replay(replay)
+    if record is not None:
+        outcome.save(record)
+    show(as_json, outcome.to_dict, lambda: verification_text(outcome))
+    return int(not outcome.passed)

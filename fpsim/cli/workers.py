@@ -1,0 +1,70 @@
+"""The executor behind --jobs and --dask."""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing.connection import wait
+
+from fpsim.errors import InputError, UnsupportedError
+
+_CONNECT_SECONDS = 10
+
+
+def _start_worker() -> None:
+    """The parent alone handles Ctrl-C, and a worker must not outlive a parent that is killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = multiprocessing.parent_process()
+
+    def leave_with_parent() -> None:
+        if parent is not None:
+            wait([parent.sentinel])
+            os._exit(1)
+
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+
+
+@contextmanager
+def _cluster(address: str) -> Iterator[Executor]:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise UnsupportedError("--dask needs Dask (the cluster extra): pip install 'dask[distributed]'") from None
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError):
+        raise InputError(f"no Dask scheduler answers at {address}") from None
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=6 * _CONNECT_SECONDS)
+        except TimeoutError:
+            raise InputError(f"the Dask scheduler at {address} has no workers") from None
+        yield client.get_executor(pure=False)
+
+
+@contextmanager
+def executor_from(jobs: int | None, dask: str | None) -> Iterator[Executor | None]:
+    """Processes, a cluster, or None to work in this process."""
+    if jobs is not None and dask is not None:
+        raise InputError("give --jobs or --dask, not both")
+    if dask is not None:
+        with _cluster(dask) as executor:
+            yield executor
+    elif jobs is None or jobs == 1:
+        yield None
+    else:
+        pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker)
+        try:
+            yield pool
+        finally:
+            # Whatever is still running after an error or Ctrl-C is not worth waiting for.
+            for worker in multiprocessing.active_children():
+                worker.kill()
+            pool.shutdown(cancel_futures=True)

@@ -1,0 +1,119 @@
+"""The text for results with many outputs: `fpsim matmul`, and `fpsim reduce` along an axis."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import Array, same_bits
+from fpsim.compute.result import Result
+from fpsim.report.layout import duration, elided, labelled, number, paragraph, plural, table
+from fpsim.report.results import (
+    EVIDENCE,
+    Study,
+    formats_phrase,
+    order_phrase,
+    prediction_note,
+    real_detail,
+    value_and_bits,
+)
+from fpsim.studies.ensembles import Ensemble
+
+
+def scaled_errors(result: Result) -> Array:
+    """|error| in units of u x the sum of |terms|, where u is half the spacing of the arithmetic's format at 1."""
+    return np.asarray(result.backward_error / (float(result._problem.settings.arithmetic.format.epsilon) / 2))
+
+
+def _median_and_max(values: Any) -> tuple[str, str]:
+    sizes = np.abs(np.ravel(values))
+    # Sorting puts NaN last, and keeps an infinity from spoiling the median.
+    return (number(np.sort(sizes)[(sizes.size - 1) // 2]), number(sizes.max())) if sizes.size else ("-", "-")
+
+
+def _varying(runs: Ensemble) -> int:
+    return int((~same_bits(runs.values, runs.values[0])).any(axis=0).sum())
+
+
+def _single(study: Study, unit: str) -> list[str]:
+    result, runs = study.results[0], study.ensembles[0]
+    values, bounds = np.asarray(result.value), result.bounds
+    first = ", ".join(value_and_bits(value, result.format)[0] for value in values.ravel()[:4])
+    likely = bounds.probabilistic
+    rows = [
+        ("result", f"shape {values.shape}: {first}{', ...' if values.size > 4 else ''}"),
+        ("exact", f"computed for every output  ({result.confirmation})"),
+        ("error", "{} ULPs at the median, {} at most".format(*_median_and_max(result.ulps))),
+        ("", "{1} {0} at the median, {2} at most".format(unit, *_median_and_max(scaled_errors(result)))),
+        ("", f"{_median_and_max(result.error)[1]} at most in absolute terms"),
+        (
+            "bound",
+            f"{_median_and_max(result.bound)[1]} worst case"
+            + (f"  ({bounds.worst_case.fails})" if bounds.worst_case.fails else ""),
+        ),
+    ]
+    if bounds.depth is not None:
+        caveat = f"void: {likely.fails}" if likely.fails else "99% sure, if errors are independent with mean zero"
+        if bounds.running.assumes == bounds.worst_case.assumes:
+            rows.append(("", f"{_median_and_max(bounds.running.value)[1]} running"))
+        rows.append(("", f"{_median_and_max(likely.value)[1]} probabilistic  ({caveat})"))
+    if np.any(result.storage_error):
+        rows.append(
+            (
+                "storage",
+                f"storing the inputs moved the exact answer by up to {_median_and_max(result.storage_error)[1]}",
+            )
+        )
+    if result.simulated_seconds is not None:
+        rows.append(("time", f"{duration(result.simulated_seconds)} on the model's clock"))
+    rows.append(("evidence", f"{result.evidence}: {EVIDENCE[result.evidence]}"))
+    for output in study.real:
+        if output.values is not None:
+            equal = f"{output.equal(result):,} of {values.size:,} elements are equal"
+            own = f"its median error is {_median_and_max(output.ulps)[0]} ULPs"
+            rows.append((f"real {output.library}", f"{equal}; {own}  ({real_detail(output, result)})"))
+        elif output.version is not None:
+            rows.append((f"real {output.library}", f"not run: {output.reason}"))
+    if runs is not None:
+        varying = f"{_varying(runs):,} of {values.size:,} elements vary, by up to {number(runs.spread)}"
+        rows.append((plural(len(runs), "run"), f"{plural(runs.distinct, 'distinct result')}; {varying}"))
+    return labelled(rows)
+
+
+def _several(study: Study, unit: str) -> list[str]:
+    ran = [output for output in study.real if output.values is not None]
+    first, repeated = study.results[0], study.ensembles[0] is not None
+    rows = [
+        ["", "ULPs", "", unit, "", "equal to", *[""] * len(ran), *["", ""] * repeated, ""],
+        [
+            "order",
+            "median",
+            "max",
+            "median",
+            "max",
+            "first",
+            *(o.library for o in ran),
+            *["distinct", "spread"] * repeated,
+            "evidence",
+        ],
+    ]
+    for label, result, runs in zip(study.labels(), study.results, study.ensembles, strict=True):
+        equal = [
+            int(same_bits(np.asarray(result.value), np.asarray(first.value)).sum()),
+            *(o.equal(result) for o in ran),
+        ]
+        spread = [] if runs is None else [f"{runs.distinct:,}/{len(runs):,}", number(runs.spread)]
+        errors = *_median_and_max(result.ulps), *_median_and_max(scaled_errors(result))
+        rows.append([elided(label, 40), *errors, *(f"{count:,}" for count in equal), *spread, result.evidence])
+    real = "".join(f" {real_detail(output, first)} ran here." for output in ran)
+    note = f"{plural(np.size(first.value), 'output')}, each computed exactly ({first.confirmation}).{real}"
+    return [*table(rows, "l" + "r" * (len(rows[0]) - 2)), "", *paragraph(note)]
+
+
+def array_study_text(title: str, study: Study, unit: str) -> str:
+    """A summary of the errors of every output. `unit` names u x the sum of |terms|."""
+    first, single = study.results[0], len(study.results) == 1
+    heading = formats_phrase(first) + (f"; {order_phrase(first)}" if single else f"; seed {first.seed}")
+    body = _single(study, unit) if single else _several(study, unit)
+    return "\n".join([*paragraph(title), *paragraph(heading), "", *body, *prediction_note(study)])

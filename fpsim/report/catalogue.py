@@ -1,0 +1,86 @@
+"""What `fpsim list` shows: everything that has a name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fpsim.data.generators import GENERATORS
+from fpsim.gpu.devices import DEVICES
+from fpsim.ieee.arithmetic import ROUNDINGS
+from fpsim.ieee.formats import ALIASES, FORMATS
+from fpsim.orders.registry import ORDERS, options_of
+from fpsim.report.layout import labelled, number, table
+
+Entries = list[dict[str, Any]]
+
+
+def catalogue() -> dict[str, Entries]:
+    """Every section, as JSON."""
+    return {
+        "formats": [
+            {
+                "name": name,
+                **{key: getattr(fmt, key) for key in ("exponent_bits", "fraction_bits", "bias", "specials")},
+                **{key: float(getattr(fmt, key)) for key in ("max_finite", "min_normal", "min_subnormal", "epsilon")},
+                "aliases": list(ALIASES[name]),
+            }
+            for name, fmt in FORMATS.items()
+        ],
+        "roundings": [{"name": name, "summary": summary} for name, summary in ROUNDINGS.items()],
+        "orders": [
+            {
+                "name": name,
+                "family": cls.family,
+                "summary": (cls.__doc__ or "").splitlines()[0] if cls.__doc__ else "",
+                "options": {
+                    key: option.default or (None if option.default is not False else False)
+                    for key, option in options_of(cls).items()
+                },
+                "from_zero": cls.from_zero,
+            }
+            for name, cls in ORDERS.items()
+        ],
+        "devices": [device.to_dict() for device in DEVICES.values()],
+        "generators": [
+            {"name": name, "parameter": g.parameter, "summary": g.summary} for name, g in GENERATORS.items()
+        ],
+    }
+
+
+def _formats(entries: Entries) -> list[str]:
+    rows = [["name", "exponent", "fraction", "largest", "least normal", "ULP at 1", "specials", "also"]]
+    for e in entries:
+        sizes = (number(e[key]) for key in ("max_finite", "min_normal", "epsilon"))
+        specials = {"ieee": "inf, NaN", "nan": "NaN", "none": "none"}[e["specials"]]
+        rows.append(
+            [e["name"], str(e["exponent_bits"]), str(e["fraction_bits"]), *sizes, specials, ", ".join(e["aliases"][:2])]
+        )
+    return [*table(rows, "lrrrrr"), "  Any other eXmY is IEEE-style, with X exponent bits and Y fraction bits."]
+
+
+def _orders(entries: Entries) -> list[str]:
+    rows = []
+    for e in entries:
+        options = ", ".join(
+            f"{key}={'auto' if value is None else str(value).lower()}" for key, value in e["options"].items()
+        )
+        rows += [(e["name"], e["summary"])] + [("", f"[{options}]")] * bool(options)
+    return [*labelled(rows), "  Write options as name:key=value,key=value. A saved tree (tree.json) is an order too."]
+
+
+def _devices(entries: Entries) -> list[str]:
+    rows = [["name", "SMs", "warps/SM", "blocks/SM", "TFLOP/s", "GB/s", "tensor-core inputs"]]
+    for e in entries:
+        limits = (str(e[key]) for key in ("sms", "warps_per_sm", "blocks_per_sm"))
+        cores = ", ".join(core["storage"] for core in e["tensor_cores"])
+        rows.append([e["name"], *limits, number(e["peak_flops"] / 1e12), number(e["bandwidth"] / 1e9), cores])
+    return table(rows, "lrrrrr")
+
+
+def _summaries(entries: Entries) -> list[str]:
+    return labelled((e["name"] + (f":{e['parameter']}" if e.get("parameter") else ""), e["summary"]) for e in entries)
+
+
+def catalogue_text(sections: dict[str, Entries]) -> str:
+    layouts = {"formats": _formats, "orders": _orders, "devices": _devices}
+    return "\n\n".join("\n".join([name, *layouts.get(name, _summaries)(entries)]) for name, entries in sections.items())

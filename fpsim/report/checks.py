@@ -1,0 +1,57 @@
+"""The text of `fpsim verify` and `fpsim reveal`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fpsim.backends.verification import FAIL, NOT_RUN, PASS, Verification
+from fpsim.orders.tree import Tree
+from fpsim.report.layout import labelled, paragraph, plural
+
+_OUTLINE_LINES = 40
+
+
+def verification_text(verification: Verification) -> str:
+    """A line for each check, under the backend that it used."""
+    setups, lines = {setup["name"]: setup for setup in verification.setups}, []
+    if verification.replayed is not None:
+        lines += [f"replaying the real outputs in {verification.replayed}", ""]
+    for backend in dict.fromkeys(outcome.backend for outcome in verification.outcomes):
+        outcomes = [outcome for outcome in verification.outcomes if outcome.backend == backend]
+        if (setup := setups.get(backend)) is not None:
+            lines.append(f"{backend} {setup['version']}" + (f" on {setup['gpu']['name']}" if setup["gpu"] else ""))
+        else:
+            lines.append(backend + (f": {outcomes[0].detail}" if outcomes[0].status == NOT_RUN else ""))
+        details = [f": {o.detail}" if o.detail and (setup or o.status == FAIL) else "" for o in outcomes]
+        lines += labelled(
+            (o.status.ljust(len(NOT_RUN)), o.check + detail) for o, detail in zip(outcomes, details, strict=True)
+        )
+    labels = {PASS: "passed", FAIL: "failed", NOT_RUN: "not run"}
+    counts = ", ".join(f"{label}: {verification.count(status)}" for status, label in labels.items())
+    no_gpu = "" if any(setup["gpu"] for setup in setups.values()) else ". No GPU model was checked."
+    return "\n".join([*lines, "", counts + no_gpu])
+
+
+def tree_text(tree: Tree, known: Sequence[str], full: bool) -> str:
+    """A tree's outline, and what is known about it."""
+    outline = tree.to_text().splitlines()
+    if len(outline) > _OUTLINE_LINES and not full:
+        outline[_OUTLINE_LINES:] = [f"... {len(outline) - _OUTLINE_LINES:,} more lines; --full shows them"]
+    rows = [("depth", plural(tree.depth, "addition"))]
+    if tree.op == "dot":
+        rows.append(("fused", f"{len(tree.fused):,} of {plural(tree.n, 'product')}"))
+    if tree.wide:
+        rows.append(
+            (
+                "wider",
+                f"{plural(len(tree.wide), 'addition')} in {', '.join(sorted({str(f) for f in tree.wide.values()}))}",
+            )
+        )
+    if tree.confirmed:
+        rows.append(("confirmed", f"replay equals the function on {tree.confirmed} of {tree.confirmed} random inputs"))
+    if known:
+        rows.append(("same tree as", ", ".join(known)))
+    title = (
+        f"{tree.source}: a {'dot product' if tree.op == 'dot' else 'sum'} of {plural(tree.n, 'term')} in {tree.format}"
+    )
+    return "\n".join([*paragraph(title), "", *outline, "", *labelled(rows)])

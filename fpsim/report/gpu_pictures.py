@@ -1,0 +1,65 @@
+"""The timeline of a launch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.gpu.schedule import Schedule
+from fpsim.report.layout import plural
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Past this many blocks, only the first SMs are drawn, since the rest would merge into a smear.
+_BLOCKS, _ATOMICS = 1500, 20_000
+
+
+def _slots(schedule: Schedule, blocks: Array) -> Array:
+    """For each of `blocks`, the first place on its SM that was free when it started."""
+    free_at: dict[int, list[int]] = {}
+    slots = np.zeros(len(schedule.block_sm))
+    for block in blocks.tolist():
+        places = free_at.setdefault(int(schedule.block_sm[block]), [])
+        slot = next((i for i, time in enumerate(places) if time <= schedule.block_start[block]), len(places))
+        places[slot : slot + 1], slots[block] = [int(schedule.block_end[block])], slot
+    return slots
+
+
+def timeline(figure: Figure, schedule: Schedule) -> None:
+    """SMs against time. A bar is a block, coloured by its id, and a tick is one warp's atomic."""
+    from matplotlib.collections import PolyCollection
+    from matplotlib.ticker import MaxNLocator
+
+    total, used = len(schedule.block_sm), int(schedule.block_sm.max()) + 1
+    sms = used if total <= 200 else max(min(used, 12, used * _BLOCKS // total), 1)
+    blocks = np.flatnonzero(schedule.block_sm < sms)
+    slots = _slots(schedule, blocks)
+    height = 0.86 / (slots.max() + 1)
+    middle = schedule.block_sm - 0.43 + (slots + 0.5) * height
+    start, end, low, high = (schedule.block_start, schedule.block_end, middle - 0.44 * height, middle + 0.44 * height)
+    corners = np.array([(start, low), (end, low), (end, high), (start, high)]).transpose(2, 0, 1)[blocks]
+    figure.set_size_inches(9, 5.5)
+    axes = figure.subplots()
+    bars = PolyCollection(
+        list(corners), array=blocks, cmap="viridis", edgecolors="white", linewidths=0.3 if total < 20_000 else 0
+    )
+    axes.add_collection(bars)
+    owners = schedule.atomic_warp // schedule.warps_per_block
+    shown = np.flatnonzero(schedule.block_sm[owners] < sms)[:_ATOMICS]
+    if len(shown):
+        lines = schedule.atomic_time[shown], low[owners[shown]], high[owners[shown]]
+        axes.vlines(*lines, color="#FF3B1F", linewidth=1.2 if len(shown) < 1500 else 0.5, label="a warp's atomic")
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 0.99))
+    axes.set(
+        xlim=(0, max(int(end[blocks].max()), 1) * 1.02),
+        ylim=(sms - 0.4, -0.6),
+        xlabel="cycles on the model's clock",
+        ylabel="SM",
+    )
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    part = f", on the first {sms} of {used} SMs" if sms < used else ""
+    axes.set_title(f"Simulated schedule of {plural(total, 'block')}, seed {schedule.seed}{part}", loc="left")
+    figure.colorbar(bars, ax=axes, label="block", ticks=MaxNLocator(integer=True))

@@ -1,0 +1,71 @@
+"""Numbers, labelled lines and tables."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from typing import Any
+
+from fpsim.ieee.decimals import approximate
+
+WIDTH = 100
+
+
+def number(value: Any, digits: int = 3, signed: bool = False) -> str:
+    """A number to a few significant digits, or "-" for None."""
+    if value is None:
+        return "-"
+    if isinstance(value, Fraction) and value and not 1e-300 < abs(value) < 1e300:
+        return ("+" if signed and value > 0 else "") + approximate(value, digits)
+    value, sign = float(value), "+" if signed and value and value == value else ""
+    if 10**digits - 0.5 <= abs(value) < 10 ** max(digits, 6):
+        return f"{value:{sign},.0f}"
+    return f"{value + 0.0:{sign}.{digits}g}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    power = min(max(math.floor(math.log10(seconds) / 3), -2), 0)
+    return f"{number(seconds / 1000**power)} {('s', 'ms', 'us')[-power]}"
+
+
+def elided(text: str, width: int) -> str:
+    """Long text with its middle cut out."""
+    return text if len(text) <= width else f"{text[: width - 18]}...{text[-15:]}"
+
+
+def labelled(rows: Iterable[tuple[str, str]], indent: str = "  ") -> list[str]:
+    """Lines with their labels in one column, wrapped to the report's width."""
+    rows = list(rows)
+    width = max((len(label) for label, _ in rows), default=0) + 2
+    lines = []
+    for label, text in rows:
+        first, rest = indent + label.ljust(width), indent + " " * width
+        lines += textwrap.wrap(text, WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
+    return lines
+
+
+def table(rows: Sequence[Sequence[str]], align: str = "", indent: str = "  ") -> list[str]:
+    """Aligned columns. `align` has "r" for each column that is set to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    sides = align.ljust(len(widths))
+    return [
+        (
+            indent
+            + "  ".join(
+                c.rjust(w) if side == "r" else c.ljust(w) for c, w, side in zip(row, widths, sides, strict=True)
+            )
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def paragraph(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(text, WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)

@@ -1,0 +1,134 @@
+"""Pictures of single values and of errors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fpsim.compute.result import Result
+from fpsim.errors import UnsupportedError
+from fpsim.ieee.decimals import distinguishing
+from fpsim.ieee.explanation import Explanation
+from fpsim.ieee.formats import binade
+from fpsim.report.arrays import scaled_errors
+from fpsim.report.layout import elided, number, plural
+from fpsim.report.results import formats_phrase, on_gpu
+from fpsim.report.styles import GREY, colour
+from fpsim.studies.ensembles import Ensemble
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# How many ULPs a number line shows on each side.
+_EDGE = Fraction(13, 5)
+
+
+def _label(result: Result) -> str:
+    return elided(result.settings["order"], 40) + (
+        f" on a simulated {result.settings['device']}" if on_gpu(result) else ""
+    )
+
+
+def _number_line(axes: Any, explanation: Explanation) -> None:
+    fmt, stored = explanation.arithmetic.format, explanation.bits
+    patterns = [
+        stored if fmt.classify(stored) not in ("nan", "infinite") else fmt.max_finite_bits | stored & fmt.sign_bit
+    ]
+    for _ in range(2):
+        reach = fmt.next_down(patterns[0]), *patterns, fmt.next_up(patterns[-1])
+        patterns = [bits for bits in reach if bits is not None and fmt.classify(bits) != "infinite"]
+    values = [Fraction(fmt.decode(bits)) for bits in patterns]
+    centre = values[len(values) // 2]
+    unit = fmt.ulp(centre)
+    places = [float((value - centre) / unit) for value in values]
+    axes.plot(places, [0] * len(places), "|", color=GREY, markersize=18)
+    if stored in patterns:
+        axes.plot(places[patterns.index(stored)], 0, "o", color=colour(0), markersize=9, label="stored")
+    if explanation.exact is not None:
+        offset = (explanation.exact - centre) / unit
+        beyond = "" if abs(offset) <= _EDGE else f", {number(abs(offset))} ULPs off the scale"
+        axes.plot(float(max(min(offset, _EDGE), -_EDGE)), 0.35, "v", color=colour(1), markersize=9, label=f"exact{beyond}")
+    axes.axhline(0, color=GREY, linewidth=1, zorder=0)
+    axes.set_xticks(
+        places, [f"{elided(distinguishing(bits, fmt), 26)}\n{fmt.hex(bits)[:20]}" for bits in patterns], fontsize=8
+    )
+    axes.set(xlim=(-2.8, 2.8), ylim=(-0.4, 1.2), yticks=[])
+    axes.spines[["left", "bottom"]].set_visible(False)
+    axes.tick_params(length=0)
+    spacing = f"spacing {number(unit)} = 2^{binade(unit)}"
+    axes.set_title(
+        f"{elided(explanation.input, 30)} is {elided(distinguishing(stored, fmt), 26)} in {fmt}; {spacing}", loc="left"
+    )
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="upper right", ncols=2)
+
+
+def number_lines(figure: Figure, explanations: Sequence[Explanation]) -> None:
+    """The stored value among its neighbours, and the exact one between them."""
+    figure.set_size_inches(9, 0.3 + 1.6 * len(explanations))
+    for axes, explanation in zip(figure.subplots(len(explanations), squeeze=False)[:, 0], explanations, strict=True):
+        _number_line(axes, explanation)
+
+
+def histograms(figure: Figure, ensembles: Sequence[Ensemble]) -> None:
+    """How often each error came up, a row for each ensemble on one scale."""
+    if not all(isinstance(runs.first, Result) and runs.values.ndim == 1 for runs in ensembles):
+        raise UnsupportedError("a histogram needs an ensemble of single results; plot its .first instead")
+    figure.set_size_inches(8, 2.2 + 1.1 * len(ensembles))
+    rows = figure.subplots(len(ensembles), squeeze=False, sharex=True)[:, 0]
+    finite = [runs.ulps[np.isfinite(runs.ulps)] for runs in ensembles]
+    span = float(np.ptp(np.concatenate([[0], *finite]))) or 1.0
+    for i, (axes, runs, ulps) in enumerate(zip(rows, ensembles, finite, strict=True)):
+        places, counts = np.unique(ulps, return_counts=True)
+        step = float(np.diff(places).min()) if len(places) > 1 else 1.0
+        width = step * np.ceil(span / 90 / step)
+        if width > step and len(places) > 1:
+            counts = np.bincount(((ulps - places[0] + step / 2) / width).astype(np.int64))
+            places = places[0] - step / 2 + width * (np.arange(len(counts)) + 0.5)
+        axes.bar(places, counts, width=0.85 * min(width, max(span / 20, 0.1)), color=colour(i))
+        axes.axvline(0, color=GREY, linestyle=":")
+        axes.set_title(
+            f"{_label(runs.first)}: {plural(runs.distinct, 'result')} in {plural(len(runs), 'run')}", loc="left"
+        )
+        axes.set_ylabel("runs")
+    first = ensembles[0].first
+    rows[-1].set_xlabel(
+        f"error in ULPs; the dotted line is the exact answer ({first._problem.task.n:,} terms, {formats_phrase(first)})"
+    )
+
+
+def error_paths(figure: Figure, results: Sequence[Result]) -> None:
+    """The error that has built up after each addition."""
+    axes = figure.subplots()
+    lines = []
+    for i, result in enumerate(results):
+        path = np.cumsum(np.nan_to_num(result.why.errors, nan=0, posinf=0, neginf=0))
+        every = max(len(path) // 5000, 1)
+        lines += axes.plot(np.arange(len(path))[::every] + 1, path[::every], color=colour(i), linewidth=1)
+    axes.axhline(0, color=GREY, linestyle=":")
+    axes.set(xlabel="additions", ylabel="rounding error so far", title=formats_phrase(results[0]))
+    axes.legend(lines, [_label(result) for result in results])
+
+
+def error_maps(figure: Figure, results: Sequence[Result]) -> None:
+    """Each output's error, in units of u x the sum of |terms|, with one colour scale for all."""
+    columns = min(len(results), 3)
+    rows = -(-len(results) // columns)
+    figure.set_size_inches(1.8 + 3.6 * columns, 0.6 + 3.4 * rows)
+    maps = [np.atleast_2d(scaled_errors(result) * np.sign(result.error)) for result in results]
+    if not all(errors.size for errors in maps):
+        raise UnsupportedError("an empty result has no picture")
+    limit = max(float(np.abs(errors[np.isfinite(errors)]).max(initial=0)) for errors in maps) or 1.0
+    grid = figure.subplots(rows, columns, squeeze=False).ravel()
+    for axes, result, errors in zip(grid, results, maps, strict=False):
+        flat = errors.reshape(-1, errors.shape[-1])
+        image = axes.imshow(flat, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
+        axes.set(xlabel="column", ylabel="row", title=f"{_label(result)}\nlargest {number(np.abs(flat).max())}")
+    for axes in grid[len(results) :]:
+        axes.set_visible(False)
+    unit = "|A||B|" if results[0].settings["op"] in ("dot", "matmul") else "sum of |x|"
+    figure.colorbar(image, ax=list(grid), label=f"error / (u \u00d7 {unit})")
+    figure.suptitle(formats_phrase(results[0]), fontsize=10)

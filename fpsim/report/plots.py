@@ -1,0 +1,87 @@
+"""`plot`: pick the picture for a result, and save it. Matplotlib is imported only here."""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fpsim import files
+from fpsim.errors import InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+_STYLE: Any = {
+    # A label may come from a user's file, and must never be read as TeX.
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 10,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+}
+
+
+def check_plot(path: files.StrPath | None) -> None:
+    """Refuse a picture that cannot be made, before any time is spent on its data."""
+    if path is not None:
+        if Path(path).suffix.lower() not in _SUFFIXES:
+            raise InputError(f"a plot's file name must end in {', '.join(_SUFFIXES)}, and {path} does not")
+        files.check_writable(path)
+    try:
+        importlib.import_module("matplotlib.figure")
+    except ImportError:
+        raise UnsupportedError("plots need Matplotlib (the plot extra): pip install matplotlib") from None
+
+
+def _draw(figure: Figure, subjects: list[Any]) -> None:
+    from fpsim.report import gpu_pictures, number_pictures, research_pictures
+
+    kind, first = type(subjects[0]).__name__, subjects[0]
+    if any(type(subject) is not type(first) for subject in subjects):
+        raise UnsupportedError("the things in one plot must be of one kind")
+    if kind == "Result" and first.value.ndim:
+        kind = "Array"
+    elif kind == "Result" and len(subjects) == 1 and first.schedule is not None:
+        kind = "Launch"
+    several: dict[str, Any] = {
+        "Explanation": number_pictures.number_lines,
+        "Ensemble": number_pictures.histograms,
+        "Result": number_pictures.error_paths,
+        "Array": number_pictures.error_maps,
+    }
+    single: dict[str, Any] = {
+        "Launch": lambda figure, run: gpu_pictures.timeline(figure, run.schedule),
+        "Schedule": gpu_pictures.timeline,
+        "Sweep": research_pictures.growth,
+        "Training": research_pictures.divergence,
+    }
+    if kind in several:
+        several[kind](figure, subjects)
+    elif kind in single and len(subjects) == 1:
+        single[kind](figure, first)
+    else:
+        raise UnsupportedError(f"there is no picture of {'several of ' * (kind in single)}{kind}")
+
+
+def plot(subject: Any, path: files.StrPath | None = None) -> Figure:
+    """A Matplotlib figure of an Explanation, Result, Ensemble, Launch, Schedule, Sweep or Training.
+
+    The first three may be lists. With `path`, it is also saved as PNG, SVG or PDF.
+    """
+    check_plot(path)
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    subjects = list(subject) if isinstance(subject, list | tuple) and subject else [subject]
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(8, 4.5), layout="constrained")
+        _draw(figure, subjects)
+        if path is not None:
+            with files.replacing(path) as stream:
+                figure.savefig(stream, format=Path(path).suffix[1:].lower(), dpi=150)
+    return figure

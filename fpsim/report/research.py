@@ -1,0 +1,94 @@
+"""The text of `fpsim sweep` and `fpsim train`."""
+
+from __future__ import annotations
+
+import math
+
+from fpsim.report.layout import elided, labelled, number, paragraph, plural, table
+from fpsim.studies.sweeps import Sweep, root_mean_square
+from fpsim.studies.training import Training
+
+DIVERGED = 1e-2
+
+
+def sweep_text(sweep: Sweep) -> str:
+    """Each series at its largest size, and the fitted exponents."""
+    sizes, settings = sweep.settings["n"], sweep.settings
+    fixed = ", ".join(settings[name][0] for name in ("format", "rounding", "data") if len(settings[name]) == 1)
+    resumed = f", {sweep.resumed:,} of them resumed" if sweep.resumed else ""
+    span = f"{plural(len(sizes), 'size')} from {min(sizes):,} to {max(sizes):,}"
+    title = f"{plural(len(sweep.rows), 'run')}{resumed}: {span}; {fixed}"
+    rows = [
+        ["", "exponent p", "", "", f"n = {max(sizes):,}", "", "", "", ""],
+        ["series", "absolute", "forward", "backward", "|error|", "running", "99%", "worst case", "condition"],
+    ]
+    notes = []
+    for fit, (label, members) in zip(sweep.growth, sweep.series.items(), strict=True):
+        exponents = ("-" if p is None else f"{p:.2f}" for p in (fit.absolute, fit.forward, fit.backward))
+        last = (
+            root_mean_square(members, c)[1][-1]
+            for c in ("error", "running_bound", "probabilistic_bound", "bound", "condition")
+        )
+        rows.append([elided(label, 36), *exponents, *("-" if math.isnan(x) else number(x, 2) for x in last)])
+        failed = [row["bound_notes"] for row in members if row["bound_notes"]]
+        if failed:
+            notes += paragraph(f"{label}, in {len(failed):,} of {plural(len(members), 'run')}: {failed[-1]}.")
+    legend = (
+        "Error grows like n^p, fitted to the root mean square over seeds. Forward error is relative to the exact sum, "
+        "and backward error to the sum of |x|. The running and worst-case bounds assume no overflow; the 99% bound "
+        "assumes independent errors with mean zero."
+    )
+    return "\n".join([title.rstrip("; "), "", *table(rows, "lrrrrrrrr"), "", *paragraph(legend), *notes])
+
+
+def run_labels(training: Training) -> list[str]:
+    """A name for each run, made of the settings in which the two differ."""
+    first, second = training.settings["runs"]
+    differing = [key for key in first if first[key] != second[key]]
+    shown = differing or ["order"]
+    return [
+        ", ".join(f"seed {run[key]}" if key == "seed" else str(run[key]) for key in shown) for run in (first, second)
+    ]
+
+
+def training_text(training: Training, series: str) -> str:
+    """How two runs drew apart."""
+    settings, gaps, labels = training.settings, training.weight_gap, run_labels(training)
+    first, second = settings["runs"]
+    shared = ", ".join(
+        f"order {first[key]}" if key == "order" else first[key]
+        for key in ("order", "format", "rounding")
+        if first[key] == second[key]
+    )
+    lines = paragraph(f"a 4-16-1 forecaster, trained twice on {series}")
+    lines += paragraph(
+        f"A is {labels[0]} and B is {labels[1]}; {shared}; lr {settings['lr']}, {settings['samples']} samples"
+    )
+    steps = sorted({1, *(math.ceil(len(gaps) * i / 10) for i in range(1, 11))} | ({10} if len(gaps) > 100 else set()))
+    rows = [["step", "weight gap", "loss A", "loss B", "gradient error A", "gradient error B"]]
+    for step in steps:
+        losses, errors = training.loss[:, step - 1], training.gradient_error[:, step - 1]
+        rows.append(
+            [f"{step:,}", number(gaps[step - 1], 2), *(number(x, 7) for x in losses), *(number(x, 2) for x in errors)]
+        )
+    passed = next((step for step, gap in enumerate(gaps, 1) if gap > DIVERGED), None)
+    if training.first_difference is None:
+        outcome = "The runs are identical, bit for bit."
+        if (
+            first["seed"] != second["seed"]
+            and settings["samples"] <= 64
+            and first["order"].startswith(("random", "block"))
+        ):
+            outcome += " With so few samples there are at most two partial sums, which commute: try --samples 256."
+    elif passed is None:
+        outcome = "The runs stay close: this optimiser does not amplify the difference."
+    else:
+        outcome = f"The runs diverge: the gap passes {DIVERGED} at step {passed:,}. "
+        outcome += "Rounding supplies the first difference, and the optimiser amplifies it."
+    summary = [
+        ("first difference", "none" if training.first_difference is None else f"step {training.first_difference:,}"),
+        ("largest weight gap", number(training.max_weight_gap)),
+        ("forecast gap", f"up to {number(training.forecast_gap)} degrees"),
+        ("gradient error", "the batch sum's largest rounding error, relative to the largest entry"),
+    ]
+    return "\n".join([*lines, "", *table(rows, "rrrrrr"), "", *labelled(summary), "", *paragraph(outcome)])

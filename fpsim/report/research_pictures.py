@@ -1,0 +1,92 @@
+"""The pictures of a sweep and of a training study."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.report.layout import elided
+from fpsim.report.research import run_labels
+from fpsim.report.styles import GREY, MARKERS, colour, logarithmic
+from fpsim.studies.sweeps import Sweep, root_mean_square
+from fpsim.studies.training import Training
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_BOUNDS: dict[str, tuple[Any, str]] = {"bound": ("--", "worst-case bound"), "probabilistic_bound": (":", "probabilistic bound")}
+
+
+def _drawable(values: Array) -> Array:
+    """Only positive finite values have a place on a log scale."""
+    return np.where(np.isfinite(values) & (values > 0), values, np.nan)
+
+
+def growth(figure: Figure, sweep: Sweep) -> None:
+    """Forward and backward error against n, with the fitted exponents and the bounds."""
+    from matplotlib.lines import Line2D
+
+    figure.set_size_inches(9, 4.4 + 0.1 * len(sweep.series))
+    forward, backward = figure.subplots(1, 2)
+    handles, labels = [], []
+    for i, (fit, rows) in enumerate(zip(sweep.growth, sweep.series.values(), strict=True)):
+        for axes, column in ((forward, "forward_error"), (backward, "backward_error")):
+            sizes, errors = root_mean_square(rows, column)
+            line = axes.plot(sizes, _drawable(errors), color=colour(i), marker=MARKERS[i % len(MARKERS)], markersize=4)[
+                0
+            ]
+        for column, (style, _) in _BOUNDS.items():
+            backward.plot(
+                sizes,
+                _drawable(root_mean_square(rows, column, per="magnitude")[1]),
+                style,
+                color=colour(i),
+                linewidth=0.9,
+            )
+        handles.append(line)
+        labels.append(elided(fit.label, 44) + ("" if fit.backward is None else f" (backward slope {fit.backward:.2f})"))
+    for style, label in _BOUNDS.values():
+        handles.append(Line2D([], [], color=GREY, linestyle=style, linewidth=0.9))
+        labels.append(label)
+    for axes, label in (
+        (forward, "forward error, |error| / |sum|"),
+        (backward, "backward error, |error| / sum of |x|"),
+    ):
+        axes.set(xlabel="number of terms, n", ylabel=label)
+        drawn = any(np.isfinite(np.asarray(line.get_ydata(), dtype=float)).any() for line in axes.lines)
+        logarithmic(axes, "xy" if drawn else "")
+    fixed = ", ".join(
+        sweep.settings[name][0] for name in ("format", "rounding", "data") if len(sweep.settings[name]) == 1
+    )
+    figure.suptitle(f"{fixed}; root mean square of {sweep.settings['runs']} seed(s)".lstrip("; "), fontsize=10)
+    figure.legend(handles, labels, loc="outside lower center", ncols=min(3, 130 // (max(map(len, labels)) + 8)))
+
+
+def divergence(figure: Figure, training: Training) -> None:
+    """The weight gap, both losses and the gradient's rounding error, step by step."""
+    figure.set_size_inches(8, 7)
+    gap, loss, error = figure.subplots(3, sharex=True)
+    steps = np.arange(len(training.weight_gap)) + 1
+    gap.plot(steps, _drawable(training.weight_gap), color="black", linewidth=1.2)
+    if training.first_difference is None:
+        gap.text(0.5, 0.5, "the runs are identical, bit for bit", transform=gap.transAxes, ha="center")
+    lines = []
+    for i in range(2):
+        lines += loss.plot(
+            steps, _drawable(training.loss[i]), color=colour(i), linewidth=1, linestyle="-" if i == 0 else "--"
+        )
+        error.plot(steps, _drawable(training.gradient_error[i]), color=colour(i), linewidth=0.5, alpha=0.8)
+    panels = (
+        (gap, "largest weight gap", training.weight_gap),
+        (loss, "loss", training.loss),
+        (error, "gradient's rounding error", training.gradient_error),
+    )
+    for axes, label, values in panels:
+        axes.set_ylabel(label)
+        logarithmic(axes, "y" if np.isfinite(_drawable(values)).any() else "")
+    loss.legend(lines, run_labels(training))
+    error.set_xlabel("step")
+    synthetic = ", synthetic series" if training.settings["series"] == "synthetic" else ""
+    gap.set_title(f"Two runs from the same weights, learning rate {training.settings['lr']}{synthetic}", loc="left")

@@ -1,0 +1,95 @@
+"""Phrases that the reports of `reduce` and `matmul` share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import to_bits
+from fpsim.backends.comparison import RealOutput
+from fpsim.compute.result import Result
+from fpsim.ieee.decimals import shortest
+from fpsim.ieee.formats import Format
+from fpsim.report.layout import paragraph
+from fpsim.studies.ensembles import Ensemble
+
+EVIDENCE = {
+    "hardware": "equals real output",
+    "compiled-code": "equals the vendor's compiled code, interpreted",
+    "source": "read from source",
+    "model": "fpsim's own statement of this order",
+}
+
+
+@dataclass(frozen=True)
+class Study:
+    """One input under one or more orders and devices. `ensembles` has an entry, or None, for each result."""
+
+    input: str
+    results: Sequence[Result]
+    ensembles: Sequence[Ensemble | None]
+    real: Sequence[RealOutput]
+
+    def labels(self) -> list[str]:
+        """A name for each result, with its device where those differ."""
+        several = len({result.settings["device"] for result in self.results}) > 1
+        return [r.settings["order"] + (f" on {r.settings['device']}" if several else "") for r in self.results]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The first result's JSON, with every result under "results" when there are several."""
+        documents = [
+            {
+                **result.to_dict(),
+                "input": self.input,
+                "real": {output.library.lower(): output.to_dict(result) for output in self.real},
+                "ensemble": None if runs is None else runs.to_dict(),
+            }
+            for result, runs in zip(self.results, self.ensembles, strict=True)
+        ]
+        return documents[0] if len(documents) == 1 else {**documents[0], "results": documents}
+
+
+def value_and_bits(value: Any, fmt: Format) -> tuple[str, str]:
+    bits = int(to_bits(np.asarray(value), fmt))
+    return shortest(bits, fmt), fmt.hex(bits)
+
+
+def on_gpu(result: Result) -> bool:
+    order = result._problem.settings.order
+    return order.family in ("gpu", "matmul") or order.name in ("cupy", "torch", "binned")
+
+
+def formats_phrase(result: Result) -> str:
+    settings = result._problem.settings
+    parts = [str(settings.arithmetic)]
+    if settings.storage != settings.arithmetic.format:
+        parts.append(f"inputs in {settings.storage}")
+    if settings.result_format != settings.arithmetic.format:
+        parts.append(f"result in {settings.result_format}")
+    return ", ".join(parts + ["unfused"] * (result.settings.get("fma") is False))
+
+
+def order_phrase(result: Result) -> str:
+    device = f" on a simulated {result.settings['device']}" if on_gpu(result) else ""
+    return f"order {result.settings['order']}{device}" + (f", seed {result.seed}" if result._problem.seeded else "")
+
+
+def real_label(output: RealOutput) -> str:
+    return f"{output.library} {output.version}" + (f" on {output.gpu}" if output.gpu else "")
+
+
+def real_detail(output: RealOutput, result: Result) -> str:
+    """The library, and its dtype if that is not the inputs' format."""
+    same = output.values is None or output.format == result._problem.settings.storage
+    return real_label(output) + ("" if same else f" in {output.format}")
+
+
+def prediction_note(study: Study) -> list[str]:
+    """One line saying that no GPU ran, if a figure stands for one."""
+    missing = [output.reason for output in study.real if output.library == "CuPy" and output.values is None]
+    if missing and any(map(on_gpu, study.results)):
+        return ["", *paragraph(f"No GPU ran here ({missing[0]}): GPU figures are predictions.")]
+    return []

@@ -1,0 +1,1 @@
+"""Work made of many runs: ensembles, sweeps, diagnosis and training."""

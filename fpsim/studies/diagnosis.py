@@ -1,0 +1,286 @@
+"""`diagnose`: is a result that disagrees a bug, or only rounding?"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import Array, nested, spacing, to_bits
+from fpsim.array.sources import Source, as_source, widest
+from fpsim.array.tiers import operate
+from fpsim.backends.libraries import NumPyBackend
+from fpsim.compute.bounds import Bounds
+from fpsim.compute.problem import Problem
+from fpsim.compute.products import product
+from fpsim.compute.reductions import reduction
+from fpsim.errors import InputError, unknown
+from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
+from fpsim.ieee.decimals import SCHEMA, json_number
+from fpsim.ieee.formats import BINARY32, Format, as_format
+from fpsim.studies.candidates import Candidates, Match
+from fpsim.studies.hypotheses import Fit, Hypothesis, alternatives, varied
+from fpsim.studies.noise import Stall, find_stall, measure_noise
+from fpsim.studies.observations import Observation, observe, split_results
+from fpsim.studies.suspects import suspects
+
+OPS = {"sum": 1, "mean": 1, "dot": 2, "matmul": 2}
+# From the least alarming to the most.
+VERDICTS = ("rounding", "undecided", "lower-precision", "not-rounding")
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Absolute tolerances against the exact answer, for the worst output. Double them to compare two results.
+
+    `guaranteed` holds for every order, `probabilistic` is Higham and Mary's, and `simulated` is the limit that
+    the verdict uses, from running real orders on these inputs.
+    """
+
+    guaranteed: float
+    probabilistic: float
+    simulated: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The verdict on one result. The numbers describe its worst output, which is `at`.
+
+    `limit` is the error that the mechanism explains there, and `hidden_bug` the largest bug that could go
+    unreported at any output. `width` is the uncertainty of a typed value. `chance` is roughly how likely an
+    unrelated order is to give one of the `matches`.
+    """
+
+    verdict: str
+    mechanism: str
+    fix: str
+    at: tuple[int, ...]
+    value: float
+    width: float
+    exact: float
+    error: float
+    ulps: float
+    limit: float
+    hidden_bug: float
+    outliers: int
+    matches: tuple[Match, ...]
+    chance: float
+    stall: Stall | None
+    suspects: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        plain: dict[str, Any] = {key: json_number(x) if isinstance(x, float) else x for key, x in asdict(self).items()}
+        lists = {key: list(plain[key]) for key in ("at", "matches", "suspects")}
+        return {**plain, **lists, "stall": None if self.stall is None else self.stall._asdict()}
+
+
+@dataclass(frozen=True, eq=False)
+class Diagnosis:
+    """A finding for each result that was given, and the tolerances that a test of this computation can use."""
+
+    findings: tuple[Finding, ...]
+    tolerance: Tolerance
+    settings: dict[str, Any]
+    _problem: Problem = field(repr=False)
+
+    @property
+    def verdict(self) -> str:
+        """The most alarming of the findings: rounding, undecided, lower-precision or not-rounding."""
+        return max((finding.verdict for finding in self.findings), key=VERDICTS.index)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The diagnosis as strict JSON. `value` and `bits` are the correctly rounded answer."""
+        problem = self._problem
+        fmt = problem.settings.result_format
+        right = problem.exact.rounded(Arithmetic(fmt)).reshape(problem.shape)
+        return {
+            "schema": SCHEMA,
+            "value": nested(right),
+            "bits": nested(to_bits(right, fmt), fmt.hex),
+            "settings": self.settings,
+            "verdict": self.verdict,
+            "findings": [finding.to_dict() for finding in self.findings],
+            "tolerance": {name: json_number(x) for name, x in asdict(self.tolerance).items()},
+        }
+
+
+def _fix(verdict: str, fit: Fit, stall: Stall | None) -> str:
+    problem = fit.hypothesis.problem
+    wider = "binary32 (dtype=float32)" if problem.working.format.precision < 24 else "binary64 (dtype=float64)"
+    if verdict == "not-rounding":
+        return "look for a bug: check loop bounds, indexing, masks and races, and that both sides get the same inputs"
+    if verdict == "undecided":
+        return f"rerun the computation in {wider}: rounding error will all but vanish, and a bug will not"
+    if verdict == "lower-precision" and "tf32" in fit.hypothesis.mechanism:
+        return (
+            'turn TF32 off: torch.set_float32_matmul_precision("highest") and torch.backends.cudnn.allow_tf32 = False, '
+            'precision="highest" in JAX, or NVIDIA_TF32_OVERRIDE=0'
+        )
+    if verdict == "lower-precision":
+        return "look for autocast or a stray cast, and pass the accumulator's dtype explicitly"
+    if stall is not None:
+        return f"accumulate in {wider}, or add pairwise or in blocks, so that no running sum dwarfs its terms"
+    return "compare with the simulated tolerance; for equal bits, fix the order or use a reproducible sum (binned)"
+
+
+class _Examiner:
+    """Judges results of one problem, sharing the simulations between them."""
+
+    def __init__(self, problem: Problem, inputs: list[Source], own_format: Format | None) -> None:
+        self.problem, self.inputs, self.own_format = problem, inputs, own_format
+        self.candidates = Candidates(problem)
+        noise = measure_noise(problem)
+        errors = [np.abs(problem.exact.errors(x, problem.working.format)[0]) for x in self.candidates.results]
+        drift = np.maximum.reduce([noise.drift, *(np.nan_to_num(error, posinf=0) for error in errors)])
+        exact_result = problem.settings.result_format.holds(problem.working.format)
+        noise = replace(
+            noise, drift=drift if exact_result else noise.drift, totals=noise.totals + self.candidates.results
+        )
+        mechanism = f"the order of additions in {problem.working.format}"
+        self.primary = Hypothesis(mechanism, problem, noise, problem.settings.result_format)
+
+    @cached_property
+    def _real_numpy(self) -> tuple[Match, Array] | None:
+        backend, problem = NumPyBackend(), self.problem
+        stored = [problem.settings.store(source) for source in self.inputs]
+        real = backend.product(problem.task.op, *stored, storage=problem.settings.storage) if len(stored) == 2 else None
+        label = Match(
+            f"NumPy {backend.version} and its BLAS", "this machine", None, problem.settings.storage.name, "hardware"
+        )
+        return None if real is None else (label, np.reshape(real, problem.batch))
+
+    def _best_fit(self, observation: Observation) -> tuple[str, Fit]:
+        first = Fit(self.primary, observation)
+        if first.explains:
+            return "rounding", first
+        near = [] if first.outliers.any() else [first]
+        for hypothesis in () if first.explains_most else alternatives(self.primary, observation, self.own_format):
+            fit = Fit(hypothesis, observation)
+            if fit.explains and not (hypothesis.lower and near):
+                return "lower-precision" if hypothesis.lower else "rounding", fit
+            if not fit.outliers.any() and not hypothesis.lower:
+                near.append(fit)
+            elif fit.explains_most and fit.outliers.any():
+                return "not-rounding", fit
+        return ("undecided", near[0]) if near else ("not-rounding", first)
+
+    def _matches(self, fit: Fit) -> tuple[list[Match], float]:
+        problem, observation = fit.hypothesis.problem, fit.observation
+        candidates = self.candidates if problem is self.problem else Candidates(problem)
+        matches = candidates.matching(observation)
+        if self._real_numpy is not None and observation.agrees(self._real_numpy[1]).all():
+            matches.append(self._real_numpy[0])
+        step = np.maximum(spacing(np.nan_to_num(observation.values), observation.format), 2 * observation.width)
+        return matches, candidates.chance(step, fit.hypothesis.noise.deviation)
+
+    def examine(self, observation: Observation) -> Finding:
+        verdict, fit = self._best_fit(observation)
+        matches, chance = self._matches(fit)
+        if matches and verdict in ("undecided", "not-rounding") and not fit.hypothesis.lower:
+            verdict = "rounding"
+        problem, (inner, outer) = self.problem, fit.limits
+        error, ulps = problem.exact.errors(observation.values, observation.format)
+        with np.errstate(all="ignore"):
+            badness = np.nan_to_num(
+                fit.distance / inner if verdict in ("undecided", "not-rounding") else np.abs(error), nan=0
+            )
+        at = tuple(int(i) for i in np.unravel_index(int(np.argmax(badness)), problem.batch))
+        explained, stall = verdict in ("rounding", "lower-precision"), None
+        mechanism = fit.hypothesis.mechanism
+        if explained and abs(error[at]) > fit.slack[at] + 4 * fit.hypothesis.noise.deviation[at]:
+            stall = find_stall(fit.hypothesis.problem, at, float(error[at]))
+        if stall is not None:
+            mechanism = f"stagnation of a {fit.hypothesis.problem.working.format} running sum"
+        elif verdict == "rounding" and not np.isfinite(error[at]):
+            mechanism = "overflow"
+        moved = (
+            np.abs(fit.hypothesis.problem.exact.floats() - problem.exact.floats())
+            if fit.hypothesis.lower
+            else np.zeros(problem.batch)
+        )
+        kept = [i for i, size in zip(at, problem.batch, strict=True) if len(problem.shape) == len(at) or size > 1]
+        return Finding(
+            verdict=verdict,
+            mechanism=mechanism,
+            fix=_fix(verdict, fit, stall),
+            at=tuple(kept),
+            value=float(observation.values[at]),
+            width=float(observation.width[at]),
+            exact=float(problem.exact.floats()[at]),
+            error=float(error[at]),
+            ulps=float(ulps[at]),
+            limit=float((inner + fit.slack + np.nan_to_num(moved))[at]),
+            hidden_bug=float((outer + fit.slack).max()),
+            outliers=int(fit.outliers.sum()) if verdict == "not-rounding" else 0,
+            matches=tuple(matches),
+            chance=chance if matches else 0.0,
+            stall=stall,
+            suspects=tuple(suspects(fit, at)) if verdict == "not-rounding" else (),
+        )
+
+    def tolerance(self) -> Tolerance:
+        problem = varied(self.problem, fma=False)
+        right = operate("convert", (problem.exact.floats(),), Arithmetic(problem.settings.result_format))
+        bounds = Bounds(problem, 0, right, lambda: np.zeros(()))
+        fit = Fit(self.primary, Observation(right.astype(np.float64), np.zeros(right.shape), self.primary.result))
+        guaranteed, probabilistic = (float(np.max(b.value)) for b in (bounds.worst_case, bounds.probabilistic))
+        return Tolerance(guaranteed, probabilistic, min(float((fit.limits[0] + fit.slack).max()), guaranteed))
+
+
+def diagnose(
+    op: str,
+    *inputs: Any,
+    got: Any,
+    axis: int | None = None,
+    arithmetic: Any = None,
+    storage: Any = None,
+    result_format: Any = None,
+) -> Diagnosis:
+    """Judge `got`, one result or a list of them, as the sum, mean, dot or matmul of `inputs`.
+
+    `storage` defaults to the inputs' dtype and `result_format` to `got`'s. For narrower data, both its own
+    format and binary32 count as the accumulator unless `arithmetic` names one. A value given as text stands
+    for the interval that rounds to its digits.
+    """
+    if op not in OPS:
+        raise unknown("op", op, OPS)
+    if len(inputs) != OPS[op] or (axis is not None and OPS[op] == 2):
+        raise InputError(
+            f"{op} takes {'one input' if OPS[op] == 1 else 'two inputs and no axis'}, and got {len(inputs)}"
+        )
+    sources = [as_source(x).snapshot() for x in inputs]
+    dtypes = [source.format for source in sources if source.format is not None]
+    if storage is None:
+        storage = widest(dtypes) if dtypes else as_arithmetic(arithmetic or BINARY32).format
+    stored = as_format(storage)
+    working = as_arithmetic(widest([BINARY32, stored]) if arithmetic is None else arithmetic)
+    own_format = stored if arithmetic is None and stored != working.format and stored.width == 16 else None
+    formats = {"arithmetic": working, "storage": stored}
+    base = (
+        reduction(sources[0], op=op, axis=axis, **formats)
+        if len(sources) == 1
+        else product(op, *sources, fma=False, **formats)
+    )
+    if not np.prod(base.batch):
+        raise InputError("the inputs give an empty result, so there is nothing to judge")
+    loss = base.storage_error()
+    base = replace(base, storage_error=lambda: loss)
+    examiners: dict[Format, _Examiner] = {}
+    findings = []
+    for source in split_results(got, base.shape):
+        stated = source.format if result_format is None else as_format(result_format)
+        observation = observe(
+            source, [stated] if stated else [own_format or working.format, working.format], base.batch
+        )
+        if observation.format not in examiners:
+            examiners[observation.format] = _Examiner(
+                varied(base, result_format=observation.format), sources, own_format
+            )
+        findings.append(examiners[observation.format].examine(observation))
+    examiner = min(examiners.values(), key=lambda each: each.primary.result.precision)
+    described = examiner.problem.settings.to_dict()
+    settings = {"op": op, "axis": axis, "n": base.task.n, "shape": list(base.shape)}
+    settings |= {key: value for key, value in described.items() if key not in ("order", "device")}
+    return Diagnosis(tuple(findings), examiner.tolerance(), settings, examiner.problem)

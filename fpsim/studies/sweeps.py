@@ -1,0 +1,237 @@
+"""`sweep`: how error grows over sizes, orders, formats, rounding modes, data and seeds."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fpsim import files, limits, rng
+from fpsim.array.containers import Array
+from fpsim.array.sources import widest
+from fpsim.compute.reductions import reduction
+from fpsim.data.generators import as_count, parse_generator
+from fpsim.errors import InputError, quoted, whole_number
+from fpsim.gpu.devices import as_device
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.decimals import SCHEMA, json_number
+from fpsim.ieee.formats import BINARY32, as_format
+from fpsim.orders.base import Order
+from fpsim.orders.registry import as_order
+from fpsim.studies.parallel import TASK_SECONDS, completed
+from fpsim.studies.sweep_rows import Case, Row, key_of, measure, read_rows, write_rows
+
+SERIES_COLUMNS = ("order", "format", "rounding", "data", "variant")
+
+
+@dataclass(frozen=True)
+class Growth:
+    """For one series, the p in error ~ n**p, fitted to the root mean square over seeds at each size.
+
+    `absolute` is for |value - exact|, `forward` for that over |exact|, and `backward` for it over the sum of
+    |terms|. Each is None with fewer than two sizes that have a finite, nonzero error.
+    """
+
+    label: str
+    absolute: float | None
+    forward: float | None
+    backward: float | None
+
+
+def root_mean_square(rows: list[Row], column: str, per: str | None = None) -> tuple[Array, Array]:
+    """The sizes in a series, and at each the root mean square of a column, or of its ratio to `per`."""
+    by_size: dict[int, list[float]] = {}
+    for row in rows:
+        value = math.nan if row[column] is None else row[column]
+        by_size.setdefault(row["n"], []).append(value if per is None else value / (row[per] or math.nan))
+    sizes = sorted(by_size)
+    return np.array(sizes), np.array([math.hypot(*by_size[n]) / math.sqrt(len(by_size[n])) for n in sizes])
+
+
+def _exponent(rows: list[Row], column: str) -> float | None:
+    sizes, errors = root_mean_square(rows, column)
+    usable = np.isfinite(errors) & (errors > 0) & (sizes > 0)
+    return float(np.polyfit(np.log(sizes[usable]), np.log(errors[usable]), 1)[0]) if usable.sum() > 1 else None
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """`rows` is tidy data, a dict for each run. `resumed` of them were already in the CSV file."""
+
+    rows: list[Row] = field(repr=False)
+    settings: dict[str, Any]
+    resumed: int
+
+    @cached_property
+    def series(self) -> dict[str, list[Row]]:
+        """The rows of each curve, under a label made of the settings that vary."""
+        varying = [c for c in SERIES_COLUMNS[:-1] if len({row[c] for row in self.rows}) > 1] or ["order"]
+        found: dict[tuple[Any, ...], list[Row]] = {}
+        for row in self.rows:
+            found.setdefault(tuple(row[c] for c in SERIES_COLUMNS), []).append(row)
+        labelled: dict[str, list[Row]] = {}
+        for rows in found.values():
+            label = ", ".join(rows[0][c] for c in varying)
+            labelled[f"{label} {rows[0]['variant']}" if label in labelled else label] = rows
+        return labelled
+
+    @cached_property
+    def growth(self) -> list[Growth]:
+        """The fitted exponents of each series."""
+        columns = ("error", "forward_error", "backward_error")
+        return [Growth(label, *(_exponent(rows, c) for c in columns)) for label, rows in self.series.items()]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The sweep as strict JSON. `value` and `bits` have an entry for each row."""
+        rows = [{name: json_number(x) if isinstance(x, float) else x for name, x in row.items()} for row in self.rows]
+        return {
+            "schema": SCHEMA,
+            "value": [row["value"] for row in rows],
+            "bits": [row["bits"] for row in rows],
+            "settings": self.settings,
+            "rows": rows,
+            "growth": [asdict(fit) for fit in self.growth],
+            "resumed": self.resumed,
+        }
+
+
+def parse_sizes(spec: Any) -> list[int]:
+    """Sizes from numbers, or from "LOW:HIGH" (two a decade), "LOW:HIGH:COUNT" and lists of them with commas."""
+    sizes: set[int] = set()
+    for part in spec.split(",") if isinstance(spec, str) else spec if isinstance(spec, Iterable) else [spec]:
+        if isinstance(part, str) and "," in part:
+            sizes.update(parse_sizes(part))
+            continue
+        ends = [as_count("n", end, limits.ELEMENTS) for end in (part.split(":") if isinstance(part, str) else [part])]
+        if len(ends) > 3 or (len(ends) > 1 and not 0 < ends[0] <= ends[1]):
+            raise InputError(f"a range of sizes is LOW:HIGH or LOW:HIGH:COUNT, such as 1e2:1e6, not {quoted(part)}")
+        sizes.update(ends[:2])
+        if len(ends) > 1:
+            steps = (
+                round(2 * math.log10(ends[1] / ends[0]))
+                if len(ends) == 2
+                else whole_number("COUNT", ends[2], 2, 1000) - 1
+            )
+            sizes.update(round(ends[0] * (ends[1] / ends[0]) ** (i / steps)) for i in range(1, steps))
+    return sorted(sizes)
+
+
+def _several(spec: Any) -> list[Any]:
+    return list(spec) if isinstance(spec, list | tuple) else [spec]
+
+
+def _tasks(cases: list[Case]) -> list[tuple[list[Case]]]:
+    tasks: list[tuple[list[Case]]] = []
+    cost = math.inf
+    for case in cases:
+        if cost >= TASK_SECONDS:
+            tasks.append(([],))
+            cost = 0
+        tasks[-1][0].append(case)
+        cost += 0.005 + case.n * (4e-7 if isinstance(case.order, Order) else 1e-5)
+    return tasks
+
+
+def _run(
+    cases: list[Case], csv: files.StrPath | None, executor: Executor | None, progress: Any
+) -> tuple[list[Row], int]:
+    """Measure the cases that the CSV file lacks, saving as they finish. Rows of other sweeps in it are kept."""
+    wanted = {case.key(): case for case in cases}
+    done = {key_of(row): row for row in ([] if csv is None else read_rows(csv))}
+    others = [row for key, row in done.items() if key not in wanted]
+    missing = [case for key, case in wanted.items() if key not in done]
+    tasks, next_save = _tasks(missing), 0.0
+
+    def save() -> None:
+        if csv is not None:
+            write_rows(csv, others + [done[key] for key in wanted if key in done])
+
+    try:
+        for count, (_, rows) in enumerate(completed(measure, tasks, executor), 1):
+            done.update((key_of(row), row) for row in rows)
+            if (started := time.monotonic()) >= next_save:
+                save()
+                # A large file is saved less often, so that saving stays a small share of the time.
+                next_save = started + 10 * (time.monotonic() - started)
+            if progress is not None:
+                progress(count / len(tasks))
+    finally:
+        if len(done) > len(others):
+            save()
+    return [done[key] for key in wanted], len(wanted) - len(missing)
+
+
+def sweep(
+    n: Any = "1e2:1e5",
+    *,
+    order: Any = "sequential",
+    format: Any = None,
+    rounding: Any = "nearest-even",
+    data: Any = "normal",
+    runs: int = 1,
+    op: str = "sum",
+    storage: Any = None,
+    flush_subnormals: bool = False,
+    saturate: bool = False,
+    device: Any = "h100",
+    data_seed: int | None = None,
+    csv: files.StrPath | None = None,
+    executor: Executor | None = None,
+    progress: Callable[[float], None] | None = None,
+) -> Sweep:
+    """Sum generated data for every combination of the options. The first five may each be a list.
+
+    An order may be your own function, from a SimulatedArray to its sum. Run k has seed k, for the data too
+    unless `data_seed` fixes that. With `csv`, rows are saved as they finish, and those already there are reused.
+    """
+    sizes, runs, gpu = parse_sizes(n), whole_number("runs", runs, 1, limits.RUNS), as_device(device)
+    orders = [spec if callable(spec) else as_order(spec) for spec in _several(order)]
+    if format is None:
+        format = widest([BINARY32] if storage is None else [BINARY32, as_format(storage)])
+    arithmetics = [
+        Arithmetic(fmt, mode, flush_subnormals=flush_subnormals, saturate=saturate)
+        for fmt, mode in itertools.product(_several(format), _several(rounding))
+    ]
+    generators = [str(spec).strip() for spec in _several(data)]
+    for spec in generators:
+        parse_generator(spec)
+    count = len(sizes) * len(orders) * len(arithmetics) * len(generators) * runs
+    limits.check("rows in a sweep", count, limits.SWEEP_ROWS)
+    if not count:
+        raise InputError("a sweep needs at least one size, order, format, rounding mode and generator")
+    # Whatever a run would refuse is refused now, not an hour in.
+    for each, arithmetic in itertools.product(orders, arithmetics):
+        options = {"op": op, "arithmetic": arithmetic, "storage": storage, "device": gpu}
+        problem = reduction(np.zeros(1), **options)
+        for size in sizes if isinstance(each, Order) else ():
+            as_order(each).check(replace(problem.task, n=size))
+    if csv is not None:
+        files.check_writable(csv)
+    fixed = None if data_seed is None else rng.check_seed(data_seed, "data_seed")
+    cases = [
+        Case(
+            size,
+            each,
+            seed,
+            arithmetic,
+            spec,
+            seed if fixed is None else fixed,
+            op,
+            as_format(storage or arithmetic.format),
+            gpu,
+        )
+        for size, spec, seed, arithmetic, each in itertools.product(sizes, generators, range(runs), arithmetics, orders)
+    ]
+    rows, resumed = _run(cases, csv, executor, progress)
+    listed = {
+        column: list(dict.fromkeys(row[column] for row in rows)) for column in ("n", *SERIES_COLUMNS[:-1], "storage")
+    }
+    fixed_options = {"runs": runs, "op": op, "device": gpu.name, "data_seed": fixed}
+    return Sweep(rows, {**listed, **fixed_options, "flush_subnormals": flush_subnormals, "saturate": saturate}, resumed)
