@@ -27,7 +27,7 @@ def run(x, block, seed):
 
 
 if __name__ == "__main__":
-    x = fpsim.generate("normal", 3000)
+    x = fpsim.generate("cancelling", 3000)
     for process in range(6):
         block = min((768, 896, 1024), key=lambda block: run(x, block, seed=process).stats.cycles)
         sums = {f"{run(x, block, seed=100 + call).outputs[1][0]:.9g}" for call in range(5)}

@@ -47,4 +47,5 @@ if __name__ == "__main__":
         print(f"{name:32}{published!s:26}{simulated!s:26}{'same' if published == simulated else 'DIFFERENT'}")
     runs = fpsim.ensemble(fpsim.reduce, halves, arithmetic=fpsim.Arithmetic("binary16", "stochastic"), seeds=40)
     mean, deviation, exact = runs.values.mean(), runs.values.std(), float(runs.first.exact)
-    print(f"{'the same, stochastic':32}{'unbiased, deviation 160':26}{mean:.0f} for {exact:.0f}, deviation {deviation:.0f}")
+    found = f"{mean:.0f} for {exact:.0f}, deviation {deviation:.0f}"
+    print(f"{'the same, stochastic':32}{'unbiased, deviation 160':26}{found}")

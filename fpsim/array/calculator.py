@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.adders import Adder, Products, Terms
+from fpsim.array.adders import Adder, Products, Terms, rearranged
 from fpsim.array.chains import fused_scan, run_chain
 from fpsim.array.containers import CHUNK, Array, container
 from fpsim.array.exact import exact_dots, exact_sums
@@ -121,18 +121,16 @@ class Calculator(Adder):
         return total
 
     def fuse(self, rows: Terms) -> Array:
-        flush = funnel_for(self.arithmetic).flush
-        if isinstance(rows, Products) and rows.fused:
-            a, b = flush(values_of(rows.a)), flush(values_of(rows.b))
-            exact, negative = exact_dots(a, b), np.signbit(a) ^ np.signbit(b)
-        else:
-            rows = self.settle(rows)
-            exact, negative = exact_sums(flush(values_of(rows))), np.signbit(values_of(rows))
+        rows = self.unless_fused(rows)
+        values = rearranged(rows, lambda items: funnel_for(self.arithmetic).flush(values_of(items)))
+        exact = exact_dots(values.a, values.b) if isinstance(values, Products) else exact_sums(values)
         tags = np.asarray(_term_tags(rows).sum(axis=0, dtype=np.uint64)) if self.arithmetic.stochastic else None
         total = exact.rounded(self.arithmetic, None if tags is None else _mixed(tags))
-        # IEEE 754's rule for the sign of an exact zero, extended to many terms.
-        minus = negative.any(axis=0) if self.arithmetic.rounding == "down" else negative.all(axis=0)
-        total = np.where((exact.numerators == 0) & (exact.special == 0) & minus, -total, total)
+        if (zero := np.asarray((exact.numerators == 0) & (exact.special == 0))).any():
+            # IEEE 754's rule for the sign of an exact zero, extended to many terms.
+            signs = np.signbit(values.a) ^ np.signbit(values.b) if isinstance(values, Products) else np.signbit(values)
+            minus = signs.any(axis=0) if self.arithmetic.rounding == "down" else signs.all(axis=0)
+            total = np.where(zero & minus, -total, total)
         return total if tags is None else _tagged(total, tags)
 
     def scan(self, rows: Terms, start: Array, length: int = 0) -> Array:

@@ -21,6 +21,8 @@ from fpsim.ieee.rounding import increment
 
 # Loading Numba takes about as long as the plain loop does over this many additions.
 COMPILE_FROM = 750_000
+# The loops allocate nothing, and counting references to their arrays would take most of their time.
+_COMPILER_OPTIONS = {"_nrt": False, "forceinline": True}
 
 
 class _Rule(NamedTuple):
@@ -28,6 +30,8 @@ class _Rule(NamedTuple):
 
     dropped: int
     keep: int
+    # The table is all zeros. Each addition waits on the one before, so skipping the lookup saves a quarter.
+    truncates: bool
     min_normal: float
     max_finite: float
     overflowed_up: float
@@ -39,32 +43,33 @@ class _Rule(NamedTuple):
 
 def _narrow_add(a: float, b: float, random: int, rule: Any, table: Any, real: Any, whole: Any) -> float:
     """a + b, rounded as `Funnel.round` does. `real` and `whole` are two views of one float64."""
-    dropped, keep, min_normal, max_finite, overflowed_up, overflowed_down, infinite, flush, zero_sign = rule
-    total = a + b
-    size = abs(total)
-    negative = total < 0.0
+    dropped, keep, truncates, min_normal, max_finite, overflowed_up, overflowed_down, infinite, flush, zero_sign = rule
+    total = real[0] = a + b
+    size, bits, b_part = abs(total), whole[0], total - a
+    low = (a - (total - b_part)) + (b - b_part)
+    # The table is indexed by the sign and by the last bit kept.
+    sign = bits >> 62 & 2
+    if low == 0.0 and min_normal <= size <= max_finite:
+        if not truncates:
+            bits += table[sign + (bits >> dropped & 1)]
+        whole[0] = (bits + random) & keep
+        return float(real[0])
     if size == 0.0:
         return float(zero_sign * (zero_sign * a + zero_sign * b))
     if not size < math.inf:
         return total if size != size else math.copysign(infinite, total)
-    b_part = total - a
-    low = (a - (total - b_part)) + (b - b_part)
-    real[0] = total
-    bits = whole[0]
     if low != 0.0:
-        bits = (bits - ((low < 0.0) != negative)) | 1
+        bits = whole[0] = (bits - ((low < 0.0) != (total < 0.0))) | 1
     if size < min_normal:
-        whole[0] = bits
         scaled = abs(real[0]) / min_normal * 2.0**52
         bits = int(scaled) | (int(scaled) != scaled)
-        bits = (bits + table[2 * negative + (bits >> dropped & 1)] + random) & keep
+    bits = (bits + table[sign + (bits >> dropped & 1)] + random) & keep
+    if size < min_normal:
         size = bits * 2.0**-52 * min_normal
         return math.copysign(0.0 if flush and size < min_normal else size, total)
-    whole[0] = (bits + table[2 * negative + (bits >> dropped & 1)] + random) & keep
-    rounded: float = real[0]
-    if abs(rounded) > max_finite:
-        return float(-overflowed_down if negative else overflowed_up)
-    return rounded
+    whole[0] = bits
+    size = abs(real[0])
+    return math.copysign(size if size <= max_finite else overflowed_down if sign else overflowed_up, total)
 
 
 def _host_add(a: float, b: float, random: int, rule: Any, table: Any, real: Any, whole: Any) -> float:
@@ -75,17 +80,22 @@ def _scalar_add(a: float, b: float, random: int, rule: Any, table: Any, real: An
     return scalar("add", (a, b), rule, random)
 
 
+def _as_integers(real: Any) -> Any:
+    """The same memory as 64-bit integers. Taken inside a compiled loop, it lets the bits stay in a register."""
+    return real.cast("B").cast("q")
+
+
 def _loops(add: Callable[..., float]) -> dict[str, Callable[..., None]]:
     """The loops, around one way to add. `state` carries their running values from one call to the next."""
 
-    def scan(terms: Any, randoms: Any, state: Any, rule: Any, table: Any, real: Any, whole: Any) -> None:
-        total = state[0]
+    def scan(terms: Any, randoms: Any, state: Any, rule: Any, table: Any, real: Any) -> None:
+        total, whole = state[0], _as_integers(real)
         for i in range(len(terms)):
             total = terms[i] = add(total, terms[i], randoms[i], rule, table, real, whole)
         state[0] = total
 
-    def kahan(terms: Any, randoms: Any, state: Any, rule: Any, table: Any, real: Any, whole: Any) -> None:
-        total, excess = state[0], state[1]
+    def kahan(terms: Any, randoms: Any, state: Any, rule: Any, table: Any, real: Any) -> None:
+        total, excess, whole = state[0], state[1], _as_integers(real)
         for i in range(len(terms)):
             term = add(terms[i], -excess, randoms[4 * i], rule, table, real, whole)
             after = add(total, term, randoms[4 * i + 1], rule, table, real, whole)
@@ -98,24 +108,34 @@ def _loops(add: Callable[..., float]) -> dict[str, Callable[..., None]]:
 
 
 @cache
-def _compiled(add: Callable[..., float]) -> dict[str, Callable[..., None]] | None:
+def _numba() -> Any:
+    """Numba, taught `_as_integers`, or None if it is not installed."""
     try:
-        import numba
-        from numba.extending import register_jitable
+        import numba.extending
     except ImportError:
         return None
-    loops = _loops(register_jitable(add))
+    compiled_as = numba.extending.overload(_as_integers, inline="always", jit_options={"_nrt": True})
+    compiled_as(lambda real: lambda real: real.view(np.int64))
+    return numba
+
+
+@cache
+def _compiled(add: Callable[..., float]) -> dict[str, Callable[..., None]] | None:
+    if (numba := _numba()) is None:
+        return None
+    loops = _loops(numba.extending.register_jitable(**_COMPILER_OPTIONS)(add))
     try:
-        return {name: numba.njit(cache=True)(loop) for name, loop in loops.items()}
+        return {name: numba.njit(**_COMPILER_OPTIONS, cache=True)(loop) for name, loop in loops.items()}
     except RuntimeError:  # No folder can hold the cache.
-        return {name: numba.njit(loop) for name, loop in loops.items()}
+        return {name: numba.njit(**_COMPILER_OPTIONS)(loop) for name, loop in loops.items()}
 
 
-def _rule(funnel: Funnel) -> tuple[Any, ...]:
+def _rule(funnel: Funnel, table: Array) -> tuple[Any, ...]:
     arithmetic = funnel.arithmetic
     rule = _Rule(
         funnel.dropped,
         -(1 << funnel.dropped),
+        not table.any(),
         funnel.min_normal,
         funnel.max_finite,
         funnel.overflowed[0],
@@ -137,7 +157,7 @@ def run_chain(name: str, terms: Array, words: Array | None, state: Array, arithm
     add = _narrow_add if funnel.narrow else _host_add if funnel.native else _scalar_add
     table = np.zeros(4, dtype=np.int64)
     if words is None:
-        randoms = np.zeros(len(terms) * (4 if name == "kahan" else 1), dtype=np.int64)
+        randoms = np.broadcast_to(np.int64(0), 4 * len(terms))
     elif funnel.narrow:
         randoms = increment("stochastic", 0, funnel.dropped, 0, words).view(np.int64)
     else:
@@ -146,13 +166,13 @@ def run_chain(name: str, terms: Array, words: Array | None, state: Array, arithm
         cases = [(odd << funnel.dropped, negative) for negative in (0, 1) for odd in (0, 1)]
         table[:] = [increment(arithmetic.rounding, bits, funnel.dropped, sign, 0) for bits, sign in cases]
     real = np.zeros(1)
-    rule = funnel if add is _scalar_add else _rule(funnel)
+    rule = funnel if add is _scalar_add else _rule(funnel, table)
     compiled = _compiled(add) if length >= COMPILE_FROM and add is not _scalar_add else None
     if compiled is not None:
-        compiled[name](terms, randoms, state, rule, table, real, real.view(np.int64))
+        compiled[name](terms, randoms, state, rule, table, real)
     else:
         views = terms.data, randoms.data, state.data
-        _loops(add)[name](*views, rule, table.tolist(), real.data, real.view(np.int64).data)
+        _loops(add)[name](*views, rule, table.tolist(), real.data)
 
 
 def fused_scan(a: Array, b: Array, words: Array | None, total: float, arithmetic: Arithmetic) -> Array:

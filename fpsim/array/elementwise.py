@@ -8,7 +8,7 @@ import numpy as np
 
 from fpsim import limits, rng
 from fpsim.array.containers import Array, finish
-from fpsim.array.funnel import flush_below
+from fpsim.array.funnel import flush_below, funnel_for
 from fpsim.array.sources import as_source, natural_format
 from fpsim.array.tiers import operate
 from fpsim.errors import InputError
@@ -37,7 +37,10 @@ def quantize(values: Any, *, arithmetic: Any, seed: int | None = None) -> Array:
     if resolved.flush_subnormals:
         with np.errstate(invalid="ignore"):
             given = flush_below(given, float((source.format or BINARY64).min_normal))
-    result = finish(operate("convert", (given,), resolved, key), fmt)
+    result = operate("convert", (given,), resolved, key)
+    if funnel_for(resolved).narrow and not funnel_for(resolved).native and fmt.nan_bits is not None:
+        return result  # The funnel has made a new array, and its NaNs are already canonical.
+    result = finish(result, fmt)
     return result.copy() if np.may_share_memory(result, source.values) else result
 
 

@@ -116,25 +116,37 @@ class Exact:
 def scaled(values: Array, exponent: int) -> Array:
     """values x 2**exponent, for any exponent that two floats can carry between them."""
     if abs(exponent) < 1000:
-        return np.asarray(values * 2.0**exponent)
-    return np.asarray(values * 2.0 ** (exponent // 2) * 2.0 ** (exponent - exponent // 2))
+        return np.asarray(np.multiply(values, 2.0**exponent, dtype=np.float64))
+    return scaled(scaled(values, exponent // 2), exponent - exponent // 2)
 
 
 def digits(values: Array, width: int) -> Iterator[tuple[Array, int]]:
-    """Pairs (whole numbers below 2**width, exponent) that add up to the finite float64 `values`."""
-    rest = values
-    while rest.size and (top := max(rest.max(), -rest.min())):
-        exponent = math.frexp(top)[1] - width
-        digit = np.trunc(scaled(rest, -exponent))
-        yield digit, exponent
-        rest = rest - scaled(digit, exponent)
+    """Pairs (whole numbers below 2**width, exponent) that add up to the finite `values`."""
+    sizes = np.abs(values)
+    top, least = (float(sizes.max()), float(sizes.min())) if values.size else (0.0, 0.0)
+    # Every value is a multiple of 2**grain, which usually shows that the second digit is the last.
+    grain = math.frexp(least)[1] - np.finfo(values.dtype).nmant - 1 if least else -2200
+    rest, unit = values, 0
+    while top:
+        shift = width - math.frexp(top)[1]
+        moved = scaled(rest, shift)
+        digit = np.trunc(moved)
+        yield digit, unit - shift
+        if shift < 0:
+            # Scaling down may have lost small values, so what is left comes from the unscaled ones.
+            rest = rest - scaled(digit, -shift)
+        else:
+            rest, unit = np.subtract(moved, digit, out=moved), unit - shift
+            if 0 < unit - grain <= width:
+                yield np.multiply(rest, 2.0 ** (unit - grain), out=rest), grain
+                return
+        top = max(float(rest.max()), -float(rest.min()))
 
 
 def _finite_part(values: Array) -> tuple[Array, bool]:
-    """`values` as float64 with zero for each infinity and NaN, and whether there were any."""
+    """`values` with zero for each infinity and NaN, and whether there were any."""
     finite = np.isfinite(values)
-    clean = bool(finite.all())
-    return np.asarray(values if clean else np.where(finite, values, 0), dtype=np.float64), not clean
+    return (values, False) if finite.all() else (np.where(finite, values, 0), True)
 
 
 def exact_sums(values: Array, *, absolute: bool = False) -> Exact:
@@ -142,7 +154,7 @@ def exact_sums(values: Array, *, absolute: bool = False) -> Exact:
     batch = values.shape[1:]
     special = np.zeros(batch)
     totals: dict[int, Any] = {}
-    rows = max(CHUNK // max(math.prod(batch), 1), 256)
+    rows = max(2 * CHUNK // max(math.prod(batch), 1), 256)
     with np.errstate(invalid="ignore", under="ignore"):
         for piece in pieces(len(values), rows):
             given = np.abs(values[piece]) if absolute else values[piece]
@@ -150,7 +162,8 @@ def exact_sums(values: Array, *, absolute: bool = False) -> Exact:
             if has_special:
                 special = special + np.where(np.isfinite(given), 0, given).sum(axis=0)
             for digit, exponent in digits(part, 53 - (len(part) - 1).bit_length()):
-                whole = digit.sum(axis=0).astype(np.int64)
+                # These sums are exact in any order, and einsum's is the fastest.
+                whole = np.einsum("k...->...", digit).astype(np.int64)
                 totals[exponent] = totals.get(exponent, 0) + (whole.astype(object) if batch else int(whole))
     result = Exact.zeros(batch).plus(np.zeros((), dtype=object), 0, special)
     for exponent, total in totals.items():

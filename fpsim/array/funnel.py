@@ -54,21 +54,25 @@ class Funnel:
         negative = signed.view(np.uint64) >> _SIGN_SHIFT if rounding in ("up", "down") else 0
         return increment(rounding, significand, dropped, negative, words)
 
-    def round(self, carrier: Array, words: Array | None) -> Array:
-        """Round a 1-D float64 array into a narrow format. Each element is exact or rounded to odd."""
+    def round(self, carrier: Array, words: Array | None, out: Array) -> None:
+        """Round a 1-D float64 array into a narrow format, in `out`. Each element is exact or rounded to odd."""
         bits = carrier.view(np.uint64)
-        if self.arithmetic.rounding != "toward-zero":
-            bits = bits + self._increment(bits, self.dropped, carrier, words)
-        rounded: Array = (bits & self.keep).view(np.float64)
-        size = np.abs(carrier)
-        if not size.min() >= self.min_normal:
-            tiny = np.flatnonzero((size < self.min_normal) & (size != 0))
+        if self.arithmetic.rounding == "toward-zero":
+            kept = bits & self.keep
+        else:
+            kept = bits + self._increment(bits, self.dropped, carrier, words)
+            kept &= self.keep
+        out[...] = rounded = kept.view(np.float64)
+        # The ends of the range are rare, and are quickest looked for in the narrower result.
+        size = np.abs(out)
+        low, high = size.min(), size.max()
+        if not low > self.min_normal:
+            tiny = np.flatnonzero((np.abs(carrier) < self.min_normal) & (carrier != 0))
             if tiny.size:
-                rounded[tiny] = self._subnormal(carrier[tiny], None if words is None else words[tiny])
-        if not size.max() <= self.max_finite:
-            huge = np.flatnonzero(~(size <= self.max_finite))
-            rounded[huge] = self._beyond(carrier[huge], rounded[huge])
-        return rounded
+                out[tiny] = self._subnormal(carrier[tiny], None if words is None else words[tiny])
+        if not high < self.max_finite or (not low and np.isnan(carrier.max())):
+            huge = np.flatnonzero(~(np.abs(carrier) <= self.max_finite))
+            out[huge] = self._beyond(carrier[huge], rounded[huge])
 
     def _subnormal(self, carrier: Array, words: Array | None) -> Array:
         # Below the normal range the spacing is fixed, so this is rounding of a fixed-point number.
@@ -83,7 +87,7 @@ class Funnel:
         size = np.where(carrier < 0, self.overflowed[1], self.overflowed[0])
         size = np.where(np.abs(rounded) <= self.max_finite, np.abs(rounded), size)
         size = np.where(np.isinf(carrier), self.infinite, size)
-        return np.where(np.isnan(carrier), np.nan, np.copysign(size, carrier))
+        return np.where(np.isnan(carrier) | np.isnan(size), np.nan, np.copysign(size, carrier))
 
     def round_pair(self, high: Array, low: Array, words: Array | None) -> tuple[Array, Array]:
         """Round high + low into any format, and say where the result is not proven.
@@ -120,7 +124,7 @@ def funnel_for(arithmetic: Arithmetic) -> Funnel:
 
 def flush_below(values: Array, min_normal: float) -> Array:
     """`values` with those smaller than `min_normal` replaced by a zero of the same sign."""
-    return np.where(np.abs(values) < min_normal, values * values.dtype.type(0), values)
+    return np.where(np.abs(values) < min_normal, np.copysign(values.dtype.type(0), values), values)
 
 
 def to_odd(high: Array, low: Array) -> Array:

@@ -81,6 +81,13 @@ class Source:
             return self
         return Source(self.values.copy(order="K"), self.format, self.layout, self.literals, private=True)
 
+    @property
+    def _repeated(self) -> Source | None:
+        """The one literal, if this is a broadcast view of it."""
+        if self.literals is None or self.literals.size < 2 or any(self.literals.strides):
+            return None
+        return from_literals(np.array([self.literals.flat[0]], dtype=object))
+
     def part(self, piece: slice) -> Source:
         """Some of the rows."""
         literals = None if self.literals is None else self.literals[piece]
@@ -88,6 +95,8 @@ class Source:
 
     def store(self, fmt: Format, *, saturate: bool = False, rounding: str = "nearest-even") -> Array:
         """The numbers rounded once, to nearest, into `fmt`. It may be `values` itself."""
+        if (one := self._repeated) is not None:
+            return np.full(self.values.shape, one.store(fmt, saturate=saturate, rounding=rounding)[0])
         if self.format is not None and fmt.holds(self.format):
             return np.asarray(self.values, dtype=container(fmt))
         arithmetic = Arithmetic(fmt, rounding, saturate=saturate)
@@ -112,6 +121,8 @@ class Source:
 
     def loss(self, stored: Array) -> Array:
         """What storing added to each number, as float64."""
+        if (one := self._repeated) is not None:
+            return np.broadcast_to(one.loss(stored.flat[:1])[0], stored.shape)
         with np.errstate(all="ignore"):
             loss = np.where(stored == self.values, 0.0, np.subtract(stored, self.values, dtype=np.float64))
         if self.literals is not None:

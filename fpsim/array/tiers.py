@@ -9,6 +9,7 @@ Operands must already be values of the arithmetic's format, except for "convert"
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,7 +60,7 @@ def operate(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, word
             chunk_words = parts.pop() if isinstance(words, np.ndarray) else None
             if isinstance(words, int):
                 chunk_words = word_range(words, count, start)
-            flat[start : start + count] = round_chunk(name, parts, funnel, chunk_words)
+            _round_chunk(name, parts, funnel, chunk_words, flat[start : start + count])
             start += count
         return out
 
@@ -67,10 +68,11 @@ def operate(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, word
 def _chunks(arrays: list[Array], shape: tuple[int, ...]) -> Iterator[list[Array]]:
     """The broadcast arrays in C order, as 1-D pieces of float64 values or uint64 words."""
     dtypes = [np.uint64 if array.dtype.kind == "u" else np.float64 for array in arrays]
-    size = int(np.prod(shape))
-    if size > CHUNK:
-        pieces = np.nditer(arrays, ["external_loop", "buffered"], op_dtypes=dtypes, order="C", buffersize=CHUNK)
-        for piece in pieces:
+    size = math.prod(shape)
+    # A lone operand is a conversion or a root, whose few temporaries leave room in the cache for longer pieces.
+    step = CHUNK * (4 if len(arrays) == 1 else 1)
+    if size > step:
+        for piece in np.nditer(arrays, ["external_loop", "buffered"], op_dtypes=dtypes, order="C", buffersize=step):
             yield [np.asarray(piece)] if len(arrays) == 1 else list(piece)
     elif size:
         whole: list[Array] = [np.empty(shape, dtype) for dtype in dtypes]
@@ -79,14 +81,15 @@ def _chunks(arrays: list[Array], shape: tuple[int, ...]) -> Iterator[list[Array]
         yield [target.reshape(-1) for target in whole]
 
 
-def round_chunk(name: str, operands: list[Array], funnel: Funnel, words: Array | None) -> Array:
-    """The operation on 1-D float64 operands of one length, as float64. Host warnings must be off."""
+def _round_chunk(name: str, operands: list[Array], funnel: Funnel, words: Array | None, out: Array) -> None:
+    """The operation on 1-D float64 operands of one length, in `out`."""
     if name != "convert":
         operands = [funnel.flush(x) for x in operands]
     if name == "sub":
         name, operands = "add", [operands[0], -operands[1]]
     if not funnel.narrow:
-        return _wide(name, operands, funnel, words)
+        out[...] = _wide(name, operands, funnel, words)
+        return
     if name == "convert":
         carrier = operands[0]
     elif name == "mul":
@@ -96,7 +99,10 @@ def round_chunk(name: str, operands: list[Array], funnel: Funnel, words: Array |
         carrier = odd_sum(first, operands[-1], funnel.arithmetic.rounding)
     else:
         carrier = to_odd(*_PAIRS[name](*operands))
-    return carrier.astype(funnel.dtype).astype(np.float64) if funnel.native else funnel.round(carrier, words)
+    if funnel.native:
+        out[...] = carrier
+    else:
+        funnel.round(carrier, words, out)
 
 
 def odd_sum(a: Array, b: Array, rounding: str) -> Array:
@@ -105,39 +111,46 @@ def odd_sum(a: Array, b: Array, rounding: str) -> Array:
     return -to_odd(*two_sum(-a, -b)) if rounding == "down" else to_odd(*two_sum(a, b))
 
 
+def _host(name: str, operands: list[Array]) -> Array:
+    """The operation in plain float64."""
+    if name == "fma":
+        # A product that overflows in float64 must not cancel an infinite addend.
+        a, b, c = operands
+        return np.where(np.isinf(c) & np.isfinite(a) & np.isfinite(b), c, a * b + c)
+    return operands[0] if name == "convert" else np.asarray(_NATIVE[name](*operands))
+
+
 def _wide(name: str, operands: list[Array], funnel: Funnel, words: Array | None) -> Array:
     high, low = _PAIRS[name](*operands)
     rounded, unproven = funnel.round_pair(high, low, words)
+    zero_factor = (operands[0] == 0) | (operands[:2][-1] == 0)
     if name in ("mul", "div", "sqrt", "fma"):
-        factors = operands[:2] if name != "fma" else [*operands[:2], operands[0] * operands[1]]
-        zero_factor = (operands[0] == 0) | (operands[:2][-1] == 0)
-        for factor in factors:
+        for factor in operands if name != "fma" else [*operands[:2], operands[0] * operands[1]]:
             unproven |= ~((np.abs(factor) > SAFE_LOW) & (np.abs(factor) < SAFE_HIGH)) & ~zero_factor
     if name in ("div", "sqrt"):
         # The low part is approximate, so it proves nothing if it is very close to a step of the extra bits.
         steps = np.abs(low) / np.spacing(np.abs(high)) * 2.0 ** (EXTRA_BITS + 1)
         unproven |= (low != 0) & (np.abs(steps - np.rint(steps)) < 2.0**-14)
-    if unproven.any():
-        if name in ("add", "mul", "convert") and funnel.arithmetic.rounding != "down":
-            # Masked lanes make zero results common, and the host gives those exactly.
-            zero = (high == 0) & (zero_factor if name == "mul" else True)
-            rounded[zero], unproven[zero] = high[zero], False
-        where = np.flatnonzero(unproven)
-        word_list = [0] * len(where) if words is None else words[where].tolist()
-        rows = zip(*(x[where].tolist() for x in operands), strict=True)
-        rounded[where] = [scalar(name, row, funnel, word) for row, word in zip(rows, word_list, strict=True)]
+    if not unproven.any():
+        return rounded
+    # Exact zeros, which masked lanes make common, infinities and NaN need no rounding, so the host has them right.
+    host = _host(name, operands)
+    if funnel.arithmetic.rounding == "down" and name in ("add", "fma"):
+        host = -_host(name, [-operands[0], *operands[1:-1], -operands[-1]])
+    special = ~np.logical_and.reduce([np.isfinite(x) for x in operands]) | np.isnan(host)
+    plain = special | ((host == 0) & (zero_factor | (name == "add")))
+    rounded[plain] = np.where(np.isinf(host), np.copysign(funnel.infinite, host), host)[plain]
+    where = np.flatnonzero(unproven & ~plain)
+    word_list = [0] * len(where) if words is None else words[where].tolist()
+    rows = zip(*(x[where].tolist() for x in operands), strict=True)
+    rounded[where] = [scalar(name, row, funnel, word) for row, word in zip(rows, word_list, strict=True)]
     return rounded
 
 
 def scalar(name: str, operands: tuple[float, ...], funnel: Funnel, word: int) -> float:
     """One element through the scalar model. The operands are exact and already flushed."""
     arithmetic = funnel.arithmetic
-    if arithmetic.format.nan_bits is None:
-        # The carrier holds a NaN even where the format cannot; `finish` refuses one that reaches a result.
-        host = np.float64(operands[0])
-        if name != "convert":
-            host = host * operands[1] + operands[2] if name == "fma" else _NATIVE[name](*operands)
-        if np.isnan(host):
-            return float("nan")
+    if arithmetic.format.nan_bits is None and any(map(math.isnan, operands)):
+        return math.nan  # The carrier holds a NaN where the format cannot; `finish` refuses one in a result.
     outcome = numbers.OPERATIONS[name](*map(numbers.from_float, operands), arithmetic, word)
     return numbers.to_float(outcome.bits, arithmetic.format)

@@ -10,6 +10,7 @@ from fpsim.array.containers import CHUNK, Array
 _STEPS = [(np.uint64(shift), np.uint64(multiplier)) for shift, multiplier in rng.MIX_STEPS]
 _LAST_SHIFT = np.uint64(rng.MIX_LAST_SHIFT)
 _GOLDEN = np.uint64(rng.GOLDEN)
+_RAMP = np.arange(CHUNK, dtype=np.uint64) * _GOLDEN
 
 
 def mix(values: Array) -> Array:
@@ -33,8 +34,8 @@ def word_range(key: int, count: int, start: int = 0) -> Array:
     """Words `start` to `start + count` of a stream."""
     out = np.empty(count, dtype=np.uint64)
     for low in range(0, count, CHUNK):
-        high = min(low + CHUNK, count)
-        out[low:high] = words(key, np.arange(start + low, start + high, dtype=np.uint64))
+        part = out[low : low + CHUNK]
+        mix(np.add(_RAMP[: len(part)], np.uint64((key + (start + low + 1) * rng.GOLDEN) & rng.MASK), out=part))
     return out
 
 

@@ -29,7 +29,9 @@ def _arithmetic() -> str | None:
     def fma(a: object, b: object, c: object, precision: int, mode: str) -> object:
         return libmp.mpf_add(libmp.mpf_mul(a, b), c, precision, mode)
 
-    functions: dict[str, Any] = {op: getattr(libmp, f"mpf_{op}") for op in ("add", "sub", "mul", "div", "sqrt")} | {"fma": fma}
+    functions: dict[str, Any] = {op: getattr(libmp, f"mpf_{op}") for op in ("add", "sub", "mul", "div", "sqrt")} | {
+        "fma": fma
+    }
     for fmt in (BINARY16, BFLOAT16, BINARY32, BINARY64):
         columns = np.array([hard_values(200, fmt, part) for part in range(3)])
         columns = columns[:, (np.isfinite(columns) & (columns != 0)).all(axis=0)]

@@ -65,9 +65,8 @@ def arithmetic_from(flags: Flags, sources: Sequence[Source]) -> Arithmetic:
 def generated(flags: Flags, shape: tuple[int, ...], offset: int = 0) -> Generated:
     """Data in the storage format. `offset` is added to the data's seed, to tell two inputs apart."""
     fmt = as_format(flags["storage"] or flags["format"] or BINARY32)
-    return Generated(
-        "normal" if flags["data"] is None else flags["data"], shape, fmt, (flags["data_seed"] or 0) + offset
-    )
+    data, seed = "normal" if flags["data"] is None else flags["data"], (flags["data_seed"] or 0) + offset
+    return Generated(data, shape, fmt, seed, flags["saturate"])
 
 
 def import_function(target: str) -> Callable[..., Any]:

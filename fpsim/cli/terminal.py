@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -20,12 +21,8 @@ def printable(text: str) -> str:
 
 def show(as_json: bool, document: Callable[[], dict[str, Any]], text: Callable[[], str]) -> None:
     """Print one form of a report. Only that one is worked out."""
-    if as_json:
-        import json
-
-        click.echo(json.dumps(document(), allow_nan=False))
-    else:
-        click.echo(printable(text()))
+    # Not click.echo, which would write UTF-8 to a terminal that is set to ASCII.
+    print(json.dumps(document(), allow_nan=False) if as_json else printable(text()), flush=True)
 
 
 @contextmanager
@@ -40,8 +37,8 @@ def progress_bar(label: str) -> Iterator[Callable[[float], None] | None]:
         nonlocal shown
         line = f"{printable(label)[:40]} [{'#' * int(done * _BAR):<{_BAR}}] {done:4.0%}"
         if line != shown and time.monotonic() - started > _QUIET_SECONDS:
-            click.echo(f"\r{line}", err=True, nl=False)
             shown = line
+            click.echo(f"\r{line}", err=True, nl=False)
 
     try:
         yield update

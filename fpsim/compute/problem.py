@@ -179,9 +179,12 @@ class Problem:
         settings, working, n = self.settings, self.working, self.task.n
         keys = [rng.stream(seed, rng.Purpose.ROUNDING, part) if working.stochastic else None for part in (3, 4, 5)]
         if self.task.op == "mean":
-            # The divisor is n itself, which the format may be unable to hold.
-            words = None if keys[0] is None else word_range(keys[0], total.size)
-            total = np.where((total == 0) & (n > 0), total, Exact.of(total).over(n).rounded(working, words))
+            # The divisor is n itself, which the format may be unable to hold. Every array tier holds 2**24.
+            if n <= 2**24:
+                total = operate("div", (total, np.array(n, dtype=np.float64)), working, keys[0])
+            else:
+                words = None if keys[0] is None else word_range(keys[0], total.size)
+                total = np.where(total == 0, total, Exact.of(total).over(n).rounded(working, words))
         for target, key in zip((settings.arithmetic.format, settings.result_format), keys[1:], strict=True):
             if not target.holds(working.format):
                 total = operate("convert", (total,), working.replace(format=target), key)

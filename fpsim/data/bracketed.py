@@ -17,9 +17,7 @@ from fpsim.data.tables import choose_column
 from fpsim.errors import InputError, quoted
 from fpsim.ieee.formats import format_of_dtype
 
-OPENING = re.compile(
-    r"\s*(?:#[^\n]*\n\s*)*(?:\w+\s*=\s*)?(?P<call>[\w.]*(?:[aA]rray|tensor|matrix)\s*\(\s*)?(?P<bracket>\[)"
-)
+OPENING = re.compile(r"\s*(?:\w+\s*=\s*)?(?P<call>[\w.]*(?:[aA]rray|tensor|matrix)\s*\(\s*)?(?P<bracket>\[)")
 _SCALAR_CALL = re.compile(r"(?:np|numpy)\.\w+\(([^()]*)\)")
 _TOKEN = re.compile(r"[\[\],]|[^\s\[\],]+")
 _DEEPEST = 32
@@ -85,7 +83,7 @@ def read_brackets(text: str, options: ReadOptions) -> Loaded:
             f"line {_line(text, len(text) - len(rest.lstrip()))}: unexpected {quoted(rest.strip())} after the array"
         )
     source = _source(stack[0][0])
-    stated = re.search(r"dtype\s*=\s*['\"]?(?:\w+\.)?(\w+)", rest)
+    stated = re.search(r"dtype\s*=\s*(?:dtype\()?['\"]?(?:\w+\.)?(\w+)", rest)
     if stated and (fmt := format_of_dtype(stated[1])) is not None:
         values = source.store(fmt)
         source = Source(values, fmt, Layout.of(values), private=True)

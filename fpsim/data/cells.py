@@ -10,6 +10,7 @@ from fpsim.ieee.literals import DECIMAL, HEXADECIMAL
 
 MISSING = frozenset(("", "na", "n/a", "#n/a", "null", "none", "-", "--", "?"))
 _SIGNS = str.maketrans({"\u2212": "-", "\u2013": "-", "\uff0d": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " "})
+_SIGNS |= {0xFF00 + code - 0x20: chr(code) for code in b"0123456789.+"}  # Full-width digits.
 _PLAIN = re.compile(rf"[+-]?(?:{DECIMAL}|inf|infinity|nan|{HEXADECIMAL}|[0-9]+/0*[1-9][0-9]*)", re.IGNORECASE)
 _FORTRAN = re.compile(r"(?<=[0-9.,])[dD](?=[+-]?[0-9]+$)")
 _SPACED = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:[ '\u2019][0-9]{3})+(?:[.,][0-9]+)?")

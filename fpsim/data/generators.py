@@ -13,7 +13,7 @@ import numpy as np
 from fpsim import limits, rng
 from fpsim.array.containers import CHUNK, Array, container
 from fpsim.array.exact import exact_sums
-from fpsim.array.sources import Layout, Source, as_source, pieces
+from fpsim.array.sources import Layout, Source, as_source, nearest_double, pieces
 from fpsim.array.words import permutation, words
 from fpsim.data.elementary import LN2, LOG2_10, cos_turns, exp2, log
 from fpsim.errors import InputError, quoted, unknown
@@ -118,26 +118,47 @@ def parse_generator(data: Any) -> tuple[str, str]:
     return name, parameter
 
 
+@dataclass(frozen=True)
+class Generated:
+    """A specification of generated data, accepted wherever an array is. Workers get this, not the values."""
+
+    data: str
+    shape: tuple[int, ...]
+    format: Format
+    seed: int
+    saturate: bool = False
+
+    def _as_source(self) -> Source:
+        name, parameter = parse_generator(self.data)
+        fmt, draws = self.format, _Draws(rng.check_seed(self.seed, "the data's seed"), math.prod(self.shape))
+        limits.check("elements", draws.n, limits.ELEMENTS)
+        values, element = np.empty(self.shape, dtype=container(fmt)), GENERATORS[name].element
+        if name == "const":
+            # It stays a literal, so that the loss from storing it can be reported.
+            copies = (np.broadcast_to(x, self.shape) for x in (nearest_double(parameter), np.array(parameter, object)))
+            return Source(next(copies), None, Layout.of(values), next(copies), private=True)
+        number, flat = float(as_literal(parameter).value), values.reshape(-1)
+        if element is None:
+            limits.check("terms of conditioned data", draws.n, CONDITIONED_TERMS)
+            flat[:] = _conditioned(draws, number, fmt)
+        else:
+            for piece in pieces(draws.n, CHUNK):
+                exact = as_source(element(draws, np.arange(piece.start, piece.stop), number))
+                flat[piece] = exact.store(fmt, saturate=self.saturate)
+        return Source(values, fmt, Layout.of(values), private=True)
+
+    def values(self) -> Array:
+        """The data, rounded into its format."""
+        return self._as_source().store(self.format, saturate=self.saturate)
+
+
 def generate(data: str = "normal", n: Any = 10_000, *, format: Any = "binary32", seed: int = 0) -> Array:
     """`n` values, or an array of shape `n`, rounded to nearest-even into `format`.
 
     These are the values behind `--data`, `-n` and `--data-seed`. `fpsim list` shows the generators.
     """
-    name, parameter = parse_generator(data)
-    sizes = n if isinstance(n, tuple | list) else (n,)
-    shape = tuple(as_count("n", size, limits.ELEMENTS) for size in sizes)
-    fmt, draws = as_format(format), _Draws(rng.check_seed(seed, "the data's seed"), math.prod(shape))
-    limits.check("elements", draws.n, limits.ELEMENTS)
-    if name == "const":
-        return np.full(shape, as_source([parameter]).store(fmt)[0])
-    number, element = float(as_literal(parameter).value), GENERATORS[name].element
-    if element is None:
-        limits.check("terms of conditioned data", draws.n, CONDITIONED_TERMS)
-        return _conditioned(draws, number, fmt).reshape(shape)
-    out = np.empty(draws.n, dtype=container(fmt))
-    for piece in pieces(draws.n, CHUNK):
-        out[piece] = as_source(element(draws, np.arange(piece.start, piece.stop), number)).store(fmt)
-    return out.reshape(shape)
+    shape = tuple(as_count("n", size, limits.ELEMENTS) for size in (n if isinstance(n, tuple | list) else (n,)))
+    return Generated(data, shape, as_format(format), seed).values()
 
 
 def synthetic_temperatures(days: int) -> Array:
@@ -147,17 +168,3 @@ def synthetic_temperatures(days: int) -> Array:
     for day in range(1, days):
         weather[day] += 0.6 * weather[day - 1]
     return np.asarray(np.rint(10 * (17 - 12 * cos_turns((index - 20) / 365.25) + weather)) / 10)
-
-
-@dataclass(frozen=True)
-class Generated:
-    """A specification of generated data, accepted wherever an array is. Workers get this, not the values."""
-
-    data: str
-    shape: tuple[int, ...]
-    format: Format
-    seed: int
-
-    def _as_source(self) -> Source:
-        values = generate(self.data, self.shape, format=self.format, seed=self.seed)
-        return Source(values, self.format, Layout.of(values), private=True)

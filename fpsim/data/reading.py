@@ -14,6 +14,7 @@ from fpsim import limits
 from fpsim.array.sources import Layout, Source
 from fpsim.data import binary, bracketed
 from fpsim.data.options import Loaded, ReadOptions
+from fpsim.data.rows import COMMENT
 from fpsim.data.tables import choose_column, read_delimited
 from fpsim.errors import InputError
 
@@ -82,12 +83,14 @@ def read_stream(stream: IO[bytes], options: ReadOptions, suffix: str = "") -> Lo
 
 
 def _read_text(text: str, options: ReadOptions) -> Loaded:
-    if re.match(r"\s*(?:\[\s*)?\{", text):
-        return bracketed.read_json_objects(text, options)
-    opening = bracketed.OPENING.match(text)
-    # A header such as "[mm]" is no array.
-    if opening and (opening["call"] or not re.match(r"\[[^\W\d][^\]\n]*\].*\n\s*\S", text.lstrip())):
-        return _one_column(bracketed.read_brackets(text, options), options.column)
+    if "[" in text or "{" in text:
+        bare = "\n".join("" if COMMENT.match(line) else line for line in text.splitlines()).rstrip()
+        if re.match(r"(?:\[\s*)?\{", bare.lstrip()):
+            return bracketed.read_json_objects(bare, options)
+        opening = bracketed.OPENING.match(bare, len(bare) - len(bare.lstrip()))
+        # A header such as "[mm]" is no array.
+        if opening and (opening["call"] or not re.match(r"\[[^\W\d][^\]\n]*\].*\n", bare.lstrip())):
+            return _one_column(bracketed.read_brackets(bare, options), options.column)
     return read_delimited(text, replace(options, key=None))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import re
-from collections import Counter
+from statistics import median_high
 from typing import NamedTuple
 
 from fpsim.data.cells import MISSING, is_number, tidy
@@ -12,13 +12,14 @@ from fpsim.data.options import ReadOptions
 from fpsim.errors import InputError, quoted
 
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " ", "none": "\0"}
-_COMMENT = re.compile(r"\s*(?:#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?|NULL!|#+\s*(?:$|[,;\t]))|%|//)")
+COMMENT = re.compile(r"\s*(?:#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?|NULL!|#+\s*(?:$|[,;\t]))|%|//|```)")
 _TRAILING_COMMENT = re.compile(r"(?<=[0-9.])\s+#\s[^\"]*$")
 _QUOTED = re.compile(r'"[^"]*"')
-_LOOKS_NUMERIC = re.compile(r"[-+$(\u00a3\u20ac]*\.?[0-9](?!.*[^\W\d]{3})")
+_LOOKS_NUMERIC = re.compile(r"#|[-+$(<>~\u00a3\u20ac]*\.?[0-9](?!.*[\s_-][^\W\d]{3})")
 _DECIMAL_COMMA = re.compile(
     r"\s*[-+\u2212]?[0-9][0-9. \u00a0\u202f]*(?:,[0-9]+(?:\.[0-9]+)?)*(?:[eEdD][-+]?[0-9]+)?\s*"
 )
+_NO_LABEL = re.compile(r"-?|[\[(].*[\])]")
 _SAMPLE = 200
 
 
@@ -28,11 +29,11 @@ class Row(NamedTuple):
 
 
 class Table(NamedTuple):
-    """`names` is the header's cells, if there is one. `skipped` lists the lines above the data."""
+    """`names` is the header's cells, if there is one. `skipped` has the rows above the data."""
 
     rows: list[Row]
     names: list[str]
-    skipped: list[int]
+    skipped: list[Row]
     delimiter: str
 
 
@@ -50,7 +51,7 @@ def _delimiter(lines: list[str], options: ReadOptions) -> str:
     if any("," in line for line in sample) and (options.decimal != "comma" or any("q" in line for line in sample)):
         return ","
     spaced = sum(len(re.split(r"[ \t]+", line.strip())) > 1 for line in sample)
-    return " " if 2 * spaced >= len(sample) else "\0"
+    return " " if 2 * spaced >= len(sample) or options.column == "all" else "\0"
 
 
 def _split(lines: list[str], delimiter: str) -> list[Row]:
@@ -69,52 +70,62 @@ def _split(lines: list[str], delimiter: str) -> list[Row]:
     for row in rows:
         if any("\n" in cell and any(is_number(part) for part in re.split(r"[\n,;\t]", cell)[1:]) for cell in row.cells):
             raise InputError(f"line {row.line}: a quote is left open, and takes in numbers from the lines below")
-    return [row for row in rows if any(row.cells)]
+    # A lone "" is how a CSV writer marks an empty cell in a single column, as against a blank line.
+    return [row for row in rows if any(row.cells) or lines[row.line - 1].strip() == '""']
 
 
 def _filled(row: Row) -> int:
     return sum(map(bool, row.cells))
 
 
+def _has_digit(cell: str) -> bool:
+    return any(map(str.isdigit, cell))
+
+
 def _data_start(rows: list[Row]) -> int:
-    """The first row of data. Above it may stand a header, and above that, titles."""
+    """The first row of data. Above it may stand units, a header and titles.
+
+    A doubtful row counts as data, where a bad cell is an error, rather than being passed over in silence.
+    """
     tail = rows[-_SAMPLE:][len(rows[-_SAMPLE:]) // 2 :]
-    width = Counter(map(_filled, tail)).most_common(1)[0][0]
+    width = median_high([_filled(row) for row in tail if any(map(is_number, row.cells))] or [1])
     numeric = {j for row in tail for j, cell in enumerate(row.cells) if is_number(cell)}
-    start = 0
+    dated = any(_has_digit(cell) for j, cell in enumerate(tail[-1].cells) if j not in numeric)
+    if len(rows[0].cells) > 1 and rows[0].cells == ["", *map(str, range(len(rows[0].cells) - 1))]:
+        return 1  # The header that pandas writes for unnamed columns.
+
+    def header_like(row: Row) -> bool:
+        return _filled(row) >= width and not any(is_number(c) or (c and c.lower() in MISSING) for c in row.cells)
+
+    header_line = None
     for i, row in enumerate(rows):
-        cells = [row.cells[j] for j in numeric if j < len(row.cells)]
-        if i == 0 and len(row.cells) > 1 and row.cells == ["", *map(str, range(len(row.cells) - 1))]:
-            return 1  # The header that pandas writes for unnamed columns.
-        if (
-            cells
-            and all(cell.lower() in MISSING for cell in cells)
-            and _filled(row) >= max(width - len(cells), 1)
-            and (start or width == 1)
-        ):
+        values = [row.cells[j] for j in numeric if j < len(row.cells)]
+        labels = [cell for j, cell in enumerate(row.cells) if j not in numeric and not _NO_LABEL.fullmatch(cell)]
+        if any(map(is_number, row.cells)):
+            # A title may hold a number ("Run, 3"), which its shape and a header below give away.
+            below = rows[i + 1 : i + 6]
+            apart = _filled(row) != width or 0 in numeric or (below and below[0].line > row.line + 1)
+            data = header_line or is_number(row.cells[0]) or not (apart and any(map(header_like, below)))
+        elif values and all(cell.lower() in MISSING for cell in values):
+            data = header_line or any(values) or not any(row.cells)
+        elif header_line and width > 1 and labels:
+            data = any(map(_has_digit, labels)) if dated else row.line == header_line + 1
+        else:
+            # Right under a header and over the data, "about 10.5" is a bad value and no title.
+            wedged = 0 < i < len(rows) - 1 and rows[i - 1].line == row.line - 1 and is_number(rows[i + 1].cells[0])
+            numbered = wedged and any(is_number(word) for cell in values for word in cell.split())
+            data = numbered or (bool(values) and all(_LOOKS_NUMERIC.match(cell) for cell in values))
+        if data:
             return i
-        if not any(map(is_number, cells)):
-            start = i + 1
-            continue
-        # A title may hold a number ("Run 3"), which a header below it gives away.
-        header_below = any(_filled(r) >= width and not any(map(is_number, r.cells)) for r in rows[i + 1 : i + 6])
-        titled = not is_number(row.cells[0]) and (_filled(row) != width or 0 in numeric)
-        if not (
-            titled
-            and (header_below or 0 in numeric)
-            and not _LOOKS_NUMERIC.match(row.cells[0])
-            and row.cells[0].lower() not in MISSING
-        ):
-            return i
-        start = i + 1
-    return start
+        header_line = row.line if header_like(row) and width > 1 else header_line
+    return len(rows)
 
 
 def read_table(text: str, options: ReadOptions) -> Table:
     """The rows of data in a text, without its comments, blank rows, titles and header."""
     lines = re.split(r"\r\n|\r|\n", text.rstrip().removesuffix("\x1a"))
     kept = range(options.skip_rows, len(lines) - options.skip_footer)
-    comments = {i: line for i, line in enumerate(lines) if _COMMENT.match(line)}
+    comments = {i: line for i, line in enumerate(lines) if COMMENT.match(line)}
     lines = ["" if i not in kept or i in comments else _TRAILING_COMMENT.sub("", line) for i, line in enumerate(lines)]
     delimiter = DELIMITERS[options.delimiter] if options.delimiter else None
     if lines and re.fullmatch(r"sep=[,;\t|]", lines[0]):
@@ -124,15 +135,12 @@ def read_table(text: str, options: ReadOptions) -> Table:
     if not rows:
         return Table([], [], [], delimiter)
     start = _data_start(rows)
-    if start == len(rows):
+    if start == len(rows) and options.column not in rows[-1].cells:
         raise InputError(
             f"line {rows[-1].line}: {quoted(' '.join(rows[-1].cells))} is not a number, and no line has one"
         )
-    for row in rows[:start]:
-        if all(_LOOKS_NUMERIC.match(cell) for cell in row.cells if cell) and row.cells[0]:
-            raise InputError(
-                f"line {row.line}: {quoted(row.cells[0])} is not a number; if it is a title, use --skip-rows"
-            )
+    if start == len(rows):
+        return Table([], rows[-1].cells, rows, delimiter)
     above, width = rows[:start], len(rows[start].cells)
     # Under the names there may be a row of units.
     headers = [
@@ -147,4 +155,4 @@ def read_table(text: str, options: ReadOptions) -> Table:
         # numpy.savetxt writes its header as a comment.
         found = _split([commented.strip().lstrip("#%/ ")], delimiter)
         names = found[0].cells if found and len(found[0].cells) == width else []
-    return Table(rows[start:], names, [row.line for row in above], delimiter)
+    return Table(rows[start:], names, above, delimiter)

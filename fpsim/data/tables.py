@@ -53,8 +53,13 @@ def _columns(table: Table, options: ReadOptions) -> list[int] | None:
     rows = table.rows
     width = max(len(row.cells) for row in rows)
     everything = options.column is not None and options.column.lower() == "all" and "all" not in table.names
+    if not everything or table.names:
+        _check_rows(table)
     if options.column is not None and not everything:
         return [choose_column(table.names, width, options.column)]
+    first = rows[0]
+    if bracket := next((cell for cell in first.cells if re.match(r"(?:\w*\()?\[+[-+.0-9]", cell)), None):
+        raise InputError(f"line {first.line}: {quoted(bracket)} opens an array; remove the text that comes before it")
     filled = [j for j in range(width) if any(j < len(row.cells) and row.cells[j] for row in rows)]
     numeric = [j for j in filled if any(j < len(row.cells) and is_number(row.cells[j]) for row in rows)]
     if everything and not options.table and len({len(row.cells) for row in rows}) > 1 and not table.names:
@@ -77,12 +82,10 @@ def _check_rows(table: Table) -> None:
     width = len(table.names or table.rows[0].cells)
     if table.names and table.delimiter == " ":
         width = len(table.rows[0].cells)
+    hint = "check --delimiter and --decimal" + ("" if table.names else ", or read every cell with --column all")
     for row in table.rows:
         if any(row.cells[width:]) or (table.delimiter == " " and len(row.cells) < width):
-            raise InputError(
-                f"line {row.line} has {len(row.cells)} cells, not {width}; "
-                "check --delimiter and --decimal, or read every cell with --column all"
-            )
+            raise InputError(f"line {row.line} has {len(row.cells)} cells, not {width}; {hint}")
     last = table.rows[-1]
     if len(table.rows) > 1 and (label := next(filter(_SUMMARY.fullmatch, last.cells), None)):
         raise InputError(
@@ -130,7 +133,8 @@ def read_delimited(text: str, options: ReadOptions) -> Loaded:
                 else ""
             )
             if cell.lower() not in MISSING:
-                raise InputError(f"{where}: {quoted(cell)} is not a number")
+                hint = "; if that line is not data, use --skip-rows" if line == table.rows[0].line else ""
+                raise InputError(f"{where}: {quoted(cell)} is not a number{hint}")
             if options.missing is None or (options.missing == "skip" and matrix):
                 choices = "zero or nan" if matrix else "skip, zero or nan"
                 raise InputError(
@@ -144,7 +148,8 @@ def read_delimited(text: str, options: ReadOptions) -> Loaded:
     if columns and len(columns) < max(sum(map(bool, table.rows[0].cells)), len(table.names)):
         notes.append(f"column{'s' * (len(columns) > 1)} {', '.join(_label(table, j) for j in columns[:6])}")
     if table.skipped:
-        notes.append(f"data from line {table.rows[0].line}")
+        last = table.skipped[-1]
+        notes.append(f"below {quoted(', '.join(filter(None, last.cells)), 30)} on line {last.line}")
     if absent:
         notes.append(f"{absent:,} missing: {options.missing}")
     array = np.array(literals, dtype=object)

@@ -85,7 +85,8 @@ class Arithmetic:
 
     def replace(self, **changes: Any) -> Arithmetic:
         """A copy with some fields changed."""
-        return Arithmetic(**{**self.to_dict(), "format": self.format, **changes})
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return Arithmetic(**{**fields, **changes})
 
     def to_dict(self) -> dict[str, Any]:
         """The constructor's arguments, as JSON."""

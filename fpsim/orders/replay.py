@@ -63,7 +63,7 @@ class TreeOrder(Order):
             self._plans[fusing] = _groups(tree, fusing)
         items = adder.within(base.replace(format=BINARY64)).zeros((tree.root + 1, *terms.shape[1:]))
         items[: tree.n] = adder.settle(terms)
-        if tree.from_zero:
+        if tree.from_zero and tree.n:
             items[0] = adder.add(adder.zeros(terms.shape[1:]), items[0, ...])
         wide, fused = np.zeros(len(items), dtype=bool), np.zeros(len(items), dtype=bool)
         wide[list(tree.wide)], fused[list(tree.fused)] = True, fusing

@@ -9,7 +9,7 @@ _MEANINGS = {
     "rounding": "explained by {}",
     "lower-precision": "too far off for the stated formats, but explained by {}",
     "undecided": "farther off than is usual for {}, but not impossibly far",
-    "not-rounding": "too far off for {}, and no lower precision explains it",
+    "not-rounding": "too far off to come from {}",
 }
 
 
@@ -48,7 +48,8 @@ def _finding_lines(finding: Finding, title: str, outputs: int) -> list[str]:
         rows.append(
             ("blind spot", f"a bug that moves a result by less than {number(finding.hidden_bug)} could hide here")
         )
-    rows += [("suspect" * (i == 0), suspect) for i, suspect in enumerate(finding.suspects)]
+    label = "suspect" if finding.verdict == "not-rounding" else "or else"
+    rows += [(label * (i == 0), suspect) for i, suspect in enumerate(finding.suspects)]
     rows.append(("fix", finding.fix))
     return [
         "",

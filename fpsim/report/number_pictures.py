@@ -50,7 +50,9 @@ def _number_line(axes: Any, explanation: Explanation) -> None:
     if explanation.exact is not None:
         offset = (explanation.exact - centre) / unit
         beyond = "" if abs(offset) <= _EDGE else f", {number(abs(offset))} ULPs off the scale"
-        axes.plot(float(max(min(offset, _EDGE), -_EDGE)), 0.35, "v", color=colour(1), markersize=9, label=f"exact{beyond}")
+        axes.plot(
+            float(max(min(offset, _EDGE), -_EDGE)), 0.35, "v", color=colour(1), markersize=9, label=f"exact{beyond}"
+        )
     axes.axhline(0, color=GREY, linewidth=1, zorder=0)
     axes.set_xticks(
         places, [f"{elided(distinguishing(bits, fmt), 26)}\n{fmt.hex(bits)[:20]}" for bits in patterns], fontsize=8

@@ -16,7 +16,10 @@ from fpsim.studies.training import Training
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_BOUNDS: dict[str, tuple[Any, str]] = {"bound": ("--", "worst-case bound"), "probabilistic_bound": (":", "probabilistic bound")}
+_BOUNDS: dict[str, tuple[Any, str]] = {
+    "bound": ("--", "worst-case bound"),
+    "probabilistic_bound": (":", "probabilistic bound"),
+}
 
 
 def _drawable(values: Array) -> Array:

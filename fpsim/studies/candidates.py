@@ -17,6 +17,7 @@ from fpsim.array.funnel import funnel_for
 from fpsim.compute.problem import Problem, cut_tile, tiles
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES
+from fpsim.ieee.formats import BINARY32
 from fpsim.studies.hypotheses import varied
 from fpsim.studies.observations import Observation
 
@@ -53,8 +54,9 @@ def _specifications(problem: Problem) -> Iterator[tuple[str, str | None, bool | 
         return
     yield from ((order, None, fma) for order in _SIMPLE for fma in (True, False) if fma or order != "pairwise")
     yield from (("numpy:version=2.3", None, False), ("exact", None, True))
-    yield from ((order, None, True) for order in _SPLITS if problem.task.n <= 4096)
-    for device in DEVICES if problem.task.n <= 100_000 else ():
+    yield from ((order, None, True) for order in _SPLITS if problem.task.op == "matmul" and problem.task.n <= 4096)
+    # On binary32 inputs a tensor core means tf32, which is a lower precision and not one more order.
+    for device in DEVICES if problem.task.n <= 100_000 and problem.settings.storage != BINARY32 else ():
         yield "tensor-core", device, True
         if problem.settings.storage.width <= 8 and device in ("h100", "h200", "b200"):
             yield "tensor-core:instruction=mma", device, True
@@ -79,9 +81,14 @@ class Candidates:
         return runs
 
     @property
+    def _sampled_whole(self) -> bool:
+        return math.prod(self.problem.batch) <= _SAMPLE_OUTPUTS
+
+    @property
     def results(self) -> list[Array]:
-        """What each model gives, where the sample is the whole result."""
-        return [sample for *_, sample in self._runs] if math.prod(self.problem.batch) <= _SAMPLE_OUTPUTS else []
+        """What each order of IEEE additions gives, where the sample is the whole result."""
+        ieee = [sample for match, _, sample in self._runs if not match.order.startswith("tensor-core")]
+        return ieee if self._sampled_whole else []
 
     def matching(self, observation: Observation) -> list[Match]:
         part: Any = (..., *self.tile)
@@ -90,7 +97,7 @@ class Candidates:
             match
             for match, run, sample in self._runs
             if sampled.agrees(sample).all()
-            and (self.results or observation.agrees(run.solve(0)[0].reshape(run.batch)).all())
+            and (self._sampled_whole or observation.agrees(run.solve(0)[0].reshape(run.batch)).all())
         ]
 
     def chance(self, step: Array, deviation: Array) -> float:

@@ -21,7 +21,7 @@ from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.ieee.decimals import SCHEMA, json_number
 from fpsim.ieee.formats import BINARY32, Format, as_format
 from fpsim.studies.candidates import Candidates, Match
-from fpsim.studies.hypotheses import Fit, Hypothesis, alternatives, varied
+from fpsim.studies.hypotheses import MANY_OUTPUTS, Fit, Hypothesis, alternatives, varied
 from fpsim.studies.noise import Stall, find_stall, measure_noise
 from fpsim.studies.observations import Observation, observe, split_results
 from fpsim.studies.suspects import suspects
@@ -155,16 +155,20 @@ class _Examiner:
         first = Fit(self.primary, observation)
         if first.explains:
             return "rounding", first
-        near = [] if first.outliers.any() else [first]
+        near, closest = [] if first.outliers.any() else [first], first
         for hypothesis in () if first.explains_most else alternatives(self.primary, observation, self.own_format):
             fit = Fit(hypothesis, observation)
-            if fit.explains and not (hypothesis.lower and near):
+            if closest is not first and hypothesis.noise is not closest.hypothesis.noise:
+                break  # A looser account must not swallow the few outliers of one that fits the rest.
+            # A value with so few digits that it fits several accounts is evidence for none.
+            vague = np.any(8 * observation.width > np.abs(first.error).max())
+            if fit.explains and not (hypothesis.lower and (near or vague)):
                 return "lower-precision" if hypothesis.lower else "rounding", fit
             if not fit.outliers.any() and not hypothesis.lower:
                 near.append(fit)
-            elif fit.explains_most and fit.outliers.any():
-                return "not-rounding", fit
-        return ("undecided", near[0]) if near else ("not-rounding", first)
+            elif fit.explains_most and (closest is first or fit.outliers.sum() < closest.outliers.sum()):
+                closest = fit
+        return ("undecided", near[0]) if near else ("not-rounding", closest)
 
     def _matches(self, fit: Fit) -> tuple[list[Match], float]:
         problem, observation = fit.hypothesis.problem, fit.observation
@@ -174,6 +178,13 @@ class _Examiner:
             matches.append(self._real_numpy[0])
         step = np.maximum(spacing(np.nan_to_num(observation.values), observation.format), 2 * observation.width)
         return matches, candidates.chance(step, fit.hypothesis.noise.deviation)
+
+    def _suspects(self, verdict: str, fit: Fit, at: tuple[int, ...]) -> tuple[str, ...]:
+        """With few outputs a bug can land where a lower precision would, so its suspects are listed too."""
+        if verdict == "lower-precision" and fit.observation.values.size < MANY_OUTPUTS:
+            plain = Fit(self.primary, fit.observation)
+            return tuple(suspects(plain, at)) if np.isfinite(plain.error[at]) else ()
+        return tuple(suspects(fit, at)) if verdict == "not-rounding" else ()
 
     def examine(self, observation: Observation) -> Finding:
         verdict, fit = self._best_fit(observation)
@@ -217,7 +228,7 @@ class _Examiner:
             matches=tuple(matches),
             chance=chance if matches else 0.0,
             stall=stall,
-            suspects=tuple(suspects(fit, at)) if verdict == "not-rounding" else (),
+            suspects=self._suspects(verdict, fit, at),
         )
 
     def tolerance(self) -> Tolerance:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -28,6 +29,8 @@ LOWER_FORMATS = {
     BINARY16: ("nearest-even",),
     BFLOAT16: ("nearest-even", "toward-zero"),
 }
+# From this many outputs on, the pattern of their errors is evidence in itself.
+MANY_OUTPUTS = 16
 
 
 def varied(problem: Problem, *, fma: bool | None = None, **changes: object) -> Problem:
@@ -116,24 +119,29 @@ class Fit:
     def explains_most(self) -> bool:
         """Whether nine outputs in ten look as they should, so that the rest cannot be put down to precision."""
         busy = self.hypothesis.problem.magnitude > 0
-        return bool(busy.sum() >= 16 and np.mean((self.distance <= 2 * self.hypothesis.noise.deviation)[busy]) >= 0.9)
+        return bool(
+            busy.sum() >= MANY_OUTPUTS and np.mean((self.distance <= 2 * self.hypothesis.noise.deviation)[busy]) >= 0.9
+        )
 
 
-def tensor_core_noise(problem: Problem, noise: Noise) -> Noise | None:
-    """`noise` widened by the truncation of each generation of tensor core that takes these inputs."""
-    drifts = []
+def tensor_core_noise(problem: Problem, noise: Noise, observation: Observation) -> Noise | None:
+    """`noise` widened by the truncation of each generation of tensor core that takes these inputs.
+
+    That is so wide that a few outputs could fall inside by chance, so they must then match a device exactly.
+    """
+    totals = []
     for device in ("v100", "a100", "l40s", "h100") if problem.settings.storage != BINARY32 else ():
-        try:
-            run = varied(
-                problem, order="tensor-core", device=DEVICES[device], result_format=problem.working.format, fma=True
-            )
-        except UnsupportedError:
-            continue
         if device != "l40s" or problem.settings.storage.width <= 8:
-            drifts.append(np.abs(problem.exact.errors(run.solve(0)[0].reshape(problem.batch), BINARY32)[0]))
-    if not drifts:
+            with suppress(UnsupportedError):
+                options = {"device": DEVICES[device], "result_format": problem.working.format}
+                run = varied(problem, order="tensor-core", fma=True, **options)
+                totals.append(run.solve(0)[0].reshape(problem.batch))
+    if observation.values.size < MANY_OUTPUTS:
+        totals = [total for total in totals if observation.agrees(total).all()]
+    if not totals:
         return None
-    return replace(noise, drift=noise.drift + np.nan_to_num(np.max(drifts, axis=0), posinf=0) + 2 * noise.deviation)
+    drift = np.max([np.abs(problem.exact.errors(total, BINARY32)[0]) for total in totals], axis=0)
+    return replace(noise, drift=noise.drift + np.nan_to_num(drift, posinf=0) + 2 * noise.deviation)
 
 
 def alternatives(primary: Hypothesis, observation: Observation, own_format: Format | None) -> Iterator[Hypothesis]:
@@ -143,7 +151,7 @@ def alternatives(primary: Hypothesis, observation: Observation, own_format: Form
     """
     problem, noise, result = primary.problem, primary.noise, primary.result
     working, storage = problem.working, problem.settings.storage
-    if cores := tensor_core_noise(problem, noise):
+    if cores := tensor_core_noise(problem, noise, observation):
         yield Hypothesis("the truncation inside tensor cores", problem, cores, result)
     if own_format is not None and observation.fits(own_format):
         narrow = varied(problem, arithmetic=working.replace(format=own_format))
@@ -157,6 +165,8 @@ def alternatives(primary: Hypothesis, observation: Observation, own_format: Form
         if f != TF32 and f.precision < result.precision and observation.fits(f) and not ordinary.fits(f)
     ]
     narrowed = [(fmt, mode) for fmt in lower if not fmt.holds(storage) for mode in LOWER_FORMATS[fmt]]
+    if problem.task.op in ("sum", "mean"):
+        narrowed = [(fmt, mode) for fmt, mode in narrowed if fmt != TF32 and mode == "nearest-even"]
     problems = {key: with_inputs_in(problem, Arithmetic(*key)) for key in narrowed}
     names = {
         (fmt, mode): f"inputs {'truncated' if mode == 'toward-zero' else 'rounded'} to {fmt}" for fmt, mode in narrowed
@@ -165,7 +175,7 @@ def alternatives(primary: Hypothesis, observation: Observation, own_format: Form
         yield Hypothesis(names[key], rounded, noise, result, lower=True)
     for key, rounded in problems.items():
         if Fit(Hypothesis("", rounded, _scaled(noise, 50), result), observation).explains and (
-            cores := tensor_core_noise(rounded, noise)
+            cores := tensor_core_noise(rounded, noise, observation)
         ):
             yield Hypothesis(f"{names[key]}, on tensor cores", rounded, cores, result, lower=True)
     for fmt in reversed(outputs):
@@ -175,7 +185,7 @@ def alternatives(primary: Hypothesis, observation: Observation, own_format: Form
     for fmt in reversed(lower):
         if fmt != TF32 and fmt != own_format and observation.fits(fmt):
             narrow = varied(problem, arithmetic=working.replace(format=fmt))
-            if fmt in outputs or (not result.holds(working.format) and observation.values.size >= 16):
+            if fmt in outputs or (not result.holds(working.format) and observation.values.size >= MANY_OUTPUTS):
                 yield Hypothesis(f"a {fmt} accumulator", narrow, measure_noise(narrow), result, lower=True)
             elif observation.agrees(total := narrow.solve(0)[0].reshape(problem.batch)).all():
                 drift = np.abs(problem.exact.errors(total, fmt)[0])

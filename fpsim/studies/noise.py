@@ -60,8 +60,8 @@ class Noise:
         A chain's error has an exponential tail, so the largest of many outputs grows with the log of their count.
         """
         more = math.log(max(outputs, 1))
-        inner = np.maximum((5.5 + 0.65 * more) * self.deviation, 1.25 * self.drift)
-        return inner, np.maximum((9 + 0.7 * more) * self.deviation, 2 * self.drift)
+        inner = np.maximum((4.5 + 0.35 * more) * self.deviation, 1.25 * self.drift)
+        return inner, np.maximum((7 + 0.4 * more) * self.deviation, 2 * self.drift)
 
 
 def _chain(problem: Problem, terms: Terms, seed: int, unit: Array) -> _Chain:
@@ -120,6 +120,8 @@ def measure_noise(problem: Problem) -> Noise:
         for seed in range(2, count):
             chains.append(_chain(problem, terms[permutation(rng.stream(seed, rng.Purpose.SHUFFLE), n)], seed, unit))
         deviations, drifts = (np.nan_to_num([c[part] for c in chains], posinf=0) for part in (1, 2))
+        # With random signs, the stretches' totals add up to 2.3 deviations, give or take 0.6.
+        drifts = np.where(drifts > 4.5 * deviations, drifts, 0)
         shuffled = np.sqrt(np.square(deviations[2:]).mean(axis=0))
         if outputs > 1:
             # A few shuffles say little about one output, but together the outputs say how large the noise is.

@@ -19,7 +19,7 @@ from fpsim.array.sources import Layout, Source, as_source
 from fpsim.compute.reductions import reduction
 from fpsim.compute.result import Result, solve
 from fpsim.compute.simulated_array import asarray
-from fpsim.data.generators import generate
+from fpsim.data.generators import Generated
 from fpsim.errors import InputError
 from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
@@ -105,7 +105,12 @@ class Case:
 
     def result(self, values: Array) -> Result:
         source = Source(values, self.storage, Layout.of(values), private=True)
-        options: dict[str, Any] = {"op": self.op, "arithmetic": self.arithmetic, "storage": self.storage, "device": self.device}
+        options: dict[str, Any] = {
+            "op": self.op,
+            "arithmetic": self.arithmetic,
+            "storage": self.storage,
+            "device": self.device,
+        }
         if isinstance(self.order, Order):
             return solve(reduction(source, order=self.order, **options), self.seed)
         problem = reduction(source, **options)
@@ -134,8 +139,8 @@ def measure(cases: list[Case]) -> list[Row]:
     """The rows of some cases. Neighbours with the same data share it."""
     rows, made, values = [], None, np.empty(0)
     for case in cases:
-        if made != (made := (case.data, case.n, case.storage, case.data_seed)):
-            values = generate(case.data, case.n, format=case.storage, seed=case.data_seed)
+        if made != (made := Generated(case.data, (case.n,), case.storage, case.data_seed, case.arithmetic.saturate)):
+            values = made.values()
         rows.append(_measure(case, values))
     return rows
 

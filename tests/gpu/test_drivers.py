@@ -1,5 +1,7 @@
 """Both drivers give the same bits and the same schedule."""
 
+import importlib
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -83,3 +85,18 @@ def test_the_size_of_a_lockstep_group_changes_nothing(monkeypatch):
     before = results()
     monkeypatch.setattr("fpsim.gpu.lockstep.GROUP_LANES", 700)
     assert results() == before
+
+
+@pytest.mark.filterwarnings("ignore::fpsim.RaceWarning")
+@pytest.mark.parametrize("name", ["block_reduction", "last_block_done", "missing_barrier", "divergence", "autotuning"])
+@settings(max_examples=10)
+@given(arithmetics, st.integers(1, 600), st.sampled_from([32, 64, 128]), seeds, devices)
+def test_example_kernels(name, arithmetic, n, block, seed, device):
+    kernel = importlib.import_module(f"examples.{name}").kernel
+    block = 32 if name == "last_block_done" else block
+    grid = 1 if name == "autotuning" else -(-n // block)
+    args = [normal(n), np.zeros(n), *([np.zeros(grid), [0]] if name == "last_block_done" else [])]
+    options = {"grid": grid, "block": block, "arithmetic": arithmetic, "seed": seed, "device": device}
+    auto, stepped = (fpsim.launch(kernel, *args, engine=engine, **options) for engine in ("auto", "stepped"))
+    assert same(auto.outputs[1], stepped.outputs[1])
+    assert bool(auto.stats.races) == (name == "missing_barrier" and block > 64)

@@ -1,0 +1,45 @@
+"""A stand-in for CuPy. It is no GPU, and proves nothing about one.
+
+Its arrays and sums are NumPy's, and its RawKernel runs twins.cu compiled for the CPU. That tests the plumbing,
+and that the twins index and add as the simulated kernels do.
+"""
+
+import ctypes
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+NAME = "stand-in (no GPU)"
+
+
+def compile_for_host(folder):
+    header, source = Path(__file__).with_name("host_cuda.h"), Path(__file__).parents[2] / "fpsim/backends/twins.cu"
+    flags = ["-shared", "-fPIC", "-O1", "-frounding-math", "-ffp-contract=off", "-include", header, "-x", "c++"]
+    subprocess.run(["g++", *flags, source, "-o", folder / "twins.so"], check=True)
+    return ctypes.CDLL(str(folder / "twins.so"))
+
+
+def stand_in_cupy(library=None):
+    def raw_kernel(code, name):
+        def call(grid, block, args):
+            assert name in code or name.startswith("arithmetic_")
+            assert all(isinstance(arg, np.ndarray | np.int32) for arg in args)
+            words = [arg.ctypes.data if isinstance(arg, np.ndarray) else int(arg) for arg in args]
+            library.launch(getattr(library, name), *grid, *block, (ctypes.c_long * 10)(*words))
+
+        return call
+
+    properties = {"name": NAME.encode(), "multiProcessorCount": 132, "maxThreadsPerMultiProcessor": 2048}
+    runtime = SimpleNamespace(getDeviceProperties=lambda _: properties, driverGetVersion=int, runtimeGetVersion=int)
+    accelerators = {f"{verb}_{kind}_accelerators": list for verb in ("get", "set") for kind in ("routine", "reduction")}
+    return SimpleNamespace(
+        __version__="14.0.0",
+        cuda=SimpleNamespace(runtime=runtime, Device=lambda: SimpleNamespace(id=0, compute_capability="61")),
+        _core=SimpleNamespace(**accelerators),
+        RawKernel=raw_kernel,
+        asarray=np.array,
+        asnumpy=np.asarray,
+        **{name: getattr(np, name) for name in ("zeros", "sum", "mean", "dot", "matmul")},
+    )

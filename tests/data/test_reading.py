@@ -1,0 +1,181 @@
+"""Every form of file gives the bits of a clean one, or an error that names the line and the cure."""
+
+import io
+import json
+import pickle
+import struct
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import fpsim
+from fpsim import InputError
+from fpsim.data.options import ReadOptions
+from fpsim.data.reading import read
+from fpsim.ieee.formats import BINARY32
+from tests.oracles import normal, same
+
+WANT = np.float32([0.1, -2.5, 1500])
+
+
+@pytest.fixture
+def load(tmp_path):
+    def call(content, name="file.txt", **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read(str(tmp_path / name), ReadOptions(**options)).source
+
+    return call
+
+
+def saved(save, *args, **arrays):
+    save(stream := io.BytesIO(), *args, **arrays)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "0.1\n-2.5\n1500\n",
+        "0.1 -2.5 1500",
+        "0.1, -2.5, 1.5e3\n",
+        "0.1\r\n-2.5\r\n1500",
+        "0.1\r-2.5\r1500\r",
+        "\ufeff0.1\n-2.5\n1500\n",
+        *("x\r\n0.1\r\n-2.5\r\n1500\r\n".encode(e) for e in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        "\u00b0C\n0.1\n-2.5\n1500\n".encode("cp1252"),
+        "Results of run 3\n\nvalue\n0.1\n-2.5\n1500\n",
+        "# made by hand, 2024\n0.1  # first\n\n\n-2.5\n% more\n1500\n",
+        '"value"\n"0.1"\n"-2.5"\n"1,500.0"\n',
+        "value\n0,1\n-2,5\n1500\n",
+        "day;value\nmon;0,1\n;\ntue;-2,5\nwed;1.500,0\n",
+        "day;value\nmon;0,1\ntue;-2,5\nwed;1\u00a0500,0\n",
+        "sep=;\nday;value\nmon;0.1\ntue;-2.5\nwed;1500\n",
+        "day\tvalue\nmon\t0.1\ntue\t\u22122.5\nwed\t1.5D+03\n",
+        'day,value,\n"mon,\nearly",0.1,\ntue,-2.5,\nwed,1500,\n',
+        "1/10\n-0x1.4p1\n+1500.\n",
+        "[0.1, -2.5, 1500]",
+        "```json\n// pasted\n[0.1, -2.5, 1500]\n```\n",
+        "value\n\uff10\uff0e\uff11\n-2.5\n1500\n",
+        '{"name": "x", "values": [0.1, -2.5, 1500]}',
+        '[{"v": 0.1}, {"v": -2.5}, {"v": "1500"}]',
+        "[ 1.0e-01 -2.5e+00\n  1.5e+03]",
+        "array([ 1.0e-01, -2.5e+00,  1.5e+03], dtype=float32)",
+        "x = np.array([0.1, -2.5, 1500.])",
+        "tensor([ 1.0000e-01, -2.5000e+00,\n   1.5000e+03], device='cuda:0', grad_fn=<MulBackward0>)",
+        "[np.float32(0.1), np.float32(-2.5), np.float32(1500.0)]",
+        saved(np.save, WANT),
+        saved(np.save, WANT.astype(">f4")),
+        saved(np.savez_compressed, only=WANT),
+        saved(np.savetxt, WANT, header="value"),
+    ],
+)
+def test_forms_of_one_column(load, content):
+    assert same(load(content).store(BINARY32), WANT)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("id,Temp Max\n1,0.1\n2,-2.5\n3,1500\n", {"column": "temp_max"}),
+        ("Station 7,,\nExported,2024,\nid,T,n\n1,0.1,a\n,,\n2,-2.5,b\n3,1500,c\n", {"column": "t"}),
+        ("id,T\n-,degC\n1,0.1\n2,-2.5\n3,1500\n", {"column": "T"}),
+        ("1 0.1\n2 -2.5\n3 1500\n", {"column": "1"}),
+        ("# id T\n1 0.1\n2 -2.5\n3 1500\n", {"column": "T"}),
+        (",0\n0,0.1\n1,-2.5\n2,1500\n", {"column": "0"}),
+        ("0.1 -2.5\n1500\n", {"column": "all"}),
+        ("0,100\n-2,500\n1500\n", {"decimal": "comma"}),
+        ("0.1\n-2.5\n1,500\n", {"delimiter": "none"}),
+        ("a,v\nx,0.1\ny,\nz,-2.5\nu,NA\nw,1500\n", {"missing": "skip"}),
+        ("2024\n0.1\n-2.5\n1500\nend\n", {"skip_rows": 1, "skip_footer": 1}),
+        (saved(np.savez, a=WANT, b=WANT * 2), {"key": "a"}),
+        (WANT.tobytes(), {"raw": "float32"}),
+    ],
+)
+def test_options_settle_the_rest(load, content, options):
+    assert same(load(content, **options).store(BINARY32), WANT)
+
+
+@pytest.mark.parametrize(
+    "content", ["1,2\n3,4\n", "a;b\n1;2\n3;4", "[[1, 2], [3, 4]]", "[[1. 2.]\n [3. 4.]]", ",0,1\n0,1,2\n1,3,4\n"]
+)
+def test_matrices(load, content):
+    assert load(content, table=True).values.tolist() == [[1, 2], [3, 4]]
+
+
+def test_narrow_binary_formats(load):
+    x = normal((3, 4)).astype(ml_dtypes.bfloat16)
+    header = json.dumps({"w": {"dtype": "BF16", "shape": [3, 4], "data_offsets": [0, 24]}}).encode()
+    for source in (
+        load(x.tobytes(), raw="bf16@3x4"),
+        load(saved(np.save, x), raw="bfloat16"),
+        load(struct.pack("<Q", len(header)) + header + x.tobytes()),
+        load(repr(x)),
+    ):
+        assert source.format.name == "bfloat16" and same(source.values, x.astype(np.float32))
+
+
+def test_real_safetensors(load):
+    safetensors = pytest.importorskip("safetensors.numpy")
+    tensors = {"a": normal((2, 3)), "h": normal(5, dtype=np.float16), "i": np.arange(3)}
+    for key, want in tensors.items():
+        assert same(load(safetensors.save(tensors, {"note": "x"}), "m.safetensors", key=key).values, want)
+
+
+def npy_claiming(shape):
+    header = f"{{'descr': '<f4', 'fortran_order': False, 'shape': {shape}, }}\n".encode()
+    return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header)) + header + bytes(16)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("1,234\n", "line 1.*--decimal"),
+        ("1,234\n5,678\n", "line 1.*--decimal"),
+        ("value\n1,234\n5,678\n", "line 2.*--decimal"),
+        ("a;v\nx;1,5\ny;2.5\n", "line 2.*line 3.*--decimal"),
+        ("a,v\nx,1\ny,\nz,3\n", "line 3.*empty.*--missing"),
+        ("a,v\nx,\ny,2\nz,3\n", "line 2.*empty.*--missing"),
+        ("NA\n1\n2\n", "line 1.*--missing"),
+        ("a,b\n1,2\n3,4\n", "line 2.*'a', 'b'.*--column"),
+        ("1\n2\nthree\n4\n", "line 3.*'three'"),
+        ("1.5.2\n2\n3\n", "line 1.*'1.5.2'"),
+        ("v\n12%\n3\n4\n", "line 2.*'12%'"),
+        ("1\n#DIV/0!\n3\n", "line 2.*DIV"),
+        ("a,v\nx,oops\ny,2\nz,3\n", "line 2.*'oops'"),
+        ("x,1\ny,oops\nz,3\nw,4\n", "line 2.*'oops'"),
+        ("day,v\n2024-01-01,oops\n2024-01-02,2\n2024-01-03,3\n", "line 2.*'oops'"),
+        ("value\nabout 10.5\n1\n2\n", "line 2"),
+        ('v\n1\n""\n2\n', "line 3.*--missing"),
+        ("my numbers\n[1, 2, 3]\n", "line 2.*array"),
+        ("1\n1_000\n", "line 2"),
+        ("a,v\nx,1\ny,2,5\nz,3\nw,4\n", "line 3"),
+        ("a,v\nx,1\ny,2\nTotal,3\n", "line 4.*--skip-footer"),
+        ('a,v\nx,1\n"y,2\nz,3\nw",4\n', "line 3.*quote"),
+        ("hello world\n", "not a number"),
+        ("array([1., 2., ...,\n 9.])", "line 1.*truncated"),
+        ("[1, 2", "never closed"),
+        ("[1, null]", "--missing"),
+        ("[[1, 2], [3]]", "differ in length"),
+        ("[1, 2]\n[3, 4]\n", "line 2"),
+        ("[" * 5000, "deep"),
+        ('{"a": [1], "b": [2]}', "--key"),
+        (pickle.dumps([1.0]), "pickle.*numpy.save"),
+        (saved(np.save, np.array([{}]), allow_pickle=True), "pickle"),
+        (saved(np.savez, a=WANT, b=WANT), "--key: 'a', 'b'"),
+        (saved(np.save, np.zeros(2, complex)), "complex"),
+        (saved(np.save, np.zeros(2, ml_dtypes.bfloat16)), "--raw"),
+        (saved(np.save, WANT)[:-3], "cut short"),
+        (npy_claiming((10**8,)), "cut short"),
+        (npy_claiming((10**6, 10**6)), "limit"),
+        (bytes(range(256)), "--raw"),
+    ],
+)
+def test_ambiguous_and_broken_files(load, content, message):
+    with pytest.raises(InputError, match=rf"file\.txt: .*{message}") as raised:
+        load(content)
+    assert "\n" not in str(raised.value)
+
+
+def test_text_is_not_rounded_through_float64(load):
+    assert fpsim.reduce(load("v\n1,00000005960464477539062500000001\n")).bits == 0x3F800001

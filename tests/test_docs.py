@@ -1,0 +1,63 @@
+"""The manual's commands and code, and the examples, all run."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fpsim.cli.main import run
+from tests.conftest import ROOT
+from tests.oracles import normal
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# What each example must print.
+EXAMPLES = {
+    "autotuning": r"(?s)gave (\S+)\n.*gave (?!\1\n)\S+\n",
+    "batch_invariance": r"follow the batch.*2: [1-9].*\nfixed.*\{2: 0, 8: 0, 64: 0\}",
+    "block_reduction": r"^([2-9]|\d\d) distinct",
+    "divergence": r"by lane: lane utilisation 5\d%.*\n.*100%",
+    "four_gpus": r"(?s)v100.* \d% equal.*b200.*100% equal",
+    "last_block_done": r"^.* is (\S+)\n(.* is \1\n){3}$",
+    "missing_barrier": r"data race on partial.*\n.*ones: (?!4096)",
+    "published_results": r"^.*\n(.*same\n){15}the same, stochastic",
+    "same_sum_many_answers": r"random +\d\d distinct.*\nbinned +1 distinct",
+    "tf32_against_binary32": r"as rounding\n.*as lower-precision",
+    "your_own_algorithm": r"compensated_pairwise.*at worst 0\.\d ULPs",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", np.random.default_rng(0).normal(size=10000).astype("float32"))
+    for name, matrix in zip("ABC", (a := normal((8, 64)), b := normal((64, 8), 1), a @ b), strict=True):
+        np.save(name, matrix)
+    Path("data.csv").write_text("id,price\n1,0.1\n2,19.99\n")
+    for line in "".join(blocks(page, "console")).splitlines():
+        assert run(shlex.split(line.removeprefix("$ fpsim "), comments=True)) == 0, line
+    for code in blocks(page, "python"):
+        exec(code, {})
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
+        assert linked.exists() and (not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]), target
+
+
+def test_the_readme_shows_real_output(capsys):
+    run(shlex.split(blocks(PAGES[0], "sh")[0].partition("bin/fpsim ")[2]))
+    simulated = capsys.readouterr().out.partition("  real NumPy")[0]
+    assert blocks(PAGES[0], "text")[0].startswith(simulated)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_examples(path, capsys):
+    runpy.run_path(str(path), run_name="__main__")
+    assert re.search(EXAMPLES[path.stem], capsys.readouterr().out)

@@ -1,0 +1,22 @@
+"""What a release promised stays as it was. After adding to it, run `python -m tests.pinned`."""
+
+import pkgutil
+from pathlib import Path
+
+import fpsim
+from tests.pinned import golden, pinned, surface
+
+
+def test_the_public_surface():
+    assert surface().keys() == pinned("surface").keys()
+
+
+def test_seeds_give_the_same_bits():
+    assert golden() == pinned("golden")
+
+
+def test_the_package_is_typed_and_no_module_shadows_a_function():
+    assert (Path(fpsim.__file__).parent / "py.typed").exists()
+    modules = {module.name.rpartition(".")[2] for module in pkgutil.walk_packages(fpsim.__path__, "fpsim.")}
+    assert modules & {*fpsim.__all__, *fpsim.ieee.__all__} == {"array", "ieee", "testing"}
+    assert [name for name in dir(fpsim) if not name.startswith("_")] == sorted(fpsim.__all__)
