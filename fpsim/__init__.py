@@ -27,8 +27,9 @@ if _typing.TYPE_CHECKING:
     from fpsim.orders.revealing import reveal
     from fpsim.orders.tree import Tree
     from fpsim.report.plots import plot
-    from fpsim.studies.diagnosis import Diagnosis, diagnose
+    from fpsim.studies.diagnosis import diagnose
     from fpsim.studies.ensembles import Ensemble, ensemble
+    from fpsim.studies.findings import Diagnosis
     from fpsim.studies.sweeps import Sweep, sweep
     from fpsim.studies.training import Training, train
 
@@ -50,7 +51,8 @@ _HOMES = {
     "orders.revealing": "reveal",
     "orders.tree": "Tree",
     "report.plots": "plot",
-    "studies.diagnosis": "Diagnosis diagnose",
+    "studies.diagnosis": "diagnose",
+    "studies.findings": "Diagnosis",
     "studies.ensembles": "Ensemble ensemble",
     "studies.sweeps": "Sweep sweep",
     "studies.training": "Training train",

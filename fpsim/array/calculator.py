@@ -16,10 +16,9 @@ import numpy as np
 from fpsim import rng
 from fpsim.array.adders import Adder, Products, Terms, rearranged
 from fpsim.array.chains import fused_scan, run_chain
-from fpsim.array.containers import CHUNK, Array, container
+from fpsim.array.containers import CHUNK, Array, container, pieces
 from fpsim.array.exact import exact_dots, exact_sums
 from fpsim.array.funnel import funnel_for
-from fpsim.array.sources import pieces
 from fpsim.array.tiers import operate
 from fpsim.array.words import mix, word_range, words
 from fpsim.ieee.arithmetic import Arithmetic

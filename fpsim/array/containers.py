@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -83,3 +84,8 @@ def nested(values: Any, convert: Any = json_number) -> Any:
         return [walk(part) for part in item] if isinstance(item, list) else convert(item)
 
     return walk(np.asarray(values).tolist())
+
+
+def pieces(count: int, size: int = 64 * CHUNK) -> Iterator[slice]:
+    """Consecutive slices that cover range(count)."""
+    return (slice(low, min(low + size, count)) for low in range(0, count, size))

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits, rng
+from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array, finish
 from fpsim.array.funnel import flush_below, funnel_for
-from fpsim.array.sources import as_source, natural_format
+from fpsim.array.sources import natural_format
 from fpsim.array.tiers import operate
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import as_arithmetic

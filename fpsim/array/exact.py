@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.containers import CHUNK, Array, container
-from fpsim.array.sources import pieces
+from fpsim.array.containers import CHUNK, Array, container, pieces
 from fpsim.array.tiers import operate
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format

@@ -8,8 +8,7 @@ import numpy as np
 
 from fpsim.array.adders import Adder, Products, Terms, rearranged
 from fpsim.array.calculator import Calculator, values_of
-from fpsim.array.containers import CHUNK, Array
-from fpsim.array.sources import pieces
+from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.ieee.arithmetic import Arithmetic
 
 

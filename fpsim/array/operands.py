@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from fpsim.array.adapters import as_source
 from fpsim.array.adders import Adder
 from fpsim.array.calculator import Calculator, values_of, with_values
 from fpsim.array.containers import Array
-from fpsim.array.sources import as_source
 from fpsim.errors import UnsupportedError
 
 # NumPy's names for the operations that round, and fpsim's.

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fpsim import limits, rng
+from fpsim import limits
 from fpsim.array import elementwise
-from fpsim.array.containers import Array, from_bits, same_bits, spacing, to_bits
-from fpsim.array.words import word_range
+from fpsim.array.containers import Array, same_bits, spacing, to_bits
+from fpsim.backends.inputs import LARGEST_INPUT, hard_values, plain_values
 from fpsim.backends.libraries import CuPyBackend, NumPyBackend, Unavailable, device_of
 from fpsim.backends.twins import OPERATIONS, Twins, mma_shape
 from fpsim.compute.products import dot, matmul
@@ -31,7 +31,6 @@ from fpsim.orders.registry import as_order
 
 Case = dict[str, Any]
 Setup = dict[str, Any]
-_LARGEST_INPUT = 2**26
 
 
 class Check(NamedTuple):
@@ -39,33 +38,6 @@ class Check(NamedTuple):
 
     observe: Callable[[NumPyBackend, Case], Array]
     judge: Callable[[Case, Array, Setup], str | None]
-
-
-def _words(count: int, part: int) -> Array:
-    limits.check("elements in a recorded case", count, _LARGEST_INPUT)
-    return word_range(rng.stream(0, rng.Purpose.SAMPLE, 100 + part), count)
-
-
-def plain_values(shape: Any, fmt: Format, part: int, scale: int = 0) -> Array:
-    """Values of both signs, below 2**scale, spread over four binades."""
-    shape = [whole_number("a size", size, 1, _LARGEST_INPUT) for size in shape]
-    bits = _words(int(np.prod(shape, dtype=object)), part)
-    fraction = (bits >> np.uint64(11)).astype(np.float64) * 2.0**-52 - 1
-    exponent = whole_number("scale", scale, -200, 200) - (bits & np.uint64(3)).astype(np.int32)
-    return elementwise.quantize(np.ldexp(fraction, exponent), arithmetic=Arithmetic(fmt, saturate=True)).reshape(shape)
-
-
-def hard_values(count: int, fmt: Format, part: int) -> Array:
-    """Patterns of every class: most near 1, some subnormal or huge, and a few zeros, infinities and NaNs."""
-    bits, top = _words(count, part), 2**fmt.exponent_bits - 1
-    choice = (bits >> np.uint64(60)).astype(np.int64)
-    centres = np.array([fmt.bias] * 9 + [0, 0, fmt.bias // 2, top - 2, 3 * fmt.bias // 2, -9, top + 9])
-    exponent = np.clip(centres[choice] + (bits >> np.uint64(57) & np.uint64(3)).astype(np.int64) - 1, 0, top)
-    fraction = np.where(
-        (choice >= 14) & (bits & np.uint64(2) > 0), np.uint64(0), bits & np.uint64(2**fmt.fraction_bits - 1)
-    )
-    sign = (bits >> np.uint64(56) & np.uint64(1)) * np.uint64(fmt.sign_bit)
-    return from_bits(sign | exponent.astype(np.uint64) << np.uint64(fmt.fraction_bits) | fraction, fmt)
 
 
 def _compare(real: Array, simulated: Any, fmt: Format) -> str | None:
@@ -85,7 +57,7 @@ def _device(setup: Setup) -> Device:
 
 def _sum_inputs(case: Case) -> list[Array]:
     fmt, count = as_format(case["format"]), whole_number("inputs", case["inputs"], 1, 64)
-    limits.check("elements in a recorded case", count * int(np.prod(case["shape"], dtype=object)), _LARGEST_INPUT)
+    limits.check("elements in a recorded case", count * int(np.prod(case["shape"], dtype=object)), LARGEST_INPUT)
     arrays = [plain_values(case["shape"], fmt, part, case.get("scale", 0)) for part in range(count)]
     return [np.asfortranarray(x) if case.get("fortran") else x for x in arrays]
 
@@ -162,6 +134,8 @@ def _observe_runs(backend: NumPyBackend, case: Case) -> tuple[Array, Array]:
 
 def _judge_distribution(case: Case, real: Array, setup: Setup) -> str | None:
     """The two spreads are within a factor of 4, and the two means within 3 deviations."""
+    if len(real) != case["runs"]:
+        raise InputError(f"it has {len(real)} outputs where its case gives {case['runs']}")
     simulated = np.array([result.value for result in _simulated_runs(case, setup)], dtype=np.float64)
     ulp = float(spacing(simulated, BINARY32).max())
     with np.errstate(all="ignore"):

@@ -10,7 +10,7 @@ import numpy as np
 
 from fpsim.array import elementwise
 from fpsim.array.containers import to_bits
-from fpsim.backends.checks import hard_values, plain_values
+from fpsim.backends.inputs import hard_values, plain_values
 from fpsim.compute.products import matmul
 from fpsim.compute.reductions import reduce
 from fpsim.ieee import operations

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fpsim import limits
-from fpsim.array.sources import Source, as_source
+from fpsim.array.adapters import as_source
+from fpsim.array.sources import Source
 from fpsim.backends.comparison import real_outputs
 from fpsim.cli.inputs import Flags, arithmetic_from
 from fpsim.cli.terminal import progress_bar

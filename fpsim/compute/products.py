@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits
+from fpsim.array.adapters import as_source
 from fpsim.array.adders import Products
 from fpsim.array.containers import Array
 from fpsim.array.exact import exact_dots
-from fpsim.array.sources import Source, as_source
+from fpsim.array.sources import Source
 from fpsim.compute.problem import Problem
 from fpsim.compute.result import Result, solve
 from fpsim.compute.settings import resolve

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits, rng
-from fpsim.array.containers import Array
-from fpsim.array.sources import Layout, Source, as_source, pieces
+from fpsim.array.adapters import as_source
+from fpsim.array.containers import Array, pieces
+from fpsim.array.sources import Layout, Source
 from fpsim.compute.attribution import tree_of
 from fpsim.compute.problem import Problem
 from fpsim.compute.result import Result, solve

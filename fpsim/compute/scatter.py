@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits
+from fpsim.array.adapters import as_source, integer_array
 from fpsim.array.adders import Adder, Terms
 from fpsim.array.calculator import Calculator
 from fpsim.array.containers import Array
 from fpsim.array.exact import Exact, exact_sums
-from fpsim.array.sources import as_source, integer_array
 from fpsim.compute.problem import Problem, Progress, sizes_of
 from fpsim.compute.result import Result, solve
 from fpsim.compute.settings import resolve

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from fpsim import rng
+from fpsim.array.adapters import as_source
 from fpsim.array.adders import Adder, Products
 from fpsim.array.calculator import Calculator, values_of, with_values
 from fpsim.array.containers import Array, finish, to_bits
 from fpsim.array.elementwise import broadcast_shape
 from fpsim.array.operands import Operand
-from fpsim.array.sources import Layout, Source, as_source
+from fpsim.array.sources import Layout, Source
 from fpsim.compute import products
 from fpsim.compute.bounds import unwrapped
 from fpsim.compute.problem import Problem

@@ -16,8 +16,9 @@ from typing import IO, Any
 import numpy as np
 
 from fpsim import limits
-from fpsim.array.containers import Array, from_bits
-from fpsim.array.sources import Layout, Source, as_source, pieces
+from fpsim.array.adapters import as_source
+from fpsim.array.containers import Array, from_bits, pieces
+from fpsim.array.sources import Layout, Source
 from fpsim.data.options import ReadOptions
 from fpsim.errors import InputError, quoted
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, TF32, Format, as_format

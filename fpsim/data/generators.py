@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim import limits, rng
-from fpsim.array.containers import CHUNK, Array, container
+from fpsim.array.adapters import as_source
+from fpsim.array.containers import CHUNK, Array, container, pieces
 from fpsim.array.exact import exact_sums
-from fpsim.array.sources import Layout, Source, as_source, nearest_double, pieces
+from fpsim.array.sources import Layout, Source, nearest_double
 from fpsim.array.words import permutation, words
 from fpsim.data.elementary import LN2, LOG2_10, cos_turns, exp2, log
 from fpsim.errors import InputError, quoted, unknown

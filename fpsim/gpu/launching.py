@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits, rng
+from fpsim.array.adapters import as_source, integer_array
 from fpsim.array.calculator import Calculator, values_of
 from fpsim.array.containers import Array, finish, nested
-from fpsim.array.sources import Source, as_source, integer_array, natural_format
+from fpsim.array.sources import Source, natural_format
 from fpsim.errors import InputError, RaceWarning, UnsupportedError, quoted, unknown, whole_number
 from fpsim.gpu.devices import MAX_BLOCK, Device, as_device
 from fpsim.gpu.groups import MAX_STEPS, Job, NeedsStepping

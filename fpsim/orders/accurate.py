@@ -11,9 +11,8 @@ from fpsim import rng
 from fpsim.array.adders import Adder, Terms, in_rows, rearranged
 from fpsim.array.calculator import WIDE_BATCH, Calculator, values_of, with_values
 from fpsim.array.chains import run_chain
-from fpsim.array.containers import CHUNK, Array
+from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.funnel import funnel_for
-from fpsim.array.sources import pieces
 from fpsim.array.tiers import operate
 from fpsim.array.words import mix
 from fpsim.errors import InputError

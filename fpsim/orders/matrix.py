@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.adders import Adder, Products, Terms
-from fpsim.array.containers import Array
-from fpsim.array.sources import pieces
+from fpsim.array.containers import Array, pieces
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.memory import Buffer
 from fpsim.gpu.warp import Warp

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fpsim.array.adders import Adder, Terms, in_rows
-from fpsim.array.containers import CHUNK, Array
-from fpsim.array.sources import Layout, pieces
+from fpsim.array.containers import CHUNK, Array, pieces
+from fpsim.array.sources import Layout
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64
 from fpsim.orders.base import Context, Order, Task, option, parse_version

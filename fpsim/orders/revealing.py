@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits, rng
+from fpsim.array.adapters import as_source
 from fpsim.array.adders import Products
 from fpsim.array.calculator import Calculator
 from fpsim.array.containers import Array, container, same_bits
-from fpsim.array.sources import as_source
 from fpsim.array.tiers import operate
 from fpsim.array.words import uniform
 from fpsim.errors import InputError, NoFixedOrderError, quoted, unknown, whole_number

@@ -79,6 +79,19 @@ class Tree:
         shown = [term_list(part) if len(part) == 1 else f"({term_list(part)})" for part in parts[:4]]
         return " + ".join(shown) + (f" + {len(parts) - 4} more" if len(parts) > 4 else "")
 
+    def _first_stray(self, terms: list[int]) -> int:
+        """Going up from the first of `terms`, the first node that is not made of only some of them."""
+        wanted, path = set(terms), terms[0]
+        counts: list[tuple[int, int]] = [(leaf in wanted, 1) for leaf in range(self.n)]
+        for node, children in enumerate(self.nodes, self.n):
+            inside, size = (sum(counts[child][part] for child in children) for part in (0, 1))
+            counts.append((inside, size))
+            if path in children:
+                path = node
+                if inside < size or inside == len(terms):
+                    break
+        return path
+
     def first_difference(self, other: Tree) -> str | None:
         """The smallest addition in which two trees differ, in words, or None if they add alike.
 
@@ -90,14 +103,8 @@ class Tree:
         own += [(at, other, self, "second") for key, at in other._sums.items() if key not in self._sums]
         if own:
             (_, node), tree, rival, which = min(own, key=lambda entry: (entry[0][0], entry[3], entry[0][1]))
-            terms = set(tree.leaves(node))
-            reached = set(range(self.n)) & {min(terms)}
-            for at, children in enumerate(rival.nodes, rival.n):
-                if reached.intersection(children):
-                    reached.add(at)
-                    if not terms > set(rival.leaves(at)):
-                        break
-            return f"the {which} tree adds {tree.describe(node)} where the other adds {rival.describe(at)}"
+            addition, counterpart = tree.describe(node), rival.describe(rival._first_stray(tree.leaves(node)))
+            return f"the {which} tree adds {addition} where the other adds {counterpart}"
         for key, (_, node) in sorted(self._sums.items(), key=lambda entry: entry[1]):
             formats = self.wide.get(node), other.wide.get(other._sums[key][1])
             if formats[0] != formats[1]:
@@ -109,7 +116,9 @@ class Tree:
         return None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tree) and self.first_difference(other) is None
+        if not isinstance(other, Tree) or self._sums.keys() != other._sums.keys():
+            return False
+        return self.first_difference(other) is None
 
     def __hash__(self) -> int:
         return hash(frozenset(self._sums))

@@ -21,9 +21,13 @@ from fpsim.report.results import (
 from fpsim.studies.ensembles import Ensemble
 
 
+def _in_units(result: Result, relative: Any) -> Array:
+    return np.asarray(relative / (float(result._problem.settings.arithmetic.format.epsilon) / 2))
+
+
 def scaled_errors(result: Result) -> Array:
     """|error| in units of u x the sum of |terms|, where u is half the spacing of the arithmetic's format at 1."""
-    return np.asarray(result.backward_error / (float(result._problem.settings.arithmetic.format.epsilon) / 2))
+    return _in_units(result, result.backward_error)
 
 
 def _median_and_max(values: Any) -> tuple[str, str]:
@@ -84,27 +88,21 @@ def _single(study: Study, unit: str) -> list[str]:
 def _several(study: Study, unit: str) -> list[str]:
     ran = [output for output in study.real if output.values is not None]
     first, repeated = study.results[0], study.ensembles[0] is not None
-    rows = [
-        ["", "ULPs", "", unit, "", "equal to", *[""] * len(ran), *["", ""] * repeated, ""],
-        [
-            "order",
-            "median",
-            "max",
-            "median",
-            "max",
-            "first",
-            *(o.library for o in ran),
-            *["distinct", "spread"] * repeated,
-            "evidence",
-        ],
-    ]
+    columns = [("", "order"), ("ULPs", "median"), ("", "max"), (unit, "median"), ("", "max"), ("", "bound")]
+    columns += [("equal to", "first"), *(("", output.library) for output in ran)]
+    columns += [("", "distinct"), ("", "spread")] * repeated + [("", "evidence")]
+    rows = [list(heading) for heading in zip(*columns, strict=True)]
     for label, result, runs in zip(study.labels(), study.results, study.ensembles, strict=True):
         equal = [
             int(same_bits(np.asarray(result.value), np.asarray(first.value)).sum()),
             *(o.equal(result) for o in ran),
         ]
         spread = [] if runs is None else [f"{runs.distinct:,}/{len(runs):,}", number(runs.spread)]
-        errors = *_median_and_max(result.ulps), *_median_and_max(scaled_errors(result))
+        with np.errstate(all="ignore"):
+            bound = _median_and_max(
+                _in_units(result, np.where(result.magnitude, np.divide(result.bound, result.magnitude), 0))
+            )[1]
+        errors = *_median_and_max(result.ulps), *_median_and_max(scaled_errors(result)), bound
         rows.append([elided(label, 40), *errors, *(f"{count:,}" for count in equal), *spread, result.evidence])
     real = "".join(f" {real_detail(output, first)} ran here." for output in ran)
     note = f"{plural(np.size(first.value), 'output')}, each computed exactly ({first.confirmation}).{real}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fpsim.report.layout import labelled, number, paragraph, plural
-from fpsim.studies.diagnosis import Diagnosis, Finding
+from fpsim.studies.findings import Diagnosis, Finding
 
 _MEANINGS = {
     "rounding": "explained by {}",

@@ -17,9 +17,8 @@ import numpy as np
 from fpsim import rng
 from fpsim.array.adders import Products, Terms, rearranged
 from fpsim.array.calculator import WIDE_BATCH, Calculator
-from fpsim.array.containers import CHUNK, Array
+from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.funnel import funnel_for
-from fpsim.array.sources import pieces
 from fpsim.array.transforms import two_product, two_sum
 from fpsim.array.words import permutation
 from fpsim.compute.problem import Problem

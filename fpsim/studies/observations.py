@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array, same_bits, spacing
-from fpsim.array.sources import Source, as_source
+from fpsim.array.sources import Source
 from fpsim.array.tiers import operate
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from fpsim import files, limits
+from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array
-from fpsim.array.sources import Layout, Source, as_source
+from fpsim.array.sources import Layout, Source
 from fpsim.compute.reductions import reduction
 from fpsim.compute.result import Result, solve
 from fpsim.compute.simulated_array import asarray

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits, rng
+from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array, nested, same_bits, to_bits
 from fpsim.array.exact import exact_sums
-from fpsim.array.sources import Source, as_source
+from fpsim.array.sources import Source
 from fpsim.array.words import uniform
 from fpsim.compute.simulated_array import SimulatedArray, asarray
 from fpsim.data.generators import synthetic_temperatures

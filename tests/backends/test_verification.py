@@ -11,6 +11,7 @@ import pytest
 import fpsim
 from fpsim import InputError
 from fpsim.backends import battery, checks, twins
+from fpsim.backends.inputs import plain_values
 from fpsim.backends.libraries import CuPyBackend, Unavailable
 from fpsim.backends.verification import replay, verify
 from fpsim.cli.main import run
@@ -115,7 +116,7 @@ def test_the_twins_on_a_stand_in(no_gpu_libraries, monkeypatch, tmp_path):
 
 
 def test_the_statistical_judges_accept_other_seeds_of_the_model():
-    case, x = {"order": "block:threads=128", "n": 10**6, "runs": 30}, checks.plain_values([10**6], BINARY32, 0)
+    case, x = {"order": "block:threads=128", "n": 10**6, "runs": 30}, plain_values([10**6], BINARY32, 0)
     runs = fpsim.ensemble(fpsim.reduce, x, order=case["order"], seeds=range(500, 530))
     assert checks.CHECKS["distribution"].judge(case, runs.values, H100) is None
     assert checks.CHECKS["distribution"].judge(case, runs.values + 20 * runs.spread, H100)
