@@ -58,10 +58,13 @@ def command(
     typed = [_typed(text, given["decimal"]) for text in got]
     sources = [loaded.source for loaded in inputs.read_files(paths, given, table)]
     shared = {"delimiter": given["delimiter"], "decimal": given["decimal"], "table": op == "matmul"}
-    results = [
-        number or read(text, ReadOptions(key=next(keys, None), raw=_raw_result(text, given), **shared)).source
-        for text, number in zip(got, typed, strict=True)
-    ]
+    try:
+        results = [
+            number or read(text, ReadOptions(key=next(keys, None), raw=_raw_result(text, given), **shared)).source
+            for text, number in zip(got, typed, strict=True)
+        ]
+    except InputError as error:
+        raise InputError(str(error).replace("with --key", "with --got-key")) from None
     plain = (
         given["format"] is None
         and given["rounding"] == "nearest-even"

@@ -8,6 +8,8 @@ from typing import Any
 import click
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+# Some command compares these when they are repeated, so the others must not quietly keep the last.
+_REPEATABLE_ELSEWHERE = ("--format", "--rounding", "--device", "--order", "--data")
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -22,6 +24,16 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 def option(*names: str, help: str, metavar: str | None = None, **settings: Any) -> Decorator:
+    if names[0] in _REPEATABLE_ELSEWHERE and not settings.get("multiple"):
+        default = settings.pop("default", None)
+
+        def only_one(context: click.Context, parameter: click.Parameter, values: tuple[Any, ...]) -> Any:
+            if len(set(values)) > 1:
+                raise click.UsageError(f"{context.info_name} takes only one {names[0]}")
+            return values[0] if values else default
+
+        help += "" if default is None else f"  [default: {default}]"
+        settings |= {"multiple": True, "callback": only_one}
     show_default = settings.get("default") is not None and not settings.get("is_flag")
     return click.option(*names, help=help, metavar=metavar, show_default=show_default, **settings)
 
@@ -71,12 +83,15 @@ reading = together(
     ),
     option(
         "--delimiter",
-        type=click.Choice(["comma", "semicolon", "tab", "pipe", "space", "none"]),
+        type=click.Choice(["comma", "semicolon", "tab", "pipe", "space", "none", ",", ";", "|"]),
         metavar="NAME",
         help="comma, semicolon, tab, pipe, space or none.",
     ),
     option("--decimal", type=click.Choice(["point", "comma"]), help="The decimal mark."),
     option("--missing", type=click.Choice(["skip", "zero", "nan"]), help="What to do with an empty cell."),
+    option(
+        "--comments", type=click.Choice(["skip", "none"]), help="Whether lines that start with # or % are comments."
+    ),
     option("--skip-rows", type=click.IntRange(min=0), metavar="N", help="Ignore the first N lines."),
     option("--skip-footer", type=click.IntRange(min=0), metavar="N", help="Ignore the last N lines."),
 )

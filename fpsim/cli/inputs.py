@@ -19,7 +19,7 @@ from fpsim.ieee.formats import BINARY32, as_format
 
 Flags = dict[str, Any]
 _PER_FILE = ("column", "key", "raw")
-_SHARED = ("delimiter", "decimal", "missing", "skip_rows", "skip_footer")
+_SHARED = ("delimiter", "decimal", "missing", "comments", "skip_rows", "skip_footer")
 
 
 def read_files(paths: Sequence[str], flags: Flags, table: bool = False) -> list[Loaded]:

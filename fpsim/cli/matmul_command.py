@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import click
@@ -57,6 +58,8 @@ def command(paths: tuple[str, ...], no_fma: bool, output: str | None, as_json: b
     check_flags(given)
     if output is not None:
         files.check_writable(output)
+        if os.path.splitext(output)[1].lower() not in (".npy", ""):
+            raise InputError(f"--output writes NumPy's .npy format, and {output} is named as something else")
         if max(len(given["order"]), len(given["device"])) > 1:
             raise InputError("--output saves one product, so give one --order and one --device")
     if len(paths) not in (0, 2):

@@ -17,8 +17,11 @@ from fpsim.data.tables import choose_column
 from fpsim.errors import InputError, quoted
 from fpsim.ieee.formats import format_of_dtype
 
-OPENING = re.compile(r"\s*(?:\w+\s*=\s*)?(?P<call>[\w.]*(?:[aA]rray|tensor|matrix)\s*\(\s*)?(?P<bracket>\[)")
-_SCALAR_CALL = re.compile(r"(?:np|numpy)\.\w+\(([^()]*)\)")
+OPENING = re.compile(
+    r"\s*(?:\w+\s*=\s*|Out ?\[\d+\]:\s*|Parameter containing:\s*)?"
+    r"(?P<call>[\w.]*(?:[aA]rray|tensor|matrix)\s*\(\s*)?(?P<bracket>\[)"
+)
+_SCALAR_CALL = re.compile(r"(?:(?:np|numpy)\.\w+|tensor)\(([^()\[\],]*)\)")
 _TOKEN = re.compile(r"[\[\],]|[^\s\[\],]+")
 _DEEPEST = 32
 

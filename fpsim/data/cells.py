@@ -46,8 +46,11 @@ def is_number(cell: str) -> bool:
     return reading(cell, ".") is not None or reading(cell, ",") is not None
 
 
-def decimal_mark(cells: Iterable[tuple[int, str]], used: Iterable[tuple[int, str]]) -> str:
-    """The decimal mark that a file's (line, cell) pairs show, or an error if the `used` ones could go either way."""
+def decimal_mark(cells: Iterable[tuple[int, str]], used: list[tuple[int, str]], semicolons: bool) -> str:
+    """The decimal mark that a file's (line, cell) pairs show, or an error if the `used` ones could go either way.
+
+    A point is taken for granted, except between `semicolons`, which go with decimal commas.
+    """
     shown: dict[str, tuple[int, str]] = {}
     grouping_shown = False
     for line, cell in cells:
@@ -59,7 +62,8 @@ def decimal_mark(cells: Iterable[tuple[int, str]], used: Iterable[tuple[int, str
     mark = "," if list(shown) == [","] else "."
     settled = len(shown) == 1 and (mark == "." or grouping_shown)
     for line, cell in () if settled else used:
-        if ("," if mark == "." else ".") in cell and is_number(cell):
+        doubtful = ("," if mark == "." else ".") in cell or (semicolons and not shown and "." in cell)
+        if doubtful and is_number(cell):
             cause = f"{quoted(cell)} could have a decimal mark or a thousands separator"
             if len(shown) == 2:
                 (point_line, point), (line, comma) = shown["."], shown[","]

@@ -18,8 +18,9 @@ class ReadOptions:
     delimiter: str | None = None
     decimal: str | None = None
     missing: str | None = None
-    skip_rows: int = 0
-    skip_footer: int = 0
+    comments: str | None = None
+    skip_rows: int | None = None
+    skip_footer: int | None = None
     table: bool = False
 
 

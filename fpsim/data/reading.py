@@ -79,12 +79,16 @@ def read_stream(stream: IO[bytes], options: ReadOptions, suffix: str = "") -> Lo
     else:
         limits.check("bytes of text (save large arrays as .npy)", size, limits.TEXT_BYTES)
         return _read_text(decode(stream.read()), options)
+    if options.skip_rows or options.skip_footer:
+        raise InputError("--skip-rows and --skip-footer are for text, and this is a binary file")
     return _one_column(Loaded(source), options.column)
 
 
 def _read_text(text: str, options: ReadOptions) -> Loaded:
     if "[" in text or "{" in text:
-        bare = "\n".join("" if COMMENT.match(line) else line for line in text.splitlines()).rstrip()
+        lines = text.rstrip().splitlines()
+        kept = range(options.skip_rows or 0, len(lines) - (options.skip_footer or 0))
+        bare = "\n".join(line if i in kept and not COMMENT.match(line) else "" for i, line in enumerate(lines)).rstrip()
         if re.match(r"(?:\[\s*)?\{", bare.lstrip()):
             return bracketed.read_json_objects(bare, options)
         opening = bracketed.OPENING.match(bare, len(bare) - len(bare.lstrip()))

@@ -29,12 +29,17 @@ class Row(NamedTuple):
 
 
 class Table(NamedTuple):
-    """`names` is the header's cells, if there is one. `skipped` has the rows above the data."""
+    """`names` is the header's cells, if there is one. `skipped` has the rows above the data.
+
+    `commented` has the comment lines among the data, cut into cells, and `lines` counts the whole text's.
+    """
 
     rows: list[Row]
     names: list[str]
     skipped: list[Row]
     delimiter: str
+    commented: tuple[Row, ...] = ()
+    lines: int = 0
 
 
 def _delimiter(lines: list[str], options: ReadOptions) -> str:
@@ -45,8 +50,11 @@ def _delimiter(lines: list[str], options: ReadOptions) -> str:
             return candidate
     wordy = [line for line in top if re.search(r"[^\W\d]{2}|^[^\W\d]", line) and not is_number(tidy(line))]
     # A header with no comma over numbers that have one means a single column.
-    single = options.decimal == "comma" or (wordy and "," not in wordy[-1] and wordy[-1] not in sample)
-    if single and all(_DECIMAL_COMMA.fullmatch(line) and is_number(tidy(line)) for line in sample):
+    headed = (
+        wordy and "," not in wordy[-1] and wordy[-1] not in sample and not options.table and options.column != "all"
+    )
+    numbers = all(_DECIMAL_COMMA.fullmatch(line) and is_number(tidy(line)) for line in sample)
+    if numbers and (options.decimal == "comma" or (headed and not any(re.search(r"\d \d|,.*,", s) for s in sample))):
         return "\0"
     if any("," in line for line in sample) and (options.decimal != "comma" or any("q" in line for line in sample)):
         return ","
@@ -124,22 +132,32 @@ def _data_start(rows: list[Row]) -> int:
 def read_table(text: str, options: ReadOptions) -> Table:
     """The rows of data in a text, without its comments, blank rows, titles and header."""
     lines = re.split(r"\r\n|\r|\n", text.rstrip().removesuffix("\x1a"))
-    kept = range(options.skip_rows, len(lines) - options.skip_footer)
-    comments = {i: line for i, line in enumerate(lines) if COMMENT.match(line)}
-    lines = ["" if i not in kept or i in comments else _TRAILING_COMMENT.sub("", line) for i, line in enumerate(lines)]
-    delimiter = DELIMITERS[options.delimiter] if options.delimiter else None
+    kept = range(options.skip_rows or 0, len(lines) - (options.skip_footer or 0))
+    lines = [line if i in kept else "" for i, line in enumerate(lines)]
+    comments = {i: line for i, line in enumerate(lines) if options.comments != "none" and COMMENT.match(line)}
+    if options.comments != "none":
+        lines = ["" if i in comments else _TRAILING_COMMENT.sub("", line) for i, line in enumerate(lines)]
+    delimiter = DELIMITERS.get(options.delimiter or "", options.delimiter)
     if lines and re.fullmatch(r"sep=[,;\t|]", lines[0]):
         delimiter, lines[0] = delimiter or lines[0][4], ""
     delimiter = delimiter or _delimiter(lines, options)
     rows = _split(lines, delimiter)
     if not rows:
         return Table([], [], [], delimiter)
+    if delimiter == "\0" and options.delimiter is None and options.decimal != "comma":
+        # With no other delimiter in sight, "1 200" is as likely two numbers as one.
+        rows = [Row(r.line, [lines[r.line - 1]]) if re.search(r"\d +\d", lines[r.line - 1]) else r for r in rows]
     start = _data_start(rows)
     if start == len(rows) and options.column not in rows[-1].cells:
-        raise InputError(
-            f"line {rows[-1].line}: {quoted(' '.join(rows[-1].cells))} is not a number, and no line has one"
-        )
+        cell = next(filter(None, reversed(rows[-1].cells)), "")
+        raise InputError(f"line {rows[-1].line}: {quoted(cell)} is not a number, and no line has one")
+    if start == 0 and len(rows) > 1 and options.column in rows[0].cells[1:] and len(options.column or "") > 3:
+        start = 1  # A header of years, one of which is the column asked for.
+    cut = () if delimiter in " \0" else (Row(i + 1, [tidy(c) for c in s.split(delimiter)]) for i, s in comments.items())
+    commented = tuple(row for row in cut if row.line > rows[0].line)
     if start == len(rows):
+        if commented and options.comments is None:
+            raise InputError(f"line {commented[0].line}: every row starts as a comment does; see --comments none")
         return Table([], rows[-1].cells, rows, delimiter)
     above, width = rows[:start], len(rows[start].cells)
     # Under the names there may be a row of units.
@@ -151,8 +169,8 @@ def read_table(text: str, options: ReadOptions) -> Table:
     names = headers[-1] if headers else []
     if len(headers) > 1 and width > 1 and _filled(Row(0, headers[-2])) >= _filled(rows[start]):
         names = headers[-2]
-    if not above and (commented := comments.get(rows[0].line - 2)):
+    if not above and (comment := comments.get(rows[0].line - 2)):
         # numpy.savetxt writes its header as a comment.
-        found = _split([commented.strip().lstrip("#%/ ")], delimiter)
+        found = _split([comment.strip().lstrip("#%/ ")], delimiter)
         names = found[0].cells if found and len(found[0].cells) == width else []
-    return Table(rows[start:], names, above, delimiter)
+    return Table(rows[start:], names, above, delimiter, commented, len(lines))

@@ -9,11 +9,13 @@ import numpy as np
 from fpsim import limits
 from fpsim.array.sources import Layout, Source, from_literals
 from fpsim.data.cells import MISSING, decimal_mark, is_number, reading
+from fpsim.data.doubts import check_doubtful_rows
 from fpsim.data.options import Loaded, ReadOptions
 from fpsim.data.rows import Table, read_table
 from fpsim.errors import InputError, quoted
 
-_SUMMARY = re.compile(r"(?:grand |sub-?)?(?:total|totals|sum|mean|average|summe|gesamt)\b\W*", re.IGNORECASE)
+# An amount with a currency sign or a per cent, which is no number but is surely a numeric column.
+_AMOUNT = re.compile(r"[-+(]?[$\u00a3\u20ac] ?-?[0-9].*|-?[0-9][0-9., ]*[%$\u00a3\u20ac]")
 
 
 def _name_key(name: str) -> str:
@@ -33,6 +35,8 @@ def choose_column(names: list[str], width: int, column: str) -> int:
     if re.fullmatch(r"-?[0-9]{1,9}", column) and -width <= int(column) < width:
         return int(column) % width
     known = ", ".join(quoted(name) for name in names[:12]) if names else f"numbered 0 to {width - 1}"
+    if not names and not column.lstrip("-").isdigit():
+        known += "; if there is a title above the header, use --skip-rows"
     raise InputError(f"it has no column {quoted(column)}; its columns are {known}")
 
 
@@ -48,6 +52,10 @@ def _comma_hint(table: Table) -> str:
     return ", or --decimal comma or --delimiter none if the commas are inside the numbers" if unclear else ""
 
 
+def _numeric(cell: str) -> bool:
+    return is_number(cell) or _AMOUNT.fullmatch(cell) is not None
+
+
 def _columns(table: Table, options: ReadOptions) -> list[int] | None:
     """The columns to read, or None for every cell in reading order."""
     rows = table.rows
@@ -61,7 +69,7 @@ def _columns(table: Table, options: ReadOptions) -> list[int] | None:
     if bracket := next((cell for cell in first.cells if re.match(r"(?:\w*\()?\[+[-+.0-9]", cell)), None):
         raise InputError(f"line {first.line}: {quoted(bracket)} opens an array; remove the text that comes before it")
     filled = [j for j in range(width) if any(j < len(row.cells) and row.cells[j] for row in rows)]
-    numeric = [j for j in filled if any(j < len(row.cells) and is_number(row.cells[j]) for row in rows)]
+    numeric = [j for j in filled if any(map(_numeric, (row.cells[j] for row in rows if j < len(row.cells))))]
     if everything and not options.table and len({len(row.cells) for row in rows}) > 1 and not table.names:
         return None
     if len(numeric) == 1 or everything or options.table:
@@ -86,11 +94,6 @@ def _check_rows(table: Table) -> None:
     for row in table.rows:
         if any(row.cells[width:]) or (table.delimiter == " " and len(row.cells) < width):
             raise InputError(f"line {row.line} has {len(row.cells)} cells, not {width}; {hint}")
-    last = table.rows[-1]
-    if len(table.rows) > 1 and (label := next(filter(_SUMMARY.fullmatch, last.cells), None)):
-        raise InputError(
-            f"line {last.line}: the row {quoted(label)} looks like a summary; leave it out with --skip-footer 1"
-        )
 
 
 def _clean_column(text: str) -> Source | None:
@@ -118,10 +121,13 @@ def read_delimited(text: str, options: ReadOptions) -> Loaded:
         used = [(row.line, cell) for row in table.rows for cell in (row.cells if row.cells[-1] else row.cells[:-1])]
     else:
         _check_rows(table)
+        check_doubtful_rows(table, columns, options)
         used = [(row.line, row.cells[j] if j < len(row.cells) else "") for row in table.rows for j in columns]
     limits.check("elements", len(used), limits.ELEMENTS)
     everywhere = ((row.line, cell) for row in table.rows for cell in row.cells)
-    mark = {"point": ".", "comma": ","}.get(options.decimal or "") or decimal_mark(everywhere, used)
+    mark = {"point": ".", "comma": ","}.get(options.decimal or "") or decimal_mark(
+        everywhere, used, table.delimiter == ";"
+    )
     matrix = columns is not None and (options.table or len(columns) > 1)
     literals, absent = [], 0
     for position, (line, cell) in enumerate(used):
@@ -150,6 +156,8 @@ def read_delimited(text: str, options: ReadOptions) -> Loaded:
     if table.skipped:
         last = table.skipped[-1]
         notes.append(f"below {quoted(', '.join(filter(None, last.cells)), 30)} on line {last.line}")
+    if mark == ",":
+        notes.append("decimal commas")
     if absent:
         notes.append(f"{absent:,} missing: {options.missing}")
     array = np.array(literals, dtype=object)

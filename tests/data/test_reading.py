@@ -84,6 +84,13 @@ def test_forms_of_one_column(load, content):
         ("# id T\n1 0.1\n2 -2.5\n3 1500\n", {"column": "T"}),
         (",0\n0,0.1\n1,-2.5\n2,1500\n", {"column": "0"}),
         ("0.1 -2.5\n1500\n", {"column": "all"}),
+        ("id,v\n#1,0.1\n#2,-2.5\n3,1500\n", {"column": "v", "comments": "none"}),
+        ("id,v\na,0.1\n# b,7\nc,-2.5\nd,1500\n", {"comments": "skip"}),
+        ("where,2023,2024\na,1,0.1\nb,2,-2.5\nc,3,1500\n", {"column": "2024"}),
+        ("what,v\nmin,0.1\nmean,-2.5\nmax,1500\n", {"skip_footer": 0}),
+        ("film,v\nUp,0.1\nHer,-2.5\nTotal Recall,1500\n", {}),
+        ("Parameter containing:\ntensor([0.1, -2.5, 1500.], requires_grad=True)", {}),
+        ("[tensor(0.1000), tensor(-2.5000), tensor(1500.)]", {}),
         ("0,100\n-2,500\n1500\n", {"decimal": "comma"}),
         ("0.1\n-2.5\n1,500\n", {"delimiter": "none"}),
         ("a,v\nx,0.1\ny,\nz,-2.5\nu,NA\nw,1500\n", {"missing": "skip"}),
@@ -97,7 +104,15 @@ def test_options_settle_the_rest(load, content, options):
 
 
 @pytest.mark.parametrize(
-    "content", ["1,2\n3,4\n", "a;b\n1;2\n3;4", "[[1, 2], [3, 4]]", "[[1. 2.]\n [3. 4.]]", ",0,1\n0,1,2\n1,3,4\n"]
+    "content",
+    [
+        "1,2\n3,4\n",
+        "Matrix A\n1,2\n3,4\n",
+        "a;b\n1;2\n3;4",
+        "[[1, 2], [3, 4]]",
+        "[[1. 2.]\n [3. 4.]]",
+        ",0,1\n0,1,2\n1,3,4\n",
+    ],
 )
 def test_matrices(load, content):
     assert load(content, table=True).values.tolist() == [[1, 2], [3, 4]]
@@ -148,6 +163,15 @@ def npy_claiming(shape):
         ("value\nabout 10.5\n1\n2\n", "line 2"),
         ('v\n1\n""\n2\n', "line 3.*--missing"),
         ("my numbers\n[1, 2, 3]\n", "line 2.*array"),
+        ("Measurements\n1 200.5\n2 300.25\n", "line 2.*--column"),
+        ("1 200\n5\n7\n9\n", "line 1"),
+        ("Matrix A\n1,200,300\n4,500,600\n", "line 2.*--column"),
+        ("color,price\nred,5\n#ff0000,10\nblue,30\n", "line 3.*--comments"),
+        ("a,v\nx,5\ny,10\nTotal sales,15\n", "line 4.*--skip-footer 1"),
+        ("a,v\nx,5\ny,10\n,15\n,\n", "line 4.*--skip-footer 2"),
+        ("a,v\nx,5\nSubtotal,5\ny,10\n", "line 3.*summary"),
+        ("a;v\nx;1.234\ny;12\n", "line 2.*--decimal"),
+        ("id,price\n1,$5\n2,$6\n", "2 numeric columns"),
         ("1\n1_000\n", "line 2"),
         ("a,v\nx,1\ny,2,5\nz,3\nw,4\n", "line 3"),
         ("a,v\nx,1\ny,2\nTotal,3\n", "line 4.*--skip-footer"),
@@ -179,3 +203,10 @@ def test_ambiguous_and_broken_files(load, content, message):
 
 def test_text_is_not_rounded_through_float64(load):
     assert fpsim.reduce(load("v\n1,00000005960464477539062500000001\n")).bits == 0x3F800001
+
+
+@pytest.mark.parametrize("content", ["where,2023,2024\na,1,2\nb,3,4\n", "0,1\n1.5,2.5\n3.5,4.5\n"])
+def test_a_header_of_numbers_is_not_summed(load, content):
+    with pytest.raises(InputError, match=r"line 1.*--skip-rows 1"):
+        load(content, column="1")
+    assert [len(load(content, column="1", skip_rows=rows).values) for rows in (0, 1)] == [3, 2]

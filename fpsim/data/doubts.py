@@ -1,0 +1,69 @@
+"""Rows that hold numbers, but may not be data. Each doubt is an error that names the option that settles it."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from fpsim.array.sources import nearest_double
+from fpsim.data.cells import is_number, reading
+from fpsim.data.options import ReadOptions
+from fpsim.data.rows import Row, Table
+from fpsim.errors import InputError, quoted
+
+_SUMMARY = re.compile(r"(?:grand |sub-?)?(?:totals?|sum|mean|average|summe|gesamt)\b(?P<more>.*\w)?", re.IGNORECASE)
+_YEARS = range(1900, 2101)
+
+
+def _value(row: Row, column: int) -> float:
+    cell = row.cells[column] if column < len(row.cells) else ""
+    return nearest_double(reading(cell, ".") or reading(cell, ",") or "0")
+
+
+def _check_summaries(table: Table, columns: list[int]) -> None:
+    rows = table.rows
+    labels = [j for j, cell in enumerate(rows[0].cells) if cell and j not in columns]
+    for i, row in enumerate(rows[1:], 1):
+        named = next(filter(None, map(_SUMMARY.match, row.cells)), None)
+        unlabelled = i == len(rows) - 1 and i > 1 and labels and not any(row.cells[j : j + 1] > [""] for j in labels)
+        if named is None and not unlabelled:
+            continue
+        # "Total sales" could be a name, and a blank label an oversight, unless the row repeats the sum above it.
+        totals = ((sum(_value(above, j) for above in rows[:i]), _value(row, j)) for j in columns)
+        if (named and not named["more"]) or any(x and math.isclose(x, y, rel_tol=1e-4) for x, y in totals):
+            cure = f"--skip-footer {table.lines - row.line + 1}" if len(rows) - i <= 5 else "an editor"
+            raise InputError(
+                f"line {row.line}: the row {quoted(named.string if named else 'with no label')} looks like a summary; "
+                f"leave it out with {cure}, or keep it with --skip-footer 0"
+            )
+
+
+def _check_numeric_header(table: Table) -> None:
+    """A first row of 0, 1, 2 or of consecutive years, unlike the rows below it."""
+    first, *rest = ([cell for cell in row.cells if is_number(cell)] for row in table.rows[:50])
+    if table.names or len(first) < 2 or not rest or not all(cell.isdigit() and len(cell) < 5 for cell in first):
+        return
+    start, below = int(first[0]), [cell for cells in rest for cell in cells]
+    counts = start == 0 and not all(cell.lstrip("-").isdigit() for cell in below)
+    years = start in _YEARS and not any(cell.isdigit() and len(cell) == 4 and int(cell) in _YEARS for cell in below)
+    if (counts or years) and list(map(int, first)) == list(range(start, start + len(first))):
+        line = table.rows[0].line
+        raise InputError(
+            f"line {line}: {', '.join(first[:3])} could be column names; "
+            f"leave them out with --skip-rows {line}, or keep them with --skip-rows 0"
+        )
+
+
+def check_doubtful_rows(table: Table, columns: list[int], options: ReadOptions) -> None:
+    """Refuse a table with a row that might be a header, a total or a comment, unless an option has settled that."""
+    if options.skip_rows is None:
+        _check_numeric_header(table)
+    if options.skip_footer != 0:
+        _check_summaries(table, columns)
+    width = len(table.rows[0].cells)
+    for row in table.commented if options.comments is None else ():
+        if len(row.cells) == width > 1 and any(is_number(row.cells[j]) for j in columns if j < width):
+            raise InputError(
+                f"line {row.line}: {quoted(row.cells[0])} could start a comment or a row of data; "
+                "settle it with --comments skip or --comments none"
+            )
