@@ -30,7 +30,8 @@ def container(fmt: Format) -> np.dtype[Any]:
 
 def finish(values: Array, fmt: Format) -> Array:
     """Values of `fmt` as a user gets them: in its container, with every NaN the positive quiet one."""
-    values = np.asarray(values, dtype=container(fmt))
+    with np.errstate(invalid="ignore"):  # Widening a signalling NaN would warn.
+        values = np.asarray(values, dtype=container(fmt))
     if values.size and np.isnan(values.max()):
         if fmt.nan_bits is None:
             raise no_nan(fmt)

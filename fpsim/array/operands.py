@@ -24,7 +24,7 @@ INTEGRAL = frozenset(("floor", "ceil", "trunc", "rint"))
 CHOICES = {"maximum": np.greater_equal, "minimum": np.less_equal}
 INTEGER_ONLY = frozenset(
     "floor_divide remainder bitwise_and bitwise_or bitwise_xor invert left_shift right_shift "  # noqa: SIM905
-    "logical_and logical_or logical_xor logical_not".split()
+    "logical_and logical_or logical_xor logical_not bitwise_count".split()
 )
 SIMULATED = frozenset((*ROUNDED, *COMPARISONS, *TESTS, *EXACT, *INTEGRAL, *CHOICES, "square", "reciprocal"))
 
@@ -73,12 +73,14 @@ class Operand(ABC):
         plain = [integers(x) for x in operands]
         whole = [x for x in plain if x is not None]
         if name not in SIMULATED and (name not in INTEGER_ONLY or len(whole) < len(plain)):
-            raise UnsupportedError(f"{name} is not simulated on floats, and fpsim will not use the host's instead")
+            on = " on floats" if name in INTEGER_ONLY else ""
+            raise UnsupportedError(f"{name} is not simulated{on}, and fpsim will not use the host's instead")
         with np.errstate(all="ignore"):
             if len(whole) == len(plain) and name not in ("divide", "sqrt", "fma"):
                 if name in ROUNDED or name == "negative":
                     whole = [x.astype(np.int64) if x.dtype == bool else x for x in whole]
-                return self._result(name, np.asarray(getattr(np, name)(*whole)), False, operands)
+                data = np.asarray(getattr(np, name)(*whole))
+                return self._result(name, data.astype(np.int64) if data.dtype.kind == "u" else data, False, operands)
             data = self._on_floats(name, [self._items(x) for x in operands])
         return self._result(name, data, name not in COMPARISONS and name not in TESTS, operands)
 

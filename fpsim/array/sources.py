@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.containers import Array, container, finish, spacing
+from fpsim.array.containers import Array, finish, same_bits, spacing
 from fpsim.array.tiers import operate
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, BINARY64, Format
@@ -96,7 +96,7 @@ class Source:
         if (one := self._repeated) is not None:
             return np.full(self.values.shape, one.store(fmt, saturate=saturate, rounding=rounding)[0])
         if self.format is not None and fmt.holds(self.format):
-            return np.asarray(self.values, dtype=container(fmt))
+            return finish(self.values, fmt)
         arithmetic = Arithmetic(fmt, rounding, saturate=saturate)
         stored = operate("convert", (self.values,), arithmetic)
         if self.literals is not None and fmt != BINARY64:
@@ -122,7 +122,7 @@ class Source:
         if (one := self._repeated) is not None:
             return np.broadcast_to(one.loss(stored.flat[:1])[0], stored.shape)
         with np.errstate(all="ignore"):
-            loss = np.where(stored == self.values, 0.0, np.subtract(stored, self.values, dtype=np.float64))
+            loss = np.where(same_bits(stored, self.values), 0.0, np.subtract(stored, self.values, dtype=np.float64))
         if self.literals is not None:
             pairs = zip(self.values.ravel().tolist(), self.literals.ravel().tolist(), strict=True)
             loss += np.array([_excess(value, literal) for value, literal in pairs]).reshape(loss.shape)

@@ -73,6 +73,9 @@ class Problem:
     def __post_init__(self) -> None:
         self.settings.order.check(self.task)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "recordings": None}
+
     @property
     def seeded(self) -> bool:
         """Whether the seed can change the result."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,15 +75,18 @@ def product(op: str, a: Any, b: Any, c: Any = None, *, fma: bool = True, **optio
     start, start_loss = None, np.zeros(())
     if addend is not None:
         start, start_loss = _start(addend.snapshot(), settings.arithmetic, shape, batch)
-
-    def storage_error() -> Array:
-        # (a + da)(b + db) - ab = da x stored b + a x db
-        da, db = left.loss(stored[0]), right.loss(stored[1])
-        with np.errstate(all="ignore"):
-            moved = (exact_dots(*factors(op, *pair, batch)).floats() for pair in ((da, stored[1]), (left.values, db)))
-            return np.asarray(sum(moved) + start_loss) if da.any() or db.any() else np.zeros(batch) + start_loss
-
+    storage_error = partial(_storage_error, op, (left, right), stored, batch, start_loss)
     return Problem(settings, task, terms, start, shape, storage_error, {"fma": bool(fma)})
+
+
+def _storage_error(
+    op: str, given: tuple[Source, Source], stored: tuple[Array, Array], batch: Shape, of_c: Array
+) -> Array:
+    # (a + da)(b + db) - ab = da x stored b + a x db
+    da, db = given[0].loss(stored[0]), given[1].loss(stored[1])
+    pairs = ((da, stored[1]), (given[0].values, db)) if da.any() or db.any() else ()
+    with np.errstate(all="ignore"):
+        return sum((exact_dots(*factors(op, *pair, batch)).floats() for pair in pairs), np.zeros(batch) + of_c)
 
 
 def _start(c: Source, arithmetic: Any, shape: Shape, batch: Shape) -> tuple[Array, Array]:

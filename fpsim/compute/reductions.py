@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,17 +29,14 @@ def _arranged(values: Array, settings: Settings, layout: Layout, axis: int | Non
     return (values.transpose(layout.memory_axes) if settings.order.follows_memory else values).reshape(-1)
 
 
-def _storage_error(source: Source, stored: Array, axis: int | None, count: int) -> Callable[[], Array]:
-    def total() -> Array:
-        if source.literals is None and stored is source.values:
-            return np.zeros(() if axis is None else np.delete(stored.shape, axis))
-        with np.errstate(all="ignore"):
-            if axis is not None or stored.ndim != 1:
-                return np.asarray(source.loss(stored).sum(axis=axis) / count)
-            parts = [source.part(piece).loss(stored[piece]).sum() for piece in pieces(len(stored))]
-            return np.asarray(np.sum(parts) / count)
-
-    return total
+def _storage_error(source: Source, stored: Array, axis: int | None, count: int) -> Array:
+    if source.literals is None and np.may_share_memory(stored, source.values):
+        return np.zeros(() if axis is None else np.delete(stored.shape, axis))
+    with np.errstate(all="ignore"):
+        if axis is not None or stored.ndim != 1:
+            return np.asarray(source.loss(stored).sum(axis=axis) / count)
+        parts = [source.part(piece).loss(stored[piece]).sum() for piece in pieces(len(stored))]
+        return np.asarray(np.sum(parts) / count)
 
 
 def reduction(values: Any, *, op: str = "sum", axis: int | None = None, **options: Any) -> Problem:
@@ -59,7 +56,7 @@ def reduction(values: Any, *, op: str = "sum", axis: int | None = None, **option
     source = source.snapshot()
     stored = settings.store(source)
     terms = _arranged(stored, settings, source.layout, along)
-    loss = _storage_error(source, stored, along, max(n, 1) if op == "mean" else 1)
+    loss = partial(_storage_error, source, stored, along, max(n, 1) if op == "mean" else 1)
     return Problem(settings, task, terms, None, terms.shape[1:], loss, {"axis": axis})
 
 

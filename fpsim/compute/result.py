@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -124,7 +124,7 @@ class Result:
     @cached_property
     def bounds(self) -> Bounds:
         """The worst-case, running and probabilistic bounds."""
-        return Bounds(self._problem, self.seed, np.asarray(self.value), lambda: np.asarray(self.error))
+        return Bounds(self._problem, self.seed, np.asarray(self.value), partial(getattr, self, "error"))
 
     @property
     def bound(self) -> Any:

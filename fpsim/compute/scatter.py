@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from fpsim.array.adders import Adder, Terms
 from fpsim.array.calculator import Calculator
 from fpsim.array.containers import Array
 from fpsim.array.exact import Exact, exact_sums
+from fpsim.array.sources import Source
 from fpsim.compute.problem import Problem, Progress, sizes_of
 from fpsim.compute.result import Result, solve
 from fpsim.compute.settings import resolve
@@ -97,6 +99,13 @@ class ScatterProblem(Problem):
         return out, []
 
 
+def _storage_error(source: Source, stored: Array, index: Array, shape: tuple[int, ...]) -> Array:
+    total = np.zeros(shape)
+    with np.errstate(all="ignore"):
+        np.add.at(total, index, source.loss(stored))
+    return total
+
+
 def scattering(values: Any, index: Any, *, size: int, **options: Any) -> Problem:
     """The problem behind `scatter_add`."""
     source, bins = as_source(values), integer_array(index)
@@ -116,15 +125,10 @@ def scattering(values: Any, index: Any, *, size: int, **options: Any) -> Problem
         settings = replace(settings, order=_Scatter(order.threads, order.in_launch_order, text=str(order)))
     source = source.snapshot()
     stored = settings.store(source)
-
-    def storage_error() -> Array:
-        return problem.exact_total(source.loss(stored), None).floats()
-
     task = Task("scatter_add", settings.arithmetic, settings.storage, settings.device, 0)
-    problem = ScatterProblem(
-        settings, task, stored, None, shape, storage_error, {"size": size}, index=bins.astype(np.int64)
-    )
-    return problem
+    bins = bins.astype(np.int64)
+    loss = partial(_storage_error, source, stored, bins, shape)
+    return ScatterProblem(settings, task, stored, None, shape, loss, {"size": size}, index=bins)
 
 
 def scatter_add(

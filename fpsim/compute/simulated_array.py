@@ -102,6 +102,9 @@ class SimulatedArray(Operand):
     def __float__(self) -> float:
         return float(np.asarray(self).item())
 
+    def __int__(self) -> int:
+        return int(float(self))
+
     def __bool__(self) -> bool:
         return bool(np.asarray(self))
 
@@ -122,7 +125,7 @@ class SimulatedArray(Operand):
 
     def __getitem__(self, index: Any) -> SimulatedArray:
         items = self._data[index]
-        return self._like(items if np.ndim(items) else np.array(items))
+        return self._like(items if np.ndim(items) else np.array(items).copy())
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self._data[index] = self._items(value)
@@ -148,6 +151,8 @@ class SimulatedArray(Operand):
 
     def copy(self) -> SimulatedArray:
         return self._like(self._data.copy())
+
+    __copy__ = copy
 
     def reshape(self, *shape: Any) -> SimulatedArray:
         return self._like(self._data.reshape(*shape))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -20,7 +20,7 @@ from fpsim.gpu.devices import WARP, Device
 from fpsim.gpu.memory import Access, Buffer
 from fpsim.gpu.stats import Counters
 
-MAX_STEPS = 500_000
+MAX_STEPS = 200_000
 _OWN_FILES = (os.path.dirname(__file__) + os.sep, operands.__file__)
 
 
@@ -66,6 +66,14 @@ def kernel_frame() -> FrameType:
     return frame
 
 
+def kernel_frames(innermost: FrameType) -> Iterator[FrameType]:
+    """The kernel's frames, from one of them out to the driver."""
+    frame: FrameType | None = innermost
+    while frame is not None and not frame.f_code.co_filename.startswith(_OWN_FILES):
+        yield frame
+        frame = frame.f_back
+
+
 def source_line(frame: FrameType) -> str:
     """A frame's place, as file:line."""
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
@@ -100,9 +108,9 @@ class Group(ABC):
         if self.steps > self.job.max_steps:
             raise self.runaway()
 
-    def runaway(self) -> BaseException:
+    def runaway(self, row: int = 0, warp: int = 0) -> BaseException:
         what = f"runaway loop: still running at max_steps={self.job.max_steps:,}; raise that if the loop does end"
-        return fault(what, self.first_block, self.first_warp)
+        return fault(what, self.first_block + row, self.first_warp + warp)
 
     def admit(self, active: Array | None) -> None:  # noqa: B027
         """Called before the marked warps, or all of them, touch memory."""

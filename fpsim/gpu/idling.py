@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import linecache
 from dataclasses import dataclass, field
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,10 @@ import numpy as np
 from fpsim.array.calculator import values_of
 from fpsim.array.containers import Array, same_bits
 from fpsim.gpu.devices import WARP
-from fpsim.gpu.groups import NeedsStepping, kernel_frame
+from fpsim.gpu.groups import NeedsStepping, kernel_frame, kernel_frames
+from fpsim.gpu.memory import Buffer
 from fpsim.gpu.registers import Register
+from fpsim.gpu.warp import Warp
 
 
 class _Stale(Register):
@@ -40,14 +42,22 @@ class _Loop:
 
 
 def _variables(frame: FrameType) -> dict[str, Any]:
-    """A frame's variables, with lists and dicts opened one level."""
+    """Everything that the kernel's frames hold, with containers and objects opened, by the path to it."""
     found: dict[str, Any] = {}
-    for name, value in frame.f_locals.items():
+    opened: set[int] = set()
+    pending = [(f"{id(each)} {name}", value) for each in kernel_frames(frame) for name, value in each.f_locals.items()]
+    while pending:
+        path, value = pending.pop()
         if isinstance(value, list | tuple | dict):
-            entries = value.items() if isinstance(value, dict) else enumerate(value)
-            found.update({f"{name}[{key!r}]": item for key, item in entries})
+            parts = value.items() if isinstance(value, dict) else enumerate(value)
+        elif hasattr(value, "__dict__") and not (callable(value) or isinstance(value, Warp | Buffer | ModuleType)):
+            parts = vars(value).items()
         else:
-            found[name] = value
+            found[path] = value
+            continue
+        if id(value) not in opened:
+            opened.add(id(value))
+            pending += [(f"{path} {key!r}", part) for key, part in parts]
     return found
 
 
@@ -66,6 +76,10 @@ class Idlers:
 
     def __init__(self) -> None:
         self.loops: dict[tuple[int, int], _Loop] = {}
+
+    @property
+    def masks(self) -> list[Array]:
+        return [loop.idle for loop in self.loops.values()]
 
     def require_awake(self, active: Array | None) -> None:
         """The marked warps, or all of them, are about to do something that shows."""
@@ -89,7 +103,7 @@ class Idlers:
                     loop.changed.add(name)
             loop.idle, loop.variables = ~votes, variables
         if votes.any():
-            outside = np.logical_or.reduce([votes, *(other.idle for other in self.loops.values())])
+            outside = np.logical_or.reduce([votes, *self.masks])
             if loop is None and not outside.all():
                 line = linecache.getline(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
                 if not line.lstrip().startswith(("while ", "while(")):

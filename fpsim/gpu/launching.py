@@ -55,6 +55,8 @@ class Launch:
         """The launch as strict JSON."""
         return {
             "schema": SCHEMA,
+            "value": None,
+            "bits": None,
             "outputs": [nested(out) if out.dtype.kind not in "iub" else out.tolist() for out in self.outputs],
             "settings": {"engine": self.engine, "device": self.device.name, "seed": self.schedule.seed},
             "stats": self.stats.to_dict(),
@@ -74,6 +76,8 @@ def _argument(name: str, value: Any) -> _Argument | None:
     if not (isinstance(value, list | np.ndarray) or getattr(value, "ndim", 0) > 0):
         return None
     if (whole := integer_array(value)) is not None:
+        if whole.dtype == np.uint64 and int(whole.max(initial=0)) >= 2**63:
+            raise UnsupportedError(f"integer registers are signed and have 64 bits, and {name!r} has a larger value")
         return _Argument(name, whole.dtype, whole)
     source = as_source(value).snapshot()
     if isinstance(value, np.ndarray) and source.format is not None:

@@ -92,10 +92,8 @@ class Recording:
             log.commit(final[buffer], times.get(buffer), job.adder)
         outputs = [final[buffer] for buffer in job.buffers]
 
-        def find_schedule() -> Schedule:
-            return schedule or self._replay(seed)[0]
-
-        return Run(outputs, "lockstep", job.device, self.counters, job.in_launch_order, self._contention, find_schedule)
+        known = schedule or (lambda: self._replay(seed)[0])
+        return Run(outputs, "lockstep", job.device, self.counters, job.in_launch_order, self._contention, known)
 
 
 class _Blocks(Group):
@@ -108,7 +106,7 @@ class _Blocks(Group):
         self.seed = seed
         self.trace = _Trace(first_block, blocks, [], [])
         self.idlers = Idlers()
-        self.barriers = 0
+        self.barriers = self.last_load = 0
         self.shadows: dict[Buffer, Shadow] = {}
         self.pending: dict[Buffer, tuple[AtomicLog, list[Array]]] = {}
 
@@ -116,9 +114,12 @@ class _Blocks(Group):
     def clocks(self) -> clock.Clocks:
         return clock.Clocks(clock.latency_stream(self.seed), self.first_block, self.shape[0], self.job.warps)
 
-    def runaway(self) -> BaseException:
-        # The loop may be waiting for a block that lockstep has not reached.
-        return NeedsStepping()
+    def runaway(self, row: int = 0, warp: int = 0) -> BaseException:
+        idle = np.logical_or.reduce([np.zeros((self.shape[0], self.job.warps), bool), *self.idlers.masks])
+        # A loop that reads memory may be waiting for a warp that lockstep is holding back.
+        if self.last_load > self.steps // 2 and (idle.any() or self.shape[0] < self.job.grid):
+            return NeedsStepping()
+        return super().runaway(*np.argwhere(~idle)[0].tolist())
 
     def admit(self, active: Array | None) -> None:
         self.idlers.require_awake(active)
@@ -146,6 +147,7 @@ class _Blocks(Group):
             self.recording.accessed.add(access.buffer)
 
     def load(self, access: Access) -> Array:
+        self.last_load = self.steps
         self._plain(access)
         if shadow := self._shadow(access.buffer):
             shadow.read(access, self._who(access.buffer))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from fpsim.array.adders import Adder
 from fpsim.array.containers import Array
-from fpsim.array.operands import ROUNDED, Operand
+from fpsim.array.operands import ROUNDED, Operand, integers
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.groups import Group
 
@@ -37,6 +39,11 @@ class Register(Operand):
         if not isinstance(operand, Register) and getattr(operand, "ndim", isinstance(operand, list | tuple)):
             raise UnsupportedError("a register cannot be combined with a host array; pass it to launch and load it")
         return super()._items(operand)
+
+    def _operate(self, name: str, *operands: Any) -> Any:
+        if not self._floating and any(isinstance(x, int | np.uint64) and integers(x) is None for x in operands):
+            raise UnsupportedError("integer registers are signed and have 64 bits, and this constant does not fit")
+        return super()._operate(name, *operands)
 
     def _result(self, name: str, data: Array, floating: bool, operands: tuple[Any, ...]) -> Register:
         self._group.step()

@@ -15,7 +15,10 @@ from fpsim.gpu.stats import Counters, Stats, summarise
 
 @dataclass(frozen=True)
 class Run:
-    """The final cells of each buffer. The schedule and statistics are worked out only if asked for."""
+    """The final cells of each buffer. The schedule and statistics are worked out only if asked for.
+
+    `free` is the schedule with no warp waiting for a turn, or a way to get it.
+    """
 
     outputs: list[Array]
     engine: str
@@ -23,12 +26,15 @@ class Run:
     counters: Counters
     in_launch_order: bool
     contention: int
-    find_schedule: Callable[[], Schedule]
+    free: Schedule | Callable[[], Schedule]
     races: tuple[Race, ...] = ()
 
     @cached_property
     def _free_schedule(self) -> Schedule:
-        return self.find_schedule()
+        return self.free() if callable(self.free) else self.free
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "free": self._free_schedule}
 
     @cached_property
     def schedule(self) -> Schedule:

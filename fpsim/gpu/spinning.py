@@ -6,22 +6,26 @@ in between: it will then do the same again until some other warp writes.
 
 from __future__ import annotations
 
-import os
-from types import FrameType
+from types import ModuleType
 from typing import Any
 
+from fpsim.gpu.groups import kernel_frame, kernel_frames
+from fpsim.gpu.memory import Buffer
 from fpsim.gpu.registers import Register
+from fpsim.gpu.warp import Warp
 
 # Looking at a warp's variables costs time, so it waits for this many votes with memory unchanged.
 _PATIENCE = 4
-_DRIVER_FOLDER = os.path.dirname(__file__) + os.sep
+_LONGEST_CYCLE = 16
 
 
-def _fingerprint(value: Any) -> Any:
+def _fingerprint(value: Any, depth: int = 6) -> Any:
     if isinstance(value, Register):
         return value._data.tobytes()
-    if isinstance(value, list | tuple | dict):
-        return tuple(map(_fingerprint, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, list | tuple | dict) and depth:
+        return tuple(_fingerprint(part, depth - 1) for part in (value.values() if isinstance(value, dict) else value))
+    if hasattr(value, "__dict__") and not (callable(value) or isinstance(value, Warp | Buffer | ModuleType)) and depth:
+        return _fingerprint(vars(value), depth - 1)
     return value if isinstance(value, int | float | str) else id(value)
 
 
@@ -45,18 +49,15 @@ class SpinWatch:
         self._states.clear()
         self._spinning.clear()
 
-    def observe(self, warp: int, frame: FrameType | None) -> None:
-        """Note a warp's state at a vote."""
+    def observe(self, warp: int) -> None:
+        """Note the running warp's state at a vote."""
         votes = self._votes[warp] = self._votes.get(warp, 0) + 1
-        if votes < _PATIENCE or warp in self._spinning:
+        # The state is kept at each power of two (Brent's method), and compared for a few votes after it.
+        since = votes - (1 << votes.bit_length() - 1)
+        if votes < _PATIENCE or since > _LONGEST_CYCLE or warp in self._spinning:
             return
-        frames = []
-        while frame is not None and not frame.f_code.co_filename.startswith(_DRIVER_FOLDER):
-            frames.append((frame.f_lasti, _fingerprint(dict(frame.f_locals))))
-            frame = frame.f_back
-        state = hash(tuple(frames))
+        state = hash(tuple((f.f_lasti, _fingerprint(dict(f.f_locals))) for f in kernel_frames(kernel_frame())))
         if self._states.get(warp) == state:
             self._spinning.add(warp)
-        elif not votes & (votes - 1):
-            # Keeping the state at each power of two (Brent's method) finds a cycle of any length.
+        elif not since:
             self._states[warp] = state

@@ -126,9 +126,9 @@ class _OneWarp(Group):
         driver = self.driver
         driver.votes += 1
         # Many warps in one endless loop would take far too long to reach their own limits.
-        if driver.votes > self.job.max_steps / 4 + 200 * len(driver.live):
+        if driver.votes > self.job.max_steps * (25 + len(driver.live)) / 100:
             raise self.runaway()
-        driver.spins.observe(self.id, kernel_frame())
+        driver.spins.observe(self.id)
         if driver.spins.spinning(self.id) and driver.stuck():
             what = "deadlock: every resident warp waits for memory that no running warp will change"
             raise fault(what, self.first_block, self.first_warp)
@@ -235,6 +235,6 @@ def step(job: Job, seed: int) -> Run:
         driver.counters,
         job.in_launch_order,
         max(driver.contention.values(), default=0),
-        lambda: schedule,
+        schedule,
         tuple(driver.tracker.races.values()),
     )

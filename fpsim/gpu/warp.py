@@ -186,9 +186,15 @@ class Warp:
             items = adder.within(target).convert(self.lane._items(value), launch)
         else:
             wide = adder.within(launch.replace(format=BINARY64))
-            items = adder.within(target).apply(
-                "convert", wide.constants(plain.astype(np.float64), self.global_id._data)
-            )
+            if np.abs(plain.astype(np.float64)).max() < 2**53:
+                items = adder.within(target).apply("convert", wide.constants(plain.astype(float), self.global_id._data))
+            else:
+                # Each half is exact in float64, so their fused sum is the only rounding.
+                halves = (
+                    wide.constants(x.astype(float), self.global_id._data)
+                    for x in (plain >> 32 << 32, plain & 2**32 - 1)
+                )
+                items = adder.within(target).fuse(np.stack(list(halves)))
         return self.lane._result("cast", adder.convert(items, target).astype(adder.dtype), True, (value,))
 
     def _fault(self, what: str, row: int = 0, column: int = 0) -> KernelError:

@@ -102,7 +102,8 @@ def _pattern(bits: int | str, fmt: Format) -> int:
     try:
         if isinstance(bits, str):
             text = bits.strip().lower().replace(" ", "")
-            number = int(text, 2 if text.startswith("0b") and len(text) > (fmt.width + 3) // 4 else 16)
+            binary = len(text) > (fmt.width + 3) // 4 and not text.removeprefix("0b").strip("01")
+            number = int(text, 2 if binary else 16)
         else:
             number = operator.index(bits)
     except (TypeError, ValueError):

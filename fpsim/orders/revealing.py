@@ -169,6 +169,8 @@ def reveal(function: Callable[..., Any], n: int, *, format: Any = "binary32", op
         raise unknown("op", op, ("sum", "dot"))
     # The probes count with ones, so the count must be exact in the format.
     probe = _Probe(function, whole_number(f"n in {fmt}", n, 1, min(limits.REVEAL_LEAVES, 2**fmt.precision)), fmt, op)
+    if not abs((total := probe(1, {})) - n) <= n / 2:
+        raise InputError(f"{probe.name} is not a sum or a dot product: {n} ones give {total:g}")
     a, b = _random_inputs(probe, 0), _random_inputs(probe, 1)
 
     def results(count: int) -> Array:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from fpsim.report.layout import labelled, number, paragraph, plural
 from fpsim.studies.findings import Diagnosis, Finding
 
@@ -44,7 +46,9 @@ def _finding_lines(finding: Finding, title: str, outputs: int) -> list[str]:
         stalled = f"left to right, the sum stalls at {number(stall.value, 9)} from term {stall.term:,}"
         rows.append(("stall", f"{stalled}, and {plural(stall.absorbed, 'term')} are lost whole"))
     if finding.verdict != "not-rounding":
-        rows.append(("same bits", _matches(finding)))
+        given = "with that precision: " if finding.verdict == "lower-precision" and finding.matches else ""
+        rows.append(("same bits", given + _matches(finding)))
+    if finding.verdict != "not-rounding" and math.isfinite(finding.hidden_bug):
         rows.append(
             ("blind spot", f"a bug that moves a result by less than {number(finding.hidden_bug)} could hide here")
         )
@@ -61,9 +65,7 @@ def _finding_lines(finding: Finding, title: str, outputs: int) -> list[str]:
 def diagnosis_text(diagnosis: Diagnosis) -> str:
     """The verdict, a section for each result, and tolerances."""
     settings, tolerance, findings = diagnosis.settings, diagnosis.tolerance, diagnosis.findings
-    outputs = 1
-    for size in settings["shape"]:
-        outputs *= size
+    outputs = math.prod(settings["shape"])
     size = plural(settings["n"], "term") + (f" for each of {outputs:,} outputs" if settings["shape"] else "")
     lines = [
         f"verdict: {diagnosis.verdict}",

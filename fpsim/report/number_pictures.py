@@ -55,7 +55,9 @@ def _number_line(axes: Any, explanation: Explanation) -> None:
         )
     axes.axhline(0, color=GREY, linewidth=1, zorder=0)
     axes.set_xticks(
-        places, [f"{elided(distinguishing(bits, fmt), 26)}\n{fmt.hex(bits)[:20]}" for bits in patterns], fontsize=8
+        places,
+        [f"{elided(distinguishing(bits, fmt), 26)}\n{fmt.hex(bits)[:20]}" for bits in patterns],
+        fontsize=8 if fmt.width <= 32 else 7,
     )
     axes.set(xlim=(-2.8, 2.8), ylim=(-0.4, 1.2), yticks=[])
     axes.spines[["left", "bottom"]].set_visible(False)
@@ -70,7 +72,7 @@ def _number_line(axes: Any, explanation: Explanation) -> None:
 
 def number_lines(figure: Figure, explanations: Sequence[Explanation]) -> None:
     """The stored value among its neighbours, and the exact one between them."""
-    figure.set_size_inches(9, 0.3 + 1.6 * len(explanations))
+    figure.set_size_inches(10, 0.3 + 1.6 * len(explanations))
     for axes, explanation in zip(figure.subplots(len(explanations), squeeze=False)[:, 0], explanations, strict=True):
         _number_line(axes, explanation)
 
@@ -109,7 +111,13 @@ def error_paths(figure: Figure, results: Sequence[Result]) -> None:
     for i, result in enumerate(results):
         path = np.cumsum(np.nan_to_num(result.why.errors, nan=0, posinf=0, neginf=0))
         every = max(len(path) // 5000, 1)
-        lines += axes.plot(np.arange(len(path))[::every] + 1, path[::every], color=colour(i), linewidth=1)
+        lines += axes.plot(
+            np.arange(len(path))[::every] + 1,
+            path[::every],
+            ".-" if len(path) < 60 else "-",
+            color=colour(i),
+            linewidth=1,
+        )
     axes.axhline(0, color=GREY, linestyle=":")
     axes.set(xlabel="additions", ylabel="rounding error so far", title=formats_phrase(results[0]))
     axes.legend(lines, [_label(result) for result in results])

@@ -32,7 +32,10 @@ def _exact_rows(result: Result) -> list[tuple[str, str]]:
     ]
     if not math.isnan(result.condition):
         rows.append(("condition", f"{number(result.condition)}  (the sum of |x| over |the sum|)"))
-    if result.storage_error:
+    if not math.isfinite(result.storage_error):
+        storage = result.settings["storage"]
+        rows.append(("storage", f"some inputs are beyond the range of {storage}, and overflowed: try --format fp64"))
+    elif result.storage_error:
         rows.append(
             ("storage", f"storing the inputs moved the exact answer by {number(result.storage_error, signed=True)}")
         )

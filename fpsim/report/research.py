@@ -72,7 +72,10 @@ def training_text(training: Training, series: str) -> str:
             [f"{step:,}", number(gaps[step - 1], 2), *(number(x, 7) for x in losses), *(number(x, 2) for x in errors)]
         )
     passed = next((step for step, gap in enumerate(gaps, 1) if gap > DIVERGED), None)
-    if training.first_difference is None:
+    broken = next((step for step, gap in enumerate(gaps, 1) if not math.isfinite(gap)), None)
+    if broken is not None:
+        outcome = f"Training overflowed at step {broken:,}, so later figures mean nothing: try a smaller --lr."
+    elif training.first_difference is None:
         outcome = "The runs are identical, bit for bit."
         if (
             first["seed"] != second["seed"]

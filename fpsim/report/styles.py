@@ -19,7 +19,7 @@ def colour(index: int) -> str:
 
 def logarithmic(axes: Axes, which: str) -> None:
     """Log scales on the axes named in `which`, with tick labels that need no TeX."""
-    from matplotlib.ticker import FuncFormatter, NullFormatter
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
     raised = str.maketrans("-0123456789", "\u207b\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079")
 
@@ -32,5 +32,7 @@ def logarithmic(axes: Axes, which: str) -> None:
         axis = getattr(axes, f"{name}axis")
         axis.set_major_formatter(FuncFormatter(power))
         low, high = axis.get_view_interval()
-        axis.set_minor_formatter(NullFormatter() if high > 12 * low else FuncFormatter(lambda value, _: f"{value:.2g}"))
+        if high < 200 * low:
+            axis.set_minor_locator(LogLocator(subs=(2, 5) if high > 5 * low else range(2, 10)))
+        axis.set_minor_formatter(FuncFormatter(power) if high < 200 * low else NullFormatter())
     axes.grid(alpha=0.25)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,13 @@ from fpsim.compute.products import product
 from fpsim.compute.reductions import reduction
 from fpsim.errors import InputError, unknown
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
-from fpsim.ieee.formats import BINARY32, Format, as_format
+from fpsim.ieee.formats import BINARY32, BINARY64, Format, as_format
 from fpsim.studies.candidates import Candidates, Match
 from fpsim.studies.findings import Diagnosis, Finding, Tolerance
 from fpsim.studies.hypotheses import MANY_OUTPUTS, Fit, Hypothesis, alternatives, varied
 from fpsim.studies.noise import Stall, find_stall, measure_noise
-from fpsim.studies.observations import Observation, observe, split_results
-from fpsim.studies.suspects import suspects
+from fpsim.studies.observations import Observation, needs_binary64, observe, split_results
+from fpsim.studies.suspects import printed_inputs, suspects
 
 OPS = {"sum": 1, "mean": 1, "dot": 2, "matmul": 2}
 
@@ -44,6 +44,8 @@ def _fix(verdict: str, fit: Fit, stall: Stall | None) -> str:
         )
     if verdict == "lower-precision":
         return "look for autocast or a stray cast, and pass the accumulator's dtype explicitly"
+    if not np.isfinite(fit.error).all():
+        return "the result or a partial sum is beyond its format's range: use a wider format, or scale the inputs down"
     if stall is not None:
         return f"accumulate in {wider}, or add pairwise or in blocks, so that no running sum dwarfs its terms"
     return "compare with the simulated tolerance; for equal bits, fix the order or use a reproducible sum (binned)"
@@ -108,7 +110,7 @@ class _Examiner:
         if verdict == "lower-precision" and fit.observation.values.size < MANY_OUTPUTS:
             plain = Fit(self.primary, fit.observation)
             return tuple(suspects(plain, at)) if np.isfinite(plain.error[at]) else ()
-        return tuple(suspects(fit, at)) if verdict == "not-rounding" else ()
+        return (*printed_inputs(fit, at, self.inputs), *suspects(fit, at)) if verdict == "not-rounding" else ()
 
     def examine(self, observation: Observation) -> Finding:
         verdict, fit = self._best_fit(observation)
@@ -147,7 +149,7 @@ class _Examiner:
             error=float(error[at]),
             ulps=float(ulps[at]),
             limit=float((inner + fit.slack + np.nan_to_num(moved))[at]),
-            hidden_bug=float((outer + fit.slack).max()),
+            hidden_bug=float(np.where(np.isfinite(error), outer + fit.slack, np.inf).max()),
             outliers=int(fit.outliers.sum()) if verdict == "not-rounding" else 0,
             matches=tuple(matches),
             chance=chance if matches else 0.0,
@@ -161,7 +163,8 @@ class _Examiner:
         bounds = Bounds(problem, 0, right, lambda: np.zeros(()))
         fit = Fit(self.primary, Observation(right.astype(np.float64), np.zeros(right.shape), self.primary.result))
         guaranteed, probabilistic = (float(np.max(b.value)) for b in (bounds.worst_case, bounds.probabilistic))
-        return Tolerance(guaranteed, probabilistic, min(float((fit.limits[0] + fit.slack).max()), guaranteed))
+        simulated = np.where(np.isfinite(right), fit.limits[0] + fit.slack, np.inf)
+        return Tolerance(guaranteed, probabilistic, min(float(simulated.max()), guaranteed))
 
 
 def diagnose(
@@ -187,8 +190,11 @@ def diagnose(
         )
     sources = [as_source(x).snapshot() for x in inputs]
     dtypes = [source.format for source in sources if source.format is not None]
-    if storage is None:
-        storage = widest(dtypes) if dtypes else as_arithmetic(arithmetic or BINARY32).format
+    if storage is None and dtypes:
+        storage = widest(dtypes)
+    elif storage is None:
+        # Text and lists have no format, so a result with digits that binary32 lacks is the only clue.
+        storage = as_arithmetic(arithmetic or (BINARY64 if needs_binary64(got) else BINARY32)).format
     stored = as_format(storage)
     working = as_arithmetic(widest([BINARY32, stored]) if arithmetic is None else arithmetic)
     own_format = stored if arithmetic is None and stored != working.format and stored.width == 16 else None
@@ -200,11 +206,10 @@ def diagnose(
     )
     if not np.prod(base.batch):
         raise InputError("the inputs give an empty result, so there is nothing to judge")
-    loss = base.storage_error()
-    base = replace(base, storage_error=lambda: loss)
+    base = replace(base, storage_error=partial(np.asarray, base.storage_error()))
     examiners: dict[Format, _Examiner] = {}
     findings = []
-    for source in split_results(got, base.shape):
+    for source in split_results(got, base.shape, sources[0].values.shape):
         stated = source.format if result_format is None else as_format(result_format)
         observation = observe(
             source, [stated] if stated else [own_format or working.format, working.format], base.batch

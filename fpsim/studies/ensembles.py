@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -102,7 +103,7 @@ class Ensemble:
         return np.array([known[row.tobytes()] for row in self._rows]).reshape(self.values.shape)
 
     def to_dict(self) -> dict[str, Any]:
-        """A summary as strict JSON. Where results are single numbers it lists each distinct one."""
+        """A summary as strict JSON, under the first member's value. It lists each distinct single number."""
         results = None
         if isinstance(self.first, Result) and self.values.ndim == 1:
             fmt, position = self.first.format, {seed: k for k, seed in enumerate(self.seeds)}
@@ -117,8 +118,12 @@ class Ensemble:
                 {"value": value, "bits": bits, "ulps": ulps, "count": len(seeds), "seed": seeds[0]}
                 for value, bits, ulps, seeds in zip(*columns, groups, strict=True)
             ]
+        result = self.first if isinstance(self.first, Result) else None
         return {
             "schema": SCHEMA,
+            "value": None if result is None else nested(result.value),
+            "bits": None if result is None else nested(result.bits, result.format.hex),
+            "settings": {"seed": self.seeds[0]} if result is None else result.settings,
             "runs": len(self),
             "distinct": self.distinct,
             "spread": json_number(self.spread),
@@ -181,6 +186,11 @@ def ensemble(
     chosen = as_seeds(seeds)
     if not callable(function) or "seed" in options:
         raise InputError(f"ensemble takes a function and seeds=, and passes seed= itself; it got {quoted(function)}")
+    if function is launch or function in _PROBLEMS:
+        try:
+            inspect.signature(function).bind(*args, **options)
+        except TypeError as error:
+            raise InputError(f"{function.__name__}: {error}") from None
     run, seeded = _runner(function, args, options)
     first = run(chosen[0])
     values = [_value(first)]

@@ -96,10 +96,25 @@ class Fit:
         reached = np.logical_or.reduce([same_bits(values, total) for total in overflows])
         return np.where(np.isfinite(distance), distance, np.where(reached & ~np.isfinite(values), 0.0, np.inf))
 
+    def _reach(self, margin: float) -> Array:
+        """Where chains lose much of the sum, how far a result can lie on its own side of the exact answer.
+
+        A sum that stalls falls short. It does not overshoot by as much, nor end far below where it stalled.
+        """
+        problem, noise = self.hypothesis.problem, self.hypothesis.noise
+        size = problem.magnitude / (max(problem.task.n, 1) if problem.task.op == "mean" else 1)
+        with np.errstate(all="ignore"):
+            exact, side = problem.exact.floats(), np.sign(self.error)
+            farthest = np.maximum(np.max([side * (total - exact) for total in noise.totals], axis=0), 0)
+            reach = farthest + margin * np.where(farthest > 0.1 * size, np.abs(exact + side * farthest), size)
+            stalls = (noise.drift > 0.1 * size) & (np.abs(exact) > size / 2) & np.isfinite(reach)
+        return np.where(stalls, reach, np.inf)
+
     @cached_property
     def limits(self) -> tuple[Array, Array]:
         inner, outer = self.hypothesis.noise.limits(self.observation.values.size)
         problem = self.hypothesis.problem
+        inner, outer = np.minimum(inner, self._reach(0.1)), np.minimum(outer, self._reach(0.25))
         # Some order that was not tried may overflow where the tried ones did not.
         may_overflow = ~np.isfinite(self.observation.values) & (
             problem.magnitude > float(problem.working.format.max_finite)
@@ -167,6 +182,8 @@ def alternatives(primary: Hypothesis, observation: Observation, own_format: Form
     narrowed = [(fmt, mode) for fmt in lower if not fmt.holds(storage) for mode in LOWER_FORMATS[fmt]]
     if problem.task.op in ("sum", "mean"):
         narrowed = [(fmt, mode) for fmt, mode in narrowed if fmt != TF32 and mode == "nearest-even"]
+    # binary16 and tf32 round alike, so the one that the result is in is the likelier.
+    narrowed.sort(key=lambda key: key[0] != result)
     problems = {key: with_inputs_in(problem, Arithmetic(*key)) for key in narrowed}
     names = {
         (fmt, mode): f"inputs {'truncated' if mode == 'toward-zero' else 'rounded'} to {fmt}" for fmt, mode in narrowed

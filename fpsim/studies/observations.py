@@ -14,7 +14,7 @@ from fpsim.array.sources import Source
 from fpsim.array.tiers import operate
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import Format
+from fpsim.ieee.formats import BINARY32, Format
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,18 @@ class Observation:
         return bool(self.agrees(operate("convert", (self.values,), Arithmetic(fmt))).all())
 
 
-def split_results(got: Any, shape: tuple[int, ...]) -> list[Source]:
+def split_results(got: Any, shape: tuple[int, ...], input_shape: tuple[int, ...]) -> list[Source]:
     """One result or a list of them, each as a source of the computation's shape."""
     several = isinstance(got, list | tuple) and (
         not shape or all(as_source(item).values.shape == shape for item in got)
     )
     sources = [as_source(item) for item in (got if several else [got])]
     if not shape and len(sources) == 1 and sources[0].values.ndim == 1 and sources[0].values.size > 1:
+        if len(input_shape) == 2 and sources[0].values.size in input_shape:
+            axis = int(sources[0].values.size == input_shape[0])
+            raise InputError(
+                f"the result has {sources[0].values.size} values, like sums along an axis: give --axis {axis}"
+            )
         sources = [sources[0].part(slice(i, i + 1)) for i in range(sources[0].values.size)]
     if not sources:
         raise InputError("there is no result to judge")
@@ -51,7 +56,8 @@ def split_results(got: Any, shape: tuple[int, ...]) -> list[Source]:
     return sources
 
 
-def _half_last_digit(text: object) -> float:
+def half_last_digit(text: object) -> float:
+    """How far a decimal number may be from the value that it was rounded from."""
     try:
         exponent = Decimal(text).as_tuple().exponent if isinstance(text, str) else None
     except InvalidOperation:
@@ -70,10 +76,19 @@ def observe(source: Source, formats: list[Format], shape: tuple[int, ...]) -> Ob
     else:
         # Text, or a Python float that no such computation could return, was typed.
         texts = map(repr, values.ravel().tolist()) if source.literals is None else source.literals.ravel().tolist()
-        width = np.array([_half_last_digit(text) for text in texts]).reshape(shape)
+        width = np.array([half_last_digit(text) for text in texts]).reshape(shape)
     fmt = next((fmt for fmt in formats if Observation(values, width, fmt).fits(fmt)), formats[-1])
     nearest = operate("convert", (values,), Arithmetic(fmt)).astype(np.float64)
     # Digits enough to single out one value of the format stand for that value.
     with np.errstate(invalid="ignore"):
         single = (width > 0) & (4 * width <= spacing(nearest, fmt)) & (np.abs(nearest - values) <= width)
     return Observation(np.where(single, nearest, values), np.where(single, 0.0, width), fmt)
+
+
+def needs_binary64(got: Any) -> bool:
+    """Whether some result has more digits than any binary32 value would print with."""
+    for item in got if isinstance(got, list | tuple) else [got]:
+        source = as_source(item)
+        if not observe(source, [source.format or BINARY32], source.values.shape).fits(BINARY32):
+            return True
+    return False

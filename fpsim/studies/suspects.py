@@ -6,7 +6,9 @@ import numpy as np
 
 from fpsim.array.adders import Products
 from fpsim.array.containers import Array
+from fpsim.array.sources import Source
 from fpsim.studies.hypotheses import Fit
+from fpsim.studies.observations import half_last_digit
 
 
 def _few(indices: Array) -> str:
@@ -71,3 +73,17 @@ def suspects(fit: Fit, at: tuple[int, ...]) -> list[str]:
             if len(lines) <= values.shape[1 - axis] // 4:
                 found.append(f"the wrong elements all lie in {name}{'s' * (len(lines) > 1)} {_few(lines)}")
     return found
+
+
+def printed_inputs(fit: Fit, at: tuple[int, ...], inputs: list[Source]) -> list[str]:
+    """A warning, if the inputs are text whose rounding to its digits would account for the error."""
+    problem = fit.hypothesis.problem
+    factors = [np.abs(x, dtype=np.float64) for x in problem.factors_at(at)]
+    spread = 0.0
+    for source, other in zip(inputs, factors[::-1] if len(factors) == 2 else [np.ones(problem.task.n)], strict=True):
+        if source.literals is not None and source.literals.size:
+            width = min(map(half_last_digit, source.literals.flat[:1000].tolist()))
+            spread += width * float(np.linalg.norm(other)) if width < 0.005 else 0
+    if not abs(fit.error[at]) <= 2.5 * spread / (problem.task.n if problem.task.op == "mean" else 1):
+        return []
+    return ["the inputs are text; if they were printed with fewer digits than they had, that alone explains it"]

@@ -16,7 +16,7 @@ import numpy as np
 
 from fpsim import limits, rng
 from fpsim.array.adapters import as_source
-from fpsim.array.containers import Array, nested, same_bits, to_bits
+from fpsim.array.containers import Array, nested, to_bits
 from fpsim.array.exact import exact_sums
 from fpsim.array.sources import Source
 from fpsim.array.words import uniform
@@ -56,7 +56,7 @@ class Training:
     @property
     def max_weight_gap(self) -> float:
         """The largest weight gap at any step."""
-        return float(self.weight_gap.max())
+        return float(np.fmax.reduce(self.weight_gap))
 
     @property
     def forecast_gap(self) -> float:
@@ -81,9 +81,12 @@ class Training:
 
 
 def _gap(a: Array, b: Array) -> float:
-    with np.errstate(all="ignore"):
-        gaps = np.where(same_bits(a, b), 0, np.abs(np.subtract(a, b, dtype=np.float64)))
-    return float(np.where(np.isnan(gaps), np.inf, gaps).max())
+    """The largest difference: infinite if one side has overflowed, and NaN if both have."""
+    finite = bool(np.isfinite(a).all()), bool(np.isfinite(b).all())
+    if not all(finite):
+        return math.inf if any(finite) else math.nan
+    with np.errstate(over="ignore"):
+        return float(np.abs(np.subtract(a, b, dtype=np.float64)).max())
 
 
 class _Run:
@@ -184,7 +187,7 @@ def train(
     for number in range(steps):
         history[number] = [run.step(number) for run in runs]
         gaps[number] = _gap(*(np.asarray(run.weights) for run in runs))
-        first = first or (number + 1 if gaps[number] else None)
+        first = first or (number + 1 if gaps[number] > 0 else None)
         if progress is not None:
             progress((number + 1) / steps)
     settings = {

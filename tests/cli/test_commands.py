@@ -28,6 +28,14 @@ def test_a_generated_constant_reports_its_storage_loss(cli_json):
     assert cli_json("reduce", "--data", "const:1000", "-n", 1, "--format", "e4m3", "--saturate")["value"] == 448
 
 
+def test_inputs_that_overflow_or_signal(cli):
+    Path("big.txt").write_text("1e40\n-1e40\n")
+    assert "beyond the range of binary32" in cli("reduce", "big.txt").out
+    Path("s.bin").write_bytes(np.uint32([0x7F800001, 0x3F800000]).tobytes())
+    assert "0x7fc00000" in cli("reduce", "s.bin", "--raw", "fp32").out
+    assert "overflowed at step" in cli("train", "--steps", 30, "--lr", 100).out
+
+
 def test_mpmath_is_said_to_be_skipped(cli):
     assert "mpmath skipped" in cli("reduce", "-n", "3e5").out
 
@@ -176,6 +184,8 @@ def test_help_has_examples(cli, command):
         ("reduce --rounding sideways", "sideways"),
         ("reduce --device voodoo", "voodoo"),
         ("reduce --data lottery", "lottery"),
+        ("reduce --format fp16 --format bf16", "only one --format"),
+        ("matmul --output c.csv", ".npy"),
         ("reduce --colour", "--colour"),
         ("reduce -n 1e15", "1e15"),
         ("reduce -n 1e5x1e5x1e5", "limit"),

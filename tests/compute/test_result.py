@@ -1,4 +1,5 @@
 import json
+import pickle
 from fractions import Fraction
 
 import numpy as np
@@ -108,6 +109,23 @@ def test_no_guaranteed_bound_is_exceeded(order, arithmetic, storage, result_form
     for bound in (result.bounds.worst_case, result.bounds.running):
         assert np.all((np.abs(result.error) <= bound.value) | np.isinf(bound.value))
         assert (bound.fails is None) == bool(np.isfinite(bound.value).all())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: fpsim.reduce([0.1] * 99, order="warp"),
+        lambda: fpsim.matmul([[0.1]], [[0.3]], 0.7, order="split-k"),
+        lambda: fpsim.scatter_add([0.1, 0.2], [1, 1], size=2, order="atomic"),
+        lambda: fpsim.ensemble(fpsim.reduce, [0.1] * 99, order="random", seeds=3),
+        lambda: fpsim.launch(lambda w, x: w.store(x, 0, 1), [0.0], grid=1, block=1),
+        lambda: fpsim.diagnose("sum", [0.1, 0.2], got="0.3"),
+    ],
+)
+def test_results_can_be_pickled(make):
+    used = make()
+    document = used.to_dict()
+    assert [pickle.loads(pickle.dumps(each)).to_dict() for each in (make(), used)] == [document] * 2
 
 
 def test_bounds_say_when_their_assumptions_fail():

@@ -1,3 +1,5 @@
+import copy
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -73,6 +75,13 @@ def test_a_loop_draws_fresh_random_bits():
 def test_nothing_falls_back_to_the_host(operation):
     with pytest.raises(UnsupportedError):
         operation(fpsim.asarray([1, 2], arithmetic="bf16"))
+
+
+def test_an_element_and_a_copy_are_values():
+    a = fpsim.asarray([1, 2, 3], arithmetic=STOCHASTIC)
+    before = copy.copy(a)
+    a[0], a[1] = a[1], a[0]
+    assert (a.tolist(), before.tolist(), int(a[2])) == ([2, 1, 3], [1, 2, 3], 3)
 
 
 def test_arithmetics_do_not_mix_unasked():

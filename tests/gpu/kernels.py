@@ -1,5 +1,7 @@
 """Kernels that the driver tests share."""
 
+import types
+
 
 def grid_stride(w, x, out):
     i, total = w.global_id, w.cast(0, float)
@@ -47,3 +49,16 @@ def early_exit(w, x, out):
     if w.any(w.block_id == 0):
         return
     w.atomic_add(out, w.lane % 2, 0.1)
+
+
+def counting_in_an_object(w, x, out):
+    """The same, with the counter inside an object that an outer frame holds."""
+    state = types.SimpleNamespace(turns=[[w.cast(0, float)]])
+
+    def loop(todo, count):
+        while w.any(todo > 0):
+            todo = todo - 1
+            count()
+
+    loop(w.global_id // 32 % 3, lambda: state.turns[0].__setitem__(0, state.turns[0][0] + 1))
+    w.atomic_add(out, 1, state.turns[0][0])

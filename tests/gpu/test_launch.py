@@ -179,6 +179,24 @@ def test_faults_name_the_block_the_warp_and_the_line(kernel, message, line, engi
         fpsim.launch(kernel, np.zeros(100), grid=2, block=64, engine=engine, device=device, max_steps=3000)
 
 
+def test_many_warps_in_a_finite_loop_are_not_runaway():
+    def kernel(w):
+        turns = 0
+        while w.any(turns < 700):
+            turns += 1
+
+    assert fpsim.launch(kernel, grid=32, block=256, engine="stepped").stats.races == ()
+
+
+def test_64_bit_integers():
+    big = 2**60 + 2**36 + 1
+    assert evaluate(lambda w: w.cast(w.lane * 0 + big, "fp32"), "auto", np.float32)[0] == 2.0**60 + 2.0**37
+    with pytest.raises(UnsupportedError, match="signed"):
+        evaluate(lambda w: w.lane * 2**63, "auto")
+    with pytest.raises(UnsupportedError, match="signed"):
+        fpsim.launch(lambda w, x: None, np.uint64([2**63]), grid=1, block=1)
+
+
 def test_a_lock_never_released_is_a_deadlock():
     with pytest.raises(KernelError, match="deadlock"):
         fpsim.launch(locked_increment, [0], [0], False, grid=4, block=128)

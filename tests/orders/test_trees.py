@@ -86,7 +86,7 @@ def test_reveal_recovers_a_known_tree(order):
 def test_reveal_finds_wide_accumulators_and_exact_sums():
     half = fpsim.reveal(np.sum, 100, format="binary16")
     assert {str(fmt) for fmt in half.wide.values()} == {"binary32"}
-    assert len(fpsim.reveal(lambda x: sum(map(float, x)), 20).wide) == 19
+    assert len(fpsim.reveal(lambda x: np.cumsum(x, dtype=np.float64)[-1], 20).wide) == 19
     assert fpsim.reveal(math.fsum, 20, format="binary64").nodes == (tuple(range(20)),)
     assert fpsim.reveal(fpsim.dot, 9).fused == set(range(1, 9))
 
@@ -104,7 +104,6 @@ def test_a_random_pivot_keeps_the_calls_few():
         lambda x: np.sum(x[SHUFFLER.sample(range(len(x)), len(x))]),
         lambda x: np.sum(np.sort(x)),
         lambda x: fpsim.reduce(x, order="kahan"),
-        np.max,
     ],
 )
 def test_no_fixed_order_is_said_plainly(function):
@@ -131,6 +130,8 @@ def test_damaged_trees_are_refused(change, tmp_path):
 
 
 def test_refusals():
+    with pytest.raises(InputError, match="not a sum"):
+        fpsim.reveal(np.mean, 16)
     with pytest.raises(UnsupportedError, match="kahan"):
         fpsim.trace([1, 2], order="kahan")
     with pytest.raises(InputError, match="2 terms"):

@@ -60,6 +60,13 @@ def test_stagnation_is_rounding_and_is_located(op, values, got, term):
     assert (found.verdict, found.stall.term) == ("rounding", term) and "stagnation" in found.mechanism
 
 
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
+def test_stagnation_does_not_excuse_the_impossible(dtype):
+    x = np.random.RandomState(0).uniform(size=3000).astype(dtype)
+    verdicts = [finding("sum", x, got=dtype(got)).verdict for got in (-64, 0, 1, 2976, 256)]
+    assert verdicts == ["not-rounding"] * 4 + ["lower-precision" if dtype == np.float32 else "rounding"]
+
+
 def test_one_sided_errors_are_rounding():
     x = np.full(200_000, 0.1, np.float32)
     results = [np.cumsum(x)[-1], np.sum(x), x.reshape(-1, 10).sum(axis=0).sum(), x.reshape(-1, 2).sum(axis=0).sum()]
@@ -123,6 +130,21 @@ def test_special_values():
     assert finding("sum", np.float32([3e38, 3e38, -3e38]), got=np.inf).mechanism == "overflow"
     assert finding("sum", [1, np.inf], got=1).verdict == finding("sum", [1, 2, 3], got=5.0).verdict == "not-rounding"
     assert fpsim.diagnose("sum", A, axis=0, got=A.sum(axis=0)).verdict == "rounding"
+
+
+def test_what_the_form_of_the_inputs_implies():
+    prices = [f"{x:.2f}" for x in np.abs(X) * 50]
+    total = sum(map(float, prices))
+    assert [fpsim.diagnose("sum", prices, got=got).verdict for got in (total, total + 0.0500001)] == [
+        "rounding",
+        "not-rounding",
+    ]
+    printed = finding("sum", [f"{x:.4f}" for x in X[:50]], got=X[:50].sum())
+    assert printed.verdict == "not-rounding" and "fewer digits" in printed.suspects[0]
+    assert "binary16" in finding("matmul", A, B, got=A.astype(np.float16) @ B.astype(np.float16)).mechanism
+    assert "wider format" in finding("sum", np.full(1000, 100, np.float16), got=np.float16("inf")).fix
+    with pytest.raises(InputError, match="--axis 1"):
+        fpsim.diagnose("sum", A, got=A.sum(axis=1))
 
 
 def test_the_pytest_form():
