@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.array.funnel import Funnel, funnel_for
+from fpsim.array.funnel import SAFE_HIGH, SAFE_LOW, Funnel, funnel_for
 from fpsim.array.tiers import scalar
+from fpsim.array.transforms import two_product
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.rounding import increment
 
@@ -180,6 +181,12 @@ def fused_scan(a: Array, b: Array, words: Array | None, total: float, arithmetic
     funnel = funnel_for(arithmetic)
     out = np.empty(len(a))
     randoms = [0] * len(a) if words is None else words.tolist()
-    for i, (x, y, word) in enumerate(zip(a.tolist(), b.tolist(), randoms, strict=True)):
-        total = out[i] = scalar("fma", (x, y, total), funnel, word)
+    with np.errstate(all="ignore"):
+        high, low = two_product(a, b)
+        safe = np.logical_and.reduce([(np.abs(x) > SAFE_LOW) & (np.abs(x) < SAFE_HIGH) for x in (a, b, high)])
+    rows = zip(high.tolist(), low.tolist(), (safe & funnel.native).tolist(), randoms, strict=True)
+    for i, (product, rest, split, word) in enumerate(rows):
+        # fsum rounds the exact sum once, to nearest-even, but it knows nothing of signed zero or overflow.
+        quick = split and abs(total) < SAFE_HIGH and math.fsum((total, product, rest))
+        total = out[i] = quick or scalar("fma", (float(a[i]), float(b[i]), total), funnel, word)
     return out

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.containers import CHUNK, Array
+from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.funnel import SAFE_HIGH, SAFE_LOW, Funnel, funnel_for, to_odd
 from fpsim.array.transforms import Pair, two_fma, two_product, two_quotient, two_root, two_sum
 from fpsim.array.words import word_range
@@ -71,7 +71,10 @@ def _chunks(arrays: list[Array], shape: tuple[int, ...]) -> Iterator[list[Array]
     size = math.prod(shape)
     # A lone operand is a conversion or a root, whose few temporaries leave room in the cache for longer pieces.
     step = CHUNK * (4 if len(arrays) == 1 else 1)
-    if size > step:
+    if all(array.shape == shape and array.flags.c_contiguous for array in arrays):
+        for part in pieces(size, step):
+            yield [np.asarray(a.reshape(-1)[part], dtype=dtype) for a, dtype in zip(arrays, dtypes, strict=True)]
+    elif size > step:
         for piece in np.nditer(arrays, ["external_loop", "buffered"], op_dtypes=dtypes, order="C", buffersize=step):
             yield [np.asarray(piece)] if len(arrays) == 1 else list(piece)
     elif size:

@@ -86,6 +86,8 @@ class _Examiner:
             fit = Fit(hypothesis, observation)
             if closest is not first and hypothesis.noise is not closest.hypothesis.noise:
                 break  # A looser account must not swallow the few outliers of one that fits the rest.
+            if hypothesis.problem.working != self.problem.working and fit.patterned:
+                continue  # A narrow accumulator's noise is large enough to hide a bug, but not its pattern.
             # A value with so few digits that it fits several accounts is evidence for none.
             vague = np.any(8 * observation.width > np.abs(first.error).max())
             if fit.explains and not (hypothesis.lower and (near or vague)):

@@ -131,6 +131,17 @@ class Fit:
         return np.asarray(self.distance > self.limits[1])
 
     @property
+    def patterned(self) -> bool:
+        """Whether a matrix's errors are nearly of rank one, as one wrong term's are and random roundings' are not."""
+        noise = self.hypothesis.noise
+        if self.error.ndim != 2 or min(self.error.shape) < 8 or np.median(noise.drift) > 0:
+            return False
+        with np.errstate(all="ignore"):
+            scaled = np.nan_to_num(self.error / noise.deviation, posinf=0, neginf=0)[:256, :256]
+        energies = np.square(np.linalg.svd(scaled, compute_uv=False))
+        return bool(energies[0] > 0.75 * energies.sum())
+
+    @property
     def explains_most(self) -> bool:
         """Whether nine outputs in ten look as they should, so that the rest cannot be put down to precision."""
         busy = self.hypothesis.problem.magnitude > 0

@@ -89,6 +89,16 @@ def test_lower_precision_is_named(options, mechanism):
     assert found.verdict == "lower-precision" and mechanism in found.mechanism
 
 
+def test_a_dropped_term_does_not_hide_behind_a_narrow_accumulator():
+    a, b = A.astype(ml_dtypes.bfloat16), B.astype(ml_dtypes.bfloat16)
+    dropped = fpsim.matmul(a[:, 1:], b[1:], storage="bf16").value.astype(ml_dtypes.bfloat16)
+    narrow = fpsim.matmul(a, b, order="shuffle").value.astype(ml_dtypes.bfloat16)
+    assert [f.verdict for f in fpsim.diagnose("matmul", a, b, got=[dropped, narrow]).findings] == [
+        "not-rounding",
+        "rounding",
+    ]
+
+
 def test_lower_precision_sums():
     assert "bfloat16" in finding("sum", X, got=X.astype(ml_dtypes.bfloat16).astype(np.float32).sum()).mechanism
     assert "binary32" in finding("sum", X.astype(np.float64) / 3, got=float((X / 3).sum())).mechanism
