@@ -23,13 +23,17 @@ def _value(row: Row, column: int) -> float:
 def _check_summaries(table: Table, columns: list[int]) -> None:
     rows = table.rows
     labels = [j for j, cell in enumerate(rows[0].cells) if cell and j not in columns]
+    sums, summed = [0.0] * len(columns), 0
     for i, row in enumerate(rows[1:], 1):
         named = next(filter(None, map(_SUMMARY.match, row.cells)), None)
         unlabelled = i == len(rows) - 1 and i > 1 and labels and not any(row.cells[j : j + 1] > [""] for j in labels)
         if named is None and not unlabelled:
             continue
         # "Total sales" could be a name, and a blank label an oversight, unless the row repeats the sum above it.
-        totals = ((sum(_value(above, j) for above in rows[:i]), _value(row, j)) for j in columns)
+        sums = [
+            sum((_value(above, j) for above in rows[summed:i]), total) for j, total in zip(columns, sums, strict=True)
+        ]
+        summed, totals = i, zip(sums, (_value(row, j) for j in columns), strict=True)
         if (named and not named["more"]) or any(x and math.isclose(x, y, rel_tol=1e-4) for x, y in totals):
             cure = f"--skip-footer {table.lines - row.line + 1}" if len(rows) - i <= 5 else "an editor"
             raise InputError(

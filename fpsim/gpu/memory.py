@@ -83,6 +83,8 @@ class Lanes:
         self.mask = self.active = None
         if mask is None or mask.all():
             return
+        if mask.ndim and len(mask) > 1 and (mask == mask[0]).all():
+            mask = mask[:1]
         height = mask.shape[0] if mask.ndim else 1
         self.mask = mask = np.broadcast_to(mask, (height, shape[1]))
         self.active = ballots(mask) != 0

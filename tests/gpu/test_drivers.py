@@ -100,3 +100,46 @@ def test_example_kernels(name, arithmetic, n, block, seed, device):
     auto, stepped = (fpsim.launch(kernel, *args, engine=engine, **options) for engine in ("auto", "stepped"))
     assert same(auto.outputs[1], stepped.outputs[1])
     assert bool(auto.stats.races) == (name == "missing_barrier" and block > 64)
+
+
+INDICES = [
+    lambda w: w.thread_id,
+    lambda w: w.thread_id,
+    lambda w: w.global_id,
+    lambda w: w.thread_id ^ 1,
+    lambda w: w.thread_id ^ 32,
+    lambda w: w.thread_id + w.block_id,
+    lambda w: w.block_id * 64,
+    lambda w: w.lane,
+    lambda w: 3,
+]
+MASKS = [lambda w: None, lambda w: w.warp_id == 1, lambda w: w.global_id == 70, lambda w: w.lane == w.block_id]
+instructions = st.tuples(
+    st.sampled_from(["load", "load", "store", "atomic_add", "barrier", "barrier"]),
+    st.booleans(),
+    st.integers(0, len(INDICES) - 1),
+    st.integers(0, len(MASKS) - 1),
+)
+
+
+@pytest.mark.filterwarnings("ignore::fpsim.RaceWarning")
+@settings(max_examples=max(600, settings().max_examples))
+@given(st.lists(instructions, max_size=6), seeds)
+def test_lockstep_misses_no_race_in_random_programs(program, seed):
+    def kernel(w, x, out):
+        shared, value = w.shared("s", 192), w.global_id / 7
+        for third in range(3):
+            w.store(shared, w.thread_id + 64 * third, value)
+        w.barrier()
+        for name, in_shared, index, mask in program:
+            where = (shared if in_shared else x, INDICES[index](w))
+            if name == "load":
+                value = value + w.load(*where, mask=MASKS[mask](w))
+            else:
+                w.barrier() if name == "barrier" else getattr(w, name)(*where, value, mask=MASKS[mask](w))
+        w.store(out, w.global_id, value)
+
+    options = {"grid": 3, "block": 64, "seed": seed, "device": Device("one SM", sms=1, blocks_per_sm=2)}
+    auto, stepped = (fpsim.launch(kernel, normal(192), normal(192), engine=e, **options) for e in ("auto", "stepped"))
+    assert auto.stats.races == stepped.stats.races
+    assert same(auto.outputs, stepped.outputs)

@@ -80,6 +80,29 @@ def test_small_formats_exhaustively(name, operation):
         assert [getattr(ieee, operation)(a, b | sign, arithmetic=m).bits for m in modes] == wanted[result]
 
 
+@pytest.mark.parametrize("name", ["e2m1", "e2m3", "e3m2", "e4m3", "e5m2"])
+def test_small_formats_exhaustively_in_the_other_operations(name):
+    """Every root, conversion and remainder, and every fma of the 4-bit format."""
+    fmt = FORMATS[name]
+    values = ladder(fmt)[:-1]
+    codes = range(1, len(values))
+
+    def check(function, operands, exact, target=fmt):
+        for mode in MODES[:-1] if exact else ():
+            want = min(search_round(exact, target, mode), target.max_finite_bits) | target.sign_bit * (exact < 0)
+            assert function(*operands, arithmetic=Arithmetic(target, mode, saturate=True)).bits == want
+
+    for a in codes:
+        # A float64 root is exact, or else too far from any value of the format to round differently.
+        check(ieee.sqrt, [a], Fraction(math.sqrt(values[a])))
+        for target in ("e2m1", "e2m3", "e3m2", "e4m3", "e5m2"):
+            check(ieee.convert, [a | fmt.sign_bit, fmt], -values[a], FORMATS[target])
+        for b in codes:
+            assert fmt.decode(ieee.remainder(a, b, arithmetic=fmt).bits) == math.remainder(values[a], values[b])
+    for a, b, c in itertools.product(range(16), repeat=3) if name == "e2m1" else ():
+        check(ieee.fma, [a, b, c], fmt.decode(a) * fmt.decode(b) + fmt.decode(c))
+
+
 def test_text_forms():
     def bits(text, arithmetic="binary32"):
         return ieee.parse(text, arithmetic=arithmetic).bits
