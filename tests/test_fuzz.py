@@ -204,7 +204,7 @@ CASES = {
     "sum": {"order": "cupy", "format": "binary32", "shape": [5], "inputs": 1, "scale": 0},
     "arithmetic": {"format": "binary32", "op": "add", "n": 1},
     "distribution": {"order": "random", "n": 64, "runs": 2},
-    "completion": {"order": "block", "n": 999, "runs": 2},
+    "completion": {"order": "block", "n": 2048, "runs": 2},
     "matmul": {"order": "split-k", "shape": [1, 4, 1], "fma": True},
     "mma": {"storage": "tf32", "data": "tiny", "tiles": 1},
 }

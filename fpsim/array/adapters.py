@@ -11,7 +11,9 @@ from fpsim import limits
 from fpsim.array.containers import Array, container
 from fpsim.array.sources import Layout, Source, from_literals
 from fpsim.errors import InputError, UnsupportedError, quoted
-from fpsim.ieee.formats import format_of_dtype
+from fpsim.ieee.formats import BINARY32, BINARY64, Format, format_of_dtype
+
+_USUAL_DTYPES: dict[Any, Format] = {np.dtype(np.float32): BINARY32, np.dtype(np.float64): BINARY64}
 
 
 def _from_tensor(tensor: Any) -> Source:
@@ -49,6 +51,8 @@ def _from_sequence(items: Any) -> Source:
 
 def _from_array(array: Array) -> Source:
     limits.check("elements", array.size, limits.ELEMENTS)
+    if (usual := _USUAL_DTYPES.get(array.dtype)) is not None:
+        return Source(array, usual, Layout.of(array))
     kind, fmt = array.dtype.kind, format_of_dtype(array.dtype)
     if kind == "c":
         raise UnsupportedError("complex numbers are not modelled; pass the real and imaginary parts in turn")

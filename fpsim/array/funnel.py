@@ -62,17 +62,17 @@ class Funnel:
         else:
             kept = bits + self._increment(bits, self.dropped, carrier, words)
             kept &= self.keep
-        out[...] = rounded = kept.view(np.float64)
+        out[...] = kept.view(np.float64)
         # The ends of the range are rare, and are quickest looked for in the narrower result.
-        size = np.abs(out)
-        low, high = size.min(), size.max()
+        size = np.abs(out, out=kept.view(out.dtype)[: len(out)])
+        low, high = np.minimum.reduce(size), np.maximum.reduce(size)
         if not low > self.min_normal:
             tiny = np.flatnonzero((np.abs(carrier) < self.min_normal) & (carrier != 0))
             if tiny.size:
                 out[tiny] = self._subnormal(carrier[tiny], None if words is None else words[tiny])
         if not high < self.max_finite or (not low and np.isnan(carrier.max())):
             huge = np.flatnonzero(~(np.abs(carrier) <= self.max_finite))
-            out[huge] = self._beyond(carrier[huge], rounded[huge])
+            out[huge] = self._beyond(carrier[huge], out[huge])
 
     def _subnormal(self, carrier: Array, words: Array | None) -> Array:
         # Below the normal range the spacing is fixed, so this is rounding of a fixed-point number.

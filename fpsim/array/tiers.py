@@ -72,8 +72,9 @@ def _chunks(arrays: list[Array], shape: tuple[int, ...]) -> Iterator[list[Array]
     # A lone operand is a conversion or a root, whose few temporaries leave room in the cache for longer pieces.
     step = CHUNK * (4 if len(arrays) == 1 else 1)
     if all(array.shape == shape and array.flags.c_contiguous for array in arrays):
+        flat = [(array.reshape(-1), dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
         for part in pieces(size, step):
-            yield [np.asarray(a.reshape(-1)[part], dtype=dtype) for a, dtype in zip(arrays, dtypes, strict=True)]
+            yield [np.asarray(array[part], dtype) for array, dtype in flat]
     elif size > step:
         for piece in np.nditer(arrays, ["external_loop", "buffered"], op_dtypes=dtypes, order="C", buffersize=step):
             yield [np.asarray(piece)] if len(arrays) == 1 else list(piece)

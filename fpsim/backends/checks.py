@@ -154,6 +154,7 @@ def _observe_completion(backend: NumPyBackend, case: Case) -> Array:
 
 def _judge_completion(case: Case, real: Array, setup: Setup) -> str | None:
     """Each statistic is within 20% of the real one, and the correlation within 0.005."""
+    whole_number("n", case["n"], 2048, LARGEST_INPUT)
     runs = itertools.islice(_simulated_runs(case, setup), 10)
     simulated = completion_statistics(np.array([result.schedule.block_order for result in runs]))
     misses = [

@@ -15,8 +15,13 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's si
 SWEEP = ["sweep", "-n", "1e3:3e5", "--order", "random", "--order", "sequential", "--runs", "10", "--csv"]
 
 
+def allow_ctrl_c():
+    """A test run in the background inherits an ignored SIGINT, and would pass that on."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def start(arguments, folder, environment=(), **options):
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "preexec_fn": allow_ctrl_c, **options}
     env = {**os.environ, "PYTHONPATH": str(ROOT), **dict(environment)}
     return subprocess.Popen([sys.executable, "-m", "fpsim", *arguments], cwd=folder, env=env, text=True, **options)
 
