@@ -63,7 +63,7 @@ def shortest(bits: int, fmt: Format) -> str:
 def distinguishing(bits: int, fmt: Format) -> str:
     """A pattern's value with enough digits to tell any two apart, so that it is not mistaken for a rounder one."""
     value = fmt.decode(bits)
-    if isinstance(value, float) or not value or value.denominator == 1 or fmt.width <= 8:
+    if isinstance(value, float) or (value.denominator == 1 and abs(value) < 10**16) or fmt.width <= 8:
         return shortest(bits, fmt)
     return approximate(value, math.ceil(fmt.precision * math.log10(2)) + 1)
 

@@ -14,11 +14,12 @@ _DEEPEST_INDENT = 120
 
 def term_list(leaves: list[int], letter: str = "x", joint: str = ", ") -> str:
     """Terms by name, with an evenly spaced run shortened, and a long uneven one counted."""
-    names = [f"{letter}{leaf}" for leaf in (leaves if len(leaves) <= 8 else [*leaves[:3], leaves[-1]])]
-    step = leaves[1] - leaves[0] if len(leaves) > 1 else 1
-    if len(leaves) > 4 and leaves == list(range(leaves[0], leaves[-1] + step, step)):
-        return joint.join([*names[:2], "...", names[-1]])
-    return joint.join(names if len(leaves) <= 8 else [*names[:3], f"{len(leaves) - 4} more", names[-1]])
+    if len(leaves) <= 4:
+        return joint.join(f"{letter}{leaf}" for leaf in leaves)
+    step = leaves[1] - leaves[0]
+    if leaves == list(range(leaves[0], leaves[-1] + step, step)):
+        return joint.join([f"{letter}{leaves[0]}", f"{letter}{leaves[1]}", "...", f"{letter}{leaves[-1]}"])
+    return f"{len(leaves):,} terms from {letter}{leaves[0]} to {letter}{leaves[-1]}"
 
 
 def _notes(chain: Chain) -> str:

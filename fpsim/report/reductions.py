@@ -151,7 +151,7 @@ def _ensemble_lines(runs: Ensemble) -> list[str]:
 
 
 def _addition_row(item: Addition, note: str) -> list[str]:
-    return [note, f"{number(item.left, 8)} + {number(item.right, 8)}", elided(item.terms, 48)]
+    return [note, f"{number(item.left, 8)} + {number(item.right, 8)}", item.terms]
 
 
 def why_lines(why: Attribution, label: str) -> list[str]:
