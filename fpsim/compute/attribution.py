@@ -163,7 +163,7 @@ def attribute(problem: Problem, seed: int, value: float | None) -> Attribution:
             for leaf, own, other in ((first, left, right), (second, right, left))
         ]
     )
-    exact, count = problem.exact.fractions().item(), n if problem.task.op == "mean" else 1
+    exact, count = problem.exact.fractions().item(), problem.task.divisor
     shares: list[Any] = [None] * 3
     if isinstance(exact, Fraction) and math.isfinite(value) and np.isfinite(values).all() and np.isfinite(parts).all():
         root = Fraction(float(values[-1])) if n else Fraction(0)

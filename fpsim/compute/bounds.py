@@ -130,7 +130,7 @@ class Bounds:
             formats = [problem.working.format, settings.arithmetic.format, settings.result_format]
             later = [fmt for before, fmt in zip(formats, formats[1:], strict=False) if not fmt.holds(before)]  # noqa: RUF007
             if problem.task.op == "mean":
-                bound, later = bound / max(problem.task.n, 1), [formats[0], *later]
+                bound, later = bound / problem.task.divisor, [formats[0], *later]
             size = self._value
             for fmt in reversed(later):
                 step = settings.arithmetic.replace(format=fmt)

@@ -56,7 +56,7 @@ def reduction(values: Any, *, op: str = "sum", axis: int | None = None, **option
     source = source.snapshot()
     stored = settings.store(source)
     terms = _arranged(stored, settings, source.layout, along)
-    loss = partial(_storage_error, source, stored, along, max(n, 1) if op == "mean" else 1)
+    loss = partial(_storage_error, source, stored, along, task.divisor)
     return Problem(settings, task, terms, None, terms.shape[1:], loss, {"axis": axis})
 
 

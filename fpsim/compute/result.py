@@ -100,8 +100,7 @@ class Result:
     @cached_property
     def magnitude(self) -> Any:
         """The same computation on the terms' magnitudes: the sum of |x|, or |A||B|."""
-        problem = self._problem
-        return self._shaped(problem.magnitude / (max(problem.task.n, 1) if problem.task.op == "mean" else 1))
+        return self._shaped(self._problem.magnitude / self._problem.task.divisor)
 
     @cached_property
     def condition(self) -> Any:

@@ -33,6 +33,11 @@ class Task:
     layout: Layout | None = None
     axis: int | None = None
 
+    @property
+    def divisor(self) -> int:
+        """What takes an error or a size from the sum's scale to the result's: a mean's count, and never 0."""
+        return max(self.n, 1) if self.op == "mean" else 1
+
 
 @dataclass
 class Context:

@@ -102,7 +102,7 @@ class Fit:
         A sum that stalls falls short. It does not overshoot by as much, nor end far below where it stalled.
         """
         problem, noise = self.hypothesis.problem, self.hypothesis.noise
-        size = problem.magnitude / (max(problem.task.n, 1) if problem.task.op == "mean" else 1)
+        size = problem.magnitude / problem.task.divisor
         with np.errstate(all="ignore"):
             exact, side = problem.exact.floats(), np.sign(self.error)
             farthest = np.maximum(np.max([side * (total - exact) for total in noise.totals], axis=0), 0)

@@ -97,7 +97,7 @@ def _chain(problem: Problem, terms: Terms, seed: int, unit: Array) -> _Chain:
 
 def _expected_shape(problem: Problem, terms: Terms, unit: Array) -> Array:
     """What a shuffled chain's deviation is proportional to, from the first two moments of its terms."""
-    n, mean_part = (len(terms), problem.exact.floats() * (len(terms) if problem.task.op == "mean" else 1) / unit)
+    n, mean_part = len(terms), problem.exact.floats() * problem.task.divisor / unit
     if isinstance(terms, Products):
         scales = [float(np.abs(x[np.isfinite(x)]).max(initial=1e-300)) for x in (terms.a, terms.b)]
         a, b = (np.square(x.astype(np.float64) / s) for x, s in zip((terms.a, terms.b), scales, strict=True))
@@ -129,7 +129,7 @@ def measure_noise(problem: Problem) -> Noise:
             shuffled = np.fmax(
                 shuffled, np.nan_to_num(shape, posinf=0) * (np.sqrt(np.square(ratios).mean()) if ratios.size else 0)
             )
-        unit = unit / (max(n, 1) if problem.task.op == "mean" else 1)
+        unit = unit / problem.task.divisor
         deviation = np.maximum(shuffled, deviations[:2].max(axis=0)) * unit
         totals = [problem.conclude(c.total, 0).reshape(problem.batch).astype(np.float64) for c in chains]
         return Noise(deviation, drifts.max(axis=0) * unit, totals)
@@ -153,6 +153,6 @@ def find_stall(problem: Problem, at: tuple[int, ...], error: float) -> Stall | N
             lost + terms[piece][absorbed].sum(dtype=np.float64),
             totals[-1, ...],
         )
-    lost /= len(terms) if problem.task.op == "mean" else 1
+    lost /= problem.task.divisor
     stalled = count >= max(len(terms) // 50, 1) and error * lost < 0 and 0.25 < abs(lost / error) < 4
     return Stall(*first, count) if stalled else None

@@ -18,7 +18,7 @@ def _few(indices: Array) -> str:
 def _term_suspects(fit: Fit, at: tuple[int, ...]) -> list[str]:
     """Terms whose loss or repetition accounts for the error at one output, and at every other outlier."""
     problem, n = fit.hypothesis.problem, fit.hypothesis.problem.task.n
-    count = n if problem.task.op == "mean" else 1
+    count = problem.task.divisor
     error, room, wrong = fit.error * count, (fit.limits[0] + fit.slack) * count, fit.outliers
     terms = np.prod([x.astype(np.float64) for x in problem.factors_at(at)], axis=0)
 
@@ -84,6 +84,6 @@ def printed_inputs(fit: Fit, at: tuple[int, ...], inputs: list[Source]) -> list[
         if source.literals is not None and source.literals.size:
             width = min(map(half_last_digit, source.literals.flat[:1000].tolist()))
             spread += width * float(np.linalg.norm(other)) if width < 0.005 else 0
-    if not abs(fit.error[at]) <= 2.5 * spread / (problem.task.n if problem.task.op == "mean" else 1):
+    if not abs(fit.error[at]) <= 2.5 * spread / problem.task.divisor:
         return []
     return ["the inputs are text; if they were printed with fewer digits than they had, that alone explains it"]

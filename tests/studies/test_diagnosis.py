@@ -142,6 +142,10 @@ def test_special_values():
     assert fpsim.diagnose("sum", A, axis=0, got=A.sum(axis=0)).verdict == "rounding"
 
 
+def test_the_mean_of_nothing_is_nan():
+    assert [finding("mean", [], got=got).verdict for got in (np.nan, 0, 1)] == ["rounding", *["not-rounding"] * 2]
+
+
 def test_what_the_form_of_the_inputs_implies():
     prices = [f"{x:.2f}" for x in np.abs(X) * 50]
     total = sum(map(float, prices))
