@@ -28,6 +28,11 @@ def container(fmt: Format) -> np.dtype[Any]:
     return np.dtype(np.float32 if BINARY32.holds(fmt) else np.float64)
 
 
+def item_bytes(fmt: Format) -> int:
+    """Bytes for one value in a file or in a GPU's memory. tf32 travels in binary32's."""
+    return 1 << max((fmt.width - 1).bit_length() - 3, 0)
+
+
 def finish(values: Array, fmt: Format) -> Array:
     """Values of `fmt` as a user gets them: in its container, with every NaN the positive quiet one."""
     with np.errstate(invalid="ignore"):  # Widening a signalling NaN would warn.

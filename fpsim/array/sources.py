@@ -14,7 +14,7 @@ import numpy as np
 from fpsim.array.containers import Array, finish, same_bits, spacing
 from fpsim.array.tiers import operate
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY32, BINARY64, Format
+from fpsim.ieee.formats import BINARY32, BINARY64, Format, as_format
 from fpsim.ieee.literals import as_literal, round_literal
 from fpsim.ieee.numbers import to_float
 
@@ -170,6 +170,11 @@ def widest(formats: Sequence[Format]) -> Format:
     return BINARY64
 
 
-def natural_format(sources: Sequence[Source]) -> Format:
-    """What `arithmetic=None` means for several inputs. Lists and scalars follow the arrays beside them."""
+def natural_format(sources: Sequence[Source], storage: Any = None) -> Format:
+    """What `arithmetic=None` means: at least binary32 with a `storage`, and otherwise the inputs' format.
+
+    Lists and scalars follow the arrays beside them.
+    """
+    if storage is not None:
+        return widest([BINARY32, as_format(storage)])
     return widest([source.natural_format for source in sources if source.format is not None] or [BINARY32])

@@ -39,9 +39,14 @@ def word_range(key: int, count: int, start: int = 0) -> Array:
     return out
 
 
+def as_uniform(bits: Array) -> Array:
+    """Words as multiples of 2**-53 in [0, 1)."""
+    return (bits >> np.uint64(11)).astype(np.float64) * 2.0**-53
+
+
 def uniform(key: int, count: int, start: int = 0) -> Array:
-    """Multiples of 2**-53 in [0, 1)."""
-    return (word_range(key, count, start) >> np.uint64(11)).astype(np.float64) * 2.0**-53
+    """`as_uniform` of words `start` to `start + count` of a stream."""
+    return as_uniform(word_range(key, count, start))
 
 
 def permutation(key: int, count: int) -> Array:

@@ -16,7 +16,7 @@ from fpsim import limits
 from fpsim.array import elementwise
 from fpsim.array.containers import Array, same_bits, spacing, to_bits
 from fpsim.backends.inputs import LARGEST_INPUT, hard_values, plain_values
-from fpsim.backends.libraries import CuPyBackend, NumPyBackend, Unavailable, device_of
+from fpsim.backends.libraries import DTYPES, CuPyBackend, NumPyBackend, Unavailable, device_of
 from fpsim.backends.twins import OPERATIONS, Twins, mma_shape
 from fpsim.compute.products import dot, matmul
 from fpsim.compute.reductions import reduce, reduction
@@ -70,7 +70,7 @@ def _observe_sum(backend: NumPyBackend, case: Case) -> Array:
         if spec.family == "gpu":
             return Twins(backend).sums(x, order)[0]
         if spec.name == "sequential":
-            return np.add.accumulate(x.astype(fmt.name.replace("binary", "float")))[-1]
+            return np.add.accumulate(x.astype(DTYPES[fmt]))[-1]
         if not isinstance(backend, CuPyBackend):
             return backend.reduce(x, case.get("op", "sum"), case.get("axis"), fmt, fmt)
         with backend.accelerator(spec.accelerator):

@@ -9,7 +9,7 @@ import numpy as np
 from fpsim import limits, rng
 from fpsim.array import elementwise
 from fpsim.array.containers import Array, from_bits
-from fpsim.array.words import word_range
+from fpsim.array.words import as_uniform, word_range
 from fpsim.errors import whole_number
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
@@ -26,7 +26,7 @@ def plain_values(shape: Any, fmt: Format, part: int, scale: int = 0) -> Array:
     """Values of both signs, below 2**scale, spread over four binades."""
     shape = [whole_number("a size", size, 1, LARGEST_INPUT) for size in shape]
     bits = _words(int(np.prod(shape, dtype=object)), part)
-    fraction = (bits >> np.uint64(11)).astype(np.float64) * 2.0**-52 - 1
+    fraction = 2 * as_uniform(bits) - 1
     exponent = whole_number("scale", scale, -200, 200) - (bits & np.uint64(3)).astype(np.int32)
     return elementwise.quantize(np.ldexp(fraction, exponent), arithmetic=Arithmetic(fmt, saturate=True)).reshape(shape)
 

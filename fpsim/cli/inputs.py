@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fpsim.array.sources import Source, natural_format, widest
+from fpsim.array.sources import Source, natural_format
 from fpsim.backends.libraries import first_line
 from fpsim.data.generators import Generated
 from fpsim.data.options import Loaded, ReadOptions
@@ -57,7 +57,7 @@ def describe(path: str, loaded: Loaded) -> str:
 
 def arithmetic_from(flags: Flags, sources: Sequence[Source]) -> Arithmetic:
     """The arithmetic that the flags spell out, with the format that `arithmetic=None` would have by default."""
-    default = natural_format(sources) if flags["storage"] is None else widest([BINARY32, as_format(flags["storage"])])
+    default = natural_format(sources, flags["storage"])
     edges = {name: flags[name] for name in ("flush_subnormals", "saturate")}
     return Arithmetic(default if flags["format"] is None else flags["format"], flags["rounding"], **edges)
 

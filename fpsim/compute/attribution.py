@@ -21,7 +21,7 @@ from fpsim.array.transforms import two_sum
 from fpsim.compute.problem import Problem
 from fpsim.errors import UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.decimals import exact_text, json_number
+from fpsim.ieee.decimals import exact_text, json_fields, json_number
 from fpsim.orders.base import Context
 from fpsim.orders.replay import TreeOrder
 from fpsim.orders.tracing import Recorder
@@ -87,16 +87,12 @@ class Attribution:
 
     def to_dict(self) -> dict[str, Any]:
         """The attribution as strict JSON. The parts are decimal text with every digit."""
-
-        def addition(item: Addition) -> dict[str, Any]:
-            return {key: json_number(x) if isinstance(x, float) else x for key, x in asdict(item).items()}
-
         parts = {name: getattr(self, name) for name in ("reading", "adding", "finishing", "total")}
         return {
             **{name: None if part is None else exact_text(part) for name, part in parts.items()},
-            "worst": [addition(item) for item in self.worst],
-            "cancellations": [addition(item) for item in self.cancellations],
-            "overflow": None if self.overflow is None else addition(self.overflow),
+            "worst": [json_fields(asdict(item)) for item in self.worst],
+            "cancellations": [json_fields(asdict(item)) for item in self.cancellations],
+            "overflow": None if self.overflow is None else json_fields(asdict(self.overflow)),
             "absorbed": len(self.absorbed),
             "first_absorbed": self.absorbed[:SHOWN].tolist(),
             "absorbed_sum": json_number(self.absorbed_sum),

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -128,7 +129,7 @@ class Bounds:
         with np.errstate(all="ignore"):
             bound = on_sum + self._operands[3]
             formats = [problem.working.format, settings.arithmetic.format, settings.result_format]
-            later = [fmt for before, fmt in zip(formats, formats[1:], strict=False) if not fmt.holds(before)]  # noqa: RUF007
+            later = [fmt for before, fmt in pairwise(formats) if not fmt.holds(before)]
             if problem.task.op == "mean":
                 bound, later = bound / problem.task.divisor, [formats[0], *later]
             size = self._value

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fpsim.array.containers import Array, container
-from fpsim.array.sources import Source, natural_format, widest
+from fpsim.array.sources import Source, natural_format
 from fpsim.gpu.devices import Device, as_device
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
-from fpsim.ieee.formats import BINARY32, TF32, Format, as_format
+from fpsim.ieee.formats import TF32, Format, as_format
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
 from fpsim.orders.tensor import TensorCoreOrder
@@ -28,10 +28,9 @@ class Settings:
 
     def store(self, source: Source) -> Array:
         """An input, rounded once into storage. Only tf32 on tensor cores is not rounded to nearest-even."""
-        tf32_core = isinstance(self.order, TensorCoreOrder) and self.storage == TF32
-        rounding = (
-            self.order.input_rounding if isinstance(self.order, TensorCoreOrder) and tf32_core else "nearest-even"
-        )
+        rounding = "nearest-even"
+        if isinstance(self.order, TensorCoreOrder) and self.storage == TF32:
+            rounding = self.order.input_rounding
         return source.store(self.storage, saturate=self.arithmetic.saturate, rounding=rounding)
 
     def to_dict(self) -> dict[str, Any]:
@@ -54,9 +53,7 @@ def resolve(
     device: Any = "h100",
 ) -> Settings:
     """Settings from a caller's options. With no arithmetic, it follows the storage or else the inputs."""
-    if arithmetic is None:
-        arithmetic = natural_format(sources) if storage is None else widest([BINARY32, as_format(storage)])
-    resolved = as_arithmetic(arithmetic)
+    resolved = as_arithmetic(natural_format(sources, storage) if arithmetic is None else arithmetic)
     stored, result = (resolved.format if spec is None else as_format(spec) for spec in (storage, result_format))
     for fmt in (resolved.format, stored, result):
         container(fmt)

@@ -17,7 +17,7 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.adapters import as_source
-from fpsim.array.containers import Array, from_bits, pieces
+from fpsim.array.containers import Array, from_bits, item_bytes, pieces
 from fpsim.array.sources import Layout, Source
 from fpsim.data.options import ReadOptions
 from fpsim.errors import InputError, quoted
@@ -67,11 +67,6 @@ def _read_array(stream: IO[bytes], dtype: Any, shape: tuple[int, ...], available
     return np.asarray(data.view(dtype).reshape(shape, order=order))
 
 
-def _width(fmt: Format) -> int:
-    """Bytes for one value. tf32 travels in binary32's."""
-    return 1 << max((fmt.width - 1).bit_length() - 3, 0)
-
-
 def _from_patterns(patterns: Array, fmt: Format) -> Source:
     if fmt in (BINARY16, BINARY32, BINARY64, TF32):
         return replace(as_source(patterns.view(f"<f{patterns.itemsize}")), private=True)
@@ -85,13 +80,13 @@ def read_raw(stream: IO[bytes], size: int, spec: str) -> Source:
     """Little-endian values with no header. `spec` is FORMAT or FORMAT@ROWSxCOLUMNS."""
     name, _, dimensions = spec.partition("@")
     fmt = as_format(name)
-    count, extra = divmod(size, _width(fmt))
+    count, extra = divmod(size, item_bytes(fmt))
     if extra:
-        raise InputError(f"its {size:,} bytes are not a whole number of {fmt} values, at {_width(fmt)} bytes each")
+        raise InputError(f"its {size:,} bytes are not a whole number of {fmt} values, at {item_bytes(fmt)} bytes each")
     sizes = dimensions.lower().split("x") if dimensions else [str(count)]
     if not all(s.isascii() and s.isdigit() and len(s) < 20 for s in sizes) or math.prod(map(int, sizes)) != count:
         raise InputError(f"it holds {count:,} {fmt} values, which is not the shape {quoted(dimensions)}")
-    return _from_patterns(_read_array(stream, f"<u{_width(fmt)}", tuple(map(int, sizes)), size), fmt)
+    return _from_patterns(_read_array(stream, f"<u{item_bytes(fmt)}", tuple(map(int, sizes)), size), fmt)
 
 
 def read_npy(stream: IO[bytes], size: int, options: ReadOptions) -> Source:
@@ -112,7 +107,7 @@ def read_npy(stream: IO[bytes], size: int, options: ReadOptions) -> Source:
     if dtype.kind != "V" and options.raw is None:
         return replace(as_source(array), private=True)
     # NumPy saves bfloat16 and the 8-bit types as anonymous bytes.
-    if options.raw is None or _width(fmt := as_format(options.raw)) != dtype.itemsize:
+    if options.raw is None or item_bytes(fmt := as_format(options.raw)) != dtype.itemsize:
         raise InputError(f"it holds {dtype.itemsize}-byte values of no stated format; name it, as in --raw bfloat16")
     return _from_patterns(
         array.view(f"{dtype.byteorder.replace('|', '<')}u{dtype.itemsize}").astype(f"<u{dtype.itemsize}"), fmt
@@ -159,4 +154,4 @@ def read_safetensors(stream: IO[bytes], size: int, options: ReadOptions) -> Sour
     if dtype not in _SAFETENSORS_FLOATS:
         raise InputError(f"its dtype {quoted(dtype)} is not one that fpsim reads")
     fmt = as_format(_SAFETENSORS_FLOATS[dtype])
-    return _from_patterns(_read_array(stream, f"<u{_width(fmt)}", shape, available), fmt)
+    return _from_patterns(_read_array(stream, f"<u{item_bytes(fmt)}", shape, available), fmt)

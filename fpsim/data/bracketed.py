@@ -11,7 +11,7 @@ import numpy as np
 
 from fpsim.array.sources import Layout, Source, from_literals
 from fpsim.data.binary import choose_key
-from fpsim.data.cells import MISSING, reading, tidy
+from fpsim.data.cells import FILLS, MISSING, reading, tidy
 from fpsim.data.options import Loaded, ReadOptions
 from fpsim.data.tables import choose_column
 from fpsim.errors import InputError, quoted
@@ -39,7 +39,7 @@ def _literal(cell: str, where: str, missing: str | None) -> list[str]:
         raise InputError(f"{where}: {quoted(cell)} is not a number")
     if missing is None:
         raise InputError(f"{where}: a value is missing; settle it with --missing skip, zero or nan")
-    return {"zero": ["0"], "nan": ["nan"], "skip": []}[missing]
+    return FILLS[missing]
 
 
 def _source(nested: list[Any]) -> Source:

@@ -9,6 +9,8 @@ from fpsim.errors import InputError, quoted
 from fpsim.ieee.literals import DECIMAL, HEXADECIMAL
 
 MISSING = frozenset(("", "na", "n/a", "#n/a", "null", "none", "-", "--", "?"))
+# What each choice of --missing puts in a missing cell's place.
+FILLS = {"zero": ["0"], "nan": ["nan"], "skip": []}
 _SIGNS = str.maketrans({"\u2212": "-", "\u2013": "-", "\uff0d": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " "})
 _SIGNS |= {0xFF00 + code - 0x20: chr(code) for code in b"0123456789.+"}  # Full-width digits.
 _PLAIN = re.compile(rf"[+-]?(?:{DECIMAL}|inf|infinity|nan|{HEXADECIMAL}|[0-9]+/0*[1-9][0-9]*)", re.IGNORECASE)

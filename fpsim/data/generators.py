@@ -15,7 +15,7 @@ from fpsim.array.adapters import as_source
 from fpsim.array.containers import CHUNK, Array, container, pieces
 from fpsim.array.exact import exact_sums
 from fpsim.array.sources import Layout, Source, nearest_double
-from fpsim.array.words import permutation, words
+from fpsim.array.words import as_uniform, permutation, words
 from fpsim.data.elementary import LN2, LOG2_10, cos_turns, exp2, log
 from fpsim.errors import InputError, quoted, unknown
 from fpsim.ieee.arithmetic import Arithmetic
@@ -31,8 +31,7 @@ class _Draws(NamedTuple):
     n: int
 
     def uniform(self, index: Array, part: int = 0) -> Array:
-        bits = words(rng.stream(self.seed, rng.Purpose.DATA, part), index) >> np.uint64(11)
-        return np.asarray(bits.astype(np.float64) * 2.0**-53)
+        return as_uniform(words(rng.stream(self.seed, rng.Purpose.DATA, part), index))
 
     def normal(self, index: Array, part: int = 0) -> Array:
         radius = np.sqrt(-2 * log(1 - self.uniform(index, part)))

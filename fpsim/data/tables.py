@@ -8,7 +8,7 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.sources import Layout, Source, from_literals
-from fpsim.data.cells import MISSING, decimal_mark, is_number, reading
+from fpsim.data.cells import FILLS, MISSING, decimal_mark, is_number, reading
 from fpsim.data.doubts import check_doubtful_rows
 from fpsim.data.options import Loaded, ReadOptions
 from fpsim.data.rows import Table, read_table
@@ -147,8 +147,8 @@ def read_delimited(text: str, options: ReadOptions) -> Loaded:
                     f"{where}: the cell is {quoted(cell) if cell else 'empty'}; settle it with --missing {choices}"
                 )
             absent += 1
-            literal = {"zero": "0", "nan": "nan", "skip": None}[options.missing]
-        if literal is not None:
+            literals += FILLS[options.missing]
+        else:
             literals.append(literal)
     notes = []
     if columns and len(columns) < max(sum(map(bool, table.rows[0].cells)), len(table.names)):

@@ -41,6 +41,11 @@ class _Loop:
     changed: set[str] = field(default_factory=set)
 
 
+def holds_state(value: Any) -> bool:
+    """Whether an object's attributes count among a kernel's variables."""
+    return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, Warp | Buffer | ModuleType))
+
+
 def _variables(frame: FrameType) -> dict[str, Any]:
     """Everything that the kernel's frames hold, with containers and objects opened, by the path to it."""
     found: dict[str, Any] = {}
@@ -50,7 +55,7 @@ def _variables(frame: FrameType) -> dict[str, Any]:
         path, value = pending.pop()
         if isinstance(value, list | tuple | dict):
             parts = value.items() if isinstance(value, dict) else enumerate(value)
-        elif hasattr(value, "__dict__") and not (callable(value) or isinstance(value, Warp | Buffer | ModuleType)):
+        elif holds_state(value):
             parts = vars(value).items()
         else:
             found[path] = value

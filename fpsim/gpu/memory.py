@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.adders import Adder
-from fpsim.array.containers import Array
+from fpsim.array.containers import Array, item_bytes
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import WARP
 from fpsim.ieee.arithmetic import Arithmetic
@@ -32,7 +32,7 @@ class Buffer:
         self.shape = data.shape[-1:] if shape is None else shape
         self.size = math.prod(self.shape)
         self.shared = shared
-        self.itemsize: float = data.itemsize if fmt is None else 1 << max((fmt.width - 1).bit_length() - 3, 0)
+        self.itemsize: float = data.itemsize if fmt is None else item_bytes(fmt)
 
     def __len__(self) -> int:
         return self.shape[0]

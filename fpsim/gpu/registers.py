@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.adders import Adder
+from fpsim.array.calculator import values_of
 from fpsim.array.containers import Array
 from fpsim.array.operands import ROUNDED, Operand, integers
 from fpsim.errors import UnsupportedError
@@ -75,4 +76,4 @@ class Register(Operand):
         raise UnsupportedError("a register cannot become a NumPy array; store it in a buffer to see its values")
 
     def __repr__(self) -> str:
-        return f"Register({self._data['value'] if self._data.dtype.names else self._data})"
+        return f"Register({values_of(self._data)})"

@@ -6,13 +6,11 @@ in between: it will then do the same again until some other warp writes.
 
 from __future__ import annotations
 
-from types import ModuleType
 from typing import Any
 
 from fpsim.gpu.groups import kernel_frame, kernel_frames
-from fpsim.gpu.memory import Buffer
+from fpsim.gpu.idling import holds_state
 from fpsim.gpu.registers import Register
-from fpsim.gpu.warp import Warp
 
 # Looking at a warp's variables costs time, so it waits for this many votes with memory unchanged.
 _PATIENCE = 4
@@ -24,7 +22,7 @@ def _fingerprint(value: Any, depth: int = 6) -> Any:
         return value._data.tobytes()
     if isinstance(value, list | tuple | dict) and depth:
         return tuple(_fingerprint(part, depth - 1) for part in (value.values() if isinstance(value, dict) else value))
-    if hasattr(value, "__dict__") and not (callable(value) or isinstance(value, Warp | Buffer | ModuleType)) and depth:
+    if holds_state(value) and depth:
         return _fingerprint(vars(value), depth - 1)
     return value if isinstance(value, int | float | str) else id(value)
 

@@ -81,6 +81,11 @@ def json_number(value: Any) -> float | str | None:
     return approximate(value, 17) if value and not number else number
 
 
+def json_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """A record with each of its floats as `json_number` gives it."""
+    return {name: json_number(x) if isinstance(x, float) else x for name, x in fields.items()}
+
+
 def json_value(bits: int, fmt: Format) -> float | str | None:
     """The value of a pattern for strict JSON, keeping the sign of zero."""
     return -0.0 if bits == fmt.sign_bit else json_number(fmt.decode(bits))

@@ -94,6 +94,8 @@ class Order(ABC):
     divisible: ClassVar[bool] = True
     # Whether it flushes subnormals, as global atomics do. An order whose depth is measured need not say.
     flushes: ClassVar[bool] = False
+    # Whether it stands for code on a GPU, so that reports name the device and call the result a prediction.
+    on_gpu: ClassVar[bool] = False
 
     text: str = field(default="", kw_only=True, compare=False)
 

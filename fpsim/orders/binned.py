@@ -16,7 +16,7 @@ import numpy as np
 from fpsim import rng
 from fpsim.array.adders import Adder, Terms
 from fpsim.array.calculator import values_of, with_values
-from fpsim.array.containers import Array
+from fpsim.array.containers import Array, item_bytes
 from fpsim.array.exact import Exact
 from fpsim.array.words import words as random_words
 from fpsim.gpu.devices import MAX_BLOCK, WARP
@@ -54,7 +54,7 @@ def add_slices(w: Warp, significands: Buffer, places: Buffer, totals: Buffer) ->
 class Binned(Compensated):
     """A reproducible GPU sum: the same bits under every schedule and permutation."""
 
-    name, from_zero = "binned", True
+    name, from_zero, on_gpu = "binned", True, True
     folds: int = option(3, range(2, 73))
     threads: int = option(256, range(WARP, MAX_BLOCK + 1, WARP))
 
@@ -70,7 +70,7 @@ class Binned(Compensated):
         mantissa, exponent = np.frexp(np.where(finite, values, 0))
         significands = (mantissa.astype(np.float64) * 2.0**53).astype(np.int64)
         bins = np.where(significands == 0, 0, (exponent + 1200 - 1) // BIN_BITS).astype(np.int16)
-        half_float = Buffer("x", values, adder.arithmetic.format).itemsize / 2
+        half_float = item_bytes(adder.arithmetic.format) / 2
 
         def launch(kernel: Any, *arrays: Array, read: float) -> Array:
             buffers = [Buffer(f"buffer {i}", array, None) for i, array in enumerate(arrays)]

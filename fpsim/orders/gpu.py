@@ -26,7 +26,7 @@ def buffer_of(name: str, items: Array, adder: Adder) -> Buffer:
 
 @dataclass(frozen=True)
 class GpuOrder(Order):
-    family, from_zero = "gpu", True
+    family, from_zero, on_gpu = "gpu", True, True
     threads: int = option(256, range(WARP, MAX_BLOCK + 1, WARP))
 
     def grid(self, n: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -22,7 +23,7 @@ _CUB_BLOCKS_PER_SM = {"v100": 6}
 
 @dataclass(frozen=True)
 class CudaLibrarySum(Order):
-    family, from_zero, follows_memory = "library", True, True
+    family, from_zero, follows_memory, on_gpu = "library", True, True, True
 
     def check(self, task: Task) -> None:
         layout, problem = task.layout, None
@@ -79,7 +80,7 @@ def cub_blocks(adder: Adder, items: Array, blocks: int, policy: _CubPolicy) -> A
     # The block with the partial tile goes alone, and the rest go in groups that fit the cache.
     last = full % blocks
     edges = sorted({*range(0, blocks, 64), last, last + 1, blocks})
-    for low, high in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+    for low, high in pairwise(edges):
         running = None
         for first in range(low, full, blocks):
             running = _thread_values(adder, items[first * tile : (first + high - low) * tile], running, policy)

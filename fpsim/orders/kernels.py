@@ -9,6 +9,7 @@ from typing import Any
 
 from fpsim.gpu.memory import Buffer
 from fpsim.gpu.warp import Warp
+from fpsim.orders.shapes import power_of_two_below
 
 
 def warp_total(w: Warp, value: Any) -> Any:
@@ -23,7 +24,7 @@ def block_total(w: Warp, value: Any) -> Any:
     partial, thread = w.shared("partial", w.block), w.thread_id
     w.store(partial, thread, value)
     w.barrier()
-    stride = 1 << (w.block - 1).bit_length() - 1
+    stride = power_of_two_below(w.block - 1)
     while stride:
         active = thread < min(stride, w.block - stride)
         pair = w.load(partial, thread, mask=active) + w.load(partial, thread + stride, mask=active)

@@ -56,7 +56,7 @@ def add_planes(w: Warp, workspace: Buffer, out: Buffer) -> None:
 
 @dataclass(frozen=True)
 class ProductOrder(Order):
-    family, from_zero, chained = "matmul", True, True
+    family, from_zero, chained, on_gpu = "matmul", True, True, True
 
     def check(self, task: Task) -> None:
         if task.op not in ("dot", "matmul"):

@@ -22,7 +22,7 @@ def halving_tree(adder: Adder, terms: Terms, until: int = 1) -> Array:
     """Add item i + stride to item i, for strides that halve from a power of two, until `until` rows remain."""
     level = adder.settle(terms)
     while len(level) > until:
-        stride = 1 << (len(level) - 1).bit_length() - 1
+        stride = power_of_two_below(len(level) - 1)
         paired = len(level) - stride
         sums = adder.add(level[:paired], level[stride:])
         level = sums if paired == stride else np.concatenate([sums, level[paired:stride]])

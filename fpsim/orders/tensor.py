@@ -18,7 +18,7 @@ from fpsim.orders.growth import growth
 from fpsim.orders.matrix import ProductOrder
 
 # Where 8-bit mma.sync is emulated on the binary16 cores.
-_EMULATING = ("h100", "h200", "b200")
+EMULATING = ("h100", "h200", "b200")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class TensorCoreOrder(ProductOrder):
         return "nearest-away" if self.tf32 == "round" else "toward-zero"
 
     def _emulated(self, task: Task) -> bool:
-        return self.instruction == "mma" and task.storage.width == 8 and task.device.name in _EMULATING
+        return self.instruction == "mma" and task.storage.width == 8 and task.device.name in EMULATING
 
     def core(self, task: Task) -> TensorCore:
         """The device's core for these inputs, with any parameters that the order sets."""
@@ -70,8 +70,8 @@ class TensorCoreOrder(ProductOrder):
         if core.evidence != "hardware":
             return core.evidence
         # Not recorded: tf32's block size on Hopper and Blackwell, and Hopper's native 8-bit binary16 output.
-        long_tf32 = core.storage == TF32 and device.name in _EMULATING and task.n > 4
-        native_half = core.storage.width == 8 and device.name in _EMULATING and task.arithmetic.format == BINARY16
+        long_tf32 = core.storage == TF32 and device.name in EMULATING and task.n > 4
+        native_half = core.storage.width == 8 and device.name in EMULATING and task.arithmetic.format == BINARY16
         return "source" if long_tf32 or native_half else "hardware"
 
     def operand_arithmetic(self, task: Task) -> Arithmetic | None:

@@ -7,17 +7,10 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array, same_bits
+from fpsim.backends.comparison import RealOutput
 from fpsim.compute.result import Result
 from fpsim.report.layout import duration, elided, labelled, number, paragraph, plural, table
-from fpsim.report.results import (
-    EVIDENCE,
-    Study,
-    formats_phrase,
-    order_phrase,
-    prediction_note,
-    real_detail,
-    value_and_bits,
-)
+from fpsim.report.results import Study, evidence_rows, probabilistic_caveat, real_detail, study_text, value_and_bits
 from fpsim.studies.ensembles import Ensemble
 
 
@@ -58,10 +51,9 @@ def _single(study: Study, unit: str) -> list[str]:
         ),
     ]
     if bounds.depth is not None:
-        caveat = f"void: {likely.fails}" if likely.fails else "99% sure, if errors are independent with mean zero"
         if bounds.running.assumes == bounds.worst_case.assumes:
             rows.append(("", f"{_median_and_max(bounds.running.value)[1]} running"))
-        rows.append(("", f"{_median_and_max(likely.value)[1]} probabilistic  ({caveat})"))
+        rows.append(("", f"{_median_and_max(likely.value)[1]} probabilistic  ({probabilistic_caveat(likely)})"))
     if np.any(result.storage_error):
         rows.append(
             (
@@ -71,14 +63,12 @@ def _single(study: Study, unit: str) -> list[str]:
         )
     if result.simulated_seconds is not None:
         rows.append(("time", f"{duration(result.simulated_seconds)} on the model's clock"))
-    rows.append(("evidence", f"{result.evidence}: {EVIDENCE[result.evidence]}"))
-    for output in study.real:
-        if output.values is not None:
-            equal = f"{output.equal(result):,} of {values.size:,} elements are equal"
-            own = f"its median error is {_median_and_max(output.ulps)[0]} ULPs"
-            rows.append((f"real {output.library}", f"{equal}; {own}  ({real_detail(output, result)})"))
-        elif output.version is not None:
-            rows.append((f"real {output.library}", f"not run: {output.reason}"))
+
+    def compare(output: RealOutput) -> str:
+        equal = f"{output.equal(result):,} of {values.size:,} elements are equal"
+        return f"{equal}; its median error is {_median_and_max(output.ulps)[0]} ULPs"
+
+    rows += evidence_rows(study, compare)
     if runs is not None:
         varying = f"{_varying(runs):,} of {values.size:,} elements vary, by up to {number(runs.spread)}"
         rows.append((plural(len(runs), "run"), f"{plural(runs.distinct, 'distinct result')}; {varying}"))
@@ -111,7 +101,4 @@ def _several(study: Study, unit: str) -> list[str]:
 
 def array_study_text(title: str, study: Study, unit: str) -> str:
     """A summary of the errors of every output. `unit` names u x the sum of |terms|."""
-    first, single = study.results[0], len(study.results) == 1
-    heading = formats_phrase(first) + (f"; {order_phrase(first)}" if single else f"; seed {first.seed}")
-    body = _single(study, unit) if single else _several(study, unit)
-    return "\n".join([*paragraph(title), *paragraph(heading), "", *body, *prediction_note(study)])
+    return study_text(title, study, _single(study, unit) if len(study.results) == 1 else _several(study, unit))

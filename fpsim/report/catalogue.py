@@ -31,7 +31,7 @@ def catalogue() -> dict[str, Entries]:
             {
                 "name": name,
                 "family": cls.family,
-                "summary": (cls.__doc__ or "").splitlines()[0] if cls.__doc__ else "",
+                "summary": cls.__doc__.splitlines()[0] if cls.__doc__ else "",
                 "options": {
                     key: option.default or (None if option.default is not False else False)
                     for key, option in options_of(cls).items()

@@ -15,7 +15,7 @@ from fpsim.ieee.explanation import Explanation
 from fpsim.ieee.formats import binade
 from fpsim.report.arrays import scaled_errors
 from fpsim.report.layout import elided, number, plural
-from fpsim.report.results import formats_phrase, on_gpu
+from fpsim.report.results import device_phrase, formats_phrase
 from fpsim.report.styles import GREY, colour
 from fpsim.studies.ensembles import Ensemble
 
@@ -27,9 +27,7 @@ _EDGE = Fraction(13, 5)
 
 
 def _label(result: Result) -> str:
-    return elided(result.settings["order"], 40) + (
-        f" on a simulated {result.settings['device']}" if on_gpu(result) else ""
-    )
+    return elided(result.settings["order"], 40) + device_phrase(result)
 
 
 def _number_line(axes: Any, explanation: Explanation) -> None:

@@ -6,21 +6,13 @@ import math
 
 import numpy as np
 
+from fpsim.backends.comparison import RealOutput
 from fpsim.compute.attribution import Addition, Attribution
 from fpsim.compute.result import Result
 from fpsim.ieee.decimals import approximate
 from fpsim.report.arrays import array_study_text
 from fpsim.report.layout import duration, elided, labelled, number, paragraph, plural, table
-from fpsim.report.results import (
-    EVIDENCE,
-    Study,
-    formats_phrase,
-    order_phrase,
-    prediction_note,
-    real_detail,
-    real_label,
-    value_and_bits,
-)
+from fpsim.report.results import Study, evidence_rows, probabilistic_caveat, real_label, study_text, value_and_bits
 from fpsim.studies.ensembles import Ensemble
 
 _BARS, _BAR_WIDTH = 12, 40
@@ -50,10 +42,9 @@ def _bound_rows(result: Result) -> list[tuple[str, str]]:
     if bounds.depth is None:
         return [("bound", f"{number(worst.value)} guaranteed, barring overflow")]
     own = f"; {number(running.value)} running" if running.assumes == worst.assumes else ""
-    caveat = f"void: {likely.fails}" if likely.fails else "99% sure, if errors are independent with mean zero"
     return [
         ("bound", f"{number(worst.value)} worst case at depth {bounds.depth:,}{own}  (guaranteed, barring overflow)"),
-        ("", f"{number(likely.value)} probabilistic  ({caveat})"),
+        ("", f"{number(likely.value)} probabilistic  ({probabilistic_caveat(likely)})"),
     ]
 
 
@@ -71,20 +62,13 @@ def _single(study: Study) -> list[str]:
         first = ", ".join(map(str, result.first_warps or ()))
         rows.append(("first warps", f"{first} finish first, of {len(schedule.warp_order):,}"))
         rows.append(("time", f"{duration(result.simulated_seconds)} on the model's clock"))
-    rows.append(("evidence", f"{result.evidence}: {EVIDENCE[result.evidence]}"))
-    for output in study.real:
-        if output.values is not None:
-            same = "the same value" if output.equal(result) else "a different value"
-            text = "  ".join(value_and_bits(output.values, output.format))
-            rows.append(
-                (
-                    f"real {output.library}",
-                    f"{text}  {number(output.ulps, signed=True)} ULPs, {same}  ({real_detail(output, result)})",
-                )
-            )
-        elif output.version is not None:
-            rows.append((f"real {output.library}", f"not run: {output.reason}"))
-    return labelled(rows)
+
+    def compare(output: RealOutput) -> str:
+        same = "the same value" if output.equal(result) else "a different value"
+        text = "  ".join(value_and_bits(output.values, output.format))
+        return f"{text}  {number(output.ulps, signed=True)} ULPs, {same}"
+
+    return labelled(rows + evidence_rows(study, compare))
 
 
 def _several(study: Study) -> list[str]:
@@ -202,14 +186,9 @@ def reduction_text(study: Study, why: bool = False) -> str:
     if np.ndim(first.value):
         return array_study_text(title, study, "u sum|x|")
     single = len(study.results) == 1
-    lines = [
-        *paragraph(title),
-        *paragraph(formats_phrase(first) + (f"; {order_phrase(first)}" if single else f"; seed {first.seed}")),
-        "",
-    ]
-    lines += _single(study) if single else _several(study)
+    lines = _single(study) if single else _several(study)
     if single and study.ensembles[0] is not None:
         lines += _ensemble_lines(study.ensembles[0])
     for label, result in zip(study.labels(), study.results, strict=True) if why else ():
         lines += why_lines(result.why, label)
-    return "\n".join(lines + prediction_note(study))
+    return study_text(title, study, lines)

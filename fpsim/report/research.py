@@ -11,10 +11,15 @@ from fpsim.studies.training import Training
 DIVERGED = 1e-2
 
 
+def fixed_settings(sweep: Sweep) -> str:
+    """The format, rounding and data, where every series has the same."""
+    settings = sweep.settings
+    return ", ".join(settings[name][0] for name in ("format", "rounding", "data") if len(settings[name]) == 1)
+
+
 def sweep_text(sweep: Sweep) -> str:
     """Each series at its largest size, and the fitted exponents."""
-    sizes, settings = sweep.settings["n"], sweep.settings
-    fixed = ", ".join(settings[name][0] for name in ("format", "rounding", "data") if len(settings[name]) == 1)
+    sizes, fixed = sweep.settings["n"], fixed_settings(sweep)
     resumed = f", {sweep.resumed:,} of them resumed" if sweep.resumed else ""
     span = f"{plural(len(sizes), 'size')} from {min(sizes):,} to {max(sizes):,}"
     title = f"{plural(len(sweep.rows), 'run')}{resumed}: {span}; {fixed}"

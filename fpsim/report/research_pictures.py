@@ -8,7 +8,7 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.report.layout import elided
-from fpsim.report.research import run_labels
+from fpsim.report.research import fixed_settings, run_labels
 from fpsim.report.styles import GREY, MARKERS, colour, logarithmic
 from fpsim.studies.sweeps import Sweep, root_mean_square
 from fpsim.studies.training import Training
@@ -60,9 +60,7 @@ def growth(figure: Figure, sweep: Sweep) -> None:
         axes.set(xlabel="number of terms, n", ylabel=label)
         drawn = any(np.isfinite(np.asarray(line.get_ydata(), dtype=float)).any() for line in axes.lines)
         logarithmic(axes, "xy" if drawn else "")
-    fixed = ", ".join(
-        sweep.settings[name][0] for name in ("format", "rounding", "data") if len(sweep.settings[name]) == 1
-    )
+    fixed = fixed_settings(sweep)
     figure.suptitle(f"{fixed}; root mean square of {sweep.settings['runs']} seed(s)".lstrip("; "), fontsize=10)
     figure.legend(handles, labels, loc="outside lower center", ncols=min(3, 130 // (max(map(len, labels)) + 8)))
 

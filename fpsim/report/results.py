@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,14 @@ import numpy as np
 
 from fpsim.array.containers import to_bits
 from fpsim.backends.comparison import RealOutput
+from fpsim.compute.bounds import Bound
 from fpsim.compute.result import Result
 from fpsim.ieee.decimals import shortest
 from fpsim.ieee.formats import Format
 from fpsim.report.layout import paragraph
 from fpsim.studies.ensembles import Ensemble
 
-EVIDENCE = {
+_EVIDENCE = {
     "hardware": "equals real output",
     "compiled-code": "equals the vendor's compiled code, interpreted",
     "source": "read from source",
@@ -58,8 +59,11 @@ def value_and_bits(value: Any, fmt: Format) -> tuple[str, str]:
 
 
 def on_gpu(result: Result) -> bool:
-    order = result._problem.settings.order
-    return order.family in ("gpu", "matmul") or order.name in ("cupy", "torch", "binned")
+    return result._problem.settings.order.on_gpu
+
+
+def device_phrase(result: Result) -> str:
+    return f" on a simulated {result.settings['device']}" if on_gpu(result) else ""
 
 
 def formats_phrase(result: Result) -> str:
@@ -72,9 +76,13 @@ def formats_phrase(result: Result) -> str:
     return ", ".join(parts + ["unfused"] * (result.settings.get("fma") is False))
 
 
-def order_phrase(result: Result) -> str:
-    device = f" on a simulated {result.settings['device']}" if on_gpu(result) else ""
-    return f"order {result.settings['order']}{device}" + (f", seed {result.seed}" if result._problem.seeded else "")
+def _order_phrase(result: Result) -> str:
+    seed = f", seed {result.seed}" if result._problem.seeded else ""
+    return f"order {result.settings['order']}{device_phrase(result)}{seed}"
+
+
+def probabilistic_caveat(bound: Bound) -> str:
+    return f"void: {bound.fails}" if bound.fails else "99% sure, if errors are independent with mean zero"
 
 
 def real_label(output: RealOutput) -> str:
@@ -87,9 +95,28 @@ def real_detail(output: RealOutput, result: Result) -> str:
     return real_label(output) + ("" if same else f" in {output.format}")
 
 
-def prediction_note(study: Study) -> list[str]:
+def evidence_rows(study: Study, compare: Callable[[RealOutput], str]) -> list[tuple[str, str]]:
+    """A single result's evidence, then each real library. `compare` words an output beside the result."""
+    result = study.results[0]
+    rows = [("evidence", f"{result.evidence}: {_EVIDENCE[result.evidence]}")]
+    for output in study.real:
+        if output.values is not None:
+            rows.append((f"real {output.library}", f"{compare(output)}  ({real_detail(output, result)})"))
+        elif output.version is not None:
+            rows.append((f"real {output.library}", f"not run: {output.reason}"))
+    return rows
+
+
+def _prediction_note(study: Study) -> list[str]:
     """One line saying that no GPU ran, if a figure stands for one."""
     missing = [output.reason for output in study.real if output.library == "CuPy" and output.values is None]
     if missing and any(map(on_gpu, study.results)):
         return ["", *paragraph(f"No GPU ran here ({missing[0]}): GPU figures are predictions.")]
     return []
+
+
+def study_text(title: str, study: Study, body: list[str]) -> str:
+    """A report: its title and settings, the body, and whether its figures are predictions."""
+    first = study.results[0]
+    settings = f"{formats_phrase(first)}; {_order_phrase(first) if len(study.results) == 1 else f'seed {first.seed}'}"
+    return "\n".join([*paragraph(title), *paragraph(settings), "", *body, *_prediction_note(study)])

@@ -10,7 +10,7 @@ import numpy as np
 
 from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array, spacing
-from fpsim.array.sources import Source, widest
+from fpsim.array.sources import Source, natural_format, widest
 from fpsim.array.tiers import operate
 from fpsim.backends.libraries import NumPyBackend
 from fpsim.compute.bounds import Bounds
@@ -198,7 +198,7 @@ def diagnose(
         # Text and lists have no format, so a result with digits that binary32 lacks is the only clue.
         storage = as_arithmetic(arithmetic or (BINARY64 if needs_binary64(got) else BINARY32)).format
     stored = as_format(storage)
-    working = as_arithmetic(widest([BINARY32, stored]) if arithmetic is None else arithmetic)
+    working = as_arithmetic(natural_format(sources, stored) if arithmetic is None else arithmetic)
     own_format = stored if arithmetic is None and stored != working.format and stored.width == 16 else None
     formats = {"arithmetic": working, "storage": stored}
     base = (

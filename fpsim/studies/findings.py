@@ -8,7 +8,7 @@ from typing import Any
 from fpsim.array.containers import nested, to_bits
 from fpsim.compute.problem import Problem
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.decimals import SCHEMA, json_number
+from fpsim.ieee.decimals import SCHEMA, json_fields
 from fpsim.studies.candidates import Match
 from fpsim.studies.noise import Stall
 
@@ -56,7 +56,7 @@ class Finding:
     suspects: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        plain: dict[str, Any] = {key: json_number(x) if isinstance(x, float) else x for key, x in asdict(self).items()}
+        plain = json_fields(asdict(self))
         lists = {key: list(plain[key]) for key in ("at", "matches", "suspects")}
         return {**plain, **lists, "stall": None if self.stall is None else self.stall._asdict()}
 
@@ -87,5 +87,5 @@ class Diagnosis:
             "settings": self.settings,
             "verdict": self.verdict,
             "findings": [finding.to_dict() for finding in self.findings],
-            "tolerance": {name: json_number(x) for name, x in asdict(self.tolerance).items()},
+            "tolerance": json_fields(asdict(self.tolerance)),
         }

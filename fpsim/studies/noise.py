@@ -16,7 +16,7 @@ import numpy as np
 
 from fpsim import rng
 from fpsim.array.adders import Products, Terms, rearranged
-from fpsim.array.calculator import WIDE_BATCH, Calculator
+from fpsim.array.calculator import WIDE_BATCH, Calculator, values_of
 from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.funnel import funnel_for
 from fpsim.array.transforms import two_product, two_sum
@@ -71,7 +71,7 @@ def _chain(problem: Problem, terms: Terms, seed: int, unit: Array) -> _Chain:
     total, squares, drift = calculator.zeros(batch), np.zeros(batch), np.zeros(batch)
 
     def values(items: Array) -> Array:
-        return np.asarray(items["value"] if items.dtype.names else items, dtype=np.float64)
+        return np.asarray(values_of(items), dtype=np.float64)
 
     for stretch in pieces(n, max(-(-n // STRETCHES), 1)):
         net, rows = np.zeros(batch), terms[stretch]

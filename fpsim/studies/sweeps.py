@@ -15,14 +15,14 @@ import numpy as np
 
 from fpsim import files, limits, rng
 from fpsim.array.containers import Array
-from fpsim.array.sources import widest
+from fpsim.array.sources import natural_format
 from fpsim.compute.reductions import reduction
 from fpsim.data.generators import as_count, parse_generator
 from fpsim.errors import InputError, quoted, whole_number
 from fpsim.gpu.devices import as_device
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.decimals import SCHEMA, json_number
-from fpsim.ieee.formats import BINARY32, as_format
+from fpsim.ieee.decimals import SCHEMA, json_fields
+from fpsim.ieee.formats import as_format
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
 from fpsim.studies.parallel import TASK_SECONDS, completed
@@ -90,7 +90,7 @@ class Sweep:
 
     def to_dict(self) -> dict[str, Any]:
         """The sweep as strict JSON. `value` and `bits` have an entry for each row."""
-        rows = [{name: json_number(x) if isinstance(x, float) else x for name, x in row.items()} for row in self.rows]
+        rows = [json_fields(row) for row in self.rows]
         return {
             "schema": SCHEMA,
             "value": [row["value"] for row in rows],
@@ -194,7 +194,7 @@ def sweep(
     sizes, runs, gpu = parse_sizes(n), whole_number("runs", runs, 1, limits.RUNS), as_device(device)
     orders = [spec if callable(spec) else as_order(spec) for spec in _several(order)]
     if format is None:
-        format = widest([BINARY32] if storage is None else [BINARY32, as_format(storage)])
+        format = natural_format([], storage)
     arithmetics = [
         Arithmetic(fmt, mode, flush_subnormals=flush_subnormals, saturate=saturate)
         for fmt, mode in itertools.product(_several(format), _several(rounding))
