@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -78,9 +79,15 @@ class Exact:
         unit = Fraction(2) ** self.exponent / self.denominator
         return self._each(lambda numerator: numerator * unit, object)
 
+    @cached_property
+    def _floats(self) -> Array:
+        values = self._each(lambda numerator: _ratio(numerator, self.denominator, self.exponent), np.float64)
+        values.flags.writeable = False
+        return values
+
     def floats(self) -> Array:
-        """The nearest float64 to each number."""
-        return self._each(lambda numerator: _ratio(numerator, self.denominator, self.exponent), np.float64)
+        """The nearest float64 to each number, read-only. It takes a big division each, so it is done once."""
+        return self._floats
 
     def rounded(self, arithmetic: Arithmetic, words: Array | None = None) -> Array:
         """Each number rounded once."""

@@ -9,8 +9,13 @@ import click
 from fpsim.cli import flags
 from fpsim.cli.terminal import show
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.explanation import explain
+from fpsim.ieee.explanation import Explanation, explain
 from fpsim.report.explanations import comparison_text, explanation_text
+
+
+def _comparison(explanations: list[Explanation]) -> dict[str, Any]:
+    documents = [each.to_dict() for each in explanations]
+    return {**documents[0], "results": documents}
 
 
 # Unknown options pass through, so that a negative number needs no "--".
@@ -56,5 +61,4 @@ def command(words: tuple[str, ...], bits: str | None, as_json: bool, **given: An
     if len(explanations) == 1:
         show(as_json, explanations[0].to_dict, lambda: explanation_text(explanations[0]))
     else:
-        documents = [each.to_dict() for each in explanations]
-        show(as_json, lambda: {**documents[0], "results": documents}, lambda: comparison_text(explanations))
+        show(as_json, lambda: _comparison(explanations), lambda: comparison_text(explanations))
