@@ -7,7 +7,7 @@ resulting totals are then combined as Python integers.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -155,15 +155,38 @@ def _finite_part(values: Array) -> tuple[Array, bool]:
     return (values, False) if finite.all() else (np.where(finite, values, 0), True)
 
 
+def _condensed(parts: Iterable[Array]) -> Iterator[Array]:
+    """Arrays with the same total as the 1-D float32 `parts`, and usually far fewer values.
+
+    A float64 has 29 spare bits, so it adds the values that are near enough to the largest with no rounding.
+    Only their sum and the small ones are left.
+    """
+    left: list[Array] = [np.zeros(0)]
+    for part in parts:
+        sizes = np.abs(part)
+        top = float(sizes.max())
+        # Values from `near` up are multiples of near / 2**23, and no sum of them passes 2**53 of those.
+        near = 2.0 ** (math.frexp(top)[1] + (len(part) - 1).bit_length() + 23 - 53)
+        is_small = sizes < near
+        if not math.isfinite(top) or np.count_nonzero(is_small) > len(part) // 64:
+            yield part
+            continue
+        large, small = part.astype(np.float64), np.flatnonzero(is_small)
+        large[small] = 0
+        left += [part[small], np.einsum("k->", large)[None]]
+    yield np.concatenate(left)
+
+
 def exact_sums(values: Array, *, absolute: bool = False) -> Exact:
     """The sums along the first axis, of the values or of their magnitudes."""
     batch = values.shape[1:]
     special = np.zeros(batch)
     totals: dict[int, Any] = {}
     rows = max(2 * CHUNK // max(math.prod(batch), 1), 256)
+    parts = (np.abs(values[piece]) if absolute else values[piece] for piece in pieces(len(values), rows))
+    long_binary32 = values.dtype == np.float32 and not batch and len(values) > rows
     with np.errstate(invalid="ignore", under="ignore"):
-        for piece in pieces(len(values), rows):
-            given = np.abs(values[piece]) if absolute else values[piece]
+        for given in _condensed(parts) if long_binary32 else parts:
             part, has_special = _finite_part(given)
             if has_special:
                 special = special + np.where(np.isfinite(given), 0, given).sum(axis=0)

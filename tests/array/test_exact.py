@@ -1,6 +1,7 @@
 from fractions import Fraction
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -28,6 +29,26 @@ def test_long_sums_of_full_significands():
     assert exact_sums(x).fractions() == 70_000 * Fraction(x[0])
     assert exact_dots(x, x).fractions() == 70_000 * Fraction(x[0]) ** 2
     assert exact_sums(normal(40_000)).fractions() == exact_sum(normal(40_000))
+
+
+@pytest.mark.parametrize("scale", [2.0**-125, 1, -(2.0**127)])
+@pytest.mark.parametrize("gap", range(12, 19))
+def test_long_binary32_sums_keep_the_last_bit_of_a_small_term(scale, gap):
+    x = np.full(70_000, (2 - 2.0**-23) * scale, np.float32)
+    x[5] = (1 + 2.0**-23) * 2.0**-gap * scale
+    want = 69_999 * Fraction(float(x[0])) + Fraction(float(x[5]))
+    assert exact_sums(x).fractions() == want
+    assert exact_sums(x, absolute=True).fractions() == abs(want)
+
+
+def test_long_binary32_sums_with_stretches_of_any_pattern_zeros_and_infinities():
+    patterns = np.random.default_rng(0).integers(0, 2**32, 40_000, dtype=np.uint32).view(np.float32)
+    x = np.concatenate([normal(40_000), np.zeros(70_000), patterns[np.isfinite(patterns)]], dtype=np.float32)
+    assert exact_sums(x).fractions() == exact_sum(x)
+    x[7] = np.inf
+    assert exact_sums(x).floats() == np.inf
+    x[-1] = -np.inf
+    assert np.isnan(exact_sums(x).floats())
 
 
 def test_infinities_and_nan_follow_ieee():
