@@ -126,8 +126,6 @@ def rows():
         lambda: apytypes.APyFloatAccumulatorContext(exp_bits=8, man_bits=23, quantization=to_zero),
         lambda: apy_a @ apy_b,
     )
-    # APyTypes rounds its accumulator back into the inputs' format.
-    narrowed = fpsim.matmul(a, b, storage="bfloat16", arithmetic=cut, fma=False).value
     return [
         Row(
             "float64 to bfloat16, nearest-even",
@@ -166,8 +164,9 @@ def rows():
             2,
             lambda: fpsim.matmul(a, b, storage="bfloat16", arithmetic=cut, fma=False).value,
             apy_matmul,
+            # APyTypes rounds its accumulator back into the inputs' format.
             lambda ours, theirs: same_values(
-                ours if theirs.man_bits == 23 else fpsim.quantize(narrowed, arithmetic="bfloat16"), theirs
+                ours if theirs.man_bits == 23 else fpsim.quantize(ours, arithmetic="bfloat16"), theirs
             ),
         ),
         Row(

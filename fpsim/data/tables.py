@@ -70,8 +70,10 @@ def _columns(table: Table, options: ReadOptions) -> list[int] | None:
         raise InputError(f"line {first.line}: {quoted(bracket)} opens an array; remove the text that comes before it")
     filled = [j for j in range(width) if any(j < len(row.cells) and row.cells[j] for row in rows)]
     numeric = [j for j in filled if any(map(_numeric, (row.cells[j] for row in rows if j < len(row.cells))))]
-    if everything and not options.table and len({len(row.cells) for row in rows}) > 1 and not table.names:
-        return None
+    if everything and not table.names and len({len(row.cells) for row in rows}) > 1:
+        if not options.table:
+            return None
+        _check_rows(table)
     if len(numeric) == 1 or everything or options.table:
         indexed = len(numeric) > 1 and table.names[:1] == [""] and all(r.cells[0] == str(i) for i, r in enumerate(rows))
         return numeric[indexed:]
@@ -120,7 +122,6 @@ def read_delimited(text: str, options: ReadOptions) -> Loaded:
     if columns is None:
         used = [(row.line, cell) for row in table.rows for cell in (row.cells if row.cells[-1] else row.cells[:-1])]
     else:
-        _check_rows(table)
         check_doubtful_rows(table, columns, options)
         used = [(row.line, row.cells[j] if j < len(row.cells) else "") for row in table.rows for j in columns]
     limits.check("elements", len(used), limits.ELEMENTS)

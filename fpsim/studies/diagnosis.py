@@ -69,9 +69,11 @@ class _Examiner:
 
     @cached_property
     def _real_numpy(self) -> tuple[Match, Array] | None:
+        if len(self.inputs) != 2:
+            return None
         backend, problem = NumPyBackend(), self.problem
         stored = [problem.settings.store(source) for source in self.inputs]
-        real = backend.product(problem.task.op, *stored, storage=problem.settings.storage) if len(stored) == 2 else None
+        real = backend.product(problem.task.op, *stored, storage=problem.settings.storage)
         label = Match(
             f"NumPy {backend.version} and its BLAS", "this machine", None, problem.settings.storage.name, "hardware"
         )
@@ -160,7 +162,7 @@ class _Examiner:
         )
 
     def tolerance(self) -> Tolerance:
-        problem = varied(self.problem, fma=False)
+        problem = self.problem
         right = operate("convert", (problem.exact.floats(),), Arithmetic(problem.settings.result_format))
         bounds = Bounds(problem, 0, right, lambda: np.zeros(()))
         fit = Fit(self.primary, Observation(right.astype(np.float64), np.zeros(right.shape), self.primary.result))
