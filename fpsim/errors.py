@@ -39,6 +39,11 @@ def quoted(value: object, width: int = 40) -> str:
     return text if len(text) <= width else f"{text[: width - 4]}...{text[-1]}"
 
 
+def first_line(error: Exception) -> str:
+    """Another library's error as it may appear in a one-line message."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:160]
+
+
 def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     """The error for a name that is not one of `choices`, with the nearest one as a hint."""
     from difflib import get_close_matches

@@ -10,7 +10,7 @@ import numpy as np
 from fpsim import limits
 from fpsim.array.containers import Array, container
 from fpsim.array.sources import Layout, Source, from_literals
-from fpsim.errors import InputError, UnsupportedError, quoted
+from fpsim.errors import InputError, UnsupportedError, first_line, quoted
 from fpsim.ieee.formats import BINARY32, BINARY64, Format, format_of_dtype
 
 _USUAL_DTYPES: dict[Any, Format] = {np.dtype(np.float32): BINARY32, np.dtype(np.float64): BINARY64}
@@ -28,7 +28,7 @@ def _from_tensor(tensor: Any) -> Source:
     except UnsupportedError:
         raise
     except (TypeError, RuntimeError, NotImplementedError) as error:
-        raise InputError(f"cannot read this tensor: {str(error).splitlines()[0]}") from None
+        raise InputError(f"cannot read this tensor: {first_line(error)}") from None
     return Source(source.values, format_of_dtype(tensor.dtype), layout, source.literals, source.private or widen)
 
 

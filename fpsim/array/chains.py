@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.array.funnel import SAFE_HIGH, SAFE_LOW, Funnel, funnel_for
+from fpsim.array.funnel import SAFE_HIGH, Funnel, funnel_for, in_safe_range
 from fpsim.array.tiers import scalar
 from fpsim.array.transforms import two_product
 from fpsim.ieee.arithmetic import Arithmetic
@@ -183,7 +183,7 @@ def fused_scan(a: Array, b: Array, words: Array | None, total: float, arithmetic
     randoms = [0] * len(a) if words is None else words.tolist()
     with np.errstate(all="ignore"):
         high, low = two_product(a, b)
-        safe = np.logical_and.reduce([(np.abs(x) > SAFE_LOW) & (np.abs(x) < SAFE_HIGH) for x in (a, b, high)])
+        safe = in_safe_range(a) & in_safe_range(b) & in_safe_range(high)
     rows = zip(high.tolist(), low.tolist(), (safe & funnel.native).tolist(), randoms, strict=True)
     for i, (product, rest, split, word) in enumerate(rows):
         # fsum rounds the exact sum once, to nearest-even, but it knows nothing of signed zero or overflow.

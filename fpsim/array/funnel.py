@@ -122,6 +122,12 @@ def funnel_for(arithmetic: Arithmetic) -> Funnel:
     return Funnel(arithmetic)
 
 
+def in_safe_range(values: Array) -> Array:
+    """Where a size lies between SAFE_LOW and SAFE_HIGH. A NaN does not."""
+    size = np.abs(values)
+    return np.asarray((size > SAFE_LOW) & (size < SAFE_HIGH))
+
+
 def flush_below(values: Array, min_normal: float) -> Array:
     """`values` with those smaller than `min_normal` replaced by a zero of the same sign."""
     return np.where(np.abs(values) < min_normal, np.copysign(values.dtype.type(0), values), values)

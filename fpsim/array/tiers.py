@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import CHUNK, Array, pieces
-from fpsim.array.funnel import SAFE_HIGH, SAFE_LOW, Funnel, funnel_for, to_odd
+from fpsim.array.funnel import Funnel, funnel_for, in_safe_range, to_odd
 from fpsim.array.transforms import Pair, two_fma, two_product, two_quotient, two_root, two_sum
 from fpsim.array.words import word_range
 from fpsim.ieee import numbers
@@ -130,7 +130,7 @@ def _wide(name: str, operands: list[Array], funnel: Funnel, words: Array | None)
     zero_factor = (operands[0] == 0) | (operands[:2][-1] == 0)
     if name in ("mul", "div", "sqrt", "fma"):
         for factor in operands if name != "fma" else [*operands[:2], operands[0] * operands[1]]:
-            unproven |= ~((np.abs(factor) > SAFE_LOW) & (np.abs(factor) < SAFE_HIGH)) & ~zero_factor
+            unproven |= ~in_safe_range(factor) & ~zero_factor
     if name in ("div", "sqrt"):
         # The low part is approximate, so it proves nothing if it is very close to a step of the extra bits.
         steps = np.abs(low) / np.spacing(np.abs(high)) * 2.0 ** (EXTRA_BITS + 1)

@@ -34,10 +34,6 @@ def _import(module: str, name: str) -> Any:
         raise Unavailable(f"{name} is not installed" if absent else f"{name} is installed but does not load") from None
 
 
-def first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:160]
-
-
 def device_of(gpu: dict[str, Any]) -> Device:
     """The model of a real GPU: its generation's preset, with its own limits."""
     preset = next(name for capability, name in _GENERATIONS if gpu["capability"] >= capability)

@@ -14,9 +14,9 @@ from fpsim import files
 from fpsim.array.containers import Array
 from fpsim.backends.battery import BATTERY, Entry
 from fpsim.backends.checks import CHECKS
-from fpsim.backends.libraries import BACKENDS, NumPyBackend, Unavailable, first_line
+from fpsim.backends.libraries import BACKENDS, NumPyBackend, Unavailable
 from fpsim.backends.reference import REFERENCE_CHECKS
-from fpsim.errors import InputError
+from fpsim.errors import InputError, first_line
 from fpsim.ieee.decimals import SCHEMA
 
 KIND = "fpsim-recording"

@@ -9,11 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fpsim.array.sources import Source, natural_format
-from fpsim.backends.libraries import first_line
 from fpsim.data.generators import Generated
 from fpsim.data.options import Loaded, ReadOptions
 from fpsim.data.reading import read
-from fpsim.errors import InputError, quoted
+from fpsim.errors import InputError, first_line, quoted
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, as_format
 

@@ -12,13 +12,12 @@ import click
 import numpy as np
 
 from fpsim import files, limits
-from fpsim.backends.libraries import first_line
 from fpsim.cli import flags
 from fpsim.cli.inputs import import_function
 from fpsim.cli.terminal import show
 from fpsim.compute.reductions import trace
 from fpsim.data.generators import as_count
-from fpsim.errors import FpsimError, InputError, UnsupportedError
+from fpsim.errors import FpsimError, InputError, UnsupportedError, first_line
 from fpsim.ieee.decimals import SCHEMA
 from fpsim.orders.revealing import reveal
 from fpsim.orders.tree import Tree

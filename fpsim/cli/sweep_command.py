@@ -8,13 +8,12 @@ from typing import Any
 import click
 
 from fpsim import limits
-from fpsim.backends.libraries import first_line
 from fpsim.cli import flags
 from fpsim.cli.inputs import import_function
 from fpsim.cli.terminal import progress_bar, show
 from fpsim.cli.workers import executor_from
 from fpsim.data.generators import as_count
-from fpsim.errors import FpsimError, InputError
+from fpsim.errors import FpsimError, InputError, first_line
 from fpsim.orders.registry import ORDERS
 from fpsim.report.plots import check_plot, plot
 from fpsim.report.research import sweep_text

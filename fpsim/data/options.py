@@ -23,6 +23,11 @@ class ReadOptions:
     skip_footer: int | None = None
     table: bool = False
 
+    def unskipped(self, lines: list[str]) -> list[str]:
+        """The lines, with those that are skipped left blank, so that each keeps its number."""
+        kept = range(self.skip_rows or 0, len(lines) - (self.skip_footer or 0))
+        return [line if i in kept else "" for i, line in enumerate(lines)]
+
 
 class Loaded(NamedTuple):
     """A file's numbers, and notes on what was chosen or left out to get them."""

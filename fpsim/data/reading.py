@@ -86,9 +86,8 @@ def read_stream(stream: IO[bytes], options: ReadOptions, suffix: str = "") -> Lo
 
 def _read_text(text: str, options: ReadOptions) -> Loaded:
     if "[" in text or "{" in text:
-        lines = text.rstrip().splitlines()
-        kept = range(options.skip_rows or 0, len(lines) - (options.skip_footer or 0))
-        bare = "\n".join(line if i in kept and not COMMENT.match(line) else "" for i, line in enumerate(lines)).rstrip()
+        lines = options.unskipped(text.rstrip().splitlines())
+        bare = "\n".join("" if COMMENT.match(line) else line for line in lines).rstrip()
         if re.match(r"(?:\[\s*)?\{", bare.lstrip()):
             return bracketed.read_json_objects(bare, options)
         opening = bracketed.OPENING.match(bare, len(bare) - len(bare.lstrip()))

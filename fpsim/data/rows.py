@@ -131,9 +131,7 @@ def _data_start(rows: list[Row]) -> int:
 
 def read_table(text: str, options: ReadOptions) -> Table:
     """The rows of data in a text, without its comments, blank rows, titles and header."""
-    lines = re.split(r"\r\n|\r|\n", text.rstrip().removesuffix("\x1a"))
-    kept = range(options.skip_rows or 0, len(lines) - (options.skip_footer or 0))
-    lines = [line if i in kept else "" for i, line in enumerate(lines)]
+    lines = options.unskipped(re.split(r"\r\n|\r|\n", text.rstrip().removesuffix("\x1a")))
     comments = {i: line for i, line in enumerate(lines) if options.comments != "none" and COMMENT.match(line)}
     if options.comments != "none":
         lines = ["" if i in comments else _TRAILING_COMMENT.sub("", line) for i, line in enumerate(lines)]
