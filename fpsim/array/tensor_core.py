@@ -14,7 +14,7 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.array.tiers import operate
-from fpsim.errors import unknown, whole_number
+from fpsim.errors import InputError, quoted, unknown, whole_number
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, Format, as_format
 
@@ -29,6 +29,10 @@ class TensorCore:
     A block has `k` products. Terms keep `fraction_bits` bits below the block's largest exponent, which is
     never taken as less than `floor` (`half_floor` for a binary16 result). A binary32 result is cut toward
     zero to `precision` bits, and a binary16 one is rounded to nearest-even.
+
+    With `emulated_mma`, the device's `mma.sync` widens these 8-bit inputs and runs on its binary16 core.
+    "hardware" evidence counts only as "source" where the recordings stop: past `recorded_depth` products,
+    and for a binary16 result unless `recorded_half`.
     """
 
     storage: Any
@@ -38,6 +42,9 @@ class TensorCore:
     floor: int = -400
     half_floor: int = -400
     evidence: str = "model"
+    emulated_mma: bool = False
+    recorded_depth: int | None = None
+    recorded_half: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "storage", as_format(self.storage))
@@ -50,6 +57,19 @@ class TensorCore:
         whole_number("the inputs' precision", self.storage.precision, 2, 24)
         if self.evidence not in EVIDENCE:
             raise unknown("evidence", self.evidence, EVIDENCE)
+        if self.recorded_depth is not None:
+            whole_number("recorded_depth", self.recorded_depth, 1, 2**31)
+        for flag in ("emulated_mma", "recorded_half"):
+            if not isinstance(getattr(self, flag), bool):
+                raise InputError(f"{flag} must be True or False, not {quoted(getattr(self, flag))}")
+        if self.emulated_mma and self.storage.width != 8:
+            raise InputError(f"emulated_mma is for 8-bit inputs, not for {self.storage}")
+
+    def evidence_for(self, depth: int, output: Format) -> str:
+        """The evidence for a chain of `depth` products into `output`."""
+        too_deep = self.recorded_depth is not None and depth > self.recorded_depth
+        unrecorded = too_deep or (output == BINARY16 and not self.recorded_half)
+        return "source" if unrecorded and self.evidence == "hardware" else self.evidence
 
     def final_rounding(self, output: Format) -> Arithmetic:
         """How a block's exact sum becomes the accumulator."""

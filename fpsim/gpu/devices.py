@@ -23,9 +23,12 @@ _AMPERE_FLOORS: dict[str, Any] = {"floor": -132, "half_floor": -20}
 _HOPPER_FLOORS: dict[str, Any] = {"floor": -133, "half_floor": -21}
 _AMPERE = _cores("binary16 bfloat16", 8, 24, **_AMPERE_FLOORS) + _cores("tf32", 4, 24, **_AMPERE_FLOORS)
 _ADA = _AMPERE + _cores("e4m3 e5m2", 16, 13, precision=14, **_AMPERE_FLOORS)
-_HOPPER_WIDE = _cores("binary16 bfloat16", 16, 25, **_HOPPER_FLOORS) + _cores("tf32", 8, 25, **_HOPPER_FLOORS)
-_HOPPER = _HOPPER_WIDE + _cores("e4m3 e5m2", 32, 13, precision=14, **_HOPPER_FLOORS)
-_BLACKWELL = _HOPPER_WIDE + _cores("e4m3 e5m2", 32, 25, evidence="source", **_HOPPER_FLOORS)
+# The tf32 recordings hold four products each, which does not show the size of a block.
+_HOPPER_TF32 = _cores("tf32", 8, 25, recorded_depth=4, **_HOPPER_FLOORS)
+_HOPPER_WIDE = _cores("binary16 bfloat16", 16, 25, **_HOPPER_FLOORS) + _HOPPER_TF32
+_HOPPER_BYTES: dict[str, Any] = {"emulated_mma": True, "recorded_half": False, **_HOPPER_FLOORS}
+_HOPPER = _HOPPER_WIDE + _cores("e4m3 e5m2", 32, 13, precision=14, **_HOPPER_BYTES)
+_BLACKWELL = _HOPPER_WIDE + _cores("e4m3 e5m2", 32, 25, evidence="source", **_HOPPER_BYTES)
 
 _FIELDS = ("sms", "warps_per_sm", "blocks_per_sm", "peak_flops", "bandwidth", "clock", "tensor_cores")
 # The residency limits decide the schedule and are frozen. The three nominal rates affect only statistics.

@@ -11,14 +11,17 @@ from fpsim.array.containers import Array
 from fpsim.array.exact import exact_dots
 from fpsim.array.tensor_core import TensorCore, chain, emulated_chain
 from fpsim.errors import UnsupportedError
+from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY16, BINARY32, TF32
+from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format
 from fpsim.orders.base import Context, Task, option
 from fpsim.orders.growth import growth
 from fpsim.orders.matrix import ProductOrder
 
-# Where 8-bit mma.sync is emulated on the binary16 cores.
-EMULATING = ("h100", "h200", "b200")
+
+def emulates_mma(device: Device, storage: Format) -> bool:
+    """Whether the device runs `mma.sync` for these inputs on its binary16 core."""
+    return any(core.emulated_mma for core in device.tensor_cores if core.storage == storage)
 
 
 @dataclass(frozen=True)
@@ -38,19 +41,21 @@ class TensorCoreOrder(ProductOrder):
         return "nearest-away" if self.tf32 == "round" else "toward-zero"
 
     def _emulated(self, task: Task) -> bool:
-        return self.instruction == "mma" and task.storage.width == 8 and task.device.name in EMULATING
+        return self.instruction == "mma" and emulates_mma(task.device, task.storage)
 
     def core(self, task: Task) -> TensorCore:
         """The device's core for these inputs, with any parameters that the order sets."""
         cores = {core.storage: core for core in task.device.tensor_cores}
         wanted = TF32 if task.storage == BINARY32 else task.storage
+        if self._emulated(task):
+            wanted = BINARY16
         changes = {name: value for name in ("k", "fraction_bits", "precision") if (value := getattr(self, name))}
         if wanted not in cores:
             if self.k and self.fraction_bits:
                 return TensorCore(wanted, self.k, self.fraction_bits, self.precision or 24)
             has = ", ".join(map(str, cores)) or "none"
             raise UnsupportedError(f"{task.device} has no tensor core for {wanted} inputs; its storage formats: {has}")
-        core = cores[BINARY16 if self._emulated(task) else wanted]
+        core = cores[wanted]
         return replace(core, **changes, evidence="model") if changes else core
 
     def check(self, task: Task) -> None:
@@ -66,13 +71,7 @@ class TensorCoreOrder(ProductOrder):
             raise UnsupportedError("a tensor core has its own fixed rounding, with no mode, flushing or saturation")
 
     def evidence(self, task: Task) -> str:
-        core, device = self.core(task), task.device
-        if core.evidence != "hardware":
-            return core.evidence
-        # Not recorded: tf32's block size on Hopper and Blackwell, and Hopper's native 8-bit binary16 output.
-        long_tf32 = core.storage == TF32 and device.name in EMULATING and task.n > 4
-        native_half = core.storage.width == 8 and device.name in EMULATING and task.arithmetic.format == BINARY16
-        return "source" if long_tf32 or native_half else "hardware"
+        return self.core(task).evidence_for(task.n, task.arithmetic.format)
 
     def operand_arithmetic(self, task: Task) -> Arithmetic | None:
         return Arithmetic(TF32, self.input_rounding) if task.storage == BINARY32 else None

@@ -18,7 +18,7 @@ from fpsim.compute.problem import Problem, cut_tile, tiles
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.formats import BINARY32
-from fpsim.orders.tensor import EMULATING
+from fpsim.orders.tensor import emulates_mma
 from fpsim.studies.hypotheses import varied
 from fpsim.studies.observations import Observation
 
@@ -59,7 +59,7 @@ def _specifications(problem: Problem) -> Iterator[tuple[str, str | None, bool | 
     # On binary32 inputs a tensor core means tf32, which is a lower precision and not one more order.
     for device in DEVICES if problem.task.n <= 100_000 and problem.settings.storage != BINARY32 else ():
         yield "tensor-core", device, True
-        if problem.settings.storage.width <= 8 and device in EMULATING:
+        if emulates_mma(DEVICES[device], problem.settings.storage):
             yield "tensor-core:instruction=mma", device, True
 
 

@@ -110,3 +110,39 @@ def test_own_parameters():
 def test_what_hardware_lacks_is_refused(options, message):
     with pytest.raises(UnsupportedError, match=message):
         fpsim.dot([1], [1], order="tensor-core", **options)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("order", ["tensor-core", "tensor-core:instruction=mma"])
+def test_a_name_decides_neither_bits_nor_evidence(device, order):
+    a, b, cores = normal((200, 70)), normal((200, 70), 1), DEVICES[device].tensor_cores
+    renamed = [Device(name, sms=1, tensor_cores=cores) for name in ("mine", "h100", "l40s")]
+    for core in cores:
+        for output in (BINARY32, BINARY16)[: 1 + (core.storage.exponent_bits < 8)]:
+            options = {"order": order, "storage": core.storage, "arithmetic": output}
+            preset = fpsim.dot(a, b, device=device, **options)
+            for other in (fpsim.dot(a, b, device=each, **options) for each in renamed):
+                assert same(other.value, preset.value) and other.evidence == preset.evidence
+
+
+@pytest.mark.parametrize(
+    ("depth", "storage", "output", "instruction", "evidence"),
+    [
+        (4, "tf32", "fp32", "native", "hardware"),
+        (5, "tf32", "fp32", "native", "source"),
+        (64, "e4m3", "fp32", "native", "hardware"),
+        (64, "e4m3", "fp16", "native", "source"),
+        (64, "e4m3", "fp16", "mma", "hardware"),
+    ],
+)
+def test_evidence_stops_where_the_recordings_do(depth, storage, output, instruction, evidence):
+    order, ones = f"tensor-core:instruction={instruction}", np.ones(depth)
+    assert fpsim.dot(ones, ones, storage=storage, arithmetic=output, order=order).evidence == evidence
+
+
+def test_emulation_needs_8_bit_inputs_and_a_binary16_core():
+    with pytest.raises(fpsim.InputError, match="for 8-bit inputs"):
+        TensorCore("bf16", 8, 24, emulated_mma=True)
+    device = Device("mine", sms=1, tensor_cores=[TensorCore("e4m3", 32, 13, emulated_mma=True)])
+    with pytest.raises(UnsupportedError, match="no tensor core for binary16"):
+        fpsim.dot([1], [1], storage="e4m3", order="tensor-core:instruction=mma", device=device)
