@@ -1,8 +1,14 @@
-"""Write a file whole or not at all."""
+"""Write a file whole or not at all, and keep two updates of one file apart."""
 
 from __future__ import annotations
 
+import errno
 import os
+import sys
+import threading
+import time
+import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +17,20 @@ from typing import IO
 from fpsim.errors import InputError
 
 StrPath = str | os.PathLike[str]
+# File systems allow names of 255 bytes, and a helper file adds some to the name of the file that it serves.
+_LONGEST_NAME = 200
+# Windows refuses to replace a file while another reader or writer has it open, which is seldom for long.
+_REPLACE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0) if sys.platform == "win32" else ()
+# A POSIX lock belongs to a whole process, so its threads are kept apart by a record of (process, lock file).
+_held: set[tuple[int, Path]] = set()
+_held_guard = threading.Lock()
+
+
+def plain_text(text: str) -> str:
+    """Text with each control character as its escape, so that it stays one line of text in any kind of file."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def check_writable(path: StrPath) -> None:
@@ -22,31 +42,123 @@ def check_writable(path: StrPath) -> None:
         raise InputError(f"cannot write {path}: the folder {target.parent} does not exist")
 
 
+def _is_special(path: StrPath) -> bool:
+    """Whether it is a device or a pipe."""
+    return Path(path).exists() and not Path(path).is_file()
+
+
+def _beside(target: Path, suffix: str) -> Path:
+    """A hidden file in the same folder, named after `target`."""
+    encoded = os.fsencode(target.name)
+    name = target.name if len(encoded) <= _LONGEST_NAME else f"{target.name[:40]}{zlib.crc32(encoded):08x}"
+    return target.with_name(f".{name}.{suffix}")
+
+
+def _put_in_place(draft: Path, target: Path) -> None:
+    with suppress(FileNotFoundError):
+        draft.chmod(target.stat().st_mode)
+    for pause in _REPLACE_PAUSES:
+        with suppress(PermissionError):
+            draft.replace(target)
+            return
+        time.sleep(pause)
+    draft.replace(target)
+
+
 @contextmanager
 def replacing(path: StrPath) -> Iterator[IO[bytes]]:
-    """A binary stream whose contents take the place of `path` only if the block finishes."""
+    """A binary stream whose contents take the place of `path` only if the block finishes.
+
+    Each writer has a draft of its own, so of several at once the last to finish leaves its whole file.
+    """
     check_writable(path)
     try:
-        if Path(path).exists() and not Path(path).is_file():
+        if _is_special(path):
             # A device or a pipe must be written through: renaming over it would destroy it.
             with open(path, "wb") as stream:
                 yield stream
             return
         target = Path(path).resolve()
-        draft = target.with_name(f".{target.name[:100]}.{os.getpid()}.tmp")
+        draft = _beside(target, f"{os.urandom(8).hex()}.tmp")
         try:
-            with draft.open("wb") as stream:
+            with draft.open("xb") as stream:
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-            draft.replace(target)
+            _put_in_place(draft, target)
         finally:
             with suppress(OSError):
                 draft.unlink()
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _try_lock(descriptor: int) -> bool:
+    """Lock an open file unless another process has. The system unlocks it when this process ends, however it ends."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            # Not flock, which forked workers would inherit, and hold after their parent was killed.
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+        warnings.warn(f"this file system has no locks ({error.strerror}): let one run at a time use it", stacklevel=2)
+    return True
+
+
+def _acquire(lock: Path) -> int | None:
+    """The descriptor of a lock file that is now ours, or None if it is another's."""
+    while (os.getpid(), lock) not in _held:
+        descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+        if not _try_lock(descriptor):
+            os.close(descriptor)
+            break
+        # Its last holder may have removed the file since we opened it, and a lock on that one keeps nobody out.
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), lock.stat()):
+                _held.add((os.getpid(), lock))
+                return descriptor
+        os.close(descriptor)
+    return None
+
+
+def _release(lock: Path, descriptor: int) -> None:
+    _held.discard((os.getpid(), lock))
+    # POSIX must remove the file while it is still locked. Windows can remove it only when nobody has it open.
+    if sys.platform == "win32":
+        os.close(descriptor)
+    with suppress(OSError):
+        lock.unlink()
+    if sys.platform != "win32":
+        os.close(descriptor)
+
+
+@contextmanager
+def reserved(path: StrPath) -> Iterator[None]:
+    """Keep `path` for one run that reads it and writes it back. A second is refused, since it would undo the first."""
+    check_writable(path)
+    if _is_special(path):
+        yield
+        return
+    lock = _beside(Path(path).resolve(), "lock")
+    try:
+        with _held_guard:
+            descriptor = _acquire(lock)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error} for its lock, {lock.name}") from None
+    if descriptor is None:
+        raise InputError(f"another run is writing {path}; wait for it to finish, or choose another name")
+    try:
+        yield
+    finally:
+        with _held_guard:
+            _release(lock, descriptor)
 
 
 def write_text(path: StrPath, text: str) -> None:

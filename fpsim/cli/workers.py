@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
@@ -13,8 +14,11 @@ from contextlib import contextmanager
 from multiprocessing.connection import wait
 
 from fpsim.errors import InputError, UnsupportedError
+from fpsim.studies.parallel import Cluster
 
 _CONNECT_SECONDS = 10
+# Windows waits on at most 63 handles at once, and a process pool needs two for itself.
+_MOST_JOBS_ON_WINDOWS = 61
 
 
 def _start_worker() -> None:
@@ -46,7 +50,7 @@ def _cluster(address: str) -> Iterator[Executor]:
             client.wait_for_workers(1, timeout=6 * _CONNECT_SECONDS)
         except TimeoutError:
             raise InputError(f"the Dask scheduler at {address} has no workers") from None
-        yield client.get_executor(pure=False)
+        yield Cluster(client.get_executor(pure=False), had_workers=True)
 
 
 @contextmanager
@@ -60,11 +64,14 @@ def executor_from(jobs: int | None, dask: str | None) -> Iterator[Executor | Non
     elif jobs is None or jobs == 1:
         yield None
     else:
+        if sys.platform == "win32":
+            jobs = min(jobs, _MOST_JOBS_ON_WINDOWS)
+        bystanders = set(multiprocessing.active_children())
         pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker)
         try:
             yield pool
         finally:
             # Whatever is still running after an error or Ctrl-C is not worth waiting for.
-            for worker in multiprocessing.active_children():
+            for worker in set(multiprocessing.active_children()) - bystanders:
                 worker.kill()
             pool.shutdown(cancel_futures=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,8 @@ _STYLE: Any = {
     "legend.frameon": False,
     "pdf.fonttype": 42,
 }
+# Matplotlib's settings are global, so a thread that finished would take the style from one still drawing.
+_drawing = threading.Lock()
 
 
 def check_plot(path: files.StrPath | None) -> None:
@@ -68,6 +71,14 @@ def _draw(figure: Figure, subjects: list[Any]) -> None:
         raise UnsupportedError(f"there is no picture of {'several of ' * (kind in single)}{kind}")
 
 
+def _keep_labels_text(figure: Figure) -> None:
+    """A control character has no glyph, and makes an SVG file malformed."""
+    from matplotlib.text import Text
+
+    for label in figure.findobj(Text):
+        label.set_text("\n".join(map(files.plain_text, label.get_text().split("\n"))))
+
+
 def plot(subject: Any, path: files.StrPath | None = None) -> Figure:
     """A Matplotlib figure of an Explanation, Result, Ensemble, Launch, Schedule, Sweep or Training.
 
@@ -78,9 +89,10 @@ def plot(subject: Any, path: files.StrPath | None = None) -> Figure:
     from matplotlib.figure import Figure
 
     subjects = list(subject) if isinstance(subject, list | tuple) and subject else [subject]
-    with matplotlib.rc_context(_STYLE):
+    with _drawing, matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(8, 4.5), layout="constrained")
         _draw(figure, subjects)
+        _keep_labels_text(figure)
         if path is not None:
             with files.replacing(path) as stream:
                 figure.savefig(stream, format=Path(path).suffix[1:].lower(), dpi=150)

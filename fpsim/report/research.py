@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 
 from fpsim.report.layout import elided, labelled, number, paragraph, plural, table
+from fpsim.studies.own_orders import NOT_A_SUM
+from fpsim.studies.sweep_rows import UNIDENTIFIED, Row, doubt_in
 from fpsim.studies.sweeps import Sweep, root_mean_square
 from fpsim.studies.training import Training
 
@@ -15,6 +17,23 @@ def fixed_settings(sweep: Sweep) -> str:
     """The format, rounding and data, where every series has the same."""
     settings = sweep.settings
     return ", ".join(settings[name][0] for name in ("format", "rounding", "data") if len(settings[name]) == 1)
+
+
+def series_label(label: str, rows: list[Row], width: int) -> str:
+    """A series' label, cut to `width`, and flagged if its errors are not a sum's."""
+    return elided(label, width) + (f" ({NOT_A_SUM})" if doubt_in(rows) else "")
+
+
+def _series_notes(label: str, rows: list[Row]) -> list[str]:
+    notes = []
+    failed = [row["bound_notes"] for row in rows if row["bound_notes"]]
+    if doubt := doubt_in(rows):
+        notes += paragraph(f"{label} is {doubt}.")
+    elif failed:
+        notes += paragraph(f"{label}, in {len(failed):,} of {plural(len(rows), 'run')}: {failed[-1]}.")
+    if UNIDENTIFIED in rows[0]["variant"]:
+        notes += paragraph(f"{label} uses something that fpsim cannot inspect, so its saved rows are never reused.")
+    return notes
 
 
 def sweep_text(sweep: Sweep) -> str:
@@ -34,10 +53,9 @@ def sweep_text(sweep: Sweep) -> str:
             root_mean_square(members, c)[1][-1]
             for c in ("error", "running_bound", "probabilistic_bound", "bound", "condition")
         )
-        rows.append([elided(label, 36), *exponents, *("-" if math.isnan(x) else number(x, 2) for x in last)])
-        failed = [row["bound_notes"] for row in members if row["bound_notes"]]
-        if failed:
-            notes += paragraph(f"{label}, in {len(failed):,} of {plural(len(members), 'run')}: {failed[-1]}.")
+        figures = ("-" if math.isnan(x) else number(x, 2) for x in last)
+        rows.append([series_label(label, members, 36), *exponents, *figures])
+        notes += _series_notes(label, members)
     legend = (
         "Error grows like n^p, fitted to the root mean square over seeds. Forward error is relative to the exact sum, "
         "and backward error to the sum of |x|. The running and worst-case bounds assume no overflow; the 99% bound "

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.report.layout import elided
-from fpsim.report.research import fixed_settings, run_labels
+from fpsim.report.research import fixed_settings, run_labels, series_label
 from fpsim.report.styles import GREY, MARKERS, colour, logarithmic
 from fpsim.studies.sweeps import Sweep, root_mean_square
 from fpsim.studies.training import Training
@@ -49,7 +48,8 @@ def growth(figure: Figure, sweep: Sweep) -> None:
                 linewidth=0.9,
             )
         handles.append(line)
-        labels.append(elided(fit.label, 44) + ("" if fit.backward is None else f" (backward slope {fit.backward:.2f})"))
+        slope = "" if fit.backward is None else f" (backward slope {fit.backward:.2f})"
+        labels.append(series_label(fit.label, rows, 44) + slope)
     for style, label in _BOUNDS.values():
         handles.append(Line2D([], [], color=GREY, linestyle=style, linewidth=0.9))
         labels.append(label)

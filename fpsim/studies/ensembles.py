@@ -133,13 +133,18 @@ class Ensemble:
         }
 
 
+def _has_problem(function: Callable[..., Any]) -> bool:
+    """By identity: a user's callable object may be unhashable, or equal to anything."""
+    return any(function is known for known in _PROBLEMS)
+
+
 def _runner(
     function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
 ) -> tuple[Callable[[int], Any], bool]:
     """A function from a seed to a member, which does the seed-free work only once; and whether seeds matter."""
     if function is launch:
         return LaunchPlan(*args, **options).run, True
-    if function not in _PROBLEMS:
+    if not _has_problem(function):
         return lambda seed: function(*args, seed=seed, **options), True
     problem = _PROBLEMS[function](*args, **options)
     problem.recordings = {}
@@ -186,7 +191,7 @@ def ensemble(
     chosen = as_seeds(seeds)
     if not callable(function) or "seed" in options:
         raise InputError(f"ensemble takes a function and seeds=, and passes seed= itself; it got {quoted(function)}")
-    if function is launch or function in _PROBLEMS:
+    if function is launch or _has_problem(function):
         try:
             inspect.signature(function).bind(*args, **options)
         except TypeError as error:

@@ -5,8 +5,11 @@ from __future__ import annotations
 import csv
 import hashlib
 import io
+import itertools
 import json
+import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,19 +17,20 @@ from typing import Any
 import numpy as np
 
 from fpsim import files, limits
-from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array
 from fpsim.array.sources import Layout, Source
 from fpsim.compute.reductions import reduction
 from fpsim.compute.result import Result, solve
-from fpsim.compute.simulated_array import asarray
 from fpsim.data.generators import Generated
 from fpsim.errors import InputError
 from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import Order
+from fpsim.orders.registry import as_order
 from fpsim.orders.replay import TreeOrder
+from fpsim.studies.fingerprints import fingerprint
+from fpsim.studies.own_orders import NOT_A_SUM, doubt_about, total_of
 
 Row = dict[str, Any]
 # The columns that say which run a row is, and then those that it measured.
@@ -58,15 +62,41 @@ COLUMNS: dict[str, Any] = {
     "probabilistic_bound": float,
     "bound_notes": str,
 }
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+# Starts the mark of a function that has no fingerprint. A number follows, which no earlier sweep in the file used.
+UNIDENTIFIED = "#unidentified-"
+_FORMULA_STARTS = ("=", "+", "-", "@", "'")
+# Far below the size of a cell that `csv` refuses to read back.
+_LONGEST_NAME = 1000
+# A function whose relative error is smaller has shown that it is a sum, and is not called again to check.
+_SUSPICIOUS_ERROR = 1e-3
 
 
-def _code_text(code: Any) -> str:
-    constants = [
-        _code_text(c) if hasattr(c, "co_code") else repr(sorted(map(repr, c)) if isinstance(c, frozenset) else c)
-        for c in code.co_consts
-    ]
-    return repr((code.co_code, code.co_names, constants))
+def _hashed(document: dict[str, Any]) -> str:
+    return f"#{hashlib.sha256(json.dumps(document).encode()).hexdigest()[:8]}"
+
+
+def _mark(order: Any) -> str | None:
+    """What an order's name leaves unsaid: nothing, a hash, or None if that cannot be known."""
+    if isinstance(order, TreeOrder):
+        return _hashed(order.tree.to_dict())
+    with suppress(InputError):
+        if isinstance(order, Order) and as_order(str(order)) == order:
+            return ""
+    found = fingerprint(order)
+    return None if found is None else f"#{found}"
+
+
+def marks_of(orders: list[Any], saved: list[Row]) -> dict[int, str]:
+    """By its id, the mark that sets each order apart from others of its name, here and in the `saved` rows."""
+    taken = {word for row in saved for word in row["variant"].split()}
+    unused = (mark for k in itertools.count(1) if (mark := f"{UNIDENTIFIED}{k}") not in taken)
+    found = {id(order): _mark(order) for order in orders}
+    return {key: next(unused) if mark is None else mark for key, mark in found.items()}
+
+
+def doubt_in(rows: list[Row]) -> str | None:
+    """The note that the function behind a series is not a sum, if any of its rows has one."""
+    return next((row["bound_notes"] for row in rows if row["bound_notes"].startswith(NOT_A_SUM)), None)
 
 
 @dataclass(frozen=True)
@@ -82,27 +112,26 @@ class Case:
     op: str
     storage: Format
     device: Device
+    mark: str = ""
 
     def _variant(self) -> str:
         """What else sets this run apart, so that a resumed sweep reuses no row of an edited function or tree."""
         parts = str(self.arithmetic).split(", ")[2:]
-        unnamed = [] if self.device.preset else [json.dumps(self.device.to_dict())]
-        if isinstance(self.order, TreeOrder):
-            unnamed.append(json.dumps(self.order.tree.to_dict()))
-        elif hasattr(self.order, "__code__"):
-            unnamed.append(_code_text(self.order.__code__))
-        return " ".join(parts + [f"#{hashlib.sha256(text.encode()).hexdigest()[:8]}" for text in unnamed])
+        if not self.device.preset:
+            parts.append(_hashed(self.device.to_dict()))
+        return " ".join([*parts, self.mark] if self.mark else parts)
+
+    def _name(self) -> str:
+        if isinstance(self.order, Order):
+            return str(self.order)
+        return str(getattr(self.order, "__name__", type(self.order).__name__))[:_LONGEST_NAME]
 
     def key(self) -> tuple[Any, ...]:
         """The row's KEY_COLUMNS."""
-        order = (
-            str(self.order)
-            if isinstance(self.order, Order)
-            else getattr(self.order, "__name__", type(self.order).__name__)
-        )
         fmt, rounding = self.arithmetic.format.spelling, self.arithmetic.rounding
         rest = self.op, self.storage.spelling, self.device.name, self._variant()
-        return self.n, order, self.seed, fmt, rounding, self.data, self.data_seed, *rest
+        cells = self.n, self._name(), self.seed, fmt, rounding, self.data, self.data_seed, *rest
+        return tuple(files.plain_text(cell) if isinstance(cell, str) else cell for cell in cells)
 
     def result(self, values: Array) -> Result:
         source = Source(values, self.storage, Layout.of(values), private=True)
@@ -115,22 +144,33 @@ class Case:
         if isinstance(self.order, Order):
             return solve(reduction(source, order=self.order, **options), self.seed)
         problem = reduction(source, **options)
-        total = as_source(self.order(asarray(source, arithmetic=self.arithmetic, seed=self.seed)))
-        if total.values.size != 1:
-            raise InputError(f"an order of your own must return one number, not an array of shape {total.values.shape}")
+        total = total_of(self.order, source, self.arithmetic, self.seed)
         rounded = total.store(self.arithmetic.format).reshape(())
         return Result._of(problem, self.seed, problem.conclude(rounded, self.seed), [])
 
 
-def _measure(case: Case, values: Array) -> Row:
+def _note_on_function(case: Case, forward_error: float, doubts: dict[Any, str | None]) -> str:
+    """`doubts` remembers the functions already checked, each at a size and in an arithmetic."""
+    doubt = None
+    if callable(case.order) and not forward_error < _SUSPICIOUS_ERROR:
+        key = id(case.order), case.n, case.arithmetic
+        if key not in doubts:
+            doubts[key] = doubt_about(case.order, case.n, case.arithmetic)
+        doubt = doubts[key]
+    return doubt or "a function of your own has no bound"
+
+
+def _measure(case: Case, values: Array, doubts: dict[Any, str | None]) -> Row:
     result = case.result(values)
     with np.errstate(all="ignore"):
         forward = float(np.abs(result.error) / np.abs(result._problem.exact.floats())) if result.error else 0.0
-    bounds: list[Any] = [None, None, None, "a function of your own has no bound"]
+    bounds: list[Any]
     if isinstance(case.order, Order):
         named = {name: getattr(result.bounds, name) for name in ("worst_case", "running", "probabilistic")}
         bounds = [bound.value for bound in named.values()]
         bounds.append("; ".join(f"{name}: {bound.fails}" for name, bound in named.items() if bound.fails))
+    else:
+        bounds = [None, None, None, _note_on_function(case, forward, doubts)]
     measured = result.format.hex(result.bits), float(result.value), result.error, result.ulps, forward
     fields = *case.key(), *measured, result.backward_error, result.condition, result.magnitude, *bounds
     return dict(zip(COLUMNS, fields, strict=True))
@@ -139,15 +179,21 @@ def _measure(case: Case, values: Array) -> Row:
 def measure(cases: list[Case]) -> list[Row]:
     """The rows of some cases. Neighbours with the same data share it."""
     rows, made, values = [], None, np.empty(0)
+    doubts: dict[Any, str | None] = {}
     for case in cases:
         if made != (made := Generated(case.data, (case.n,), case.storage, case.data_seed, case.arithmetic.saturate)):
             values = made.values()
-        rows.append(_measure(case, values))
+        rows.append(_measure(case, values, doubts))
     return rows
 
 
 def key_of(row: Row) -> tuple[Any, ...]:
     return tuple(row[column] for column in KEY_COLUMNS)
+
+
+def _inert(text: str) -> str:
+    plain = files.plain_text(text)
+    return f"'{plain}" if plain.lstrip().startswith(_FORMULA_STARTS) else plain
 
 
 def write_rows(path: files.StrPath, rows: Iterable[Row]) -> None:
@@ -156,13 +202,13 @@ def write_rows(path: files.StrPath, rows: Iterable[Row]) -> None:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(COLUMNS)
     for row in rows:
-        writer.writerow(f"'{x}" if isinstance(x, str) and x.startswith(_FORMULA_STARTS) else x for x in row.values())
+        writer.writerow(_inert(x) if isinstance(x, str) else x for x in row.values())
     files.write_text(path, text.getvalue())
 
 
 def _cell(text: str, kind: Any) -> Any:
     if kind is str:
-        return text.removeprefix("'")
+        return files.plain_text(text.removeprefix("'"))
     return None if kind is float and not text else kind(text)
 
 
@@ -172,7 +218,11 @@ def read_rows(path: files.StrPath) -> list[Row]:
         return []
     data = files.read_bytes(path, 4 * limits.TEXT_BYTES)
     try:
-        lines = [cells for cells in csv.reader(io.StringIO(data.decode("utf-8-sig"), newline="")) if cells]
+        contents = data.decode("utf-8-sig")
+        if contents.startswith(",".join(COLUMNS) + "\n"):
+            # Lines end in a line feed, so a lone carriage return is part of a name that version 0.1.0 left unquoted.
+            contents = re.sub(r"\r(?!\n)", r"\\r", contents)
+        lines = [cells for cells in csv.reader(io.StringIO(contents, newline="")) if cells]
         if lines and lines[0] != list(COLUMNS):
             raise ValueError
         if not data.endswith(b"\n") and len(lines[-1:] and lines[-1]) < len(COLUMNS):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -25,8 +27,8 @@ from fpsim.ieee.decimals import SCHEMA, json_fields
 from fpsim.ieee.formats import as_format
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
-from fpsim.studies.parallel import TASK_SECONDS, completed
-from fpsim.studies.sweep_rows import Case, Row, key_of, measure, read_rows, write_rows
+from fpsim.studies.parallel import TASK_SECONDS, WorkerLostError, completed
+from fpsim.studies.sweep_rows import Case, Row, doubt_in, key_of, marks_of, measure, read_rows, write_rows
 
 SERIES_COLUMNS = ("order", "format", "rounding", "data", "variant")
 
@@ -140,11 +142,11 @@ def _tasks(cases: list[Case]) -> list[tuple[list[Case]]]:
 
 
 def _run(
-    cases: list[Case], csv: files.StrPath | None, executor: Executor | None, progress: Any
+    cases: list[Case], saved: list[Row], csv: files.StrPath | None, executor: Executor | None, progress: Any
 ) -> tuple[list[Row], int]:
     """Measure the cases that the CSV file lacks, saving as they finish. Rows of other sweeps in it are kept."""
     wanted = {case.key(): case for case in cases}
-    done = {key_of(row): row for row in ([] if csv is None else read_rows(csv))}
+    done = {key_of(row): row for row in saved}
     others = [row for key, row in done.items() if key not in wanted]
     missing = [case for key, case in wanted.items() if key not in done]
     tasks, next_save = _tasks(missing), 0.0
@@ -162,6 +164,11 @@ def _run(
                 next_save = started + 10 * (time.monotonic() - started)
             if progress is not None:
                 progress(count / len(tasks))
+    except WorkerLostError as error:
+        if csv is None:
+            raise
+        kept = f"{len(done) - len(others):,} of {len(wanted):,} rows are in {csv}"
+        raise WorkerLostError(f"{error}; {kept}, and the same sweep resumes from there") from None
     finally:
         if len(done) > len(others):
             save()
@@ -188,8 +195,9 @@ def sweep(
 ) -> Sweep:
     """Sum generated data for every combination of the options. The first five may each be a list.
 
-    An order may be your own function, from a SimulatedArray to its sum. Run k has seed k, for the data too
-    unless `data_seed` fixes that. With `csv`, rows are saved as they finish, and those already there are reused.
+    An order may be your own function, from a SimulatedArray to its sum; one that is not a sum draws a warning.
+    Run k has seed k, for the data too unless `data_seed` fixes that. With `csv`, rows are saved as they finish, and
+    those already there are reused, unless they are a function's that cannot be shown to be unchanged.
     """
     sizes, runs, gpu = parse_sizes(n), whole_number("runs", runs, 1, limits.RUNS), as_device(device)
     orders = [spec if callable(spec) else as_order(spec) for spec in _several(order)]
@@ -212,26 +220,34 @@ def sweep(
         problem = reduction(np.zeros(1), **options)
         for size in sizes if isinstance(each, Order) else ():
             as_order(each).check(replace(problem.task, n=size))
-    if csv is not None:
-        files.check_writable(csv)
     fixed = None if data_seed is None else rng.check_seed(data_seed, "data_seed")
-    cases = [
-        Case(
-            size,
-            each,
-            seed,
-            arithmetic,
-            spec,
-            seed if fixed is None else fixed,
-            op,
-            as_format(storage or arithmetic.format),
-            gpu,
-        )
-        for size, spec, seed, arithmetic, each in itertools.product(sizes, generators, range(runs), arithmetics, orders)
-    ]
-    rows, resumed = _run(cases, csv, executor, progress)
+    with nullcontext() if csv is None else files.reserved(csv):
+        saved = [] if csv is None else read_rows(csv)
+        marks = marks_of(orders, saved)
+        combinations = itertools.product(sizes, generators, range(runs), arithmetics, orders)
+        cases = [
+            Case(
+                size,
+                each,
+                seed,
+                arithmetic,
+                spec,
+                seed if fixed is None else fixed,
+                op,
+                as_format(storage or arithmetic.format),
+                gpu,
+                marks[id(each)],
+            )
+            for size, spec, seed, arithmetic, each in combinations
+        ]
+        rows, resumed = _run(cases, saved, csv, executor, progress)
     listed = {
         column: list(dict.fromkeys(row[column] for row in rows)) for column in ("n", *SERIES_COLUMNS[:-1], "storage")
     }
     fixed_options = {"runs": runs, "op": op, "device": gpu.name, "data_seed": fixed}
-    return Sweep(rows, {**listed, **fixed_options, "flush_subnormals": flush_subnormals, "saturate": saturate}, resumed)
+    edges = {"flush_subnormals": flush_subnormals, "saturate": saturate}
+    study = Sweep(rows, {**listed, **fixed_options, **edges}, resumed)
+    for label, members in study.series.items():
+        if doubt := doubt_in(members):
+            warnings.warn(f"{label} is {doubt}", stacklevel=2)
+    return study

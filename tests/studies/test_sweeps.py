@@ -40,7 +40,7 @@ def test_growth_exponents_are_the_textbook_ones():
 def test_resuming_keeps_other_rows_and_notices_an_edited_function(tmp_path):
     path = tmp_path / "rows.csv"
     first = fpsim.sweep(100, order=["pairwise", lambda x: x.sum()], csv=path)
-    second = fpsim.sweep(100, order=["pairwise", lambda x: x.max()], csv=path)
+    second = fpsim.sweep(100, order=["pairwise", lambda x: x[::-1].sum()], csv=path)
     assert second.resumed == 1 and second.rows[0] == first.rows[0] and second.rows[1] != first.rows[1]
     assert len(read_rows(path)) == 3
 
