@@ -40,7 +40,9 @@ def _cluster(address: str) -> Iterator[Executor]:
         from distributed import Client
     except ImportError:
         raise UnsupportedError("--dask needs Dask (the cluster extra): pip install 'dask[distributed]'") from None
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    # Dask logs a traceback for each failure that is reported here in a line. Its client's log has a level of its own.
+    for name in ("distributed", "distributed.client"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError):

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -140,3 +141,17 @@ def test_a_cluster_that_is_yet_to_start_a_worker_is_awaited(cluster, monkeypatch
     with cluster.get_client() as client:
         assert fpsim.sweep(10, executor=client).rows == fpsim.sweep(10).rows
     assert "has no workers" in warn.call_args.args[0]
+
+
+def test_the_command_reports_a_lost_scheduler_in_one_line(cluster, tmp_path):
+    command = [sys.executable, "-m", "fpsim", "sweep", "-n", "3e6", "--order", "pairwise", "--runs", "100"]
+    command += ["--csv", "rows.csv", "--dask", cluster.scheduler_address]
+    with subprocess.Popen(command, cwd=tmp_path, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while not (tmp_path / "rows.csv").exists() and process.poll() is None:
+                time.sleep(0.05)
+            cluster.close()
+            message = process.communicate(timeout=90)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 2 and message.count("\n") == 1 and "resumes" in message, message
