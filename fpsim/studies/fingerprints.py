@@ -6,6 +6,7 @@ attributes, and the functions among them in turn. What is not known to be inspec
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 import dis
 import hashlib
@@ -79,7 +80,7 @@ def _globals_read(code: CodeType, function: FunctionType) -> Iterator[Any]:
             if relative or not _in_library(step.argval):
                 raise _Unidentified
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            value = function.__globals__.get(step.argval, function.__builtins__.get(step.argval))
+            value = function.__globals__.get(step.argval, vars(builtins).get(step.argval))
             for attribute in takewhile(lambda later: later.opname in ("LOAD_ATTR", "LOAD_METHOD"), steps[at + 1 :]):
                 if isinstance(value, ModuleType) and not _in_library(value.__name__):
                     if _is_standard(value):
