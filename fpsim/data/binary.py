@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 import io
 import json
 import math
+import re
 import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable
 from dataclasses import replace
-from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -27,6 +28,8 @@ PICKLE = (
     "it is a pickle, which can run code when loaded, so fpsim never loads one; "
     'export the numbers with numpy.save("x.npy", x), or x.detach().cpu().float().numpy() for a tensor'
 )
+# NumPy's own limit, beyond which parsing a header is not safe.
+_LONGEST_NPY_HEADER = 10_000
 _SAFETENSORS_FLOATS = {
     "F64": "binary64",
     "F32": "binary32",
@@ -89,26 +92,43 @@ def read_raw(stream: IO[bytes], size: int, spec: str) -> Source:
     return _from_patterns(_read_array(stream, f"<u{item_bytes(fmt)}", tuple(map(int, sizes)), size), fmt)
 
 
+def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether the order is Fortran's, and the dtype."""
+    major, _ = np.lib.format.read_magic(stream)
+    length = int.from_bytes(stream.read(2 if major == 1 else 4), "little")
+    if major not in (1, 2, 3) or length > _LONGEST_NPY_HEADER:
+        raise ValueError
+    # Python 2 wrote its long integers as 3L.
+    header = ast.literal_eval(re.sub(r"(?<=[0-9])L\b", "", stream.read(length).decode("latin-1")).strip())
+    shape, fortran, descr = header["shape"], header["fortran_order"], header["descr"]
+    if not isinstance(shape, tuple) or not isinstance(fortran, bool):
+        raise ValueError
+    # ml_dtypes saves e5m2 as a one-byte float, which NumPy itself cannot load.
+    descr = "V1" if descr in ("<f1", "|f1", ">f1") else descr
+    return shape, fortran, np.lib.format.descr_to_dtype(descr)
+
+
 def read_npy(stream: IO[bytes], size: int, options: ReadOptions) -> Source:
     """One array in NumPy's format."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            version = np.lib.format.read_magic(stream)
-            reader = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-            shape, fortran, dtype = reader(stream)
-    except (ValueError, TypeError, SyntaxError, TokenError, IndexError, RecursionError, MemoryError):
+            shape, fortran, dtype = _npy_header(stream)
+    except (ValueError, TypeError, SyntaxError, LookupError, RecursionError, MemoryError):
         raise InputError("its .npy header is damaged") from None
     if dtype.hasobject:
         raise InputError(PICKLE)
     if dtype.names or dtype.subdtype or dtype.kind in "US" or not dtype.itemsize:
         raise InputError(f"it holds records or text ({quoted(str(dtype))}); save one numeric array")
     array = _read_array(stream, dtype, shape, size - stream.tell(), "F" if fortran else "C")
+    if size > stream.tell():
+        raise InputError(f"it has {size - stream.tell():,} bytes after its array; save several arrays with numpy.savez")
     if dtype.kind != "V" and options.raw is None:
         return replace(as_source(array), private=True)
     # NumPy saves bfloat16 and the 8-bit types as anonymous bytes.
     if options.raw is None or item_bytes(fmt := as_format(options.raw)) != dtype.itemsize:
-        raise InputError(f"it holds {dtype.itemsize}-byte values of no stated format; name it, as in --raw bfloat16")
+        example = {1: "e4m3 or --raw e5m2", 2: "bfloat16", 4: "binary32"}.get(dtype.itemsize, "binary64")
+        raise InputError(f"it holds {dtype.itemsize}-byte values of no stated format; name it, as in --raw {example}")
     return _from_patterns(
         array.view(f"{dtype.byteorder.replace('|', '<')}u{dtype.itemsize}").astype(f"<u{dtype.itemsize}"), fmt
     )
@@ -143,15 +163,24 @@ def read_safetensors(stream: IO[bytes], size: int, options: ReadOptions) -> Sour
         dtype, shape, (begin, end) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
         if not (type(begin) is type(end) is int and 0 <= begin <= end):
             raise ValueError
+        spans = (
+            other["data_offsets"] for name, other in table.items() if name != "__metadata__" and other is not entry
+        )
+        others = [(int(low), int(high)) for low, high in spans if low != high]
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise InputError("its safetensors header is damaged") from None
-    available = max(min(end, size - 8 - length) - begin, 0)
-    stream.seek(min(begin, size), io.SEEK_CUR)
-    if dtype in _SAFETENSORS_INTEGERS:
-        return as_source(_read_array(stream, _SAFETENSORS_INTEGERS[dtype], shape, available))
-    if dtype not in _SAFETENSORS_FLOATS:
+    if dtype not in _SAFETENSORS_INTEGERS and dtype not in _SAFETENSORS_FLOATS:
         raise InputError(f"its dtype {quoted(dtype)} is not one that fpsim reads")
-    fmt = as_format(_SAFETENSORS_FLOATS[dtype])
-    return _from_patterns(_read_array(stream, f"<u{item_bytes(fmt)}", shape, available), fmt)
+    fmt = as_format(_SAFETENSORS_FLOATS[dtype]) if dtype in _SAFETENSORS_FLOATS else None
+    stored = _SAFETENSORS_INTEGERS[dtype] if fmt is None else f"<u{item_bytes(fmt)}"
+    stream.seek(min(begin, size), io.SEEK_CUR)
+    array = _read_array(stream, stored, shape, max(min(end, size - 8 - length) - begin, 0))
+    if array.nbytes != end - begin:
+        raise InputError(
+            f"its header is damaged: the offsets span {end - begin:,} bytes, and the shape {array.nbytes:,}"
+        )
+    if any(low < end and begin < high for low, high in others):
+        raise InputError("its header is damaged: two tensors share the same bytes")
+    return as_source(array) if fmt is None else _from_patterns(array, fmt)

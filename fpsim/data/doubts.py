@@ -12,7 +12,13 @@ from fpsim.data.rows import Row, Table
 from fpsim.errors import InputError, quoted
 
 _SUMMARY = re.compile(r"(?:grand |sub-?)?(?:totals?|sum|mean|average|summe|gesamt)\b(?P<more>.*\w)?", re.IGNORECASE)
+# Rows enough to show how a text was written.
+_SAMPLE = 200
 _YEARS = range(1900, 2101)
+_OPENS_ARRAY = re.compile(r"[\[({]\s*(?:[-+]?\.?[0-9]|$)")
+_WHOLE_ARRAY = re.compile(r"(?:\w*\()?\[+[-+.0-9]")
+# A number that a label or a stray mark has stuck to, as in "x: 1.5" or "4.0;".
+_STUCK = re.compile(r".*[^\W\d]\s*[:=]\s*[-+]?[0-9.]*[0-9][0-9.eE+-]*|[-+]?[0-9]*\.[0-9]+(?:[eE][-+]?[0-9]+)?[f;,]")
 
 
 def _value(row: Row, column: int) -> float:
@@ -56,6 +62,34 @@ def _check_numeric_header(table: Table) -> None:
             f"line {line}: {', '.join(first[:3])} could be column names; "
             f"leave them out with --skip-rows {line}, or keep them with --skip-rows 0"
         )
+
+
+def has_row_numbers(table: Table) -> bool:
+    """Whether the first column counts the rows, from 0 or from 1."""
+    start = table.rows[0].cells[0]
+    counts = start in ("0", "1") and all(row.cells[0] == str(i) for i, row in enumerate(table.rows, int(start)))
+    return counts and len(table.rows) > 1
+
+
+def check_whole_cells(table: Table) -> None:
+    """Refuse an array that the delimiter has cut up, since its first and last numbers would pass for labels."""
+    titles = [row for row in table.skipped if any("[" in cell for cell in row.cells)]
+    for row in (*titles, *table.rows[:_SAMPLE]):
+        for cell in row.cells:
+            unclosed = sum(map(cell.count, "[({")) > sum(map(cell.count, "])}"))
+            if (unclosed and _OPENS_ARRAY.search(cell)) or (row is table.rows[0] and _WHOLE_ARRAY.match(cell)):
+                raise InputError(
+                    f"line {row.line}: {quoted(cell)} opens an array; paste it alone, in square brackets, "
+                    "with no text before it"
+                )
+
+
+def check_unread_cells(table: Table, columns: list[int]) -> None:
+    """With no header to go by, a column is passed over only if it holds labels, and not numbers in disguise."""
+    for row in () if table.names else table.rows[:_SAMPLE]:
+        for j, cell in enumerate(row.cells):
+            if j not in columns and _STUCK.fullmatch(cell):
+                raise InputError(f"line {row.line}: {quoted(cell)} holds a number, with text stuck to it")
 
 
 def check_doubtful_rows(table: Table, columns: list[int], options: ReadOptions) -> None:

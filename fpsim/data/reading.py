@@ -12,10 +12,15 @@ from typing import IO
 
 from fpsim import limits
 from fpsim.array.sources import Layout, Source
-from fpsim.data import binary, bracketed
+from fpsim.data import binary
+from fpsim.data.json_objects import read_json_objects
 from fpsim.data.options import Loaded, ReadOptions
-from fpsim.data.rows import COMMENT
-from fpsim.data.tables import choose_column, read_delimited
+from fpsim.data.pastes import output_lines, read_paste
+from fpsim.data.pastes.matlab import FACTOR
+from fpsim.data.pastes.pandas import frame_table
+from fpsim.data.pastes.printed import Line, joined
+from fpsim.data.rows import COMMENT, read_table
+from fpsim.data.tables import choose_column, clean_column, read_columns
 from fpsim.errors import InputError
 
 _MARKS = (
@@ -85,16 +90,22 @@ def read_stream(stream: IO[bytes], options: ReadOptions, suffix: str = "") -> Lo
 
 
 def _read_text(text: str, options: ReadOptions) -> Loaded:
-    if "[" in text or "{" in text:
-        lines = options.unskipped(text.rstrip().splitlines())
-        bare = "\n".join("" if COMMENT.match(line) else line for line in lines).rstrip()
-        if re.match(r"(?:\[\s*)?\{", bare.lstrip()):
-            return bracketed.read_json_objects(bare, options)
-        opening = bracketed.OPENING.match(bare, len(bare) - len(bare.lstrip()))
-        # A header such as "[mm]" is no array.
-        if opening and (opening["call"] or not re.match(r"\[[^\W\d][^\]\n]*\].*\n", bare.lstrip())):
-            return _one_column(bracketed.read_brackets(bare, options), options.column)
-    return read_delimited(text, replace(options, key=None))
+    table_options = replace(options, key=None)
+    if table_options == ReadOptions() and (source := clean_column(text)) is not None:
+        return Loaded(source)
+    raw = re.split(r"\r\n|\r|\n", text.rstrip())
+    for number, line in enumerate(raw[: options.skip_rows or 0], 1):
+        if FACTOR.fullmatch(line):
+            raise InputError(f"line {number}: --skip-rows would drop the factor that scales the numbers below it")
+    numbered = enumerate(options.unskipped(raw), 1)
+    lines = [Line(number, line.rstrip()) for number, line in numbered if line.strip() and not COMMENT.match(line)]
+    if re.match(r"(?:\[\s*)?\{", "".join(line.text for line in lines[:2]).lstrip()):
+        return read_json_objects(joined(lines), options)
+    lines = output_lines(lines)
+    if (paste := read_paste(lines, options)) is not None:
+        return _one_column(Loaded(paste), options.column)
+    frame = frame_table(lines) if options.delimiter is None else None
+    return read_columns(frame or read_table(text, table_options), table_options)
 
 
 def read(path: str, options: ReadOptions) -> Loaded:

@@ -9,9 +9,9 @@ import numpy as np
 from fpsim import limits
 from fpsim.array.sources import Layout, Source, from_literals
 from fpsim.data.cells import FILLS, MISSING, decimal_mark, is_number, reading
-from fpsim.data.doubts import check_doubtful_rows
+from fpsim.data.doubts import check_doubtful_rows, check_unread_cells, check_whole_cells, has_row_numbers
 from fpsim.data.options import Loaded, ReadOptions
-from fpsim.data.rows import Table, read_table
+from fpsim.data.rows import Table
 from fpsim.errors import InputError, quoted
 
 # An amount with a currency sign or a per cent, which is no number but is surely a numeric column.
@@ -61,13 +61,12 @@ def _columns(table: Table, options: ReadOptions) -> list[int] | None:
     rows = table.rows
     width = max(len(row.cells) for row in rows)
     everything = options.column is not None and options.column.lower() == "all" and "all" not in table.names
+    if options.column is None or everything:
+        check_whole_cells(table)
     if not everything or table.names:
         _check_rows(table)
     if options.column is not None and not everything:
         return [choose_column(table.names, width, options.column)]
-    first = rows[0]
-    if bracket := next((cell for cell in first.cells if re.match(r"(?:\w*\()?\[+[-+.0-9]", cell)), None):
-        raise InputError(f"line {first.line}: {quoted(bracket)} opens an array; remove the text that comes before it")
     filled = [j for j in range(width) if any(j < len(row.cells) and row.cells[j] for row in rows)]
     numeric = [j for j in filled if any(map(_numeric, (row.cells[j] for row in rows if j < len(row.cells))))]
     if everything and not table.names and len({len(row.cells) for row in rows}) > 1:
@@ -75,15 +74,19 @@ def _columns(table: Table, options: ReadOptions) -> list[int] | None:
             return None
         _check_rows(table)
     if len(numeric) == 1 or everything or options.table:
+        check_unread_cells(table, numeric)
         indexed = len(numeric) > 1 and table.names[:1] == [""] and all(r.cells[0] == str(i) for i, r in enumerate(rows))
         return numeric[indexed:]
     joined = ",".join(rows[0].cells)
     if len(rows) == 1 and not table.names and not (table.delimiter == "," and is_number(joined)):
         return None
     listed = ", ".join(_label(table, j) for j in numeric[:12])
+    every = ", take them all with --column all"
+    if numeric[:1] == [0] and has_row_numbers(table):
+        every = " (the first looks like row numbers)"
     raise InputError(
         f"line {rows[0].line}: there are {len(numeric)} numeric columns ({listed}); "
-        f"pick one with --column, take them all with --column all{_comma_hint(table)}"
+        f"pick one with --column{every}{_comma_hint(table)}"
     )
 
 
@@ -98,7 +101,7 @@ def _check_rows(table: Table) -> None:
             raise InputError(f"line {row.line} has {len(row.cells)} cells, not {width}; {hint}")
 
 
-def _clean_column(text: str) -> Source | None:
+def clean_column(text: str) -> Source | None:
     """The usual file, one plain number a line, at the speed of `float`."""
     if not text.isascii() or any(character in text for character in "_,") or not (cells := text.split()):
         return None
@@ -111,11 +114,8 @@ def _clean_column(text: str) -> Source | None:
     return Source(values, None, Layout.of(values), np.array(cells, dtype=object), private=True)
 
 
-def read_delimited(text: str, options: ReadOptions) -> Loaded:
-    """One column, or with `table` a matrix. What is ambiguous is an error that names the line."""
-    if options == ReadOptions() and (source := _clean_column(text)) is not None:
-        return Loaded(source)
-    table = read_table(text, options)
+def read_columns(table: Table, options: ReadOptions) -> Loaded:
+    """One column, or with `options.table` a matrix. What is ambiguous is an error that names the line."""
     if not table.rows:
         return Loaded(from_literals(np.empty(0, dtype=object)))
     columns = _columns(table, options)
@@ -140,7 +140,10 @@ def read_delimited(text: str, options: ReadOptions) -> Loaded:
                 else ""
             )
             if cell.lower() not in MISSING:
-                hint = "; if that line is not data, use --skip-rows" if line == table.rows[0].line else ""
+                # Skipping a line that holds other numbers would lose them.
+                first = table.rows[0]
+                alone = line == first.line and len(re.findall(r"[0-9][0-9.,]*", " ".join(first.cells))) < 2
+                hint = "; if that line is not data, use --skip-rows" if alone else ""
                 raise InputError(f"{where}: {quoted(cell)} is not a number{hint}")
             if options.missing is None or (options.missing == "skip" and matrix):
                 choices = "zero or nan" if matrix else "skip, zero or nan"

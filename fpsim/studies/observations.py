@@ -68,7 +68,7 @@ def half_last_digit(text: object) -> float:
 def observe(source: Source, formats: list[Format], shape: tuple[int, ...]) -> Observation:
     """What a result says. With no dtype of its own, it is taken to be of the first of `formats` that it fits."""
     values = source.values.astype(np.float64).reshape(shape)
-    if source.format is not None:
+    if source.format is not None and source.literals is None:
         return Observation(values, np.zeros(shape), formats[0])
     exact = Observation(values, np.zeros(shape), formats[-1])
     if source.literals is None and exact.fits(formats[-1]):
