@@ -62,7 +62,11 @@ def growth(figure: Figure, sweep: Sweep) -> None:
         logarithmic(axes, "xy" if drawn else "")
     fixed = fixed_settings(sweep)
     figure.suptitle(f"{fixed}; root mean square of {sweep.settings['runs']} seed(s)".lstrip("; "), fontsize=10)
-    figure.legend(handles, labels, loc="outside lower center", ncols=min(3, 130 // (max(map(len, labels)) + 8)))
+    columns = min(3, 130 // (max(map(len, labels)) + 8))
+    legend = figure.legend(handles, ["-"] * len(labels), loc="outside lower center", ncols=columns)
+    # Named afterwards, since matplotlib before 3.10 drops an entry whose label starts with an underscore.
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
 
 
 def divergence(figure: Figure, training: Training) -> None:
