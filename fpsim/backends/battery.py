@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from fpsim.backends.approximations import PUBLISHED, TABLES
+from fpsim.backends.atomic_checks import SPACES
 from fpsim.backends.checks import Case
-from fpsim.backends.twins import MMA_CAPABILITY, PTX_ROUNDINGS
+from fpsim.backends.tensor_checks import MMA_ENTRIES, NATIVE_ENTRIES
+from fpsim.backends.twins import PTX_ROUNDINGS
 
 
 class Entry(NamedTuple):
@@ -24,6 +28,10 @@ def _sums(order: str, sizes: tuple[Any, ...], fmt: str = "binary32", **more: Any
 
 def _arithmetic(formats: tuple[str, ...], ops: tuple[str, ...]) -> list[Case]:
     return [{"format": fmt, "op": op, "n": 128} for fmt in formats for op in ops]
+
+
+def _tables(ops: Iterable[str], inputs: str = "exhaustive") -> list[Case]:
+    return [{"op": op, "inputs": inputs} for op in ops]
 
 
 _NUMPY_FORMATS = ("binary16", "binary32", "binary64")
@@ -77,10 +85,22 @@ BATTERY = {
         ),
         Entry("two-pass", "sum", _sums("two-pass", (33, 300_007)) + _sums("two-pass:threads=96", (20_011,))),
         *(
-            Entry(f"{order}, by distribution", "distribution", [{"order": order, "n": n, "runs": 100}])
-            for order, n in (("random", 1_000_000), ("atomic", 100_000), ("block", 1_000_000))
+            Entry(f"{fmt} atomics in {space} memory", "atomics", [{"format": fmt, "space": space, "blocks": 1}])
+            for fmt in ("binary32", "binary16", "bfloat16")
+            for space in SPACES
         ),
-        Entry("block completion order", "completion", [{"order": "block:threads=128", "n": 1_000_000, "runs": 50}]),
+        *(
+            Entry(f"{order}, by distribution", "distribution", [{"order": order, "n": n, "runs": 100, "sorted": True}])
+            for order, n in (("random", 2_000_000), ("atomic", 2_000_000), ("block", 2_000_000))
+        ),
+        *(
+            Entry(
+                f"block completion order, {threads} threads",
+                "completion",
+                [{"order": f"block:threads={threads}", "n": n, "runs": 30}],
+            )
+            for threads, n in ((64, 500_000), (128, 1_000_000), (256, 2_000_000), (1024, 4_000_000))
+        ),
         Entry("tiled", "matmul", [{"order": "tiled", "shape": [19, 100, 21], "fma": fma} for fma in (True, False)]),
         Entry(
             "split-k",
@@ -90,14 +110,13 @@ BATTERY = {
                 for order in ("split-k", "split-k:deterministic=true")
             ],
         ),
-        *(
-            Entry(title, "mma", [{"storage": storage, "data": data, "tiles": 2} for data in kinds])
-            for storage in MMA_CAPABILITY
-            for title, kinds in (
-                (f"tensor core, {storage}", ["ordinary"]),
-                (f"tensor core, {storage}, edges", ["tiny", "special"]),
-            )
-        ),
+        *(Entry(title, "tensor-core", cases) for title, cases in MMA_ENTRIES.items()),
+        Entry("cuBLAS's rounding to tf32", "cublas-tf32", [{"n": 512}]),
+        *(Entry(f"{op}.approx, by its published hash", "approximation", _tables([op])) for op in PUBLISHED),
+        *(Entry(f"{op}.approx", "approximation", _tables([op])) for op in TABLES if op not in PUBLISHED),
+        Entry("approximate instructions, across the format", "approximation", _tables(TABLES, "sample")),
+        # Last, because a fault in one of these intricate kernels would spoil every launch after it.
+        *(Entry(title, "tensor-core", cases) for title, cases in NATIVE_ENTRIES.items()),
     ],
     "torch": [
         Entry(

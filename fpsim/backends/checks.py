@@ -14,10 +14,12 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array import elementwise
-from fpsim.array.containers import Array, same_bits, spacing, to_bits
+from fpsim.array.containers import Array, from_bits, same_bits, spacing, to_bits
+from fpsim.backends import approximations, atomic_checks, tensor_checks
 from fpsim.backends.inputs import LARGEST_INPUT, hard_values, plain_values
 from fpsim.backends.libraries import DTYPES, CuPyBackend, NumPyBackend, Unavailable, device_of
-from fpsim.backends.twins import OPERATIONS, Twins, mma_shape
+from fpsim.backends.recording import Measured, whole_message
+from fpsim.backends.twins import OPERATIONS, Twins
 from fpsim.compute.products import dot, matmul
 from fpsim.compute.reductions import reduce, reduction
 from fpsim.compute.result import solve
@@ -25,7 +27,7 @@ from fpsim.errors import InputError, whole_number
 from fpsim.gpu.devices import Device, as_device
 from fpsim.gpu.schedule import RECORDED_V100, completion_statistics
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY32, Format, as_format
+from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format, as_format
 from fpsim.ieee.numbers import ARITY
 from fpsim.orders.registry import as_order
 
@@ -36,7 +38,7 @@ Setup = dict[str, Any]
 class Check(NamedTuple):
     """`judge` returns None for a pass, and otherwise what differs."""
 
-    observe: Callable[[NumPyBackend, Case], Array]
+    observe: Callable[[NumPyBackend, Case], Array | Measured]
     judge: Callable[[Case, Array, Setup], str | None]
 
 
@@ -122,14 +124,23 @@ def _judge_arithmetic(case: Case, real: Array, setup: Setup) -> str | None:
     )
 
 
+def _run_input(case: Case) -> Array:
+    """Sorted values carry the running sum far from zero only if they arrive roughly in launch order.
+
+    So the spread of their sums tells a GPU's schedule from a uniform shuffle, which that of mixed values cannot.
+    """
+    values = plain_values([case["n"]], BINARY32, 0)
+    return np.sort(values) if case.get("sorted") else values
+
+
 def _simulated_runs(case: Case, setup: Setup) -> Any:
-    problem = reduction(plain_values([case["n"]], BINARY32, 0), order=case["order"], device=_device(setup))
+    problem = reduction(_run_input(case), order=case["order"], device=_device(setup))
     problem.recordings = {}
     return (solve(problem, seed) for seed in range(whole_number("runs", case["runs"], 2, 1000)))
 
 
 def _observe_runs(backend: NumPyBackend, case: Case) -> tuple[Array, Array]:
-    return Twins(backend).sums(plain_values([case["n"]], BINARY32, 0), case["order"], case["runs"])
+    return Twins(backend).sums(_run_input(case), case["order"], case["runs"])
 
 
 def _judge_distribution(case: Case, real: Array, setup: Setup) -> str | None:
@@ -147,9 +158,16 @@ def _judge_distribution(case: Case, real: Array, setup: Setup) -> str | None:
     )
 
 
-def _observe_completion(backend: NumPyBackend, case: Case) -> Array:
+def _observe_completion(backend: NumPyBackend, case: Case) -> Measured:
+    """Reading clocks slows a block, so the runs that are judged are apart from those that are timed."""
+    orders = _observe_runs(backend, case)[1]
+    evidence = {"order": orders}
+    try:
+        evidence |= Twins(backend).timed_blocks(_run_input(case), case["order"], case["runs"])
+    except Exception as error:  # The orders stand without their timings.
+        evidence["timing_error"] = np.array(whole_message(error))
     # The first run also pays for compiling and for cold caches.
-    return np.array(list(completion_statistics(_observe_runs(backend, case)[1][1:]).values()))
+    return Measured(np.array(list(completion_statistics(orders[1:]).values())), lambda: evidence)
 
 
 def _judge_completion(case: Case, real: Array, setup: Setup) -> str | None:
@@ -163,6 +181,16 @@ def _judge_completion(case: Case, real: Array, setup: Setup) -> str | None:
         if not abs(simulated[name] - value) <= (0.005 if name == "correlation" else 0.2 * value)
     ]
     return "; ".join(misses) or None
+
+
+def _observe_atomics(backend: NumPyBackend, case: Case) -> Array:
+    operands, fmt = atomic_checks.operands(case), as_format(case["format"])
+    return Twins(backend).atomics(*operands, fmt, case["space"], atomic_checks.THREADS)
+
+
+def _judge_atomics(case: Case, real: Array, setup: Setup) -> str | None:
+    fmt = as_format(case["format"])
+    return _compare(from_bits(real, fmt), atomic_checks.simulated(case), fmt)
 
 
 def _matrices(case: Case) -> tuple[Array, Array]:
@@ -182,8 +210,9 @@ def _judge_matmul(case: Case, real: Array, setup: Setup) -> str | None:
 
 
 def _tiles(case: Case) -> tuple[Array, Array, Array, Format]:
+    """The inputs of version 1's "mma" check: whole tiles for one instruction."""
     storage, tiles = as_format(case["storage"]), whole_number("tiles", case["tiles"], 1, 1000)
-    rows, columns, depth = mma_shape(storage)
+    rows, columns, depth = 16, 16 if storage == BINARY16 else 8, 8 if storage == TF32 else 256 // storage.width
     scale = {"ordinary": 1, "tiny": storage.min_exponent // (2 if storage.exponent_bits == 8 else 1) - 1, "special": 1}[
         case["data"]
     ]
@@ -197,6 +226,10 @@ def _tiles(case: Case) -> tuple[Array, Array, Array, Format]:
     return a, b, c, storage
 
 
+def _replayed_only(backend: NumPyBackend, case: Case) -> Array:
+    raise Unavailable("this check is kept only to replay old recordings")
+
+
 def _judge_mma(case: Case, real: Array, setup: Setup) -> str | None:
     a, b, c, storage = _tiles(case)
     options: dict[str, Any] = {
@@ -208,13 +241,25 @@ def _judge_mma(case: Case, real: Array, setup: Setup) -> str | None:
     return _compare(real, dot(a[:, :, None], b[:, None], c, **options).value, BINARY32)
 
 
+def _judge_tensor_core(case: Case, real: Array, setup: Setup) -> str | None:
+    return _compare(real, tensor_checks.simulated(case, _device(setup)), as_format(case["output"]))
+
+
+def _judge_cublas(case: Case, real: Array, setup: Setup) -> str | None:
+    return _compare(real, tensor_checks.simulated_cublas(case, _device(setup)), BINARY32)
+
+
 CHECKS = {
     "sum": Check(_observe_sum, _judge_sum),
     "arithmetic": Check(_observe_arithmetic, _judge_arithmetic),
     "distribution": Check(lambda backend, case: _observe_runs(backend, case)[0], _judge_distribution),
     "completion": Check(_observe_completion, _judge_completion),
+    "atomics": Check(_observe_atomics, _judge_atomics),
+    "approximation": Check(approximations.observe, approximations.judge),
     "matmul": Check(
         lambda backend, case: Twins(backend).matmul(*_matrices(case), case["order"], case["fma"]), _judge_matmul
     ),
-    "mma": Check(lambda backend, case: Twins(backend).mma(*_tiles(case)), _judge_mma),
+    "tensor-core": Check(tensor_checks.observe, _judge_tensor_core),
+    "cublas-tf32": Check(tensor_checks.observe_cublas, _judge_cublas),
+    "mma": Check(_replayed_only, _judge_mma),
 }

@@ -16,30 +16,36 @@ from fpsim.gpu.devices import WARP, Device
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, Format
 
 DTYPES: dict[Format, Any] = {BINARY16: np.float16, BINARY32: np.float32, BINARY64: np.float64}
-# The preset whose tensor cores and CUB tuning each generation has, by the first compute capability of it.
-_GENERATIONS = ((100, "b200"), (90, "h100"), (89, "l40s"), (80, "a100"), (75, "t4"), (0, "v100"))
+# The preset whose tensor cores and CUB tuning each compute capability has. A higher number is no promise of the same
+# arithmetic: 12.0 has a native 8-bit mma.sync, which 10.0 emulates.
+_GENERATIONS = {70: "v100", 75: "t4", 80: "a100", 86: "a100", 89: "l40s", 90: "h100", 100: "b200"}
 
 
 class Unavailable(Exception):
     """A backend, or one thing asked of it, cannot run here. The message says why."""
 
 
-def _import(module: str, name: str) -> Any:
+def import_library(module: str, name: str) -> Any:
+    """A module, or Unavailable with whatever stopped it as the cause."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return importlib.import_module(module)
     except Exception as error:  # A broken CUDA installation can raise anything.
         absent = isinstance(error, ModuleNotFoundError) and error.name == module
-        raise Unavailable(f"{name} is not installed" if absent else f"{name} is installed but does not load") from None
+        if absent:
+            raise Unavailable(f"{name} is not installed") from None
+        raise Unavailable(f"{name} is installed but does not load") from error
 
 
 def device_of(gpu: dict[str, Any]) -> Device:
-    """The model of a real GPU: its generation's preset, with its own limits."""
-    preset = next(name for capability, name in _GENERATIONS if gpu["capability"] >= capability)
-    return Device(
-        preset, sms=gpu["sms"], warps_per_sm=gpu["threads_per_sm"] // WARP, blocks_per_sm=gpu.get("blocks_per_sm")
-    )
+    """The model of a real GPU: its generation's preset, with its own limits and the scheduler that fits."""
+    preset = _GENERATIONS.get(gpu["capability"])
+    if preset is None:
+        major, minor = divmod(gpu["capability"], 10)
+        raise Unavailable(f"measured, but there is no model of compute capability {major}.{minor} to judge it against")
+    warps = gpu["threads_per_sm"] // WARP
+    return Device(preset, sms=gpu["sms"], warps_per_sm=warps, blocks_per_sm=gpu.get("blocks_per_sm"), scheduler="paced")
 
 
 class NumPyBackend:
@@ -97,7 +103,7 @@ class CuPyBackend(NumPyBackend):
     name = "cupy"
 
     def __init__(self) -> None:
-        self.xp = cupy = _import("cupy", "CuPy")
+        self.xp = cupy = import_library("cupy", "CuPy")
         self.version = str(cupy.__version__)
         try:
             runtime, device = cupy.cuda.runtime, cupy.cuda.Device()
@@ -108,11 +114,12 @@ class CuPyBackend(NumPyBackend):
                 "sms": properties["multiProcessorCount"],
                 "threads_per_sm": properties["maxThreadsPerMultiProcessor"],
                 "blocks_per_sm": properties.get("maxBlocksPerMultiProcessor"),
+                "clock_khz": properties.get("clockRate"),
                 "driver": runtime.driverGetVersion(),
                 "runtime": runtime.runtimeGetVersion(),
             }
-        except Exception:
-            raise Unavailable("CuPy is installed but finds no CUDA driver or device") from None
+        except Exception as error:
+            raise Unavailable("CuPy is installed but finds no CUDA driver or device") from error
 
     def upload(self, values: Array) -> Any:
         return self.xp.asarray(values.astype(values.dtype.newbyteorder("="), copy=False))
@@ -140,7 +147,7 @@ class TorchBackend(NumPyBackend):
     name = "torch"
 
     def __init__(self) -> None:
-        self.xp = torch = _import("torch", "PyTorch")
+        self.xp = torch = import_library("torch", "PyTorch")
         self.version, self.gpu = str(torch.__version__), None
         if torch.cuda.is_available() and torch.version.cuda:
             properties = torch.cuda.get_device_properties(torch.cuda.current_device())

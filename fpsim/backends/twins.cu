@@ -13,6 +13,16 @@
 #define TERNARY(name, ptx) \
     __device__ float name(float a, float b, float c) { \
         float r; asm(ptx " %0, %1, %2, %3;" : "=f"(r) : "f"(a), "f"(b), "f"(c)); return r; }
+// The generic address is converted, so that the instruction names its memory.
+#define ATOMIC_ADD(name, space, type, ptx, constraint) \
+    __device__ void name(type* cell, type value) { \
+        asm volatile("{ .reg .u64 p; cvta.to." #space ".u64 p, %0; red." #space ".add." ptx " [p], %1; }" \
+                     : : "l"(cell), constraint(value) : "memory"); }
+#define SPECIAL(name, type, ptx) \
+    __device__ type name() { type r; asm volatile(ptx : "=l"(r) : : "memory"); return r; }
+SPECIAL(sm_id, long long, "{ .reg .u32 id; mov.u32 id, %%smid; cvt.u64.u32 %0, id; }")
+SPECIAL(sm_cycles, long long, "mov.u64 %0, %%clock64;")
+SPECIAL(nanoseconds, long long, "mov.u64 %0, %%globaltimer;")
 #define OPERATIONS(mode) \
     BINARY(add_##mode, "add." #mode ".f32") BINARY(sub_##mode, "sub." #mode ".f32") \
     BINARY(mul_##mode, "mul." #mode ".f32") BINARY(div_##mode, "div." #mode ".f32") \
@@ -88,6 +98,53 @@ KERNEL block_sum(const float* x, int n, float* out, int* finished) {
     }
 }
 
+// The same, noting a row for each block: its SM, then that SM's cycles and the GPU's time at its start and its end.
+KERNEL timed_block_sum(const float* x, int n, float* out, int* finished, long long* rows) {
+    long long first_cycle = sm_cycles(), started = nanoseconds();
+    float total = block_total(own_element(x, n));
+    if (threadIdx.x == 0) {
+        atomicAdd(out, total);
+        finished[1 + atomicAdd(finished, 1)] = blockIdx.x;
+        long long last_cycle = sm_cycles(), ended = nanoseconds(), *row = rows + 5 * blockIdx.x;
+        row[0] = sm_id(), row[1] = first_cycle, row[2] = last_cycle, row[3] = started, row[4] = ended;
+    }
+}
+
+// One atomic addition to each cell, where it lies or in a copy in shared memory. 16-bit values travel as patterns.
+#define ATOMICS(format, type, ptx, constraint) \
+    ATOMIC_ADD(add_global_##format, global, type, ptx, constraint) \
+    ATOMIC_ADD(add_shared_##format, shared, type, ptx, constraint) \
+    KERNEL atomic_global_##format(type* cells, const type* addends) { \
+        add_global_##format(cells + global_id(), addends[global_id()]); \
+    } \
+    KERNEL atomic_shared_##format(type* cells, const type* addends) { \
+        __shared__ type own[1024]; \
+        own[threadIdx.x] = cells[global_id()]; \
+        __syncthreads(); \
+        add_shared_##format(own + threadIdx.x, addends[global_id()]); \
+        __syncthreads(); \
+        cells[global_id()] = own[threadIdx.x]; \
+    }
+ATOMICS(binary32, float, "f32", "f")
+#if __CUDA_ARCH__ >= 700 || defined(PLAIN_ARITHMETIC)
+ATOMICS(binary16, unsigned short, "noftz.f16", "h")
+#endif
+#if __CUDA_ARCH__ >= 900 || defined(PLAIN_ARITHMETIC)
+ATOMICS(bfloat16, unsigned short, "noftz.bf16", "h")
+#endif
+
+// An approximate instruction on each element.
+#define APPROXIMATE(op) \
+    UNARY(op##_approx, #op ".approx.f32") \
+    KERNEL approximate_##op(const float* x, int n, float* out) { \
+        if (global_id() < n) out[global_id()] = op##_approx(x[global_id()]); \
+    }
+APPROXIMATE(rcp) APPROXIMATE(ex2) APPROXIMATE(rsqrt) APPROXIMATE(sqrt)
+APPROXIMATE(lg2) APPROXIMATE(sin) APPROXIMATE(cos)
+#if __CUDA_ARCH__ >= 750 || defined(PLAIN_ARITHMETIC)
+APPROXIMATE(tanh)
+#endif
+
 // two-pass
 KERNEL block_partials(const float* x, int n, float* partials) {
     float total = block_total(own_element(x, n));
@@ -133,45 +190,3 @@ KERNEL add_planes(const float* workspace, int n, int splits, float* out) {
     for (int part = 0; part < splits; part++) total = add_rn(total, workspace[part * n + global_id()]);
     out[global_id()] = total;
 }
-
-// One tensor-core instruction a block, on one warp: c += a x transpose(b). A row of a or b is eight words.
-#if __CUDA_ARCH__ >= 700
-#define EIGHT(kind, v) kind(v[0]), kind(v[1]), kind(v[2]), kind(v[3]), kind(v[4]), kind(v[5]), kind(v[6]), kind(v[7])
-// wmma is the one form that every generation has. Its tiles are 16 x 16.
-KERNEL mma_binary16(const unsigned* a, const unsigned* b, float* c) {
-    unsigned left[8], right[8];
-    float total[8];
-    a += blockIdx.x * 128, b += blockIdx.x * 128, c += blockIdx.x * 256;
-    asm volatile("wmma.load.a.sync.aligned.row.m16n16k16.f16 {%0,%1,%2,%3,%4,%5,%6,%7}, [%8], 16;"
-                 : EIGHT("=r", left) : "l"(a) : "memory");
-    asm volatile("wmma.load.b.sync.aligned.col.m16n16k16.f16 {%0,%1,%2,%3,%4,%5,%6,%7}, [%8], 16;"
-                 : EIGHT("=r", right) : "l"(b) : "memory");
-    asm volatile("wmma.load.c.sync.aligned.row.m16n16k16.f32 {%0,%1,%2,%3,%4,%5,%6,%7}, [%8], 16;"
-                 : EIGHT("=f", total) : "l"(c) : "memory");
-    asm volatile("wmma.mma.sync.aligned.row.col.m16n16k16.f32.f32 {%0,%1,%2,%3,%4,%5,%6,%7}, "
-                 "{%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19,%20,%21,%22,%23}, {%0,%1,%2,%3,%4,%5,%6,%7};"
-                 : EIGHT("+f", total) : EIGHT("r", left), EIGHT("r", right));
-    asm volatile("wmma.store.d.sync.aligned.row.m16n16k16.f32 [%8], {%0,%1,%2,%3,%4,%5,%6,%7}, 16;"
-                 : : EIGHT("f", total), "l"(c) : "memory");
-}
-#endif
-
-// mma.sync has 16 x 8 tiles. Counted in words, its fragments are laid out alike for every input format.
-#define MMA(name, shape_and_types) \
-    KERNEL name(const unsigned* a, const unsigned* b, float* c) { \
-        int group = threadIdx.x / 4, member = threadIdx.x % 4; \
-        a += blockIdx.x * 128 + group * 8 + member; \
-        b += blockIdx.x * 64 + group * 8 + member; \
-        c += blockIdx.x * 128 + group * 8 + 2 * member; \
-        asm volatile("mma.sync.aligned." shape_and_types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[64]), "+f"(c[65]) \
-                     : "r"(a[0]), "r"(a[64]), "r"(a[4]), "r"(a[68]), "r"(b[0]), "r"(b[4])); \
-    }
-#if __CUDA_ARCH__ >= 800
-MMA(mma_bfloat16, "m16n8k16.row.col.f32.bf16.bf16.f32")
-MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
-#endif
-#if __CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
-MMA(mma_e4m3, "m16n8k32.row.col.f32.e4m3.e4m3.f32")
-MMA(mma_e5m2, "m16n8k32.row.col.f32.e5m2.e5m2.f32")
-#endif

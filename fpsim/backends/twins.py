@@ -10,22 +10,18 @@ import numpy as np
 from fpsim.array.containers import Array, to_bits
 from fpsim.backends.libraries import NumPyBackend, Unavailable
 from fpsim.gpu.devices import WARP
-from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format
+from fpsim.ieee.formats import Format
 from fpsim.orders.registry import as_order
 
 PTX_ROUNDINGS = {"nearest-even": "rn", "toward-zero": "rz", "up": "rp", "down": "rm"}
 OPERATIONS = ("add", "sub", "mul", "div", "sqrt", "fma")
-# The least compute capability with a tensor-core instruction for each input format.
-MMA_CAPABILITY = {"binary16": 70, "bfloat16": 80, "tf32": 80, "e4m3": 89, "e5m2": 89}
+# Cycles are counted by each SM for itself. Nanoseconds are common to all, but advance in coarse steps.
+TIMINGS = ("sm", "start_cycle", "end_cycle", "start_ns", "end_ns")
+_LEAST_CAPABILITY = {"binary16 atomic": 70, "bfloat16 atomic": 90, "tanh.approx": 75}
 
 
 def source() -> str:
     return resources.files(__package__).joinpath("twins.cu").read_text()
-
-
-def mma_shape(storage: Format) -> tuple[int, int, int]:
-    """Rows, columns and depth of one instruction."""
-    return 16, 16 if storage == BINARY16 else 8, 8 if storage == TF32 else 256 // storage.width
 
 
 class Twins:
@@ -77,6 +73,37 @@ class Twins:
             results.append(self.backend.download(out)[0])
         return np.array(results), np.array(orders)
 
+    def timed_blocks(self, values: Array, order: str, runs: int) -> dict[str, Array]:
+        """For several runs of "block": the block ids as they finished, and each of TIMINGS by block id."""
+        spec: Any = as_order(order)
+        x, n, grid = self._upload(values), len(values), spec.grid(len(values))
+        orders, timings = [], []
+        for _ in range(runs):
+            finished, rows = self._zeros(grid + 1, np.int32), self._zeros(len(TIMINGS) * grid, np.int64)
+            self._launch("timed_block_sum", grid, spec.threads, x, n, self._zeros(1), finished, rows)
+            orders.append(self.backend.download(finished)[1:])
+            timings.append(self.backend.download(rows).reshape(grid, -1).T)
+        return {"timed_order": np.array(orders), **dict(zip(TIMINGS, np.stack(timings, axis=1), strict=True))}
+
+    def _need(self, instruction: str) -> None:
+        gpu = self.backend.gpu or {}
+        if gpu["capability"] < _LEAST_CAPABILITY.get(instruction, 0):
+            raise Unavailable(f"{gpu['name']} has no {instruction} instruction")
+
+    def atomics(self, cells: Array, addends: Array, fmt: Format, space: str, threads: int) -> Array:
+        """The pattern in each cell after one atomic addition in "global" or "shared" memory."""
+        self._need(f"{fmt} atomic")
+        out, right = (self._upload(to_bits(x, fmt)) for x in (cells, addends))
+        self._launch(f"atomic_{space}_{fmt}", len(cells) // threads, threads, out, right)
+        return self.backend.download(out)
+
+    def approximate(self, op: str, values: Array) -> Array:
+        """The results of an instruction such as rcp.approx.f32."""
+        self._need(f"{op}.approx")
+        n, out = len(values), self._zeros(len(values))
+        self._launch(f"approximate_{op}", -(-n // 256), 256, self._upload(values), n, out)
+        return self.backend.download(out)
+
     def matmul(self, a: Array, b: Array, order: str, fma: bool) -> Array:
         """A product by "tiled" or "split-k"."""
         spec: Any = as_order(order)
@@ -89,17 +116,3 @@ class Twins:
         if planes:
             self._launch("add_planes", -(-rows * columns // 256), 256, target, rows * columns, splits, out)
         return self.backend.download(out).reshape(rows, columns)
-
-    def mma(self, a: Array, b: Array, c: Array, storage: Format) -> Array:
-        """One instruction for each tile: c[t] + a[t] @ b[t].T."""
-        gpu = self.backend.gpu or {}
-        if gpu["capability"] < MMA_CAPABILITY[storage.name]:
-            raise Unavailable(f"{gpu['name']} has no tensor core for {storage}")
-        if storage.width == 8 and self.backend.xp.cuda.nvrtc.getVersion() < (12, 4):
-            raise Unavailable("8-bit mma.sync needs NVRTC 12.4 or later")
-        words = (
-            np.ascontiguousarray(to_bits(x, BINARY32 if storage == TF32 else storage)).view(np.uint32) for x in (a, b)
-        )
-        out = self._upload(c)
-        self._launch(f"mma_{storage.name}", len(a), WARP, *map(self._upload, words), out)
-        return self.backend.download(out)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import base64
+import itertools
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -11,18 +11,27 @@ from typing import Any
 import numpy as np
 
 from fpsim import files
-from fpsim.array.containers import Array
 from fpsim.backends.battery import BATTERY, Entry
 from fpsim.backends.checks import CHECKS
-from fpsim.backends.libraries import BACKENDS, NumPyBackend, Unavailable
+from fpsim.backends.libraries import BACKENDS, NumPyBackend, Unavailable, import_library
+from fpsim.backends.recording import (
+    KIND,
+    RECORDING_BYTES,
+    VERSION,
+    Record,
+    Recorder,
+    decode,
+    failure,
+    recording_to,
+    whole_message,
+    write,
+)
 from fpsim.backends.reference import REFERENCE_CHECKS
-from fpsim.errors import InputError, first_line
+from fpsim.errors import InputError
 from fpsim.ieee.decimals import SCHEMA
 
-KIND = "fpsim-recording"
-VERSION = 1
-RECORDING_BYTES = 2**24
 PASS, FAIL, NOT_RUN = "pass", "fail", "not run"
+_UNFINISHED = "the recording stopped before this was done"
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ class Verification:
         return [section["setup"] for section in self.recording["backends"]]
 
     def save(self, path: files.StrPath) -> None:
-        files.write_text(path, json.dumps(self.recording, separators=(",", ":")) + "\n")
+        write(path, self.recording)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -70,65 +79,101 @@ class Verification:
         }
 
 
-def _encode(values: Array) -> dict[str, str]:
-    dtype = f"<f{values.dtype.itemsize}"
-    return {"dtype": dtype, "base64": base64.b64encode(values.astype(dtype).tobytes()).decode()}
+def _observe(backend: NumPyBackend, entry: Entry, observation: Record, recorder: Recorder) -> None:
+    """Fill in an entry's real outputs, or why there are none, and save after each case."""
+    for case in entry.cases:
+        try:
+            recorder.add(observation, case, CHECKS[entry.check].observe(backend, case))
+        except Unavailable as reason:
+            observation.setdefault("skipped", whole_message(reason))
+        except Exception as error:  # One kernel that fails to compile must not cost the rest of a borrowed GPU's time.
+            observation.setdefault("error", whole_message(error))
+            observation.setdefault("failures", []).append({"case": case, **failure(error)})
+        recorder.save()
+    del observation["unfinished"]
 
 
-def _decode(outputs: dict[str, str]) -> Array:
-    if outputs["dtype"] not in ("<f2", "<f4", "<f8"):
-        raise ValueError
-    return np.frombuffer(base64.b64decode(outputs["base64"], validate=True), dtype=outputs["dtype"])
-
-
-def _observe(backend: NumPyBackend, entry: Entry) -> dict[str, Any]:
-    """An entry's real outputs, or why there are none."""
-    try:
-        cases = [{"case": case, **_encode(CHECKS[entry.check].observe(backend, case))} for case in entry.cases]
-    except Unavailable as reason:
-        return {"title": entry.title, "skipped": str(reason)}
-    except Exception as error:  # One kernel that fails to compile must not cost the rest of a borrowed GPU's time.
-        return {"title": entry.title, "error": first_line(error)}
-    return {"title": entry.title, "check": entry.check, "cases": cases}
-
-
-def _judge(setup: dict[str, Any], observed: dict[str, Any], live: bool) -> Outcome:
-    name, title = str(setup["name"]), str(observed["title"])
-    if "error" in observed:
-        return Outcome(name, title, FAIL if live else NOT_RUN, f"the backend raised: {observed['error']}")
-    if "skipped" in observed or not observed["cases"]:
-        return Outcome(name, title, NOT_RUN, str(observed["skipped"]))
-    try:
-        for recorded in observed["cases"]:
-            with np.errstate(invalid="ignore"):
-                difference = CHECKS[observed["check"]].judge(recorded["case"], _decode(recorded), setup)
-            if difference is not None:
-                case = ", ".join(f"{key}={value}" for key, value in recorded["case"].items())
-                return Outcome(name, title, FAIL, f"{difference} ({case})")
-    except Unavailable as reason:
-        return Outcome(name, title, NOT_RUN, str(reason))
-    return Outcome(name, title, PASS)
-
-
-def verify(progress: Callable[[float], None] | None = None) -> Verification:
-    """Check the simulator against mpmath and every backend here."""
-    differences = {title: check() for title, check in REFERENCE_CHECKS.items()}
-    outcomes = [Outcome("mpmath", title, FAIL if found else PASS, found or "") for title, found in differences.items()]
-    total, sections = len(outcomes) + sum(map(len, BATTERY.values())), []
+def _measure(recorder: Recorder, advance: Callable[[], None]) -> None:
+    """Run the battery and judge none of it, since a GPU may be ours for only minutes."""
     for name, entries in BATTERY.items():
         try:
             backend = BACKENDS[name]()
-        except Unavailable as reason:
-            outcomes += [Outcome(name, entry.title, NOT_RUN, str(reason)) for entry in entries]
+        except Exception as error:  # A broken installation can raise anything.
+            recorder.recording["unavailable"].append({"name": name, **failure(error)})
+            recorder.save()
             continue
-        setup, observations = backend.describe(), []
-        for entry in entries:
-            observations.append(_observe(backend, entry))
-            outcomes.append(_judge(setup, observations[-1], live=True))
-            if progress is not None:
-                progress(len(outcomes) / total)
-        sections.append({"setup": setup, "observations": observations})
-    return Verification(outcomes, {"kind": KIND, "version": VERSION, "backends": sections})
+        observations = [{"title": e.title, "check": e.check, "cases": [], "unfinished": True} for e in entries]
+        recorder.recording["backends"].append({"setup": backend.describe(), "observations": observations})
+        recorder.save()
+        for entry, observation in zip(entries, observations, strict=True):
+            _observe(backend, entry, observation, recorder)
+            recorder.save()
+            advance()
+
+
+def _judge(setup: Record, observed: Record, live: bool) -> Outcome:
+    """An entry passes only if all of its cases ran and passed. One that differs fails it, whatever the rest did."""
+    name, title = str(setup["name"]), str(observed["title"])
+    reason = _UNFINISHED if observed.get("unfinished") else observed.get("skipped")
+    for recorded in observed.get("cases", []):
+        try:
+            with np.errstate(invalid="ignore"):
+                difference = CHECKS[observed["check"]].judge(recorded["case"], decode(recorded), setup)
+        except Unavailable as unjudged:
+            reason = reason or unjudged
+            continue
+        if difference is not None:
+            case = ", ".join(f"{key}={value}" for key, value in recorded["case"].items())
+            return Outcome(name, title, FAIL, f"{difference} ({case})")
+    if "error" in observed:
+        return Outcome(name, title, FAIL if live else NOT_RUN, f"the backend raised: {observed['error']}")
+    if reason is not None:
+        return Outcome(name, title, NOT_RUN, str(reason))
+    if not observed["cases"]:
+        raise InputError(f"its entry {title!r} has no cases, and no reason for that")
+    return Outcome(name, title, PASS)
+
+
+def _judge_live(setup: Record, observed: Record) -> Outcome:
+    try:
+        return _judge(setup, observed, live=True)
+    except Exception as error:  # The other verdicts still stand.
+        return Outcome(setup["name"], observed["title"], FAIL, f"the simulator raised: {whole_message(error)}")
+
+
+def _reference_outcome(title: str) -> Outcome:
+    try:
+        import_library("mpmath", "mpmath")
+        difference = REFERENCE_CHECKS[title]()
+    except Unavailable as reason:
+        return Outcome("mpmath", title, NOT_RUN, whole_message(reason))
+    except Exception as error:
+        difference = f"the check raised: {whole_message(error)}"
+    return Outcome("mpmath", title, FAIL if difference else PASS, difference or "")
+
+
+def verify(progress: Callable[[float], None] | None = None, record: files.StrPath | None = None) -> Verification:
+    """Check the simulator against mpmath and every backend here, saving to `record` as the outputs arrive."""
+    steps, done = 2 * sum(map(len, BATTERY.values())), itertools.count(1)
+
+    def advance() -> None:
+        if progress is not None:
+            progress(next(done) / steps)
+
+    with recording_to(record) as recorder:
+        _measure(recorder, advance)
+    recording = recorder.recording
+    sections = {section["setup"]["name"]: section for section in recording["backends"]}
+    reasons = {absent["name"]: absent["message"] for absent in recording["unavailable"]}
+    outcomes = [_reference_outcome(title) for title in REFERENCE_CHECKS]
+    for name, entries in BATTERY.items():
+        if name in reasons:
+            outcomes += [Outcome(name, entry.title, NOT_RUN, reasons[name]) for entry in entries]
+            continue
+        for observed in sections[name]["observations"]:
+            outcomes.append(_judge_live(sections[name]["setup"], observed))
+            advance()
+    return Verification(outcomes, recording)
 
 
 def replay(path: files.StrPath) -> Verification:
@@ -144,6 +189,10 @@ def replay(path: files.StrPath) -> Verification:
             ):
                 raise TypeError
             outcomes += [_judge(setup, observed, live=False) for observed in section["observations"]]
+        for absent in recording.get("unavailable", []):
+            outcomes.append(Outcome(str(absent["name"]), "every check", NOT_RUN, str(absent["message"])))
+        if not recording.get("finished", True):
+            outcomes.append(Outcome("the rest", "whatever was still to come", NOT_RUN, "the recording was cut short"))
     except InputError as error:
         raise InputError(f"{path} is not a valid recording: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError, IndexError, StopIteration):

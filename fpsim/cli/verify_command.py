@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import click
 
-from fpsim import files
 from fpsim.backends import verification
 from fpsim.cli import flags
 from fpsim.cli.terminal import progress_bar, show
@@ -13,7 +12,7 @@ from fpsim.report.checks import verification_text
 
 
 @click.command("verify")
-@flags.option("--record", metavar="FILE", help="Save the real outputs, with device and library versions.")
+@flags.option("--record", metavar="FILE", help="Save the real outputs as they arrive, and raw data in FILE.evidence.")
 @flags.option("--replay", metavar="FILE", help="Check against a recording instead of this machine.")
 @flags.json
 def command(record: str | None, replay: str | None, as_json: bool) -> int:
@@ -29,11 +28,7 @@ def command(record: str | None, replay: str | None, as_json: bool) -> int:
     """
     if record is not None and replay is not None:
         raise InputError("give --record or --replay, not both")
-    if record is not None:
-        files.check_writable(record)
     with progress_bar("verify") as progress:
-        outcome = verification.verify(progress) if replay is None else verification.replay(replay)
-    if record is not None:
-        outcome.save(record)
-    show(as_json, outcome.to_dict, lambda: verification_text(outcome))
+        outcome = verification.verify(progress, record) if replay is None else verification.replay(replay)
+    show(as_json, outcome.to_dict, lambda: verification_text(outcome, record))
     return int(not outcome.passed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fpsim.backends.recording import evidence_folder
 from fpsim.backends.verification import FAIL, NOT_RUN, PASS, Verification
 from fpsim.orders.tree import Tree
 from fpsim.report.layout import labelled, paragraph, plural
@@ -11,7 +12,7 @@ from fpsim.report.layout import labelled, paragraph, plural
 _OUTLINE_LINES = 40
 
 
-def verification_text(verification: Verification) -> str:
+def verification_text(verification: Verification, record: str | None = None) -> str:
     """A line for each check, under the backend that it used."""
     setups, lines = {setup["name"]: setup for setup in verification.setups}, []
     if verification.replayed is not None:
@@ -29,7 +30,16 @@ def verification_text(verification: Verification) -> str:
     labels = {PASS: "passed", FAIL: "failed", NOT_RUN: "not run"}
     counts = ", ".join(f"{label}: {verification.count(status)}" for status, label in labels.items())
     no_gpu = "" if any(setup["gpu"] for setup in setups.values()) else ". No GPU model was checked."
-    return "\n".join([*lines, "", counts + no_gpu])
+    lines += ["", counts + no_gpu]
+    if record is not None and (archives := _archives(verification)):
+        lines.append(f"Keep {record} and the folder {evidence_folder(record)} ({plural(archives, 'file')}) together.")
+    return "\n".join(lines)
+
+
+def _archives(verification: Verification) -> int:
+    """How many files of evidence a recording names."""
+    observations = [entry for section in verification.recording["backends"] for entry in section["observations"]]
+    return sum("evidence" in case for entry in observations for case in entry["cases"])
 
 
 def tree_text(tree: Tree, known: Sequence[str], full: bool) -> str:

@@ -21,13 +21,14 @@ def compile_for_host(folder):
     return ctypes.CDLL(str(folder / "twins.so"))
 
 
-def stand_in_cupy(library=None):
+def stand_in_cupy(library=None, capability=61):
     def raw_kernel(code, name):
         def call(grid, block, args):
-            assert name in code or name.startswith("arithmetic_")
+            assert name in code or name.startswith(("arithmetic_", "atomic_", "approximate_"))
             assert all(isinstance(arg, np.ndarray | np.int32) for arg in args)
             words = [arg.ctypes.data if isinstance(arg, np.ndarray) else int(arg) for arg in args]
-            library.launch(getattr(library, name), *grid, *block, (ctypes.c_long * 10)(*words))
+            launch = library.launch_without_barriers if name.startswith("approximate_") else library.launch
+            launch(getattr(library, name), *grid, *block, (ctypes.c_long * 10)(*words))
 
         return call
 
@@ -36,7 +37,7 @@ def stand_in_cupy(library=None):
     accelerators = {f"{verb}_{kind}_accelerators": list for verb in ("get", "set") for kind in ("routine", "reduction")}
     return SimpleNamespace(
         __version__="14.0.0",
-        cuda=SimpleNamespace(runtime=runtime, Device=lambda: SimpleNamespace(id=0, compute_capability="61")),
+        cuda=SimpleNamespace(runtime=runtime, Device=lambda: SimpleNamespace(id=0, compute_capability=str(capability))),
         _core=SimpleNamespace(**accelerators),
         RawKernel=raw_kernel,
         asarray=np.array,

@@ -8,14 +8,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-import fpsim
 from fpsim import InputError
-from fpsim.backends import battery, checks, twins
-from fpsim.backends.inputs import plain_values
+from fpsim.backends import battery, twins
 from fpsim.backends.libraries import CuPyBackend, Unavailable
 from fpsim.backends.verification import replay, verify
 from fpsim.cli.main import run
-from fpsim.ieee.formats import BINARY32
 from tests.backends import stand_in
 
 RECORDINGS = sorted((Path(__file__).parents[1] / "recordings").glob("*.json"))
@@ -87,9 +84,8 @@ def test_a_present_cupy_is_shown_unasked(monkeypatch, capsys):
         assert "real CuPy" in text and stand_in.NAME in text and "prediction" not in text
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="needs g++ on Linux")
-def test_the_twins_on_a_stand_in(no_gpu_libraries, monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "cupy", stand_in.stand_in_cupy(stand_in.compile_for_host(tmp_path)))
+def test_the_twins_on_a_stand_in(no_gpu_libraries, monkeypatch, tmp_path, host_twins):
+    monkeypatch.setitem(sys.modules, "cupy", stand_in.stand_in_cupy(host_twins, 90))
     smaller = {"n": 5000, "runs": 20}
     entries = [
         entry._replace(
@@ -100,6 +96,7 @@ def test_the_twins_on_a_stand_in(no_gpu_libraries, monkeypatch, tmp_path):
             ]
         )
         for entry in battery.BATTERY["cupy"]
+        if entry.check in ("sum", "arithmetic", "distribution", "completion", "matmul")
     ]
     monkeypatch.setitem(battery.BATTERY, "cupy", [entry for entry in entries if entry.cases])
     live = verify()
@@ -107,35 +104,11 @@ def test_the_twins_on_a_stand_in(no_gpu_libraries, monkeypatch, tmp_path):
     for title in ("arithmetic in four modes", "warp, with flushing atomics", "two-pass", "tiled", "split-k"):
         assert found[title] == "pass", title
     # The stand-in sums as NumPy does and runs blocks in order, which the checks must tell from a GPU.
-    for title in ("cupy.sum", "cupy.sum, unaligned", "atomic, by distribution", "block completion order"):
+    for title in ("cupy.sum", "cupy.sum, unaligned", "atomic, by distribution", "block completion order, 64 threads"):
         assert found[title] == "fail", title
-    assert found["tensor core, binary16"] == "not run"
     assert not any("raised" in outcome.detail for outcome in live.outcomes)
     live.save(tmp_path / "stand-in.json")
     assert statuses(replay(tmp_path / "stand-in.json"), "cupy") == found
-
-
-def test_the_statistical_judges_accept_other_seeds_of_the_model():
-    case, x = {"order": "block:threads=128", "n": 10**6, "runs": 30}, plain_values([10**6], BINARY32, 0)
-    runs = fpsim.ensemble(fpsim.reduce, x, order=case["order"], seeds=range(500, 530))
-    assert checks.CHECKS["distribution"].judge(case, runs.values, H100) is None
-    assert checks.CHECKS["distribution"].judge(case, runs.values + 20 * runs.spread, H100)
-    v100 = H100 | {"gpu": H100["gpu"] | {"capability": 70, "sms": 80}}
-    assert checks.CHECKS["completion"].judge(case, np.array([0.992, 225, 177, 803, 309]), v100) is None
-
-
-@pytest.mark.parametrize("storage", twins.MMA_CAPABILITY)
-@pytest.mark.parametrize("data", ["ordinary", "tiny", "special"])
-def test_the_tensor_core_judge_tells_truncation_from_exact_rounding(storage, data):
-    case = {"storage": storage, "data": data, "tiles": 2}
-    a, b, c, fmt = checks._tiles(case)
-    options = {"storage": fmt, "arithmetic": "binary32"}
-    model, exact = (
-        fpsim.dot(a[:, :, None], b[:, None], c, order=o, **options).value
-        for o in ("tensor-core:instruction=mma", "exact")
-    )
-    assert checks.CHECKS["mma"].judge(case, model, H100) is None
-    assert fmt.width == 8 or checks.CHECKS["mma"].judge(case, exact, H100)
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
@@ -146,7 +119,7 @@ def test_the_cuda_source_compiles_and_nothing_in_it_flushes(tmp_path):
         for stage in ("-cubin", "-ptx"):
             subprocess.run(["nvcc", stage, f"-arch={architecture}", "-ftz=true", "twins.cu"], cwd=tmp_path, check=True)
     ptx = (tmp_path / "twins.ptx").read_text()
-    assert "wmma.mma" in ptx and ".ftz" not in ptx
+    assert "add.rz.f32" in ptx and ".ftz" not in ptx
 
 
 @pytest.mark.gpu

@@ -1,0 +1,107 @@
+"""Tables of a GPU's approximate instructions, such as `rcp.approx.f32`.
+
+A case's output is the SHA-256 of its table. Its evidence is the table itself: for an exhaustive one, each result's
+offset in bit patterns from the correctly rounded result, which compresses far better than the results do.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.backends.inputs import hard_values
+from fpsim.backends.libraries import NumPyBackend, Unavailable
+from fpsim.backends.recording import Measured
+from fpsim.backends.twins import Twins
+from fpsim.errors import InputError
+from fpsim.ieee.formats import BINARY32
+
+# SHA-256 of the little-endian results in tables that were measured on an RTX 4090.
+PUBLISHED = {
+    "rcp": "c408381446132e07fa5581e930dc33fb790bea7ec4276ef3621e322df2492a55",
+    "ex2": "b2a42c4a626469c986e33e43f16f41bde9d84de94347cd9ceaa1bd68d36bcdf0",
+    "rsqrt": "218fc04d271773269367dedf4cff9ff719081b1218c3d67d248d8d6126040246",
+}
+# A prime near 2**14: about 500 patterns in every binade of either sign, with all their low bits varying.
+_SAMPLE_STRIDE = 16_411
+# The bits that binary64 has beyond binary32, and a generous bound on the error of a host's binary64 functions.
+_EXTRA_BITS, _HOST_ULPS = 29, 16
+
+
+def _every_value(low: float, high: float) -> Array:
+    first, end = np.array([low, high], np.float32).view(np.uint32).tolist()
+    return np.arange(first, end, dtype=np.uint32).view(np.float32)
+
+
+def _multiples(step: float, high: float) -> Array:
+    return np.arange(int(high / step), dtype=np.float32) * np.float32(step)
+
+
+class Table(NamedTuple):
+    """An instruction's exhaustive inputs, which are frozen, and the function that it approximates."""
+
+    inputs: Callable[[], Array]
+    function: Callable[[Array], Array]
+
+
+TABLES = {
+    "rcp": Table(lambda: _every_value(1, 2), np.reciprocal),
+    "ex2": Table(lambda: _multiples(2**-23, 1), np.exp2),
+    "rsqrt": Table(lambda: _every_value(1, 4), lambda x: 1 / np.sqrt(x)),
+    "sqrt": Table(lambda: _every_value(1, 4), np.sqrt),
+    "lg2": Table(lambda: _every_value(0.5, 2), np.log2),
+    "sin": Table(lambda: _multiples(2**-23, 2), np.sin),
+    "cos": Table(lambda: _multiples(2**-23, 2), np.cos),
+    "tanh": Table(lambda: _multiples(2**-20, 8), np.tanh),
+}
+
+
+def sample_inputs() -> Array:
+    """Inputs from the whole format, which show range reduction, signs, subnormals, infinities and NaN."""
+    strided = np.arange(0, 2**32, _SAMPLE_STRIDE).astype(np.uint32).view(np.float32)
+    return np.concatenate([strided, hard_values(1024, BINARY32, 0)])
+
+
+def _reference(op: str) -> tuple[Array, Array]:
+    """A table's correctly rounded patterns, and the places so near a tie that another host might round otherwise."""
+    table = TABLES[op]
+    wide = table.function(table.inputs().astype(np.float64))
+    from_tie = np.abs(wide.view(np.int64) % 2**_EXTRA_BITS - 2 ** (_EXTRA_BITS - 1))
+    return wide.astype(np.float32).view(np.int32), np.flatnonzero(from_tie <= _HOST_ULPS)
+
+
+def _as_offsets(op: str, results: Array) -> dict[str, Array]:
+    """Differences of patterns wrap, and the few results near a tie are kept whole, so nothing is lost."""
+    rounded, near_ties = _reference(op)
+    offsets = results.view(np.int32) - rounded
+    largest = max(-int(offsets.min()), int(offsets.max()))
+    narrowest = np.int8 if largest < 2**7 else np.int16 if largest < 2**15 else np.int32
+    return {"offsets": offsets.astype(narrowest), "near_ties": near_ties, "results_near_ties": results[near_ties]}
+
+
+def restored(op: str, evidence: Mapping[str, Array]) -> Array:
+    """The results that an exhaustive table's evidence stands for, in the order of `TABLES[op].inputs()`."""
+    results: Array = (_reference(op)[0] + evidence["offsets"]).view(np.float32)
+    results[evidence["near_ties"]] = evidence["results_near_ties"]
+    return results
+
+
+def observe(backend: NumPyBackend, case: dict[str, Any]) -> Measured:
+    op, exhaustive = case["op"], case["inputs"] == "exhaustive"
+    inputs = TABLES[op].inputs() if exhaustive else sample_inputs()
+    results = Twins(backend).approximate(op, inputs)
+    digest = np.frombuffer(hashlib.sha256(results.astype("<f4").tobytes()).digest(), np.uint8)
+    return Measured(digest, lambda: _as_offsets(op, results) if exhaustive else {"results": results})
+
+
+def judge(case: dict[str, Any], real: Array, setup: dict[str, Any]) -> str | None:
+    if real.nbytes != hashlib.sha256().digest_size:
+        raise InputError(f"it has {real.nbytes} bytes where its case gives a SHA-256")
+    if case["inputs"] != "exhaustive" or case["op"] not in PUBLISHED:
+        raise Unavailable("measured, but there is no model or published table to judge it against")
+    found, published = real.tobytes().hex(), PUBLISHED[case["op"]]
+    return None if found == published else f"its SHA-256 is really {found}, and an RTX 4090's is {published}"
