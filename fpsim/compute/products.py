@@ -20,6 +20,7 @@ from fpsim.compute.result import Result, solve
 from fpsim.compute.settings import resolve
 from fpsim.errors import InputError, UnsupportedError, quoted
 from fpsim.orders.base import Task
+from fpsim.orders.tensor import warn_of_half_accumulator
 
 Shape = tuple[int, ...]
 
@@ -69,6 +70,8 @@ def product(op: str, a: Any, b: Any, c: Any = None, *, fma: bool = True, **optio
         raise UnsupportedError("a tensor core never rounds its products, so it has no unfused form")
     task = Task(op, settings.arithmetic, settings.storage, settings.device, left.values.shape[-1])
     settings.order.check(task)
+    if options.get("arithmetic") is None:
+        warn_of_half_accumulator(settings.order, settings.arithmetic.format)
     left, right = left.snapshot(), right.snapshot()
     stored = settings.store(left), settings.store(right)
     terms = Products(*factors(op, *stored, batch), fused=bool(fma))

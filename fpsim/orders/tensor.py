@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format
-from fpsim.orders.base import Context, Task, option
+from fpsim.orders.base import Context, Order, Task, option
 from fpsim.orders.growth import growth
 from fpsim.orders.matrix import ProductOrder
 
@@ -96,3 +97,14 @@ class TensorCoreOrder(ProductOrder):
         c = np.broadcast_to(0.0 if start is None else start, terms.shape[1:])
         run = emulated_chain if self._emulated(task) else chain
         return run(self.core(task), terms.a, terms.b, c, task.arithmetic.format)
+
+
+def warn_of_half_accumulator(order: Order, inferred: Format) -> None:
+    """Warn if the arithmetic that was `inferred` from the inputs makes a tensor core accumulate in binary16."""
+    if isinstance(order, TensorCoreOrder) and inferred == BINARY16:
+        warnings.warn(
+            "the inputs are binary16 and no format is named, so the tensor core accumulates in binary16, where "
+            "libraries accumulate in binary32: name binary16 as the storage to do as they do, or as the "
+            "arithmetic (--format) to keep these bits",
+            stacklevel=4,  # The caller of dot or matmul.
+        )

@@ -1,5 +1,7 @@
 import json
 import math
+import subprocess
+import sys
 from fractions import Fraction
 
 import numpy as np
@@ -11,6 +13,7 @@ from fpsim.array.containers import from_bits
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.formats import BINARY16, BINARY32, as_format
 from tests.oracles import mpfr, normal, same
+from tests.orders.tensor_oracle import BYTES, GPUS, WIDE, mmasim_dots, outputs
 
 
 def test_recorded_hardware(reference_data):
@@ -48,23 +51,75 @@ def plain_chain(core, a, b, c, output):
     return c
 
 
-CORES = [(name, core) for name in ("v100", "t4", "l40s", "h100", "b200") for core in DEVICES[name].tensor_cores]
-
-
-@pytest.mark.parametrize(("device", "core"), CORES, ids=[f"{d}-{c.storage}" for d, c in CORES])
-def test_ragged_chains_equal_the_plain_model(device, core):
-    smallest = float(core.storage.min_normal) ** (0.5 if core.storage.exponent_bits == 8 else 1)
+def ragged_dots(storage, output):
+    """Chains that end in a short block, with zeros, at ordinary and at tiny sizes."""
+    fmt = as_format(storage)
+    smallest = float(fmt.min_normal) ** (0.5 if fmt.exponent_bits == 8 else 1)
     scales = np.repeat([1, 2.0**-4, smallest, smallest / 4], 10)[:, None]
     a, b = (
-        fpsim.quantize(normal((40, 75), s) * scales * (normal((40, 75), s + 2) > -1), arithmetic=core.storage)
-        for s in (0, 1)
+        fpsim.quantize(normal((40, 75), s) * scales * (normal((40, 75), s + 2) > -1), arithmetic=fmt) for s in (0, 1)
     )
-    for output in (BINARY32, BINARY16)[: 1 + (core.storage.exponent_bits < 8)]:
-        c = fpsim.quantize(normal(40, 5) * scales[:, 0] ** 2, arithmetic=output)
-        result = fpsim.dot(a, b, c, order="tensor-core", device=device, storage=core.storage, arithmetic=output)
-        rows = zip(a.tolist(), b.tolist(), c.tolist(), strict=True)
-        assert same(result.value, [plain_chain(core, *row, output) for row in rows])
+    return a, b, fpsim.quantize(normal(40, 5) * scales[:, 0] ** 2, arithmetic=output)
+
+
+PRODUCTS = [(device, storage, output) for device in GPUS for storage in GPUS[device][2] for output in outputs(storage)]
+
+
+@pytest.mark.parametrize(("device", "storage", "output"), PRODUCTS)
+def test_ragged_chains_equal_mmasim(device, storage, output):
+    a, b, c = ragged_dots(storage, output)
+    for instruction in ("native", "mma"):
+        order = f"tensor-core:instruction={instruction}"
+        result = fpsim.dot(a, b, c, order=order, device=device, storage=storage, arithmetic=output)
+        assert same(result.value, mmasim_dots(GPUS[device][0], instruction, storage, output, a, b, c))
+
+
+@pytest.mark.parametrize(("device", "storage", "output"), PRODUCTS)
+def test_the_bound_holds_on_ragged_chains(device, storage, output):
+    options = {"device": device, "storage": storage, "arithmetic": output}
+    for order in ("tensor-core", "tensor-core:instruction=mma"):
+        result = fpsim.dot(*ragged_dots(storage, output), order=order, **options)
         assert np.all(np.abs(result.error) <= result.bound)
+
+
+@pytest.mark.parametrize("storage", WIDE + BYTES)
+def test_a_core_that_no_gpu_has_equals_the_plain_model(storage):
+    core = TensorCore(storage, k=5, fraction_bits=17, precision=19, floor=-128, half_floor=-15)
+    options = {"order": "tensor-core", "device": Device("mine", sms=1, tensor_cores=[core]), "storage": storage}
+    for output in outputs(storage):
+        a, b, c = ragged_dots(storage, output)
+        rows = zip(a.tolist(), b.tolist(), c.tolist(), strict=True)
+        expected = [plain_chain(core, *row, as_format(output)) for row in rows]
+        assert same(fpsim.dot(a, b, c, arithmetic=output, **options).value, expected)
+
+
+def test_an_inferred_binary16_accumulator_keeps_its_bits_and_warns():
+    a = np.ones(4096, dtype=np.float16)
+    a[0] = 2048
+    named = fpsim.dot(a, a * 0 + 1, order="tensor-core", arithmetic="binary16")
+    for compute in (fpsim.dot, fpsim.matmul, lambda *ab, **rest: fpsim.ensemble(fpsim.dot, *ab, seeds=2, **rest).first):
+        with pytest.warns(UserWarning, match="accumulates in binary16, where libraries accumulate in binary32"):
+            assert compute(a, a * 0 + 1, order="tensor-core").bits == named.bits
+    with pytest.warns(UserWarning, match="accumulates in binary16") as caught:
+        fpsim.dot(a, [1] * 4096, 0.5, order="tensor-core", result_format="binary32")
+    assert caught[0].filename == __file__
+    assert named.value == 6144 and fpsim.dot(a, a * 0 + 1, order="tensor-core", storage="binary16").value == 6143
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_accumulator_that_is_named_or_wide_does_not_warn():
+    a = np.ones(4, dtype=np.float16)
+    for options in ({"arithmetic": "fp16"}, {"arithmetic": "fp32"}, {"storage": "fp16"}, {"order": "tiled"}):
+        assert fpsim.dot(a, a, **{"order": "tensor-core", **options}).value == 4
+    assert fpsim.dot(a, a, np.zeros(1, np.float32)[0], order="tensor-core", storage="e4m3").value == 4
+
+
+def test_the_command_warns_of_an_inferred_binary16_accumulator(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones((4, 4), dtype=np.float16))
+    command = [sys.executable, "-m", "fpsim", "matmul", *[tmp_path / "a.npy"] * 2, "--order", "tensor-core"]
+    for flags, warnings in (([], 1), (["--format", "fp16"], 0)):
+        done = subprocess.run(command + flags, capture_output=True, text=True, check=True)
+        assert done.stderr.count("accumulates in binary16") == warnings
 
 
 def test_nan_infinity_overflow_and_zero():
