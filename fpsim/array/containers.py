@@ -44,6 +44,25 @@ def finish(values: Array, fmt: Format) -> Array:
     return values
 
 
+def read_only(values: Array) -> Array:
+    """A view that refuses writes, for an array that a result keeps and also hands out."""
+    view = values.view()
+    view.flags.writeable = False
+    return view
+
+
+def freeze_arrays(record: Any) -> None:
+    """Make the arrays in a frozen dataclass's fields read-only, in tuples and lists too."""
+
+    def frozen(item: Any) -> Any:
+        if type(item) in (tuple, list):
+            return type(item)(map(frozen, item))
+        return read_only(item) if isinstance(item, np.ndarray) else item
+
+    for name, value in list(vars(record).items()):
+        object.__setattr__(record, name, frozen(value))
+
+
 def to_bits(values: Array, fmt: Format) -> Array:
     """The patterns of values of `fmt`, in the narrowest unsigned type that holds them."""
     flat = np.asarray(values, dtype=np.float64).reshape(-1)

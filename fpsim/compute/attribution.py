@@ -15,7 +15,7 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.calculator import Calculator, values_of
-from fpsim.array.containers import Array
+from fpsim.array.containers import Array, freeze_arrays
 from fpsim.array.exact import exact_sums
 from fpsim.array.transforms import two_sum
 from fpsim.compute.problem import Problem
@@ -62,6 +62,9 @@ class Attribution:
     absorbed_sum: float
     absorbed: Array = field(repr=False)
     errors: Array = field(repr=False)
+
+    def __post_init__(self) -> None:
+        freeze_arrays(self)
 
     @property
     def total(self) -> Fraction | None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from fpsim.array.adders import Products, Terms
 from fpsim.array.calculator import Calculator
-from fpsim.array.containers import Array, nested
+from fpsim.array.containers import Array, nested, read_only
 from fpsim.array.gauges import DepthGauge, ErrorGauge
 from fpsim.compute.problem import Problem
 from fpsim.ieee.arithmetic import Arithmetic
@@ -40,8 +40,8 @@ class Bound:
 
 
 def unwrapped(values: Array) -> Any:
-    """A Python scalar for a single result, and the array otherwise."""
-    return values.item() if values.ndim == 0 else values
+    """A Python scalar for a single result, and the array, read-only, otherwise."""
+    return values.item() if values.ndim == 0 else read_only(values)
 
 
 class Bounds:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.containers import Array, nested, to_bits
+from fpsim.array.containers import Array, nested, read_only, to_bits
 from fpsim.compute.attribution import Attribution, attribute
 from fpsim.compute.bounds import Bounds, unwrapped
 from fpsim.compute.confirmation import Confirmation, confirm
@@ -28,7 +28,7 @@ class Result:
     """A simulated result. `value` is a NumPy scalar or a read-only array, float32 if that holds the format.
 
     Every other field is worked out on first use, from a private copy of the inputs. Each has the shape of
-    `value`, and is a plain Python number where that is a scalar.
+    `value`, is read-only too, and is a plain Python number where that is a scalar.
     """
 
     value: Any
@@ -38,9 +38,7 @@ class Result:
 
     @classmethod
     def _of(cls, problem: Problem, seed: int, values: Array, runs: list[Run]) -> Result:
-        values = values.view()
-        values.flags.writeable = False
-        return cls(values[()], seed, problem, runs)
+        return cls(read_only(values)[()], seed, problem, runs)
 
     def __repr__(self) -> str:
         bits = f", bits={self.format.hex(self.bits)}" if np.ndim(self.value) == 0 else ""

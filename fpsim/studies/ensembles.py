@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits, rng
-from fpsim.array.containers import Array, nested, to_bits
+from fpsim.array.containers import Array, freeze_arrays, nested, read_only, to_bits
 from fpsim.compute import products, reductions, scatter
 from fpsim.compute.result import Result, solve
 from fpsim.errors import InputError, quoted, whole_number
@@ -41,6 +41,9 @@ class Ensemble:
     values: Any = field(repr=False)
     first: Any
 
+    def __post_init__(self) -> None:
+        freeze_arrays(self)
+
     def __len__(self) -> int:
         return len(self.seeds)
 
@@ -54,7 +57,7 @@ class Ensemble:
             [np.concatenate([np.zeros(0), *(np.ravel(x).astype(float) for x in member)]) for member in members]
         )
 
-    @cached_property
+    @property
     def groups(self) -> list[list[int]]:
         """The seeds, gathered by the bits that they gave, in order of first appearance."""
         found: dict[bytes, list[int]] = {}
@@ -100,7 +103,7 @@ class Ensemble:
         for row in self._rows:
             if row.tobytes() not in known:
                 known[row.tobytes()] = exact.errors(row.reshape(exact.special.shape), self.first.format)[1]
-        return np.array([known[row.tobytes()] for row in self._rows]).reshape(self.values.shape)
+        return read_only(np.array([known[row.tobytes()] for row in self._rows]).reshape(self.values.shape))
 
     def to_dict(self) -> dict[str, Any]:
         """A summary as strict JSON, under the first member's value. It lists each distinct single number."""

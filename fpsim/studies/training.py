@@ -16,7 +16,7 @@ import numpy as np
 
 from fpsim import limits, rng
 from fpsim.array.adapters import as_source
-from fpsim.array.containers import Array, nested, to_bits
+from fpsim.array.containers import Array, freeze_arrays, nested, to_bits
 from fpsim.array.exact import exact_sums
 from fpsim.array.sources import Source
 from fpsim.array.words import uniform
@@ -52,6 +52,9 @@ class Training:
     forecasts: Array = field(repr=False)
     weights: Array = field(repr=False)
     first_difference: int | None
+
+    def __post_init__(self) -> None:
+        freeze_arrays(self)
 
     @property
     def max_weight_gap(self) -> float:
