@@ -25,22 +25,38 @@ _DOUBLE = Arithmetic(BINARY64)
 class Layout:
     """How the user's array sat in memory. Library orders depend on it.
 
-    `strides` are in elements. `native` is false for an unaligned or byte-swapped array.
+    `strides` are in elements, so those of a packed record's field are not whole.
+    `native` is false for an unaligned or byte-swapped array.
     """
 
     shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    strides: tuple[float, ...]
     native: bool = True
 
     @classmethod
     def of(cls, array: Array) -> Layout:
-        strides = tuple(stride // max(array.itemsize, 1) for stride in array.strides)
+        item = max(array.itemsize, 1)
+        strides = tuple(stride / item if stride % item else stride // item for stride in array.strides)
         return cls(array.shape, strides, bool(array.flags.aligned and array.dtype.isnative))
 
     @property
     def memory_axes(self) -> tuple[int, ...]:
-        """The axes from the slowest in memory to the fastest."""
-        return tuple(sorted(range(len(self.shape)), key=lambda axis: -(abs(self.strides[axis]) or math.inf)))
+        """The axes from the slowest in memory to the fastest, as NumPy's loops nest them.
+
+        Starting from C order, each axis moves inward past those with longer strides. An axis that is broadcast
+        or has one element says nothing about order: it never moves, and others pass it only to pass a third.
+        """
+        steps = [abs(stride) if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        axes: list[int] = []
+        for axis in reversed(range(len(steps))):
+            place = 0
+            for position, inner in enumerate(axes):
+                if steps[axis] and steps[inner]:
+                    if steps[inner] <= steps[axis]:
+                        break
+                    place = position + 1
+            axes.insert(place, axis)
+        return tuple(axes)
 
     @property
     def contiguous(self) -> bool:

@@ -182,6 +182,7 @@ class Problem:
         settings, working, n = self.settings, self.working, self.task.n
         keys = [rng.stream(seed, rng.Purpose.ROUNDING, part) if working.stochastic else None for part in (3, 4, 5)]
         if self.task.op == "mean":
+            working = settings.order.dividing_arithmetic(self.task)
             # The divisor is n itself, which the format may be unable to hold. Every array tier holds 2**24.
             if n <= 2**24:
                 total = operate("div", (total, np.array(n, dtype=np.float64)), working, keys[0])

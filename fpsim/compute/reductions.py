@@ -22,7 +22,7 @@ from fpsim.orders.tree import Tree
 OPS = ("sum", "mean")
 
 
-def _arranged(values: Array, settings: Settings, layout: Layout, axis: int | None) -> Array:
+def arranged(values: Array, settings: Settings, layout: Layout, axis: int | None) -> Array:
     """An array of the input's shape, with the terms of each sum along the first axis."""
     if axis is not None:
         return np.moveaxis(values, axis, 0)
@@ -51,11 +51,12 @@ def reduction(values: Any, *, op: str = "sum", axis: int | None = None, **option
         axis = whole_number(f"axis, for an array of shape {source.values.shape},", axis, -dimensions, dimensions - 1)
     along = None if axis is None else axis % dimensions
     n = source.values.size if along is None else source.values.shape[along]
-    task = Task(op, settings.arithmetic, settings.storage, settings.device, n, source.layout, along)
+    converted = source.format != settings.storage
+    task = Task(op, settings.arithmetic, settings.storage, settings.device, n, source.layout, along, converted)
     settings.order.check(task)
     source = source.snapshot()
     stored = settings.store(source)
-    terms = _arranged(stored, settings, source.layout, along)
+    terms = arranged(stored, settings, source.layout, along)
     loss = partial(_storage_error, source, stored, along, task.divisor)
     return Problem(settings, task, terms, None, terms.shape[1:], loss, {"axis": axis})
 
@@ -97,4 +98,4 @@ def trace(
     formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}
     problem = reduction(source, order=order, device=device, **formats)
     positions = np.arange(problem.task.n, dtype=np.int32).reshape(source.values.shape)
-    return tree_of(problem, rng.check_seed(seed), _arranged(positions, problem.settings, source.layout, None))
+    return tree_of(problem, rng.check_seed(seed), arranged(positions, problem.settings, source.layout, None))

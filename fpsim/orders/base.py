@@ -23,7 +23,10 @@ from fpsim.ieee.formats import Format
 
 @dataclass(frozen=True)
 class Task:
-    """The job that an order is asked to do. `layout` and `axis` describe the input of a sum or a mean."""
+    """The job that an order is asked to do. `layout` and `axis` describe the input of a sum or a mean.
+
+    `converted` means that the input's dtype was not `storage`, so a library would be given a copy of it.
+    """
 
     op: str
     arithmetic: Arithmetic
@@ -32,6 +35,7 @@ class Task:
     n: int
     layout: Layout | None = None
     axis: int | None = None
+    converted: bool = False
 
     @property
     def divisor(self) -> int:
@@ -117,6 +121,10 @@ class Order(ABC):
     def working_arithmetic(self, task: Task) -> Arithmetic:
         """What the order adds in."""
         return task.arithmetic
+
+    def dividing_arithmetic(self, task: Task) -> Arithmetic:
+        """What a mean's division rounds in."""
+        return self.working_arithmetic(task)
 
     def operand_arithmetic(self, task: Task) -> Arithmetic | None:
         """What stored inputs are converted to as they are read, if anything."""

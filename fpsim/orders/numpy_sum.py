@@ -21,6 +21,9 @@ from fpsim.orders.shapes import adjacent_tree
 BUFFER = 8192
 LEAF = 128
 UNROLL = 8
+DTYPES = (BINARY16, BINARY32, BINARY64)
+# The releases whose order is known, and the one that changed how a sum is cut into chunks.
+OLDEST, NEWEST, NEW_CHUNKS = (1, 26), (2, 5), (2, 3)
 
 
 def _leaf_sum(adder: Adder, terms: Terms) -> Array:
@@ -51,7 +54,7 @@ def pairwise_sums(adder: Adder, terms: Terms, starts: Array, sizes: Array) -> Ar
 def _loops(layout: Layout) -> list[int]:
     """The lengths of NumPy's nested loops over a whole array, innermost first, once it has merged axes."""
     loops: list[int] = []
-    next_stride = 0
+    next_stride = 0.0
     for axis in reversed(layout.memory_axes):
         size, stride = layout.shape[axis], layout.strides[axis]
         if size > 1:
@@ -64,11 +67,32 @@ def _loops(layout: Layout) -> list[int]:
 
 
 def _is_innermost(layout: Layout, axis: int) -> bool:
-    moving = [a for a in range(len(layout.shape)) if layout.shape[a] > 1]
-    if any(layout.strides[a] == 0 for a in moving):
-        # A stride of zero says nothing about order, and NumPy then keeps C order.
-        return axis == moving[-1]
-    return [a for a in layout.memory_axes if a in moving][-1:] == [axis]
+    return [a for a in layout.memory_axes if layout.shape[a] > 1][-1:] == [axis]
+
+
+def _chunk_and_span(loops: list[int], copied: bool) -> tuple[int, int]:
+    """From NumPy 2.3: the length of a chunk, and of the span of terms after which chunks start afresh.
+
+    A chunk is as many whole passes of the inner loops as the buffer holds, and it ends with the loop around them.
+    An innermost loop that is too long for the buffer is cut only if its items must be `copied` there.
+    """
+    if loops[0] > BUFFER and not copied:
+        return loops[0], loops[0]
+    inner = 1
+    for size in loops:
+        if inner * size > BUFFER:
+            return BUFFER // inner * inner, inner * size
+        inner *= size
+    return inner, inner
+
+
+def _is_native(task: Task) -> bool:
+    """Whether the task's arithmetic is that of a NumPy dtype."""
+    return task.arithmetic.format in DTYPES and task.arithmetic == Arithmetic(task.arithmetic.format)
+
+
+def _gives_scalar(task: Task) -> bool:
+    return task.axis is None or task.layout is None or len(task.layout.shape) == 1
 
 
 @dataclass(frozen=True)
@@ -82,26 +106,34 @@ class NumPySum(Order):
         parse_version(self.name, self.version)
 
     def evidence(self, task: Task) -> str:
-        fmt, version = task.arithmetic.format, parse_version(self.name, self.version)
-        real = fmt in (BINARY16, BINARY32, BINARY64) and task.arithmetic == Arithmetic(fmt)
-        if not real or task.layout is None or task.storage not in (BINARY16, BINARY32, BINARY64):
+        layout, known = task.layout, OLDEST <= parse_version(self.name, self.version) <= NEWEST
+        if layout is None or not known or not _is_native(task) or task.storage not in DTYPES:
             return "model"
-        irregular = task.axis is None and version >= (2, 3) and len(_loops(task.layout)) > 2
-        return "hardware" if (1, 26) <= version <= (2, 4) and not irregular else "model"
+        if task.converted and not (layout.contiguous and layout.native):
+            return "model"  # The converted copy would have another layout.
+        if task.op == "mean" and task.arithmetic.format == BINARY16 != task.storage:
+            return "model"  # Asked for a half-precision mean of wider values, NumPy does not widen the sum.
+        if task.op == "mean" and task.n > 2**BINARY32.precision and not _gives_scalar(task):
+            return "model"  # Releases differ in whether they round so large a count.
+        return "hardware"
 
     def working_arithmetic(self, task: Task) -> Arithmetic:
         widened = task.op == "mean" and task.arithmetic.format == BINARY16
         return task.arithmetic.replace(format=BINARY32) if widened else task.arithmetic
 
+    def dividing_arithmetic(self, task: Task) -> Arithmetic:
+        # A scalar over NumPy's 64-bit count is a float64, so a half-precision mean skips binary32's rounding.
+        widened = _is_native(task) and _gives_scalar(task)
+        return Arithmetic(BINARY64) if widened else self.working_arithmetic(task)
+
     def _chunk_starts(self, task: Task, n: int) -> Array:
         layout = task.layout
-        if parse_version(self.name, self.version) < (2, 3):
+        if parse_version(self.name, self.version) < NEW_CHUNKS:
             return np.arange(0, n, BUFFER)
-        run = (_loops(layout) or [n])[0] if layout is not None and task.axis is None else n
-        if run <= BUFFER:
-            return np.arange(0, n, BUFFER // run * run)
+        loops = (_loops(layout) or [n]) if layout is not None and task.axis is None else [n]
         copied = layout is not None and (not layout.native or task.storage != self.working_arithmetic(task).format)
-        return (np.arange(0, n, run)[:, None] + np.arange(0, run, BUFFER if copied else run)).ravel()
+        chunk, span = _chunk_and_span(loops, copied)
+        return (np.arange(0, n, span)[:, None] + np.arange(0, span, chunk)).ravel()
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         task, total = context.task, adder.zeros(terms.shape[1:])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fpsim
+from tests.layouts import random_layout
 from tests.oracles import normal, same
 
 ORDER = f"numpy:version={'.'.join(np.__version__.split('.')[:2])}"
@@ -51,3 +52,37 @@ def test_evidence_is_hardware_only_for_what_numpy_runs():
     assert fpsim.reduce([1.0], order="numpy").evidence == "hardware"
     assert fpsim.reduce([1.0], order="numpy", arithmetic="bfloat16").evidence == "model"
     assert fpsim.dot([1.0], [1.0], order="numpy").evidence == "model"
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_random_layouts(dtype):
+    random = np.random.default_rng(11)
+    for _ in range(250):
+        x = random_layout(random, dtype)
+        for axis in (None, int(random.integers(x.ndim))):
+            op = ("sum", "mean")[random.integers(2)]
+            result = fpsim.reduce(x, op=op, axis=axis, order=ORDER)
+            assert same(result.value, getattr(np, op)(x, axis=axis)), (op, x.shape, x.strides, axis)
+            assert result.evidence == "hardware"
+
+
+def test_a_broadcast_column():
+    x = np.broadcast_to(fpsim.generate("normal", (100, 1)), (100, 50))
+    assert fpsim.reduce(x, order="numpy").value == x.sum() == np.float32(-319.0564)
+
+
+def test_a_half_precision_mean_is_not_rounded_twice():
+    # The quotient is just over a tie of binary16, and binary32 would round it onto the tie.
+    x = np.ones(16_387, dtype=np.float16)
+    x[:2] = 9, 1 + 2.0**-9
+    assert fpsim.reduce(x, op="mean", order=ORDER).value == x.mean()
+    assert same(fpsim.reduce(x[None], op="mean", axis=1, order=ORDER).value, x[None].mean(axis=1))
+
+
+def test_the_label_weakens_where_numpy_is_unknown():
+    x = normal((4, 6), dtype=np.float64)
+    labels = [fpsim.reduce(x, order=f"numpy:version={v}").evidence for v in ("1.25", "2.5", "2.6", "3.0")]
+    assert labels == ["model", "hardware", "model", "model"]
+    assert fpsim.reduce(x.T, order="numpy", arithmetic="binary32").evidence == "hardware"
+    assert fpsim.reduce(x[:, 1:], order="numpy", arithmetic="binary32").evidence == "model"
+    assert fpsim.reduce(x, op="mean", order="numpy", arithmetic="binary16", storage="binary64").evidence == "model"
