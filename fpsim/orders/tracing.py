@@ -106,6 +106,8 @@ class Recorder(Adder):
                 fused.update(joined[joined < self.n].tolist())
         if nodes and len(nodes[-1]) == 1 and nodes[-1][0] in wide:
             nodes.pop()  # Replay rounds a wide root by itself.
+            wide.pop(self.n + len(nodes), None)
+            flushing.discard(self.n + len(nodes))
         return Tree(
             self.n, tuple(nodes), wide, frozenset(flushing), frozenset(fused), format=self.base.format, **fields
         )

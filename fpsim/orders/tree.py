@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Any, NoReturn
+
+import numpy as np
 
 from fpsim import files, limits, rng
 from fpsim.errors import InputError, whole_number
@@ -13,6 +16,39 @@ from fpsim.ieee.formats import BINARY32, Format, as_format
 
 KIND = "fpsim-tree"
 VERSION = 1
+
+
+class _FixedFormats(dict[int, Format]):
+    """A tree's wide nodes, which cannot change once the tree has been checked."""
+
+    def _refuse(self, *args: Any, **options: Any) -> NoReturn:
+        raise TypeError("a tree cannot be changed; make another with dataclasses.replace")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
+def _checked_nodes(n: int, given: Any) -> tuple[tuple[int, ...], ...]:
+    """Nodes as tuples of ints, if they join n terms into one tree."""
+    nodes = tuple(map(tuple, given))
+    if set(map(type, chain.from_iterable(nodes))) - {int}:
+        nodes = tuple(tuple(whole_number("a child", c, 0, n + len(nodes)) for c in children) for children in nodes)
+    used = np.array(list(chain.from_iterable(nodes)))
+    if not np.array_equal(np.sort(used), np.arange(n + len(nodes) - 1)):
+        raise InputError("every term and every node but the last must be a child exactly once")
+    counts = np.fromiter(map(len, nodes), dtype=np.int64)
+    if not counts.all() or np.any(used >= np.repeat(np.arange(n, n + len(nodes)), counts)):
+        raise InputError("a node must have children, and come after them")
+    return nodes
+
+
+def _checked_ids(what: str, given: Any, low: int, high: int) -> frozenset[int]:
+    ids = frozenset(given)
+    if set(map(type, ids)) == {int} and low <= min(ids) and max(ids) <= high:
+        return ids
+    return frozenset(whole_number(what, item, low, high) for item in ids)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +59,7 @@ class Tree:
     in the arithmetic's format unless `wide` gives it another, and flushes subnormals if it is in `flushing`.
     The product at a leaf in `fused` enters its node unrounded. `op` says whether a "sum" or a "dot" was
     examined, in `format`; `confirmed` is how many random inputs replayed exactly.
+    Fields that do not make such a tree raise InputError.
     """
 
     n: int
@@ -35,6 +72,30 @@ class Tree:
     format: Format = BINARY32
     source: str = ""
     confirmed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.op not in ("sum", "dot") or not isinstance(self.source, str):
+            raise InputError("op must be sum or dot, and source must be text")
+        n = whole_number("n", self.n, 0, limits.TREE_LEAVES)
+        try:
+            nodes = _checked_nodes(n, self.nodes)
+            root, wide = n + len(nodes) - 1, dict(self.wide).items()
+            checked = {
+                "n": n,
+                "nodes": nodes,
+                "wide": _FixedFormats({whole_number("a wide node", at, n, root): as_format(fmt) for at, fmt in wide}),
+                "flushing": _checked_ids("a flushing node", self.flushing, n, root),
+                "fused": _checked_ids("a fused leaf", self.fused, 0, n - 1),
+                "from_zero": bool(self.from_zero),
+                "format": as_format(self.format),
+                "confirmed": whole_number("confirmed", self.confirmed, 0, limits.RUNS),
+            }
+        except InputError:
+            raise
+        except (TypeError, ValueError):
+            raise InputError("a field of the tree has the wrong type") from None
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
 
     @property
     def root(self) -> int:
@@ -162,36 +223,10 @@ class Tree:
     @classmethod
     def load(cls, path: files.StrPath) -> Tree:
         """Read a saved tree, after checking that it is one."""
-        document = files.read_versioned(path, KIND, VERSION, limits.TEXT_BYTES)
+        document: dict[str, Any] = files.read_versioned(path, KIND, VERSION, limits.TEXT_BYTES)
         try:
-            return _from_dict(document)
+            return Tree(**{own.name: document[own.name] for own in fields(Tree)})
         except InputError as error:
             raise InputError(f"{path} is not a valid tree: {error}") from None
-        except (KeyError, TypeError, ValueError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else "a field has the wrong type"
-            raise InputError(f"{path} is not a valid tree: {cause}") from None
-
-
-def _from_dict(document: dict[str, Any]) -> Tree:
-    n = whole_number("n", document["n"], 0, limits.TREE_LEAVES)
-    nodes = tuple(tuple(children) for children in document["nodes"])
-    used = sorted(child for children in nodes for child in children)
-    if len(used) != max(n + len(nodes) - 1, 0) or any(type(c) is not int or c != i for i, c in enumerate(used)):
-        raise InputError("every term and every node but the last must be a child exactly once")
-    if any(not children or max(children) >= node for node, children in enumerate(nodes, n)):
-        raise InputError("a node must have children, and come after them")
-    if document["op"] not in ("sum", "dot") or not isinstance(document["source"], str):
-        raise InputError("op must be sum or dot, and source must be text")
-    last = n + len(nodes) - 1
-    return Tree(
-        n,
-        nodes,
-        {whole_number("a wide node", node, n, last): as_format(name) for node, name in document["wide"]},
-        frozenset(whole_number("a flushing node", node, n, last) for node in document["flushing"]),
-        frozenset(whole_number("a fused leaf", leaf, 0, n - 1) for leaf in document["fused"]),
-        bool(document["from_zero"]),
-        document["op"],
-        as_format(document["format"]),
-        document["source"],
-        whole_number("confirmed", document["confirmed"], 0, limits.RUNS),
-    )
+        except KeyError as error:
+            raise InputError(f"{path} is not a valid tree: it has no {error}") from None

@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 import json
 import math
 import random
@@ -136,3 +138,43 @@ def test_refusals():
         fpsim.trace([1, 2], order="kahan")
     with pytest.raises(InputError, match="2 terms"):
         fpsim.reduce([1, 2, 3], order=fpsim.trace([1, 2]))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"nodes": ((0, 1),)},
+        {"nodes": ()},
+        {"nodes": ((0, 1), (3, 1))},
+        {"nodes": ((0, 4), (1, 2, 3), (5,))},
+        {"nodes": ((0, 3), (1, 2))},
+        {"nodes": ((), (0, 1, 2, 3))},
+        {"nodes": ((0, 1), (3, -1))},
+        {"nodes": ((0, 1.5), (3, 2))},
+        {"nodes": (0, 1, 2)},
+        {"n": 4},
+        {"n": -1},
+        {"wide": {0: "binary64"}},
+        {"wide": {3: "binary99"}},
+        {"flushing": {9}},
+        {"fused": {3}},
+        {"op": "max"},
+    ],
+    ids=str,
+)
+def test_a_tree_is_checked_however_it_is_built(change):
+    fields = {"n": 3, "nodes": ((0, 1), (3, 2))}
+    with pytest.raises(fpsim.InputError):
+        fpsim.Tree(**fields | change)
+    with pytest.raises(fpsim.InputError):
+        dataclasses.replace(fpsim.Tree(**fields), **change)
+
+
+def test_a_checked_tree_cannot_change():
+    nodes, wide = [[0, 1], list(np.array([3, 2]))], {3: "binary64"}
+    tree = fpsim.Tree(3, nodes, wide)
+    nodes.pop(), wide.clear()
+    with pytest.raises(TypeError, match="cannot be changed"):
+        tree.wide[0] = tree.wide[3]
+    assert copy.deepcopy(tree) == tree
+    assert (tree.to_dict()["wide"], fpsim.reduce([1.0, 2.0, 4.0], order=tree).value) == ([[3, "binary64"]], 7)
