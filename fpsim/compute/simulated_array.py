@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,19 @@ import numpy as np
 from fpsim import rng
 from fpsim.array.adapters import as_source
 from fpsim.array.adders import Adder, Products
-from fpsim.array.calculator import Calculator, values_of, with_values
+from fpsim.array.calculator import Calculator, retagged, values_of, with_values
 from fpsim.array.containers import Array, finish, to_bits
 from fpsim.array.elementwise import broadcast_shape
-from fpsim.array.operands import Operand
+from fpsim.array.metadata import refuse_masked
+from fpsim.array.operands import CHOICES, ROUNDED, Operand
 from fpsim.array.sources import Layout, Source
-from fpsim.compute import products
-from fpsim.compute.bounds import unwrapped
-from fpsim.compute.problem import Problem
-from fpsim.compute.reductions import reduction
+from fpsim.compute import products, shadows
+from fpsim.compute.lineage import Lineage
+from fpsim.compute.reductions import arranged, reduction
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.ieee.decimals import shortest
+from fpsim.orders.registry import as_order
 
 # NumPy functions that only move elements about, and so may run on the items as they are.
 _REARRANGING = frozenset(
@@ -37,20 +38,52 @@ class SimulatedArray(Operand):
     Whatever cannot be simulated raises UnsupportedError. `numpy.asarray` and `float` read the values out.
     """
 
-    __slots__ = ("_calculator",)
+    __slots__ = ("_calculator", "_lineage", "_own_shadow")
 
     def __init__(self, items: Any, calculator: Calculator) -> None:
         self._data, self._floating, self._calculator = np.asarray(items), True, calculator
+        self._lineage = Lineage()
+        self._own_shadow: Array | None = None
 
     @property
     def _adder(self) -> Adder:
         return self._calculator
 
-    def _like(self, items: Any) -> SimulatedArray:
-        return SimulatedArray(items, self._calculator)
+    @property
+    def _shadow(self) -> Array:
+        """An array laid out as NumPy would lay out this one. The items serve, unless they lie otherwise."""
+        return self._data if self._own_shadow is None else self._own_shadow
+
+    def _like(self, items: Any, lineage: Lineage, shadow: Array | None = None) -> SimulatedArray:
+        array = SimulatedArray(items, self._calculator)
+        array._lineage = lineage
+        if shadow is not None and array.ndim:
+            plain = shadow.flags.c_contiguous and array._data.flags.c_contiguous and Layout.of(shadow).native
+            array._own_shadow = None if plain else shadow
+        return array
+
+    def _moved(self, move: Callable[[Array], Any], index: Any = ()) -> SimulatedArray:
+        """The same elements, picked out or rearranged by `move`."""
+        items = move(self._data)
+        if not isinstance(items, np.ndarray) or not items.ndim:
+            return self._like(np.array(items).copy(), self._lineage.moved(view=False, index=index))
+        lineage = self._lineage.moved(view=np.may_share_memory(items, self._data), index=index)
+        return self._like(items, lineage, None if self._own_shadow is None else move(self._own_shadow))
 
     def _result(self, name: str, data: Array, floating: bool, operands: tuple[Any, ...]) -> Any:
-        return self._like(data) if floating else data[()]
+        if name == "add" and self.arithmetic.stochastic and not data["tag"].all():
+            # x + x doubles a tag, so 64 doublings leave 0, which products would then keep for ever.
+            data = np.where(data["tag"] == 0, self._items(values_of(data)), data)
+        shadow = shadows.of_elementwise([_shadow_of(x) for x in operands], data.shape) if data.ndim > 1 else None
+        if not floating:
+            return data[()] if shadow is None else shadows.laid_out(data, shadow)
+        lineage = _descended(operands)
+        if name not in ROUNDED:
+            lineage.cast = any(x._lineage.cast for x in operands if isinstance(x, SimulatedArray))
+        if self.arithmetic.stochastic and (name in CHOICES or name == "where"):
+            options = np.stack([np.broadcast_to(self._items(x), data.shape) for x in operands[-2:]])
+            data = lineage.after_choice(data, options, self._calculator.seed)
+        return self._like(data, lineage, shadow)
 
     def _position(self, shape: tuple[int, ...]) -> Array:
         return np.arange(int(np.prod(shape))).reshape(shape)
@@ -68,8 +101,8 @@ class SimulatedArray(Operand):
         return super()._on_floats(name, items)
 
     def _as_source(self) -> Source:
-        values = np.asarray(self)
-        return Source(values, self.arithmetic.format, Layout.of(values), private=True)
+        values, layout = np.asarray(self), Layout.of(self._shadow)
+        return Source(values, self.arithmetic.format, layout, private=True)
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -90,14 +123,16 @@ class SimulatedArray(Operand):
     @property
     def bits(self) -> Any:
         """The bit patterns."""
-        return unwrapped(to_bits(np.asarray(self), self.arithmetic.format))
+        bits = to_bits(np.asarray(self), self.arithmetic.format)
+        return bits if self.ndim else bits.item()
 
     @property
     def T(self) -> SimulatedArray:
-        return self._like(self._data.T)
+        return self._moved(np.transpose)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(finish(values_of(self._data), self.arithmetic.format), dtype=dtype)
+        values = finish(values_of(self._data), self.arithmetic.format)
+        return np.asarray(shadows.laid_out(values, self._shadow), dtype=dtype)
 
     def __float__(self) -> float:
         return float(np.asarray(self).item())
@@ -124,17 +159,21 @@ class SimulatedArray(Operand):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> SimulatedArray:
-        items = self._data[index]
-        return self._like(items if np.ndim(items) else np.array(items).copy())
+        refuse_masked(index)
+        return self._moved(lambda x: x[index], index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        refuse_masked(index)
         self._data[index] = self._items(value)
+        if isinstance(value, SimulatedArray):
+            self._lineage.absorb(value._lineage)
 
     def _update(self, result: SimulatedArray) -> SimulatedArray:
         # As in NumPy, an array is updated in place and a scalar is replaced.
         if not self.ndim:
             return result
-        self._data[...] = result._data
+        self._lineage.cast = False
+        self[...] = result
         return self
 
     def __iadd__(self, other: Any) -> SimulatedArray:  # type: ignore[misc]
@@ -150,15 +189,16 @@ class SimulatedArray(Operand):
         return self._update(self / other)
 
     def copy(self) -> SimulatedArray:
-        return self._like(self._data.copy())
+        return self._moved(np.ndarray.copy)
 
-    __copy__ = copy
+    def __copy__(self) -> SimulatedArray:
+        return self._moved(np.copy)
 
     def reshape(self, *shape: Any) -> SimulatedArray:
-        return self._like(self._data.reshape(*shape))
+        return self._moved(lambda x: x.reshape(*shape))
 
     def ravel(self) -> SimulatedArray:
-        return self._like(self._data.ravel())
+        return self._moved(np.ravel)
 
     def tolist(self) -> Any:
         return np.asarray(self).tolist()
@@ -166,27 +206,44 @@ class SimulatedArray(Operand):
     def astype(self, arithmetic: Any) -> SimulatedArray:
         """The values rounded into another arithmetic. A format name keeps this one's rounding."""
         target = arithmetic if isinstance(arithmetic, Arithmetic) else self.arithmetic.replace(format=arithmetic)
-        calculator = Calculator(target, self._calculator.seed)
-        keeps_tags = target.stochastic and self.arithmetic.stochastic
-        items = self._data if keeps_tags else calculator.leaves(values_of(self._data), part=1)
-        return SimulatedArray(np.array(calculator.apply("convert", items)), calculator)
+        seed, lineage, items = self._calculator.seed, self._lineage.moved(view=False), self._data
+        narrows = not target.format.holds(self.arithmetic.format)
+        if not target.stochastic:
+            items, lineage.cast = values_of(items), False
+        elif not self.arithmetic.stochastic:
+            tagger = Calculator(target, lineage.draw(seed, lineage.place))
+            items, lineage.cast = tagger.leaves(items, part=1), narrows
+        elif narrows:
+            items, lineage.cast = retagged(items, rng.GOLDEN) if lineage.cast else items, True
+        calculator = Calculator(target, seed)
+        array = SimulatedArray(np.array(calculator.apply("convert", items)), calculator)
+        return array._like(array._data, lineage, shadows.of_copy(self._shadow))
 
     def fma(self, b: Any, c: Any) -> SimulatedArray:
         """self x b + c with one rounding."""
         result: SimulatedArray = self._operate("fma", self, b, c)
         return result
 
-    def _run(self, problem: Problem, arranged: list[Array], seed: int | None) -> SimulatedArray:
-        """A problem's order on these arrays' own items, so that their tags carry through."""
-        seed = self._calculator.seed if seed is None else rng.check_seed(seed)
-        total = problem.add_up(self._calculator.within(problem.working), lambda _, part: arranged[part], seed)[0]
-        values = problem.conclude(values_of(total), seed)
-        return self._like(with_values(total.reshape(values.shape), values))
+    def _reduced(self, items: Array, axis: int | None, lineage: Lineage) -> SimulatedArray:
+        shadow = None if axis is None or items.ndim < 2 else shadows.of_reduction(self._shadow, axis)
+        return self._like(items, lineage, shadow)
 
-    def _reduce(self, op: str, axis: int | None, **options: Any) -> SimulatedArray:
-        seed, array = options.pop("seed"), self._like(np.ascontiguousarray(self._data).reshape(self.shape))
-        problem = reduction(array, op=op, axis=axis, arithmetic=self.arithmetic, **options)
-        return self._run(problem, [array._data.ravel() if axis is None else np.moveaxis(array._data, axis, 0)], seed)
+    def _reduce(self, op: str, axis: int | None, order: Any, device: Any, seed: int | None) -> SimulatedArray:
+        """An order run on this array's own items, so that their tags carry through."""
+        source, order = self._as_source(), as_order(order)
+        if order.on_gpu and not source.layout.contiguous:
+            source = self.copy()._as_source()  # A GPU library's order is known only for a contiguous array.
+        problem = reduction(source, op=op, axis=axis, arithmetic=self.arithmetic, order=order, device=device)
+        items = arranged(self._data, problem.settings, source.layout, problem.task.axis)
+        schedule = division = self._calculator.seed if seed is None else rng.check_seed(seed)
+        total = problem.add_up(self._calculator.within(problem.working), lambda *_: items, schedule)[0]
+        lineage = _descended([self])
+        if op == "mean" and self.arithmetic.stochastic and seed is None:
+            division = lineage.draw(schedule)
+            if division != schedule:
+                total = retagged(total, division)  # Averaging a value with itself would only double its tag.
+        values = problem.conclude(values_of(total), division)
+        return self._reduced(with_values(total.reshape(values.shape), values), axis, lineage)
 
     def sum(
         self, axis: int | None = None, *, order: Any = "sequential", device: Any = "h100", seed: int | None = None
@@ -197,7 +254,7 @@ class SimulatedArray(Operand):
     def mean(
         self, axis: int | None = None, *, order: Any = "sequential", device: Any = "h100", seed: int | None = None
     ) -> SimulatedArray:
-        """The sum, divided by the exact count with one rounding."""
+        """The sum, divided by the exact count with one rounding. A `seed` also picks that rounding's bits."""
         return self._reduce("mean", axis, order=order, device=device, seed=seed)
 
     def cumsum(self, axis: int | None = None) -> SimulatedArray:
@@ -205,12 +262,18 @@ class SimulatedArray(Operand):
         rows = self._data.ravel() if axis is None else np.moveaxis(self._data, axis, 0)
         if len(rows) > 1:
             rows = np.concatenate([rows[:1], self._calculator.scan(rows[1:], rows[0, ...])])
-        return self._like(np.moveaxis(rows, 0, axis or 0).copy())
+        items = np.moveaxis(rows, 0, axis or 0).copy()
+        shadow = None if axis is None else shadows.of_elementwise([self._shadow], self.shape)
+        return self._like(items, _descended([self]), shadow)
 
     def _extreme(self, find: Callable[..., Array], axis: int | None) -> SimulatedArray:
         items = self._data.ravel() if axis is None else self._data
         at = find(values_of(items), axis=axis or 0, keepdims=True)
-        return self._like(np.take_along_axis(items, at, axis or 0).squeeze(axis or 0))
+        chosen = np.take_along_axis(items, at, axis or 0).squeeze(axis or 0)
+        lineage = self._lineage.moved(view=False)
+        if self.arithmetic.stochastic:
+            chosen = lineage.after_choice(chosen, np.moveaxis(items, axis or 0, 0), self._calculator.seed)
+        return self._reduced(chosen, axis, lineage)
 
     def max(self, axis: int | None = None) -> SimulatedArray:
         return self._extreme(np.argmax, axis)
@@ -223,9 +286,8 @@ class SimulatedArray(Operand):
         batch, shape = products.result_shapes("matmul", left.shape, right.shape)
         products.check_size(int(np.prod(batch)), left.shape[-1])
         terms = Products(*products.factors("matmul", left, right, batch), fused=True)
-        return self._like(
-            np.array(self._calculator.fold(terms) if len(terms) else self._calculator.zeros(batch)).reshape(shape)
-        )
+        total = self._calculator.fold(terms) if len(terms) else self._calculator.zeros(batch)
+        return self._like(np.array(total, order="C").reshape(shape), _descended([a, b]))
 
     def __matmul__(self, other: Any) -> SimulatedArray:
         """The matrix product, added left to right with fused multiply-adds."""
@@ -246,26 +308,55 @@ class SimulatedArray(Operand):
             if name in ("sum", "mean", "cumsum", "max", "min") and len(args) <= 2 and options.keys() <= {"axis"}:
                 return getattr(first, name)(*args[1:], **options)
             if name in _REARRANGING:
-                return self._like(function(first._data, *args[1:], **options))
+                if name in ("ravel", "reshape") and any(_is_memory_order(x) for x in (*args[1:], *options.values())):
+                    first = first._like(shadows.laid_out(first._data, first._shadow), first._lineage)
+                return first._moved(lambda x: function(x, *args[1:], **options))
             if name in ("shape", "ndim", "size", "argsort", "argmax", "argmin"):
                 return function(np.asarray(first), *args[1:], **options)
             if name in ("zeros_like", "ones_like") and len(args) == 1:
-                return self._like(self._items(function(np.asarray(first), **options)))
+                filled = function(np.asarray(first), **options)
+                return self._like(self._items(filled), _descended([first]), filled)
         if name in _JOINING and first is not None and not options.keys() & {"out", "dtype"}:
-            return self._like(function([self._items(part) for part in first], *args[1:], **options))
+            parts = list(first)
+            items = function([self._items(part) for part in parts], *args[1:], **options)
+            shadow = function([shadows.of_copy(_shadow_of(part)) for part in parts], *args[1:], **options)
+            return self._like(items, _descended(parts), shadow)
         if name == "where" and len(args) == 3:
-            return self._like(np.where(np.asarray(first), self._items(args[1]), self._items(args[2])))
+            refuse_masked(first)
+            items = np.where(np.asarray(first), self._items(args[1]), self._items(args[2]))
+            return self._result(name, items, True, args)
         if name == "dot" and len(args) == 2 and not options and all(1 <= np.ndim(x) <= 2 for x in args):
             return self._matmul(*args)
         raise UnsupportedError(f"this call of numpy.{name} is not simulated, and fpsim will not use the host's instead")
 
 
+def _is_memory_order(argument: Any) -> bool:
+    return isinstance(argument, str) and argument.upper() in ("A", "K")
+
+
+def _descended(operands: Iterable[Any]) -> Lineage:
+    return Lineage.joining(x._lineage for x in operands if isinstance(x, SimulatedArray))
+
+
+def _shadow_of(operand: Any) -> Array:
+    if isinstance(operand, SimulatedArray):
+        return operand._shadow
+    if isinstance(operand, np.ndarray | np.generic | float):
+        return np.asarray(operand).view()
+    return as_source(operand).values.view()
+
+
 def asarray(values: Any, *, arithmetic: Any, seed: int = 0) -> SimulatedArray:
     """Values rounded once, to nearest-even, into an array whose operators round in `arithmetic`.
 
-    Under stochastic rounding each value carries a tag, so a loop draws fresh random bits at every turn.
+    It is a copy, but sums in a library's order see the input's layout in memory. Under stochastic rounding each
+    value carries a tag, so a loop draws fresh random bits at every turn.
     """
-    resolved = as_arithmetic(arithmetic)
-    calculator = Calculator(resolved, rng.check_seed(seed))
-    stored = np.array(as_source(values).store(resolved.format, saturate=resolved.saturate), order="C")
-    return SimulatedArray(calculator.leaves(stored), calculator)
+    resolved, seed, source = as_arithmetic(arithmetic), rng.check_seed(seed), as_source(values)
+    stored = np.array(source.store(resolved.format, saturate=resolved.saturate), order="C")
+    lineage = _descended([values])
+    again = isinstance(values, SimulatedArray) and resolved.stochastic
+    tagger = Calculator(resolved, lineage.draw(seed) if again else seed)
+    array = SimulatedArray(tagger.leaves(stored), Calculator(resolved, seed))
+    shadow = _shadow_of(values if isinstance(values, np.ndarray | SimulatedArray) else source)
+    return array._like(array._data, lineage, shadow if source.format == resolved.format else shadows.of_copy(shadow))
