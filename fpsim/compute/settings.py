@@ -39,7 +39,7 @@ class Settings:
             **self.arithmetic.to_dict(),
             "storage": self.storage.spelling,
             "result_format": self.result_format.spelling,
-            "device": self.device.name,
+            "device": str(self.device),
         }
 
 

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fpsim.array.tensor_core import TensorCore
 from fpsim.errors import InputError, quoted, unknown, whole_number
+from fpsim.gpu.schedulers import SLOTS, Scheduler, as_scheduler
 
 WARP = 32
 MAX_BLOCK = 1024
+
+
+class CubTuning(NamedTuple):
+    """How recent CUB, and so `cupy.sum`, shapes a reduction on a device: threads a block, and values a load.
+
+    `blocks_per_sm` is given where registers, not warp slots, limit how many of its blocks an SM holds.
+    """
+
+    threads: int = 256
+    vector: int = 4
+    blocks_per_sm: int | None = None
 
 
 def _cores(storages: str, k: int, fraction_bits: int, **rest: Any) -> tuple[TensorCore, ...]:
@@ -19,6 +32,8 @@ def _cores(storages: str, k: int, fraction_bits: int, **rest: Any) -> tuple[Tens
     return tuple(TensorCore(storage, k, fraction_bits, **rest) for storage in storages.split())
 
 
+_VOLTA = _cores("binary16", 4, 23, half_floor=-19)
+_TURING = _cores("binary16", 8, 24, half_floor=-20, evidence="source")
 _AMPERE_FLOORS: dict[str, Any] = {"floor": -132, "half_floor": -20}
 _HOPPER_FLOORS: dict[str, Any] = {"floor": -133, "half_floor": -21}
 _AMPERE = _cores("binary16 bfloat16", 8, 24, **_AMPERE_FLOORS) + _cores("tf32", 4, 24, **_AMPERE_FLOORS)
@@ -30,18 +45,60 @@ _HOPPER_BYTES: dict[str, Any] = {"emulated_mma": True, "recorded_half": False, *
 _HOPPER = _HOPPER_WIDE + _cores("e4m3 e5m2", 32, 13, precision=14, **_HOPPER_BYTES)
 _BLACKWELL = _HOPPER_WIDE + _cores("e4m3 e5m2", 32, 25, evidence="source", **_HOPPER_BYTES)
 
-_FIELDS = ("sms", "warps_per_sm", "blocks_per_sm", "peak_flops", "bandwidth", "clock", "tensor_cores")
+_COUNTS = ("sms", "warps_per_sm", "blocks_per_sm")
+_RATES = ("peak_flops", "bandwidth", "clock")
+# What `name:key=value` can set.
+_OPTIONS = ("scheduler", *_COUNTS, *_RATES)
+
+
+def _preset(counts: tuple[int, ...], rates: tuple[float, ...], cores: Any, **rest: Any) -> dict[str, Any]:
+    numbers = dict(zip(_COUNTS + _RATES, counts + rates, strict=True))
+    return {**numbers, "tensor_cores": cores, "scheduler": SLOTS, "cub_tuning": CubTuning(), **rest}
+
+
 # The residency limits decide the schedule and are frozen. The three nominal rates affect only statistics.
-_PRESETS: dict[str, tuple[Any, ...]] = {
-    "v100": (80, 64, 32, 15.7e12, 900e9, 1.53e9, _cores("binary16", 4, 23, half_floor=-19)),
-    "t4": (40, 32, 16, 8.1e12, 320e9, 1.59e9, _cores("binary16", 8, 24, half_floor=-20, evidence="source")),
-    "a100": (108, 64, 32, 19.5e12, 2039e9, 1.41e9, _AMPERE),
-    "l40s": (142, 48, 24, 91.6e12, 864e9, 2.52e9, _ADA),
-    "rtx4090": (128, 48, 24, 82.6e12, 1008e9, 2.52e9, _ADA),
-    "h100": (132, 64, 32, 67e12, 3350e9, 1.98e9, _HOPPER),
-    "h200": (132, 64, 32, 67e12, 4800e9, 1.98e9, _HOPPER),
-    "b200": (148, 64, 32, 75e12, 7700e9, 1.98e9, _BLACKWELL),
+_PRESETS = {
+    "v100": _preset((80, 64, 32), (15.7e12, 900e9, 1.53e9), _VOLTA, cub_tuning=CubTuning(blocks_per_sm=6)),
+    "t4": _preset((40, 32, 16), (8.1e12, 320e9, 1.59e9), _TURING),
+    "a100": _preset((108, 64, 32), (19.5e12, 2039e9, 1.41e9), _AMPERE),
+    "l40s": _preset((142, 48, 24), (91.6e12, 864e9, 2.52e9), _ADA),
+    "rtx4090": _preset((128, 48, 24), (82.6e12, 1008e9, 2.52e9), _ADA),
+    "h100": _preset((132, 64, 32), (67e12, 3350e9, 1.98e9), _HOPPER),
+    "h200": _preset((132, 64, 32), (67e12, 4800e9, 1.98e9), _HOPPER),
+    "b200": _preset((148, 64, 32), (75e12, 7700e9, 1.98e9), _BLACKWELL, cub_tuning=CubTuning(512, 2)),
 }
+_CUSTOM = {**_PRESETS["h100"], "tensor_cores": ()}
+
+
+def _checked(fields: dict[str, Any]) -> dict[str, Any]:
+    """A device's fields in their own types, or an error that names the bad one."""
+    counts = {count: whole_number(count, fields[count], 1, 4096) for count in _COUNTS}
+    for rate in _RATES:
+        if not isinstance(fields[rate], int | float) or not 0 < fields[rate] < math.inf:
+            raise InputError(f"{rate} must be a positive number, not {quoted(fields[rate])}")
+    cores = tuple(fields["tensor_cores"])
+    if not all(isinstance(core, TensorCore) for core in cores):
+        raise InputError("tensor_cores must be a list of fpsim.TensorCore")
+    if not isinstance(fields["cub_tuning"], CubTuning):
+        raise InputError("cub_tuning must be another device's, such as Device('b200').cub_tuning")
+    return {**fields, **counts, "tensor_cores": cores, "scheduler": as_scheduler(fields["scheduler"])}
+
+
+def _read_options(listed: str) -> dict[str, Any]:
+    """The `key=value,key=value` after a device's name."""
+    options: dict[str, Any] = {}
+    for item in listed.lower().split(","):
+        key, _, text = (part.strip() for part in item.partition("="))
+        key = key.replace("-", "_")
+        if key not in _OPTIONS:
+            raise InputError(f"a device has no option {quoted(key)}; its options are {', '.join(_OPTIONS)}")
+        if key in options:
+            raise InputError(f"the device's {key} is given twice")
+        options[key] = text
+        # Text that is no number stays text, and is refused with the field's own message.
+        with contextlib.suppress(ValueError):
+            options[key] = int(text) if key in _COUNTS else float(text)
+    return options
 
 
 @dataclass(frozen=True, init=False)
@@ -49,7 +106,8 @@ class Device:
     """A GPU: `Device("a100")`, a changed preset such as `Device("a100", sms=4)`, or `Device("mine", sms=20)`.
 
     A new name needs `sms`. It has an H100's other limits and no tensor cores unless they are given.
-    `peak_flops` is binary32 FLOP/s, `bandwidth` is bytes/s and `clock` is Hz.
+    `peak_flops` is binary32 FLOP/s, `bandwidth` is bytes/s and `clock` is Hz. `scheduler` is "slots" or "paced".
+    Options may also follow the name, as on the command line: `Device("v100:scheduler=paced")`.
     """
 
     name: str
@@ -60,6 +118,8 @@ class Device:
     bandwidth: float
     clock: float
     tensor_cores: tuple[TensorCore, ...]
+    scheduler: Scheduler
+    cub_tuning: CubTuning
 
     def __init__(
         self,
@@ -72,30 +132,46 @@ class Device:
         bandwidth: float | None = None,
         clock: float | None = None,
         tensor_cores: Iterable[TensorCore] | None = None,
+        scheduler: Scheduler | str | None = None,
+        cub_tuning: CubTuning | None = None,
     ) -> None:
-        key = name.lower().replace(" ", "").replace("-", "") if isinstance(name, str) else None
-        if key is None or (key not in _PRESETS and sms is None):
-            raise unknown("device", name, _PRESETS)
-        base = _PRESETS.get(key, (*_PRESETS["h100"][:-1], ()))
-        given = (sms, warps_per_sm, blocks_per_sm, peak_flops, bandwidth, clock, tensor_cores)
-        fields: dict[str, Any] = {
-            f: old if new is None else new for f, old, new in zip(_FIELDS, base, given, strict=True)
+        given: dict[str, Any] = {
+            "sms": sms,
+            "warps_per_sm": warps_per_sm,
+            "blocks_per_sm": blocks_per_sm,
+            "peak_flops": peak_flops,
+            "bandwidth": bandwidth,
+            "clock": clock,
+            "tensor_cores": tensor_cores,
+            "scheduler": scheduler,
+            "cub_tuning": cub_tuning,
         }
-        for count in _FIELDS[:3]:
-            fields[count] = whole_number(count, fields[count], 1, 4096)
-        for rate in _FIELDS[3:6]:
-            if not isinstance(fields[rate], int | float) or not 0 < fields[rate] < math.inf:
-                raise InputError(f"{rate} must be a positive number, not {quoted(fields[rate])}")
-        fields["tensor_cores"] = tuple(fields["tensor_cores"])
-        if not all(isinstance(core, TensorCore) for core in fields["tensor_cores"]):
-            raise InputError("tensor_cores must be a list of fpsim.TensorCore")
-        vars(self).update(fields, name=key if key in _PRESETS else name)
+        given = {field: value for field, value in given.items() if value is not None}
+        if not isinstance(name, str):
+            raise unknown("device", name, _PRESETS)
+        head, colon, listed = name.partition(":")
+        key = head.lower().replace(" ", "").replace("-", "")
+        # A new name that comes with `sms` is only a label, and may hold a colon.
+        if colon and (key in _PRESETS or sms is None):
+            name, given = head, _read_options(listed) | given
+        if key not in _PRESETS and "sms" not in given:
+            raise unknown("device", name, _PRESETS)
+        vars(self).update(_checked(_PRESETS.get(key, _CUSTOM) | given), name=key if key in _PRESETS else name)
 
     def __str__(self) -> str:
-        return self.name
+        """The name, with the options that differ from its preset's. A new name shows only a changed scheduler."""
+        base = _PRESETS.get(self.name, {**vars(self), "scheduler": SLOTS})
+        changed = [f"{key}={getattr(self, key)}" for key in _OPTIONS if getattr(self, key) != base[key]]
+        return f"{self.name}:{','.join(changed)}" if changed else self.name
 
     def __repr__(self) -> str:
-        return f"Device({self.name!r})" if self.preset else f"Device({self.name!r}, sms={self.sms}, ...)"
+        return f"Device({str(self)!r})" if self.real else f"Device({self.name!r}, sms={self.sms}, ...)"
+
+    @property
+    def real(self) -> bool:
+        """Whether this describes a real GPU, under whichever scheduler."""
+        entry = DEVICES.get(self.name)
+        return entry is not None and vars(self) | {"scheduler": entry.scheduler} == vars(entry)
 
     @property
     def preset(self) -> bool:
@@ -117,14 +193,15 @@ class Device:
     def to_dict(self) -> dict[str, Any]:
         """The device as JSON."""
         cores = [{**asdict(core), "storage": core.storage.spelling} for core in self.tensor_cores]
-        return {**vars(self), "tensor_cores": cores}
+        named = {"tensor_cores": cores, "scheduler": self.scheduler.name, "cub_tuning": self.cub_tuning._asdict()}
+        return vars(self) | named
 
 
 DEVICES = {name: Device(name) for name in _PRESETS}
 
 
 def as_device(spec: Any) -> Device:
-    """A Device as it is, or the preset with that name."""
+    """A Device as it is, or the one that `name` or `name:key=value` stands for."""
     if isinstance(spec, Device):
         return spec
     return DEVICES[spec] if isinstance(spec, str) and spec in DEVICES else Device(spec)

@@ -1,15 +1,20 @@
 """Keep `while w.any(...)` honest in lockstep.
 
 Lockstep repeats the loop until every warp of the group is done, so a warp that finishes early idles through
-turns that it would not really run. That is harmless if it touches no memory and no variable that is used
-afterwards changes in its lanes. Anything else goes to the stepped driver.
+turns that it would not really run. That is harmless if it touches no memory, the turns change nothing but
+registers, and no register that is used afterwards changes in its lanes. Anything else goes to the stepped
+driver, and so does any state that cannot be inspected.
 """
 
 from __future__ import annotations
 
+import ast
+import inspect
+import itertools
 import linecache
 from dataclasses import dataclass, field
-from types import FrameType, ModuleType
+from functools import lru_cache
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -18,9 +23,12 @@ from fpsim.array.calculator import values_of
 from fpsim.array.containers import Array, same_bits
 from fpsim.gpu.devices import WARP
 from fpsim.gpu.groups import NeedsStepping, kernel_frame, kernel_frames
-from fpsim.gpu.memory import Buffer
 from fpsim.gpu.registers import Register
-from fpsim.gpu.warp import Warp
+from fpsim.gpu.snapshots import HiddenStateError, Snapshot, globals_of
+
+# The first and last line, and the first and last column, of an expression.
+Span = tuple[int | None, ...]
+_BYTES_PER_INSTRUCTION = 2
 
 
 class _Stale(Register):
@@ -36,51 +44,70 @@ class _Stale(Register):
 
 @dataclass
 class _Loop:
+    """A loop that some warps have left: which, the state at its last test, and the registers changed since."""
+
     idle: Array
-    variables: dict[str, Any]
-    changed: set[str] = field(default_factory=set)
+    state: Snapshot
+    changed: set[tuple[Any, ...]] = field(default_factory=set)
 
 
-def holds_state(value: Any) -> bool:
-    """Whether an object's attributes count among a kernel's variables."""
-    return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, Warp | Buffer | ModuleType))
+def running_state(innermost: FrameType) -> Snapshot:
+    """Everything that the kernel's frames can reach. Raises HiddenStateError."""
+    variables: dict[tuple[int, str], Any] = {}
+    for depth, frame in enumerate(kernel_frames(innermost)):
+        visible = globals_of(frame.f_code, frame.f_globals) | dict(frame.f_locals)
+        variables |= {(depth, name): value for name, value in visible.items()}
+    return Snapshot(variables)
 
 
-def _variables(frame: FrameType) -> dict[str, Any]:
-    """Everything that the kernel's frames hold, with containers and objects opened, by the path to it."""
-    found: dict[str, Any] = {}
-    opened: set[int] = set()
-    pending = [(f"{id(each)} {name}", value) for each in kernel_frames(frame) for name, value in each.f_locals.items()]
-    while pending:
-        path, value = pending.pop()
-        if isinstance(value, list | tuple | dict):
-            parts = value.items() if isinstance(value, dict) else enumerate(value)
-        elif holds_state(value):
-            parts = vars(value).items()
-        else:
-            found[path] = value
-            continue
-        if id(value) not in opened:
-            opened.add(id(value))
-            pending += [(f"{path} {key!r}", part) for key, part in parts]
-    return found
+@lru_cache(maxsize=32)
+def _plain_loop_tests(source: str) -> frozenset[Span]:
+    """Where a file has `while test:` with a body that ends only when that test fails."""
+    try:
+        loops = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.While)]
+    except SyntaxError:
+        return frozenset()
+    exits = (ast.Break, ast.Return)
+    tests = [loop.test for loop in loops if not any(isinstance(node, exits) for node in ast.walk(loop))]
+    return frozenset((test.lineno, test.end_lineno, test.col_offset, test.end_col_offset) for test in tests)
 
 
-def _differs(before: Any, after: Any, lanes: Array) -> bool:
+def _running_span(frame: FrameType) -> Span:
+    return next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // _BYTES_PER_INSTRUCTION, None))
+
+
+def _tests_a_plain_loop(frame: FrameType) -> bool:
+    """Whether the running call is the whole test of a `while`, which no other code interrupts."""
+    if frame.f_code.co_flags & inspect.CO_GENERATOR:
+        return False
+    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+    return _running_span(frame) in _plain_loop_tests(source)
+
+
+def _differs(before: Register | None, after: Register, lanes: Array) -> bool:
     if not (type(before) is Register and type(after) is Register and before._floating == after._floating):
+        return True
+    if before._undefined or after._undefined:
         return True
     old, new = before._data, after._data
     same = same_bits(values_of(old), values_of(new)) if after._floating else old == new
     if new.dtype.names:
         same = same & (old["tag"] == new["tag"])
-    return bool((lanes & ~same).any())
+    return old.dtype != new.dtype or bool((lanes & ~same).any())
+
+
+def _inspect(frame: FrameType) -> Snapshot:
+    try:
+        return running_state(frame)
+    except HiddenStateError:
+        raise NeedsStepping from None
 
 
 class Idlers:
     """The warps of a group that have left each loop in progress."""
 
     def __init__(self) -> None:
-        self.loops: dict[tuple[int, int], _Loop] = {}
+        self.loops: dict[tuple[FrameType, Span], _Loop] = {}
 
     @property
     def masks(self) -> list[Array]:
@@ -94,31 +121,33 @@ class Idlers:
 
     def vote(self, votes: Array) -> bool:
         """Whether any warp goes on."""
-        if not self.loops and (votes.all() or not votes.any()):
-            return bool(votes.any())
+        anyone = bool(votes.any())
+        if not self.loops and (votes.all() or not anyone):
+            return anyone
         self.require_awake(votes)
         frame = kernel_frame()
-        site, variables = (id(frame), frame.f_lineno), _variables(frame)
-        loop = self.loops.get(site)
-        if loop is not None:
-            lanes = np.repeat(loop.idle, WARP, axis=1)
-            for name, value in variables.items():
-                before = loop.variables.get(name, loop)
-                if before is not value and name not in loop.changed and _differs(before, value, lanes):
-                    loop.changed.add(name)
-            loop.idle, loop.variables = ~votes, variables
-        if votes.any():
-            outside = np.logical_or.reduce([votes, *self.masks])
-            if loop is None and not outside.all():
-                line = linecache.getline(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
-                if not line.lstrip().startswith(("while ", "while(")):
-                    raise NeedsStepping
-                self.loops[site] = _Loop(~votes, variables)
-            return True
-        if loop is not None:
-            del self.loops[site]
-            for name in loop.changed & variables.keys():
-                if not isinstance(variables[name], Register):
-                    raise NeedsStepping
-                variables[name].__class__ = _Stale
-        return False
+        site = frame, _running_span(frame)
+        if site in self.loops:
+            self._finish_turn(self.loops[site], _inspect(frame), votes)
+            if not anyone:
+                loop = self.loops.pop(site)
+                for path in loop.changed:
+                    loop.state.registers[path].__class__ = _Stale
+        elif anyone and not np.logical_or.reduce([votes, *self.masks]).all():
+            if not _tests_a_plain_loop(frame):
+                raise NeedsStepping
+            self.loops[site] = _Loop(~votes, _inspect(frame))
+        return anyone
+
+    @staticmethod
+    def _finish_turn(loop: _Loop, state: Snapshot, votes: Array) -> None:
+        """Compare the state after a turn with the state before it."""
+        if state.plain != loop.state.plain or not state.registers.keys() >= loop.state.registers.keys():
+            raise NeedsStepping
+        lanes = np.repeat(loop.idle, WARP, axis=1)
+        for path, register in state.registers.items():
+            before = loop.state.registers.get(path)
+            if before is not register and path not in loop.changed and _differs(before, register, lanes):
+                loop.changed.add(path)
+        loop.idle = ~votes
+        loop.state = state

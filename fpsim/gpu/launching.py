@@ -13,7 +13,7 @@ import numpy as np
 from fpsim import limits, rng
 from fpsim.array.adapters import as_source, integer_array
 from fpsim.array.calculator import Calculator, values_of
-from fpsim.array.containers import Array, finish, nested
+from fpsim.array.containers import Array, finish, freeze_arrays, nested
 from fpsim.array.sources import Source, natural_format
 from fpsim.errors import InputError, RaceWarning, UnsupportedError, quoted, unknown, whole_number
 from fpsim.gpu.devices import MAX_BLOCK, Device, as_device
@@ -22,6 +22,7 @@ from fpsim.gpu.lockstep import Recording, ReturningAtomic, record
 from fpsim.gpu.memory import Buffer
 from fpsim.gpu.runs import Run
 from fpsim.gpu.schedule import Schedule
+from fpsim.gpu.snapshots import HiddenStateError, Snapshot
 from fpsim.gpu.stats import Stats
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.ieee.decimals import SCHEMA
@@ -31,7 +32,7 @@ ENGINES = ("auto", "lockstep", "stepped")
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """A finished launch. `outputs` holds the final array for each array argument, in order.
+    """A finished launch. `outputs` holds the final array, read-only, for each array argument, in order.
 
     `engine` is the driver that gave the result.
     """
@@ -40,6 +41,9 @@ class Launch:
     engine: str
     device: Device
     _run: Run = field(repr=False)
+
+    def __post_init__(self) -> None:
+        freeze_arrays(self)
 
     @property
     def schedule(self) -> Schedule:
@@ -58,7 +62,7 @@ class Launch:
             "value": None,
             "bits": None,
             "outputs": [nested(out) if out.dtype.kind not in "iub" else out.tolist() for out in self.outputs],
-            "settings": {"engine": self.engine, "device": self.device.name, "seed": self.schedule.seed},
+            "settings": {"engine": self.engine, "device": str(self.device), "seed": self.schedule.seed},
             "stats": self.stats.to_dict(),
         }
 
@@ -95,6 +99,28 @@ def _parameter_names(kernel: Callable[..., object], count: int) -> list[str]:
         raise InputError(f"the kernel cannot take a warp and {count} argument(s): {error}") from None
     names = [p.name for p in signature.parameters.values() if p.kind < inspect.Parameter.VAR_POSITIONAL][1:]
     return (names + [f"argument {i + 1}" for i in range(len(names), count)])[:count]
+
+
+def _record_if_stateless(job: Job, seed: int) -> Recording:
+    """Lockstep, unless the kernel changes Python objects that all warps share, such as a global or a closure.
+
+    Each warp would see the others' changes. They are undone, so that the stepped driver starts afresh.
+    """
+    shared = dict(enumerate((job.kernel, *job.args)))
+    try:
+        before = Snapshot(shared)
+    except HiddenStateError:
+        raise NeedsStepping from None
+    try:
+        return record(job, seed)
+    finally:
+        try:
+            unchanged = before.same_as(Snapshot(shared))
+        except HiddenStateError:
+            unchanged = False
+        if not unchanged:
+            before.restore()
+            raise NeedsStepping
 
 
 class LaunchPlan:
@@ -149,7 +175,7 @@ class LaunchPlan:
         job = self._job(seed)
         if self.engine != "stepped":
             try:
-                self._recording = record(job, seed)
+                self._recording = _record_if_stateless(job, seed)
                 return job, self._recording.run(seed)
             except NeedsStepping as need:
                 if isinstance(need, ReturningAtomic) and self.engine == "lockstep":

@@ -69,11 +69,11 @@ class Recording:
         ends = np.empty((job.grid, job.warps), dtype=np.int64)
         offsets: dict[Buffer, list[Array]] = {buffer: [] for buffer in self.logs}
         for first_block, blocks, events, atomics in self.traces:
-            clocks = clock.Clocks(key, first_block, blocks, job.warps)
+            clocks = clock.Clocks(job.device.scheduler, key, first_block, blocks, job.warps)
             for until, buffer, warps in atomics:
                 offsets[buffer].append(clocks.advance(events, until).ravel()[warps - first_block * job.warps])
             ends[first_block : first_block + blocks] = clocks.advance(events, len(events))
-        starts, slots = clock.dispatch(ends.max(axis=1), job.device.resident_blocks(job.block))
+        starts, slots = clock.dispatch(job.device.scheduler, ends.max(axis=1), job.device.resident_blocks(job.block))
         times = {b: np.concatenate(offsets[b]) + starts[log.warps // job.warps] for b, log in self.logs.items()}
         none = np.empty(0, dtype=np.int64)
         atomic_time = np.concatenate([none, *times.values()])
@@ -112,7 +112,8 @@ class _Blocks(Group):
 
     @cached_property
     def clocks(self) -> clock.Clocks:
-        return clock.Clocks(clock.latency_stream(self.seed), self.first_block, self.shape[0], self.job.warps)
+        key = clock.latency_stream(self.seed)
+        return clock.Clocks(self.job.device.scheduler, key, self.first_block, self.shape[0], self.job.warps)
 
     def runaway(self, row: int = 0, warp: int = 0) -> BaseException:
         idle = np.logical_or.reduce([np.zeros((self.shape[0], self.job.warps), bool), *self.idlers.masks])
@@ -163,6 +164,8 @@ class _Blocks(Group):
         if shadow := self._shadow(buffer):
             shadow.write(access, self._who(buffer))
         access.write(items)
+        if self.job.checked and access.overwritten(items).any():
+            raise NeedsStepping
 
     def atomic_add(self, access: Access, items: Array) -> None:
         buffer, recording, events = access.buffer, self.recording, self.trace.events

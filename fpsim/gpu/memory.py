@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.adders import Adder
-from fpsim.array.containers import Array, item_bytes
+from fpsim.array.calculator import values_of
+from fpsim.array.containers import Array, item_bytes, same_bits
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import WARP
 from fpsim.ieee.arithmetic import Arithmetic
@@ -22,6 +23,8 @@ class Buffer:
     Cells run along the last axis of `data`; any axes before it are a batch of independent problems.
     `format` is None for integers. A shared buffer holds the cells of each block of its group in turn.
     """
+
+    __slots__ = ("data", "format", "initial", "itemsize", "name", "shape", "shared", "size")
 
     def __init__(
         self, name: str, data: Array, fmt: Format | None, shape: tuple[int, ...] | None = None, shared: bool = False
@@ -158,3 +161,10 @@ class Access:
     def write(self, items: Array) -> None:
         """Where lanes share a cell, the highest one wins."""
         self.buffer.writable()[..., self.lanes.flat(self.cells)] = self.lanes.flat(items)
+
+    def overwritten(self, items: Array) -> Array:
+        """After a write: the active lanes whose cell holds another lane's different value."""
+        held, sent = self.lanes.flat(self.read()), self.lanes.flat(items)
+        if self.buffer.format is None:
+            return np.asarray(held != sent)
+        return ~same_bits(values_of(held), values_of(sent))

@@ -11,7 +11,8 @@ from fpsim.array.calculator import values_of
 from fpsim.array.containers import Array
 from fpsim.array.operands import ROUNDED, Operand, integers
 from fpsim.errors import UnsupportedError
-from fpsim.gpu.groups import Group
+from fpsim.gpu.groups import Group, kernel_frame, source_line
+from fpsim.gpu.undefined import DECIDED_BY, DIVISIONS, Undefined, union, within
 
 
 class Register(Operand):
@@ -21,13 +22,14 @@ class Register(Operand):
     that made it, uncounted until a store or a `where` shows which lanes they were for.
     """
 
-    __slots__ = ("_flops", "_group", "_instructions")
+    __slots__ = ("_flops", "_group", "_instructions", "_undefined")
 
     def __init__(self, group: Group, data: Array, floating: bool = False) -> None:
         self._group = group
         self._data = data
         self._floating = floating
         self._instructions = self._flops = 0
+        self._undefined: Undefined | None = None
 
     @property
     def _adder(self) -> Adder:
@@ -56,6 +58,7 @@ class Register(Operand):
                 result._instructions += operand._instructions
                 result._flops += operand._flops
                 operand._instructions = operand._flops = 0
+        result._undefined = _undefined_result(name, operands)
         return result
 
     def _retire(self, lanes: int, warps: int) -> None:
@@ -77,3 +80,24 @@ class Register(Operand):
 
     def __repr__(self) -> str:
         return f"Register({values_of(self._data)})"
+
+
+def undefined_in(value: Any) -> Undefined | None:
+    """The lanes in which a register or a constant has no defined value."""
+    return value._undefined if isinstance(value, Register) else None
+
+
+def _undefined_result(name: str, operands: tuple[Any, ...]) -> Undefined | None:
+    """The lanes in which an operation's result has no defined value."""
+    mark = union(map(undefined_in, operands))
+    if name in DIVISIONS:
+        by_zero = np.asarray(integers(operands[1]) == 0)
+        if by_zero.any():
+            return union([mark, Undefined(by_zero, source_line(kernel_frame()))])
+    if mark is not None and name in DECIDED_BY:
+        for operand in operands:
+            data, own = integers(operand), undefined_in(operand)
+            if data is not None and data.dtype == bool:
+                undecided = np.asarray(data != DECIDED_BY[name])
+                mark = within(mark, undecided if own is None else undecided | own.lanes)
+    return mark

@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from fpsim.array.containers import Array
+from fpsim.array.containers import Array, freeze_arrays, read_only
 
-# 100 runs of a block reduction on a V100, with 7,813 blocks of 128 threads (Shanmugavelu et al.).
+# 100 runs of a block reduction on a V100, with 7,813 blocks of 64 threads (Shanmugavelu et al.).
 RECORDED_V100 = {"correlation": 0.992, "mean": 225.0, "median": 177.0, "p99": 803.0, "change": 309.0}
 # Handing the turn to the next warp takes a trip to the L2 cache and back. It affects time, never bits.
 TURN_CYCLES = 200
@@ -31,20 +31,23 @@ class Schedule:
     atomic_time: Array = field(repr=False)
     atomic_warp: Array = field(repr=False)
 
+    def __post_init__(self) -> None:
+        freeze_arrays(self)
+
     @cached_property
     def block_end(self) -> Array:
         """When each block's last warp finished."""
-        return np.asarray(self.warp_end.reshape(-1, self.warps_per_block).max(axis=1))
+        return read_only(self.warp_end.reshape(-1, self.warps_per_block).max(axis=1))
 
     @cached_property
     def block_order(self) -> Array:
         """Block ids in order of completion."""
-        return np.argsort(self.block_end, kind="stable")
+        return read_only(np.argsort(self.block_end, kind="stable"))
 
     @cached_property
     def warp_order(self) -> Array:
         """Warp ids in order of completion."""
-        return np.argsort(self.warp_end, kind="stable")
+        return read_only(np.argsort(self.warp_end, kind="stable"))
 
 
 def taking_turns(free: Schedule, slots: int) -> Schedule:

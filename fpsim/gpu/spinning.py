@@ -6,25 +6,27 @@ in between: it will then do the same again until some other warp writes.
 
 from __future__ import annotations
 
-from typing import Any
+from types import FrameType
 
 from fpsim.gpu.groups import kernel_frame, kernel_frames
-from fpsim.gpu.idling import holds_state
-from fpsim.gpu.registers import Register
+from fpsim.gpu.idling import running_state
+from fpsim.gpu.snapshots import HiddenStateError
 
 # Looking at a warp's variables costs time, so it waits for this many votes with memory unchanged.
 _PATIENCE = 4
 _LONGEST_CYCLE = 16
 
 
-def _fingerprint(value: Any, depth: int = 6) -> Any:
-    if isinstance(value, Register):
-        return value._data.tobytes()
-    if isinstance(value, list | tuple | dict) and depth:
-        return tuple(_fingerprint(part, depth - 1) for part in (value.values() if isinstance(value, dict) else value))
-    if holds_state(value) and depth:
-        return _fingerprint(vars(value), depth - 1)
-    return value if isinstance(value, int | float | str) else id(value)
+def _fingerprint(frame: FrameType) -> int | None:
+    """A hash of where the running warp is and all that it holds, or None if some of that cannot be seen."""
+    try:
+        state = running_state(frame)
+    except HiddenStateError:
+        return None
+    places = tuple(each.f_lasti for each in kernel_frames(frame))
+    registers = tuple(register._data.tobytes() for register in state.registers.values())
+    # The text is hashed, since Python gives -1 and -2 one hash.
+    return hash((places, registers, repr(state.plain)))
 
 
 class SpinWatch:
@@ -54,7 +56,9 @@ class SpinWatch:
         since = votes - (1 << votes.bit_length() - 1)
         if votes < _PATIENCE or since > _LONGEST_CYCLE or warp in self._spinning:
             return
-        state = hash(tuple((f.f_lasti, _fingerprint(dict(f.f_locals))) for f in kernel_frames(kernel_frame())))
+        state = _fingerprint(kernel_frame())
+        if state is None:
+            return
         if self._states.get(warp) == state:
             self._spinning.add(warp)
         elif not since:

@@ -19,9 +19,11 @@ from fpsim import rng
 from fpsim.array.containers import Array
 from fpsim.gpu import clock
 from fpsim.gpu.atomics import AtomicLog, Batch, add_in_order
+from fpsim.gpu.devices import WARP
 from fpsim.gpu.groups import Group, Job, fault, kernel_frame, source_line
+from fpsim.gpu.happens_before import Address, Event, History
 from fpsim.gpu.memory import Access, Buffer
-from fpsim.gpu.races import ATOMIC, READ, WRITE, Address, Knowledge, Touch, Tracker, merge
+from fpsim.gpu.races import ATOMIC, READ, WRITE, Tracker
 from fpsim.gpu.runs import Run
 from fpsim.gpu.schedule import Schedule
 from fpsim.gpu.spinning import SpinWatch
@@ -39,7 +41,7 @@ class _Block:
     waiting: list[_OneWarp] = field(default_factory=list)
     finished: list[_OneWarp] = field(default_factory=list)
     # Reads of unwritten shared memory. Each is an error unless a late write shows it to be a race.
-    early_reads: dict[Address, Touch] = field(default_factory=dict)
+    early_reads: dict[Address, Event] = field(default_factory=dict)
 
 
 class _OneWarp(Group):
@@ -51,7 +53,7 @@ class _OneWarp(Group):
         self.id = block_id * driver.job.warps + warp
         self.now = start
         self.operations = 0
-        self.knows = Knowledge()
+        self.history = History()
         self.line = ""
         self.task = greenlet(lambda: driver.job.kernel(Warp(self), *driver.job.args), driver.main)
 
@@ -59,7 +61,7 @@ class _OneWarp(Group):
         """Let time pass until this operation happens, and note it. Returns its cells, lane by lane."""
         driver, buffer, tracker = self.driver, access.buffer, self.driver.tracker
         word = rng.word(driver.key, clock.operation_index(self.id, self.operations))
-        self.now += clock.latency(clock.SHARED if buffer.shared else clock.GLOBAL, word)
+        self.now += clock.latency(self.job.device.scheduler, clock.SHARED if buffer.shared else clock.GLOBAL, word)
         self.operations += 1
         heapq.heappush(driver.queue, (self.now, _WARP, self.id))
         driver.main.switch()
@@ -69,17 +71,25 @@ class _OneWarp(Group):
             driver.contention.update((buffer, cell) for cell in cells.tolist())
         if self.job.checked:
             tracker.moment += 1
-            touch = Touch(kind, self.first_block, self.first_warp, tracker.moment, source_line(kernel_frame()))
-            distinct = list(dict.fromkeys(cells.tolist()))
-            if kind == ATOMIC:
-                tracker.synchronise(buffer, distinct, touch, self.knows, reads)
-            raced = tracker.touch(buffer, distinct, touch, self.knows)
-            for cell in distinct if buffer.shared and kind != WRITE else ():
-                if not tracker.written(buffer, cell):
-                    self.block.early_reads.setdefault((buffer, cell), touch)
-            for cell in raced if kind == WRITE else ():
-                self.block.early_reads.pop((buffer, cell), None)
+            self._track(buffer, list(dict.fromkeys(cells.tolist())), self._event(kind), reads)
         return cells
+
+    def _event(self, kind: str) -> Event:
+        return Event(kind, self.first_block, self.first_warp, self.driver.tracker.moment, source_line(kernel_frame()))
+
+    def _track(self, buffer: Buffer, cells: list[int], event: Event, reads: bool) -> None:
+        """Look for races, and for reads of unwritten shared memory."""
+        tracker, early_reads = self.driver.tracker, self.block.early_reads
+        if event.kind == ATOMIC:
+            tracker.order.atomic([(buffer, cell) for cell in cells], event, self.history, reads)
+        raced = tracker.access(buffer, cells, event, self.history)
+        if event.kind == WRITE:
+            for cell in raced:
+                early_reads.pop((buffer, cell), None)
+        elif buffer.shared:
+            for cell in cells:
+                if not tracker.written(buffer, cell):
+                    early_reads.setdefault((buffer, cell), event)
 
     def load(self, access: Access) -> Array:
         self._wait(access, READ)
@@ -92,8 +102,14 @@ class _OneWarp(Group):
             self.driver.spins.memory_changed()
 
     def store(self, access: Access, items: Array) -> None:
-        self._wait(access, WRITE)
+        cells = self._wait(access, WRITE)
         self._changing(access, lambda: access.write(items))
+        if self.job.checked and (lost := access.overwritten(items)).any():
+            loser = int(lost.argmax())
+            winner = int(np.flatnonzero(cells == cells[loser])[-1])
+            lanes = np.arange(WARP)[access.lanes.columns].tolist()
+            cell = int(cells[loser])
+            self.driver.tracker.lanes_race(access.buffer, cell, self._event(WRITE), (lanes[loser], lanes[winner]))
 
     def atomic_add(self, access: Access, items: Array) -> None:
         buffer, cells = access.buffer, self._wait(access, ATOMIC)
@@ -144,7 +160,8 @@ class _Driver:
         self.tracker = Tracker()
         self.spins = SpinWatch()
         slots = min(job.device.resident_blocks(job.block), job.grid)
-        self.queue = [(clock.opening_time(slot), _SLOT, slot) for slot in range(slots)]
+        self.dispatcher = clock.Dispatcher(job.device.scheduler)
+        self.queue = [(self.dispatcher.opening_time(slot), _SLOT, slot) for slot in range(slots)]
         self.free_slots = slots
         self.live: dict[int, _OneWarp] = {}
         self.votes = 0
@@ -168,10 +185,11 @@ class _Driver:
                 warp.block.finished.append(warp)
                 self.settle(warp.block)
 
-    def _start_block(self, time: int, slot: int) -> None:
+    def _start_block(self, slot_free: int, slot: int) -> None:
         self.free_slots -= 1
         block_id, block = len(self.started), _Block(slot)
         if block_id < self.job.grid:
+            time = self.dispatcher.start(slot_free)
             self.started.append((time, slot))
             for index in range(self.job.warps):
                 warp = _OneWarp(self, block, block_id, index, time)
@@ -202,11 +220,9 @@ class _Driver:
             where = "has finished" if absent.task.dead else f"waits at {absent.line}"
             what = f"a barrier is never reached by warp {absent.first_warp}, which {where}"
             raise fault(what, first.first_block, first.first_warp, first.line)
-        known: dict[Address, int] = {}
+        self.tracker.order.barrier([warp.history for warp in block.waiting], self.tracker.moment)
         for warp in block.waiting:
-            merge(known, warp.knows.addresses)
-        for warp in block.waiting:
-            warp.now, warp.knows = time, Knowledge(self.tracker.moment, dict(known))
+            warp.now = time
             heapq.heappush(self.queue, (time, _WARP, warp.id))
         block.waiting.clear()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -15,8 +16,9 @@ from fpsim.errors import InputError, KernelError, quoted, whole_number
 from fpsim.gpu.devices import WARP
 from fpsim.gpu.groups import Group, fault
 from fpsim.gpu.memory import Access, Buffer, Lanes, ballots
-from fpsim.gpu.registers import Register
-from fpsim.ieee.formats import BINARY64, as_format
+from fpsim.gpu.registers import Register, undefined_in
+from fpsim.gpu.undefined import Undefined, union, within
+from fpsim.ieee.formats import BINARY64, Format, as_format
 
 # The most shared memory that any modelled GPU gives one block.
 SHARED_BYTES = 227 * 1024
@@ -32,6 +34,11 @@ def _integer_dtype(dtype: Any) -> np.dtype[Any] | None:
 
 class Warp:
     """32 threads in lockstep. `grid` is the number of blocks, and `block` the threads in each."""
+
+    # Any other attribute was put there by the kernel, and is part of its state.
+    _OWN_ATTRIBUTES = frozenset(
+        ("_group", "_adder", "_everyone", "thread_id", "lane", "warp_id", "block_id", "global_id")
+    )
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -72,6 +79,8 @@ class Warp:
             shape, whole = (*group.job.batch, group.shape[0] * size), _integer_dtype(dtype)
             if whole is None:
                 fmt = self._adder.arithmetic.format if dtype is None else as_format(dtype)
+                if dtype is not None and dtype is not float:
+                    self._warn_if_too_wide(f"shared buffer {name!r} of", fmt)
                 group.shared[name] = Buffer(name, self._adder.zeros(shape), fmt, (size,), shared=True)
             else:
                 group.shared[name] = Buffer(name, np.zeros(shape, whole), None, (size,), shared=True)
@@ -87,7 +96,7 @@ class Warp:
         return self._gathered(access, self._group.load(access) if access.lanes.count else None)
 
     def store(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> None:
-        """buffer[index] = value in each lane. Where lanes share an index, the highest wins."""
+        """buffer[index] = value in each lane. Different values for one index are a race, and the highest lane wins."""
         access = self._access("store", buffer, index, mask)
         items = self._outgoing(access, value)
         if access.lanes.count:
@@ -129,20 +138,20 @@ class Warp:
         self._group.barrier()
 
     def shfl(self, value: Any, lane: Any) -> Register:
-        """`value` from the given lane."""
-        return self._shuffle(value, self._whole("a lane", lane))
+        """`value` from the given lane. Every shuffle takes its second argument modulo 32, as hardware does."""
+        return self._shuffle(value, self._lane_operand("a lane", lane), lane)
 
     def shfl_down(self, value: Any, offset: Any) -> Register:
         """`value` from lane + offset. From beyond the warp, a lane gets its own value."""
-        return self._shuffle(value, self.lane._data + self._whole("an offset", offset))
+        return self._shuffle(value, self.lane._data + self._lane_operand("an offset", offset), offset)
 
     def shfl_up(self, value: Any, offset: Any) -> Register:
         """`value` from lane - offset. From beyond the warp, a lane gets its own value."""
-        return self._shuffle(value, self.lane._data - self._whole("an offset", offset))
+        return self._shuffle(value, self.lane._data - self._lane_operand("an offset", offset), offset)
 
     def shfl_xor(self, value: Any, bits: Any) -> Register:
         """`value` from lane ^ bits."""
-        return self._shuffle(value, self.lane._data ^ self._whole("a lane mask", bits))
+        return self._shuffle(value, self.lane._data ^ self._lane_operand("a lane mask", bits), bits)
 
     def ballot(self, mask: Any) -> Register:
         """An integer whose bit i is lane i's mask, the same in every lane of the warp."""
@@ -160,7 +169,11 @@ class Warp:
             if isinstance(side, Register) and side._instructions:
                 taken = Lanes(self._group.shape, lanes if self._group.live is None else lanes & self._group.live)
                 side._retire(taken.count, taken.warps)
-        return self.lane._result("where", *self.lane._select(chosen, a, b), ())
+        result = self.lane._result("where", *self.lane._select(chosen, a, b), ())
+        if undefined_in(mask) or undefined_in(a) or undefined_in(b):
+            sides = within(undefined_in(a), chosen), within(undefined_in(b), ~chosen)
+            result._undefined = union([undefined_in(mask), *sides])
+        return result
 
     def fma(self, a: Any, b: Any, c: Any) -> Register:
         """a x b + c with one rounding."""
@@ -182,6 +195,9 @@ class Warp:
             data = plain.astype(whole)
             return self.lane._result("cast", data if whole.kind == "b" else data.astype(np.int64), False, (value,))
         launch, target = adder.arithmetic, adder.arithmetic.replace(format=dtype)
+        # `w.cast(0, float)` only asks for a float register, of whatever width.
+        if dtype is not float or (plain is None and isinstance(value, Register)):
+            self._warn_if_too_wide("cast to", target.format)
         if plain is None:
             items = adder.within(target).convert(self.lane._items(value), launch)
         else:
@@ -200,6 +216,28 @@ class Warp:
     def _fault(self, what: str, row: int = 0, column: int = 0) -> KernelError:
         return fault(what, self._group.first_block + row, self._group.first_warp + column // WARP)
 
+    def _warn_if_too_wide(self, what: str, fmt: Format) -> None:
+        own = self._adder.arithmetic.format
+        if not own.holds(fmt):
+            advice = f'arithmetic= decides their format, so launch with arithmetic="{fmt.spelling}" or wider'
+            warnings.warn(f"a {what} {fmt} cannot widen: float registers are {own}; {advice}", stacklevel=3)
+
+    def _require_defined(self, value: Any, active: Array | None, use: str) -> None:
+        """Fault if a value is undefined in any of the active lanes, or with None in any lane at all."""
+        mark = undefined_in(value)
+        if mark is not None and active is not None:
+            mark = within(mark, active)
+        if mark is None:
+            return
+        group = self._group
+        row, column = np.argwhere(np.broadcast_to(mark.lanes, group.shape))[0].tolist()
+        group.admit(ballots(np.broadcast_to(mark.lanes, group.shape)) != 0)
+        what = f"integer division by zero: lane {column % WARP} uses the result of {mark.line} as {use}"
+        raise self._fault(what, row, column)
+
+    def _lane_operand(self, what: str, value: Any) -> Array:
+        return self._whole(what, value) & (WARP - 1)
+
     def _whole(self, what: str, value: Any) -> Array:
         data = integers(value)
         if data is None:
@@ -212,6 +250,8 @@ class Warp:
             raise self._fault("a mask must be a comparison, such as w.lane == 0")
         if isinstance(mask, Register) and mask._instructions:
             mask._retire(self._everyone.count, self._everyone.warps)
+        if live:
+            self._require_defined(mask, self._group.live, "a mask")
         data = data.astype(bool, copy=False)
         return data & self._group.live if live and self._group.live is not None else data
 
@@ -236,6 +276,7 @@ class Warp:
         flat = None
         for part, extent in zip(parts, extents, strict=True):
             data = self._whole("an index", part)
+            self._require_defined(part, lanes.mask, "an index")
             picked = lanes.pick(data)
             # A negative index is huge when read as unsigned, so one pass checks both ends.
             if lanes.count and picked.view(np.uint64).max() >= extent:
@@ -263,6 +304,7 @@ class Warp:
         buffer, lanes = access.buffer, access.lanes
         if isinstance(value, Register):
             value._retire(lanes.count, lanes.warps)
+            self._require_defined(value, lanes.mask, "a value to write")
         if buffer.format is None:
             data = integers(value)
             if data is None:
@@ -284,7 +326,7 @@ class Warp:
         old = self._group.atomic_update(name, access, update)
         return self._gathered(access, old.reshape(access.lanes.picked_shape))
 
-    def _shuffle(self, value: Any, source: Array) -> Register:
+    def _shuffle(self, value: Any, source: Array, operand: Any) -> Register:
         group, lane = self._group, self.lane._data
         group.step()
         plain = integers(value)
@@ -299,4 +341,11 @@ class Warp:
         if group.live is not None:
             # A lane with no thread has no value. Hardware leaves the result undefined; here it is 0.
             moved = np.where(group.live[0, threads], moved, self._adder.zeros(()) if plain is None else False)
-        return Register(group, moved, plain is None)
+        result = Register(group, moved, plain is None)
+        mark = undefined_in(value)
+        if mark is not None:
+            lanes = mark.lanes if group.live is None else mark.lanes & group.live
+            taken = np.broadcast_to(lanes, group.shape)[np.arange(group.shape[0])[:, None], threads]
+            mark = Undefined(taken, mark.line) if taken.any() else None
+        result._undefined = union([mark, undefined_in(operand)])
+        return result

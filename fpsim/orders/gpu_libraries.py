@@ -10,15 +10,13 @@ import numpy as np
 from fpsim.array.adders import Adder, Terms
 from fpsim.array.containers import Array
 from fpsim.errors import InputError, UnsupportedError
-from fpsim.gpu.devices import WARP, Device
+from fpsim.gpu.devices import WARP, CubTuning, Device
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
 from fpsim.orders.base import Context, Order, Task, option, parse_version
 from fpsim.orders.shapes import adjacent_tree, halving_tree, lane_sums, power_of_two_below
 
 ITEMS_PER_THREAD = 16
-# Where registers, not warp slots, limit how many of CUB's blocks an SM holds.
-_CUB_BLOCKS_PER_SM = {"v100": 6}
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class CudaLibrarySum(Order):
             )
 
     def evidence(self, task: Task) -> str:
-        return "source" if task.arithmetic == Arithmetic(BINARY32) and task.device.preset else "model"
+        return "source" if task.arithmetic == Arithmetic(BINARY32) and task.device.real else "model"
 
 
 @dataclass(frozen=True)
@@ -109,12 +107,12 @@ class CuPySum(CudaLibrarySum):
 
     def _policy(self, device: Device, aligned: bool) -> _CubPolicy:
         version = parse_version(self.name, self.version)
-        threads, vector = (512, 2) if version[0] >= 14 and device.name == "b200" else (256, 4)
-        return _CubPolicy(threads, vector if aligned else 1, left_to_right=version <= (13, 3))
+        tuning = device.cub_tuning if version[0] >= 14 else CubTuning()
+        return _CubPolicy(tuning.threads, tuning.vector if aligned else 1, left_to_right=version <= (13, 3))
 
     def _cap(self, device: Device) -> int:
         per_sm = device.resident_blocks(self._policy(device, True).threads) // device.sms
-        return self.max_blocks or 5 * device.sms * _CUB_BLOCKS_PER_SM.get(device.name, per_sm)
+        return self.max_blocks or 5 * device.sms * (device.cub_tuning.blocks_per_sm or per_sm)
 
     def evidence(self, task: Task) -> str:
         policy, evidence = self._policy(task.device, True), super().evidence(task)

@@ -6,6 +6,7 @@ from typing import Any
 
 from fpsim.data.generators import GENERATORS
 from fpsim.gpu.devices import DEVICES
+from fpsim.gpu.schedulers import SCHEDULERS
 from fpsim.ieee.arithmetic import ROUNDINGS
 from fpsim.ieee.formats import ALIASES, FORMATS
 from fpsim.orders.registry import ORDERS, options_of
@@ -41,6 +42,7 @@ def catalogue() -> dict[str, Entries]:
             for name, cls in ORDERS.items()
         ],
         "devices": [device.to_dict() for device in DEVICES.values()],
+        "schedulers": [{"name": name, "summary": each.summary} for name, each in SCHEDULERS.items()],
         "generators": [
             {"name": name, "parameter": g.parameter, "summary": g.summary} for name, g in GENERATORS.items()
         ],
@@ -69,12 +71,13 @@ def _orders(entries: Entries) -> list[str]:
 
 
 def _devices(entries: Entries) -> list[str]:
-    rows = [["name", "SMs", "warps/SM", "blocks/SM", "TFLOP/s", "GB/s", "tensor-core inputs"]]
+    rows = [["name", "SMs", "warps/SM", "blocks/SM", "TFLOP/s", "GB/s", "scheduler", "tensor-core inputs"]]
     for e in entries:
         limits = (str(e[key]) for key in ("sms", "warps_per_sm", "blocks_per_sm"))
         cores = ", ".join(core["storage"] for core in e["tensor_cores"])
-        rows.append([e["name"], *limits, number(e["peak_flops"] / 1e12), number(e["bandwidth"] / 1e9), cores])
-    return table(rows, "lrrrrr")
+        rates = number(e["peak_flops"] / 1e12), number(e["bandwidth"] / 1e9)
+        rows.append([e["name"], *limits, *rates, e["scheduler"], cores])
+    return [*table(rows, "lrrrrr"), "  Write changes as name:key=value, such as v100:scheduler=paced or a100:sms=4."]
 
 
 def _summaries(entries: Entries) -> list[str]:

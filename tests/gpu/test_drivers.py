@@ -12,14 +12,16 @@ from fpsim import Arithmetic, Device
 from fpsim.array.adders import Products
 from fpsim.array.calculator import Calculator, values_of
 from fpsim.orders.base import Context, Task
+from fpsim.orders.kernels import warp_sum
 from fpsim.orders.registry import as_order
 from tests.gpu import kernels
 from tests.oracles import MODES, normal, same
 
 # So few slots that blocks must wait for them.
 SMALL = Device("small", sms=2, warps_per_sm=8, blocks_per_sm=2)
+PACED = Device("v100:scheduler=paced"), Device("small", sms=2, warps_per_sm=8, blocks_per_sm=2, scheduler="paced")
 arithmetics = st.builds(Arithmetic, st.sampled_from(["bf16", "fp16", "fp32", "fp64"]), st.sampled_from(MODES))
-seeds, devices = st.integers(0, 2**64 - 1), st.sampled_from([SMALL, Device("h100")])
+seeds, devices = st.integers(0, 2**64 - 1), st.sampled_from([SMALL, Device("h100"), *PACED])
 
 
 def assert_same_schedule(a, b):
@@ -74,6 +76,16 @@ def test_user_kernels(kernel, arithmetic, n, grid, block, seed, device):
 )
 def test_auto_steps_only_when_it_must(kernel, engine):
     assert fpsim.launch(kernel, normal(700), np.zeros(4, np.float32), grid=3, block=96).engine == engine
+
+
+def test_both_drivers_agree_where_the_pace_and_the_slots_both_bind():
+    x, device = normal(32 * 1200), Device("v100:scheduler=paced,sms=14")
+    options = {"grid": 1200, "block": 32, "device": device, "seed": 5}
+    auto, stepped = (
+        fpsim.launch(warp_sum, x, np.zeros(1, np.float32), engine=e, **options) for e in ("auto", "stepped")
+    )
+    assert auto.engine == "lockstep" and same(auto.outputs[1], stepped.outputs[1])
+    assert_same_schedule(auto.schedule, stepped.schedule)
 
 
 def test_the_size_of_a_lockstep_group_changes_nothing(monkeypatch):

@@ -246,3 +246,61 @@ def test_statistics(engine):
     assert uniform.occupancy == 16 / (132 * 64)
     crowded = fpsim.launch(lambda w, x: w.atomic_add(x, w.lane % 2, 1), [0, 0], grid=40, block=256, engine=engine).stats
     assert (crowded.atomics, crowded.atomic_contention) == (10240, 5120) and crowded.waiting_cycles > 0
+
+
+@both_engines
+def test_a_shuffle_uses_five_bits_of_its_operand(engine):
+    assert same(evaluate(lambda w: w.shfl(w.lane, w.lane + 1), engine), (LANES + 1) % 32)
+    assert same(evaluate(lambda w: w.shfl(w.lane, -1), engine), np.full(32, 31))
+    assert same(evaluate(lambda w: w.shfl_xor(w.lane, 33), engine), LANES ^ 1)
+    assert same(evaluate(lambda w: w.shfl_down(w.lane, 33), engine), np.minimum(LANES + 1, 31))
+    assert same(evaluate(lambda w: w.shfl_up(w.lane, 34), engine), np.where(LANES >= 2, LANES - 2, LANES))
+
+
+@both_engines
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda w, x: w.store(x, w.lane, 5 // (w.lane * 0)),
+        lambda w, x: w.store(x, w.lane, w.lane % 0),
+        lambda w, x: w.store(x, w.lane, w.cast(5 // w.lane * 0.5 + 1, int)),
+        lambda w, x: w.load(x, 5 // w.lane),
+        lambda w, x: w.load(x, 0, mask=5 // w.lane > 1),
+        lambda w, x: w.any(5 % w.lane == 0),
+        lambda w, x: w.atomic_add(x, 0, w.shfl(5 // w.lane, 0), mask=w.lane == 9),
+        lambda w, x: w.store(x, w.lane, w.shfl(w.lane, 5 // w.lane)),
+        lambda w, x: w.store(x, w.lane, w.where(5 // w.lane > 1, 1, 2)),
+    ],
+)
+def test_an_integer_divided_by_zero_is_a_fault_where_it_is_used(kernel, engine):
+    with pytest.raises(KernelError, match=r"division by zero: lane \d+ uses the result of test_launch.py:\d+"):
+        fpsim.launch(kernel, np.zeros(32, int), grid=1, block=32, engine=engine)
+
+
+@both_engines
+def test_a_division_by_zero_in_a_lane_that_is_not_used_is_no_fault(engine):
+    quotients = np.array([0, *(64 // LANES[1:])])
+    assert same(evaluate(lambda w: w.where(w.lane > 0, 64 // w.lane, 0), engine), quotients)
+    assert same(evaluate(lambda w: (w.lane != 0) & (64 // w.lane > 4), engine), quotients > 4)
+    assert same(evaluate(lambda w: w.shfl(64 // w.lane, 2), engine), np.full(32, 32))
+    assert same(evaluate(lambda w: 4 // (4 - w.lane), engine, block=4), [1, 1, 2, 4])
+    masked = fpsim.launch(
+        lambda w, x: w.store(x, w.lane, 64 // w.lane, mask=w.lane > 0), [0] * 32, grid=1, block=32, engine=engine
+    )
+    assert same(masked.outputs[0], quotients)
+
+
+@both_engines
+def test_a_cast_that_cannot_widen_warns(engine):
+    def kernel(w, x, out):
+        a, b, c = (w.cast(w.load(x, i), "binary32") for i in range(3))
+        w.store(out, 0, a + b + c)
+
+    arguments = np.float16([2048, 1, -2048]), np.float16([0])
+    with pytest.warns(UserWarning, match="cast to binary32 cannot widen.*arithmetic="):
+        assert fpsim.launch(kernel, *arguments, grid=1, block=1, engine=engine).outputs[1] == 0
+    with pytest.warns(UserWarning, match="shared buffer 's' of binary32 cannot widen"):
+        fpsim.launch(lambda w, x: w.shared("s", 4, np.float32), arguments[0], grid=1, block=1, engine=engine)
+    with warnings.catch_warnings(action="error"):
+        assert fpsim.launch(kernel, *arguments, grid=1, block=1, engine=engine, arithmetic="fp32").outputs[1] == 1
+        assert evaluate(lambda w: w.cast(0, float), engine, np.float16)[0] == 0

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -6,12 +8,42 @@ from fpsim import Device, InputError
 from fpsim.gpu.schedule import RECORDED_V100, completion_statistics
 
 
-def test_block_order_matches_the_recorded_v100():
-    x = np.zeros(10**6, np.float32)
-    runs = [fpsim.reduce(x, order="block:threads=128", device="v100", seed=seed) for seed in range(5)]
-    found = completion_statistics(np.array([run.schedule.block_order for run in runs]))
-    assert found == pytest.approx(RECORDED_V100, rel=0.2)
-    assert found["correlation"] == pytest.approx(RECORDED_V100["correlation"], abs=0.005)
+def block_orders(device):
+    x = np.zeros(500_000, np.float32)
+    runs = [fpsim.reduce(x, order="block:threads=64", device=device, seed=seed) for seed in range(9)]
+    return np.array([run.schedule.block_order for run in runs])
+
+
+def test_the_paced_scheduler_matches_the_recorded_v100():
+    orders = block_orders("v100:scheduler=paced")
+    found = completion_statistics(orders)
+    assert found == pytest.approx(RECORDED_V100, rel=0.15)
+    assert found["correlation"] == pytest.approx(0.992, abs=0.005)
+    assert np.median(orders[:, :100].max(axis=1)) == pytest.approx(378, rel=0.3)
+
+
+def test_the_default_scheduler_displaces_blocks_as_far_as_the_docs_say():
+    assert completion_statistics(block_orders("v100"))["mean"] / RECORDED_V100["mean"] == pytest.approx(2.3, abs=0.1)
+
+
+def test_options_follow_a_device_name():
+    paced = Device("v100:scheduler=paced")
+    assert paced == Device("v100", scheduler="paced") != Device("v100")
+    assert Device("A100: sms=4, clock=1e9") == Device("a100", sms=4, clock=1e9)
+    assert Device("mine:sms=4") == Device("mine", sms=4)
+    assert fpsim.reduce([1.0], device=paced).to_dict()["settings"]["device"] == "v100:scheduler=paced"
+    assert fpsim.reduce([1.0], order="cupy", device=paced).evidence == "compiled-code"
+    for bad in ("v100:", "v100:scheduler=fast", "v100:sms=x", "v100:sms=1,sms=2", "v100:cores=3", "v101:clock=1"):
+        with pytest.raises(InputError):
+            Device(bad)
+
+
+@pytest.mark.parametrize("name", ["v100", "b200"])
+def test_a_name_decides_no_bits(name):
+    real = Device(name, sms=1)
+    renamed, x = dataclasses.replace(real, name="other"), fpsim.generate("normal", 400_000)
+    for order in ("cupy", "torch", "block"):
+        assert fpsim.reduce(x, order=order, device=renamed).bits == fpsim.reduce(x, order=order, device=real).bits
 
 
 def test_blocks_start_in_order_and_never_exceed_the_resident_limit():

@@ -1,0 +1,62 @@
+"""The constants that decide a schedule, as data. Changing one changes the bits that every seed gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fpsim.errors import unknown
+
+# Intervals between blocks are shorter than a cycle or two, so they are counted in sixteenths of one.
+TICKS_PER_CYCLE = 16
+
+
+class Latency(NamedTuple):
+    """A memory operation takes from `least` to `least + span` cycles."""
+
+    least: int
+    span: int
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """How long memory operations take, and how soon blocks may start.
+
+    A block needs a free resident slot. The slots first open `slot_interval` ticks apart, and a block starts
+    at least `block_interval` ticks after the one before it.
+    """
+
+    name: str
+    summary: str = field(compare=False)
+    slot_interval: int = 0
+    block_interval: int = 0
+    global_latency: Latency = Latency(300, 1400)  # noqa: RUF009
+    # This varies widely, as waiting to issue does on a busy SM, so that a missing barrier shows in the result.
+    shared_latency: Latency = Latency(2, 104)  # noqa: RUF009
+
+    def __str__(self) -> str:
+        return self.name
+
+
+SLOTS = Scheduler(
+    "slots",
+    "A block starts as soon as a slot is free. Moves blocks 2.3 times as far as the recorded V100 does. "
+    "Pick it to repeat a seed's earlier bits.",
+    slot_interval=4,
+)
+PACED = Scheduler(
+    "paced",
+    "Blocks also start at a limited rate. Within 15% of the recorded V100's displacements. "
+    "Pick it to study how much results vary.",
+    block_interval=26,
+)
+SCHEDULERS = {scheduler.name: scheduler for scheduler in (SLOTS, PACED)}
+
+
+def as_scheduler(spec: Any) -> Scheduler:
+    """A Scheduler as it is, or the one with that name."""
+    if isinstance(spec, Scheduler):
+        return spec
+    if not isinstance(spec, str) or spec.lower() not in SCHEDULERS:
+        raise unknown("scheduler", spec, SCHEDULERS)
+    return SCHEDULERS[spec.lower()]
