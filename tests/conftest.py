@@ -11,6 +11,26 @@ settings.register_profile("fuzz", max_examples=5_000, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 ROOT = Path(__file__).resolve().parent.parent
+# Libraries whose tests may not skip. CI names the heavy ones that it installs.
+REQUIRED = os.environ.get("FPSIM_TESTS_REQUIRE", "").split()
+
+
+def _failed_if_required(report):
+    if report.skipped and isinstance(report.longrepr, tuple):
+        reason = report.longrepr[2]
+        if any(name in reason.lower() for name in REQUIRED):
+            report.outcome, report.longrepr = "failed", f"a required library is missing. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _failed_if_required((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _failed_if_required((yield))
 
 
 @pytest.fixture(scope="session")

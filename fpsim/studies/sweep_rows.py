@@ -129,7 +129,7 @@ class Case:
     def key(self) -> tuple[Any, ...]:
         """The row's KEY_COLUMNS."""
         fmt, rounding = self.arithmetic.format.spelling, self.arithmetic.rounding
-        rest = self.op, self.storage.spelling, self.device.name, self._variant()
+        rest = self.op, self.storage.spelling, str(self.device), self._variant()
         cells = self.n, self._name(), self.seed, fmt, rounding, self.data, self.data_seed, *rest
         return tuple(files.plain_text(cell) if isinstance(cell, str) else cell for cell in cells)
 

@@ -244,7 +244,7 @@ def sweep(
     listed = {
         column: list(dict.fromkeys(row[column] for row in rows)) for column in ("n", *SERIES_COLUMNS[:-1], "storage")
     }
-    fixed_options = {"runs": runs, "op": op, "device": gpu.name, "data_seed": fixed}
+    fixed_options = {"runs": runs, "op": op, "device": str(gpu), "data_seed": fixed}
     edges = {"flush_subnormals": flush_subnormals, "saturate": saturate}
     study = Sweep(rows, {**listed, **fixed_options, **edges}, resumed)
     for label, members in study.series.items():
