@@ -37,7 +37,7 @@ def refuse_masked(values: Any) -> None:
             refuse_masked(part)
     if isinstance(getattr(values, "_meta", None), np.ma.MaskedArray):  # A Dask array of masked chunks.
         values = values.compute()
-    if isinstance(values, np.ndarray) and np.any(getattr(values, "mask", False)):
+    if isinstance(values, np.ndarray) and not values.dtype.names and np.any(getattr(values, "mask", False)):
         raise InputError("the array has masked elements; pass values.compressed() or values.filled(0)")
     if hasattr(values, "get_mask") and hasattr(values, "to_tensor"):
         raise InputError("the tensor is masked; pass values.to_tensor(0)")

@@ -19,6 +19,8 @@ _OPENS_ARRAY = re.compile(r"[\[({]\s*(?:[-+]?\.?[0-9]|$)")
 _WHOLE_ARRAY = re.compile(r"(?:\w*\()?\[+[-+.0-9]")
 # A number that a label or a stray mark has stuck to, as in "x: 1.5" or "4.0;".
 _STUCK = re.compile(r".*[^\W\d]\s*[:=]\s*[-+]?[0-9.]*[0-9][0-9.eE+-]*|[-+]?[0-9]*\.[0-9]+(?:[eE][-+]?[0-9]+)?[f;,]")
+# The same on a lone line, where "<1" or "4)" cannot be one of a column of labels.
+_ENCLOSED = re.compile(r"[<\[({]*[-+]?\.?[0-9][0-9.]*(?:[eE][-+]?[0-9]+)?[>\])};]*")
 
 
 def _value(row: Row, column: int) -> float:
@@ -88,7 +90,8 @@ def check_unread_cells(table: Table, columns: list[int]) -> None:
     """With no header to go by, a column is passed over only if it holds labels, and not numbers in disguise."""
     for row in () if table.names else table.rows[:_SAMPLE]:
         for j, cell in enumerate(row.cells):
-            if j not in columns and _STUCK.fullmatch(cell):
+            stuck = _STUCK.fullmatch(cell) or (len(table.rows) == 1 and _ENCLOSED.fullmatch(cell))
+            if stuck and j not in columns:
                 raise InputError(f"line {row.line}: {quoted(cell)} holds a number, with text stuck to it")
 
 

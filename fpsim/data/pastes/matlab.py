@@ -66,6 +66,8 @@ def _is_matlab(lines: list[Line]) -> bool:
     if any((block := _COLUMNS.fullmatch(text)) and block["last"] for _, text in lines if "Columns" in text):
         return True
     name = _NAME.match(lines[0].text)
+    if name and FACTOR.fullmatch(lines[0].text, name.end()):
+        return True
     if name is None or len(lines) == 1 or not _TYPE.fullmatch(lines[0].text, name.end()):
         return False
     return "," not in lines[1].text and bool(_TYPE.fullmatch(lines[1].text) or is_value(lines[1].text.split()[0]))

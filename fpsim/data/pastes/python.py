@@ -13,12 +13,14 @@ from fpsim.errors import InputError, quoted
 from fpsim.ieee.formats import BINARY64, Format
 
 DEEPEST = 32
-_ARRAY_CALL = r"[\w.]{0,40}(?:[aA]rray|[tT]ensor|matrix|constant)\s*\("
+_ARRAY_CALL = r"[\w.]{0,40}(?:[aA]rray|[tT]ensor|matrix|constant|Index)\s*\("
 _SCALAR_CALL = r"(?:np|numpy)\.(?P<type>\w+)\("
 # TensorFlow's repr, up to the NumPy array or the number inside it.
 _TENSORFLOW = re.compile(r"<tf\.\w+:? (?:'[^']*' )?shape=(?P<shape>\([\d, ]*\)),? dtype=(?P<type>\w+), numpy=")
+# Words before the array, as in `x:`, `w[0] =` or `grad (before)`. Commas and tabs would be a table's.
+_LABEL = r"(?:[^\[\]{}(),;\t\"\n]|(?<=\w)\[\w+\]|\([^\W\d]\w*\)){0,200}?(?:[:=]\s*| )"
 _OPENING = re.compile(
-    r"(?:Parameter containing:\s*)?(?P<label>[^\[\]{}(),;\t\"\n]{0,200}?(?:[:=]\s*| )|)"
+    rf"(?:Parameter containing:\s*)?(?P<label>{_LABEL}|)"
     rf"(?P<array>(?P<call>{_ARRAY_CALL}|{_SCALAR_CALL}|<tf\.)\s*(?P<list>\[)?|\[)"
 )
 _UNIT = re.compile(r"\[[^\W\d][^\]\n]*\].*\n")  # A header such as "[mm]" is no array.
