@@ -104,8 +104,8 @@ def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]
     if not isinstance(shape, tuple) or not isinstance(fortran, bool):
         raise ValueError
     # ml_dtypes saves e5m2 as a one-byte float, which NumPy itself cannot load.
-    descr = "V1" if descr in ("<f1", "|f1", ">f1") else descr
-    return shape, fortran, np.lib.format.descr_to_dtype(descr)
+    storable: Any = "V1" if descr in ("<f1", "|f1", ">f1") else descr
+    return shape, fortran, np.lib.format.descr_to_dtype(storable)
 
 
 def read_npy(stream: IO[bytes], size: int, options: ReadOptions) -> Source:
