@@ -42,6 +42,8 @@ class Operand(ABC):
     __slots__ = ("_data", "_floating")
     _data: Array
     _floating: bool
+    # A masked array on the left gives way to this, instead of computing on the host.
+    __array_priority__ = 1000
 
     @property
     @abstractmethod

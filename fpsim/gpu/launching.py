@@ -13,7 +13,7 @@ import numpy as np
 from fpsim import limits, rng
 from fpsim.array.adapters import as_source, integer_array
 from fpsim.array.calculator import Calculator, values_of
-from fpsim.array.containers import Array, finish, freeze_arrays, nested
+from fpsim.array.containers import Array, finish, nested
 from fpsim.array.sources import Source, natural_format
 from fpsim.errors import InputError, RaceWarning, UnsupportedError, quoted, unknown, whole_number
 from fpsim.gpu.devices import MAX_BLOCK, Device, as_device
@@ -32,7 +32,7 @@ ENGINES = ("auto", "lockstep", "stepped")
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """A finished launch. `outputs` holds the final array, read-only, for each array argument, in order.
+    """A finished launch. `outputs` holds the final array for each array argument, in order: the caller's own copies.
 
     `engine` is the driver that gave the result.
     """
@@ -41,9 +41,7 @@ class Launch:
     engine: str
     device: Device
     _run: Run = field(repr=False)
-
-    def __post_init__(self) -> None:
-        freeze_arrays(self)
+    _as_launched: tuple[Array, ...] = field(repr=False)
 
     @property
     def schedule(self) -> Schedule:
@@ -61,7 +59,7 @@ class Launch:
             "schema": SCHEMA,
             "value": None,
             "bits": None,
-            "outputs": [nested(out) if out.dtype.kind not in "iub" else out.tolist() for out in self.outputs],
+            "outputs": [nested(out) if out.dtype.kind not in "iub" else out.tolist() for out in self._as_launched],
             "settings": {"engine": self.engine, "device": str(self.device), "seed": self.schedule.seed},
             "stats": self.stats.to_dict(),
         }
@@ -200,7 +198,7 @@ class LaunchPlan:
             elif buffer.format is not None:
                 data = finish(values_of(data), self.arithmetic.format)
             outputs.append(data.astype(arg.dtype).reshape(given.shape))
-        return Launch(tuple(outputs), run.engine, self.device, run)
+        return Launch(tuple(out.copy() for out in outputs), run.engine, self.device, run, tuple(outputs))
 
 
 def launch(

@@ -104,3 +104,8 @@ def test_tensors_that_need_gradients_in_lists():
     for items in ([1.0, x[0], x[1]], [[1.0, 0.0], x], [[1.0, x[0]], (0, x[1].bfloat16())], [1.0, boxed(x.sum())[1]]):
         assert fpsim.reduce(items).value == 7
     assert fpsim.launch(copy, np.zeros(1), [x[0], 1.0], grid=1, block=1).outputs[0] == 2
+
+
+def test_a_masked_array_on_the_left_of_a_simulated_one_is_refused():
+    with pytest.raises(fpsim.InputError, match="mask"):
+        np.ma.array([1.0, 1e9], mask=[0, 1]) + fpsim.asarray([1.0, 2.0])

@@ -49,7 +49,15 @@ def arrays_in(item, path):
 def test_arrays_are_read_only_or_copies(name):
     result = CALLS[name](normal((4, 8)))
     first, second = (dict(arrays_in(result, name)) for _ in range(2))
-    assert [path for path, x in first.items() if x.flags.writeable and np.shares_memory(x, second[path])] == []
+    shared = [path for path, x in first.items() if x.flags.writeable and np.shares_memory(x, second[path])]
+    assert [path for path in shared if ".outputs[" not in path] == []
+
+
+def test_a_launch_s_outputs_are_the_caller_s_to_change():
+    launch = CALLS["launch"](normal((4, 8)))
+    before = launch.to_dict()
+    launch.outputs[0][...] = 0
+    assert launch.to_dict() == before
 
 
 @pytest.mark.parametrize("name", CALLS)

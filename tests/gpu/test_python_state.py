@@ -172,13 +172,25 @@ def counts_in_a_global():
     return take
 
 
+def counts_in_a_log_that_it_reads():
+    log = []
+    return lambda: (len(log), log.append(None))[0]
+
+
 def counts_in_an_object():
     turn, turns = attribute_of(Slotted(None), -1)
     return lambda: (turn(), turns())[1]
 
 
 @pytest.mark.parametrize(
-    "make", [counts_in_a_global, counts_in_an_object, lambda: itertools.count().__next__, lambda: [3, 2, 1, 0].pop]
+    "make",
+    [
+        counts_in_a_global,
+        counts_in_a_log_that_it_reads,
+        counts_in_an_object,
+        lambda: itertools.count().__next__,
+        lambda: [3, 2, 1, 0].pop,
+    ],
 )
 def test_state_that_warps_share_changes_once_for_each_warp(make):
     take = make()
