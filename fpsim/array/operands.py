@@ -42,8 +42,6 @@ class Operand(ABC):
     __slots__ = ("_data", "_floating")
     _data: Array
     _floating: bool
-    # A masked array on the left gives way to this, instead of computing on the host.
-    __array_priority__ = 1000
 
     @property
     @abstractmethod
@@ -56,6 +54,11 @@ class Operand(ABC):
     @abstractmethod
     def _position(self, shape: tuple[int, ...]) -> Array:
         """What tells the elements of a constant apart, for stochastic rounding."""
+
+    @property
+    def _mask(self) -> Array:
+        """`numpy.ma` asks each operand for this. It would otherwise compute on the host, past `__array_ufunc__`."""
+        raise UnsupportedError("masked arrays are not simulated; use .filled(0) or .compressed() first")
 
     def _items(self, operand: Any) -> Array:
         """Any operand as the adder's items. Numbers from outside are rounded to nearest-even first."""

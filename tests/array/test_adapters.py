@@ -108,4 +108,4 @@ def test_tensors_that_need_gradients_in_lists():
 
 def test_a_masked_array_on_the_left_of_a_simulated_one_is_refused():
     with pytest.raises(fpsim.InputError, match="mask"):
-        np.ma.array([1.0, 1e9], mask=[0, 1]) + fpsim.asarray([1.0, 2.0])
+        np.ma.array([1.0, 1e9], mask=[0, 1]) + fpsim.asarray([1.0, 2.0], arithmetic="bf16")
