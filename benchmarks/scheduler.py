@@ -9,7 +9,7 @@ import tracemalloc
 import numpy as np
 
 import fpsim
-from fpsim.gpu.schedule import RECORDED_V100, completion_statistics
+from fpsim.gpu.machine.schedule import RECORDED_V100, completion_statistics
 
 RECORDED_FIRST_HUNDRED = 378
 LABELS = {

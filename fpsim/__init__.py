@@ -18,20 +18,20 @@ if _typing.TYPE_CHECKING:
     from fpsim.compute.scatter import scatter_add
     from fpsim.compute.simulated_array import SimulatedArray, asarray
     from fpsim.data.generators import generate
+    from fpsim.diagnosis.findings import Diagnosis
+    from fpsim.diagnosis.verdicts import diagnose
     from fpsim.errors import FpsimError, InputError, KernelError, NoFixedOrderError, RaceWarning, UnsupportedError
     from fpsim.gpu.devices import Device
     from fpsim.gpu.launching import Launch, launch
-    from fpsim.gpu.schedule import Schedule
+    from fpsim.gpu.machine.schedule import Schedule
     from fpsim.ieee import Arithmetic, Flags, Format
     from fpsim.ieee.explanation import Explanation, explain
     from fpsim.orders.revealing import reveal
-    from fpsim.orders.tree import Tree
     from fpsim.report.plots import plot
-    from fpsim.studies.diagnosis import diagnose
     from fpsim.studies.ensembles import Ensemble, ensemble
-    from fpsim.studies.findings import Diagnosis
     from fpsim.studies.sweeps import Sweep, sweep
     from fpsim.studies.training import Training, train
+    from fpsim.trees.tree import Tree
 
 _HOMES = {
     "array.elementwise": "quantize",
@@ -45,14 +45,14 @@ _HOMES = {
     "errors": "FpsimError InputError KernelError NoFixedOrderError RaceWarning UnsupportedError",
     "gpu.devices": "Device",
     "gpu.launching": "Launch launch",
-    "gpu.schedule": "Schedule",
+    "gpu.machine.schedule": "Schedule",
     "ieee": "Arithmetic Flags Format",
     "ieee.explanation": "Explanation explain",
     "orders.revealing": "reveal",
-    "orders.tree": "Tree",
+    "trees.tree": "Tree",
     "report.plots": "plot",
-    "studies.diagnosis": "diagnose",
-    "studies.findings": "Diagnosis",
+    "diagnosis.verdicts": "diagnose",
+    "diagnosis.findings": "Diagnosis",
     "studies.ensembles": "Ensemble ensemble",
     "studies.sweeps": "Sweep sweep",
     "studies.training": "Training train",

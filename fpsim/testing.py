@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from fpsim.diagnosis.verdicts import diagnose
 from fpsim.report.diagnoses import diagnosis_text
-from fpsim.studies.diagnosis import diagnose
 
 __all__ = ["assert_rounding_only"]
 

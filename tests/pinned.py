@@ -17,7 +17,7 @@ from fpsim.cli.main import COMMANDS, run
 from fpsim.cli.main import fpsim as group
 from fpsim.data.generators import GENERATORS, synthetic_temperatures
 from fpsim.gpu.devices import DEVICES
-from fpsim.gpu.warp import Warp
+from fpsim.gpu.python.warp import Warp
 from fpsim.orders.registry import ORDERS, options_of
 from tests.gpu import kernels
 from tests.oracles import MODES

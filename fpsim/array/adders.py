@@ -89,19 +89,19 @@ class Adder(ABC):
 
     def add(self, a: Terms, b: Terms) -> Array:
         """a + b. Products that meet here are rounded first."""
-        return self.apply("add", self.settle(a), self.settle(b))
+        return self.apply("add", self.round_products(a), self.round_products(b))
 
     def convert(self, items: Array, source: Arithmetic) -> Array:
         """Items made in the arithmetic `source`, rounded into this one."""
         return items if self.arithmetic.format.holds(source.format) else self.apply("convert", items)
 
-    def settle(self, terms: Terms) -> Array:
+    def round_products(self, terms: Terms) -> Array:
         """Terms as items, with products rounded."""
         return self.apply("mul", terms.a, terms.b) if isinstance(terms, Products) else terms
 
     def unless_fused(self, terms: Terms) -> Terms:
         """Fused products as they are, and any other terms as items."""
-        return terms if isinstance(terms, Products) and terms.fused else self.settle(terms)
+        return terms if isinstance(terms, Products) and terms.fused else self.round_products(terms)
 
     def join(self, total: Array, term: Terms) -> Array:
         """One step of a running sum."""
@@ -112,7 +112,7 @@ class Adder(ABC):
     def _begin(self, rows: Terms, start: Array | None) -> tuple[Array, Terms]:
         """The first running total of a fold, and the rows that remain."""
         if start is None:
-            return self.settle(rows[0, ...]), rows[1:]
+            return self.round_products(rows[0, ...]), rows[1:]
         return np.broadcast_to(start, rows.shape[1:]), rows
 
 

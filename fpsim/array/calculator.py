@@ -17,9 +17,9 @@ from fpsim import rng
 from fpsim.array.adders import Adder, Products, Terms, rearranged
 from fpsim.array.chains import fused_scan, run_chain
 from fpsim.array.containers import CHUNK, Array, container, pieces
+from fpsim.array.dispatch import operate
 from fpsim.array.exact import exact_dots, exact_sums
-from fpsim.array.funnel import funnel_for
-from fpsim.array.tiers import operate
+from fpsim.array.rounding import rounder_for
 from fpsim.array.words import mix, word_range, words
 from fpsim.ieee.arithmetic import Arithmetic
 
@@ -126,7 +126,7 @@ class Calculator(Adder):
 
     def fuse(self, rows: Terms) -> Array:
         rows = self.unless_fused(rows)
-        values = rearranged(rows, lambda items: funnel_for(self.arithmetic).flush(values_of(items)))
+        values = rearranged(rows, lambda items: rounder_for(self.arithmetic).flush(values_of(items)))
         exact = exact_dots(values.a, values.b) if isinstance(values, Products) else exact_sums(values)
         tags = np.asarray(_term_tags(rows).sum(axis=0, dtype=np.uint64)) if self.arithmetic.stochastic else None
         total = exact.rounded(self.arithmetic, None if tags is None else _mixed(tags))
@@ -156,31 +156,31 @@ class Calculator(Adder):
     def _host_scan(self, rows: Array, start: Array) -> Array | None:
         """The chain by the host's own additions, if they are this arithmetic's on these values."""
         arithmetic = self.arithmetic
-        funnel = funnel_for(arithmetic.replace(flush_subnormals=False) if arithmetic.flush_subnormals else arithmetic)
-        if not funnel.native:
+        rounder = rounder_for(arithmetic.replace(flush_subnormals=False) if arithmetic.flush_subnormals else arithmetic)
+        if not rounder.native:
             return None
         with np.errstate(all="ignore"):
-            chain = np.concatenate([start[None], rows], dtype=funnel.dtype)
+            chain = np.concatenate([start[None], rows], dtype=rounder.dtype)
             totals: Array = np.add.accumulate(chain, axis=0)
             for x in (chain, totals) if arithmetic.flush_subnormals else ():
-                if np.any((np.abs(x) < funnel.min_normal) & (x != 0)):
+                if np.any((np.abs(x) < rounder.min_normal) & (x != 0)):
                     return None
         return totals[1:]
 
     def _chains(self, rows: Terms, start: Array, random: Array | None, length: int) -> Array:
-        funnel, count, width = funnel_for(self.arithmetic), len(rows), math.prod(rows.shape[1:])
+        rounder, count, width = rounder_for(self.arithmetic), len(rows), math.prod(rows.shape[1:])
 
         def columns(items: Array) -> Array:
-            values = np.broadcast_to(funnel.flush(values_of(items)), rows.shape).reshape(count, width)
+            values = np.broadcast_to(rounder.flush(values_of(items)), rows.shape).reshape(count, width)
             return np.array(values.T, dtype=np.float64, order="C")
 
         with np.errstate(all="ignore"):
-            state = np.array(funnel.flush(values_of(start)), dtype=np.float64).reshape(width, 1)
+            state = np.array(rounder.flush(values_of(start)), dtype=np.float64).reshape(width, 1)
             factors = (columns(rows.a), columns(rows.b)) if isinstance(rows, Products) else None
             out = columns(rows) if isinstance(rows, np.ndarray) else np.multiply(*factors or ())
         for j in range(width):
             column = None if random is None else np.ascontiguousarray(random.reshape(count, width)[:, j])
-            if factors is not None and not funnel.narrow:
+            if factors is not None and not rounder.narrow:
                 out[j] = fused_scan(factors[0][j], factors[1][j], column, float(state[j, 0]), self.arithmetic)
             else:
                 run_chain("scan", out[j], column, state[j], self.arithmetic, max(length, count) * width)

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.array.funnel import SAFE_HIGH, Funnel, funnel_for, in_safe_range
-from fpsim.array.tiers import scalar
+from fpsim.array.dispatch import scalar
+from fpsim.array.rounding import SAFE_HIGH, Rounder, in_safe_range, rounder_for
 from fpsim.array.transforms import two_product
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.rounding import increment
@@ -43,7 +43,7 @@ class _Rule(NamedTuple):
 
 
 def _narrow_add(a: float, b: float, random: int, rule: Any, table: Any, real: Any, whole: Any) -> float:
-    """a + b, rounded as `Funnel.round` does. `real` and `whole` are two views of one float64."""
+    """a + b, rounded as `Rounder.round` does. `real` and `whole` are two views of one float64."""
     dropped, keep, truncates, min_normal, max_finite, overflowed_up, overflowed_down, infinite, flush, zero_sign = rule
     total = real[0] = a + b
     size, bits, b_part = abs(total), whole[0], total - a
@@ -131,17 +131,17 @@ def _compiled(add: Callable[..., float]) -> dict[str, Callable[..., None]] | Non
         return {name: numba.njit(**_COMPILER_OPTIONS)(loop) for name, loop in loops.items()}
 
 
-def _rule(funnel: Funnel, table: Array) -> tuple[Any, ...]:
-    arithmetic = funnel.arithmetic
+def _rule(rounder: Rounder, table: Array) -> tuple[Any, ...]:
+    arithmetic = rounder.arithmetic
     rule = _Rule(
-        funnel.dropped,
-        -(1 << funnel.dropped),
+        rounder.dropped,
+        -(1 << rounder.dropped),
         not table.any(),
-        funnel.min_normal,
-        funnel.max_finite,
-        funnel.overflowed[0],
-        funnel.overflowed[1],
-        funnel.infinite,
+        rounder.min_normal,
+        rounder.max_finite,
+        rounder.overflowed[0],
+        rounder.overflowed[1],
+        rounder.infinite,
         arithmetic.flush_subnormals,
         -1.0 if arithmetic.rounding == "down" else 1.0,
     )
@@ -154,20 +154,20 @@ def run_chain(name: str, terms: Array, words: Array | None, state: Array, arithm
     Operands are already flushed. "scan" overwrites each term with the running sum. `words` has one
     random word for each addition, or is None.
     """
-    funnel = funnel_for(arithmetic)
-    add = _narrow_add if funnel.narrow else _host_add if funnel.native else _scalar_add
+    rounder = rounder_for(arithmetic)
+    add = _narrow_add if rounder.narrow else _host_add if rounder.native else _scalar_add
     table = np.zeros(4, dtype=np.int64)
     if words is None:
         randoms = np.broadcast_to(np.int64(0), 4 * len(terms))
-    elif funnel.narrow:
-        randoms = increment("stochastic", 0, funnel.dropped, 0, words).view(np.int64)
+    elif rounder.narrow:
+        randoms = increment("stochastic", 0, rounder.dropped, 0, words).view(np.int64)
     else:
         randoms = words
-    if funnel.narrow:
-        cases = [(odd << funnel.dropped, negative) for negative in (0, 1) for odd in (0, 1)]
-        table[:] = [increment(arithmetic.rounding, bits, funnel.dropped, sign, 0) for bits, sign in cases]
+    if rounder.narrow:
+        cases = [(odd << rounder.dropped, negative) for negative in (0, 1) for odd in (0, 1)]
+        table[:] = [increment(arithmetic.rounding, bits, rounder.dropped, sign, 0) for bits, sign in cases]
     real = np.zeros(1)
-    rule = funnel if add is _scalar_add else _rule(funnel, table)
+    rule = rounder if add is _scalar_add else _rule(rounder, table)
     compiled = _compiled(add) if length >= COMPILE_FROM and add is not _scalar_add else None
     if compiled is not None:
         compiled[name](terms, randoms, state, rule, table, real)
@@ -178,15 +178,15 @@ def run_chain(name: str, terms: Array, words: Array | None, state: Array, arithm
 
 def fused_scan(a: Array, b: Array, words: Array | None, total: float, arithmetic: Arithmetic) -> Array:
     """The running sums of a chain of fused multiply-adds, where float64 cannot hold the products."""
-    funnel = funnel_for(arithmetic)
+    rounder = rounder_for(arithmetic)
     out = np.empty(len(a))
     randoms = [0] * len(a) if words is None else words.tolist()
     with np.errstate(all="ignore"):
         high, low = two_product(a, b)
         safe = in_safe_range(a) & in_safe_range(b) & in_safe_range(high)
-    rows = zip(high.tolist(), low.tolist(), (safe & funnel.native).tolist(), randoms, strict=True)
+    rows = zip(high.tolist(), low.tolist(), (safe & rounder.native).tolist(), randoms, strict=True)
     for i, (product, rest, split, word) in enumerate(rows):
         # fsum rounds the exact sum once, to nearest-even, but it knows nothing of signed zero or overflow.
         quick = split and abs(total) < SAFE_HIGH and math.fsum((total, product, rest))
-        total = out[i] = quick or scalar("fma", (float(a[i]), float(b[i]), total), funnel, word)
+        total = out[i] = quick or scalar("fma", (float(a[i]), float(b[i]), total), rounder, word)
     return out

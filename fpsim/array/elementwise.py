@@ -9,9 +9,9 @@ import numpy as np
 from fpsim import limits, rng
 from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array, finish
-from fpsim.array.funnel import flush_below, funnel_for
+from fpsim.array.dispatch import operate
+from fpsim.array.rounding import flush_below, rounder_for
 from fpsim.array.sources import natural_format
-from fpsim.array.tiers import operate
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import as_arithmetic
 from fpsim.ieee.formats import BINARY64
@@ -39,8 +39,8 @@ def quantize(values: Any, *, arithmetic: Any, seed: int | None = None) -> Array:
         with np.errstate(invalid="ignore"):
             given = flush_below(given, float((source.format or BINARY64).min_normal))
     result = operate("convert", (given,), resolved, key)
-    if funnel_for(resolved).narrow and not funnel_for(resolved).native and fmt.nan_bits is not None:
-        return result  # The funnel has made a new array, and its NaNs are already canonical.
+    if rounder_for(resolved).narrow and not rounder_for(resolved).native and fmt.nan_bits is not None:
+        return result  # The rounder has made a new array, and its NaNs are already canonical.
     result = finish(result, fmt)
     return result.copy() if np.may_share_memory(result, source.values) else result
 

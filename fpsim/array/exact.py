@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import CHUNK, Array, container, pieces
-from fpsim.array.tiers import operate
+from fpsim.array.dispatch import operate
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 from fpsim.ieee.numbers import to_float

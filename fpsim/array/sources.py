@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array, finish, same_bits, spacing
-from fpsim.array.tiers import operate
+from fpsim.array.dispatch import operate
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, BINARY64, Format, as_format
 from fpsim.ieee.literals import as_literal, round_literal

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.array.tiers import operate
+from fpsim.array.dispatch import operate
 from fpsim.errors import InputError, quoted, unknown, whole_number
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, Format, as_format

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.array.funnel import to_odd
+from fpsim.array.rounding import to_odd
 
 Pair = tuple[Array, Array]
 

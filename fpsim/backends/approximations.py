@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim.array.containers import Array
+from fpsim.backends.cuda_kernels import Twins
 from fpsim.backends.inputs import hard_values
 from fpsim.backends.libraries import NumPyBackend, Unavailable
 from fpsim.backends.recording import Measured
-from fpsim.backends.twins import Twins
 from fpsim.errors import InputError
 from fpsim.ieee.formats import BINARY32
 

@@ -10,8 +10,8 @@ from fpsim.array.containers import Array, from_bits, to_bits
 from fpsim.backends.inputs import hard_values, plain_values
 from fpsim.errors import unknown, whole_number
 from fpsim.gpu.launching import launch
-from fpsim.gpu.memory import Buffer
-from fpsim.gpu.warp import Warp
+from fpsim.gpu.machine.memory import Buffer
+from fpsim.gpu.python.warp import Warp
 from fpsim.ieee.formats import Format, as_format
 
 SPACES = ("global", "shared")

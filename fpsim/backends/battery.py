@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from fpsim.backends.approximations import PUBLISHED, TABLES
 from fpsim.backends.atomic_checks import SPACES
 from fpsim.backends.checks import Case
+from fpsim.backends.cuda_kernels import PTX_ROUNDINGS
 from fpsim.backends.tensor_checks import MMA_ENTRIES, NATIVE_ENTRIES
-from fpsim.backends.twins import PTX_ROUNDINGS
 
 
 class Entry(NamedTuple):

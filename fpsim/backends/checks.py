@@ -16,16 +16,16 @@ from fpsim import limits
 from fpsim.array import elementwise
 from fpsim.array.containers import Array, from_bits, same_bits, spacing, to_bits
 from fpsim.backends import approximations, atomic_checks, tensor_checks
+from fpsim.backends.cuda_kernels import OPERATIONS, Twins
 from fpsim.backends.inputs import LARGEST_INPUT, hard_values, plain_values
 from fpsim.backends.libraries import DTYPES, CuPyBackend, NumPyBackend, Unavailable, device_of
 from fpsim.backends.recording import Measured, whole_message
-from fpsim.backends.twins import OPERATIONS, Twins
 from fpsim.compute.products import dot, matmul
 from fpsim.compute.reductions import reduce, reduction
 from fpsim.compute.result import solve
 from fpsim.errors import InputError, whole_number
 from fpsim.gpu.devices import Device, as_device
-from fpsim.gpu.schedule import RECORDED_V100, completion_statistics
+from fpsim.gpu.machine.schedule import RECORDED_V100, completion_statistics
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format, as_format
 from fpsim.ieee.numbers import ARITY

@@ -12,9 +12,9 @@ from fpsim.cli.terminal import show
 from fpsim.data.cells import reading, tidy
 from fpsim.data.options import ReadOptions
 from fpsim.data.reading import read
+from fpsim.diagnosis.verdicts import OPS, diagnose
 from fpsim.errors import InputError, quoted
 from fpsim.report.diagnoses import diagnosis_text
-from fpsim.studies.diagnosis import OPS, diagnose
 
 
 def _typed(text: str, decimal: str | None) -> str | None:

@@ -20,9 +20,9 @@ from fpsim.data.generators import as_count
 from fpsim.errors import FpsimError, InputError, UnsupportedError, first_line
 from fpsim.ieee.decimals import SCHEMA
 from fpsim.orders.revealing import reveal
-from fpsim.orders.tree import Tree
 from fpsim.report.checks import tree_text
 from fpsim.report.layout import paragraph
+from fpsim.trees.tree import Tree
 
 _KNOWN = (
     "sequential",

@@ -24,8 +24,8 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.decimals import exact_text, json_fields, json_number
 from fpsim.orders.base import Context
 from fpsim.orders.replay import TreeOrder
-from fpsim.orders.tracing import Recorder
-from fpsim.orders.tree import Tree
+from fpsim.trees.tracing import Recorder
+from fpsim.trees.tree import Tree
 
 SHOWN = 5
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.adders import Products, Terms
+from fpsim.array.bounding_adders import DepthAdder, RunningBoundAdder
 from fpsim.array.calculator import Calculator
 from fpsim.array.containers import Array, nested, read_only
-from fpsim.array.gauges import DepthGauge, ErrorGauge
 from fpsim.compute.problem import Problem
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.orders.base import Context
@@ -63,7 +63,7 @@ class Bounds:
         return terms, start, problem.exact_total(terms, start, absolute=True).floats(), moved
 
     def _gauge(self, weight: Callable[[Arithmetic], float]) -> tuple[float, set[Arithmetic]]:
-        problem, gauge = self._problem, DepthGauge(self._problem.working, weight)
+        problem, gauge = self._problem, DepthAdder(self._problem.working, weight)
         order, products = problem.settings.order, isinstance(problem.terms, Products)
         if order.flushes:
             gauge.seen.add(problem.working.replace(flush_subnormals=True))
@@ -108,7 +108,7 @@ class Bounds:
     @cached_property
     def _gauged(self) -> Array:
         calculator = Calculator(self._problem.working, self._seed)
-        gauge = ErrorGauge(calculator)
+        gauge = RunningBoundAdder(calculator)
         return self._problem.add_up(gauge, lambda x, part: gauge.gauged(calculator.leaves(x, part)), self._seed)[0]
 
     def _overflowed(self, bound: Array) -> Array:

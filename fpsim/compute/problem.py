@@ -15,13 +15,13 @@ from fpsim import rng
 from fpsim.array.adders import Adder, Products, Terms, rearranged
 from fpsim.array.calculator import Calculator, values_of
 from fpsim.array.containers import Array, finish
+from fpsim.array.dispatch import operate
 from fpsim.array.exact import Exact, exact_dots, exact_sums
-from fpsim.array.funnel import funnel_for
-from fpsim.array.tiers import operate
+from fpsim.array.rounding import rounder_for
 from fpsim.array.words import word_range
 from fpsim.compute.settings import Settings
-from fpsim.gpu.lockstep import Recording
-from fpsim.gpu.runs import Run
+from fpsim.gpu.machine.lockstep import Recording
+from fpsim.gpu.machine.runs import Run
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.orders.base import Context, Task
 
@@ -136,7 +136,7 @@ class Problem:
         if target is None or not self.converts:
             return self.terms, self.start
         keys = (rng.stream(seed, rng.Purpose.ROUNDING, part) if target.stochastic else None for part in (1, 2))
-        start = None if self.start is None else funnel_for(self.working).flush(self.start)
+        start = None if self.start is None else rounder_for(self.working).flush(self.start)
         return rearranged(self.terms, lambda x: operate("convert", (x,), target, next(keys))), start
 
     def add_up(

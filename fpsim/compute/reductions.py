@@ -17,7 +17,7 @@ from fpsim.compute.result import Result, solve
 from fpsim.compute.settings import Settings, resolve
 from fpsim.errors import InputError, unknown, whole_number
 from fpsim.orders.base import Task
-from fpsim.orders.tree import Tree
+from fpsim.trees.tree import Tree
 
 OPS = ("sum", "mean")
 

@@ -16,8 +16,8 @@ from fpsim.compute.bounds import Bounds, unwrapped
 from fpsim.compute.confirmation import Confirmation, confirm
 from fpsim.compute.problem import Problem, Progress
 from fpsim.gpu.devices import WARP
-from fpsim.gpu.runs import Run
-from fpsim.gpu.schedule import Schedule
+from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.machine.schedule import Schedule
 from fpsim.ieee.decimals import SCHEMA, exact_text
 from fpsim.ieee.formats import Format
 from fpsim.orders.replay import TreeOrder

@@ -21,8 +21,8 @@ from fpsim.compute.problem import Problem, Progress, sizes_of
 from fpsim.compute.result import Result, solve
 from fpsim.compute.settings import resolve
 from fpsim.errors import InputError, whole_number
-from fpsim.gpu.memory import Buffer
-from fpsim.gpu.runs import Run
+from fpsim.gpu.machine.memory import Buffer
+from fpsim.gpu.machine.runs import Run
 from fpsim.orders import gpu, kernels
 from fpsim.orders.base import Context, Task
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.sources import Layout, Source, from_literals
+from fpsim.data.ambiguous_rows import check_doubtful_rows, check_unread_cells, check_whole_cells, has_row_numbers
 from fpsim.data.cells import FILLS, MISSING, decimal_mark, is_number, reading
-from fpsim.data.doubts import check_doubtful_rows, check_unread_cells, check_whole_cells, has_row_numbers
 from fpsim.data.options import Loaded, ReadOptions
 from fpsim.data.rows import Table
 from fpsim.errors import InputError, quoted

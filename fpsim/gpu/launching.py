@@ -17,13 +17,13 @@ from fpsim.array.containers import Array, finish, nested
 from fpsim.array.sources import Source, natural_format
 from fpsim.errors import InputError, RaceWarning, UnsupportedError, quoted, unknown, whole_number
 from fpsim.gpu.devices import MAX_BLOCK, Device, as_device
-from fpsim.gpu.groups import MAX_STEPS, Job, NeedsStepping
-from fpsim.gpu.lockstep import Recording, ReturningAtomic, record
-from fpsim.gpu.memory import Buffer
-from fpsim.gpu.runs import Run
-from fpsim.gpu.schedule import Schedule
-from fpsim.gpu.snapshots import HiddenStateError, Snapshot
-from fpsim.gpu.stats import Stats
+from fpsim.gpu.machine.groups import MAX_STEPS, Job, NeedsStepping
+from fpsim.gpu.machine.lockstep import Recording, ReturningAtomic, record
+from fpsim.gpu.machine.memory import Buffer
+from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.machine.schedule import Schedule
+from fpsim.gpu.machine.stats import Stats
+from fpsim.gpu.python.snapshots import HiddenStateError, Snapshot
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.ieee.decimals import SCHEMA
 
@@ -181,7 +181,7 @@ class LaunchPlan:
                         f'{need} returns a value, which needs the stepped driver: use engine="auto" or "stepped"'
                     ) from None
             self.engine = "stepped"
-        from fpsim.gpu.stepped import step
+        from fpsim.gpu.machine.stepped import step
 
         return job, step(job, seed)
 

@@ -12,8 +12,8 @@ from fpsim.array.adders import Adder, Terms, in_rows, rearranged
 from fpsim.array.calculator import WIDE_BATCH, Calculator, values_of, with_values
 from fpsim.array.chains import run_chain
 from fpsim.array.containers import CHUNK, Array, pieces
-from fpsim.array.funnel import funnel_for
-from fpsim.array.tiers import operate
+from fpsim.array.dispatch import operate
+from fpsim.array.rounding import rounder_for
 from fpsim.array.words import mix
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic
@@ -24,7 +24,7 @@ from fpsim.orders.growth import growth, underflow_allowance
 
 def with_start(adder: Adder, terms: Terms, start: Array | None) -> Array:
     """The terms as items, after `start` if there is one."""
-    items = adder.settle(terms)
+    items = adder.round_products(terms)
     return items if start is None else np.concatenate([np.broadcast_to(start, (1, *items.shape[1:])), items])
 
 
@@ -71,7 +71,7 @@ class Kahan(Compensated):
         rows = items.reshape(len(items), -1)
         state = np.zeros((rows.shape[1], 2))
         for piece in pieces(len(rows), 4 * CHUNK):
-            values = funnel_for(arithmetic).flush(values_of(rows[piece]))
+            values = rounder_for(arithmetic).flush(values_of(rows[piece]))
             words = None
             if arithmetic.stochastic:
                 words = mix(rows[piece]["tag"][..., None] + np.arange(1, 5, dtype=np.uint64) * np.uint64(rng.GOLDEN))

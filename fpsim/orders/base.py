@@ -14,9 +14,9 @@ from fpsim.array.containers import Array
 from fpsim.array.sources import Layout
 from fpsim.errors import InputError, quoted
 from fpsim.gpu.devices import Device
-from fpsim.gpu.groups import Job
-from fpsim.gpu.lockstep import Recording, record
-from fpsim.gpu.runs import Run
+from fpsim.gpu.machine.groups import Job
+from fpsim.gpu.machine.lockstep import Recording, record
+from fpsim.gpu.machine.runs import Run
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 
@@ -63,7 +63,7 @@ class Context:
         """Run one of the built-in kernels, and return its buffers' final cells."""
         job = Job(kernel, args, adder=adder, device=self.task.device, max_steps=np.inf, **options)
         if self.stepped:
-            from fpsim.gpu.stepped import step
+            from fpsim.gpu.machine.stepped import step
 
             run = step(job, self.seed)
         else:

@@ -20,8 +20,8 @@ from fpsim.array.containers import Array, item_bytes
 from fpsim.array.exact import Exact
 from fpsim.array.words import words as random_words
 from fpsim.gpu.devices import MAX_BLOCK, WARP
-from fpsim.gpu.memory import Buffer
-from fpsim.gpu.warp import Warp
+from fpsim.gpu.machine.memory import Buffer
+from fpsim.gpu.python.warp import Warp
 from fpsim.orders.accurate import Compensated, with_start
 from fpsim.orders.base import Context, option
 from fpsim.orders.kernels import own_element, warp_total

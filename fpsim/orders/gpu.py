@@ -14,7 +14,7 @@ import numpy as np
 from fpsim.array.adders import Adder, Terms
 from fpsim.array.containers import Array
 from fpsim.gpu.devices import MAX_BLOCK, WARP
-from fpsim.gpu.memory import Buffer
+from fpsim.gpu.machine.memory import Buffer
 from fpsim.orders import kernels
 from fpsim.orders.base import Context, Order, option
 
@@ -53,7 +53,7 @@ class AtomicOrder(GpuOrder):
             total[0] = start
         outputs = context.launch(
             type(self).kernel,
-            buffer_of("x", adder.settle(terms), adder),
+            buffer_of("x", adder.round_products(terms), adder),
             buffer_of("out", total, adder),
             adder=adder,
             grid=self.grid(len(terms)),
@@ -99,7 +99,7 @@ class TwoPass(GpuOrder):
     name = "two-pass"
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        batch, items = terms.shape[1:], buffer_of("x", adder.settle(terms), adder)
+        batch, items = terms.shape[1:], buffer_of("x", adder.round_products(terms), adder)
         for kernel, grid in ((kernels.block_partials, self.grid(len(terms))), (kernels.final_sum, 1)):
             out = buffer_of("out", adder.zeros((grid, *batch)), adder)
             cells = context.launch(kernel, items, out, adder=adder, grid=grid, block=self.threads, batch=batch)[-1]

@@ -122,7 +122,7 @@ class CuPySum(CudaLibrarySum):
         return "compiled-code" if interpreted and evidence == "source" else evidence
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        items, device = adder.settle(terms), context.task.device
+        items, device = adder.round_products(terms), context.task.device
         if self.accelerator == "none":
             # CuPy's own kernel, which it compiles with -ftz=true.
             flushing = adder.within(adder.arithmetic.replace(flush_subnormals=True))
@@ -146,7 +146,7 @@ class TorchSum(CudaLibrarySum):
             raise InputError(f"order torch has no model for version {self.version}: it covers 2.5 to 2.14")
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        items, n, device = adder.settle(terms), len(terms), context.task.device
+        items, n, device = adder.round_products(terms), len(terms), context.task.device
         recent = parse_version(self.name, self.version) >= (2, 10)
         vectorised = n > 128 or (recent and n == 128)
         width = min(512, power_of_two_below(n // 4 if vectorised else n))

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from fpsim.gpu.memory import Buffer
-from fpsim.gpu.warp import Warp
+from fpsim.gpu.machine.memory import Buffer
+from fpsim.gpu.python.warp import Warp
 from fpsim.orders.shapes import power_of_two_below
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from fpsim.array.adders import Adder, Products, Terms
 from fpsim.array.containers import Array, pieces
 from fpsim.errors import UnsupportedError
-from fpsim.gpu.memory import Buffer
-from fpsim.gpu.warp import Warp
+from fpsim.gpu.machine.memory import Buffer
+from fpsim.gpu.python.warp import Warp
 from fpsim.orders.base import Context, Order, Task, option
 from fpsim.orders.kernels import own_element
 

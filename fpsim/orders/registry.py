@@ -15,7 +15,7 @@ from fpsim.orders.matrix import SplitK, Tiled
 from fpsim.orders.numpy_sum import NumPySum
 from fpsim.orders.replay import TreeOrder
 from fpsim.orders.tensor import TensorCoreOrder
-from fpsim.orders.tree import Tree
+from fpsim.trees.tree import Tree
 
 _CLASSES: tuple[type[Order], ...] = (
     *(cpu.Sequential, cpu.Reverse, cpu.Sorted, cpu.Pairwise, cpu.Shuffle, cpu.Simd),

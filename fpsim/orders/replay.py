@@ -16,8 +16,8 @@ from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY64, Format
 from fpsim.orders.base import Context, Order, Task
-from fpsim.orders.tree import Tree
-from fpsim.orders.tree_chains import Chain, chains_of
+from fpsim.trees.chains import Chain, chains_of
+from fpsim.trees.tree import Tree
 
 _Group = tuple[Chain, Array, Array]
 
@@ -62,7 +62,7 @@ class TreeOrder(Order):
         if fusing not in self._plans:
             self._plans[fusing] = _groups(tree, fusing)
         items = adder.within(base.replace(format=BINARY64)).zeros((tree.root + 1, *terms.shape[1:]))
-        items[: tree.n] = adder.settle(terms)
+        items[: tree.n] = adder.round_products(terms)
         if tree.from_zero and tree.n:
             items[0] = adder.add(adder.zeros(terms.shape[1:]), items[0, ...])
         wide, fused = np.zeros(len(items), dtype=bool), np.zeros(len(items), dtype=bool)
@@ -78,7 +78,7 @@ class TreeOrder(Order):
                 items[nodes[0]] = rows[0] if plain else local.fuse(terms[operands] if chain.fused else rows)
                 continue
             if fused[operands[0]].any():
-                rows[0][fused[operands[0]]] = local.settle(terms[operands[0][fused[operands[0]]]])
+                rows[0][fused[operands[0]]] = local.round_products(terms[operands[0][fused[operands[0]]]])
             addends = terms[operands[1:]] if chain.fused else rows[1:]
             if every_node and isinstance(local, Calculator):
                 items[nodes] = local.scan(addends, rows[0])

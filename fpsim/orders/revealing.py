@@ -19,13 +19,13 @@ from fpsim.array.adapters import as_source
 from fpsim.array.adders import Products
 from fpsim.array.calculator import Calculator
 from fpsim.array.containers import Array, container, same_bits
-from fpsim.array.tiers import operate
+from fpsim.array.dispatch import operate
 from fpsim.array.words import uniform
 from fpsim.errors import InputError, NoFixedOrderError, quoted, unknown, whole_number
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, Format, as_format
 from fpsim.orders.replay import TreeOrder
-from fpsim.orders.tree import Tree
+from fpsim.trees.tree import Tree
 
 TRIALS = 200
 

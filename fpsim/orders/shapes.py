@@ -10,7 +10,7 @@ from fpsim.array.containers import Array
 
 def adjacent_tree(adder: Adder, terms: Terms) -> Array:
     """Add items (0, 1), (2, 3) and so on, carry an odd last item up, and repeat."""
-    level = adder.settle(terms)
+    level = adder.round_products(terms)
     while len(level) > 1:
         paired = len(level) // 2 * 2
         sums = adder.add(level[0:paired:2], level[1:paired:2])
@@ -20,7 +20,7 @@ def adjacent_tree(adder: Adder, terms: Terms) -> Array:
 
 def halving_tree(adder: Adder, terms: Terms, until: int = 1) -> Array:
     """Add item i + stride to item i, for strides that halve from a power of two, until `until` rows remain."""
-    level = adder.settle(terms)
+    level = adder.round_products(terms)
     while len(level) > until:
         stride = power_of_two_below(len(level) - 1)
         paired = len(level) - stride
@@ -35,7 +35,7 @@ def lane_sums(adder: Adder, terms: Terms, lanes: int, start: Array | None = None
     if rows:
         start = adder.fold(in_rows(terms[: rows * lanes], rows, lanes), start)
     if start is None:
-        return adder.settle(terms)
+        return adder.round_products(terms)
     if not extra:
         return start
     return np.concatenate([adder.fold(in_rows(terms[rows * lanes :], 1, extra), start[:extra]), start[extra:]])

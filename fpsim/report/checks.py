@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from fpsim.backends.recording import evidence_folder
 from fpsim.backends.verification import FAIL, NOT_RUN, PASS, Verification
-from fpsim.orders.tree import Tree
 from fpsim.report.layout import labelled, paragraph, plural
+from fpsim.trees.tree import Tree
 
 _OUTLINE_LINES = 40
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from fpsim.diagnosis.findings import Diagnosis, Finding
 from fpsim.report.layout import labelled, number, paragraph, plural
-from fpsim.studies.findings import Diagnosis, Finding
 
 _MEANINGS = {
     "rounding": "explained by {}",

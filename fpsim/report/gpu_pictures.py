@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.gpu.schedule import Schedule
+from fpsim.gpu.machine.schedule import Schedule
 from fpsim.report.layout import plural
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from tests.backends import stand_in
 
 @pytest.fixture(scope="session")
 def host_twins(tmp_path_factory):
-    """twins.cu, compiled for the CPU."""
+    """kernels.cu, compiled for the CPU."""
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("needs g++ on Linux")
     return stand_in.compile_for_host(tmp_path_factory.mktemp("twins"))

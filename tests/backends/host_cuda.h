@@ -1,4 +1,4 @@
-// Just enough of CUDA to run twins.cu on a CPU, as a stand-in. Threads are coroutines, and blocks run in order.
+// Just enough of CUDA to run kernels.cu on a CPU, as a stand-in. Threads are coroutines, and blocks run in order.
 #include <cfenv>
 #include <cmath>
 #include <cstring>

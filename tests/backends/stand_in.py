@@ -1,6 +1,6 @@
 """A stand-in for CuPy. It is no GPU, and proves nothing about one.
 
-Its arrays and sums are NumPy's, and its RawKernel runs twins.cu compiled for the CPU. That tests the plumbing,
+Its arrays and sums are NumPy's, and its RawKernel runs kernels.cu compiled for the CPU. That tests the plumbing,
 and that the twins index and add as the simulated kernels do.
 """
 
@@ -15,10 +15,10 @@ NAME = "stand-in (no GPU)"
 
 
 def compile_for_host(folder):
-    header, source = Path(__file__).with_name("host_cuda.h"), Path(__file__).parents[2] / "fpsim/backends/twins.cu"
+    header, source = Path(__file__).with_name("host_cuda.h"), Path(__file__).parents[2] / "fpsim/backends/kernels.cu"
     flags = ["-shared", "-fPIC", "-O1", "-frounding-math", "-ffp-contract=off", "-include", header, "-x", "c++"]
-    subprocess.run(["g++", *flags, source, "-o", folder / "twins.so"], check=True)
-    return ctypes.CDLL(str(folder / "twins.so"))
+    subprocess.run(["g++", *flags, source, "-o", folder / "cuda_kernels.so"], check=True)
+    return ctypes.CDLL(str(folder / "cuda_kernels.so"))
 
 
 def stand_in_cupy(library=None, capability=61):

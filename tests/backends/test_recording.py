@@ -11,17 +11,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fpsim.backends import approximations, battery, checks, recording, twins
+from fpsim.backends import approximations, battery, checks, cuda_kernels, recording
 from fpsim.backends.battery import Entry
 from fpsim.backends.recording import Measured
 from fpsim.backends.verification import replay, verify
 from fpsim.cli.main import run
-from fpsim.gpu.schedule import completion_statistics
+from fpsim.gpu.machine.schedule import completion_statistics
 from tests.backends import stand_in
 
 ROOT = Path(__file__).parents[2]
 NUMPY_ENTRIES = len(battery.BATTERY["numpy"])
-LOG = "nvrtc: compilation failed\n" + "\n".join(f"twins.cu({line}): error: expected a ;" for line in range(40))
+LOG = "nvrtc: compilation failed\n" + "\n".join(f"kernels.cu({line}): error: expected a ;" for line in range(40))
 # The command, with no GPU library, after the statements of a test.
 PROGRAM = """
 import sys, time
@@ -181,7 +181,7 @@ def test_block_orders_are_kept_with_their_sms_and_clocks(monkeypatch, tmp_path, 
     assert "r.json.evidence (4 files)" in capsys.readouterr().out
     for index, threads in enumerate((64, 128, 256, 1024)):
         saved, in_order = evidence_of(tmp_path / "r.json", index), [list(range(4096 // threads))] * 3
-        assert set(saved) == {"order", "timed_order", *twins.TIMINGS}
+        assert set(saved) == {"order", "timed_order", *cuda_kernels.TIMINGS}
         assert saved["order"].tolist() == saved["timed_order"].tolist() == saved["sm"].tolist() == in_order
         assert (saved["start_cycle"] < saved["end_cycle"]).all() and (saved["end_ns"] == saved["end_cycle"] // 2).all()
         judged = recording.decode(observations(tmp_path / "r.json", "cupy")[index]["cases"][0])

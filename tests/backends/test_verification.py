@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fpsim import InputError
-from fpsim.backends import battery, twins
+from fpsim.backends import battery, cuda_kernels
 from fpsim.backends.libraries import CuPyBackend, Unavailable
 from fpsim.backends.verification import replay, verify
 from fpsim.cli.main import run
@@ -113,12 +113,14 @@ def test_the_twins_on_a_stand_in(no_gpu_libraries, monkeypatch, tmp_path, host_t
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 def test_the_cuda_source_compiles_and_nothing_in_it_flushes(tmp_path):
-    (tmp_path / "twins.cu").write_text(twins.source())
+    (tmp_path / "kernels.cu").write_text(cuda_kernels.source())
     known = subprocess.run(["nvcc", "--list-gpu-code"], capture_output=True, text=True, check=True).stdout.split()
     for architecture in {"sm_70", "sm_75", "sm_90"} & set(known):
         for stage in ("-cubin", "-ptx"):
-            subprocess.run(["nvcc", stage, f"-arch={architecture}", "-ftz=true", "twins.cu"], cwd=tmp_path, check=True)
-    ptx = (tmp_path / "twins.ptx").read_text()
+            subprocess.run(
+                ["nvcc", stage, f"-arch={architecture}", "-ftz=true", "kernels.cu"], cwd=tmp_path, check=True
+            )
+    ptx = (tmp_path / "kernels.ptx").read_text()
     assert "add.rz.f32" in ptx and ".ftz" not in ptx
 
 

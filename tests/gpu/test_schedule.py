@@ -5,7 +5,7 @@ import pytest
 
 import fpsim
 from fpsim import Device, InputError
-from fpsim.gpu.schedule import RECORDED_V100, completion_statistics
+from fpsim.gpu.machine.schedule import RECORDED_V100, completion_statistics
 
 
 def block_orders(device):

@@ -1,0 +1,160 @@
+"""Correctly rounded array operations, each by the fastest of three tiers that is provably right.
+
+1. The host's float32 or float64 instruction, where that is the arithmetic.
+2. A float64 carrier with error-free transformations, a cache-sized chunk at a time.
+3. The scalar model, for the elements that the carrier cannot prove.
+
+Operands must already be values of the arithmetic's format, except for "convert".
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import CHUNK, Array, pieces
+from fpsim.array.rounding import Rounder, in_safe_range, rounder_for, to_odd
+from fpsim.array.transforms import Pair, two_fma, two_product, two_quotient, two_root, two_sum
+from fpsim.array.words import word_range
+from fpsim.ieee import numbers
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.rounding import EXTRA_BITS
+
+_NATIVE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "sqrt": np.sqrt,
+}
+_PAIRS: dict[str, Callable[..., Pair]] = {
+    "convert": lambda a: (a, np.zeros_like(a)),
+    "add": two_sum,
+    "mul": two_product,
+    "div": two_quotient,
+    "sqrt": two_root,
+    "fma": two_fma,
+}
+
+
+def operate(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, words: Array | int | None = None) -> Array:
+    """One rounded operation on broadcast operands.
+
+    Under stochastic rounding `words` is each element's random word, or the key of a stream whose word i
+    goes to element i. NaN results are not yet canonical.
+    """
+    rounder = rounder_for(arithmetic)
+    with np.errstate(all="ignore"):
+        if rounder.native and name == "convert":
+            return np.asarray(operands[0], dtype=rounder.dtype)
+        if rounder.native and name in _NATIVE:
+            return np.asarray(_NATIVE[name](*operands, dtype=rounder.dtype))
+        given = [*operands, words] if isinstance(words, np.ndarray) else list(operands)
+        out = np.empty(np.broadcast(*given).shape, dtype=rounder.dtype)
+        flat, start = out.reshape(-1), 0
+        for parts in _chunks(given, out.shape):
+            count = len(parts[0])
+            chunk_words = parts.pop() if isinstance(words, np.ndarray) else None
+            if isinstance(words, int):
+                chunk_words = word_range(words, count, start)
+            _round_chunk(name, parts, rounder, chunk_words, flat[start : start + count])
+            start += count
+        return out
+
+
+def _chunks(arrays: list[Array], shape: tuple[int, ...]) -> Iterator[list[Array]]:
+    """The broadcast arrays in C order, as 1-D pieces of float64 values or uint64 words."""
+    dtypes = [np.uint64 if array.dtype.kind == "u" else np.float64 for array in arrays]
+    size = math.prod(shape)
+    # A lone operand is a conversion or a root, whose few temporaries leave room in the cache for longer pieces.
+    step = CHUNK * (4 if len(arrays) == 1 else 1)
+    if all(array.shape == shape and array.flags.c_contiguous for array in arrays):
+        flat = [(array.reshape(-1), dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
+        for part in pieces(size, step):
+            yield [np.asarray(array[part], dtype) for array, dtype in flat]
+    elif size > step:
+        for piece in np.nditer(arrays, ["external_loop", "buffered"], op_dtypes=dtypes, order="C", buffersize=step):
+            yield [np.asarray(piece)] if len(arrays) == 1 else list(piece)
+    elif size:
+        whole: list[Array] = [np.empty(shape, dtype) for dtype in dtypes]
+        for target, array in zip(whole, arrays, strict=True):
+            target[...] = array
+        yield [target.reshape(-1) for target in whole]
+
+
+def _round_chunk(name: str, operands: list[Array], rounder: Rounder, words: Array | None, out: Array) -> None:
+    """The operation on 1-D float64 operands of one length, in `out`."""
+    if name != "convert":
+        operands = [rounder.flush(x) for x in operands]
+    if name == "sub":
+        name, operands = "add", [operands[0], -operands[1]]
+    if not rounder.narrow:
+        out[...] = _wide(name, operands, rounder, words)
+        return
+    if name == "convert":
+        carrier = operands[0]
+    elif name == "mul":
+        carrier = operands[0] * operands[1]
+    elif name in ("add", "fma"):
+        first = operands[0] if name == "add" else operands[0] * operands[1]
+        carrier = odd_sum(first, operands[-1], rounder.arithmetic.rounding)
+    else:
+        carrier = to_odd(*_PAIRS[name](*operands))
+    if rounder.native:
+        out[...] = carrier
+    else:
+        rounder.round(carrier, words, out)
+
+
+def odd_sum(a: Array, b: Array, rounding: str) -> Array:
+    """a + b rounded to odd in float64."""
+    # Negating twice changes nothing but the sign of an exact zero, which is negative when rounding down.
+    return -to_odd(*two_sum(-a, -b)) if rounding == "down" else to_odd(*two_sum(a, b))
+
+
+def _host(name: str, operands: list[Array]) -> Array:
+    """The operation in plain float64."""
+    if name == "fma":
+        # A product that overflows in float64 must not cancel an infinite addend.
+        a, b, c = operands
+        return np.where(np.isinf(c) & np.isfinite(a) & np.isfinite(b), c, a * b + c)
+    return operands[0] if name == "convert" else np.asarray(_NATIVE[name](*operands))
+
+
+def _wide(name: str, operands: list[Array], rounder: Rounder, words: Array | None) -> Array:
+    high, low = _PAIRS[name](*operands)
+    rounded, unproven = rounder.round_pair(high, low, words)
+    zero_factor = (operands[0] == 0) | (operands[:2][-1] == 0)
+    if name in ("mul", "div", "sqrt", "fma"):
+        for factor in operands if name != "fma" else [*operands[:2], operands[0] * operands[1]]:
+            unproven |= ~in_safe_range(factor) & ~zero_factor
+    if name in ("div", "sqrt"):
+        # The low part is approximate, so it proves nothing if it is very close to a step of the extra bits.
+        steps = np.abs(low) / np.spacing(np.abs(high)) * 2.0 ** (EXTRA_BITS + 1)
+        unproven |= (low != 0) & (np.abs(steps - np.rint(steps)) < 2.0**-14)
+    if not unproven.any():
+        return rounded
+    # Exact zeros, which masked lanes make common, infinities and NaN need no rounding, so the host has them right.
+    host = _host(name, operands)
+    if rounder.arithmetic.rounding == "down" and name in ("add", "fma"):
+        host = -_host(name, [-operands[0], *operands[1:-1], -operands[-1]])
+    special = ~np.logical_and.reduce([np.isfinite(x) for x in operands]) | np.isnan(host)
+    plain = special | ((host == 0) & (zero_factor | (name == "add")))
+    rounded[plain] = np.where(np.isinf(host), np.copysign(rounder.infinite, host), host)[plain]
+    where = np.flatnonzero(unproven & ~plain)
+    word_list = [0] * len(where) if words is None else words[where].tolist()
+    rows = zip(*(x[where].tolist() for x in operands), strict=True)
+    rounded[where] = [scalar(name, row, rounder, word) for row, word in zip(rows, word_list, strict=True)]
+    return rounded
+
+
+def scalar(name: str, operands: tuple[float, ...], rounder: Rounder, word: int) -> float:
+    """One element through the scalar model. The operands are exact and already flushed."""
+    arithmetic = rounder.arithmetic
+    if arithmetic.format.nan_bits is None and any(map(math.isnan, operands)):
+        return math.nan  # The carrier holds a NaN where the format cannot; `finish` refuses one in a result.
+    outcome = numbers.OPERATIONS[name](*map(numbers.from_float, operands), arithmetic, word)
+    return numbers.to_float(outcome.bits, arithmetic.format)

@@ -1,0 +1,142 @@
+"""The rounding rounder on arrays.
+
+A float64 is the carrier. Its bit pattern is a magnitude with spare low bits, so rounding it to a narrower
+format is `ieee.rounding.increment` and a mask, and a carry out of the fraction moves to the next binade
+by itself. A result that float64 cannot hold arrives as a pair: the nearest float64 and what is left.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import Array, container
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BINARY32, BINARY64
+from fpsim.ieee.numbers import to_float
+from fpsim.ieee.rounding import EXTRA_BITS, increment, infinite_bits, overflow_bits
+
+_ONE = np.uint64(1)
+_SIGN_SHIFT = np.uint64(63)
+# Inside this range, splitting a float64 into halves and multiplying them neither overflows nor underflows.
+SAFE_LOW, SAFE_HIGH = 2.0**-900, 2.0**900
+
+
+class Rounder:
+    """The constants of one arithmetic, and rounding into it."""
+
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        fmt = arithmetic.format
+        self.arithmetic = arithmetic
+        self.dtype = container(fmt)
+        self.dropped = 52 - fmt.fraction_bits
+        self.keep = np.uint64(2**64 - (1 << self.dropped))
+        self.min_normal = float(fmt.min_normal)
+        self.max_finite = float(fmt.max_finite)
+        self.infinite = to_float(infinite_bits(arithmetic), fmt)
+        self.overflowed = [to_float(overflow_bits(negative, arithmetic), fmt) for negative in (0, 1)]
+        plain = arithmetic.rounding == "nearest-even" and not (arithmetic.flush_subnormals or arithmetic.saturate)
+        # The host's own arithmetic is this arithmetic.
+        self.native = plain and fmt in (BINARY32, BINARY64)
+        # Products of two values are exact in float64, with room below for the random bits and a sticky bit.
+        self.narrow = fmt.precision <= 24 and fmt.min_exponent > -400 and fmt.max_exponent < 400
+
+    def flush(self, values: Array) -> Array:
+        """Operands as the arithmetic reads them."""
+        if not self.arithmetic.flush_subnormals:
+            return values
+        return flush_below(values, self.min_normal)
+
+    def _increment(self, significand: Array, dropped: int, signed: Array, words: Array | None) -> Any:
+        rounding = self.arithmetic.rounding
+        negative = signed.view(np.uint64) >> _SIGN_SHIFT if rounding in ("up", "down") else 0
+        return increment(rounding, significand, dropped, negative, words)
+
+    def round(self, carrier: Array, words: Array | None, out: Array) -> None:
+        """Round a 1-D float64 array into a narrow format, in `out`. Each element is exact or rounded to odd."""
+        bits = carrier.view(np.uint64)
+        if self.arithmetic.rounding == "toward-zero":
+            kept = bits & self.keep
+        else:
+            kept = bits + self._increment(bits, self.dropped, carrier, words)
+            kept &= self.keep
+        out[...] = kept.view(np.float64)
+        # The ends of the range are rare, and are quickest looked for in the narrower result.
+        size = np.abs(out, out=kept.view(out.dtype)[: len(out)])
+        low, high = np.minimum.reduce(size), np.maximum.reduce(size)
+        if not low > self.min_normal:
+            tiny = np.flatnonzero((np.abs(carrier) < self.min_normal) & (carrier != 0))
+            if tiny.size:
+                out[tiny] = self._subnormal(carrier[tiny], None if words is None else words[tiny])
+        if not high < self.max_finite or (not low and np.isnan(carrier.max())):
+            huge = np.flatnonzero(~(np.abs(carrier) <= self.max_finite))
+            out[huge] = self._beyond(carrier[huge], out[huge])
+
+    def _subnormal(self, carrier: Array, words: Array | None) -> Array:
+        # Below the normal range the spacing is fixed, so this is rounding of a fixed-point number.
+        unit = self.min_normal * 2.0**-52
+        scaled = np.abs(carrier) / unit
+        whole = np.floor(scaled)
+        significand = whole.astype(np.uint64) | ((whole != scaled) | (whole == 0))
+        significand += self._increment(significand, self.dropped, carrier, words)
+        return self.flush(np.copysign((significand & self.keep).astype(np.float64) * unit, carrier))
+
+    def _beyond(self, carrier: Array, rounded: Array) -> Array:
+        size = np.where(carrier < 0, self.overflowed[1], self.overflowed[0])
+        size = np.where(np.abs(rounded) <= self.max_finite, np.abs(rounded), size)
+        size = np.where(np.isinf(carrier), self.infinite, size)
+        return np.where(np.isnan(carrier) | np.isnan(size), np.nan, np.copysign(size, carrier))
+
+    def round_pair(self, high: Array, low: Array, words: Array | None) -> tuple[Array, Array]:
+        """Round high + low into any format, and say where the result is not proven.
+
+        `high` is the nearest float64 to the exact result. Only the normal range is proven.
+        """
+        size = np.abs(high)
+        inside = (size >= max(2 * self.min_normal, SAFE_LOW)) & (size < min(self.max_finite, SAFE_HIGH))
+        unproven = ~(inside & np.isfinite(low))
+        if self.native and self.dropped == 0:
+            return high.copy(), unproven
+        inward = (low != 0) & (np.signbit(low) != np.signbit(high))
+        truncated = high.view(np.uint64) - inward
+        ulp = np.abs((truncated + _ONE).view(np.float64) - truncated.view(np.float64))
+        beyond = np.where(unproven, 0.0, np.abs(low) / ulp * 2.0**EXTRA_BITS)
+        # A quotient that underflowed must still count as a sticky bit.
+        beyond = np.where(low != 0, np.maximum(beyond, 2.0**-60), 0.0)
+        extra = np.where(inward, 2.0**EXTRA_BITS - np.ceil(beyond), np.floor(beyond)).astype(np.uint64)
+        extra |= beyond != np.floor(beyond)
+        # The last kept bit, then the dropped ones, then the extra ones, all in one 64-bit word.
+        spare = max(self.dropped - 30, 0)
+        tail = (truncated & np.uint64((2 << self.dropped) - 1)) << np.uint64(EXTRA_BITS - spare)
+        tail |= extra >> np.uint64(spare) | ((extra & np.uint64((1 << spare) - 1)) != 0)
+        dropped = self.dropped + EXTRA_BITS - spare
+        carry = ((tail + self._increment(tail, dropped, high, words)) ^ tail) >> np.uint64(dropped) & _ONE
+        return ((truncated & self.keep) + (carry << np.uint64(self.dropped))).view(np.float64), unproven
+
+
+@cache
+def rounder_for(arithmetic: Arithmetic) -> Rounder:
+    """The rounder of an arithmetic, built once."""
+    return Rounder(arithmetic)
+
+
+def in_safe_range(values: Array) -> Array:
+    """Where a size lies between SAFE_LOW and SAFE_HIGH. A NaN does not."""
+    size = np.abs(values)
+    return np.asarray((size > SAFE_LOW) & (size < SAFE_HIGH))
+
+
+def flush_below(values: Array, min_normal: float) -> Array:
+    """`values` with those smaller than `min_normal` replaced by a zero of the same sign."""
+    return np.where(np.abs(values) < min_normal, np.copysign(values.dtype.type(0), values), values)
+
+
+def to_odd(high: Array, low: Array) -> Array:
+    """high + low rounded to odd in float64, from which one more rounding is still correct."""
+    if not low.any():
+        return high
+    inexact = np.abs(low) > 0
+    inward = inexact & (np.signbit(low) != np.signbit(high))
+    return np.asarray((high.view(np.uint64) - inward) | inexact).view(np.float64)

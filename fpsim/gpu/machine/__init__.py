@@ -1,0 +1,1 @@
+"""The simulated machine: the clock, memory, atomics, races and the two drivers."""

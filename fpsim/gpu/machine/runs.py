@@ -1,0 +1,48 @@
+"""A finished launch, as either driver returns it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from fpsim.array.containers import Array
+from fpsim.gpu.devices import WARP, Device
+from fpsim.gpu.machine.races import Race
+from fpsim.gpu.machine.schedule import Schedule, taking_turns
+from fpsim.gpu.machine.stats import Counters, Stats, summarise
+
+
+@dataclass(frozen=True)
+class Run:
+    """The final cells of each buffer. The schedule and statistics are worked out only if asked for.
+
+    `free` is the schedule with no warp waiting for a turn, or a way to get it.
+    """
+
+    outputs: list[Array]
+    engine: str
+    device: Device
+    counters: Counters
+    in_launch_order: bool
+    contention: int
+    free: Schedule | Callable[[], Schedule]
+    races: tuple[Race, ...] = ()
+
+    @cached_property
+    def _free_schedule(self) -> Schedule:
+        return self.free() if callable(self.free) else self.free
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "free": self._free_schedule}
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        free = self._free_schedule
+        if not self.in_launch_order:
+            return free
+        return taking_turns(free, self.device.resident_blocks(free.warps_per_block * WARP))
+
+    @cached_property
+    def stats(self) -> Stats:
+        return summarise(self.counters, self._free_schedule, self.schedule, self.device, self.contention, self.races)

@@ -1,0 +1,1 @@
+"""The Python front end: the `w` interface, registers, and all inspection of Python code."""

@@ -1,0 +1,351 @@
+"""What a kernel sees: `w`, the warp that runs it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.containers import Array, same_bits
+from fpsim.array.operands import integers
+from fpsim.errors import InputError, KernelError, quoted, whole_number
+from fpsim.gpu.devices import WARP
+from fpsim.gpu.machine.groups import Group, fault
+from fpsim.gpu.machine.memory import Access, Buffer, Lanes, ballots
+from fpsim.gpu.python.registers import Register, undefined_in
+from fpsim.gpu.python.undefined import Undefined, union, within
+from fpsim.ieee.formats import BINARY64, Format, as_format
+
+# The most shared memory that any modelled GPU gives one block.
+SHARED_BYTES = 227 * 1024
+
+
+def _integer_dtype(dtype: Any) -> np.dtype[Any] | None:
+    try:
+        found: np.dtype[Any] = np.dtype(dtype)
+    except (TypeError, ValueError):
+        return None
+    return found if found.kind in "iub" else None
+
+
+class Warp:
+    """32 threads in lockstep. `grid` is the number of blocks, and `block` the threads in each."""
+
+    # Any other attribute was put there by the kernel, and is part of its state.
+    _OWN_ATTRIBUTES = frozenset(
+        ("_group", "_adder", "_everyone", "thread_id", "lane", "warp_id", "block_id", "global_id")
+    )
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._adder = group.job.adder
+        self.grid = group.job.grid
+        self.block = group.job.block
+
+    @cached_property
+    def thread_id(self) -> Register:
+        """The thread's number within its block."""
+        return Register(self._group, self._group.thread_id)
+
+    @cached_property
+    def lane(self) -> Register:
+        """The thread's number within its warp."""
+        return Register(self._group, self._group.thread_id % WARP)
+
+    @cached_property
+    def warp_id(self) -> Register:
+        """The warp's number within its block."""
+        return Register(self._group, self._group.thread_id // WARP)
+
+    @cached_property
+    def block_id(self) -> Register:
+        """The block's number."""
+        return Register(self._group, self._group.block_id)
+
+    @cached_property
+    def global_id(self) -> Register:
+        """block_id x block + thread_id."""
+        return Register(self._group, self._group.block_id * self.block + self._group.thread_id)
+
+    def shared(self, name: str, size: int, dtype: Any = None) -> Buffer:
+        """The block's shared buffer called `name`: floats of the launch's arithmetic, or of `dtype`."""
+        group = self._group
+        size = whole_number("the size of a shared buffer", size, 1, SHARED_BYTES)
+        if name not in group.shared:
+            shape, whole = (*group.job.batch, group.shape[0] * size), _integer_dtype(dtype)
+            if whole is None:
+                fmt = self._adder.arithmetic.format if dtype is None else as_format(dtype)
+                if dtype is not None and dtype is not float:
+                    self._warn_if_too_wide(f"shared buffer {name!r} of", fmt)
+                group.shared[name] = Buffer(name, self._adder.zeros(shape), fmt, (size,), shared=True)
+            else:
+                group.shared[name] = Buffer(name, np.zeros(shape, whole), None, (size,), shared=True)
+            if sum(buffer.size * buffer.itemsize for buffer in group.shared.values()) > SHARED_BYTES:
+                raise self._fault(f"shared buffer {name!r} takes the block past {SHARED_BYTES:,} bytes")
+        if group.shared[name].size != size:
+            raise self._fault(f"shared buffer {name!r} already has size {group.shared[name].size}, not {size}")
+        return group.shared[name]
+
+    def load(self, buffer: Buffer, index: Any, mask: Any = None) -> Register:
+        """buffer[index] in each lane. Masked lanes read 0."""
+        access = self._access("load", buffer, index, mask)
+        return self._gathered(access, self._group.load(access) if access.lanes.count else None)
+
+    def store(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> None:
+        """buffer[index] = value in each lane. Different values for one index are a race, and the highest lane wins."""
+        access = self._access("store", buffer, index, mask)
+        items = self._outgoing(access, value)
+        if access.lanes.count:
+            self._group.store(access, items)
+
+    def atomic_add(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> None:
+        """buffer[index] += value, one lane after another, when the schedule reaches this warp."""
+        access = self._atomic("atomic_add", buffer, index, mask, adds=True)
+        items = self._outgoing(access, value)
+        if access.lanes.count:
+            self._group.atomic_add(access, items)
+
+    def atomic_fetch_add(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> Register:
+        """As `atomic_add`, and return what each lane found there."""
+        access = self._atomic("atomic_fetch_add", buffer, index, mask, adds=True)
+        items = access.lanes.flat(self._outgoing(access, value))
+        add: Any = np.add if buffer.format is None else buffer.atomic_adder(self._adder).add
+        return self._updated("atomic_fetch_add", access, lambda i, old: add(old, items[i, ...]))
+
+    def atomic_exchange(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> Register:
+        """Write `value`, and return what was there."""
+        access = self._atomic("atomic_exchange", buffer, index, mask)
+        items = access.lanes.flat(self._outgoing(access, value))
+        return self._updated("atomic_exchange", access, lambda i, old: items[i, ...])
+
+    def atomic_cas(self, buffer: Buffer, index: Any, expected: Any, value: Any, mask: Any = None) -> Register:
+        """Write `value` if the cell holds the same bits as `expected`, and return what was there."""
+        access = self._atomic("atomic_cas", buffer, index, mask)
+        wanted, items = (access.lanes.flat(self._outgoing(access, x)) for x in (expected, value))
+
+        def swap(i: int, old: Array) -> Array:
+            return items[i, ...] if same_bits(values_of(old), values_of(wanted[i, ...])) else old
+
+        return self._updated("atomic_cas", access, swap)
+
+    def barrier(self) -> None:
+        """Wait for every warp of the block, like __syncthreads()."""
+        self._group.step()
+        self._group.barrier()
+
+    def shfl(self, value: Any, lane: Any) -> Register:
+        """`value` from the given lane. Every shuffle takes its second argument modulo 32, as hardware does."""
+        return self._shuffle(value, self._lane_operand("a lane", lane), lane)
+
+    def shfl_down(self, value: Any, offset: Any) -> Register:
+        """`value` from lane + offset. From beyond the warp, a lane gets its own value."""
+        return self._shuffle(value, self.lane._data + self._lane_operand("an offset", offset), offset)
+
+    def shfl_up(self, value: Any, offset: Any) -> Register:
+        """`value` from lane - offset. From beyond the warp, a lane gets its own value."""
+        return self._shuffle(value, self.lane._data - self._lane_operand("an offset", offset), offset)
+
+    def shfl_xor(self, value: Any, bits: Any) -> Register:
+        """`value` from lane ^ bits."""
+        return self._shuffle(value, self.lane._data ^ self._lane_operand("a lane mask", bits), bits)
+
+    def ballot(self, mask: Any) -> Register:
+        """An integer whose bit i is lane i's mask, the same in every lane of the warp."""
+        return Register(self._group, np.repeat(self._ballots(mask).astype(np.int64), WARP, axis=1))
+
+    def any(self, mask: Any) -> bool:
+        """Whether the mask holds in any lane of the warp, as a plain bool for `while` and `if`."""
+        self._group.step()
+        return self._group.vote(self._ballots(mask) != 0)
+
+    def where(self, mask: Any, a: Any, b: Any) -> Register:
+        """`a` in the lanes where the mask holds, and `b` in the others."""
+        chosen = self._mask(mask, live=False)
+        for side, lanes in ((a, chosen), (b, ~chosen)):
+            if isinstance(side, Register) and side._instructions:
+                taken = Lanes(self._group.shape, lanes if self._group.live is None else lanes & self._group.live)
+                side._retire(taken.count, taken.warps)
+        result = self.lane._result("where", *self.lane._select(chosen, a, b), ())
+        if undefined_in(mask) or undefined_in(a) or undefined_in(b):
+            sides = within(undefined_in(a), chosen), within(undefined_in(b), ~chosen)
+            result._undefined = union([undefined_in(mask), *sides])
+        return result
+
+    def fma(self, a: Any, b: Any, c: Any) -> Register:
+        """a x b + c with one rounding."""
+        result: Register = self.lane._operate("fma", a, b, c)
+        return result
+
+    def cast(self, value: Any, dtype: Any) -> Register:
+        """Round to a float format in the launch's mode, or cut toward zero to an integer type."""
+        adder, whole, plain = self._adder, _integer_dtype(dtype), integers(value)
+        assert isinstance(adder, Calculator)
+        if whole is not None:
+            if plain is None:
+                floats = values_of(self.lane._items(value)).astype(np.float64)
+                if whole.kind == "b":
+                    plain = floats != 0
+                else:
+                    top = min(np.iinfo(whole).max, 2**63 - 1024)
+                    plain = np.clip(np.nan_to_num(floats), float(np.iinfo(whole).min), float(top))
+            data = plain.astype(whole)
+            return self.lane._result("cast", data if whole.kind == "b" else data.astype(np.int64), False, (value,))
+        launch, target = adder.arithmetic, adder.arithmetic.replace(format=dtype)
+        # `w.cast(0, float)` only asks for a float register, of whatever width.
+        if dtype is not float or (plain is None and isinstance(value, Register)):
+            self._warn_if_too_wide("cast to", target.format)
+        if plain is None:
+            items = adder.within(target).convert(self.lane._items(value), launch)
+        else:
+            wide = adder.within(launch.replace(format=BINARY64))
+            if np.abs(plain.astype(np.float64)).max() < 2**53:
+                items = adder.within(target).apply("convert", wide.constants(plain.astype(float), self.global_id._data))
+            else:
+                # Each half is exact in float64, so their fused sum is the only rounding.
+                halves = (
+                    wide.constants(x.astype(float), self.global_id._data)
+                    for x in (plain >> 32 << 32, plain & 2**32 - 1)
+                )
+                items = adder.within(target).fuse(np.stack(list(halves)))
+        return self.lane._result("cast", adder.convert(items, target).astype(adder.dtype), True, (value,))
+
+    def _fault(self, what: str, row: int = 0, column: int = 0) -> KernelError:
+        return fault(what, self._group.first_block + row, self._group.first_warp + column // WARP)
+
+    def _warn_if_too_wide(self, what: str, fmt: Format) -> None:
+        own = self._adder.arithmetic.format
+        if not own.holds(fmt):
+            advice = f'arithmetic= decides their format, so launch with arithmetic="{fmt.spelling}" or wider'
+            warnings.warn(f"a {what} {fmt} cannot widen: float registers are {own}; {advice}", stacklevel=3)
+
+    def _require_defined(self, value: Any, active: Array | None, use: str) -> None:
+        """Fault if a value is undefined in any of the active lanes, or with None in any lane at all."""
+        mark = undefined_in(value)
+        if mark is not None and active is not None:
+            mark = within(mark, active)
+        if mark is None:
+            return
+        group = self._group
+        row, column = np.argwhere(np.broadcast_to(mark.lanes, group.shape))[0].tolist()
+        group.admit(ballots(np.broadcast_to(mark.lanes, group.shape)) != 0)
+        what = f"integer division by zero: lane {column % WARP} uses the result of {mark.line} as {use}"
+        raise self._fault(what, row, column)
+
+    def _lane_operand(self, what: str, value: Any) -> Array:
+        return self._whole(what, value) & (WARP - 1)
+
+    def _whole(self, what: str, value: Any) -> Array:
+        data = integers(value)
+        if data is None:
+            raise self._fault(f"{what} must be an integer or an integer register; see w.cast")
+        return data.astype(np.int64, copy=False)
+
+    def _mask(self, mask: Any, live: bool = True) -> Array:
+        data = integers(mask)
+        if data is None:
+            raise self._fault("a mask must be a comparison, such as w.lane == 0")
+        if isinstance(mask, Register) and mask._instructions:
+            mask._retire(self._everyone.count, self._everyone.warps)
+        if live:
+            self._require_defined(mask, self._group.live, "a mask")
+        data = data.astype(bool, copy=False)
+        return data & self._group.live if live and self._group.live is not None else data
+
+    @cached_property
+    def _everyone(self) -> Lanes:
+        return Lanes(self._group.shape, self._group.live)
+
+    def _ballots(self, mask: Any) -> Array:
+        return ballots(np.broadcast_to(self._mask(mask), self._group.shape))
+
+    def _access(self, what: str, buffer: Buffer, index: Any, mask: Any) -> Access:
+        if not isinstance(buffer, Buffer):
+            raise InputError(f"{what} needs an array given to launch, or w.shared(...), not {quoted(buffer)}")
+        group = self._group
+        group.step()
+        lanes = self._everyone if mask is None else Lanes(group.shape, self._mask(mask))
+        if lanes.count:
+            group.admit(lanes.active)
+        parts, extents = (index, buffer.shape) if isinstance(index, tuple) else ((index,), (buffer.size,))
+        if len(parts) != len(extents):
+            raise self._fault(f"{buffer.name!r} has {len(extents)} axes, and the index has {len(parts)}")
+        flat = None
+        for part, extent in zip(parts, extents, strict=True):
+            data = self._whole("an index", part)
+            self._require_defined(part, lanes.mask, "an index")
+            picked = lanes.pick(data)
+            # A negative index is huge when read as unsigned, so one pass checks both ends.
+            if lanes.count and picked.view(np.uint64).max() >= extent:
+                outside = ((data < 0) | (data >= extent)) & (True if lanes.mask is None else lanes.mask)
+                row, column = (int(i) for i in np.argwhere(np.broadcast_to(outside, group.shape))[0])
+                bad = np.broadcast_to(data, group.shape)[row, column]
+                where = f"lane {column % WARP} uses index {bad} of {buffer.name!r}, which has length {extent}"
+                raise self._fault(f"out-of-bounds {what}: {where}", row, column)
+            flat = picked if flat is None else flat * extent + picked
+        assert flat is not None
+        group.counters.issue(1, 0, lanes.count, lanes.warps)
+        if not buffer.shared:
+            group.counters.bytes += lanes.count * buffer.itemsize
+        return Access(buffer, lanes, np.asarray(flat))
+
+    def _atomic(self, what: str, buffer: Buffer, index: Any, mask: Any, adds: bool = False) -> Access:
+        access = self._access(what, buffer, index, mask)
+        self._group.counters.atomics += access.lanes.count
+        if adds and buffer.format is not None:
+            self._group.counters.flops += access.lanes.count
+        return access
+
+    def _outgoing(self, access: Access, value: Any) -> Array:
+        """The active lanes of a value, as the buffer would hold them."""
+        buffer, lanes = access.buffer, access.lanes
+        if isinstance(value, Register):
+            value._retire(lanes.count, lanes.warps)
+            self._require_defined(value, lanes.mask, "a value to write")
+        if buffer.format is None:
+            data = integers(value)
+            if data is None:
+                raise self._fault(f"{buffer.name!r} holds integers, and the value is a float; see w.cast")
+            return lanes.pick(data).astype(buffer.data.dtype)
+        items, launch = lanes.pick(self.lane._items(value)), self._adder.arithmetic
+        cells = buffer.cell_arithmetic(launch)
+        return items if cells is launch else self._adder.within(cells).convert(items, launch).astype(items.dtype)
+
+    def _gathered(self, access: Access, picked: Array | None) -> Register:
+        buffer, floating = access.buffer, access.buffer.format is not None
+        zeros: Any = self._adder.zeros if floating else lambda shape: np.zeros(shape, buffer.data.dtype)
+        data = zeros((*buffer.data.shape[:-1], 1, 1)) if picked is None else access.lanes.spread(picked, zeros)
+        return Register(self._group, data if floating or data.dtype == bool else data.astype(np.int64), floating)
+
+    def _updated(self, name: str, access: Access, update: Callable[[int, Array], Array]) -> Register:
+        if not access.lanes.count:
+            return self._gathered(access, None)
+        old = self._group.atomic_update(name, access, update)
+        return self._gathered(access, old.reshape(access.lanes.picked_shape))
+
+    def _shuffle(self, value: Any, source: Array, operand: Any) -> Register:
+        group, lane = self._group, self.lane._data
+        group.step()
+        plain = integers(value)
+        data = self.lane._items(value) if plain is None else plain
+        if isinstance(value, Register) and value._instructions:
+            value._retire(self._everyone.count, self._everyone.warps)
+        threads = np.arange(group.shape[1]) - lane + np.where((source >= 0) & (source < WARP), source, lane)
+        height = max(len(threads), data.shape[-2] if data.ndim else 1)
+        data = np.broadcast_to(data, (*data.shape[:-2], height, group.shape[1]))
+        rows = np.arange(height)[:, None]
+        moved = data.take(threads[0], axis=-1) if len(threads) == 1 else data[..., rows, threads]
+        if group.live is not None:
+            # A lane with no thread has no value. Hardware leaves the result undefined; here it is 0.
+            moved = np.where(group.live[0, threads], moved, self._adder.zeros(()) if plain is None else False)
+        result = Register(group, moved, plain is None)
+        mark = undefined_in(value)
+        if mark is not None:
+            lanes = mark.lanes if group.live is None else mark.lanes & group.live
+            taken = np.broadcast_to(lanes, group.shape)[np.arange(group.shape[0])[:, None], threads]
+            mark = Undefined(taken, mark.line) if taken.any() else None
+        result._undefined = union([mark, undefined_in(operand)])
+        return result

@@ -1,0 +1,1 @@
+"""Trees of additions: the stored form, its drawing, and tracing an order to get one."""

@@ -1,0 +1,50 @@
+"""Cut a tree into chains, so that a run of dependent additions is one fold, or one line of a drawing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fpsim.ieee.formats import Format
+
+if TYPE_CHECKING:
+    from fpsim.trees.tree import Tree
+
+
+@dataclass
+class Chain:
+    """`nodes[i]` adds `operands[i + 1]` to what came before, starting from `operands[0]`.
+
+    If not `binary`, it is instead one node that adds all the operands at once.
+    """
+
+    operands: list[int]
+    nodes: list[int]
+    format: Format | None
+    flushing: bool
+    fused: bool
+    binary: bool
+
+
+def chains_of(tree: Tree, fusing: bool) -> dict[int, Chain]:
+    """The chains by their last node, each after those that it uses. `fusing` honours the fused leaves."""
+    chains: dict[int, Chain] = {}
+    fused = tree.fused if fusing else frozenset()
+    for node, children in enumerate(tree.nodes, tree.n):
+        fmt, flushing = tree.wide.get(node), node in tree.flushing
+        if len(children) != 2:
+            chains[node] = Chain(list(children), [node], fmt, flushing, fused.issuperset(children), False)
+            continue
+        first, second = children
+        if (first in fused and second not in fused) or (first < tree.n <= second):
+            first, second = second, first
+        chain = chains.get(first)
+        style = (fmt, flushing, second in fused, True)
+        if chain is not None and (chain.format, chain.flushing, chain.fused, chain.binary) == style:
+            del chains[first]
+            chain.operands.append(second)
+            chain.nodes.append(node)
+        else:
+            chain = Chain([first, second], [node], *style)
+        chains[node] = chain
+    return chains

@@ -1,0 +1,232 @@
+"""A summation tree: which values meet in each addition. It can be drawn, saved, compared and replayed."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from itertools import chain
+from typing import Any, NoReturn
+
+import numpy as np
+
+from fpsim import files, limits, rng
+from fpsim.errors import InputError, whole_number
+from fpsim.ieee.formats import BINARY32, Format, as_format
+
+KIND = "fpsim-tree"
+VERSION = 1
+
+
+class _FixedFormats(dict[int, Format]):
+    """A tree's wide nodes, which cannot change once the tree has been checked."""
+
+    def _refuse(self, *args: Any, **options: Any) -> NoReturn:
+        raise TypeError("a tree cannot be changed; make another with dataclasses.replace")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
+def _checked_nodes(n: int, given: Any) -> tuple[tuple[int, ...], ...]:
+    """Nodes as tuples of ints, if they join n terms into one tree."""
+    nodes = tuple(map(tuple, given))
+    if set(map(type, chain.from_iterable(nodes))) - {int}:
+        nodes = tuple(tuple(whole_number("a child", c, 0, n + len(nodes)) for c in children) for children in nodes)
+    used = np.array(list(chain.from_iterable(nodes)))
+    if not np.array_equal(np.sort(used), np.arange(n + len(nodes) - 1)):
+        raise InputError("every term and every node but the last must be a child exactly once")
+    counts = np.fromiter(map(len, nodes), dtype=np.int64)
+    if not counts.all() or np.any(used >= np.repeat(np.arange(n, n + len(nodes)), counts)):
+        raise InputError("a node must have children, and come after them")
+    return nodes
+
+
+def _checked_ids(what: str, given: Any, low: int, high: int) -> frozenset[int]:
+    ids = frozenset(given)
+    if set(map(type, ids)) == {int} and low <= min(ids) and max(ids) <= high:
+        return ids
+    return frozenset(whole_number(what, item, low, high) for item in ids)
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """Leaves 0 to n - 1 are the terms. Node i has id n + i, lists its children, and the last is the root.
+
+    A node adds its children exactly and rounds once, so one with a single child is a conversion. It rounds
+    in the arithmetic's format unless `wide` gives it another, and flushes subnormals if it is in `flushing`.
+    The product at a leaf in `fused` enters its node unrounded. `op` says whether a "sum" or a "dot" was
+    examined, in `format`; `confirmed` is how many random inputs replayed exactly.
+    Fields that do not make such a tree raise InputError.
+    """
+
+    n: int
+    nodes: tuple[tuple[int, ...], ...] = field(repr=False)
+    wide: dict[int, Format] = field(default_factory=dict, repr=False)
+    flushing: frozenset[int] = field(default=frozenset(), repr=False)
+    fused: frozenset[int] = field(default=frozenset(), repr=False)
+    from_zero: bool = False
+    op: str = "sum"
+    format: Format = BINARY32
+    source: str = ""
+    confirmed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.op not in ("sum", "dot") or not isinstance(self.source, str):
+            raise InputError("op must be sum or dot, and source must be text")
+        n = whole_number("n", self.n, 0, limits.TREE_LEAVES)
+        try:
+            nodes = _checked_nodes(n, self.nodes)
+            root, wide = n + len(nodes) - 1, dict(self.wide).items()
+            checked = {
+                "n": n,
+                "nodes": nodes,
+                "wide": _FixedFormats({whole_number("a wide node", at, n, root): as_format(fmt) for at, fmt in wide}),
+                "flushing": _checked_ids("a flushing node", self.flushing, n, root),
+                "fused": _checked_ids("a fused leaf", self.fused, 0, n - 1),
+                "from_zero": bool(self.from_zero),
+                "format": as_format(self.format),
+                "confirmed": whole_number("confirmed", self.confirmed, 0, limits.RUNS),
+            }
+        except InputError:
+            raise
+        except (TypeError, ValueError):
+            raise InputError("a field of the tree has the wrong type") from None
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def root(self) -> int:
+        return self.n + len(self.nodes) - 1
+
+    @cached_property
+    def depth(self) -> int:
+        """The most additions that any term goes through."""
+        depths = [0] * self.n
+        for children in self.nodes:
+            depths.append(max(depths[child] for child in children) + (len(children) > 1))
+        return depths[-1] if depths else 0
+
+    def leaves(self, node: int) -> list[int]:
+        """The terms under a node, in increasing order."""
+        found, pending = [], [node]
+        while pending:
+            item = pending.pop()
+            if item < self.n:
+                found.append(item)
+            else:
+                pending.extend(self.nodes[item - self.n])
+        return sorted(found)
+
+    @cached_property
+    def _sums(self) -> dict[int, tuple[int, int]]:
+        """For each set of terms that is added up, by its hash: how many terms, and the node."""
+        hashes, sizes = [rng.word(0, leaf) for leaf in range(self.n)], [1] * self.n
+        sums = {}
+        for children in self.nodes:
+            hashes.append(sum(hashes[child] for child in children))
+            sizes.append(sum(sizes[child] for child in children))
+            if len(children) > 1:
+                sums[hashes[-1]] = (sizes[-1], len(hashes) - 1)
+        return sums
+
+    def describe(self, node: int) -> str:
+        """A node as the terms on each side of it."""
+        from fpsim.trees.drawing import term_list
+
+        parts = sorted(self.leaves(child) for child in self.nodes[node - self.n])
+        shown = [term_list(part) if len(part) == 1 else f"({term_list(part)})" for part in parts[:4]]
+        return " + ".join(shown) + (f" + {len(parts) - 4} more" if len(parts) > 4 else "")
+
+    def _first_stray(self, terms: list[int]) -> int:
+        """Going up from the first of `terms`, the first node that is not made of only some of them."""
+        wanted, path = set(terms), terms[0]
+        counts: list[tuple[int, int]] = [(leaf in wanted, 1) for leaf in range(self.n)]
+        for node, children in enumerate(self.nodes, self.n):
+            inside, size = (sum(counts[child][part] for child in children) for part in (0, 1))
+            counts.append((inside, size))
+            if path in children:
+                path = node
+                if inside < size or inside == len(terms):
+                    break
+        return path
+
+    def first_difference(self, other: Tree) -> str | None:
+        """The smallest addition in which two trees differ, in words, or None if they add alike.
+
+        The order of a node's children, the sign of a zero and flushing take no part.
+        """
+        if self.n != other.n:
+            return f"the first tree has {self.n} terms and the second has {other.n}"
+        own = [(at, self, other, "first") for key, at in self._sums.items() if key not in other._sums]
+        own += [(at, other, self, "second") for key, at in other._sums.items() if key not in self._sums]
+        if own:
+            (_, node), tree, rival, which = min(own, key=lambda entry: (entry[0][0], entry[3], entry[0][1]))
+            addition, counterpart = tree.describe(node), rival.describe(rival._first_stray(tree.leaves(node)))
+            return f"the {which} tree adds {addition} where the other adds {counterpart}"
+        for key, (_, node) in sorted(self._sums.items(), key=lambda entry: entry[1]):
+            formats = self.wide.get(node), other.wide.get(other._sums[key][1])
+            if formats[0] != formats[1]:
+                first, second = (str(fmt or "the working format") for fmt in formats)
+                return f"{self.describe(node)} is rounded to {first} in the first tree and {second} in the second"
+        if self.op == other.op == "dot" and self.fused != other.fused:
+            leaf = min(self.fused ^ other.fused)
+            return f"product {leaf} is fused only in the {'first' if leaf in self.fused else 'second'} tree"
+        return None
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Tree) or self._sums.keys() != other._sums.keys():
+            return False
+        return self.first_difference(other) is None
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._sums))
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+    def to_text(self) -> str:
+        """An outline of the tree."""
+        from fpsim.trees.drawing import outline
+
+        return outline(self)
+
+    def to_dot(self) -> str:
+        """The tree in Graphviz's language."""
+        from fpsim.trees.drawing import graphviz
+
+        return graphviz(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The saved form."""
+        return {
+            "kind": KIND,
+            "version": VERSION,
+            "n": self.n,
+            "op": self.op,
+            "format": self.format.spelling,
+            "source": self.source,
+            "confirmed": self.confirmed,
+            "from_zero": self.from_zero,
+            "nodes": [list(children) for children in self.nodes],
+            "wide": [[node, fmt.spelling] for node, fmt in sorted(self.wide.items())],
+            "flushing": sorted(self.flushing),
+            "fused": sorted(self.fused),
+        }
+
+    def save(self, path: files.StrPath) -> None:
+        """Write the tree as versioned JSON."""
+        files.write_text(path, json.dumps(self.to_dict(), separators=(",", ":")) + "\n")
+
+    @classmethod
+    def load(cls, path: files.StrPath) -> Tree:
+        """Read a saved tree, after checking that it is one."""
+        document: dict[str, Any] = files.read_versioned(path, KIND, VERSION, limits.TEXT_BYTES)
+        try:
+            return Tree(**{own.name: document[own.name] for own in fields(Tree)})
+        except InputError as error:
+            raise InputError(f"{path} is not a valid tree: {error}") from None
+        except KeyError as error:
+            raise InputError(f"{path} is not a valid tree: it has no {error}") from None
