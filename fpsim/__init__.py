@@ -26,11 +26,11 @@ if _typing.TYPE_CHECKING:
     from fpsim.gpu.machine.schedule import Schedule
     from fpsim.ieee import Arithmetic, Flags, Format
     from fpsim.ieee.explanation import Explanation, explain
-    from fpsim.orders.revealing import reveal
     from fpsim.report.plots import plot
     from fpsim.studies.ensembles import Ensemble, ensemble
     from fpsim.studies.sweeps import Sweep, sweep
     from fpsim.studies.training import Training, train
+    from fpsim.trees.revealing import reveal
     from fpsim.trees.tree import Tree
 
 _HOMES = {
@@ -48,7 +48,7 @@ _HOMES = {
     "gpu.machine.schedule": "Schedule",
     "ieee": "Arithmetic Flags Format",
     "ieee.explanation": "Explanation explain",
-    "orders.revealing": "reveal",
+    "trees.revealing": "reveal",
     "trees.tree": "Tree",
     "report.plots": "plot",
     "diagnosis.verdicts": "diagnose",

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.backends.cuda_kernels import Twins
+from fpsim.backends.cuda_kernels import CudaKernels
 from fpsim.backends.inputs import hard_values
 from fpsim.backends.libraries import NumPyBackend, Unavailable
 from fpsim.backends.recording import Measured
@@ -29,7 +29,8 @@ PUBLISHED = {
 # A prime near 2**14: about 500 patterns in every binade of either sign, with all their low bits varying.
 _SAMPLE_STRIDE = 16_411
 # The bits that binary64 has beyond binary32, and a generous bound on the error of a host's binary64 functions.
-_EXTRA_BITS, _HOST_ULPS = 29, 16
+_EXTRA_BITS = 29
+_HOST_ULPS = 16
 
 
 def _every_value(low: float, high: float) -> Array:
@@ -91,9 +92,10 @@ def restored(op: str, evidence: Mapping[str, Array]) -> Array:
 
 
 def observe(backend: NumPyBackend, case: dict[str, Any]) -> Measured:
-    op, exhaustive = case["op"], case["inputs"] == "exhaustive"
+    op = case["op"]
+    exhaustive = case["inputs"] == "exhaustive"
     inputs = TABLES[op].inputs() if exhaustive else sample_inputs()
-    results = Twins(backend).approximate(op, inputs)
+    results = CudaKernels(backend).approximate(op, inputs)
     digest = np.frombuffer(hashlib.sha256(results.astype("<f4").tobytes()).digest(), np.uint8)
     return Measured(digest, lambda: _as_offsets(op, results) if exhaustive else {"results": results})
 
@@ -103,5 +105,6 @@ def judge(case: dict[str, Any], real: Array, setup: dict[str, Any]) -> str | Non
         raise InputError(f"it has {real.nbytes} bytes where its case gives a SHA-256")
     if case["inputs"] != "exhaustive" or case["op"] not in PUBLISHED:
         raise Unavailable("measured, but there is no model or published table to judge it against")
-    found, published = real.tobytes().hex(), PUBLISHED[case["op"]]
+    found = real.tobytes().hex()
+    published = PUBLISHED[case["op"]]
     return None if found == published else f"its SHA-256 is really {found}, and an RTX 4090's is {published}"

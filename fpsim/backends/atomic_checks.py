@@ -25,7 +25,8 @@ def operands(case: dict[str, Any]) -> tuple[Array, Array]:
     Values near 1 tell the roundings apart, ties included, and values near the largest show overflow. Those about
     the least normal value give subnormal inputs with normal sums and the reverse, so they tell which are flushed.
     """
-    fmt, count = as_format(case["format"]), THREADS * whole_number("blocks", case["blocks"], 1, 64)
+    fmt = as_format(case["format"])
+    count = THREADS * whole_number("blocks", case["blocks"], 1, 64)
 
     def column(part: int) -> Array:
         kinds = (plain_values([count], fmt, part, 1), _tiny(count, fmt, part), _huge(count, fmt, part))

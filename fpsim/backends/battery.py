@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from fpsim.backends.approximations import PUBLISHED, TABLES
 from fpsim.backends.atomic_checks import SPACES
-from fpsim.backends.checks import Case
+from fpsim.backends.checks import CheckCase
 from fpsim.backends.cuda_kernels import PTX_ROUNDINGS
 from fpsim.backends.tensor_checks import MMA_ENTRIES, NATIVE_ENTRIES
 
@@ -17,20 +17,20 @@ class Entry(NamedTuple):
 
     title: str
     check: str
-    cases: list[Case]
+    cases: list[CheckCase]
 
 
-def _sums(order: str, sizes: tuple[Any, ...], fmt: str = "binary32", **more: Any) -> list[Case]:
+def _sums(order: str, sizes: tuple[Any, ...], fmt: str = "binary32", **more: Any) -> list[CheckCase]:
     """Several inputs at each size, because one sum can match by luck."""
     shapes = [list(size) if isinstance(size, tuple) else [size] for size in sizes]
     return [{"order": order, "format": fmt, "shape": s, "inputs": 8 if s[0] < 10**6 else 2, **more} for s in shapes]
 
 
-def _arithmetic(formats: tuple[str, ...], ops: tuple[str, ...]) -> list[Case]:
+def _arithmetic(formats: tuple[str, ...], ops: tuple[str, ...]) -> list[CheckCase]:
     return [{"format": fmt, "op": op, "n": 128} for fmt in formats for op in ops]
 
 
-def _tables(ops: Iterable[str], inputs: str = "exhaustive") -> list[Case]:
+def _tables(ops: Iterable[str], inputs: str = "exhaustive") -> list[CheckCase]:
     return [{"op": op, "inputs": inputs} for op in ops]
 
 

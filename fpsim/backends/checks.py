@@ -16,7 +16,7 @@ from fpsim import limits
 from fpsim.array import elementwise
 from fpsim.array.containers import Array, from_bits, same_bits, spacing, to_bits
 from fpsim.backends import approximations, atomic_checks, tensor_checks
-from fpsim.backends.cuda_kernels import OPERATIONS, Twins
+from fpsim.backends.cuda_kernels import OPERATIONS, CudaKernels
 from fpsim.backends.inputs import LARGEST_INPUT, hard_values, plain_values
 from fpsim.backends.libraries import DTYPES, CuPyBackend, NumPyBackend, Unavailable, device_of
 from fpsim.backends.recording import Measured, whole_message
@@ -31,19 +31,20 @@ from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format, as_format
 from fpsim.ieee.numbers import ARITY
 from fpsim.orders.registry import as_order
 
-Case = dict[str, Any]
+CheckCase = dict[str, Any]
 Setup = dict[str, Any]
 
 
 class Check(NamedTuple):
     """`judge` returns None for a pass, and otherwise what differs."""
 
-    observe: Callable[[NumPyBackend, Case], Array | Measured]
-    judge: Callable[[Case, Array, Setup], str | None]
+    observe: Callable[[NumPyBackend, CheckCase], Array | Measured]
+    judge: Callable[[CheckCase, Array, Setup], str | None]
 
 
 def _compare(real: Array, simulated: Any, fmt: Format) -> str | None:
-    real, simulated = np.ravel(real), np.ravel(simulated)
+    real = np.ravel(real)
+    simulated = np.ravel(simulated)
     if real.shape != simulated.shape:
         raise InputError(f"it has {real.size} outputs where its case gives {simulated.size}")
     wrong = np.flatnonzero(~same_bits(real, simulated))
@@ -57,20 +58,22 @@ def _device(setup: Setup) -> Device:
     return as_device("h100") if setup["gpu"] is None else device_of(setup["gpu"])
 
 
-def _sum_inputs(case: Case) -> list[Array]:
-    fmt, count = as_format(case["format"]), whole_number("inputs", case["inputs"], 1, 64)
+def _sum_inputs(case: CheckCase) -> list[Array]:
+    fmt = as_format(case["format"])
+    count = whole_number("inputs", case["inputs"], 1, 64)
     limits.check("elements in a recorded case", count * int(np.prod(case["shape"], dtype=object)), LARGEST_INPUT)
     arrays = [plain_values(case["shape"], fmt, part, case.get("scale", 0)) for part in range(count)]
     return [np.asfortranarray(x) if case.get("fortran") else x for x in arrays]
 
 
-def _observe_sum(backend: NumPyBackend, case: Case) -> Array:
-    fmt, order = as_format(case["format"]), case["order"]
+def _observe_sum(backend: NumPyBackend, case: CheckCase) -> Array:
+    fmt = as_format(case["format"])
+    order = case["order"]
     spec: Any = as_order(order)
 
     def real(x: Array) -> Any:
         if spec.family == "gpu":
-            return Twins(backend).sums(x, order)[0]
+            return CudaKernels(backend).sums(x, order)[0]
         if spec.name == "sequential":
             return np.add.accumulate(x.astype(DTYPES[fmt]))[-1]
         if not isinstance(backend, CuPyBackend):
@@ -84,7 +87,7 @@ def _observe_sum(backend: NumPyBackend, case: Case) -> Array:
     return np.array([real(x) for x in _sum_inputs(case)])
 
 
-def _judge_sum(case: Case, real: Array, setup: Setup) -> str | None:
+def _judge_sum(case: CheckCase, real: Array, setup: Setup) -> str | None:
     name, _, options = case["order"].partition(":")
     if name == setup["name"]:
         version = ".".join(setup["version"].split(".")[:2])
@@ -104,19 +107,20 @@ def _judge_sum(case: Case, real: Array, setup: Setup) -> str | None:
     )
 
 
-def _operands(case: Case) -> list[Array]:
+def _operands(case: CheckCase) -> list[Array]:
     fmt = BINARY32 if case.get("op") == "convert" else as_format(case["format"])
     return [hard_values(whole_number("n", case["n"], 1, 2**20), fmt, part) for part in range(3)]
 
 
-def _observe_arithmetic(backend: NumPyBackend, case: Case) -> Array:
+def _observe_arithmetic(backend: NumPyBackend, case: CheckCase) -> Array:
     if "op" not in case:
-        return Twins(backend).arithmetic(_operands(case), case["rounding"])
+        return CudaKernels(backend).arithmetic(_operands(case), case["rounding"])
     return backend.elementwise(case["op"], _operands(case)[: ARITY[case["op"]]], as_format(case["format"]))
 
 
-def _judge_arithmetic(case: Case, real: Array, setup: Setup) -> str | None:
-    arithmetic, operands = Arithmetic(case["format"], case.get("rounding", "nearest-even")), _operands(case)
+def _judge_arithmetic(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    arithmetic = Arithmetic(case["format"], case.get("rounding", "nearest-even"))
+    operands = _operands(case)
     functions = {**{op: getattr(elementwise, op) for op in OPERATIONS}, "convert": elementwise.quantize}
     ops = [case["op"]] if "op" in case else OPERATIONS
     return _compare(
@@ -124,7 +128,7 @@ def _judge_arithmetic(case: Case, real: Array, setup: Setup) -> str | None:
     )
 
 
-def _run_input(case: Case) -> Array:
+def _run_input(case: CheckCase) -> Array:
     """Sorted values carry the running sum far from zero only if they arrive roughly in launch order.
 
     So the spread of their sums tells a GPU's schedule from a uniform shuffle, which that of mixed values cannot.
@@ -133,17 +137,17 @@ def _run_input(case: Case) -> Array:
     return np.sort(values) if case.get("sorted") else values
 
 
-def _simulated_runs(case: Case, setup: Setup) -> Any:
+def _simulated_runs(case: CheckCase, setup: Setup) -> Any:
     problem = reduction(_run_input(case), order=case["order"], device=_device(setup))
     problem.recordings = {}
     return (solve(problem, seed) for seed in range(whole_number("runs", case["runs"], 2, 1000)))
 
 
-def _observe_runs(backend: NumPyBackend, case: Case) -> tuple[Array, Array]:
-    return Twins(backend).sums(_run_input(case), case["order"], case["runs"])
+def _observe_runs(backend: NumPyBackend, case: CheckCase) -> tuple[Array, Array]:
+    return CudaKernels(backend).sums(_run_input(case), case["order"], case["runs"])
 
 
-def _judge_distribution(case: Case, real: Array, setup: Setup) -> str | None:
+def _judge_distribution(case: CheckCase, real: Array, setup: Setup) -> str | None:
     """The two spreads are within a factor of 4, and the two means within 3 deviations."""
     if len(real) != case["runs"]:
         raise InputError(f"it has {len(real)} outputs where its case gives {case['runs']}")
@@ -158,19 +162,19 @@ def _judge_distribution(case: Case, real: Array, setup: Setup) -> str | None:
     )
 
 
-def _observe_completion(backend: NumPyBackend, case: Case) -> Measured:
+def _observe_completion(backend: NumPyBackend, case: CheckCase) -> Measured:
     """Reading clocks slows a block, so the runs that are judged are apart from those that are timed."""
     orders = _observe_runs(backend, case)[1]
     evidence = {"order": orders}
     try:
-        evidence |= Twins(backend).timed_blocks(_run_input(case), case["order"], case["runs"])
+        evidence |= CudaKernels(backend).timed_blocks(_run_input(case), case["order"], case["runs"])
     except Exception as error:  # The orders stand without their timings.
         evidence["timing_error"] = np.array(whole_message(error))
     # The first run also pays for compiling and for cold caches.
     return Measured(np.array(list(completion_statistics(orders[1:]).values())), lambda: evidence)
 
 
-def _judge_completion(case: Case, real: Array, setup: Setup) -> str | None:
+def _judge_completion(case: CheckCase, real: Array, setup: Setup) -> str | None:
     """Each statistic is within 20% of the real one, and the correlation within 0.005."""
     whole_number("n", case["n"], 2048, LARGEST_INPUT)
     runs = itertools.islice(_simulated_runs(case, setup), 10)
@@ -183,23 +187,25 @@ def _judge_completion(case: Case, real: Array, setup: Setup) -> str | None:
     return "; ".join(misses) or None
 
 
-def _observe_atomics(backend: NumPyBackend, case: Case) -> Array:
-    operands, fmt = atomic_checks.operands(case), as_format(case["format"])
-    return Twins(backend).atomics(*operands, fmt, case["space"], atomic_checks.THREADS)
+def _observe_atomics(backend: NumPyBackend, case: CheckCase) -> Array:
+    operands = atomic_checks.operands(case)
+    fmt = as_format(case["format"])
+    return CudaKernels(backend).atomics(*operands, fmt, case["space"], atomic_checks.THREADS)
 
 
-def _judge_atomics(case: Case, real: Array, setup: Setup) -> str | None:
+def _judge_atomics(case: CheckCase, real: Array, setup: Setup) -> str | None:
     fmt = as_format(case["format"])
     return _compare(from_bits(real, fmt), atomic_checks.simulated(case), fmt)
 
 
-def _matrices(case: Case) -> tuple[Array, Array]:
+def _matrices(case: CheckCase) -> tuple[Array, Array]:
     rows, depth, columns = (whole_number("a size", size, 1, 1024) for size in case["shape"])
     return plain_values([rows, depth], BINARY32, 0), plain_values([depth, columns], BINARY32, 1)
 
 
-def _judge_matmul(case: Case, real: Array, setup: Setup) -> str | None:
-    (a, b), spec = _matrices(case), as_order(case["order"])
+def _judge_matmul(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    a, b = _matrices(case)
+    spec = as_order(case["order"])
     if not spec.seeded:
         return _compare(real, matmul(a, b, order=spec, fma=case["fma"]).value, BINARY32)
     # Whatever the schedule, each output must be its slices' sums in some order.
@@ -209,10 +215,13 @@ def _judge_matmul(case: Case, real: Array, setup: Setup) -> str | None:
     return _compare(real, np.where((possible == real.ravel()).any(axis=0), real.ravel(), possible[0]), BINARY32)
 
 
-def _tiles(case: Case) -> tuple[Array, Array, Array, Format]:
+def _tiles(case: CheckCase) -> tuple[Array, Array, Array, Format]:
     """The inputs of version 1's "mma" check: whole tiles for one instruction."""
-    storage, tiles = as_format(case["storage"]), whole_number("tiles", case["tiles"], 1, 1000)
-    rows, columns, depth = 16, 16 if storage == BINARY16 else 8, 8 if storage == TF32 else 256 // storage.width
+    storage = as_format(case["storage"])
+    tiles = whole_number("tiles", case["tiles"], 1, 1000)
+    rows = 16
+    columns = 16 if storage == BINARY16 else 8
+    depth = 8 if storage == TF32 else 256 // storage.width
     scale = {"ordinary": 1, "tiny": storage.min_exponent // (2 if storage.exponent_bits == 8 else 1) - 1, "special": 1}[
         case["data"]
     ]
@@ -222,15 +231,16 @@ def _tiles(case: Case) -> tuple[Array, Array, Array, Format]:
         a[:, :, 0], b[:, :, 0] = (
             hard_values(x[:, :, 0].size, storage, 3 + i).reshape(tiles, -1) for i, x in enumerate((a, b))
         )
-        a[:, ::4], c = -0.0, hard_values(c.size, BINARY32, 5).reshape(c.shape)
+        a[:, ::4] = -0.0
+        c = hard_values(c.size, BINARY32, 5).reshape(c.shape)
     return a, b, c, storage
 
 
-def _replayed_only(backend: NumPyBackend, case: Case) -> Array:
+def _replayed_only(backend: NumPyBackend, case: CheckCase) -> Array:
     raise Unavailable("this check is kept only to replay old recordings")
 
 
-def _judge_mma(case: Case, real: Array, setup: Setup) -> str | None:
+def _judge_mma(case: CheckCase, real: Array, setup: Setup) -> str | None:
     a, b, c, storage = _tiles(case)
     options: dict[str, Any] = {
         "storage": storage,
@@ -241,11 +251,11 @@ def _judge_mma(case: Case, real: Array, setup: Setup) -> str | None:
     return _compare(real, dot(a[:, :, None], b[:, None], c, **options).value, BINARY32)
 
 
-def _judge_tensor_core(case: Case, real: Array, setup: Setup) -> str | None:
+def _judge_tensor_core(case: CheckCase, real: Array, setup: Setup) -> str | None:
     return _compare(real, tensor_checks.simulated(case, _device(setup)), as_format(case["output"]))
 
 
-def _judge_cublas(case: Case, real: Array, setup: Setup) -> str | None:
+def _judge_cublas(case: CheckCase, real: Array, setup: Setup) -> str | None:
     return _compare(real, tensor_checks.simulated_cublas(case, _device(setup)), BINARY32)
 
 
@@ -257,7 +267,7 @@ CHECKS = {
     "atomics": Check(_observe_atomics, _judge_atomics),
     "approximation": Check(approximations.observe, approximations.judge),
     "matmul": Check(
-        lambda backend, case: Twins(backend).matmul(*_matrices(case), case["order"], case["fma"]), _judge_matmul
+        lambda backend, case: CudaKernels(backend).matmul(*_matrices(case), case["order"], case["fma"]), _judge_matmul
     ),
     "tensor-core": Check(tensor_checks.observe, _judge_tensor_core),
     "cublas-tf32": Check(tensor_checks.observe_cublas, _judge_cublas),

@@ -57,7 +57,8 @@ def _computation(result: Result, sources: list[Source]) -> Callable[[NumPyBacken
     widened = settings.arithmetic.format == BINARY32 and BINARY32.holds(settings.storage)
     if len(stored) == 2:
         return lambda backend: backend.product(op, *stored, storage=BINARY32 if widened else settings.storage)
-    values, storage = (stored[0], BINARY32 if widened and settings.storage.name != "binary16" else settings.storage)
+    values = stored[0]
+    storage = BINARY32 if widened and settings.storage.name != "binary16" else settings.storage
     if not sources[0].layout.native and sources[0].format == storage:
         values = values.astype(np.dtype(f"f{storage.width // 8}").newbyteorder())
     return lambda backend: backend.reduce(values, op, problem.task.axis, storage, settings.arithmetic.format)

@@ -1,4 +1,4 @@
-"""Launch the CUDA twins in kernels.cu through `cupy.RawKernel`."""
+"""Launch the CUDA kernels in kernels.cu through `cupy.RawKernel`."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ def source() -> str:
     return resources.files(__package__).joinpath("kernels.cu").read_text()
 
 
-class Twins:
-    """The twins on a CuPy backend. Host arrays go in and come out."""
+class CudaKernels:
+    """Those kernels on a CuPy backend. Host arrays go in and come out."""
 
     def __init__(self, backend: NumPyBackend) -> None:
         self.backend = backend
@@ -52,8 +52,12 @@ class Twins:
     def sums(self, values: Array, order: str, runs: int = 1) -> tuple[Array, Array]:
         """The results of several runs of a GPU order, and for "block" each run's block ids as they finished."""
         spec: Any = as_order(order)
-        x, n, threads, grid = self._upload(values), len(values), spec.threads, spec.grid(len(values))
-        results, orders = [], []
+        x = self._upload(values)
+        n = len(values)
+        threads = spec.threads
+        grid = spec.grid(len(values))
+        results = []
+        orders = []
         for _ in range(runs):
             out = self._zeros(1)
             if spec.name == "block":
@@ -76,10 +80,14 @@ class Twins:
     def timed_blocks(self, values: Array, order: str, runs: int) -> dict[str, Array]:
         """For several runs of "block": the block ids as they finished, and each of TIMINGS by block id."""
         spec: Any = as_order(order)
-        x, n, grid = self._upload(values), len(values), spec.grid(len(values))
-        orders, timings = [], []
+        x = self._upload(values)
+        n = len(values)
+        grid = spec.grid(len(values))
+        orders = []
+        timings = []
         for _ in range(runs):
-            finished, rows = self._zeros(grid + 1, np.int32), self._zeros(len(TIMINGS) * grid, np.int64)
+            finished = self._zeros(grid + 1, np.int32)
+            rows = self._zeros(len(TIMINGS) * grid, np.int64)
             self._launch("timed_block_sum", grid, spec.threads, x, n, self._zeros(1), finished, rows)
             orders.append(self.backend.download(finished)[1:])
             timings.append(self.backend.download(rows).reshape(grid, -1).T)
@@ -100,16 +108,20 @@ class Twins:
     def approximate(self, op: str, values: Array) -> Array:
         """The results of an instruction such as rcp.approx.f32."""
         self._need(f"{op}.approx")
-        n, out = len(values), self._zeros(len(values))
+        n = len(values)
+        out = self._zeros(len(values))
         self._launch(f"approximate_{op}", -(-n // 256), 256, self._upload(values), n, out)
         return self.backend.download(out)
 
     def matmul(self, a: Array, b: Array, order: str, fma: bool) -> Array:
         """A product by "tiled" or "split-k"."""
         spec: Any = as_order(order)
-        (rows, depth), columns, splits = a.shape, b.shape[1], getattr(spec, "splits", 1)
+        rows, depth = a.shape
+        columns = b.shape[1]
+        splits = getattr(spec, "splits", 1)
         grid = -(-rows // spec.tile) * -(-columns // spec.tile) * splits
-        out, planes = self._zeros(rows * columns), getattr(spec, "deterministic", False)
+        out = self._zeros(rows * columns)
+        planes = getattr(spec, "deterministic", False)
         target = self._zeros(splits * rows * columns) if planes else out
         shape = rows, depth, columns, spec.tile, splits, int(fma), int(spec.seeded)
         self._launch("tile_product", grid, spec.tile**2, self._upload(a), self._upload(b), target, *shape)

@@ -33,7 +33,8 @@ def plain_values(shape: Any, fmt: Format, part: int, scale: int = 0) -> Array:
 
 def hard_values(count: int, fmt: Format, part: int) -> Array:
     """Patterns of every class: most near 1, some subnormal or huge, and a few zeros, infinities and NaNs."""
-    bits, top = _words(count, part), 2**fmt.exponent_bits - 1
+    bits = _words(count, part)
+    top = 2**fmt.exponent_bits - 1
     choice = (bits >> np.uint64(60)).astype(np.int64)
     centres = np.array([fmt.bias] * 9 + [0, 0, fmt.bias // 2, top - 2, 3 * fmt.bias // 2, -9, top + 9])
     exponent = np.clip(centres[choice] + (bits >> np.uint64(57) & np.uint64(3)).astype(np.int64) - 1, 0, top)

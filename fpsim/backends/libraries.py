@@ -106,7 +106,8 @@ class CuPyBackend(NumPyBackend):
         self.xp = cupy = import_library("cupy", "CuPy")
         self.version = str(cupy.__version__)
         try:
-            runtime, device = cupy.cuda.runtime, cupy.cuda.Device()
+            runtime = cupy.cuda.runtime
+            device = cupy.cuda.Device()
             properties = runtime.getDeviceProperties(device.id)
             self.gpu = {
                 "name": properties["name"].decode(),
@@ -130,7 +131,8 @@ class CuPyBackend(NumPyBackend):
     @contextmanager
     def accelerator(self, name: str) -> Iterator[None]:
         """Run with CUB or with no accelerator, as CUPY_ACCELERATORS would at import."""
-        core, kinds = self.xp._core, ("routine", "reduction")
+        core = self.xp._core
+        kinds = ("routine", "reduction")
         before = [getattr(core, f"get_{kind}_accelerators")() for kind in kinds]
         try:
             for kind in kinds:
@@ -148,7 +150,8 @@ class TorchBackend(NumPyBackend):
 
     def __init__(self) -> None:
         self.xp = torch = import_library("torch", "PyTorch")
-        self.version, self.gpu = str(torch.__version__), None
+        self.version = str(torch.__version__)
+        self.gpu = None
         if torch.cuda.is_available() and torch.version.cuda:
             properties = torch.cuda.get_device_properties(torch.cuda.current_device())
             self.gpu = {

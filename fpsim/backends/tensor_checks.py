@@ -23,7 +23,7 @@ from fpsim.errors import UnsupportedError, first_line, unknown, whole_number
 from fpsim.gpu.devices import WARP, Device
 from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format, as_format
 
-Case = dict[str, Any]
+CheckCase = dict[str, Any]
 
 # The least compute capability with an `mma.sync` for each input format.
 _MMA_CAPABILITY = {"binary16": 70, "bfloat16": 80, "tf32": 80, "e4m3": 89, "e5m2": 89}
@@ -36,7 +36,7 @@ _WORDS = INSTRUCTION_BITS // 32
 _CUBLAS_ROWS = 2
 
 
-def _entries(instruction: str, title: str, storages: tuple[str, ...]) -> dict[str, list[Case]]:
+def _entries(instruction: str, title: str, storages: tuple[str, ...]) -> dict[str, list[CheckCase]]:
     entries = {}
     for storage in storages:
         kinds = [data for data in DATA if data != "unrounded" or storage == "tf32"]
@@ -56,7 +56,7 @@ def source() -> str:
     return resources.files(__package__).joinpath("tensor_probes.cu").read_text()
 
 
-def dots(case: Case) -> Dots:
+def dots(case: CheckCase) -> Dots:
     """A case's inputs."""
     for field, choices in (("instruction", _THREADS), ("storage", _MMA_CAPABILITY), ("output", _BYTE_MMA_NVRTC)):
         if case[field] not in choices:
@@ -64,9 +64,10 @@ def dots(case: Case) -> Dots:
     return DATA[case["data"]](as_format(case["storage"]), as_format(case["output"]))
 
 
-def _require(backend: NumPyBackend, case: Case) -> None:
+def _require(backend: NumPyBackend, case: CheckCase) -> None:
     """Say why the case's instruction cannot run here, if it cannot."""
-    gpu, storage = backend.gpu or {}, case["storage"]
+    gpu = backend.gpu or {}
+    storage = case["storage"]
     if gpu["capability"] < _MMA_CAPABILITY[storage]:
         raise Unavailable(f"{gpu['name']} has no tensor core for {storage}")
     if as_format(storage).width != 8:
@@ -91,8 +92,9 @@ def native_binary(nvrtc: Any, capability: int) -> bytes:
         nvrtc.destroyProgram(program)
 
 
-def _kernel(backend: NumPyBackend, case: Case) -> Any:
-    cupy, name = backend.xp, f"{case['instruction']}_{case['storage']}_{case['output']}"
+def _kernel(backend: NumPyBackend, case: CheckCase) -> Any:
+    cupy = backend.xp
+    name = f"{case['instruction']}_{case['storage']}_{case['output']}"
     if case["instruction"] == "mma":
         return cupy.RawKernel(source(), name)
     with tempfile.TemporaryDirectory() as folder:
@@ -105,11 +107,13 @@ def _words(values: Array, fmt: Format) -> Array:
     return np.ascontiguousarray(to_bits(values, fmt)).view(np.uint32)
 
 
-def observe(backend: NumPyBackend, case: Case) -> Array:
+def observe(backend: NumPyBackend, case: CheckCase) -> Array:
     """The real outputs of a chain of instructions, one launch each."""
     _require(backend, case)
-    (a, b, c), kernel = dots(case), _kernel(backend, case)
-    register, output = register_format(as_format(case["storage"])), as_format(case["output"])
+    a, b, c = dots(case)
+    kernel = _kernel(backend, case)
+    register = register_format(as_format(case["storage"]))
+    output = as_format(case["output"])
     left, right = _words(a, register), _words(b, register)
     # A binary16 accumulator goes in twice, to fill its word, and comes out in the low half.
     copies = 32 // output.width
@@ -128,20 +132,23 @@ def _modelled(a: Any, b: Any, c: Any, **options: Any) -> Array:
         raise Unavailable(first_line(error)) from None
 
 
-def simulated(case: Case, device: Device) -> Array:
+def simulated(case: CheckCase, device: Device) -> Array:
     """The model's outputs. The bare instruction truncates what tf32 cannot hold."""
     a, b, c = dots(case)
-    order, storage = f"tensor-core:instruction={case['instruction']},tf32=truncate", as_format(case["storage"])
+    order = f"tensor-core:instruction={case['instruction']},tf32=truncate"
+    storage = as_format(case["storage"])
     return _modelled(a, b, c, order=order, storage=register_format(storage), arithmetic=case["output"], device=device)
 
 
-def _cublas_input(case: Case) -> Array:
+def _cublas_input(case: CheckCase) -> Array:
     return unrounded_tf32([whole_number("n", case["n"], _CUBLAS_ROWS, 1024)] * 2, 29)
 
 
-def observe_cublas(backend: NumPyBackend, case: Case) -> Array:
+def observe_cublas(backend: NumPyBackend, case: CheckCase) -> Array:
     """A product with the identity in cuBLAS's tf32 mode, which is its rounded input in any order of addition."""
-    gpu, core, a = backend.gpu or {}, backend.xp._core, _cublas_input(case)
+    gpu = backend.gpu or {}
+    core = backend.xp._core
+    a = _cublas_input(case)
     if gpu["capability"] < _MMA_CAPABILITY[TF32.name]:
         raise Unavailable(f"{gpu['name']} has no tensor core for tf32")
     before = core.get_compute_type(np.float32)
@@ -155,6 +162,6 @@ def observe_cublas(backend: NumPyBackend, case: Case) -> Array:
     return product[:_CUBLAS_ROWS]
 
 
-def simulated_cublas(case: Case, device: Device) -> Array:
+def simulated_cublas(case: CheckCase, device: Device) -> Array:
     a = _cublas_input(case)[:_CUBLAS_ROWS, :, None]
     return _modelled(a, [1.0], None, order="tensor-core", arithmetic=BINARY32, device=device)

@@ -97,7 +97,8 @@ def _special(storage: Format, output: Format) -> Dots:
     """Signed zeros, infinities, NaNs and overflow."""
     a, b, _ = _mixed(storage, output)
     a[::4] = -0.0
-    a[:, 0], b[:, 0] = hard_values(_ROWS, storage, 24), hard_values(_ROWS, storage, 25)
+    a[:, 0] = hard_values(_ROWS, storage, 24)
+    b[:, 0] = hard_values(_ROWS, storage, 25)
     return a, b, hard_values(_ROWS, output, 26)
 
 

@@ -30,12 +30,14 @@ from fpsim.backends.reference import REFERENCE_CHECKS
 from fpsim.errors import InputError
 from fpsim.ieee.decimals import SCHEMA
 
-PASS, FAIL, NOT_RUN = "pass", "fail", "not run"
+PASS = "pass"
+FAIL = "fail"
+NOT_RUN = "not run"
 _UNFINISHED = "the recording stopped before this was done"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     backend: str
     check: str
     status: str
@@ -46,7 +48,7 @@ class Outcome:
 class Verification:
     """Every check's outcome. `recording` holds the real outputs, with a section for each backend that ran."""
 
-    outcomes: list[Outcome]
+    outcomes: list[CheckResult]
     recording: dict[str, Any]
     replayed: str | None = None
 
@@ -111,9 +113,10 @@ def _measure(recorder: Recorder, advance: Callable[[], None]) -> None:
             advance()
 
 
-def _judge(setup: Record, observed: Record, live: bool) -> Outcome:
+def _judge(setup: Record, observed: Record, live: bool) -> CheckResult:
     """An entry passes only if all of its cases ran and passed. One that differs fails it, whatever the rest did."""
-    name, title = str(setup["name"]), str(observed["title"])
+    name = str(setup["name"])
+    title = str(observed["title"])
     reason = _UNFINISHED if observed.get("unfinished") else observed.get("skipped")
     for recorded in observed.get("cases", []):
         try:
@@ -124,37 +127,38 @@ def _judge(setup: Record, observed: Record, live: bool) -> Outcome:
             continue
         if difference is not None:
             case = ", ".join(f"{key}={value}" for key, value in recorded["case"].items())
-            return Outcome(name, title, FAIL, f"{difference} ({case})")
+            return CheckResult(name, title, FAIL, f"{difference} ({case})")
     if "error" in observed:
-        return Outcome(name, title, FAIL if live else NOT_RUN, f"the backend raised: {observed['error']}")
+        return CheckResult(name, title, FAIL if live else NOT_RUN, f"the backend raised: {observed['error']}")
     if reason is not None:
-        return Outcome(name, title, NOT_RUN, str(reason))
+        return CheckResult(name, title, NOT_RUN, str(reason))
     if not observed["cases"]:
         raise InputError(f"its entry {title!r} has no cases, and no reason for that")
-    return Outcome(name, title, PASS)
+    return CheckResult(name, title, PASS)
 
 
-def _judge_live(setup: Record, observed: Record) -> Outcome:
+def _judge_live(setup: Record, observed: Record) -> CheckResult:
     try:
         return _judge(setup, observed, live=True)
     except Exception as error:  # The other verdicts still stand.
-        return Outcome(setup["name"], observed["title"], FAIL, f"the simulator raised: {whole_message(error)}")
+        return CheckResult(setup["name"], observed["title"], FAIL, f"the simulator raised: {whole_message(error)}")
 
 
-def _reference_outcome(title: str) -> Outcome:
+def _reference_outcome(title: str) -> CheckResult:
     try:
         import_library("mpmath", "mpmath")
         difference = REFERENCE_CHECKS[title]()
     except Unavailable as reason:
-        return Outcome("mpmath", title, NOT_RUN, whole_message(reason))
+        return CheckResult("mpmath", title, NOT_RUN, whole_message(reason))
     except Exception as error:
         difference = f"the check raised: {whole_message(error)}"
-    return Outcome("mpmath", title, FAIL if difference else PASS, difference or "")
+    return CheckResult("mpmath", title, FAIL if difference else PASS, difference or "")
 
 
 def verify(progress: Callable[[float], None] | None = None, record: files.StrPath | None = None) -> Verification:
     """Check the simulator against mpmath and every backend here, saving to `record` as the outputs arrive."""
-    steps, done = 2 * sum(map(len, BATTERY.values())), itertools.count(1)
+    steps = 2 * sum(map(len, BATTERY.values()))
+    done = itertools.count(1)
 
     def advance() -> None:
         if progress is not None:
@@ -168,7 +172,7 @@ def verify(progress: Callable[[float], None] | None = None, record: files.StrPat
     outcomes = [_reference_outcome(title) for title in REFERENCE_CHECKS]
     for name, entries in BATTERY.items():
         if name in reasons:
-            outcomes += [Outcome(name, entry.title, NOT_RUN, reasons[name]) for entry in entries]
+            outcomes += [CheckResult(name, entry.title, NOT_RUN, reasons[name]) for entry in entries]
             continue
         for observed in sections[name]["observations"]:
             outcomes.append(_judge_live(sections[name]["setup"], observed))
@@ -190,9 +194,9 @@ def replay(path: files.StrPath) -> Verification:
                 raise TypeError
             outcomes += [_judge(setup, observed, live=False) for observed in section["observations"]]
         for absent in recording.get("unavailable", []):
-            outcomes.append(Outcome(str(absent["name"]), "every check", NOT_RUN, str(absent["message"])))
+            outcomes.append(CheckResult(str(absent["name"]), "every check", NOT_RUN, str(absent["message"])))
         if not recording.get("finished", True):
-            outcomes.append(Outcome("the rest", "whatever was still to come", NOT_RUN, "the recording was cut short"))
+            outcomes.append(CheckResult("the rest", "whatever was still to come", NOT_RUN, "the recording was cut short"))
     except InputError as error:
         raise InputError(f"{path} is not a valid recording: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError, IndexError, StopIteration):

@@ -54,7 +54,8 @@ def command(
     """
     if len(paths) != OPS[op]:
         raise InputError(f"{op} takes {'one input file' if OPS[op] == 1 else 'two input files'}, and got {len(paths)}")
-    table, keys = op == "matmul" or axis is not None, iter(given["got_key"])
+    table = op == "matmul" or axis is not None
+    keys = iter(given["got_key"])
     typed = [_typed(text, given["decimal"]) for text in got]
     sources = [loaded.source for loaded in inputs.read_files(paths, given, table)]
     shared = {"delimiter": given["delimiter"], "decimal": given["decimal"], "table": op == "matmul"}
@@ -76,7 +77,7 @@ def command(
     return int(diagnosis.verdict != "rounding")
 
 
-def _raw_result(path: str, given: inputs.Flags) -> str | None:
+def _raw_result(path: str, given: inputs.OptionValues) -> str | None:
     """A result in a bare binary file has the result's format, or else the raw inputs'."""
     if not path.lower().endswith((".bin", ".raw")):
         return None

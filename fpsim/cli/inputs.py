@@ -16,12 +16,12 @@ from fpsim.errors import InputError, first_line, quoted
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, as_format
 
-Flags = dict[str, Any]
+OptionValues = dict[str, Any]
 _PER_FILE = ("column", "key", "raw")
 _SHARED = ("delimiter", "decimal", "missing", "comments", "skip_rows", "skip_footer")
 
 
-def read_files(paths: Sequence[str], flags: Flags, table: bool = False) -> list[Loaded]:
+def read_files(paths: Sequence[str], flags: OptionValues, table: bool = False) -> list[Loaded]:
     """The files' numbers. --column, --key and --raw apply to every file, or if repeated, to each in turn."""
     if list(paths).count("-") > 1:
         raise InputError("standard input (-) can be read only once")
@@ -38,14 +38,14 @@ def read_files(paths: Sequence[str], flags: Flags, table: bool = False) -> list[
     return loaded
 
 
-def refuse_unused(flags: Flags, names: Sequence[str], reason: str) -> None:
+def refuse_unused(flags: OptionValues, names: Sequence[str], reason: str) -> None:
     """A flag that would be ignored is an error, since its user expects something of it."""
     for name in names:
         if flags[name] not in (None, ()):
             raise InputError(f"{'-n' if name == 'n' else '--' + name.replace('_', '-')} {reason}")
 
 
-def refuse_reading_flags(flags: Flags) -> None:
+def refuse_reading_flags(flags: OptionValues) -> None:
     refuse_unused(flags, (*_PER_FILE, *_SHARED), "says how to read a file, and no file is given")
 
 
@@ -54,17 +54,18 @@ def describe(path: str, loaded: Loaded) -> str:
     return ("standard input" if path == "-" else path) + notes
 
 
-def arithmetic_from(flags: Flags, sources: Sequence[Source]) -> Arithmetic:
+def arithmetic_from(flags: OptionValues, sources: Sequence[Source]) -> Arithmetic:
     """The arithmetic that the flags spell out, with the format that `arithmetic=None` would have by default."""
     default = natural_format(sources, flags["storage"])
     edges = {name: flags[name] for name in ("flush_subnormals", "saturate")}
     return Arithmetic(default if flags["format"] is None else flags["format"], flags["rounding"], **edges)
 
 
-def generated(flags: Flags, shape: tuple[int, ...], offset: int = 0) -> Generated:
+def generated(flags: OptionValues, shape: tuple[int, ...], offset: int = 0) -> Generated:
     """Data in the storage format. `offset` is added to the data's seed, to tell two inputs apart."""
     fmt = as_format(flags["storage"] or flags["format"] or BINARY32)
-    data, seed = "normal" if flags["data"] is None else flags["data"], (flags["data_seed"] or 0) + offset
+    data = "normal" if flags["data"] is None else flags["data"]
+    seed = (flags["data_seed"] or 0) + offset
     return Generated(data, shape, fmt, seed, flags["saturate"])
 
 

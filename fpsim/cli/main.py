@@ -30,7 +30,9 @@ COMMANDS = {
     "verify": "Check the simulator against mpmath, NumPy and any GPU.",
     "list": "List formats, rounding modes, orders, devices and generators.",
 }
-BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+BAD_INPUT = 2
+INTERRUPTED = 130
+PIPE_CLOSED = 141
 
 
 class _Commands(click.Group):

@@ -20,7 +20,7 @@ from fpsim.report.arrays import array_study_text
 from fpsim.report.plots import plot
 
 
-def _generated(given: inputs.Flags) -> tuple[list[Any], str]:
+def _generated(given: inputs.OptionValues) -> tuple[list[Any], str]:
     inputs.refuse_reading_flags(given)
     sizes = ("64x256x64" if given["shape"] is None else given["shape"]).lower().split("x")
     if len(sizes) != 3:

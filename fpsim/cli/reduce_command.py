@@ -18,7 +18,8 @@ from fpsim.report.plots import plot
 from fpsim.report.reductions import reduction_text
 
 # A table counts each order's distinct results over this many seeds, or fewer once that is too many terms.
-TABLE_RUNS, TABLE_TERMS = 20, 20_000_000
+TABLE_RUNS = 20
+TABLE_TERMS = 20_000_000
 
 
 @click.command("reduce")
@@ -60,7 +61,9 @@ def command(file: str | None, op: str, axis: int | None, why: bool, as_json: boo
     else:
         inputs.refuse_unused(given, ("data", "data_seed", "n"), "is for generated data, and a file is given")
         loaded = inputs.read_files([file], given, table=axis is not None)[0]
-        values, shape, origin = (loaded.source, loaded.source.values.shape, f"from {inputs.describe(file, loaded)}")
+        values = loaded.source
+        shape = loaded.source.values.shape
+        origin = f"from {inputs.describe(file, loaded)}"
     size = int(np.prod(shape, dtype=object))
     if why and axis is None:
         limits.check("terms for --why", size, limits.TREE_LEAVES)

@@ -19,9 +19,9 @@ from fpsim.compute.reductions import trace
 from fpsim.data.generators import as_count
 from fpsim.errors import FpsimError, InputError, UnsupportedError, first_line
 from fpsim.ieee.decimals import SCHEMA
-from fpsim.orders.revealing import reveal
 from fpsim.report.checks import tree_text
 from fpsim.report.layout import paragraph
+from fpsim.trees.revealing import reveal
 from fpsim.trees.tree import Tree
 
 _KNOWN = (
@@ -43,7 +43,8 @@ _CONVERTERS = {"torch": "from_numpy", "cupy": "asarray"}
 
 
 def _probed(target: str, n: int, format: str, op: str | None) -> Tree:
-    function, library = import_function(target), target.partition(":")[0].partition(".")[0]
+    function = import_function(target)
+    library = target.partition(":")[0].partition(".")[0]
     convert: Callable[[Any], Any] = np.asarray
     if library in _CONVERTERS:
         convert = getattr(importlib.import_module(library), _CONVERTERS[library])
@@ -107,7 +108,8 @@ def command(target: str | None, format: str, compare: str | None, as_json: bool,
         tree = _traced(given["order"], n, format, given)
     else:
         tree = Tree.load(target) if target.lower().endswith(".json") else _probed(target, n, format, given["op"])
-    difference, verdict = None, []
+    difference = None
+    verdict = []
     if compare is not None:
         other = (
             Tree.load(compare) if compare.lower().endswith(".json") else _traced(compare, tree.n, tree.format, given)

@@ -10,7 +10,7 @@ from fpsim import limits
 from fpsim.array.adapters import as_source
 from fpsim.array.sources import Source
 from fpsim.backends.comparison import real_outputs
-from fpsim.cli.inputs import Flags, arithmetic_from
+from fpsim.cli.inputs import OptionValues, arithmetic_from
 from fpsim.cli.terminal import progress_bar
 from fpsim.cli.workers import executor_from
 from fpsim.compute.products import matmul
@@ -24,7 +24,7 @@ from fpsim.report.results import Study
 from fpsim.studies.ensembles import Ensemble, ensemble
 
 
-def check_flags(flags: Flags) -> None:
+def check_flags(flags: OptionValues) -> None:
     """Refuse a mistyped name now, not after reading a large file."""
     arithmetic_from(flags, [])
     for order in flags["order"]:
@@ -41,7 +41,7 @@ def run_study(
     function: Callable[..., Any],
     inputs: Sequence[Any],
     description: str,
-    flags: Flags,
+    flags: OptionValues,
     runs: int | None,
     **options: Any,
 ) -> Study:
@@ -52,7 +52,8 @@ def run_study(
         "arithmetic": arithmetic_from(flags, sources),
         **{key: flags[key] for key in ("storage", "result_format")},
     }
-    results, seed = [], flags["seed"]
+    results = []
+    seed = flags["seed"]
     ensembles: list[Ensemble | None] = []
     with executor_from(flags["jobs"], flags["dask"]) as executor:
         for order, device in itertools.product(flags["order"] or ["sequential"], flags["device"] or ["h100"]):

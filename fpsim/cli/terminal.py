@@ -11,7 +11,8 @@ from typing import Any
 
 import click
 
-_BAR, _QUIET_SECONDS = 30, 0.5
+_BAR = 30
+_QUIET_SECONDS = 0.5
 
 
 def printable(text: str) -> str:
@@ -31,7 +32,8 @@ def progress_bar(label: str) -> Iterator[Callable[[float], None] | None]:
     if sys.stderr is None or not sys.stderr.isatty():
         yield None
         return
-    started, shown = time.monotonic(), ""
+    started = time.monotonic()
+    shown = ""
 
     def update(done: float) -> None:
         nonlocal shown

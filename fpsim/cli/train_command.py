@@ -50,12 +50,14 @@ def command(file: str | None, as_json: bool, **given: Any) -> None:
     """
     if given["plot"] is not None:
         check_plot(given["plot"])
-    series, description = None, "a synthetic series"
+    series = None
+    description = "a synthetic series"
     if file is None:
         inputs.refuse_reading_flags(given)
     else:
         loaded = inputs.read_files([file], given)[0]
-        series, description = loaded.source, inputs.describe(file, loaded)
+        series = loaded.source
+        description = inputs.describe(file, loaded)
     specs = zip(
         pair("--format", given["format"] or "binary32"),
         pair("--rounding", given["rounding"] or "nearest-even"),

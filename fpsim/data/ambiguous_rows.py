@@ -1,4 +1,4 @@
-"""Rows that hold numbers, but may not be data. Each doubt is an error that names the option that settles it."""
+"""Rows that hold numbers, but may not be data. Each ambiguity is an error that names the option that settles it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 from fpsim.array.sources import nearest_double
 from fpsim.data.cells import is_number, reading
 from fpsim.data.options import ReadOptions
-from fpsim.data.rows import Row, Table
+from fpsim.data.rows import TableRow, Table
 from fpsim.errors import InputError, quoted
 
 _SUMMARY = re.compile(r"(?:grand |sub-?)?(?:totals?|sum|mean|average|summe|gesamt)\b(?P<more>.*\w)?", re.IGNORECASE)
@@ -23,7 +23,7 @@ _STUCK = re.compile(r".*[^\W\d]\s*[:=]\s*[-+]?[0-9.]*[0-9][0-9.eE+-]*|[-+]?[0-9]
 _ENCLOSED = re.compile(r"[<\[({]*[-+]?\.?[0-9][0-9.]*(?:[eE][-+]?[0-9]+)?[>\])};]*")
 
 
-def _value(row: Row, column: int) -> float:
+def _value(row: TableRow, column: int) -> float:
     cell = row.cells[column] if column < len(row.cells) else ""
     return nearest_double(reading(cell, ".") or reading(cell, ",") or "0")
 
@@ -31,7 +31,8 @@ def _value(row: Row, column: int) -> float:
 def _check_summaries(table: Table, columns: list[int]) -> None:
     rows = table.rows
     labels = [j for j, cell in enumerate(rows[0].cells) if cell and j not in columns]
-    sums, summed = [0.0] * len(columns), 0
+    sums = [0.0] * len(columns)
+    summed = 0
     for i, row in enumerate(rows[1:], 1):
         named = next(filter(None, map(_SUMMARY.match, row.cells)), None)
         unlabelled = i == len(rows) - 1 and i > 1 and labels and not any(row.cells[j : j + 1] > [""] for j in labels)
@@ -41,7 +42,8 @@ def _check_summaries(table: Table, columns: list[int]) -> None:
         sums = [
             sum((_value(above, j) for above in rows[summed:i]), total) for j, total in zip(columns, sums, strict=True)
         ]
-        summed, totals = i, zip(sums, (_value(row, j) for j in columns), strict=True)
+        summed = i
+        totals = zip(sums, (_value(row, j) for j in columns), strict=True)
         if (named and not named["more"]) or any(x and math.isclose(x, y, rel_tol=1e-4) for x, y in totals):
             cure = f"--skip-footer {table.lines - row.line + 1}" if len(rows) - i <= 5 else "an editor"
             raise InputError(
@@ -55,7 +57,8 @@ def _check_numeric_header(table: Table) -> None:
     first, *rest = ([cell for cell in row.cells if is_number(cell)] for row in table.rows[:50])
     if table.names or len(first) < 2 or not rest or not all(cell.isdigit() and len(cell) < 5 for cell in first):
         return
-    start, below = int(first[0]), [cell for cells in rest for cell in cells]
+    start = int(first[0])
+    below = [cell for cells in rest for cell in cells]
     counts = start == 0 and not all(cell.lstrip("-").isdigit() for cell in below)
     years = start in _YEARS and not any(cell.isdigit() and len(cell) == 4 and int(cell) in _YEARS for cell in below)
     if (counts or years) and list(map(int, first)) == list(range(start, start + len(first))):
@@ -95,7 +98,7 @@ def check_unread_cells(table: Table, columns: list[int]) -> None:
                 raise InputError(f"line {row.line}: {quoted(cell)} holds a number, with text stuck to it")
 
 
-def check_doubtful_rows(table: Table, columns: list[int], options: ReadOptions) -> None:
+def check_ambiguous_rows(table: Table, columns: list[int], options: ReadOptions) -> None:
     """Refuse a table with a row that might be a header, a total or a comment, unless an option has settled that."""
     if options.skip_rows is None:
         _check_numeric_header(table)

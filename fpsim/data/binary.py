@@ -100,7 +100,9 @@ def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]
         raise ValueError
     # Python 2 wrote its long integers as 3L.
     header = ast.literal_eval(re.sub(r"(?<=[0-9])L\b", "", stream.read(length).decode("latin-1")).strip())
-    shape, fortran, descr = header["shape"], header["fortran_order"], header["descr"]
+    shape = header["shape"]
+    fortran = header["fortran_order"]
+    descr = header["descr"]
     if not isinstance(shape, tuple) or not isinstance(fortran, bool):
         raise ValueError
     # ml_dtypes saves e5m2 as a one-byte float, which NumPy itself cannot load.
@@ -160,7 +162,9 @@ def read_safetensors(stream: IO[bytes], size: int, options: ReadOptions) -> Sour
             raise ValueError
         table = json.loads(stream.read(length))
         entry = table[choose_key((name for name in table if name != "__metadata__"), options.key)]
-        dtype, shape, (begin, end) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
+        dtype = str(entry["dtype"])
+        shape = tuple(entry["shape"])
+        begin, end = entry["data_offsets"]
         if not (type(begin) is type(end) is int and 0 <= begin <= end):
             raise ValueError
         spans = (

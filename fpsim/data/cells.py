@@ -64,8 +64,8 @@ def decimal_mark(cells: Iterable[tuple[int, str]], used: list[tuple[int, str]], 
     mark = "," if list(shown) == [","] else "."
     settled = len(shown) == 1 and (mark == "." or grouping_shown)
     for line, cell in () if settled else used:
-        doubtful = ("," if mark == "." else ".") in cell or (semicolons and not shown and "." in cell)
-        if doubtful and is_number(cell):
+        ambiguous = ("," if mark == "." else ".") in cell or (semicolons and not shown and "." in cell)
+        if ambiguous and is_number(cell):
             cause = f"{quoted(cell)} could have a decimal mark or a thousands separator"
             if len(shown) == 2:
                 (point_line, point), (line, comma) = shown["."], shown[","]

@@ -49,19 +49,23 @@ def _conditioned(draws: _Draws, condition: float, fmt: Format) -> Array:
     Half the terms have random exponents. Each later term cancels the exact sum so far down to a random number
     whose exponent falls steadily, and the last aims the sum at the wanted condition. Then all are shuffled.
     """
-    n, half, index = draws.n, (draws.n + 1) // 2, np.arange(draws.n)
+    n = draws.n
+    half = (draws.n + 1) // 2
+    index = np.arange(draws.n)
     span = float(log(np.array([condition]))[0]) / LN2
     top = min(span / 2, fmt.max_exponent - n.bit_length() / 2 - 2)
     drop = np.where(index < half, draws.uniform(index, 1) * (index > 0), (index - half + 1) / max(n - half, 1))
     targets = (2 * draws.uniform(index) - 1) * exp2(top - span * drop)
     values = as_source(targets).store(fmt, saturate=True).astype(np.float64)
-    total, nearest = exact_sums(values[:half]).fractions().item(), Arithmetic(fmt, saturate=True)
+    total = exact_sums(values[:half]).fractions().item()
+    nearest = Arithmetic(fmt, saturate=True)
     for i in range(half, n):
         target = Fraction(targets[i])
         if i == n - 1:
             target = (exact_sums(values[:i], absolute=True).fractions().item() + abs(total)) / Fraction(condition)
         term = fmt.decode(round_fraction(target - total, nearest).bits)
-        values[i], total = float(term), total + term
+        values[i] = float(term)
+        total = total + term
     return values[permutation(rng.stream(draws.seed, rng.Purpose.DATA, 2), n)].astype(container(fmt))
 
 
@@ -112,7 +116,8 @@ def parse_generator(data: Any) -> tuple[str, str]:
     if colon and generator.parameter is None:
         raise InputError(f"the generator {name} takes no parameter")
     parameter = parameter if colon else generator.parameter or "0"
-    value, (low, high) = as_literal(parameter).value, generator.limits
+    value = as_literal(parameter).value
+    low, high = generator.limits
     if name != "const" and not low <= value <= high:
         raise InputError(f"the parameter of {name} must be from {low:g} to {high:g}, not {quoted(parameter)}")
     return name, parameter
@@ -130,14 +135,17 @@ class Generated:
 
     def _as_source(self) -> Source:
         name, parameter = parse_generator(self.data)
-        fmt, draws = self.format, _Draws(rng.check_seed(self.seed, "the data's seed"), math.prod(self.shape))
+        fmt = self.format
+        draws = _Draws(rng.check_seed(self.seed, "the data's seed"), math.prod(self.shape))
         limits.check("elements", draws.n, limits.ELEMENTS)
-        values, element = np.empty(self.shape, dtype=container(fmt)), GENERATORS[name].element
+        values = np.empty(self.shape, dtype=container(fmt))
+        element = GENERATORS[name].element
         if name == "const":
             # It stays a literal, so that the loss from storing it can be reported.
             copies = (np.broadcast_to(x, self.shape) for x in (nearest_double(parameter), np.array(parameter, object)))
             return Source(next(copies), None, Layout.of(values), next(copies), private=True)
-        number, flat = float(as_literal(parameter).value), values.reshape(-1)
+        number = float(as_literal(parameter).value)
+        flat = values.reshape(-1)
         if element is None:
             limits.check("terms of conditioned data", draws.n, CONDITIONED_TERMS)
             flat[:] = _conditioned(draws, number, fmt)

@@ -35,7 +35,8 @@ def read_json_objects(text: str, options: ReadOptions) -> Loaded:
         key = choose_key(
             (name for name, value in document.items() if isinstance(value, list)), options.key or options.column
         )
-        document, path = document[key], quoted(key)
+        document = document[key]
+        path = quoted(key)
         options = replace(options, column=options.column if options.key else None)
     if document and all(isinstance(record, dict) for record in document):
         names = list(dict.fromkeys(name for record in document for name in record))

@@ -57,7 +57,8 @@ def _one_column(loaded: Loaded, column: str | None) -> Loaded:
     if source.values.ndim != 2:
         raise InputError(f"--column needs a table, and this is an array of shape {source.values.shape}")
     j = choose_column([], source.values.shape[1], column)
-    values, literals = source.values[:, j], None if source.literals is None else source.literals[:, j]
+    values = source.values[:, j]
+    literals = None if source.literals is None else source.literals[:, j]
     return Loaded(Source(values, source.format, Layout.of(values), literals, private=True), (f"column {j}",))
 
 

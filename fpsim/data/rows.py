@@ -23,7 +23,7 @@ _NO_LABEL = re.compile(r"-?|[\[(].*[\])]")
 _SAMPLE = 200
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     cells: list[str]
 
@@ -34,17 +34,18 @@ class Table(NamedTuple):
     `commented` has the comment lines among the data, cut into cells, and `lines` counts the whole text's.
     """
 
-    rows: list[Row]
+    rows: list[TableRow]
     names: list[str]
-    skipped: list[Row]
+    skipped: list[TableRow]
     delimiter: str
-    commented: tuple[Row, ...] = ()
+    commented: tuple[TableRow, ...] = ()
     lines: int = 0
 
 
 def _delimiter(lines: list[str], options: ReadOptions) -> str:
     sample = [_QUOTED.sub("q", line) for line in lines if line.strip()]
-    top, sample = sample[:20], sample[-_SAMPLE:][len(sample[-_SAMPLE:]) // 2 :]
+    top = sample[:20]
+    sample = sample[-_SAMPLE:][len(sample[-_SAMPLE:]) // 2 :]
     for candidate in "\t;|":
         if 2 * sum(candidate in line for line in sample) > len(sample):
             return candidate
@@ -62,16 +63,17 @@ def _delimiter(lines: list[str], options: ReadOptions) -> str:
     return " " if 2 * spaced >= len(sample) or options.column == "all" else "\0"
 
 
-def _split(lines: list[str], delimiter: str) -> list[Row]:
+def _split(lines: list[str], delimiter: str) -> list[TableRow]:
     if delimiter == " ":
         lines = [line.replace("\t", " ").strip() for line in lines]
     reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter.replace("\0", "\1"), skipinitialspace=True)
-    rows, line = [], 1
+    rows = []
+    line = 1
     try:
         for cells in reader:
             if len(cells) == 1 and reader.line_num > line + 20:
                 raise csv.Error
-            rows.append(Row(line, [tidy(cell) for cell in cells]))
+            rows.append(TableRow(line, [tidy(cell) for cell in cells]))
             line = reader.line_num + 1
     except csv.Error:
         raise InputError(f"line {line}: a quote is never closed, or a cell is far too long") from None
@@ -82,7 +84,7 @@ def _split(lines: list[str], delimiter: str) -> list[Row]:
     return [row for row in rows if any(row.cells) or lines[row.line - 1].strip() == '""']
 
 
-def _filled(row: Row) -> int:
+def _filled(row: TableRow) -> int:
     return sum(map(bool, row.cells))
 
 
@@ -90,10 +92,10 @@ def _has_digit(cell: str) -> bool:
     return any(map(str.isdigit, cell))
 
 
-def _data_start(rows: list[Row]) -> int:
+def _data_start(rows: list[TableRow]) -> int:
     """The first row of data. Above it may stand units, a header and titles.
 
-    A doubtful row counts as data, where a bad cell is an error, rather than being passed over in silence.
+    An ambiguous row counts as data, where a bad cell is an error, rather than being passed over in silence.
     """
     tail = rows[-_SAMPLE:][len(rows[-_SAMPLE:]) // 2 :]
     width = median_high([_filled(row) for row in tail if any(map(is_number, row.cells))] or [1])
@@ -102,7 +104,7 @@ def _data_start(rows: list[Row]) -> int:
     if len(rows[0].cells) > 1 and rows[0].cells == ["", *map(str, range(len(rows[0].cells) - 1))]:
         return 1  # The header that pandas writes for unnamed columns.
 
-    def header_like(row: Row) -> bool:
+    def header_like(row: TableRow) -> bool:
         return _filled(row) >= width and not any(is_number(c) or (c and c.lower() in MISSING) for c in row.cells)
 
     header_line = None
@@ -137,27 +139,29 @@ def read_table(text: str, options: ReadOptions) -> Table:
         lines = ["" if i in comments else _TRAILING_COMMENT.sub("", line) for i, line in enumerate(lines)]
     delimiter = DELIMITERS.get(options.delimiter or "", options.delimiter)
     if lines and re.fullmatch(r"sep=[,;\t|]", lines[0]):
-        delimiter, lines[0] = delimiter or lines[0][4], ""
+        delimiter = delimiter or lines[0][4]
+        lines[0] = ""
     delimiter = delimiter or _delimiter(lines, options)
     rows = _split(lines, delimiter)
     if not rows:
         return Table([], [], [], delimiter)
     if delimiter == "\0" and options.delimiter is None and options.decimal != "comma":
         # With no other delimiter in sight, "1 200" is as likely two numbers as one.
-        rows = [Row(r.line, [lines[r.line - 1]]) if re.search(r"\d +\d", lines[r.line - 1]) else r for r in rows]
+        rows = [TableRow(r.line, [lines[r.line - 1]]) if re.search(r"\d +\d", lines[r.line - 1]) else r for r in rows]
     start = _data_start(rows)
     if start == len(rows) and options.column not in rows[-1].cells:
         cell = next(filter(None, reversed(rows[-1].cells)), "")
         raise InputError(f"line {rows[-1].line}: {quoted(cell)} is not a number, and no line has one")
     if start == 0 and len(rows) > 1 and options.column in rows[0].cells[1:] and len(options.column or "") > 3:
         start = 1  # A header of years, one of which is the column asked for.
-    cut = () if delimiter in " \0" else (Row(i + 1, [tidy(c) for c in s.split(delimiter)]) for i, s in comments.items())
+    cut = () if delimiter in " \0" else (TableRow(i + 1, [tidy(c) for c in s.split(delimiter)]) for i, s in comments.items())
     commented = tuple(row for row in cut if row.line > rows[0].line)
     if start == len(rows):
         if commented and options.comments is None:
             raise InputError(f"line {commented[0].line}: every row starts as a comment does; see --comments none")
         return Table([], rows[-1].cells, rows, delimiter)
-    above, width = rows[:start], len(rows[start].cells)
+    above = rows[:start]
+    width = len(rows[start].cells)
     # Under the names there may be a row of units.
     headers = [
         row.cells
@@ -165,7 +169,7 @@ def read_table(text: str, options: ReadOptions) -> Table:
         if len(row.cells) >= _filled(rows[start]) and 2 * _filled(row) >= _filled(rows[start])
     ]
     names = headers[-1] if headers else []
-    if len(headers) > 1 and width > 1 and _filled(Row(0, headers[-2])) >= _filled(rows[start]):
+    if len(headers) > 1 and width > 1 and _filled(TableRow(0, headers[-2])) >= _filled(rows[start]):
         names = headers[-2]
     if not above and (comment := comments.get(rows[0].line - 2)):
         # numpy.savetxt writes its header as a comment.

@@ -8,7 +8,7 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.sources import Layout, Source, from_literals
-from fpsim.data.ambiguous_rows import check_doubtful_rows, check_unread_cells, check_whole_cells, has_row_numbers
+from fpsim.data.ambiguous_rows import check_ambiguous_rows, check_unread_cells, check_whole_cells, has_row_numbers
 from fpsim.data.cells import FILLS, MISSING, decimal_mark, is_number, reading
 from fpsim.data.options import Loaded, ReadOptions
 from fpsim.data.rows import Table
@@ -122,7 +122,7 @@ def read_columns(table: Table, options: ReadOptions) -> Loaded:
     if columns is None:
         used = [(row.line, cell) for row in table.rows for cell in (row.cells if row.cells[-1] else row.cells[:-1])]
     else:
-        check_doubtful_rows(table, columns, options)
+        check_ambiguous_rows(table, columns, options)
         used = [(row.line, row.cells[j] if j < len(row.cells) else "") for row in table.rows for j in columns]
     limits.check("elements", len(used), limits.ELEMENTS)
     everywhere = ((row.line, cell) for row in table.rows for cell in row.cells)
@@ -130,7 +130,8 @@ def read_columns(table: Table, options: ReadOptions) -> Loaded:
         everywhere, used, table.delimiter == ";"
     )
     matrix = columns is not None and (options.table or len(columns) > 1)
-    literals, absent = [], 0
+    literals = []
+    absent = 0
     for position, (line, cell) in enumerate(used):
         literal = reading(cell, mark)
         if literal is None:

@@ -34,8 +34,10 @@ def _varying(runs: Ensemble) -> int:
 
 
 def _single(study: Study, unit: str) -> list[str]:
-    result, runs = study.results[0], study.ensembles[0]
-    values, bounds = np.asarray(result.value), result.bounds
+    result = study.results[0]
+    runs = study.ensembles[0]
+    values = np.asarray(result.value)
+    bounds = result.bounds
     first = ", ".join(value_and_bits(value, result.format)[0] for value in values.ravel()[:4])
     likely = bounds.probabilistic
     rows = [
@@ -77,7 +79,8 @@ def _single(study: Study, unit: str) -> list[str]:
 
 def _several(study: Study, unit: str) -> list[str]:
     ran = [output for output in study.real if output.values is not None]
-    first, repeated = study.results[0], study.ensembles[0] is not None
+    first = study.results[0]
+    repeated = study.ensembles[0] is not None
     columns = [("", "order"), ("ULPs", "median"), ("", "max"), (unit, "median"), ("", "max"), ("", "bound")]
     columns += [("equal to", "first"), *(("", output.library) for output in ran)]
     columns += [("", "distinct"), ("", "spread")] * repeated + [("", "evidence")]

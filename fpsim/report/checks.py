@@ -14,7 +14,8 @@ _OUTLINE_LINES = 40
 
 def verification_text(verification: Verification, record: str | None = None) -> str:
     """A line for each check, under the backend that it used."""
-    setups, lines = {setup["name"]: setup for setup in verification.setups}, []
+    setups = {setup["name"]: setup for setup in verification.setups}
+    lines = []
     if verification.replayed is not None:
         lines += [f"replaying the real outputs in {verification.replayed}", ""]
     for backend in dict.fromkeys(outcome.backend for outcome in verification.outcomes):

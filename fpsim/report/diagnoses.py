@@ -64,7 +64,9 @@ def _finding_lines(finding: Finding, title: str, outputs: int) -> list[str]:
 
 def diagnosis_text(diagnosis: Diagnosis) -> str:
     """The verdict, a section for each result, and tolerances."""
-    settings, tolerance, findings = diagnosis.settings, diagnosis.tolerance, diagnosis.findings
+    settings = diagnosis.settings
+    tolerance = diagnosis.tolerance
+    findings = diagnosis.findings
     outputs = math.prod(settings["shape"])
     size = plural(settings["n"], "term") + (f" for each of {outputs:,} outputs" if settings["shape"] else "")
     lines = [

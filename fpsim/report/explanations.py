@@ -22,7 +22,8 @@ def _fields(bits: int, fmt: Format) -> str:
 
 
 def _meaning(bits: int, fmt: Format) -> str:
-    (sign, exponent, fraction), kind = fmt.fields(bits), fmt.classify(bits)
+    sign, exponent, fraction = fmt.fields(bits)
+    kind = fmt.classify(bits)
     if kind == "nan":
         return "nan (quiet)" if fraction >> (fmt.fraction_bits - 1) else "nan (signalling)"
     if kind in ("zero", "infinite"):
@@ -65,7 +66,8 @@ def _column(value: Fraction, top: int, last: int, fmt: Format) -> str:
 
 def _decision(step: Step, rounding: str) -> str:
     """Why a rounding went the way it did."""
-    fmt, below = step.format, step.guard_round_sticky
+    fmt = step.format
+    below = step.guard_round_sticky
     if step.flags & Flags.INVALID:
         return "an invalid operation, so the result is NaN"
     if step.flags & Flags.DIVIDE_BY_ZERO:
@@ -122,7 +124,9 @@ def _step_lines(index: int, step: Step, rounding: str) -> list[str]:
 
 def explanation_text(explanation: Explanation) -> str:
     """One value or expression in one arithmetic."""
-    arithmetic, bits, steps = explanation.arithmetic, explanation.bits, explanation.steps
+    arithmetic = explanation.arithmetic
+    bits = explanation.bits
+    steps = explanation.steps
     fmt = arithmetic.format
     lines = [f"{elided(explanation.input, 60)} in {arithmetic}", ""]
     if len(steps) > 1:
@@ -164,7 +168,8 @@ def explanation_text(explanation: Explanation) -> str:
 
 def comparison_text(explanations: Sequence[Explanation]) -> str:
     """One input in several formats, side by side."""
-    first, rows = explanations[0], [["format", "hex", "value", "class", "error", "ULPs", "spacing", "flags"]]
+    first = explanations[0]
+    rows = [["format", "hex", "value", "class", "error", "ULPs", "spacing", "flags"]]
     for each in explanations:
         fmt = each.arithmetic.format
         value = shortest(each.bits, fmt) if each.bits == fmt.sign_bit else approximate(each.value, 17)

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Past this many blocks, only the first SMs are drawn, since the rest would merge into a smear.
-_BLOCKS, _ATOMICS = 1500, 20_000
+_BLOCKS = 1500
+_ATOMICS = 20_000
 
 
 def _slots(schedule: Schedule, blocks: Array) -> Array:
@@ -24,7 +25,8 @@ def _slots(schedule: Schedule, blocks: Array) -> Array:
     for block in blocks.tolist():
         places = free_at.setdefault(int(schedule.block_sm[block]), [])
         slot = next((i for i, time in enumerate(places) if time <= schedule.block_start[block]), len(places))
-        places[slot : slot + 1], slots[block] = [int(schedule.block_end[block])], slot
+        places[slot : slot + 1] = [int(schedule.block_end[block])]
+        slots[block] = slot
     return slots
 
 
@@ -33,13 +35,17 @@ def timeline(figure: Figure, schedule: Schedule) -> None:
     from matplotlib.collections import PolyCollection
     from matplotlib.ticker import MaxNLocator
 
-    total, used = len(schedule.block_sm), int(schedule.block_sm.max()) + 1
+    total = len(schedule.block_sm)
+    used = int(schedule.block_sm.max()) + 1
     sms = used if total <= 200 else max(min(used, 12, used * _BLOCKS // total), 1)
     blocks = np.flatnonzero(schedule.block_sm < sms)
     slots = _slots(schedule, blocks)
     height = 0.86 / (slots.max() + 1)
     middle = schedule.block_sm - 0.43 + (slots + 0.5) * height
-    start, end, low, high = (schedule.block_start, schedule.block_end, middle - 0.44 * height, middle + 0.44 * height)
+    start = schedule.block_start
+    end = schedule.block_end
+    low = middle - 0.44 * height
+    high = middle + 0.44 * height
     corners = np.array([(start, low), (end, low), (end, high), (start, high)]).transpose(2, 0, 1)[blocks]
     figure.set_size_inches(9, 5.5)
     axes = figure.subplots()

@@ -31,7 +31,8 @@ def _label(result: Result) -> str:
 
 
 def _number_line(axes: Any, explanation: Explanation) -> None:
-    fmt, stored = explanation.arithmetic.format, explanation.bits
+    fmt = explanation.arithmetic.format
+    stored = explanation.bits
     patterns = [
         stored if fmt.classify(stored) not in ("nan", "infinite") else fmt.max_finite_bits | stored & fmt.sign_bit
     ]

@@ -44,7 +44,8 @@ def check_plot(path: files.StrPath | None) -> None:
 def _draw(figure: Figure, subjects: list[Any]) -> None:
     from fpsim.report import gpu_pictures, number_pictures, research_pictures
 
-    kind, first = type(subjects[0]).__name__, subjects[0]
+    kind = type(subjects[0]).__name__
+    first = subjects[0]
     if any(type(subject) is not type(first) for subject in subjects):
         raise UnsupportedError("the things in one plot must be of one kind")
     if kind == "Result" and first.value.ndim:

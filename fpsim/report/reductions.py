@@ -15,7 +15,8 @@ from fpsim.report.layout import duration, elided, labelled, number, paragraph, p
 from fpsim.report.results import Study, evidence_rows, probabilistic_caveat, real_label, study_text, value_and_bits
 from fpsim.studies.ensembles import Ensemble
 
-_BARS, _BAR_WIDTH = 12, 40
+_BARS = 12
+_BAR_WIDTH = 40
 
 
 def _exact_rows(result: Result) -> list[tuple[str, str]]:
@@ -36,7 +37,9 @@ def _exact_rows(result: Result) -> list[tuple[str, str]]:
 
 def _bound_rows(result: Result) -> list[tuple[str, str]]:
     bounds = result.bounds
-    worst, running, likely = bounds.worst_case, bounds.running, bounds.probabilistic
+    worst = bounds.worst_case
+    running = bounds.running
+    likely = bounds.probabilistic
     if worst.fails and running.fails:
         return [("bound", f"none: {worst.fails}")]
     if bounds.depth is None:
@@ -90,14 +93,17 @@ def _several(study: Study) -> list[str]:
 
 def histogram_lines(runs: Ensemble) -> list[str]:
     """A bar for each distinct result, or for each range of errors if there are many."""
-    fmt, values, ulps = runs.first.format, runs.values, runs.ulps
+    fmt = runs.first.format
+    values = runs.values
+    ulps = runs.ulps
     distinct, first, counts = np.unique(values, return_index=True, return_counts=True)
     if len(distinct) <= _BARS or not np.isfinite(ulps).all():
         labels = [
             [*value_and_bits(v, fmt), f"{number(ulps[i], signed=True)} ULPs"]
             for v, i in zip(distinct, first, strict=True)
         ]
-        labels, counts = labels[: 2 * _BARS], counts[: 2 * _BARS]
+        labels = labels[: 2 * _BARS]
+        counts = counts[: 2 * _BARS]
     else:
         # A bin is a whole number of the smallest steps between results, so that none catches more by accident.
         step = float(np.diff(ulps[first]).min())

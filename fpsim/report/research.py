@@ -6,7 +6,7 @@ import math
 
 from fpsim.report.layout import elided, labelled, number, paragraph, plural, table
 from fpsim.studies.own_orders import NOT_A_SUM
-from fpsim.studies.sweep_rows import UNIDENTIFIED, Row, doubt_in
+from fpsim.studies.sweep_rows import UNIDENTIFIED, SweepRow, not_a_sum_note
 from fpsim.studies.sweeps import Sweep, root_mean_square
 from fpsim.studies.training import Training
 
@@ -19,16 +19,16 @@ def fixed_settings(sweep: Sweep) -> str:
     return ", ".join(settings[name][0] for name in ("format", "rounding", "data") if len(settings[name]) == 1)
 
 
-def series_label(label: str, rows: list[Row], width: int) -> str:
+def series_label(label: str, rows: list[SweepRow], width: int) -> str:
     """A series' label, cut to `width`, and flagged if its errors are not a sum's."""
-    return elided(label, width) + (f" ({NOT_A_SUM})" if doubt_in(rows) else "")
+    return elided(label, width) + (f" ({NOT_A_SUM})" if not_a_sum_note(rows) else "")
 
 
-def _series_notes(label: str, rows: list[Row]) -> list[str]:
+def _series_notes(label: str, rows: list[SweepRow]) -> list[str]:
     notes = []
     failed = [row["bound_notes"] for row in rows if row["bound_notes"]]
-    if doubt := doubt_in(rows):
-        notes += paragraph(f"{label} is {doubt}.")
+    if note := not_a_sum_note(rows):
+        notes += paragraph(f"{label} is {note}.")
     elif failed:
         notes += paragraph(f"{label}, in {len(failed):,} of {plural(len(rows), 'run')}: {failed[-1]}.")
     if UNIDENTIFIED in rows[0]["variant"]:
@@ -38,7 +38,8 @@ def _series_notes(label: str, rows: list[Row]) -> list[str]:
 
 def sweep_text(sweep: Sweep) -> str:
     """Each series at its largest size, and the fitted exponents."""
-    sizes, fixed = sweep.settings["n"], fixed_settings(sweep)
+    sizes = sweep.settings["n"]
+    fixed = fixed_settings(sweep)
     resumed = f", {sweep.resumed:,} of them resumed" if sweep.resumed else ""
     span = f"{plural(len(sizes), 'size')} from {min(sizes):,} to {max(sizes):,}"
     title = f"{plural(len(sweep.rows), 'run')}{resumed}: {span}; {fixed}"
@@ -76,7 +77,9 @@ def run_labels(training: Training) -> list[str]:
 
 def training_text(training: Training, series: str) -> str:
     """How two runs drew apart."""
-    settings, gaps, labels = training.settings, training.weight_gap, run_labels(training)
+    settings = training.settings
+    gaps = training.weight_gap
+    labels = run_labels(training)
     first, second = settings["runs"]
     shared = ", ".join(
         f"order {first[key]}" if key == "order" else first[key]
@@ -90,7 +93,8 @@ def training_text(training: Training, series: str) -> str:
     steps = sorted({1, *(math.ceil(len(gaps) * i / 10) for i in range(1, 11))} | ({10} if len(gaps) > 100 else set()))
     rows = [["step", "weight gap", "loss A", "loss B", "gradient error A", "gradient error B"]]
     for step in steps:
-        losses, errors = training.loss[:, step - 1], training.gradient_error[:, step - 1]
+        losses = training.loss[:, step - 1]
+        errors = training.gradient_error[:, step - 1]
         rows.append(
             [f"{step:,}", number(gaps[step - 1], 2), *(number(x, 7) for x in losses), *(number(x, 2) for x in errors)]
         )

@@ -32,7 +32,8 @@ def growth(figure: Figure, sweep: Sweep) -> None:
 
     figure.set_size_inches(9, 4.4 + 0.1 * len(sweep.series))
     forward, backward = figure.subplots(1, 2)
-    handles, labels = [], []
+    handles = []
+    labels = []
     for i, (fit, rows) in enumerate(zip(sweep.growth, sweep.series.values(), strict=True)):
         for axes, column in ((forward, "forward_error"), (backward, "backward_error")):
             sizes, errors = root_mean_square(rows, column)

@@ -109,7 +109,8 @@ class Ensemble:
         """A summary as strict JSON, under the first member's value. It lists each distinct single number."""
         results = None
         if isinstance(self.first, Result) and self.values.ndim == 1:
-            fmt, position = self.first.format, {seed: k for k, seed in enumerate(self.seeds)}
+            fmt = self.first.format
+            position = {seed: k for k, seed in enumerate(self.seeds)}
             groups = sorted(self.groups, key=lambda seeds: float(np.nan_to_num(self.values[position[seeds[0]]])))
             members = [position[seeds[0]] for seeds in groups]
             columns = (

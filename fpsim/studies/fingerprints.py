@@ -56,9 +56,11 @@ def _library_name(value: Any) -> str | None:
     """The full name of a library's module, class or function. A wrapper that only borrows such a name has none."""
     if isinstance(value, ModuleType):
         return value.__name__ if _in_library(value.__name__) else None
-    module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
+    module = getattr(value, "__module__", None)
+    name = getattr(value, "__qualname__", None)
     if isinstance(value, np.ufunc):
-        module, name = "numpy", value.__name__
+        module = "numpy"
+        name = value.__name__
     if not isinstance(module, str) or not isinstance(name, str) or not _in_library(module):
         return None
     found = sys.modules.get(module)

@@ -32,12 +32,13 @@ def total_of(function: Callable[..., Any], values: Any, arithmetic: Arithmetic, 
     return total
 
 
-def doubt_about(function: Callable[..., Any], n: int, arithmetic: Arithmetic) -> str | None:
+def why_not_a_sum(function: Callable[..., Any], n: int, arithmetic: Arithmetic) -> str | None:
     """Why a function is not a sum of `n` terms, or None if it adds up some that leave nothing to round."""
     probe = np.zeros(n)
     if n:
         probe[[0, n // 2, n - 1]] = _PROBE_TERMS
-    wanted, outcome = float(probe.sum()), "fails"
+    wanted = float(probe.sum())
+    outcome = "fails"
     # A poor sum may need binary64 to get this right, and one with constants of its own may run only as it was meant to.
     for each in (Arithmetic("binary64"), arithmetic):
         try:

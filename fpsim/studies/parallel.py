@@ -30,8 +30,10 @@ class Cluster(Executor):
     """A Dask client's executor, which notices when no worker is left. Dask itself would wait for ever."""
 
     def __init__(self, executor: Any, had_workers: bool = False) -> None:
-        self._executor, self._client = executor, executor._client
-        self._had_workers, self._warned = had_workers, False
+        self._executor = executor
+        self._client = executor._client
+        self._had_workers = had_workers
+        self._warned = False
         self._empty_since: float | None = None
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
@@ -45,7 +47,8 @@ class Cluster(Executor):
         except (OSError, RuntimeError, AttributeError):  # The last two come from a client that has closed itself.
             raise WorkerLostError("the Dask scheduler stopped answering") from None
         if workers:
-            self._had_workers, self._empty_since = True, None
+            self._had_workers = True
+            self._empty_since = None
         elif self._empty_since is None:
             self._empty_since = time.monotonic()
         elif time.monotonic() - self._empty_since > RESTART_SECONDS:

@@ -30,9 +30,9 @@ from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
 from fpsim.orders.replay import TreeOrder
 from fpsim.studies.fingerprints import fingerprint
-from fpsim.studies.own_orders import NOT_A_SUM, doubt_about, total_of
+from fpsim.studies.own_orders import NOT_A_SUM, why_not_a_sum, total_of
 
-Row = dict[str, Any]
+SweepRow = dict[str, Any]
 # The columns that say which run a row is, and then those that it measured.
 KEY_COLUMNS: dict[str, Any] = {
     "n": int,
@@ -86,7 +86,7 @@ def _mark(order: Any) -> str | None:
     return None if found is None else f"#{found}"
 
 
-def marks_of(orders: list[Any], saved: list[Row]) -> dict[int, str]:
+def marks_of(orders: list[Any], saved: list[SweepRow]) -> dict[int, str]:
     """By its id, the mark that sets each order apart from others of its name, here and in the `saved` rows."""
     taken = {word for row in saved for word in row["variant"].split()}
     unused = (mark for k in itertools.count(1) if (mark := f"{UNIDENTIFIED}{k}") not in taken)
@@ -94,13 +94,13 @@ def marks_of(orders: list[Any], saved: list[Row]) -> dict[int, str]:
     return {key: next(unused) if mark is None else mark for key, mark in found.items()}
 
 
-def doubt_in(rows: list[Row]) -> str | None:
+def not_a_sum_note(rows: list[SweepRow]) -> str | None:
     """The note that the function behind a series is not a sum, if any of its rows has one."""
     return next((row["bound_notes"] for row in rows if row["bound_notes"].startswith(NOT_A_SUM)), None)
 
 
 @dataclass(frozen=True)
-class Case:
+class SweepCase:
     """One run, as a specification small enough to send anywhere."""
 
     n: int
@@ -128,7 +128,8 @@ class Case:
 
     def key(self) -> tuple[Any, ...]:
         """The row's KEY_COLUMNS."""
-        fmt, rounding = self.arithmetic.format.spelling, self.arithmetic.rounding
+        fmt = self.arithmetic.format.spelling
+        rounding = self.arithmetic.rounding
         rest = self.op, self.storage.spelling, str(self.device), self._variant()
         cells = self.n, self._name(), self.seed, fmt, rounding, self.data, self.data_seed, *rest
         return tuple(files.plain_text(cell) if isinstance(cell, str) else cell for cell in cells)
@@ -149,18 +150,18 @@ class Case:
         return Result._of(problem, self.seed, problem.conclude(rounded, self.seed), [])
 
 
-def _note_on_function(case: Case, forward_error: float, doubts: dict[Any, str | None]) -> str:
-    """`doubts` remembers the functions already checked, each at a size and in an arithmetic."""
-    doubt = None
+def _note_on_function(case: SweepCase, forward_error: float, checked: dict[Any, str | None]) -> str:
+    """`checked` remembers the functions already checked, each at a size and in an arithmetic."""
+    note = None
     if callable(case.order) and not forward_error < _SUSPICIOUS_ERROR:
         key = id(case.order), case.n, case.arithmetic
-        if key not in doubts:
-            doubts[key] = doubt_about(case.order, case.n, case.arithmetic)
-        doubt = doubts[key]
-    return doubt or "a function of your own has no bound"
+        if key not in checked:
+            checked[key] = why_not_a_sum(case.order, case.n, case.arithmetic)
+        note = checked[key]
+    return note or "a function of your own has no bound"
 
 
-def _measure(case: Case, values: Array, doubts: dict[Any, str | None]) -> Row:
+def _measure(case: SweepCase, values: Array, checked: dict[Any, str | None]) -> SweepRow:
     result = case.result(values)
     with np.errstate(all="ignore"):
         forward = float(np.abs(result.error) / np.abs(result._problem.exact.floats())) if result.error else 0.0
@@ -170,24 +171,26 @@ def _measure(case: Case, values: Array, doubts: dict[Any, str | None]) -> Row:
         bounds = [bound.value for bound in named.values()]
         bounds.append("; ".join(f"{name}: {bound.fails}" for name, bound in named.items() if bound.fails))
     else:
-        bounds = [None, None, None, _note_on_function(case, forward, doubts)]
+        bounds = [None, None, None, _note_on_function(case, forward, checked)]
     measured = result.format.hex(result.bits), float(result.value), result.error, result.ulps, forward
     fields = *case.key(), *measured, result.backward_error, result.condition, result.magnitude, *bounds
     return dict(zip(COLUMNS, fields, strict=True))
 
 
-def measure(cases: list[Case]) -> list[Row]:
+def measure(cases: list[SweepCase]) -> list[SweepRow]:
     """The rows of some cases. Neighbours with the same data share it."""
-    rows, made, values = [], None, np.empty(0)
-    doubts: dict[Any, str | None] = {}
+    rows = []
+    made = None
+    values = np.empty(0)
+    checked: dict[Any, str | None] = {}
     for case in cases:
         if made != (made := Generated(case.data, (case.n,), case.storage, case.data_seed, case.arithmetic.saturate)):
             values = made.values()
-        rows.append(_measure(case, values, doubts))
+        rows.append(_measure(case, values, checked))
     return rows
 
 
-def key_of(row: Row) -> tuple[Any, ...]:
+def key_of(row: SweepRow) -> tuple[Any, ...]:
     return tuple(row[column] for column in KEY_COLUMNS)
 
 
@@ -196,7 +199,7 @@ def _inert(text: str) -> str:
     return f"'{plain}" if plain.lstrip().startswith(_FORMULA_STARTS) else plain
 
 
-def write_rows(path: files.StrPath, rows: Iterable[Row]) -> None:
+def write_rows(path: files.StrPath, rows: Iterable[SweepRow]) -> None:
     """Replace a CSV file. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -212,7 +215,7 @@ def _cell(text: str, kind: Any) -> Any:
     return None if kind is float and not text else kind(text)
 
 
-def read_rows(path: files.StrPath) -> list[Row]:
+def read_rows(path: files.StrPath) -> list[SweepRow]:
     """The rows that an earlier sweep left in a file. Any other file is refused, so that it is not overwritten."""
     if not Path(path).is_file():
         return []

@@ -28,7 +28,7 @@ from fpsim.ieee.formats import as_format
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
 from fpsim.studies.parallel import TASK_SECONDS, WorkerLostError, completed
-from fpsim.studies.sweep_rows import Case, Row, doubt_in, key_of, marks_of, measure, read_rows, write_rows
+from fpsim.studies.sweep_rows import SweepCase, SweepRow, not_a_sum_note, key_of, marks_of, measure, read_rows, write_rows
 
 SERIES_COLUMNS = ("order", "format", "rounding", "data", "variant")
 
@@ -47,7 +47,7 @@ class Growth:
     backward: float | None
 
 
-def root_mean_square(rows: list[Row], column: str, per: str | None = None) -> tuple[Array, Array]:
+def root_mean_square(rows: list[SweepRow], column: str, per: str | None = None) -> tuple[Array, Array]:
     """The sizes in a series, and at each the root mean square of a column, or of its ratio to `per`."""
     by_size: dict[int, list[float]] = {}
     for row in rows:
@@ -57,7 +57,7 @@ def root_mean_square(rows: list[Row], column: str, per: str | None = None) -> tu
     return np.array(sizes), np.array([math.hypot(*by_size[n]) / math.sqrt(len(by_size[n])) for n in sizes])
 
 
-def _exponent(rows: list[Row], column: str) -> float | None:
+def _exponent(rows: list[SweepRow], column: str) -> float | None:
     sizes, errors = root_mean_square(rows, column)
     usable = np.isfinite(errors) & (errors > 0) & (sizes > 0)
     return float(np.polyfit(np.log(sizes[usable]), np.log(errors[usable]), 1)[0]) if usable.sum() > 1 else None
@@ -67,18 +67,18 @@ def _exponent(rows: list[Row], column: str) -> float | None:
 class Sweep:
     """`rows` is tidy data, a dict for each run. `resumed` of them were already in the CSV file."""
 
-    rows: list[Row] = field(repr=False)
+    rows: list[SweepRow] = field(repr=False)
     settings: dict[str, Any]
     resumed: int
 
     @cached_property
-    def series(self) -> dict[str, list[Row]]:
+    def series(self) -> dict[str, list[SweepRow]]:
         """The rows of each curve, under a label made of the settings that vary."""
         varying = [c for c in SERIES_COLUMNS[:-1] if len({row[c] for row in self.rows}) > 1] or ["order"]
-        found: dict[tuple[Any, ...], list[Row]] = {}
+        found: dict[tuple[Any, ...], list[SweepRow]] = {}
         for row in self.rows:
             found.setdefault(tuple(row[c] for c in SERIES_COLUMNS), []).append(row)
-        labelled: dict[str, list[Row]] = {}
+        labelled: dict[str, list[SweepRow]] = {}
         for rows in found.values():
             label = ", ".join(rows[0][c] for c in varying)
             labelled[f"{label} {rows[0]['variant']}" if label in labelled else label] = rows
@@ -129,8 +129,8 @@ def _several(spec: Any) -> list[Any]:
     return list(spec) if isinstance(spec, list | tuple) else [spec]
 
 
-def _tasks(cases: list[Case]) -> list[tuple[list[Case]]]:
-    tasks: list[tuple[list[Case]]] = []
+def _tasks(cases: list[SweepCase]) -> list[tuple[list[SweepCase]]]:
+    tasks: list[tuple[list[SweepCase]]] = []
     cost = math.inf
     for case in cases:
         if cost >= TASK_SECONDS:
@@ -142,14 +142,15 @@ def _tasks(cases: list[Case]) -> list[tuple[list[Case]]]:
 
 
 def _run(
-    cases: list[Case], saved: list[Row], csv: files.StrPath | None, executor: Executor | None, progress: Any
-) -> tuple[list[Row], int]:
+    cases: list[SweepCase], saved: list[SweepRow], csv: files.StrPath | None, executor: Executor | None, progress: Any
+) -> tuple[list[SweepRow], int]:
     """Measure the cases that the CSV file lacks, saving as they finish. Rows of other sweeps in it are kept."""
     wanted = {case.key(): case for case in cases}
     done = {key_of(row): row for row in saved}
     others = [row for key, row in done.items() if key not in wanted]
     missing = [case for key, case in wanted.items() if key not in done]
-    tasks, next_save = _tasks(missing), 0.0
+    tasks = _tasks(missing)
+    next_save = 0.0
 
     def save() -> None:
         if csv is not None:
@@ -199,7 +200,9 @@ def sweep(
     Run k has seed k, for the data too unless `data_seed` fixes that. With `csv`, rows are saved as they finish, and
     those already there are reused, unless they are a function's that cannot be shown to be unchanged.
     """
-    sizes, runs, gpu = parse_sizes(n), whole_number("runs", runs, 1, limits.RUNS), as_device(device)
+    sizes = parse_sizes(n)
+    runs = whole_number("runs", runs, 1, limits.RUNS)
+    gpu = as_device(device)
     orders = [spec if callable(spec) else as_order(spec) for spec in _several(order)]
     if format is None:
         format = natural_format([], storage)
@@ -226,7 +229,7 @@ def sweep(
         marks = marks_of(orders, saved)
         combinations = itertools.product(sizes, generators, range(runs), arithmetics, orders)
         cases = [
-            Case(
+            SweepCase(
                 size,
                 each,
                 seed,
@@ -248,6 +251,6 @@ def sweep(
     edges = {"flush_subnormals": flush_subnormals, "saturate": saturate}
     study = Sweep(rows, {**listed, **fixed_options, **edges}, resumed)
     for label, members in study.series.items():
-        if doubt := doubt_in(members):
-            warnings.warn(f"{label} is {doubt}", stacklevel=2)
+        if note := not_a_sum_note(members):
+            warnings.warn(f"{label} is {note}", stacklevel=2)
     return study

@@ -29,9 +29,11 @@ from fpsim.ieee.decimals import SCHEMA, json_number
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
 
-WINDOW, HIDDEN = 4, 16
+WINDOW = 4
+HIDDEN = 16
 WEIGHTS = WINDOW * HIDDEN + 2 * HIDDEN + 1
-CENTRE, SCALE = 17, 10
+CENTRE = 17
+SCALE = 10
 MOMENTUM = 0.9
 WINDOWS = 1024
 
@@ -98,7 +100,9 @@ class _Run:
     def __init__(
         self, series: Source, initial: Array, order: Order, arithmetic: Arithmetic, seed: int, options: dict[str, Any]
     ) -> None:
-        self.order, self.seed, self.options = order, seed, options
+        self.order = order
+        self.seed = seed
+        self.options = options
 
         def simulated(values: Any, part: int) -> SimulatedArray:
             return asarray(values, arithmetic=arithmetic, seed=rng.stream(seed, rng.Purpose.WEIGHTS, part))
@@ -107,16 +111,18 @@ class _Run:
         starts = np.arange(len(scaled) - WINDOW)
         self.windows = scaled[starts[:, None] + np.arange(WINDOW)]
         chosen = starts[:WINDOWS][:: max(min(len(starts), WINDOWS) // options["samples"], 1)][: options["samples"]]
-        self.inputs, self.targets = self.windows[chosen], scaled[chosen + WINDOW]
-        self.weights, self.velocity = simulated(initial, 2), simulated(np.zeros(WEIGHTS), 3)
-        self.rate, self.momentum, self.one = (simulated(options["lr"], 4), simulated(MOMENTUM, 5), simulated(1, 6))
+        self.inputs = self.windows[chosen]
+        self.targets = scaled[chosen + WINDOW]
+        self.weights = simulated(initial, 2)
+        self.velocity = simulated(np.zeros(WEIGHTS), 3)
+        self.rate = simulated(options["lr"], 4)
+        self.momentum = simulated(MOMENTUM, 5)
+        self.one = simulated(1, 6)
 
     def forward(self, inputs: SimulatedArray) -> tuple[SimulatedArray, SimulatedArray, SimulatedArray]:
         """The outputs, the hidden activations, and the activations' denominators."""
-        first, bias = (
-            self.weights[: WINDOW * HIDDEN].reshape(WINDOW, HIDDEN),
-            self.weights[WINDOW * HIDDEN : -HIDDEN - 1],
-        )
+        first = self.weights[: WINDOW * HIDDEN].reshape(WINDOW, HIDDEN)
+        bias = self.weights[WINDOW * HIDDEN : -HIDDEN - 1]
         z = inputs @ first + bias
         denominator = self.one + abs(z)
         hidden = z / denominator
@@ -125,7 +131,8 @@ class _Run:
     def step(self, number: int) -> tuple[float, float]:
         """Update the weights. Returns the loss before it, and the gradient's rounding error."""
         outputs, hidden, denominator = self.forward(self.inputs)
-        miss, count = (outputs - self.targets)[:, None], len(outputs)
+        miss = (outputs - self.targets)[:, None]
+        count = len(outputs)
         back = miss * self.weights[-HIDDEN - 1 : -1] / (denominator * denominator)
         parts: Any = [(self.inputs[:, :, None] * back[:, None, :]).reshape(count, -1), back, miss * hidden, miss]
         per_sample: Any = np.concatenate(parts, axis=1)
@@ -186,7 +193,9 @@ def train(
     # Both runs must start from the same numbers, so those are the narrower format's.
     initial = as_source(initial).store(min((a.format for a in arithmetics), key=lambda fmt: fmt.precision))
     runs = [_Run(source, initial, *spec, options) for spec in zip(orders, arithmetics, seeds, strict=True)]
-    gaps, history, first = np.zeros(steps), np.zeros((steps, 2, 2)), None
+    gaps = np.zeros(steps)
+    history = np.zeros((steps, 2, 2))
+    first = None
     for number in range(steps):
         history[number] = [run.step(number) for run in runs]
         gaps[number] = _gap(*(np.asarray(run.weights) for run in runs))

@@ -1,1 +1,1 @@
-"""Trees of additions: the stored form, its drawing, and tracing an order to get one."""
+"""Trees of additions: the stored form, its drawing and replay, and getting one by tracing or by probing."""

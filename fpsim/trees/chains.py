@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from fpsim.ieee.formats import Format
-
-if TYPE_CHECKING:
-    from fpsim.trees.tree import Tree
+from fpsim.trees.structure import Structure
 
 
 @dataclass
@@ -26,16 +23,18 @@ class Chain:
     binary: bool
 
 
-def chains_of(tree: Tree, fusing: bool) -> dict[int, Chain]:
+def chains_of(tree: Structure, fusing: bool) -> dict[int, Chain]:
     """The chains by their last node, each after those that it uses. `fusing` honours the fused leaves."""
     chains: dict[int, Chain] = {}
     fused = tree.fused if fusing else frozenset()
     for node, children in enumerate(tree.nodes, tree.n):
-        fmt, flushing = tree.wide.get(node), node in tree.flushing
+        fmt = tree.wide.get(node)
+        flushing = node in tree.flushing
         if len(children) != 2:
             chains[node] = Chain(list(children), [node], fmt, flushing, fused.issuperset(children), False)
             continue
         first, second = children
+        # A chain runs through the first child, so put a fused product, or a leaf beside a node, second.
         if (first in fused and second not in fused) or (first < tree.n <= second):
             first, second = second, first
         chain = chains.get(first)

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from fpsim.trees.chains import Chain, chains_of
-
-if TYPE_CHECKING:
-    from fpsim.trees.tree import Tree
+from fpsim.trees.structure import Structure
 
 _DEEPEST_INDENT = 120
 
@@ -23,8 +19,15 @@ def term_list(leaves: list[int], letter: str = "x", joint: str = ", ") -> str:
 
 
 def _notes(chain: Chain) -> str:
-    notes = ["fused"] * chain.fused + [f"in {chain.format}"] * (chain.format is not None)
-    notes += ["flushes subnormals"] * chain.flushing + ["rounded once"] * (len(chain.operands) > 2 and not chain.binary)
+    notes = []
+    if chain.fused:
+        notes.append("fused")
+    if chain.format is not None:
+        notes.append(f"in {chain.format}")
+    if chain.flushing:
+        notes.append("flushes subnormals")
+    if len(chain.operands) > 2 and not chain.binary:
+        notes.append("rounded once")
     return f"  [{', '.join(notes)}]" if notes else ""
 
 
@@ -40,12 +43,14 @@ def _runs(operands: list[int], n: int) -> list[list[int]]:
     return runs
 
 
-def outline(tree: Tree) -> str:
+def outline(tree: Structure) -> str:
     """Each "+" adds the lines under it from top to bottom, and each line adds from left to right."""
     letter = "p" if tree.op == "dot" else "x"
     if not tree.nodes:
         return f"{letter}0" if tree.n else "0"
-    chains, lines = chains_of(tree, tree.op == "dot"), []
+    chains = chains_of(tree, tree.op == "dot")
+    lines = []
+    # Each entry is a line to draw: its operands, its branch, the indent of its children, and a leading word.
     pending = [([tree.root], "", "", "")]
     while pending:
         run, branch, indent, sign = pending.pop()
@@ -73,7 +78,7 @@ def _label(text: str) -> str:
     return '"' + plain.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") + '"'
 
 
-def graphviz(tree: Tree) -> str:
+def graphviz(tree: Structure) -> str:
     """A digraph with the root on top. A dashed edge is a fused product."""
     letter = "p" if tree.op == "dot" else "x"
     lines = ["digraph tree {", f"  label={_label(tree.source)};", "  rankdir=BT;", "  node [shape=circle];"]

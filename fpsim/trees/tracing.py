@@ -36,13 +36,16 @@ class Recorder(Adder):
 
     def __init__(self, arithmetic: Arithmetic, n: int) -> None:
         super().__init__(arithmetic)
-        self.base, self.n, self.log = arithmetic, n, _Log(n)
+        self.base = arithmetic
+        self.n = n
+        self.log = _Log(n)
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
         return np.full(shape, _ZERO, dtype=np.int32)
 
     def _record(self, children: Array, chained: bool = False) -> Array:
-        first, count = self.log.next_id, children.shape[1]
+        first = self.log.next_id
+        count = children.shape[1]
         self.log.batches.append(_Batch(first, children, self.arithmetic, chained))
         self.log.next_id += count
         return np.arange(first, first + count, dtype=np.int32)
@@ -55,7 +58,8 @@ class Recorder(Adder):
 
     def _node(self, operands: tuple[Array, ...], chained: bool) -> Array:
         children = np.stack(np.broadcast_arrays(*operands))
-        real, out = np.asarray(children.min(axis=0) > _ZERO), np.array(children.max(axis=0))
+        real = np.asarray(children.min(axis=0) > _ZERO)
+        out = np.array(children.max(axis=0))
         out[real] = self._record(children[:, real], chained)
         return out
 

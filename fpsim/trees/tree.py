@@ -13,6 +13,7 @@ import numpy as np
 from fpsim import files, limits, rng
 from fpsim.errors import InputError, whole_number
 from fpsim.ieee.formats import BINARY32, Format, as_format
+from fpsim.trees.drawing import graphviz, outline, term_list
 
 KIND = "fpsim-tree"
 VERSION = 1
@@ -79,7 +80,8 @@ class Tree:
         n = whole_number("n", self.n, 0, limits.TREE_LEAVES)
         try:
             nodes = _checked_nodes(n, self.nodes)
-            root, wide = n + len(nodes) - 1, dict(self.wide).items()
+            root = n + len(nodes) - 1
+            wide = dict(self.wide).items()
             checked = {
                 "n": n,
                 "nodes": nodes,
@@ -111,7 +113,8 @@ class Tree:
 
     def leaves(self, node: int) -> list[int]:
         """The terms under a node, in increasing order."""
-        found, pending = [], [node]
+        found = []
+        pending = [node]
         while pending:
             item = pending.pop()
             if item < self.n:
@@ -123,7 +126,8 @@ class Tree:
     @cached_property
     def _sums(self) -> dict[int, tuple[int, int]]:
         """For each set of terms that is added up, by its hash: how many terms, and the node."""
-        hashes, sizes = [rng.word(0, leaf) for leaf in range(self.n)], [1] * self.n
+        hashes = [rng.word(0, leaf) for leaf in range(self.n)]
+        sizes = [1] * self.n
         sums = {}
         for children in self.nodes:
             hashes.append(sum(hashes[child] for child in children))
@@ -134,15 +138,14 @@ class Tree:
 
     def describe(self, node: int) -> str:
         """A node as the terms on each side of it."""
-        from fpsim.trees.drawing import term_list
-
         parts = sorted(self.leaves(child) for child in self.nodes[node - self.n])
         shown = [term_list(part) if len(part) == 1 else f"({term_list(part)})" for part in parts[:4]]
         return " + ".join(shown) + (f" + {len(parts) - 4} more" if len(parts) > 4 else "")
 
     def _first_stray(self, terms: list[int]) -> int:
         """Going up from the first of `terms`, the first node that is not made of only some of them."""
-        wanted, path = set(terms), terms[0]
+        wanted = set(terms)
+        path = terms[0]
         counts: list[tuple[int, int]] = [(leaf in wanted, 1) for leaf in range(self.n)]
         for node, children in enumerate(self.nodes, self.n):
             inside, size = (sum(counts[child][part] for child in children) for part in (0, 1))
@@ -164,7 +167,8 @@ class Tree:
         own += [(at, other, self, "second") for key, at in other._sums.items() if key not in self._sums]
         if own:
             (_, node), tree, rival, which = min(own, key=lambda entry: (entry[0][0], entry[3], entry[0][1]))
-            addition, counterpart = tree.describe(node), rival.describe(rival._first_stray(tree.leaves(node)))
+            addition = tree.describe(node)
+            counterpart = rival.describe(rival._first_stray(tree.leaves(node)))
             return f"the {which} tree adds {addition} where the other adds {counterpart}"
         for key, (_, node) in sorted(self._sums.items(), key=lambda entry: entry[1]):
             formats = self.wide.get(node), other.wide.get(other._sums[key][1])
@@ -189,14 +193,10 @@ class Tree:
 
     def to_text(self) -> str:
         """An outline of the tree."""
-        from fpsim.trees.drawing import outline
-
         return outline(self)
 
     def to_dot(self) -> str:
         """The tree in Graphviz's language."""
-        from fpsim.trees.drawing import graphviz
-
         return graphviz(self)
 
     def to_dict(self) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from tests.backends import stand_in
 
 
 @pytest.fixture(scope="session")
-def host_twins(tmp_path_factory):
+def host_kernels(tmp_path_factory):
     """kernels.cu, compiled for the CPU."""
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("needs g++ on Linux")
-    return stand_in.compile_for_host(tmp_path_factory.mktemp("twins"))
+    return stand_in.compile_for_host(tmp_path_factory.mktemp("kernels"))

@@ -1,7 +1,7 @@
 """A stand-in for CuPy. It is no GPU, and proves nothing about one.
 
 Its arrays and sums are NumPy's, and its RawKernel runs kernels.cu compiled for the CPU. That tests the plumbing,
-and that the twins index and add as the simulated kernels do.
+and that the CUDA kernels index and add as the simulated kernels do.
 """
 
 import ctypes

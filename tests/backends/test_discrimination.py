@@ -88,8 +88,8 @@ def test_an_atomics_check_rejects_every_neighbour(case):
 
 
 @pytest.mark.parametrize("case", cases_of("atomics"), ids=name_of)
-def test_the_atomic_twins_agree_on_a_stand_in(case, host_twins, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", stand_in.stand_in_cupy(host_twins, 90))
+def test_the_atomic_kernels_agree_on_a_stand_in(case, host_kernels, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", stand_in.stand_in_cupy(host_kernels, 90))
     check = checks.CHECKS["atomics"]
     assert check.judge(case, check.observe(CuPyBackend(), case), V100) is None
 

@@ -173,10 +173,10 @@ def evidence_of(path, entry):
         return dict(saved)
 
 
-def test_block_orders_are_kept_with_their_sms_and_clocks(monkeypatch, tmp_path, host_twins, capsys):
+def test_block_orders_are_kept_with_their_sms_and_clocks(monkeypatch, tmp_path, host_kernels, capsys):
     entries = [entry for entry in battery.BATTERY["cupy"] if entry.check == "completion"]
     entries = [entry._replace(cases=[entry.cases[0] | {"n": 4096, "runs": 3}]) for entry in entries]
-    only(monkeypatch, entries, stand_in.stand_in_cupy(host_twins, 90))
+    only(monkeypatch, entries, stand_in.stand_in_cupy(host_kernels, 90))
     assert run(["verify", "--record", str(tmp_path / "r.json")]) == 1
     assert "r.json.evidence (4 files)" in capsys.readouterr().out
     for index, threads in enumerate((64, 128, 256, 1024)):
@@ -188,10 +188,10 @@ def test_block_orders_are_kept_with_their_sms_and_clocks(monkeypatch, tmp_path, 
         assert judged.tolist() == list(completion_statistics(saved["order"][1:]).values())
 
 
-def test_a_table_is_restored_from_its_evidence_and_correct_rounding_is_no_gpu(monkeypatch, tmp_path, host_twins):
+def test_a_table_is_restored_from_its_evidence_and_correct_rounding_is_no_gpu(monkeypatch, tmp_path, host_kernels):
     cases = [{"op": op, "inputs": inputs} for op, inputs in (("rcp", "exhaustive"), ("sin", "sample"))]
     entries = [Entry(case["op"], "approximation", [case]) for case in cases]
-    only(monkeypatch, entries, stand_in.stand_in_cupy(host_twins, 90))
+    only(monkeypatch, entries, stand_in.stand_in_cupy(host_kernels, 90))
     rcp, sin = verify(record=tmp_path / "r.json").outcomes
     assert (rcp.status, sin.status) == ("fail", "not run") and "no model" in sin.detail
     saved = evidence_of(tmp_path / "r.json", 0)
@@ -200,12 +200,12 @@ def test_a_table_is_restored_from_its_evidence_and_correct_rounding_is_no_gpu(mo
     assert evidence_of(tmp_path / "r.json", 1)["results"].shape == approximations.sample_inputs().shape
 
 
-def test_a_gpu_with_no_model_is_measured_in_full_and_not_judged_as_another(monkeypatch, tmp_path, host_twins):
+def test_a_gpu_with_no_model_is_measured_in_full_and_not_judged_as_another(monkeypatch, tmp_path, host_kernels):
     titles = ("cupy.sum, unaligned", "block, by distribution", "block completion order, 64 threads", "tiled")
     smaller = {"n": 4096, "runs": 3}
     entries = [entry for entry in battery.BATTERY["cupy"] if entry.title in titles]
     entries = [e._replace(cases=[c | smaller if "runs" in c else c for c in e.cases]) for e in entries]
-    only(monkeypatch, entries, stand_in.stand_in_cupy(host_twins, 120))
+    only(monkeypatch, entries, stand_in.stand_in_cupy(host_kernels, 120))
     live = verify(record=tmp_path / "r.json")
     assert [outcome.status for outcome in live.outcomes] == ["not run"] * 3 + ["pass"]
     assert all("no model of compute capability 12.0" in outcome.detail for outcome in live.outcomes[:3])

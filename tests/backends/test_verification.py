@@ -84,8 +84,8 @@ def test_a_present_cupy_is_shown_unasked(monkeypatch, capsys):
         assert "real CuPy" in text and stand_in.NAME in text and "prediction" not in text
 
 
-def test_the_twins_on_a_stand_in(no_gpu_libraries, monkeypatch, tmp_path, host_twins):
-    monkeypatch.setitem(sys.modules, "cupy", stand_in.stand_in_cupy(host_twins, 90))
+def test_the_kernels_on_a_stand_in(no_gpu_libraries, monkeypatch, tmp_path, host_kernels):
+    monkeypatch.setitem(sys.modules, "cupy", stand_in.stand_in_cupy(host_kernels, 90))
     smaller = {"n": 5000, "runs": 20}
     entries = [
         entry._replace(

@@ -23,7 +23,8 @@ _UNREAD = re.compile(r"shape: \([\d_, ]+\)$|<(?:pyarrow|xarray)\.|<(?:dbl|num)>|
 
 def output_lines(lines: list[Line]) -> list[Line]:
     """The lines without the prompts before and after them."""
-    start, stop = 0, len(lines)
+    start = 0
+    stop = len(lines)
     while start < stop and _PROMPT.match(lines[start].text):
         start += 1
     while start < stop and _PROMPT.fullmatch(lines[stop - 1].text):

@@ -25,7 +25,8 @@ def _numbers(text: str, line: Line, options: ReadOptions) -> list[str]:
 
 
 def read(lines: list[Line], options: ReadOptions) -> Source | None:
-    first, body = lines[0], lines[1:]
+    first = lines[0]
+    body = lines[1:]
     if not body and (compact := _ONE_LINE.fullmatch(first.text)):
         rows = [_numbers(row.replace(", ", " "), first, options) for row in compact["cells"].split(";")]
         return to_source(rows if len(rows) > 1 else rows[0], stated_format(compact["type"], first.number))

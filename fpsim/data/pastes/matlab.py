@@ -43,7 +43,8 @@ def _rows(lines: list[Line], power: int, options: ReadOptions) -> list[list[str]
             )
             if first != width + 1 or (rows and not width):
                 raise InputError(f"line {line.number}: column {width + 1} should come next; paste the whole matrix")
-            width, row = last, 0
+            width = last
+            row = 0
             continue
         if FACTOR.fullmatch(line.text) or _NAME.match(line.text):
             raise InputError(f"line {line.number}: {quoted(line.text.strip())} is out of place; paste one matrix alone")
@@ -88,7 +89,8 @@ def read(lines: list[Line], options: ReadOptions) -> Source | None:
     if lines and (factor := FACTOR.fullmatch(lines[0].text)):
         if factor["power"] is None:
             raise InputError(f"line {lines[0].number}: the common factor is unclear; print with format longg")
-        power, lines = int(factor["power"]), lines[1:]
+        power = int(factor["power"])
+        lines = lines[1:]
     rows = _rows(lines, power, options)
     if stated and stated["rows"]:
         check_shape((int(stated["rows"]), int(stated["columns"])), (len(rows), len(rows[0])), top)

@@ -9,7 +9,7 @@ from fpsim.array.sources import Source
 from fpsim.data.cells import tidy
 from fpsim.data.options import ReadOptions
 from fpsim.data.pastes.printed import Line, check_shape, is_value, literals, refuse_truncated, stated_format, to_source
-from fpsim.data.rows import Row, Table
+from fpsim.data.rows import TableRow, Table
 from fpsim.errors import InputError, quoted
 
 _SERIES_FOOTER = re.compile(
@@ -22,7 +22,8 @@ _WORD = re.compile(r"\S+")
 
 def _names_index(body: list[Line], typed: bool) -> bool:
     """Whether the first line of a Series has the index's name, and no value."""
-    first, words = body[0], body[0].text.split()
+    first = body[0]
+    words = body[0].text.split()
     if len(words) == 1 or not is_value(words[-1]):
         return len(body) > 1 and len(body[1].text.split()) > 1 and (typed or len(words) == 1)
     widths = {len(line.text) for line in body[1:]}
@@ -37,7 +38,8 @@ def read_series(lines: list[Line], options: ReadOptions) -> Source | None:
     end, footer = next((pair for pair in footers if pair[0] and pair[1]), (0, None))
     if footer is None:
         return None
-    fmt, body = stated_format(footer["type"], lines[end].number), lines[:end]
+    fmt = stated_format(footer["type"], lines[end].number)
+    body = lines[:end]
     if after := lines[end + 1 :]:
         raise InputError(f"line {after[0].number}: unexpected {quoted(after[0].text)} after the Series")
     for line in body:
@@ -93,7 +95,7 @@ def frame_table(lines: list[Line]) -> Table | None:
             if all(name.isdigit() for name in names):
                 return None
             raise InputError(f"line {line.number}: it does not line up with the frame's columns; save the frame as CSV")
-        rows.append(Row(line.number, ["NA" if cell == "<NA>" else tidy(cell) for cell in cells]))
+        rows.append(TableRow(line.number, ["NA" if cell == "<NA>" else tidy(cell) for cell in cells]))
     if footer:
         check_shape((int(footer["rows"]), int(footer["columns"])), (len(rows), len(names)), lines[-1].number)
-    return Table(rows, names, [Row(header.number, names)], " ", lines=lines[-1].number)
+    return Table(rows, names, [TableRow(header.number, names)], " ", lines=lines[-1].number)

@@ -39,7 +39,9 @@ class _Parser:
     """Reads one array from `position` on. `formats` and `shape` collect what the text states about it."""
 
     def __init__(self, text: str, position: int, missing: str | None) -> None:
-        self.text, self.position, self.missing = text, position, missing
+        self.text = text
+        self.position = position
+        self.missing = missing
         self.line = text.count("\n", 0, position) + 1
         self.formats: set[Format | None] = set()
         self.shape: tuple[int, ...] | None = None
@@ -82,7 +84,8 @@ class _Parser:
         if _NUMPY_CALL.fullmatch(token["call"]) and _FRACTIONAL.search(self.text, start, self.position):
             dtype = "float64"
         while argument := self.take(_ARGUMENT):
-            name, value = argument["name"] or "dtype", argument["value"]
+            name = argument["name"] or "dtype"
+            value = argument["value"]
             if name == "dtype":
                 # Python's float is binary64, and PyTorch's is binary32.
                 spelled = re.sub(r"^(?:\w+\.)*dtype\(|[)'\"]", "", value)
@@ -100,7 +103,8 @@ class _Parser:
         content = self.value(self.token(), 0)
         if wrapper:
             self.expect(">")
-            self.formats, self.shape = {stated_format(wrapper["type"], self.line)}, _shape(wrapper["shape"])
+            self.formats = {stated_format(wrapper["type"], self.line)}
+            self.shape = _shape(wrapper["shape"])
         if rest := self.text[self.position :].strip():
             self.token()
             raise InputError(f"line {self.line}: unexpected {quoted(rest)} after the array")

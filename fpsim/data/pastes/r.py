@@ -27,7 +27,8 @@ def _cells(line: Line, pattern: re.Pattern[str], place: int) -> list[str]:
 
 
 def _vector(lines: list[Line], options: ReadOptions) -> list[str]:
-    numbers, count = [], 0
+    numbers = []
+    count = 0
     for line in lines:
         cells = _cells(line, _VECTOR_LINE, count + 1)
         numbers += literals(cells, line, options.missing)
@@ -44,7 +45,8 @@ def _matrix(lines: list[Line], options: ReadOptions) -> list[list[str]]:
             labels = [int(label) for label in re.findall(r"\d+", line.text)]
             if labels != list(range(width + 1, width + 1 + len(labels))):
                 raise InputError(f"line {line.number}: column {width + 1} should come next; paste the whole matrix")
-            width, row = labels[-1], 0
+            width = labels[-1]
+            row = 0
             continue
         if row == len(rows):
             rows.append([])

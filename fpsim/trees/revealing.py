@@ -24,10 +24,13 @@ from fpsim.array.words import uniform
 from fpsim.errors import InputError, NoFixedOrderError, quoted, unknown, whole_number
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, Format, as_format
-from fpsim.orders.replay import TreeOrder
+from fpsim.trees.replay import Replay
 from fpsim.trees.tree import Tree
 
+# How many random inputs a revealed tree must replay exactly.
 TRIALS = 200
+# How many of them are given twice, to catch a function whose order changes from run to run.
+_REPEATS = 20
 
 
 class _Probe:
@@ -177,12 +180,12 @@ def reveal(function: Callable[..., Any], n: int, *, format: Any = "binary32", op
         return np.array([probe.call(a[i].astype(probe.dtype), b[i].astype(probe.dtype)) for i in range(count)])
 
     got = results(TRIALS)
-    if not same_bits(results(20), got[:20]).all():
+    if not same_bits(results(_REPEATS), got[:_REPEATS]).all():
         raise probe.no_order("the same input gave different results")
     tree = _with_details(probe, _shape(probe))
     arithmetic = Arithmetic(fmt)
     terms = Products(a.T, b.T, fused=True) if probe.op == "dot" else a.T
-    replayed = TreeOrder(tree).evaluate(terms, Calculator(arithmetic))[-1]
+    replayed = Replay(tree).evaluate(terms, Calculator(arithmetic))[-1]
     # A function may hand back its wide accumulator unrounded.
     matches = int(same_bits(*(operate("convert", (x,), arithmetic) for x in (replayed, got))).sum())
     if matches < TRIALS:
