@@ -14,6 +14,7 @@ from fpsim.array.adders import rearranged
 from fpsim.array.containers import Array, same_bits, spacing
 from fpsim.array.dispatch import operate
 from fpsim.compute.problem import Problem
+from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.noise import Noise, measure_noise
 from fpsim.diagnosis.observations import Observation
 from fpsim.errors import UnsupportedError
@@ -31,6 +32,24 @@ LOWER_FORMATS = {
 }
 # From this many outputs on, the pattern of their errors is evidence in itself.
 MANY_OUTPUTS = 16
+# A tensor core's truncation is at most about this many times the noise of IEEE additions. A result that is farther
+# off is not worth simulating the cores for.
+TENSOR_CORE_NOISE = 50
+# A kernel that narrows both its inputs and its result may run on tensor cores too, and the last rounding hides which.
+NARROW_KERNEL_NOISE = 4
+# A chain has stalled if it loses this share of the terms' total size.
+STALLED_SHARE = 0.1
+# How far past the worst stalled chain a result may lie, as a share of that chain's sum: usually, and at the most.
+USUAL_STALL_MARGIN = 0.1
+WIDEST_STALL_MARGIN = 0.25
+# Errors follow a pattern if one singular value holds this share of their energy. Random ones do not, in a matrix of
+# at least the first size, and a corner of the second size is enough to tell.
+PATTERN_ENERGY = 0.75
+PATTERN_MIN_SIDE = 8
+PATTERN_MAX_SIDE = 256
+# Outputs look as they should if this share of them lie within this many deviations.
+MOST_OUTPUTS = 0.9
+USUAL_DEVIATIONS = 2
 
 
 def varied(problem: Problem, *, fma: bool | None = None, **changes: object) -> Problem:
@@ -53,11 +72,10 @@ def with_inputs_in(problem: Problem, rounding: Arithmetic) -> Problem:
 class Hypothesis:
     """`problem`'s exact answer, moved by at most `noise`, then perhaps rounded into `result`."""
 
-    mechanism: str
+    mechanism: Mechanism
     problem: Problem
     noise: Noise
     result: Format
-    lower: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,15 +124,16 @@ class Fit:
         with np.errstate(all="ignore"):
             exact, side = problem.exact.floats(), np.sign(self.error)
             farthest = np.maximum(np.max([side * (total - exact) for total in noise.totals], axis=0), 0)
-            reach = farthest + margin * np.where(farthest > 0.1 * size, np.abs(exact + side * farthest), size)
-            stalls = (noise.drift > 0.1 * size) & (np.abs(exact) > size / 2) & np.isfinite(reach)
+            reach = farthest + margin * np.where(farthest > STALLED_SHARE * size, np.abs(exact + side * farthest), size)
+            stalls = (noise.drift > STALLED_SHARE * size) & (np.abs(exact) > size / 2) & np.isfinite(reach)
         return np.where(stalls, reach, np.inf)
 
     @cached_property
     def limits(self) -> tuple[Array, Array]:
         inner, outer = self.hypothesis.noise.limits(self.observation.values.size)
         problem = self.hypothesis.problem
-        inner, outer = np.minimum(inner, self._reach(0.1)), np.minimum(outer, self._reach(0.25))
+        inner = np.minimum(inner, self._reach(USUAL_STALL_MARGIN))
+        outer = np.minimum(outer, self._reach(WIDEST_STALL_MARGIN))
         # Some order that was not tried may overflow where the tried ones did not.
         may_overflow = ~np.isfinite(self.observation.values) & (
             problem.magnitude > float(problem.working.format.max_finite)
@@ -134,20 +153,21 @@ class Fit:
     def patterned(self) -> bool:
         """Whether a matrix's errors are nearly of rank one, as one wrong term's are and random roundings' are not."""
         noise = self.hypothesis.noise
-        if self.error.ndim != 2 or min(self.error.shape) < 8 or np.median(noise.drift) > 0:
+        if self.error.ndim != 2 or min(self.error.shape) < PATTERN_MIN_SIDE or np.median(noise.drift) > 0:
             return False
         with np.errstate(all="ignore"):
-            scaled = np.nan_to_num(self.error / noise.deviation, posinf=0, neginf=0)[:256, :256]
+            scaled = np.nan_to_num(self.error / noise.deviation, posinf=0, neginf=0)[
+                :PATTERN_MAX_SIDE, :PATTERN_MAX_SIDE
+            ]
         energies = np.square(np.linalg.svd(scaled, compute_uv=False))
-        return bool(energies[0] > 0.75 * energies.sum())
+        return bool(energies[0] > PATTERN_ENERGY * energies.sum())
 
     @property
     def explains_most(self) -> bool:
         """Whether nine outputs in ten look as they should, so that the rest cannot be put down to precision."""
         busy = self.hypothesis.problem.magnitude > 0
-        return bool(
-            busy.sum() >= MANY_OUTPUTS and np.mean((self.distance <= 2 * self.hypothesis.noise.deviation)[busy]) >= 0.9
-        )
+        usual = self.distance <= USUAL_DEVIATIONS * self.hypothesis.noise.deviation
+        return bool(busy.sum() >= MANY_OUTPUTS and np.mean(usual[busy]) >= MOST_OUTPUTS)
 
 
 def tensor_core_noise(problem: Problem, noise: Noise, observation: Observation) -> Noise | None:
@@ -178,10 +198,10 @@ def alternatives(primary: Hypothesis, observation: Observation, own_format: Form
     problem, noise, result = primary.problem, primary.noise, primary.result
     working, storage = problem.working, problem.settings.storage
     if cores := tensor_core_noise(problem, noise, observation):
-        yield Hypothesis("the truncation inside tensor cores", problem, cores, result)
+        yield Hypothesis(Mechanism(Cause.TENSOR_CORES, working.format), problem, cores, result)
     if own_format is not None and observation.fits(own_format):
         narrow = varied(problem, arithmetic=working.replace(format=own_format))
-        yield Hypothesis(f"additions in {own_format}", narrow, measure_noise(narrow), result)
+        yield Hypothesis(Mechanism(Cause.OWN_FORMAT, own_format), narrow, measure_noise(narrow), result)
     lower = [fmt for fmt in LOWER_FORMATS if fmt.precision < working.format.precision]
     # A result that fits a narrower format is evidence only if an ordinary result would not.
     ordinary = Observation(noise.totals[0], observation.width, result)
@@ -196,29 +216,29 @@ def alternatives(primary: Hypothesis, observation: Observation, own_format: Form
     # binary16 and tf32 round alike, so the one that the result is in is the likelier.
     narrowed.sort(key=lambda key: key[0] != result)
     problems = {key: with_inputs_in(problem, Arithmetic(*key)) for key in narrowed}
-    names = {
-        (fmt, mode): f"inputs {'truncated' if mode == 'toward-zero' else 'rounded'} to {fmt}" for fmt, mode in narrowed
-    }
+    mechanisms = {(fmt, mode): Mechanism(Cause.NARROW_INPUTS, fmt, mode == "toward-zero") for fmt, mode in narrowed}
     for key, rounded in problems.items():
-        yield Hypothesis(names[key], rounded, noise, result, lower=True)
+        yield Hypothesis(mechanisms[key], rounded, noise, result)
     for key, rounded in problems.items():
-        if Fit(Hypothesis("", rounded, _scaled(noise, 50), result), observation).explains and (
-            cores := tensor_core_noise(rounded, noise, observation)
-        ):
-            yield Hypothesis(f"{names[key]}, on tensor cores", rounded, cores, result, lower=True)
+        on_cores = replace(mechanisms[key], cause=Cause.NARROW_INPUTS_ON_CORES)
+        roughly = Hypothesis(on_cores, rounded, _scaled(noise, TENSOR_CORE_NOISE), result)
+        if Fit(roughly, observation).explains and (cores := tensor_core_noise(rounded, noise, observation)):
+            yield Hypothesis(on_cores, rounded, cores, result)
     for fmt in reversed(outputs):
-        yield Hypothesis(f"a result rounded to {fmt}", problem, noise, fmt, lower=True)
+        yield Hypothesis(Mechanism(Cause.NARROW_RESULT, fmt), problem, noise, fmt)
         rounded = problems.get((fmt, "nearest-even"), problem)
-        yield Hypothesis(f"inputs and result rounded to {fmt}", rounded, _scaled(noise, 4), fmt, lower=True)
+        yield Hypothesis(
+            Mechanism(Cause.NARROW_INPUTS_AND_RESULT, fmt), rounded, _scaled(noise, NARROW_KERNEL_NOISE), fmt
+        )
     for fmt in reversed(lower):
         if fmt != TF32 and fmt != own_format and observation.fits(fmt):
             narrow = varied(problem, arithmetic=working.replace(format=fmt))
             if fmt in outputs or (not result.holds(working.format) and observation.values.size >= MANY_OUTPUTS):
-                yield Hypothesis(f"a {fmt} accumulator", narrow, measure_noise(narrow), result, lower=True)
+                yield Hypothesis(Mechanism(Cause.NARROW_ACCUMULATOR, fmt), narrow, measure_noise(narrow), result)
             elif observation.agrees(total := narrow.solve(0)[0].reshape(problem.batch)).all():
                 drift = np.abs(problem.exact.errors(total, fmt)[0])
                 yield Hypothesis(
-                    f"a {fmt} accumulator", narrow, Noise(noise.deviation, drift, [total]), result, lower=True
+                    Mechanism(Cause.NARROW_ACCUMULATOR, fmt), narrow, Noise(noise.deviation, drift, [total]), result
                 )
 
 

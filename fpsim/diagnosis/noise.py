@@ -25,7 +25,17 @@ from fpsim.compute.problem import Problem
 
 STRETCHES = 8
 # Chains are run until about this many additions are spent, within these counts.
-BUDGET, FEWEST, MOST = 1.2e8, 3, 48
+BUDGET = 1.2e8
+FEWEST = 3
+MOST = 48
+# The limits in deviations for one output, and what each factor of e in the number of outputs adds.
+INNER_DEVIATIONS, INNER_GROWTH = 4.5, 0.35
+OUTER_DEVIATIONS, OUTER_GROWTH = 7, 0.4
+# The limits as multiples of the largest drift that a chain showed.
+INNER_DRIFT = 1.25
+OUTER_DRIFT = 2
+# With random signs, the stretches' totals add up to 2.3 deviations, give or take 0.6. Past this, errors are one-sided.
+ONE_SIDED_DEVIATIONS = 4.5
 
 
 class Stall(NamedTuple):
@@ -59,8 +69,9 @@ class Noise:
         A chain's error has an exponential tail, so the largest of many outputs grows with the log of their count.
         """
         more = math.log(max(outputs, 1))
-        inner = np.maximum((4.5 + 0.35 * more) * self.deviation, 1.25 * self.drift)
-        return inner, np.maximum((7 + 0.4 * more) * self.deviation, 2 * self.drift)
+        inner = np.maximum((INNER_DEVIATIONS + INNER_GROWTH * more) * self.deviation, INNER_DRIFT * self.drift)
+        outer = np.maximum((OUTER_DEVIATIONS + OUTER_GROWTH * more) * self.deviation, OUTER_DRIFT * self.drift)
+        return inner, outer
 
 
 def _chain(problem: Problem, terms: Terms, seed: int, unit: Array) -> _Chain:
@@ -119,8 +130,7 @@ def measure_noise(problem: Problem) -> Noise:
         for seed in range(2, count):
             chains.append(_chain(problem, terms[permutation(rng.stream(seed, rng.Purpose.SHUFFLE), n)], seed, unit))
         deviations, drifts = (np.nan_to_num([c[part] for c in chains], posinf=0) for part in (1, 2))
-        # With random signs, the stretches' totals add up to 2.3 deviations, give or take 0.6.
-        drifts = np.where(drifts > 4.5 * deviations, drifts, 0)
+        drifts = np.where(drifts > ONE_SIDED_DEVIATIONS * deviations, drifts, 0)
         shuffled = np.sqrt(np.square(deviations[2:]).mean(axis=0))
         if outputs > 1:
             # A few shuffles say little about one output, but together the outputs say how large the noise is.

@@ -1,4 +1,16 @@
-"""`diagnose`: is a result that disagrees a bug, or only rounding?"""
+"""`diagnose`: is a result that disagrees a bug, or only rounding?
+
+The result's error is its distance from the exact answer. A *hypothesis* is one way in which it may have been computed,
+with the noise that this way makes. It gives each output two limits: an error inside the inner one is usual, and one
+past the outer limit is an *outlier*, which rules the hypothesis out. The first hypothesis is that only the order of
+additions differs. The verdict is:
+
+- `rounding`, if a hypothesis in the stated formats keeps every output inside its inner limit, or a known order gives
+  the very same bits;
+- `lower-precision`, if only one with a narrower format does;
+- `undecided`, if none does, but one in the stated formats has no outlier;
+- `not-rounding`, if every one is ruled out.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +32,7 @@ from fpsim.compute.reductions import reduction
 from fpsim.diagnosis.candidates import Candidates, Match
 from fpsim.diagnosis.findings import Diagnosis, Finding, Tolerance
 from fpsim.diagnosis.hypotheses import MANY_OUTPUTS, Fit, Hypothesis, alternatives, varied
+from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.noise import Stall, find_stall, measure_noise
 from fpsim.diagnosis.observations import Observation, needs_binary64, observe, split_results
 from fpsim.diagnosis.suspects import printed_inputs, suspects
@@ -29,6 +42,11 @@ from fpsim.ieee.formats import BINARY32, BINARY64, Format, as_format
 
 OPS = {"sum": 1, "mean": 1, "dot": 2, "matmul": 2}
 
+# A typed value is vague if its error is under this many times the uncertainty of its last digit.
+VAGUE_WIDTHS = 8
+# Random errors rarely reach this many deviations, so a larger error is worth searching for a stalled sum.
+STALL_DEVIATIONS = 4
+
 
 def _fix(verdict: str, fit: Fit, stall: Stall | None) -> str:
     problem = fit.hypothesis.problem
@@ -37,7 +55,7 @@ def _fix(verdict: str, fit: Fit, stall: Stall | None) -> str:
         return "look for a bug: check loop bounds, indexing, masks and races, and that both sides get the same inputs"
     if verdict == "undecided":
         return f"rerun the computation in {wider}: rounding error will all but vanish, and a bug will not"
-    if verdict == "lower-precision" and "tf32" in fit.hypothesis.mechanism:
+    if verdict == "lower-precision" and fit.hypothesis.mechanism.is_tf32:
         return (
             'turn TF32 off: torch.set_float32_matmul_precision("highest") and torch.backends.cudnn.allow_tf32 = False, '
             'precision="highest" in JAX, or NVIDIA_TF32_OVERRIDE=0'
@@ -64,7 +82,7 @@ class _Examiner:
         noise = replace(
             noise, drift=drift if exact_result else noise.drift, totals=noise.totals + self.candidates.results
         )
-        mechanism = f"the order of additions in {problem.working.format}"
+        mechanism = Mechanism(Cause.ORDER, problem.working.format)
         self.primary = Hypothesis(mechanism, problem, noise, problem.settings.result_format)
 
     @cached_property
@@ -80,29 +98,39 @@ class _Examiner:
         return None if real is None else (label, np.reshape(real, problem.batch))
 
     def _best_fit(self, observation: Observation) -> tuple[str, Fit]:
+        """The verdict, and the fit that it rests on."""
         first = Fit(self.primary, observation)
         if first.explains:
             return "rounding", first
-        near, closest = [] if first.outliers.any() else [first], first
-        for hypothesis in () if first.explains_most else alternatives(self.primary, observation, self.own_format):
+        possible = None if first.outliers.any() else first
+        if first.explains_most:
+            return ("undecided" if possible else "not-rounding"), first
+        # A value with so few digits that it fits several hypotheses is evidence for none.
+        vague = np.any(VAGUE_WIDTHS * observation.width > np.abs(first.error).max())
+        # The fit that explains most outputs with the fewest outliers. A bug is described against it.
+        closest: Fit | None = None
+        for hypothesis in alternatives(self.primary, observation, self.own_format):
+            mechanism = hypothesis.mechanism
+            if closest and (mechanism.widens_noise or closest.hypothesis.mechanism.widens_noise):
+                break  # A looser hypothesis must not swallow the few outliers of one that fits the rest.
             fit = Fit(hypothesis, observation)
-            if closest is not first and hypothesis.noise is not closest.hypothesis.noise:
-                break  # A looser account must not swallow the few outliers of one that fits the rest.
-            if hypothesis.problem.working != self.problem.working and fit.patterned:
+            if mechanism.narrows_additions and fit.patterned:
                 continue  # A narrow accumulator's noise is large enough to hide a bug, but not its pattern.
-            # A value with so few digits that it fits several accounts is evidence for none.
-            vague = np.any(8 * observation.width > np.abs(first.error).max())
-            if fit.explains and not (hypothesis.lower and (near or vague)):
-                return "lower-precision" if hypothesis.lower else "rounding", fit
-            if not fit.outliers.any() and not hypothesis.lower:
-                near.append(fit)
-            elif fit.explains_most and (closest is first or fit.outliers.sum() < closest.outliers.sum()):
+            if fit.explains and not mechanism.lower:
+                return "rounding", fit
+            if fit.explains and not possible and not vague:
+                return "lower-precision", fit
+            if not fit.outliers.any() and not mechanism.lower:
+                possible = possible or fit
+            elif fit.explains_most and (closest is None or fit.outliers.sum() < closest.outliers.sum()):
                 closest = fit
-        return ("undecided", near[0]) if near else ("not-rounding", closest)
+        if possible:
+            return "undecided", possible
+        return "not-rounding", closest or first
 
     def _matches(self, fit: Fit) -> tuple[list[Match], float]:
         problem, observation = fit.hypothesis.problem, fit.observation
-        candidates = self.candidates if problem is self.problem else Candidates(problem)
+        candidates = Candidates(problem) if fit.hypothesis.mechanism.changes_computation else self.candidates
         matches = candidates.matching(observation)
         if self._real_numpy is not None and observation.agrees(self._real_numpy[1]).all():
             matches.append(self._real_numpy[0])
@@ -119,7 +147,7 @@ class _Examiner:
     def examine(self, observation: Observation) -> Finding:
         verdict, fit = self._best_fit(observation)
         matches, chance = self._matches(fit)
-        if matches and verdict in ("undecided", "not-rounding") and not fit.hypothesis.lower:
+        if matches and verdict in ("undecided", "not-rounding") and not fit.hypothesis.mechanism.lower:
             verdict = "rounding"
         problem, (inner, outer) = self.problem, fit.limits
         error, ulps = problem.exact.errors(observation.values, observation.format)
@@ -128,23 +156,24 @@ class _Examiner:
                 fit.distance / inner if verdict in ("undecided", "not-rounding") else np.abs(error), nan=0
             )
         at = tuple(int(i) for i in np.unravel_index(int(np.argmax(badness)), problem.batch))
-        explained, stall = verdict in ("rounding", "lower-precision"), None
+        explained = verdict in ("rounding", "lower-precision")
+        stall = None
         mechanism = fit.hypothesis.mechanism
-        if explained and abs(error[at]) > fit.slack[at] + 4 * fit.hypothesis.noise.deviation[at]:
+        if explained and abs(error[at]) > fit.slack[at] + STALL_DEVIATIONS * fit.hypothesis.noise.deviation[at]:
             stall = find_stall(fit.hypothesis.problem, at, float(error[at]))
         if stall is not None:
-            mechanism = f"stagnation of a {fit.hypothesis.problem.working.format} running sum"
+            mechanism = Mechanism(Cause.STAGNATION, fit.hypothesis.problem.working.format)
         elif verdict == "rounding" and not np.isfinite(error[at]):
-            mechanism = "overflow"
+            mechanism = Mechanism(Cause.OVERFLOW, problem.working.format)
         moved = (
             np.abs(fit.hypothesis.problem.exact.floats() - problem.exact.floats())
-            if fit.hypothesis.lower
+            if fit.hypothesis.mechanism.lower
             else np.zeros(problem.batch)
         )
         kept = [i for i, size in zip(at, problem.batch, strict=True) if len(problem.shape) == len(at) or size > 1]
         return Finding(
             verdict=verdict,
-            mechanism=mechanism,
+            mechanism=str(mechanism),
             fix=_fix(verdict, fit, stall),
             at=tuple(kept),
             value=float(observation.values[at]),

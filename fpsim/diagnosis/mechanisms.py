@@ -1,0 +1,62 @@
+"""The ways in which finite precision moves a result, as data that a verdict can reason about and a report can name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from fpsim.ieee.formats import TF32, Format
+
+
+class Cause(Enum):
+    """Where the error comes in. Each value is the phrase that names it in a report."""
+
+    ORDER = "the order of additions in {format}"
+    TENSOR_CORES = "the truncation inside tensor cores"
+    OWN_FORMAT = "additions in {format}"
+    STAGNATION = "stagnation of a {format} running sum"
+    OVERFLOW = "overflow"
+    NARROW_INPUTS = "inputs {rounded} to {format}"
+    NARROW_INPUTS_ON_CORES = "inputs {rounded} to {format}, on tensor cores"
+    NARROW_RESULT = "a result rounded to {format}"
+    NARROW_INPUTS_AND_RESULT = "inputs and result rounded to {format}"
+    NARROW_ACCUMULATOR = "a {format} accumulator"
+
+
+_NARROW_INPUTS = {Cause.NARROW_INPUTS, Cause.NARROW_INPUTS_ON_CORES, Cause.NARROW_INPUTS_AND_RESULT}
+_LOWER = {*_NARROW_INPUTS, Cause.NARROW_RESULT, Cause.NARROW_ACCUMULATOR}
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """A cause, and the format that it works in. With `truncated`, inputs are cut toward zero and not rounded."""
+
+    cause: Cause
+    format: Format
+    truncated: bool = False
+
+    def __str__(self) -> str:
+        return self.cause.value.format(format=self.format, rounded="truncated" if self.truncated else "rounded")
+
+    @property
+    def lower(self) -> bool:
+        """Whether it uses less precision than the user stated."""
+        return self.cause in _LOWER
+
+    @property
+    def is_tf32(self) -> bool:
+        return self.format == TF32
+
+    @property
+    def narrows_additions(self) -> bool:
+        return self.cause in (Cause.OWN_FORMAT, Cause.NARROW_ACCUMULATOR)
+
+    @property
+    def changes_computation(self) -> bool:
+        """Whether the inputs or the additions are other than the stated ones, so that other bits come out."""
+        return self.narrows_additions or self.cause in _NARROW_INPUTS
+
+    @property
+    def widens_noise(self) -> bool:
+        """Whether it allows more noise than the order of additions does. The others only move the exact answer."""
+        return self.cause not in (Cause.ORDER, Cause.NARROW_INPUTS, Cause.NARROW_RESULT)
