@@ -21,11 +21,11 @@ if _typing.TYPE_CHECKING:
     from fpsim.diagnosis.findings import Diagnosis
     from fpsim.diagnosis.verdicts import diagnose
     from fpsim.errors import FpsimError, InputError, KernelError, NoFixedOrderError, RaceWarning, UnsupportedError
+    from fpsim.explaining.explanation import Explanation, explain
     from fpsim.gpu.devices import Device
     from fpsim.gpu.launching import Launch, launch
     from fpsim.gpu.machine.schedule import Schedule
     from fpsim.ieee import Arithmetic, Flags, Format
-    from fpsim.ieee.explanation import Explanation, explain
     from fpsim.report.plots import plot
     from fpsim.studies.ensembles import Ensemble, ensemble
     from fpsim.studies.sweeps import Sweep, sweep
@@ -47,7 +47,7 @@ _HOMES = {
     "gpu.launching": "Launch launch",
     "gpu.machine.schedule": "Schedule",
     "ieee": "Arithmetic Flags Format",
-    "ieee.explanation": "Explanation explain",
+    "explaining.explanation": "Explanation explain",
     "trees.revealing": "reveal",
     "trees.tree": "Tree",
     "report.plots": "plot",

@@ -11,6 +11,8 @@ from fpsim.array.calculator import Calculator, values_of
 from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.ieee.arithmetic import Arithmetic
 
+_SMALLEST_FLOAT = 5e-324
+
 
 class DepthAdder(Adder):
     """An item is the most roundings that any one term has been through, each counted as `weight`.
@@ -38,7 +40,8 @@ class DepthAdder(Adder):
             return np.asarray(operands[0] + self._step())
         if name == "mul":
             return np.asarray(operands[0] + operands[1] + self._step())
-        a, b = operands[0] if name == "add" else operands[0] + operands[1], operands[-1]
+        a = operands[0] if name == "add" else operands[0] + operands[1]
+        b = operands[-1]
         # Adding a zero that stands for no term is exact.
         rounds = np.minimum(a, b) > -np.inf if name == "add" else a > -np.inf
         return np.asarray(np.maximum(a, b) + rounds * self._step())
@@ -76,39 +79,47 @@ class RunningBoundAdder(Adder):
     def calculator(self) -> Calculator:
         return self._calculator.within(self.arithmetic)
 
-    def gauged(self, items: Array, total: Array | float = 0.0) -> Array:
+    def with_bound(self, items: Array, total: Array | float = 0.0) -> Array:
         """A calculator's items as this adder's."""
         out = np.empty(items.shape, dtype=[("item", items.dtype), ("total", "f8")])
         out["item"], out["total"] = items, total
         return out
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
-        return self.gauged(self.calculator.zeros(shape))
+        return self.with_bound(self.calculator.zeros(shape))
 
     def ones(self, shape: tuple[int, ...]) -> Array:
-        return self.gauged(self.calculator.ones(shape))
+        return self.with_bound(self.calculator.ones(shape))
 
     def _losses(self, result: Array, operands: list[Array], addition: bool) -> Array:
-        arithmetic, fmt = self.arithmetic, self.arithmetic.format
-        size, normal = np.abs(values_of(result), dtype=np.float64), float(fmt.min_normal)
-        values = [values_of(x) for x in operands]
+        """The most that rounding to `result` can have lost. The operands matter only to an addition."""
+        arithmetic = self.arithmetic
+        fmt = arithmetic.format
+        min_normal = float(fmt.min_normal)
+        size = np.abs(values_of(result), dtype=np.float64)
         loss = size * arithmetic.unit_roundoff
         if addition:
-            loss = np.where((values[0] == 0) | (values[1] == 0), 0.0, np.maximum(loss, 5e-324 * (size >= normal)))
+            a, b = map(values_of, operands)
+            # The bound of a normal sum must not itself underflow to zero. Adding a zero is exact.
+            loss = np.maximum(loss, _SMALLEST_FLOAT * (size >= min_normal))
+            loss = np.where((a == 0) | (b == 0), 0.0, loss)
+            if arithmetic.flush_subnormals:
+                flushed = (size < min_normal) & (a != -b)
+                loss = loss + flushed * min_normal
+                for operand in (a, b):
+                    loss = loss + np.where(np.abs(operand) < min_normal, np.abs(operand), 0)
         else:
-            loss = loss + (size <= normal) * float(fmt.min_subnormal)
-        if arithmetic.flush_subnormals:
-            cancelled = addition and values[0] == -values[1]
-            loss = loss + ((size < normal) & ~np.asarray(cancelled)) * normal
-            for x in values if addition else ():
-                loss = loss + np.where(np.abs(x) < normal, np.abs(x), 0)
+            loss = loss + (size <= min_normal) * float(fmt.min_subnormal)
+            if arithmetic.flush_subnormals:
+                loss = loss + (size < min_normal) * min_normal
         return np.where(size < float(fmt.max_finite), loss, np.inf)
 
     def apply(self, name: str, *operands: Array) -> Array:
         items = [x["item"] for x in operands]
         result = self.calculator.apply(name, *items)
         with np.errstate(all="ignore"):
-            return self.gauged(result, sum((x["total"] for x in operands), self._losses(result, items, name == "add")))
+            loss = self._losses(result, items, addition=name == "add")
+            return self.with_bound(result, sum((x["total"] for x in operands), loss))
 
     def fold(self, rows: Terms, start: Array | None = None) -> Array:
         running, rows = self._begin(rows, start)
@@ -117,11 +128,11 @@ class RunningBoundAdder(Adder):
             totals = self.calculator.scan(rearranged(part, lambda x: x["item"]), running["item"], len(rows))
             with np.errstate(all="ignore"):
                 if isinstance(part, Products):
-                    losses = self._losses(totals, [], False)
+                    losses = self._losses(totals, [], addition=False)
                 else:
                     before = np.concatenate([running["item"][None].astype(totals.dtype), totals[:-1]])
-                    losses = self._losses(totals, [before, part["item"]], True) + part["total"]
-                running = self.gauged(totals[-1, ...], running["total"] + losses.sum(axis=0))
+                    losses = self._losses(totals, [before, part["item"]], addition=True) + part["total"]
+                running = self.with_bound(totals[-1, ...], running["total"] + losses.sum(axis=0))
         return running
 
     def fuse(self, rows: Terms) -> Array:
@@ -129,4 +140,4 @@ class RunningBoundAdder(Adder):
         result = self.calculator.fuse(rearranged(rows, lambda x: x["item"]))
         with np.errstate(all="ignore"):
             earlier = 0.0 if isinstance(rows, Products) else rows["total"].sum(axis=0)
-            return self.gauged(result, self._losses(result, [], False) + earlier)
+            return self.with_bound(result, self._losses(result, [], addition=False) + earlier)

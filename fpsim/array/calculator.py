@@ -130,10 +130,11 @@ class Calculator(Adder):
         exact = exact_dots(values.a, values.b) if isinstance(values, Products) else exact_sums(values)
         tags = np.asarray(_term_tags(rows).sum(axis=0, dtype=np.uint64)) if self.arithmetic.stochastic else None
         total = exact.rounded(self.arithmetic, None if tags is None else _mixed(tags))
-        if (zero := np.asarray((exact.numerators == 0) & (exact.special == 0))).any():
+        zero = np.asarray((exact.numerators == 0) & (exact.special == 0))
+        if zero.any():
             # IEEE 754's rule for the sign of an exact zero, extended to many terms.
             signs = np.signbit(values.a) ^ np.signbit(values.b) if isinstance(values, Products) else np.signbit(values)
-            minus = signs.any(axis=0) if self.arithmetic.rounding == "down" else signs.all(axis=0)
+            minus = signs.any(axis=0) if self.arithmetic.mode.downward else signs.all(axis=0)
             total = np.where(zero & minus, -total, total)
         return total if tags is None else _tagged(total, tags)
 
@@ -162,13 +163,18 @@ class Calculator(Adder):
         with np.errstate(all="ignore"):
             chain = np.concatenate([start[None], rows], dtype=rounder.dtype)
             totals: Array = np.add.accumulate(chain, axis=0)
-            for x in (chain, totals) if arithmetic.flush_subnormals else ():
-                if np.any((np.abs(x) < rounder.min_normal) & (x != 0)):
-                    return None
+            if arithmetic.flush_subnormals:
+                for x in (chain, totals):
+                    subnormal = (np.abs(x) < rounder.min_normal) & (x != 0)
+                    if subnormal.any():
+                        return None
         return totals[1:]
 
     def _chains(self, rows: Terms, start: Array, random: Array | None, length: int) -> Array:
-        rounder, count, width = rounder_for(self.arithmetic), len(rows), math.prod(rows.shape[1:])
+        """The running totals, one column of the batch at a time."""
+        rounder = rounder_for(self.arithmetic)
+        count = len(rows)
+        width = math.prod(rows.shape[1:])
 
         def columns(items: Array) -> Array:
             values = np.broadcast_to(rounder.flush(values_of(items)), rows.shape).reshape(count, width)
@@ -176,8 +182,12 @@ class Calculator(Adder):
 
         with np.errstate(all="ignore"):
             state = np.array(rounder.flush(values_of(start)), dtype=np.float64).reshape(width, 1)
-            factors = (columns(rows.a), columns(rows.b)) if isinstance(rows, Products) else None
-            out = columns(rows) if isinstance(rows, np.ndarray) else np.multiply(*factors or ())
+            if isinstance(rows, Products):
+                factors = (columns(rows.a), columns(rows.b))
+                out: Array = factors[0] * factors[1]
+            else:
+                factors = None
+                out = columns(rows)
         for j in range(width):
             column = None if random is None else np.ascontiguousarray(random.reshape(count, width)[:, j])
             if factors is not None and not rounder.narrow:

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fpsim.errors import UnsupportedError
-from fpsim.ieee.decimals import json_number
 from fpsim.ieee.formats import BINARY32, BINARY64, Format
 from fpsim.ieee.rounding import no_nan
 
@@ -100,15 +99,6 @@ def spacing(values: Array, fmt: Format) -> Array:
     """One unit in the last place of `fmt` at each finite value."""
     exponent = np.where(values == 0, fmt.min_exponent, np.maximum(np.frexp(values)[1] - 1, fmt.min_exponent))
     return np.asarray(np.ldexp(1.0, (exponent - fmt.fraction_bits).astype(np.int32)))
-
-
-def nested(values: Any, convert: Any = json_number) -> Any:
-    """An array as nested lists for JSON, with `convert` applied to each element."""
-
-    def walk(item: Any) -> Any:
-        return [walk(part) for part in item] if isinstance(item, list) else convert(item)
-
-    return walk(np.asarray(values).tolist())
 
 
 def pieces(count: int, size: int = 64 * CHUNK) -> Iterator[slice]:

@@ -1,4 +1,4 @@
-"""Correctly rounded array operations, each by the fastest of three tiers that is provably right.
+"""Correctly rounded array operations, each by the fastest of three methods that is provably right.
 
 1. The host's float32 or float64 instruction, where that is the arithmetic.
 2. A float64 carrier with error-free transformations, a cache-sized chunk at a time.
@@ -21,6 +21,7 @@ from fpsim.array.transforms import Pair, two_fma, two_product, two_quotient, two
 from fpsim.array.words import word_range
 from fpsim.ieee import numbers
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.modes import Mode
 from fpsim.ieee.rounding import EXTRA_BITS
 
 _NATIVE: dict[str, Callable[..., Any]] = {
@@ -54,7 +55,8 @@ def operate(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, word
             return np.asarray(_NATIVE[name](*operands, dtype=rounder.dtype))
         given = [*operands, words] if isinstance(words, np.ndarray) else list(operands)
         out = np.empty(np.broadcast(*given).shape, dtype=rounder.dtype)
-        flat, start = out.reshape(-1), 0
+        flat = out.reshape(-1)
+        start = 0
         for parts in _chunks(given, out.shape):
             count = len(parts[0])
             chunk_words = parts.pop() if isinstance(words, np.ndarray) else None
@@ -90,7 +92,8 @@ def _round_chunk(name: str, operands: list[Array], rounder: Rounder, words: Arra
     if name != "convert":
         operands = [rounder.flush(x) for x in operands]
     if name == "sub":
-        name, operands = "add", [operands[0], -operands[1]]
+        name = "add"
+        operands = [operands[0], -operands[1]]
     if not rounder.narrow:
         out[...] = _wide(name, operands, rounder, words)
         return
@@ -100,7 +103,7 @@ def _round_chunk(name: str, operands: list[Array], rounder: Rounder, words: Arra
         carrier = operands[0] * operands[1]
     elif name in ("add", "fma"):
         first = operands[0] if name == "add" else operands[0] * operands[1]
-        carrier = odd_sum(first, operands[-1], rounder.arithmetic.rounding)
+        carrier = odd_sum(first, operands[-1], rounder.arithmetic.mode)
     else:
         carrier = to_odd(*_PAIRS[name](*operands))
     if rounder.native:
@@ -109,10 +112,12 @@ def _round_chunk(name: str, operands: list[Array], rounder: Rounder, words: Arra
         rounder.round(carrier, words, out)
 
 
-def odd_sum(a: Array, b: Array, rounding: str) -> Array:
+def odd_sum(a: Array, b: Array, mode: Mode) -> Array:
     """a + b rounded to odd in float64."""
-    # Negating twice changes nothing but the sign of an exact zero, which is negative when rounding down.
-    return -to_odd(*two_sum(-a, -b)) if rounding == "down" else to_odd(*two_sum(a, b))
+    if mode.downward:
+        # Negating twice changes nothing but the sign of an exact zero, which is negative in this mode.
+        return -to_odd(*two_sum(-a, -b))
+    return to_odd(*two_sum(a, b))
 
 
 def _host(name: str, operands: list[Array]) -> Array:
@@ -125,11 +130,15 @@ def _host(name: str, operands: list[Array]) -> Array:
 
 
 def _wide(name: str, operands: list[Array], rounder: Rounder, words: Array | None) -> Array:
+    """The operation in a format too wide for one float64 to carry its results."""
     high, low = _PAIRS[name](*operands)
     rounded, unproven = rounder.round_pair(high, low, words)
-    zero_factor = (operands[0] == 0) | (operands[:2][-1] == 0)
+    factors = operands[:2]
+    zero_factor = (factors[0] == 0) | (factors[-1] == 0)
+    if name == "fma":
+        factors.append(factors[0] * factors[1])
     if name in ("mul", "div", "sqrt", "fma"):
-        for factor in operands if name != "fma" else [*operands[:2], operands[0] * operands[1]]:
+        for factor in factors:
             unproven |= ~in_safe_range(factor) & ~zero_factor
     if name in ("div", "sqrt"):
         # The low part is approximate, so it proves nothing if it is very close to a step of the extra bits.
@@ -139,12 +148,13 @@ def _wide(name: str, operands: list[Array], rounder: Rounder, words: Array | Non
         return rounded
     # Exact zeros, which masked lanes make common, infinities and NaN need no rounding, so the host has them right.
     host = _host(name, operands)
-    if rounder.arithmetic.rounding == "down" and name in ("add", "fma"):
+    if rounder.arithmetic.mode.downward and name in ("add", "fma"):
         host = -_host(name, [-operands[0], *operands[1:-1], -operands[-1]])
     special = ~np.logical_and.reduce([np.isfinite(x) for x in operands]) | np.isnan(host)
-    plain = special | ((host == 0) & (zero_factor | (name == "add")))
-    rounded[plain] = np.where(np.isinf(host), np.copysign(rounder.infinite, host), host)[plain]
-    where = np.flatnonzero(unproven & ~plain)
+    needs_no_rounding = special | ((host == 0) & (zero_factor | (name == "add")))
+    host = np.where(np.isinf(host), np.copysign(rounder.infinite, host), host)
+    rounded[needs_no_rounding] = host[needs_no_rounding]
+    where = np.flatnonzero(unproven & ~needs_no_rounding)
     word_list = [0] * len(where) if words is None else words[where].tolist()
     rows = zip(*(x[where].tolist() for x in operands), strict=True)
     rounded[where] = [scalar(name, row, rounder, word) for row, word in zip(rows, word_list, strict=True)]

@@ -132,7 +132,8 @@ def digits(values: Array, width: int) -> Iterator[tuple[Array, int]]:
     top, least = (float(sizes.max()), float(sizes.min())) if values.size else (0.0, 0.0)
     # Every value is a multiple of 2**grain, which usually shows that the second digit is the last.
     grain = math.frexp(least)[1] - np.finfo(values.dtype).nmant - 1 if least else -2200
-    rest, unit = values, 0
+    rest = values
+    unit = 0  # What is still to be cut into digits is rest x 2**unit.
     while top:
         shift = width - math.frexp(top)[1]
         moved = scaled(rest, shift)
@@ -142,7 +143,8 @@ def digits(values: Array, width: int) -> Iterator[tuple[Array, int]]:
             # Scaling down may have lost small values, so what is left comes from the unscaled ones.
             rest = rest - scaled(digit, -shift)
         else:
-            rest, unit = np.subtract(moved, digit, out=moved), unit - shift
+            rest = np.subtract(moved, digit, out=moved)
+            unit -= shift
             if 0 < unit - grain <= width:
                 yield np.multiply(rest, 2.0 ** (unit - grain), out=rest), grain
                 return
@@ -171,7 +173,8 @@ def _condensed(parts: Iterable[Array]) -> Iterator[Array]:
         if not math.isfinite(top) or np.count_nonzero(is_small) > len(part) // 64:
             yield part
             continue
-        large, small = part.astype(np.float64), np.flatnonzero(is_small)
+        small = np.flatnonzero(is_small)
+        large = part.astype(np.float64)
         large[small] = 0
         left += [part[small], np.einsum("k->", large)[None]]
     yield np.concatenate(left)
@@ -212,12 +215,13 @@ def exact_dots(a: Array, b: Array) -> Exact:
     result = Exact.zeros(np.broadcast_shapes(a.shape, b.shape)[1:])
     with np.errstate(invalid="ignore", under="ignore"):
         for piece in pieces(len(a), 4 * CHUNK):
-            (left, left_special), (right, right_special) = _finite_part(a[piece]), _finite_part(b[piece])
+            left, left_special = _finite_part(a[piece])
+            right, right_special = _finite_part(b[piece])
             if left_special or right_special:
                 # BLAS may skip zeros, which would hide zero times infinity.
                 signs = [np.where(np.isfinite(x), np.sign(x), x).astype(np.float64) for x in (a[piece], b[piece])]
-                outcome = np.einsum("k...,k...->...", *signs)
-                result = result.plus(np.zeros((), dtype=object), 0, np.where(np.isfinite(outcome), 0, outcome))
+                totals = np.einsum("k...,k...->...", *signs)
+                result = result.plus(np.zeros((), dtype=object), 0, np.where(np.isfinite(totals), 0, totals))
             width = (53 - (len(left) - 1).bit_length()) // 2
             right_digits = list(digits(right, width))
             for left_digit, left_exponent in digits(left, width):

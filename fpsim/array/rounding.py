@@ -1,8 +1,13 @@
-"""The rounding rounder on arrays.
+"""Rounding on arrays. `ieee/rounding.py` is the specification, and explains the terms.
 
-A float64 is the carrier. Its bit pattern is a magnitude with spare low bits, so rounding it to a narrower
-format is `ieee.rounding.increment` and a mask, and a carry out of the fraction moves to the next binade
-by itself. A result that float64 cannot hold arrives as a pair: the nearest float64 and what is left.
+Each exact result is held in a float64, its *carrier*. A carrier's bit pattern is a magnitude with spare low
+bits, so rounding it to a narrower format is `ieee.rounding.increment` and a mask, and a carry out of the
+fraction steps the exponent up by itself. A result that float64 cannot hold arrives rounded to odd, which
+makes the carrier's lowest bit a sticky bit, or as a pair: the nearest float64 and what is left.
+
+Subnormals and overflow are handled here apart from `round_exact`, which takes a microsecond an element,
+because in formats of 8 and 16 bits they can be most of an array. The decisions are still made only there:
+each mode's increment, and the values that an overflow and an infinity become.
 """
 
 from __future__ import annotations
@@ -22,6 +27,8 @@ _ONE = np.uint64(1)
 _SIGN_SHIFT = np.uint64(63)
 # Inside this range, splitting a float64 into halves and multiplying them neither overflows nor underflows.
 SAFE_LOW, SAFE_HIGH = 2.0**-900, 2.0**900
+# With more dropped bits than this, they, EXTRA_BITS, the last bit kept and a carry would not fit in 64.
+_MOST_DROPPED = 62 - EXTRA_BITS
 
 
 class Rounder:
@@ -31,13 +38,15 @@ class Rounder:
         fmt = arithmetic.format
         self.arithmetic = arithmetic
         self.dtype = container(fmt)
+        # How many of a carrier's bits the format drops, and the mask of those that it keeps.
         self.dropped = 52 - fmt.fraction_bits
         self.keep = np.uint64(2**64 - (1 << self.dropped))
         self.min_normal = float(fmt.min_normal)
         self.max_finite = float(fmt.max_finite)
+        # The magnitudes that an infinity becomes, and that a positive and a negative overflow become.
         self.infinite = to_float(infinite_bits(arithmetic), fmt)
         self.overflowed = [to_float(overflow_bits(negative, arithmetic), fmt) for negative in (0, 1)]
-        plain = arithmetic.rounding == "nearest-even" and not (arithmetic.flush_subnormals or arithmetic.saturate)
+        plain = arithmetic.mode.ties_to_even and not (arithmetic.flush_subnormals or arithmetic.saturate)
         # The host's own arithmetic is this arithmetic.
         self.native = plain and fmt in (BINARY32, BINARY64)
         # Products of two values are exact in float64, with room below for the random bits and a sticky bit.
@@ -50,14 +59,14 @@ class Rounder:
         return flush_below(values, self.min_normal)
 
     def _increment(self, significand: Array, dropped: int, signed: Array, words: Array | None) -> Any:
-        rounding = self.arithmetic.rounding
-        negative = signed.view(np.uint64) >> _SIGN_SHIFT if rounding in ("up", "down") else 0
-        return increment(rounding, significand, dropped, negative, words)
+        mode = self.arithmetic.mode
+        negative = signed.view(np.uint64) >> _SIGN_SHIFT if mode.depends_on_sign else 0
+        return increment(mode.name, significand, dropped, negative, words)
 
     def round(self, carrier: Array, words: Array | None, out: Array) -> None:
         """Round a 1-D float64 array into a narrow format, in `out`. Each element is exact or rounded to odd."""
         bits = carrier.view(np.uint64)
-        if self.arithmetic.rounding == "toward-zero":
+        if self.arithmetic.mode.truncates:
             kept = bits & self.keep
         else:
             kept = bits + self._increment(bits, self.dropped, carrier, words)
@@ -65,25 +74,32 @@ class Rounder:
         out[...] = kept.view(np.float64)
         # The ends of the range are rare, and are quickest looked for in the narrower result.
         size = np.abs(out, out=kept.view(out.dtype)[: len(out)])
-        low, high = np.minimum.reduce(size), np.maximum.reduce(size)
-        if not low > self.min_normal:
+        smallest = np.minimum.reduce(size)
+        largest = np.maximum.reduce(size)
+        # The tests are negated so that a NaN passes them.
+        if not smallest > self.min_normal:
             tiny = np.flatnonzero((np.abs(carrier) < self.min_normal) & (carrier != 0))
             if tiny.size:
                 out[tiny] = self._subnormal(carrier[tiny], None if words is None else words[tiny])
-        if not high < self.max_finite or (not low and np.isnan(carrier.max())):
+        # A NaN with a full payload can carry all the way round to a zero.
+        if not largest < self.max_finite or (smallest == 0 and np.isnan(carrier.max())):
             huge = np.flatnonzero(~(np.abs(carrier) <= self.max_finite))
-            out[huge] = self._beyond(carrier[huge], out[huge])
+            out[huge] = self._overflow(carrier[huge], out[huge])
 
     def _subnormal(self, carrier: Array, words: Array | None) -> Array:
         # Below the normal range the spacing is fixed, so this is rounding of a fixed-point number.
         unit = self.min_normal * 2.0**-52
         scaled = np.abs(carrier) / unit
         whole = np.floor(scaled)
-        significand = whole.astype(np.uint64) | ((whole != scaled) | (whole == 0))
+        sticky = (whole != scaled) | (whole == 0)  # No carrier here is zero, so a zero has lost bits.
+        significand = whole.astype(np.uint64) | sticky
         significand += self._increment(significand, self.dropped, carrier, words)
-        return self.flush(np.copysign((significand & self.keep).astype(np.float64) * unit, carrier))
+        significand &= self.keep
+        size = significand.astype(np.float64) * unit
+        return self.flush(np.copysign(size, carrier))
 
-    def _beyond(self, carrier: Array, rounded: Array) -> Array:
+    def _overflow(self, carrier: Array, rounded: Array) -> Array:
+        """Results for carriers past the largest finite number. Some round back to it, and do not overflow."""
         size = np.where(carrier < 0, self.overflowed[1], self.overflowed[0])
         size = np.where(np.abs(rounded) <= self.max_finite, np.abs(rounded), size)
         size = np.where(np.isinf(carrier), self.infinite, size)
@@ -99,21 +115,37 @@ class Rounder:
         unproven = ~(inside & np.isfinite(low))
         if self.native and self.dropped == 0:
             return high.copy(), unproven
-        inward = (low != 0) & (np.signbit(low) != np.signbit(high))
-        truncated = high.view(np.uint64) - inward
-        ulp = np.abs((truncated + _ONE).view(np.float64) - truncated.view(np.float64))
-        beyond = np.where(unproven, 0.0, np.abs(low) / ulp * 2.0**EXTRA_BITS)
-        # A quotient that underflowed must still count as a sticky bit.
-        beyond = np.where(low != 0, np.maximum(beyond, 2.0**-60), 0.0)
-        extra = np.where(inward, 2.0**EXTRA_BITS - np.ceil(beyond), np.floor(beyond)).astype(np.uint64)
-        extra |= beyond != np.floor(beyond)
-        # The last kept bit, then the dropped ones, then the extra ones, all in one 64-bit word.
-        spare = max(self.dropped - 30, 0)
-        tail = (truncated & np.uint64((2 << self.dropped) - 1)) << np.uint64(EXTRA_BITS - spare)
-        tail |= extra >> np.uint64(spare) | ((extra & np.uint64((1 << spare) - 1)) != 0)
-        dropped = self.dropped + EXTRA_BITS - spare
-        carry = ((tail + self._increment(tail, dropped, high, words)) ^ tail) >> np.uint64(dropped) & _ONE
-        return ((truncated & self.keep) + (carry << np.uint64(self.dropped))).view(np.float64), unproven
+        truncated, extra = _truncate_pair(high, low, unproven)
+        # Build the end of the exact significand in one word: the last bit kept, the dropped ones, the extra ones.
+        # Extra bits that do not fit go into its sticky bit.
+        excess = max(self.dropped - _MOST_DROPPED, 0)
+        tail = truncated & np.uint64((2 << self.dropped) - 1)
+        tail <<= np.uint64(EXTRA_BITS - excess)
+        tail |= extra >> np.uint64(excess)
+        tail |= (extra & np.uint64((1 << excess) - 1)) != 0
+        dropped = self.dropped + EXTRA_BITS - excess
+        # The increment has carried if it has changed the last bit kept.
+        changed = tail + self._increment(tail, dropped, high, words)
+        changed ^= tail
+        carry = (changed >> np.uint64(dropped)) & _ONE
+        rounded = truncated & self.keep
+        rounded += carry << np.uint64(self.dropped)
+        return rounded.view(np.float64), unproven
+
+
+def _truncate_pair(high: Array, low: Array, unproven: Array) -> tuple[Array, Array]:
+    """high + low cut toward zero to a float64's pattern, and the EXTRA_BITS after it, the lowest being sticky."""
+    # Where `low` points toward zero, `high` was rounded away from it, and the pattern before is the one wanted.
+    inward = (low != 0) & (np.signbit(low) != np.signbit(high))
+    truncated = high.view(np.uint64) - inward
+    ulp = np.abs((truncated + _ONE).view(np.float64) - truncated.view(np.float64))
+    # The size of `low`, in units of the last extra bit. One that underflows must still set the sticky bit.
+    units = np.where(unproven, 0.0, np.abs(low) / ulp * 2.0**EXTRA_BITS)
+    units = np.where(low != 0, np.maximum(units, 2.0**-60), 0.0)
+    whole_units = np.floor(units)
+    extra = np.where(inward, 2.0**EXTRA_BITS - np.ceil(units), whole_units).astype(np.uint64)
+    extra |= units != whole_units
+    return truncated, extra
 
 
 @cache

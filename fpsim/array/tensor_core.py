@@ -1,13 +1,27 @@
-"""What a tensor core does with a block of products.
+"""What a tensor core does with a dot product.
 
-It is not IEEE 754 addition. The products are exact and not normalised. They and the accumulator are lined
-up under the largest exponent among them, and bits beyond a fixed width are cut off with no sticky bit. What
-is left is added exactly and rounded once. That result is the next block's accumulator.
+It takes the products k at a time, and adds each such *block* to an accumulator in one step. That step is
+not IEEE 754 addition:
+
+1. Multiply exactly. A product's exponent is the sum of its factors', even if its significand reaches 2.
+2. Line the products and the accumulator up under the largest exponent among them.
+3. Cut each toward zero, a fixed number of bits below that exponent. No sticky bit remembers what is lost.
+4. Add what is left, exactly, so the order within a block does not matter.
+5. Round once. The result is the next block's accumulator.
+
+For example, a V100 has blocks of 4 and keeps 23 bits. To add four products of 2**-24 to an accumulator of 1,
+it cuts each to a multiple of 2**-23, which is 0. It gives 1, though binary32 holds the exact 1 + 2**-22.
+
+`plain_chain` is the specification, in exact arithmetic on one dot product. `chain` is what runs: the same
+steps on arrays, tested against it bit for bit.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -17,9 +31,16 @@ from fpsim.array.dispatch import operate
 from fpsim.errors import InputError, quoted, unknown, whole_number
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, Format, as_format
+from fpsim.ieee.numbers import to_float
+from fpsim.ieee.rounding import round_fraction
 
 EVIDENCE = ("model", "source", "compiled-code", "hardware")
+# An exponent so low that a product with it is under every floor, for a value that takes no part in lining up.
 _ABSENT = -1000
+# A sum this large gives infinity, even though cutting toward zero would give the largest finite number.
+_OVERFLOW = 2.0**128
+# The products in one 8-bit `mma.sync` instruction.
+_MMA_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -59,9 +80,9 @@ class TensorCore:
             raise unknown("evidence", self.evidence, EVIDENCE)
         if self.recorded_depth is not None:
             whole_number("recorded_depth", self.recorded_depth, 1, 2**31)
-        for flag in ("emulated_mma", "recorded_half"):
-            if not isinstance(getattr(self, flag), bool):
-                raise InputError(f"{flag} must be True or False, not {quoted(getattr(self, flag))}")
+        for name in ("emulated_mma", "recorded_half"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, not {quoted(getattr(self, name))}")
         if self.emulated_mma and self.storage.width != 8:
             raise InputError(f"emulated_mma is for 8-bit inputs, not for {self.storage}")
 
@@ -73,32 +94,94 @@ class TensorCore:
 
     def final_rounding(self, output: Format) -> Arithmetic:
         """How a block's exact sum becomes the accumulator."""
-        return Arithmetic(BINARY16) if output == BINARY16 else Arithmetic(Format(8, self.precision - 1), "toward-zero")
+        if output == BINARY16:
+            return Arithmetic(BINARY16, "nearest-even")
+        return Arithmetic(Format(8, self.precision - 1), "toward-zero")
+
+
+def _floor(core: TensorCore, output: Format) -> int:
+    """The lowest exponent that a block lines up under."""
+    return core.half_floor if output == BINARY16 else core.floor
+
+
+def plain_chain(core: TensorCore, a: Sequence[float], b: Sequence[float], c: float, output: Format) -> float:
+    """c plus the dot product of a and b. They hold values of `core.storage`, and c is a value of `output`."""
+    factors = list(zip(a, b, strict=True))
+    accumulator = c
+    for start in range(0, len(factors), core.k):
+        accumulator = _plain_block(core, factors[start : start + core.k], accumulator, output)
+    return accumulator
+
+
+def _plain_block(core: TensorCore, factors: list[tuple[float, float]], accumulator: float, output: Format) -> float:
+    """The five steps, on one block."""
+    # 1. Multiply. Factors have at most 24 bits, so a float holds each product exactly.
+    terms = [x * y for x, y in factors] + [accumulator]
+    if not all(map(math.isfinite, terms)):
+        return sum(terms)  # Infinities and NaN follow IEEE 754.
+
+    # 2. Line up. Zeros take no part.
+    term_exponents = [_exponent(x, core.storage) + _exponent(y, core.storage) for x, y in factors if x and y]
+    if accumulator:
+        term_exponents.append(_exponent(accumulator, output))
+    largest = max([_floor(core, output), *term_exponents])
+
+    # 3. Cut each term to a whole number of units.
+    unit = Fraction(2) ** (largest - core.fraction_bits)
+    units = [math.trunc(Fraction(term) / unit) for term in terms]
+
+    # 4. Add.
+    exact = sum(units) * unit
+
+    # 5. Round.
+    if abs(exact) >= _OVERFLOW:
+        return math.copysign(math.inf, exact)
+    rounding = core.final_rounding(output)
+    rounded = to_float(round_fraction(exact, rounding).bits, rounding.format)
+    return rounded + 0.0  # A zero result is +0.
+
+
+def _exponent(value: float, fmt: Format) -> int:
+    """The exponent of a value's leading bit. A subnormal has that of the smallest normal number."""
+    return max(math.frexp(value)[1] - 1, fmt.min_exponent)
 
 
 def exponents(values: Array, fmt: Format) -> Array:
-    """The exponent that each value lines up by. Zeros take no part."""
+    """`_exponent` of each value. Zeros, infinities and NaN take no part."""
     exponent = np.maximum(np.frexp(values)[1] - 1, fmt.min_exponent)
     return np.where((values == 0) | ~np.isfinite(values), _ABSENT, exponent).astype(np.int16)
 
 
 def chain(core: TensorCore, a: Array, b: Array, c: Array, output: Format) -> Array:
-    """c plus the sum over the first axis of a x b, a block at a time. A short last block is padded with zeros."""
+    """`plain_chain` along the first axis of a and b. The other axes broadcast.
+
+    float64 is exact here: a cut term has at most 42 bits, and a block has at most 1,025 terms.
+    """
     a, b, total = (np.asarray(x, dtype=np.float64) for x in (a, b, c))
-    a_exponents, b_exponents = exponents(a, core.storage), exponents(b, core.storage)
-    floor = core.half_floor if output == BINARY16 else core.floor
+    a_exponents = exponents(a, core.storage)
+    b_exponents = exponents(b, core.storage)
+    floor = _floor(core, output)
     rounding = core.final_rounding(output)
     with np.errstate(all="ignore"):
         for start in range(0, len(a), core.k):
             block = slice(start, start + core.k)
-            largest = np.maximum((a_exponents[block] + b_exponents[block]).max(axis=0), exponents(total, output))
-            scale = np.ldexp(1.0, core.fraction_bits - np.maximum(largest, floor).astype(np.int32))
-            aligned = a[block] * b[block]
-            aligned *= scale
-            exact = (np.trunc(aligned, out=aligned).sum(axis=0) + np.trunc(total * scale)) / scale
-            # Overflow gives infinity even though the cut is toward zero, and a zero result is +0.
-            exact = np.where(np.abs(exact) >= 2.0**128, exact * np.inf, exact)
-            total = operate("convert", (exact,), rounding).astype(np.float64) + 0.0
+            # 1. Multiply.
+            products = a[block] * b[block]
+            # 2. Line up, by scaling the last bit kept to 1.
+            largest = (a_exponents[block] + b_exponents[block]).max(axis=0)
+            largest = np.maximum(largest, exponents(total, output))
+            largest = np.maximum(largest, floor)
+            scale = np.ldexp(1.0, core.fraction_bits - largest.astype(np.int32))
+            products *= scale
+            # 3. Cut.
+            np.trunc(products, out=products)
+            accumulator = np.trunc(total * scale)
+            # 4. Add.
+            exact = (products.sum(axis=0) + accumulator) / scale
+            # 5. Round.
+            exact = np.where(np.abs(exact) >= _OVERFLOW, exact * np.inf, exact)
+            rounded = operate("convert", (exact,), rounding)
+            total = rounded.astype(np.float64) + 0.0  # A zero result is +0.
     return total
 
 
@@ -109,8 +192,8 @@ def emulated_chain(core: TensorCore, a: Array, b: Array, c: Array, output: Forma
     ordinary addition then joins the accumulator.
     """
     total = np.asarray(c, dtype=np.float64)
-    for start in range(0, len(a), 32):
-        index = np.arange(start, min(start + 32, len(a)))
+    for start in range(0, len(a), _MMA_DEPTH):
+        index = np.arange(start, min(start + _MMA_DEPTH, len(a)))
         part = np.zeros(total.shape)
         for half in (index[index % 4 < 2], index[index % 4 >= 2]):
             part = chain(core, a[half], b[half], part, output)

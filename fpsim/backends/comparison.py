@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.containers import Array, nested, same_bits, to_bits
+from fpsim.array.containers import Array, same_bits, to_bits
 from fpsim.array.sources import Source
 from fpsim.backends.libraries import CuPyBackend, NumPyBackend, Unavailable
 from fpsim.compute.result import Result
 from fpsim.errors import first_line
 from fpsim.ieee.formats import BINARY32, Format, as_format
+from fpsim.strict_json import nested
 
 
 @dataclass(frozen=True)

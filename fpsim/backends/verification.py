@@ -28,7 +28,7 @@ from fpsim.backends.recording import (
 )
 from fpsim.backends.reference import REFERENCE_CHECKS
 from fpsim.errors import InputError
-from fpsim.ieee.decimals import SCHEMA
+from fpsim.strict_json import SCHEMA
 
 PASS = "pass"
 FAIL = "fail"

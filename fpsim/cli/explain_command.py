@@ -8,8 +8,8 @@ import click
 
 from fpsim.cli import flags
 from fpsim.cli.terminal import show
+from fpsim.explaining.explanation import Explanation, explain
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.explanation import Explanation, explain
 from fpsim.report.explanations import comparison_text, explanation_text
 
 

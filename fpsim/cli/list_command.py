@@ -7,8 +7,8 @@ import click
 from fpsim.cli import flags
 from fpsim.cli.terminal import show
 from fpsim.errors import unknown
-from fpsim.ieee.decimals import SCHEMA
 from fpsim.report.catalogue import catalogue, catalogue_text
+from fpsim.strict_json import SCHEMA
 
 
 @click.command("list")

@@ -18,9 +18,9 @@ from fpsim.cli.terminal import show
 from fpsim.compute.reductions import trace
 from fpsim.data.generators import as_count
 from fpsim.errors import FpsimError, InputError, UnsupportedError, first_line
-from fpsim.ieee.decimals import SCHEMA
 from fpsim.report.checks import tree_text
 from fpsim.report.layout import paragraph
+from fpsim.strict_json import SCHEMA
 from fpsim.trees.revealing import reveal
 from fpsim.trees.tree import Tree
 

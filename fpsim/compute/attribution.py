@@ -21,9 +21,10 @@ from fpsim.array.transforms import two_sum
 from fpsim.compute.problem import Problem
 from fpsim.errors import UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.decimals import exact_text, json_fields, json_number
+from fpsim.ieee.decimals import exact_text
 from fpsim.orders.base import Context
 from fpsim.orders.replay import TreeOrder
+from fpsim.strict_json import json_fields, json_number
 from fpsim.trees.tracing import Recorder
 from fpsim.trees.tree import Tree
 

@@ -14,11 +14,12 @@ import numpy as np
 from fpsim.array.adders import Products, Terms
 from fpsim.array.bounding_adders import DepthAdder, RunningBoundAdder
 from fpsim.array.calculator import Calculator
-from fpsim.array.containers import Array, nested, read_only
+from fpsim.array.containers import Array, read_only
 from fpsim.compute.problem import Problem
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.orders.base import Context
 from fpsim.orders.growth import growth, underflow_allowance
+from fpsim.strict_json import nested
 
 CONFIDENCE = 0.99
 # The running bound reruns the sum with a second number beside every value, which this keeps affordable.
@@ -109,13 +110,13 @@ class Bounds:
     def _gauged(self) -> Array:
         calculator = Calculator(self._problem.working, self._seed)
         gauge = RunningBoundAdder(calculator)
-        return self._problem.add_up(gauge, lambda x, part: gauge.gauged(calculator.leaves(x, part)), self._seed)[0]
+        return self._problem.add_up(gauge, lambda x, part: gauge.with_bound(calculator.leaves(x, part)), self._seed)[0]
 
     def _overflowed(self, bound: Array) -> Array:
         """Where a partial sum may have left the format's range."""
         problem, arithmetic = self._problem, self._problem.working
         top = float(arithmetic.format.max_finite)
-        shows = arithmetic.rounding.startswith(("nearest", "stochastic")) and not arithmetic.saturate
+        shows = arithmetic.mode.shows_overflow and not arithmetic.saturate
         suspect = ~(self._operands[2] + bound < top) & (not shows or arithmetic.format.specials == "none")
         if suspect.any() and problem.settings.order.traceable:
             suspect = np.isinf(self._gauged["total"])
@@ -172,7 +173,7 @@ class Bounds:
         factor = growth(min(spread * math.sqrt(squares) + squares / (1 - u), self._roundoff(1)))
         assumes = f"rounding errors are independent with mean zero; it then holds with probability {CONFIDENCE}"
         bound = self._finished(self._scaled(factor), assumes)
-        if bound.fails is None and problem.working.rounding in ("toward-zero", "up", "down"):
+        if bound.fails is None and problem.working.mode.directed:
             return replace(bound, fails=f"rounding {problem.working.rounding} errs to one side")
         if bound.fails is None and np.any(np.abs(self._error()) > bound.value):
             return replace(bound, fails="the error exceeds it, so these rounding errors lean one way")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.containers import Array, nested, read_only, to_bits
+from fpsim.array.containers import Array, read_only, to_bits
 from fpsim.compute.attribution import Attribution, attribute
 from fpsim.compute.bounds import Bounds, unwrapped
 from fpsim.compute.confirmation import Confirmation, confirm
@@ -18,9 +18,10 @@ from fpsim.compute.problem import Problem, Progress
 from fpsim.gpu.devices import WARP
 from fpsim.gpu.machine.runs import Run
 from fpsim.gpu.machine.schedule import Schedule
-from fpsim.ieee.decimals import SCHEMA, exact_text
+from fpsim.ieee.decimals import exact_text
 from fpsim.ieee.formats import Format
 from fpsim.orders.replay import TreeOrder
+from fpsim.strict_json import SCHEMA, nested
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from fpsim.array.containers import nested, to_bits
+from fpsim.array.containers import to_bits
 from fpsim.compute.problem import Problem
 from fpsim.diagnosis.candidates import Match
 from fpsim.diagnosis.noise import Stall
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.decimals import SCHEMA, json_fields
+from fpsim.strict_json import SCHEMA, json_fields, nested
 
 # From the least alarming to the most.
 VERDICTS = ("rounding", "undecided", "lower-precision", "not-rounding")

@@ -21,6 +21,7 @@ from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BFLOAT16, BINARY16, BINARY32, TF32, Format
+from fpsim.ieee.modes import MODES
 from fpsim.orders.registry import as_order
 
 # Narrower formats that a library may use unasked, and the ways it may round inputs into each.
@@ -95,7 +96,7 @@ class Fit:
         finite = np.where(np.isfinite(values), values, 0)
         slack = self.observation.width + np.abs(np.nan_to_num(problem.storage_error(), posinf=0, neginf=0))
         if not result.holds(problem.working.format):
-            slack = slack + spacing(finite, result) * (0.5 if problem.working.rounding.startswith("nearest") else 1)
+            slack = slack + spacing(finite, result) * (0.5 if problem.working.mode.nearest else 1)
         if problem.task.op == "mean":
             # Multiplying by a rounded 1/n, as many libraries do, is two roundings.
             slack = slack + 1.5 * spacing(finite, problem.working.format)
@@ -212,11 +213,11 @@ def alternatives(primary: Hypothesis, observation: Observation, own_format: Form
     ]
     narrowed = [(fmt, mode) for fmt in lower if not fmt.holds(storage) for mode in LOWER_FORMATS[fmt]]
     if problem.task.op in ("sum", "mean"):
-        narrowed = [(fmt, mode) for fmt, mode in narrowed if fmt != TF32 and mode == "nearest-even"]
+        narrowed = [(fmt, mode) for fmt, mode in narrowed if fmt != TF32 and MODES[mode].ties_to_even]
     # binary16 and tf32 round alike, so the one that the result is in is the likelier.
     narrowed.sort(key=lambda key: key[0] != result)
     problems = {key: with_inputs_in(problem, Arithmetic(*key)) for key in narrowed}
-    mechanisms = {(fmt, mode): Mechanism(Cause.NARROW_INPUTS, fmt, mode == "toward-zero") for fmt, mode in narrowed}
+    mechanisms = {(fmt, mode): Mechanism(Cause.NARROW_INPUTS, fmt, MODES[mode].truncates) for fmt, mode in narrowed}
     for key, rounded in problems.items():
         yield Hypothesis(mechanisms[key], rounded, noise, result)
     for key, rounded in problems.items():

@@ -13,7 +13,7 @@ import numpy as np
 from fpsim import limits, rng
 from fpsim.array.adapters import as_source, integer_array
 from fpsim.array.calculator import Calculator, values_of
-from fpsim.array.containers import Array, finish, nested
+from fpsim.array.containers import Array, finish
 from fpsim.array.sources import Source, natural_format
 from fpsim.errors import InputError, RaceWarning, UnsupportedError, quoted, unknown, whole_number
 from fpsim.gpu.devices import MAX_BLOCK, Device, as_device
@@ -25,7 +25,7 @@ from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Stats
 from fpsim.gpu.python.snapshots import HiddenStateError, Snapshot
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
-from fpsim.ieee.decimals import SCHEMA
+from fpsim.strict_json import SCHEMA, nested
 
 ENGINES = ("auto", "lockstep", "stepped")
 

@@ -8,16 +8,9 @@ from typing import Any
 
 from fpsim.errors import InputError, quoted, unknown
 from fpsim.ieee.formats import Format, as_format
+from fpsim.ieee.modes import MODES, Mode
 
-ROUNDINGS = {
-    "nearest-even": "the nearer neighbour; a tie goes to the even one (IEEE 754's default)",
-    "nearest-away": "the nearer neighbour; a tie goes away from zero",
-    "toward-zero": "drop the extra bits",
-    "up": "toward +infinity",
-    "down": "toward -infinity",
-    "odd": "the neighbour whose last bit is 1, unless the result is exact",
-    "stochastic": "either neighbour, with probability proportional to its nearness",
-}
+ROUNDINGS = {name: mode.description for name, mode in MODES.items()}
 
 
 @dataclass(frozen=True, init=False)
@@ -73,15 +66,20 @@ class Arithmetic:
         fmt = self.format
         return hash((fmt.exponent_bits, fmt.fraction_bits, list(ROUNDINGS).index(self.rounding)))
 
+    @cached_property
+    def mode(self) -> Mode:
+        """The properties of the mode that `rounding` names."""
+        return MODES[self.rounding]
+
     @property
     def stochastic(self) -> bool:
         """Whether results depend on a seed."""
-        return self.rounding == "stochastic"
+        return self.mode.stochastic
 
     @property
     def unit_roundoff(self) -> float:
         """u: the largest relative error of one rounding, away from underflow and overflow."""
-        return float(self.format.epsilon) / (2 if self.rounding.startswith("nearest") else 1)
+        return float(self.format.epsilon) / (2 if self.mode.nearest else 1)
 
     def replace(self, **changes: Any) -> Arithmetic:
         """A copy with some fields changed."""

@@ -1,17 +1,14 @@
-"""Exact values as decimal text and as JSON."""
+"""Exact values as decimal text."""
 
 from __future__ import annotations
 
 import math
 from decimal import MAX_EMAX, MIN_EMIN, ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal
 from fractions import Fraction
-from typing import Any
 
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 from fpsim.ieee.rounding import round_fraction
-
-SCHEMA = 1
 
 
 def _divide(value: Fraction, digits: int, rounding: str = ROUND_HALF_EVEN) -> Decimal:
@@ -66,26 +63,3 @@ def distinguishing(bits: int, fmt: Format) -> str:
     if isinstance(value, float) or (value.denominator == 1 and abs(value) < 10**16) or fmt.width <= 8:
         return shortest(bits, fmt)
     return approximate(value, math.ceil(fmt.precision * math.log10(2)) + 1)
-
-
-def json_number(value: Any) -> float | str | None:
-    """A number for strict JSON: text where it is not finite or a float cannot reach it."""
-    if value is None:
-        return None
-    try:
-        number = float(value)
-    except OverflowError:
-        return approximate(value, 17)
-    if not math.isfinite(number):
-        return repr(number)
-    return approximate(value, 17) if value and not number else number
-
-
-def json_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    """A record with each of its floats as `json_number` gives it."""
-    return {name: json_number(x) if isinstance(x, float) else x for name, x in fields.items()}
-
-
-def json_value(bits: int, fmt: Format) -> float | str | None:
-    """The value of a pattern for strict JSON, keeping the sign of zero."""
-    return -0.0 if bits == fmt.sign_bit else json_number(fmt.decode(bits))

@@ -1,7 +1,7 @@
 """Unpacked numbers, and the IEEE 754 operations on them.
 
 Each operation handles NaN, infinity and signed zero, computes its exact result with integers, and hands
-it to the rounding funnel.
+it to `rounding.round_exact`.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
+from fpsim.ieee.modes import Mode
 from fpsim.ieee.rounding import EXTRA_BITS, Flags, Outcome, infinity, nan, round_exact, round_ratio
 
 FINITE, INFINITE, QUIET_NAN, SIGNALLING_NAN = range(4)
@@ -68,14 +69,15 @@ def _propagate_nan(arithmetic: Arithmetic, *operands: Number) -> Outcome:
     return nan(arithmetic.format, any(x.kind == SIGNALLING_NAN for x in operands))
 
 
-def exact_sum(a: Number, b: Number, rounding: str) -> Number:
+def exact_sum(a: Number, b: Number, mode: Mode) -> Number:
     """a + b for finite operands, with IEEE's sign for a zero."""
     exponent = min(a.exponent, b.exponent)
-    left, right = a.significand << (a.exponent - exponent), b.significand << (b.exponent - exponent)
+    left = a.significand << (a.exponent - exponent)
+    right = b.significand << (b.exponent - exponent)
     if a.negative == b.negative:
         return Number(FINITE, a.negative, left + right, exponent)
     if left == right:
-        return Number(FINITE, int(rounding == "down"))
+        return Number(FINITE, int(mode.downward))
     return Number(FINITE, a.negative if left > right else b.negative, abs(left - right), exponent)
 
 
@@ -96,7 +98,7 @@ def pack(a: Number, arithmetic: Arithmetic, word: int) -> Outcome:
 
 def add(a: Number, b: Number, arithmetic: Arithmetic, word: int) -> Outcome:
     if a.kind == b.kind == FINITE:
-        return pack(exact_sum(a, b, arithmetic.rounding), arithmetic, word)
+        return pack(exact_sum(a, b, arithmetic.mode), arithmetic, word)
     if max(a.kind, b.kind) >= QUIET_NAN:
         return _propagate_nan(arithmetic, a, b)
     if a.kind == b.kind and a.negative != b.negative:
@@ -136,10 +138,12 @@ def sqrt(a: Number, arithmetic: Arithmetic, word: int) -> Outcome:
         return nan(arithmetic.format, invalid=True)
     if a.kind != FINITE or a.zero:
         return pack(a, arithmetic, word)
+    # The shift leaves an even exponent, which can be halved.
     shift = 2 * (arithmetic.format.precision + EXTRA_BITS) + (a.exponent & 1)
     square = a.significand << shift
     root = math.isqrt(square)
-    return round_exact(0, root | (root * root != square), (a.exponent - shift) // 2, arithmetic, word)
+    sticky = root * root != square
+    return round_exact(0, root | sticky, (a.exponent - shift) // 2, arithmetic, word)
 
 
 def remainder(a: Number, b: Number, arithmetic: Arithmetic, word: int) -> Outcome:
@@ -152,7 +156,7 @@ def remainder(a: Number, b: Number, arithmetic: Arithmetic, word: int) -> Outcom
     exponent = min(a.exponent, b.exponent)
     divisor = b.significand << (b.exponent - exponent)
     quotient, rest = divmod(a.significand << (a.exponent - exponent), divisor)
-    if 2 * rest + (quotient & 1) > divisor:
+    if 2 * rest + (quotient & 1) > divisor:  # The quotient rounds up, a tie going to the even one.
         return round_exact(a.negative ^ 1, divisor - rest, exponent, arithmetic, word)
     return round_exact(a.negative, rest, exponent, arithmetic, word)
 

@@ -80,7 +80,8 @@ def round_to_integral(
 ) -> Outcome:
     """A whole number in the same format. Only `exact=True` raises INEXACT."""
     resolved = as_arithmetic(arithmetic)
-    fmt, word = resolved.format, random_word(resolved, seed, index)
+    fmt = resolved.format
+    word = random_word(resolved, seed, index)
     x = numbers.unpack(check_bits(bits, fmt), fmt, resolved.flush_subnormals)
     if x.kind != numbers.FINITE or x.exponent >= 0:
         return numbers.pack(x, resolved, word)

@@ -1,10 +1,29 @@
-"""The rounding funnel: the one place where an exact result becomes a bit pattern.
+"""Rounding: the one place where an exact result becomes a bit pattern.
+
+An exact result is a sign and significand x 2**exponent, where the significand is an integer of any length.
+A format keeps only its leading bits. Three bits decide whether the part that is kept goes up by one:
+
+- the *last* bit kept, which says whether that part is even or odd;
+- the *guard* bit, the first one dropped, which is worth half of the last;
+- the *sticky* bit, which is 1 if any bit after the guard is.
+
+To round, add an *increment* to the significand and cut the dropped bits off. The increment is chosen so
+that it carries into the kept bits exactly when the mode wants the larger magnitude.
+
+For example, e4m3 keeps four bits, and 3.25 x 3.25 is exactly 10.5625, or 0b10101001 x 2**-4:
+
+      1010 1001     the last bit is 0, the guard bit is 1, and the 001 after it makes the sticky bit 1
+    + 0000 0111     nearest-even's increment: just short of a half, plus the last bit
+    = 1011 0000     it carries, so the result is 0b1011, or 11, and it is inexact
+
+10.5 is 1010 1000, a tie: guard 1 and sticky 0. The same increment does not carry, which leaves the even 10.
 
 This file is the specification. The array path calls the same `increment` and is tested against
 `round_exact` bit for bit. The choices that IEEE 754 leaves open are all made here:
 
 - every NaN result is the positive quiet NaN with no payload;
-- tininess is detected after rounding unless the arithmetic says "before";
+- tininess, which is being smaller than every normal number, is judged after rounding unless the
+  arithmetic says "before";
 - flush-to-zero acts on the rounded result, so a value that rounds up to a normal number survives;
 - a format with no infinity overflows to NaN if it has one, and saturates if it has not.
 """
@@ -51,71 +70,105 @@ class Outcome(NamedTuple):
 def increment(rounding: str, significand: Any, dropped: int, negative: Any, word: Any) -> Any:
     """What to add to `significand` so that cutting off its `dropped` low bits rounds it.
 
-    Every rounding mode is one line here. The arguments are ints, or arrays of unsigned ints; `negative`
-    is 0 or 1 and `word` is 64 random bits.
+    This is the definition of each mode. `dropped` is at least 1, `negative` is 0 or 1, and `word` is 64
+    random bits. The arguments may be arrays of unsigned ints, so a choice is a product and not an `if`.
     """
-    almost_one = (1 << dropped) - 1
+    guard_bit = 1 << (dropped - 1)
+    sticky_bits = guard_bit - 1
     match rounding:
-        case "nearest-even":
-            return ((significand >> dropped) & 1) + (almost_one >> 1)
-        case "nearest-away":
-            return 1 << (dropped - 1)
-        case "toward-zero":
+        case "nearest-even":  # Carries if the guard bit is set, and so is the sticky bit or the last bit.
+            last_bit = (significand >> dropped) & 1
+            return sticky_bits + last_bit
+        case "nearest-away":  # Carries if the guard bit is set.
+            return guard_bit
+        case "toward-zero":  # Never carries.
             return 0
-        case "up":
-            return (negative ^ 1) * almost_one
-        case "down":
-            return negative * almost_one
-        case "odd":
-            return ((significand >> dropped) & 1 ^ 1) * almost_one
-        case _:
+        case "up":  # Carries if the number is positive and any dropped bit is set.
+            positive = negative ^ 1
+            return positive * (guard_bit | sticky_bits)
+        case "down":  # Carries if the number is negative and any dropped bit is set.
+            return negative * (guard_bit | sticky_bits)
+        case "odd":  # Carries if the last bit is 0 and any dropped bit is set.
+            even = ((significand >> dropped) & 1) ^ 1
+            return even * (guard_bit | sticky_bits)
+        case _:  # Stochastic: a random fraction of the last bit carries as often as the dropped bits are large.
             used = min(dropped, RANDOM_BITS)
-            return word >> (64 - used) << (dropped - used)
+            random_bits = word >> (64 - used)
+            random_bits <<= dropped - used
+            return random_bits
 
 
 def shift_and_round(significand: int, dropped: int, rounding: str, negative: int, word: int) -> int:
     """significand / 2**dropped, rounded to an integer."""
     if dropped <= 0:
         return significand << -dropped
-    return int(significand + increment(rounding, significand, dropped, negative, word)) >> dropped
+    incremented = significand + increment(rounding, significand, dropped, negative, word)
+    return int(incremented) >> dropped
 
 
 def round_exact(negative: int, significand: int, exponent: int, arithmetic: Arithmetic, word: int = 0) -> Outcome:
-    """Round ±significand x 2**exponent.
+    """Round ±significand x 2**exponent. `word` is the random bits that stochastic rounding uses.
 
-    A significand that is not exact must have EXTRA_BITS below the precision, the lowest of them set.
+    A result whose bits never end, such as 1/3, comes with EXTRA_BITS beyond the precision and the lowest
+    of them set, so that the sticky bit is right.
     """
     fmt = arithmetic.format
     sign = fmt.sign_bit if negative else 0
     if not significand:
         return Outcome(sign, NO_FLAGS)
-    binade = exponent + significand.bit_length() - 1
-    scale = max(binade, fmt.min_exponent)
-    dropped = scale - fmt.fraction_bits - exponent
+
+    # Find the last bit to keep. It lies `fraction_bits` below the leading bit, except that a subnormal
+    # result has the spacing of the smallest normal numbers, and so keeps fewer bits.
+    leading_exponent = exponent + significand.bit_length() - 1
+    subnormal = leading_exponent < fmt.min_exponent
+    result_exponent = fmt.min_exponent if subnormal else leading_exponent
+    dropped = result_exponent - fmt.fraction_bits - exponent
+
     kept = shift_and_round(significand, dropped, arithmetic.rounding, negative, word)
-    # The hidden bit lands in the exponent field, so a carry out of the significand needs no special case.
-    magnitude = ((scale - fmt.min_exponent) << fmt.fraction_bits) + kept
+
+    # Pack by adding. A normal number's leading bit, which is not stored, adds the 1 that the exponent field
+    # lacks here. If rounding carried, as from 1111 to 10000, the same addition steps the exponent up.
+    exponent_field = result_exponent - fmt.min_exponent
+    magnitude = (exponent_field << fmt.fraction_bits) + kept
+
     if magnitude > fmt.max_finite_bits:
-        return Outcome(sign_unless_nan(overflow_bits(negative, arithmetic), sign, fmt), _OVERFLOWED)
-    if arithmetic.flush_subnormals and not magnitude >> fmt.fraction_bits:
+        magnitude = overflow_bits(negative, arithmetic)
+        return Outcome(sign_unless_nan(magnitude, sign, fmt), _OVERFLOWED)
+    if arithmetic.flush_subnormals and magnitude < (1 << fmt.fraction_bits):  # The exponent field is 0.
         return Outcome(sign, _UNDERFLOWED)
-    if dropped <= 0 or not significand & ((1 << dropped) - 1):
+
+    # The bits are final. What remains is to choose the flags.
+    guard_or_sticky = dropped > 0 and significand & ((1 << dropped) - 1)
+    if not guard_or_sticky:
         return Outcome(sign | magnitude, NO_FLAGS)
-    tiny = binade < fmt.min_exponent
-    if binade == fmt.min_exponent - 1 and arithmetic.tininess == "after":
-        unbounded = shift_and_round(significand, dropped - 1, arithmetic.rounding, negative, word)
-        tiny = not unbounded >> fmt.precision
-    return Outcome(sign | magnitude, _UNDERFLOWED if tiny else Flags.INEXACT)
+    if subnormal and _is_tiny(negative, significand, leading_exponent, arithmetic, word):
+        return Outcome(sign | magnitude, _UNDERFLOWED)
+    return Outcome(sign | magnitude, Flags.INEXACT)
+
+
+def _is_tiny(negative: int, significand: int, leading_exponent: int, arithmetic: Arithmetic, word: int) -> bool:
+    """Whether an exact result below the normal range counts as tiny. One that is tiny and inexact underflows.
+
+    Judged after rounding, it does not if rounding it to the full precision would give the smallest normal number.
+    """
+    fmt = arithmetic.format
+    if arithmetic.tininess == "before" or leading_exponent < fmt.min_exponent - 1:
+        return True
+    dropped = significand.bit_length() - fmt.precision
+    kept = shift_and_round(significand, dropped, arithmetic.rounding, negative, word)
+    carried = kept >> fmt.precision
+    return not carried
 
 
 def round_ratio(
     negative: int, numerator: int, denominator: int, exponent: int, arithmetic: Arithmetic, word: int = 0
 ) -> Outcome:
     """Round ±numerator / denominator x 2**exponent."""
-    wanted = arithmetic.format.precision + EXTRA_BITS + 1
-    shift = max(wanted + denominator.bit_length() - numerator.bit_length(), 0)
-    quotient, rest = divmod(numerator << shift, denominator)
-    return round_exact(negative, quotient | (rest != 0), exponent - shift, arithmetic, word)
+    quotient_bits = arithmetic.format.precision + EXTRA_BITS + 1
+    shift = max(quotient_bits + denominator.bit_length() - numerator.bit_length(), 0)
+    quotient, remainder = divmod(numerator << shift, denominator)
+    sticky = remainder != 0
+    return round_exact(negative, quotient | sticky, exponent - shift, arithmetic, word)
 
 
 def round_fraction(value: Fraction, arithmetic: Arithmetic, word: int = 0) -> Outcome:
@@ -126,13 +179,16 @@ def round_fraction(value: Fraction, arithmetic: Arithmetic, word: int = 0) -> Ou
 def infinite_bits(arithmetic: Arithmetic) -> int:
     """The magnitude that stands for an infinite result."""
     fmt = arithmetic.format
-    return fmt.max_finite_bits if arithmetic.saturate else fmt.infinity_bits or fmt.nan_bits or fmt.max_finite_bits
+    if arithmetic.saturate:
+        return fmt.max_finite_bits
+    return fmt.infinity_bits or fmt.nan_bits or fmt.max_finite_bits
 
 
 def overflow_bits(negative: int, arithmetic: Arithmetic) -> int:
     """The magnitude that a finite result too large for the format gives."""
-    stays_finite = arithmetic.rounding in ("toward-zero", "odd", "up" if negative else "down")
-    return arithmetic.format.max_finite_bits if stays_finite else infinite_bits(arithmetic)
+    if arithmetic.mode.overflows_to_infinity(negative):
+        return infinite_bits(arithmetic)
+    return arithmetic.format.max_finite_bits
 
 
 def sign_unless_nan(magnitude: int, sign: int, fmt: Format) -> int:
@@ -146,7 +202,8 @@ def infinity(negative: int, arithmetic: Arithmetic, flags: Flags = NO_FLAGS) -> 
     magnitude = infinite_bits(arithmetic)
     if magnitude != fmt.infinity_bits:
         flags |= _OVERFLOWED
-    return Outcome(sign_unless_nan(magnitude, fmt.sign_bit if negative else 0, fmt), flags)
+    sign = fmt.sign_bit if negative else 0
+    return Outcome(sign_unless_nan(magnitude, sign, fmt), flags)
 
 
 def nan(fmt: Format, invalid: bool) -> Outcome:

@@ -10,9 +10,8 @@ import numpy as np
 from fpsim import rng
 from fpsim.array.adders import Adder, Terms, in_rows, rearranged
 from fpsim.array.calculator import WIDE_BATCH, Calculator, values_of, with_values
-from fpsim.array.chains import run_chain
+from fpsim.array.chains import kahan_rows, run_chain
 from fpsim.array.containers import CHUNK, Array, pieces
-from fpsim.array.dispatch import operate
 from fpsim.array.rounding import rounder_for
 from fpsim.array.words import mix
 from fpsim.errors import InputError
@@ -76,24 +75,12 @@ class Kahan(Compensated):
             if arithmetic.stochastic:
                 words = mix(rows[piece]["tag"][..., None] + np.arange(1, 5, dtype=np.uint64) * np.uint64(rng.GOLDEN))
             if rows.shape[1] >= WIDE_BATCH:
-                _kahan_rows(values, words, state, arithmetic)
+                kahan_rows(values, words, state, arithmetic)
                 continue
             for j in range(rows.shape[1]):
                 column = None if words is None else words[:, j].ravel()
                 run_chain("kahan", values[:, j].astype(np.float64), column, state[j], arithmetic, 4 * rows.size)
         return with_values(items[-1, ...], state[:, 0].reshape(items.shape[1:]))
-
-
-def _kahan_rows(values: Array, words: Array | None, state: Array, arithmetic: Arithmetic) -> None:
-    """The loop of `array.chains`, on many sums at once."""
-    total, excess = state.T
-    for i, row in enumerate(values):
-        random = [None] * 4 if words is None else list(words[i].T)
-        term = operate("sub", (row, excess), arithmetic, random[0])
-        after = operate("add", (total, term), arithmetic, random[1])
-        gained = operate("sub", (after, total), arithmetic, random[2])
-        total, excess = after, operate("sub", (gained, term), arithmetic, random[3])
-    state[:, 0], state[:, 1] = total, excess
 
 
 @dataclass(frozen=True)

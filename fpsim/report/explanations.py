@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from fractions import Fraction
 
+from fpsim.explaining.explanation import Explanation
+from fpsim.explaining.steps import Step, flag_names
 from fpsim.ieee.decimals import approximate, distinguishing, exact_text, shortest
-from fpsim.ieee.explanation import Explanation
 from fpsim.ieee.formats import Format, binade
+from fpsim.ieee.modes import MODES
 from fpsim.ieee.rounding import Flags
-from fpsim.ieee.steps import Step, flag_names
 from fpsim.report.layout import elided, labelled, number, paragraph, plural, table
 
 # How many bits below the last kept one a picture shows.
@@ -84,7 +85,7 @@ def _decision(step: Step, rounding: str) -> str:
     if not any(below):
         return "exact on the operands, after flushing"
     place = "below halfway" if not below[0] else "above halfway" if any(below[1:]) else "a tie"
-    to_even = ", to the even neighbour" if place == "a tie" and rounding == "nearest-even" else ""
+    to_even = ", to the even neighbour" if place == "a tie" and MODES[rounding].ties_to_even else ""
     bits = "guard {}, round {}, sticky {}".format(*below)
     return f"{bits}: {place}, so {rounding} {'adds one to the last bit' if grown else 'drops them'}{to_even}"
 
@@ -156,7 +157,7 @@ def explanation_text(explanation: Explanation) -> str:
         groups: dict[int, list[str]] = {}
         for mode, pattern in explanation.modes.items():
             groups.setdefault(pattern, []).append(
-                f"stochastic (seed {explanation.seed})" if mode == "stochastic" else mode
+                f"stochastic (seed {explanation.seed})" if MODES[mode].stochastic else mode
             )
         lines += [
             "",

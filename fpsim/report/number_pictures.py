@@ -10,8 +10,8 @@ import numpy as np
 
 from fpsim.compute.result import Result
 from fpsim.errors import UnsupportedError
+from fpsim.explaining.explanation import Explanation
 from fpsim.ieee.decimals import distinguishing
-from fpsim.ieee.explanation import Explanation
 from fpsim.ieee.formats import binade
 from fpsim.report.arrays import scaled_errors
 from fpsim.report.layout import elided, number, plural

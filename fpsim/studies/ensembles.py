@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits, rng
-from fpsim.array.containers import Array, freeze_arrays, nested, read_only, to_bits
+from fpsim.array.containers import Array, freeze_arrays, read_only, to_bits
 from fpsim.compute import products, reductions, scatter
 from fpsim.compute.result import Result, solve
 from fpsim.errors import InputError, quoted, whole_number
 from fpsim.gpu.launching import Launch, LaunchPlan, launch
-from fpsim.ieee.decimals import SCHEMA, json_number
+from fpsim.strict_json import SCHEMA, json_number, nested
 from fpsim.studies.parallel import TASK_SECONDS, completed
 
 _PROBLEMS: dict[Any, Callable[..., Any]] = {

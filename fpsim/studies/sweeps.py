@@ -23,12 +23,21 @@ from fpsim.data.generators import as_count, parse_generator
 from fpsim.errors import InputError, quoted, whole_number
 from fpsim.gpu.devices import as_device
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.decimals import SCHEMA, json_fields
 from fpsim.ieee.formats import as_format
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
+from fpsim.strict_json import SCHEMA, json_fields
 from fpsim.studies.parallel import TASK_SECONDS, WorkerLostError, completed
-from fpsim.studies.sweep_rows import SweepCase, SweepRow, not_a_sum_note, key_of, marks_of, measure, read_rows, write_rows
+from fpsim.studies.sweep_rows import (
+    SweepCase,
+    SweepRow,
+    key_of,
+    marks_of,
+    measure,
+    not_a_sum_note,
+    read_rows,
+    write_rows,
+)
 
 SERIES_COLUMNS = ("order", "format", "rounding", "data", "variant")
 

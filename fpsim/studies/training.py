@@ -16,7 +16,7 @@ import numpy as np
 
 from fpsim import limits, rng
 from fpsim.array.adapters import as_source
-from fpsim.array.containers import Array, freeze_arrays, nested, to_bits
+from fpsim.array.containers import Array, freeze_arrays, to_bits
 from fpsim.array.exact import exact_sums
 from fpsim.array.sources import Source
 from fpsim.array.words import uniform
@@ -25,9 +25,9 @@ from fpsim.data.generators import synthetic_temperatures
 from fpsim.errors import InputError, quoted, whole_number
 from fpsim.gpu.devices import as_device
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
-from fpsim.ieee.decimals import SCHEMA, json_number
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
+from fpsim.strict_json import SCHEMA, json_number, nested
 
 WINDOW = 4
 HIDDEN = 16

@@ -1,8 +1,6 @@
 import json
-import math
 import subprocess
 import sys
-from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -10,9 +8,10 @@ import pytest
 import fpsim
 from fpsim import Arithmetic, Device, TensorCore, UnsupportedError
 from fpsim.array.containers import from_bits
+from fpsim.array.tensor_core import plain_chain
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.formats import BINARY16, BINARY32, as_format
-from tests.oracles import mpfr, normal, same
+from tests.oracles import normal, same
 from tests.orders.tensor_oracle import BYTES, GPUS, WIDE, mmasim_dots, outputs
 
 
@@ -30,25 +29,6 @@ def test_recorded_hardware(reference_data):
         assert np.all(np.abs(result.error) <= result.bound)
         total += len(c)
     assert total == 150_000
-
-
-def plain_chain(core, a, b, c, output):
-    """The model in exact arithmetic, one product at a time."""
-
-    def exponent(x, fmt):
-        return max(math.frexp(x)[1] - 1, fmt.min_exponent)
-
-    for start in range(0, len(a), core.k):
-        pairs = [(x, y) for x, y in zip(a[start : start + core.k], b[start : start + core.k], strict=True) if x and y]
-        exponents = [exponent(x, core.storage) + exponent(y, core.storage) for x, y in pairs]
-        floor = core.half_floor if output == BINARY16 else core.floor
-        unit = Fraction(2) ** (max([floor, *exponents, *([exponent(c, output)] if c else [])]) - core.fraction_bits)
-        total = sum(int(term / unit) for term in [Fraction(c), *(Fraction(x) * Fraction(y) for x, y in pairs)]) * unit
-        target = (
-            (BINARY16, "nearest-even") if output == BINARY16 else (fpsim.Format(8, core.precision - 1), "toward-zero")
-        )
-        c = mpfr("mul", [float(total), 1], *target) + 0.0
-    return c
 
 
 def ragged_dots(storage, output):

@@ -11,7 +11,7 @@ import numpy as np
 from fpsim.gpu.devices import WARP, Device
 from fpsim.gpu.machine.races import Race
 from fpsim.gpu.machine.schedule import Schedule
-from fpsim.ieee.decimals import json_number
+from fpsim.strict_json import json_number
 
 # Round figures of the right size, not measurements.
 LAUNCH_SECONDS = 3e-6

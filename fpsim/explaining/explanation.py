@@ -11,13 +11,14 @@ from typing import Any
 
 from fpsim import rng
 from fpsim.errors import InputError, quoted
+from fpsim.explaining.expressions import Instruction, compile_expression
+from fpsim.explaining.steps import Step, evaluate, flag_names, true_value
 from fpsim.ieee.arithmetic import ROUNDINGS, Arithmetic, as_arithmetic
-from fpsim.ieee.decimals import SCHEMA, approximate, exact_text, json_number, json_value
-from fpsim.ieee.expressions import Instruction, compile_expression
+from fpsim.ieee.decimals import approximate, exact_text
 from fpsim.ieee.formats import Format
 from fpsim.ieee.literals import as_literal, match_literal
 from fpsim.ieee.rounding import NO_FLAGS, Flags
-from fpsim.ieee.steps import Step, evaluate, flag_names, true_value
+from fpsim.strict_json import SCHEMA, json_number, json_value
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,8 @@ def explain(
 
     Text is read exactly. A Python float is the binary64 value that it already holds.
     """
-    resolved, seed = as_arithmetic(arithmetic), rng.check_seed(seed)
+    resolved = as_arithmetic(arithmetic)
+    seed = rng.check_seed(seed)
     if (text_or_number is None) == (bits is None):
         raise InputError("give one thing to explain: a number, an expression or a bit pattern")
     if bits is not None:

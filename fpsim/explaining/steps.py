@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from fpsim.explaining.expressions import Instruction
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.decimals import exact_text, json_number, json_value
-from fpsim.ieee.expressions import Instruction
+from fpsim.ieee.decimals import exact_text
 from fpsim.ieee.formats import Format, binade
-from fpsim.ieee.literals import round_literal
+from fpsim.ieee.literals import Literal, round_literal
 from fpsim.ieee.numbers import ARITY
 from fpsim.ieee.operations import operate, random_word
 from fpsim.ieee.rounding import NO_FLAGS, Flags
+from fpsim.strict_json import json_number, json_value
 
 # An irrational root is carried to this many bits, far more than any format or report uses.
 _ROOT_BITS = 1024
@@ -55,7 +56,9 @@ class Step:
         if self.unrounded is None:
             return None
         quarters = abs(self.unrounded) / self.format.ulp(self.unrounded) * 4
-        return int(quarters) >> 1 & 1, int(quarters) & 1, int(quarters.denominator != 1)
+        guard, round_bit = divmod(int(quarters) % 4, 2)
+        sticky = int(quarters.denominator != 1)
+        return guard, round_bit, sticky
 
     @property
     def addends(self) -> tuple[Fraction, Fraction] | None:
@@ -83,7 +86,7 @@ class Step:
 
     def to_dict(self) -> dict[str, Any]:
         """The step as strict JSON."""
-        below = self.guard_round_sticky or (None, None, None)
+        guard, round_bit, sticky = self.guard_round_sticky or (None, None, None)
         return {
             "operation": self.operation,
             "text": self.text,
@@ -94,7 +97,9 @@ class Step:
             "error": json_number(self.error),
             "shift": self.shift,
             "cancelled_bits": self.cancelled_bits,
-            **dict(zip(("guard", "round", "sticky"), below, strict=True)),
+            "guard": guard,
+            "round": round_bit,
+            "sticky": sticky,
         }
 
 
@@ -132,6 +137,19 @@ def _real(operation: str, operands: list[Fraction | float | None]) -> Fraction |
             return _root(x[0]) if x[0] >= 0 else None
 
 
+def _held_value(literal: Literal) -> Fraction | None:
+    """A literal's value, unless it is not finite or is too far out of range to hold."""
+    return literal.value if isinstance(literal.value, Fraction) and not literal.clamped else None
+
+
+def _pop_operands(stack: list[Any], operation: str) -> list[Any]:
+    """Take an operation's operands off the stack, in the order they were pushed."""
+    count = 1 if operation == "neg" else ARITY[operation]
+    operands = stack[-count:]
+    del stack[-count:]
+    return operands
+
+
 def evaluate(program: list[Instruction], arithmetic: Arithmetic, seed: int) -> list[Step]:
     """Run a postfix program. Step i rounds with random word i."""
     fmt = arithmetic.format
@@ -141,13 +159,14 @@ def evaluate(program: list[Instruction], arithmetic: Arithmetic, seed: int) -> l
         operands: list[Fraction | float] = []
         if literal is not None:
             bits, flags = round_literal(literal, arithmetic, random_word(arithmetic, seed, index))
-            unrounded = literal.value if isinstance(literal.value, Fraction) and not literal.clamped else None
+            unrounded = _held_value(literal)
         else:
-            patterns = tuple(reversed([stack.pop() for _ in range(ARITY.get(operation, 1))]))
+            patterns = tuple(_pop_operands(stack, operation))
             operands = [fmt.decode(pattern) for pattern in patterns]
             unrounded = _real(operation, list(operands))
             if operation == "neg":
-                bits, flags = patterns[0] ^ (0 if patterns[0] == fmt.nan_bits else fmt.sign_bit), NO_FLAGS
+                bits = patterns[0] if patterns[0] == fmt.nan_bits else patterns[0] ^ fmt.sign_bit
+                flags = NO_FLAGS
             else:
                 bits, flags = operate(operation, patterns, arithmetic, seed, index)
         stack.append(bits)
@@ -160,7 +179,7 @@ def true_value(program: list[Instruction]) -> Fraction | None:
     stack: list[Fraction | None] = []
     for operation, _, literal in program:
         if literal is not None:
-            stack.append(literal.value if isinstance(literal.value, Fraction) and not literal.clamped else None)
+            stack.append(_held_value(literal))
         else:
-            stack.append(_real(operation, list(reversed([stack.pop() for _ in range(ARITY.get(operation, 1))]))))
+            stack.append(_real(operation, _pop_operands(stack, operation)))
     return stack[0]
