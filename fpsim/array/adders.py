@@ -50,6 +50,16 @@ def rearranged(terms: Terms, change: Any) -> Terms:
     return np.asarray(change(terms))
 
 
+def factors_of(terms: Terms) -> tuple[Array, ...]:
+    """The arrays whose elementwise product the terms are: two for products, and otherwise one."""
+    return (terms.a, terms.b) if isinstance(terms, Products) else (terms,)
+
+
+def is_fused(terms: Terms) -> bool:
+    """Whether the terms are products that join a running sum unrounded."""
+    return isinstance(terms, Products) and terms.fused
+
+
 def in_rows(terms: Terms, *shape: int) -> Terms:
     """The first axis split into `shape`."""
     return rearranged(terms, lambda x: x.reshape(shape + x.shape[1:]))

@@ -22,7 +22,7 @@ from fpsim.backends.libraries import DTYPES, CuPyBackend, NumPyBackend, Unavaila
 from fpsim.backends.recording import Measured, whole_message
 from fpsim.compute.products import dot, matmul
 from fpsim.compute.reductions import reduce, reduction
-from fpsim.compute.result import solve
+from fpsim.compute.result import solver
 from fpsim.errors import InputError, whole_number
 from fpsim.gpu.devices import Device, as_device
 from fpsim.gpu.machine.schedule import RECORDED_V100, completion_statistics
@@ -139,8 +139,8 @@ def _run_input(case: CheckCase) -> Array:
 
 def _simulated_runs(case: CheckCase, setup: Setup) -> Any:
     problem = reduction(_run_input(case), order=case["order"], device=_device(setup))
-    problem.recordings = {}
-    return (solve(problem, seed) for seed in range(whole_number("runs", case["runs"], 2, 1000)))
+    run = solver(problem)
+    return (run(seed) for seed in range(whole_number("runs", case["runs"], 2, 1000)))
 
 
 def _observe_runs(backend: NumPyBackend, case: CheckCase) -> tuple[Array, Array]:

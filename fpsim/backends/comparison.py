@@ -11,7 +11,7 @@ import numpy as np
 from fpsim.array.containers import Array, same_bits, to_bits
 from fpsim.array.sources import Source
 from fpsim.backends.libraries import CuPyBackend, NumPyBackend, Unavailable
-from fpsim.compute.result import Result
+from fpsim.compute.result import Result, operation_of
 from fpsim.errors import first_line
 from fpsim.ieee.formats import BINARY32, Format, as_format
 from fpsim.strict_json import nested
@@ -51,8 +51,10 @@ class RealOutput:
 
 
 def _computation(result: Result, sources: list[Source]) -> Callable[[NumPyBackend], Array | None]:
-    problem = result._problem
-    settings, op = problem.settings, problem.task.op
+    operation = operation_of(result)
+    settings, op = operation.settings, operation.numpy_name
+    if op is None:
+        return lambda backend: None
     stored = [settings.store(source) for source in sources]
     # For a format that the library lacks, such as bfloat16, it gets the same values in binary32.
     widened = settings.arithmetic.format == BINARY32 and BINARY32.holds(settings.storage)
@@ -62,12 +64,14 @@ def _computation(result: Result, sources: list[Source]) -> Callable[[NumPyBacken
     storage = BINARY32 if widened and settings.storage.name != "binary16" else settings.storage
     if not sources[0].layout.native and sources[0].format == storage:
         values = values.astype(np.dtype(f"f{storage.width // 8}").newbyteorder())
-    return lambda backend: backend.reduce(values, op, problem.task.axis, storage, settings.arithmetic.format)
+    return lambda backend: backend.reduce(values, op, operation.options["axis"], storage, settings.arithmetic.format)
 
 
 def real_outputs(result: Result, sources: list[Source]) -> list[RealOutput]:
     """NumPy's and CuPy's answers for the stored inputs of `result`."""
-    compute, exact, outputs = _computation(result, sources), result._problem.exact, []
+    operation = operation_of(result)
+    compute = _computation(result, sources)
+    outputs = []
     for library, kind in (("NumPy", NumPyBackend), ("CuPy", CuPyBackend)):
         try:
             backend = kind()
@@ -79,10 +83,10 @@ def real_outputs(result: Result, sources: list[Source]) -> list[RealOutput]:
             outputs.append(RealOutput(library, reason=f"{library} failed: {first_line(error)}"))
             continue
         if values is None:
-            lacking = result._problem.settings
+            lacking = operation.settings
             name = lacking.storage if lacking.arithmetic.format.name.startswith("binary") else lacking.arithmetic.format
             outputs.append(RealOutput(library, backend.version, reason=f"{library} has no {name}"))
             continue
-        ulps = exact.errors(values.reshape(exact.special.shape), as_format(values.dtype))[1].reshape(values.shape)
+        ulps = operation.errors(values, as_format(values.dtype))[1]
         outputs.append(RealOutput(library, backend.version, (backend.gpu or {}).get("name"), values, ulps))
     return outputs

@@ -81,9 +81,9 @@ class NumPyBackend:
             warnings.simplefilter("ignore")
             return self.download(getattr(self.xp, op)(self._typed(values, storage), axis=axis, dtype=dtype))
 
-    def product(self, op: str, a: Array, b: Array, *, storage: Format) -> Array | None:
-        """The library's dot or matmul, or None if it has no such dtype."""
-        if storage not in DTYPES or (op == "dot" and max(a.ndim, b.ndim) > 1):
+    def product(self, op: str | None, a: Array, b: Array, *, storage: Format) -> Array | None:
+        """The library's dot or matmul, or None if it has no such function or dtype."""
+        if op is None or storage not in DTYPES:
             return None
         with np.errstate(all="ignore"):
             return self.download(getattr(self.xp, op)(self._typed(a, storage), self._typed(b, storage)))

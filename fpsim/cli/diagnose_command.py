@@ -9,6 +9,7 @@ import click
 
 from fpsim.cli import flags, inputs
 from fpsim.cli.terminal import show
+from fpsim.compute.operations.registry import OPERATIONS
 from fpsim.data.cells import reading, tidy
 from fpsim.data.options import ReadOptions
 from fpsim.data.reading import read
@@ -54,11 +55,11 @@ def command(
     """
     if len(paths) != OPS[op]:
         raise InputError(f"{op} takes {'one input file' if OPS[op] == 1 else 'two input files'}, and got {len(paths)}")
-    table = op == "matmul" or axis is not None
+    table = OPERATIONS[op].takes_matrices or axis is not None
     keys = iter(given["got_key"])
     typed = [_typed(text, given["decimal"]) for text in got]
     sources = [loaded.source for loaded in inputs.read_files(paths, given, table)]
-    shared = {"delimiter": given["delimiter"], "decimal": given["decimal"], "table": op == "matmul"}
+    shared = {"delimiter": given["delimiter"], "decimal": given["decimal"], "table": OPERATIONS[op].takes_matrices}
     try:
         results = [
             number or read(text, ReadOptions(key=next(keys, None), raw=_raw_result(text, given), **shared)).source

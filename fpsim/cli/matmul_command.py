@@ -12,7 +12,8 @@ from fpsim import files, limits
 from fpsim.cli import flags, inputs
 from fpsim.cli.studies import check_flags, run_study
 from fpsim.cli.terminal import show
-from fpsim.compute.products import check_size, matmul
+from fpsim.compute.operations.dot_product import check_size
+from fpsim.compute.products import matmul
 from fpsim.data.generators import as_count
 from fpsim.errors import InputError, quoted
 from fpsim.ieee.formats import BINARY16

@@ -18,7 +18,6 @@ from fpsim.data.generators import as_count
 from fpsim.errors import InputError
 from fpsim.gpu.devices import as_device
 from fpsim.orders.registry import as_order
-from fpsim.orders.tensor import warn_of_half_accumulator
 from fpsim.report.plots import check_plot
 from fpsim.report.results import Study
 from fpsim.studies.ensembles import Ensemble, ensemble
@@ -59,7 +58,7 @@ def run_study(
         for order, device in itertools.product(flags["order"] or ["sequential"], flags["device"] or ["h100"]):
             options |= {"order": order, "device": device}
             if function is matmul and flags["format"] is None:
-                warn_of_half_accumulator(as_order(order), options["arithmetic"].format)
+                as_order(order).warn_of_inferred(options["arithmetic"].format)
             with progress_bar(order) as progress:
                 if count is None:
                     ensembles.append(None)

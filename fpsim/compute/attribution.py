@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import asdict, dataclass, field
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,17 +18,22 @@ from fpsim.array.calculator import Calculator, values_of
 from fpsim.array.containers import Array, freeze_arrays
 from fpsim.array.exact import exact_sums
 from fpsim.array.transforms import two_sum
-from fpsim.compute.problem import Problem
 from fpsim.errors import UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.decimals import exact_text
-from fpsim.orders.base import Context
-from fpsim.orders.replay import TreeOrder
+from fpsim.orders.base import Context, TreeOrder
+from fpsim.orders.replay import SavedTree
 from fpsim.strict_json import json_fields, json_number
 from fpsim.trees.tracing import Recorder
 from fpsim.trees.tree import Tree
 
+if TYPE_CHECKING:
+    from fpsim.compute.operations.summation import Summation
+
 SHOWN = 5
+CANCELLATIONS_SHOWN = 3
+# Losing fewer leading bits than this is ordinary, and not worth listing.
+NOTABLE_CANCELLATION = 8
 
 
 @dataclass(frozen=True)
@@ -106,19 +111,19 @@ class Attribution:
         }
 
 
-def tree_of(problem: Problem, seed: int, leaves: Array | None = None) -> Tree:
+def tree_of(operation: Summation, seed: int, leaves: Array | None = None) -> Tree:
     """The tree that a single sum follows under `seed`. `leaves` numbers its terms, in order by default."""
-    order, n = problem.settings.order, problem.task.n
-    if not order.traceable:
+    order, n = operation.settings.order, operation.n
+    if not isinstance(order, TreeOrder):
         raise UnsupportedError(f"order {order.name} is not a tree of additions, so it cannot be traced")
     limits.check("terms for a tree", n, limits.TREE_LEAVES)
-    recorder = Recorder(problem.working, n)
+    recorder = Recorder(operation.working, n)
     ids = np.arange(n, dtype=np.int32) if leaves is None else leaves
-    root = problem.add_up(recorder, lambda values, part: ids, seed)[0]
+    root, _ = operation.add_up(recorder, lambda values, which: ids, seed)
     # Only when every term is -0 does it show whether a +0 took part.
-    plain = Calculator(Arithmetic(problem.working.format))
-    zero = order.run(np.full(n, -0.0, dtype=plain.dtype), plain, Context(problem.task, seed))
-    source = f"{order} on {problem.settings.device}, seed {seed}" if order.seeded else str(order)
+    plain = Calculator(Arithmetic(operation.working.format))
+    zero = order.run(np.full(n, -0.0, dtype=plain.dtype), plain, Context(operation.task, seed))
+    source = f"{order} on {operation.settings.device}, seed {seed}" if order.seeded else str(order)
     return recorder.tree(int(root), from_zero=not np.signbit(zero), source=source)
 
 
@@ -126,61 +131,95 @@ def _total(values: Array) -> Any:
     return exact_sums(values.ravel()).fractions().item()
 
 
-def attribute(problem: Problem, seed: int, value: float | None) -> Attribution:
-    """The attribution for a problem that gave `value` under `seed`."""
-    if value is None or problem.task.op not in ("sum", "mean"):
-        raise UnsupportedError("why explains a single sum or mean, not an array of them or a product")
-    tree, calculator, n = tree_of(problem, seed), Calculator(problem.working, seed), problem.task.n
-    read = np.asarray(problem.operands(seed)[0])
-    values = values_of(TreeOrder(tree).evaluate(calculator.leaves(read), calculator, every_node=True))
-    # A node with one child, or many, is treated as its first child plus the rest.
-    first = np.array([children[0] for children in tree.nodes], dtype=np.int64)
-    second = np.array([children[1] if len(children) == 2 else -1 for children in tree.nodes], dtype=np.int64)
-    left, right, results = values[first], np.where(second < 0, 0.0, values[second]), values[n:]
-    with np.errstate(all="ignore"):
-        high, low = two_sum(left, right)
-        parts = np.stack([*two_sum(results, -high), -low])
-        many = {i: values[list(children)] for i, children in enumerate(tree.nodes) if len(children) > 2}
-        fused = {i: _total(np.append(-children, results[i])) for i, children in many.items()}
-        parts[:, list(many)] = 0
-        errors = parts.sum(axis=0)
+class _Nodes:
+    """Every addition of a tree, as arrays. A node with one child, or many, is its first child plus the rest.
+
+    `values` holds the leaves' values and then the nodes'.
+    """
+
+    def __init__(self, tree: Tree, values: Array, precision: int) -> None:
+        self.tree = tree
+        self.first = np.array([children[0] for children in tree.nodes], dtype=np.int64)
+        self.second = np.array([children[1] if len(children) == 2 else -1 for children in tree.nodes], dtype=np.int64)
+        self.left = values[self.first]
+        self.right = np.where(self.second < 0, 0.0, values[self.second])
+        self.results = values[tree.n :]
+        self._measure_errors(values)
+        self.larger = np.maximum(np.abs(self.left), np.abs(self.right))
+        bits_lost = np.frexp(self.larger)[1] - np.frexp(self.results)[1]
+        bits_lost = np.where(self.results == 0, precision, bits_lost)
+        self.cancelled = np.where((self.larger > 0) & np.isfinite(self.larger), np.maximum(bits_lost, 0), 0)
+
+    def _measure_errors(self, values: Array) -> None:
+        # left + right is exactly high + low, so a node's error is exactly the sum of three floats.
+        high, low = two_sum(self.left, self.right)
+        self.error_parts = np.stack([*two_sum(self.results, -high), -low])
+        many = {i: values[list(children)] for i, children in enumerate(self.tree.nodes) if len(children) > 2}
+        self.error_parts[:, list(many)] = 0
+        self.errors = self.error_parts.sum(axis=0)
+        self.fused_errors = []
         for i, children in many.items():
-            errors[i], right[i] = float(fused[i]), exact_sums(children[1:]).floats()
-        larger = np.maximum(np.abs(left), np.abs(right))
-        cancelled = np.where(results == 0, problem.working.format.precision, np.frexp(larger)[1] - np.frexp(results)[1])
-        cancelled = np.where((larger > 0) & np.isfinite(larger), np.maximum(cancelled, 0), 0)
+            error = _total(np.append(-children, self.results[i]))
+            self.fused_errors.append(error)
+            self.errors[i] = float(error)
+            self.right[i] = exact_sums(children[1:]).floats()
 
-    def additions(rank: Array, count: int = SHOWN) -> tuple[Addition, ...]:
-        chosen = [i for i in np.argsort(-rank, kind="stable")[:count].tolist() if rank[i] > 0]
-        numbers = [
-            (float(left[i]), float(right[i]), float(results[i]), float(errors[i]), int(cancelled[i])) for i in chosen
-        ]
-        return tuple(Addition(n + i, tree.describe(n + i), *row) for i, row in zip(chosen, numbers, strict=True))
+    def total_error(self) -> Any:
+        return _total(self.error_parts) + sum(self.fused_errors)
 
-    absorbed = np.concatenate(
-        [
-            leaf[(second >= 0) & (leaf < n) & (own != 0) & (results == other) & np.isfinite(other)]
-            for leaf, own, other in ((first, left, right), (second, right, left))
-        ]
-    )
-    exact, count = problem.exact.fractions().item(), problem.task.divisor
-    shares: list[Any] = [None] * 3
-    if isinstance(exact, Fraction) and math.isfinite(value) and np.isfinite(values).all() and np.isfinite(parts).all():
-        root = Fraction(float(values[-1])) if n else Fraction(0)
-        shares = [
-            _total(values[:n]) / count - exact,
-            (_total(parts) + sum(fused.values())) / count,
-            Fraction(value) - root / count,
-        ]
-    overflows = additions((np.isinf(results) & np.isfinite(larger)).astype(int), 1)
+    def absorbed(self) -> Array:
+        """The leaves that were not zero, yet left the other operand unchanged."""
+        found = []
+        for child, own, other in ((self.first, self.left, self.right), (self.second, self.right, self.left)):
+            is_leaf = (self.second >= 0) & (child < self.tree.n)
+            unchanged = (self.results == other) & np.isfinite(other)
+            found.append(child[is_leaf & (own != 0) & unchanged])
+        return np.concatenate(found)
+
+    def highest(self, rank: Array, count: int) -> tuple[Addition, ...]:
+        """The additions of highest `rank`, where that is positive."""
+        best = np.argsort(-rank, kind="stable")[:count].tolist()
+        return tuple(self._addition(i) for i in best if rank[i] > 0)
+
+    def _addition(self, i: int) -> Addition:
+        node = self.tree.n + i
+        left, right, result, error = (float(x[i]) for x in (self.left, self.right, self.results, self.errors))
+        return Addition(node, self.tree.describe(node), left, right, result, error, int(self.cancelled[i]))
+
+
+def attribute(operation: Summation, seed: int, value: float) -> Attribution:
+    """The attribution for a single sum that gave `value` under `seed`."""
+    tree = tree_of(operation, seed)
+    precision = operation.working.format.precision
+    calculator = Calculator(operation.working, seed)
+    leaves = calculator.leaves(np.asarray(operation.operands(seed)[0]))
+    values = values_of(SavedTree(tree).evaluate(leaves, calculator, every_node=True))
+    with np.errstate(all="ignore"):
+        nodes = _Nodes(tree, values, precision)
+
+    exact = operation.exact.fractions().item()
+    finite = math.isfinite(value) and np.isfinite(values).all() and np.isfinite(nodes.error_parts).all()
+    reading = adding = finishing = None
+    if isinstance(exact, Fraction) and finite:
+        count = operation.task.divisor
+        root = Fraction(float(values[-1])) if tree.n else Fraction(0)
+        reading = _total(values[: tree.n]) / count - exact
+        adding = nodes.total_error() / count
+        finishing = Fraction(value) - root / count
+
+    sizes = np.where(np.isfinite(nodes.errors), np.abs(nodes.errors), 0)
+    notable = np.where(nodes.cancelled >= min(NOTABLE_CANCELLATION, precision), nodes.cancelled, 0)
+    overflowed = np.isinf(nodes.results) & np.isfinite(nodes.larger)
+    overflows = nodes.highest(overflowed.astype(int), 1)
+    absorbed = nodes.absorbed()
     return Attribution(
-        shares[0],
-        shares[1],
-        shares[2],
-        worst=additions(np.where(np.isfinite(errors), np.abs(errors), 0)),
-        cancellations=additions(np.where(cancelled >= min(8, problem.working.format.precision), cancelled, 0), 3),
+        reading,
+        adding,
+        finishing,
+        worst=nodes.highest(sizes, SHOWN),
+        cancellations=nodes.highest(notable, CANCELLATIONS_SHOWN),
         overflow=overflows[0] if overflows else None,
         absorbed_sum=float(exact_sums(values[absorbed]).floats()),
         absorbed=np.sort(absorbed),
-        errors=errors,
+        errors=nodes.errors,
     )

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
 from fpsim import rng
 from fpsim.array.containers import Array
+from fpsim.array.exact import Exact
 from fpsim.array.words import permutation
-from fpsim.compute.problem import Problem
 
 # mpmath takes a microsecond or two a term, so it checks as many outputs as fit in this many terms.
 MPMATH_TERMS = 250_000
@@ -52,19 +53,17 @@ def mpmath_total(factors: list[Array], start: float = 0.0) -> Fraction | float:
     return abs(int(mantissa)) * Fraction(2) ** int(exponent) * (-1 if total < 0 else 1)
 
 
-def confirm(problem: Problem) -> Confirmation:
-    """Recompute a fixed random sample of a problem's exact results."""
-    batch, n = problem.batch, problem.task.n
-    outputs = math.prod(batch)
+def confirm_sample(exact: Exact, n: int, recompute: Callable[[tuple[Any, ...]], Fraction | float]) -> Confirmation:
+    """Compare a fixed random sample of exact results, of n terms each, with what `recompute` gives at an index."""
+    outputs = exact.special.size
     count = min(outputs, MPMATH_OUTPUTS, MPMATH_TERMS // max(n, 1))
+    sample = permutation(rng.stream(0, rng.Purpose.SAMPLE), outputs)[:count]
+    unit = Fraction(2) ** exact.exponent / exact.denominator
     agrees = True
-    for flat in permutation(rng.stream(0, rng.Purpose.SAMPLE), outputs)[:count].tolist():
-        at = np.unravel_index(flat, batch)
-        start = 0.0 if problem.start is None else float(np.broadcast_to(problem.start, batch)[at])
-        theirs = mpmath_total(problem.factors_at(at), start)
-        exact = problem.exact
-        if problem.task.op == "mean":
-            theirs = theirs / n if n else math.nan
-        ours = float(exact.special[at]) or exact.numerators[at] * Fraction(2) ** exact.exponent / exact.denominator
-        agrees &= ours == theirs or (ours != ours and theirs != theirs)
+    for flat in sample.tolist():
+        at = np.unravel_index(flat, exact.special.shape)
+        theirs = recompute(at)
+        ours = float(exact.special[at]) or exact.numerators[at] * unit
+        both_nan = ours != ours and theirs != theirs
+        agrees &= ours == theirs or both_nan
     return Confirmation(count, outputs, agrees)

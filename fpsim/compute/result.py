@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -11,16 +11,15 @@ import numpy as np
 
 from fpsim import rng
 from fpsim.array.containers import Array, read_only, to_bits
-from fpsim.compute.attribution import Attribution, attribute
+from fpsim.compute.attribution import Attribution
 from fpsim.compute.bounds import Bounds, unwrapped
-from fpsim.compute.confirmation import Confirmation, confirm
-from fpsim.compute.problem import Problem, Progress
-from fpsim.gpu.devices import WARP
+from fpsim.compute.confirmation import Confirmation
+from fpsim.compute.operations.base import Operation, Progress
 from fpsim.gpu.machine.runs import Run
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.ieee.decimals import exact_text
 from fpsim.ieee.formats import Format
-from fpsim.orders.replay import TreeOrder
+from fpsim.orders.base import PassCache
 from fpsim.strict_json import SCHEMA, nested
 
 
@@ -34,16 +33,12 @@ class Result:
 
     value: Any
     seed: int
-    _problem: Problem
+    _operation: Operation
     _runs: list[Run] = field(default_factory=list)
-
-    @classmethod
-    def _of(cls, problem: Problem, seed: int, values: Array, runs: list[Run]) -> Result:
-        return cls(read_only(values)[()], seed, problem, runs)
 
     def __repr__(self) -> str:
         bits = f", bits={self.format.hex(self.bits)}" if np.ndim(self.value) == 0 else ""
-        return f"Result(value={self.value}{bits}, order={str(self._problem.settings.order)!r})"
+        return f"Result(value={self.value}{bits}, order={str(self._operation.settings.order)!r})"
 
     def __float__(self) -> float:
         return float(self.value)
@@ -57,19 +52,18 @@ class Result:
     @property
     def format(self) -> Format:
         """The format of `value`."""
-        return self._problem.settings.result_format
+        return self._operation.settings.result_format
 
     @property
     def order(self) -> Any:
         """The order, in a form that `order=` takes back."""
-        order = self._problem.settings.order
-        return order.tree if isinstance(order, TreeOrder) else str(order)
+        return self._operation.settings.order.spec
 
     @property
     def settings(self) -> dict[str, Any]:
         """Every option, with defaults filled in."""
-        problem = self._problem
-        return {"op": problem.task.op, **problem.settings.to_dict(), "seed": self.seed, **problem.options}
+        operation = self._operation
+        return {"op": operation.name, **operation.settings.to_dict(), "seed": self.seed, **operation.options}
 
     @cached_property
     def bits(self) -> Any:
@@ -79,12 +73,11 @@ class Result:
     @cached_property
     def exact(self) -> Any:
         """The answer for the stored inputs with no rounding: a Fraction, or a float infinity or NaN."""
-        return self._shaped(self._problem.exact.fractions())
+        return self._shaped(self._operation.exact.fractions())
 
     @cached_property
     def _errors(self) -> tuple[Array, Array]:
-        exact = self._problem.exact
-        return exact.errors(np.reshape(self.value, exact.special.shape), self.format)
+        return self._operation.errors(self.value, self.format)
 
     @property
     def error(self) -> Any:
@@ -98,14 +91,14 @@ class Result:
 
     @cached_property
     def magnitude(self) -> Any:
-        """The same computation on the terms' magnitudes: the sum of |x|, or |A||B|."""
-        return self._shaped(self._problem.magnitude / self._problem.task.divisor)
+        """What rounding errors are relative to. For a sum that is the sum of |x|, or |A||B|; else perhaps NaN."""
+        return self._shaped(self._operation.error_scale())
 
     @cached_property
     def condition(self) -> Any:
         """magnitude / |exact|: how much the terms cancel."""
         with np.errstate(all="ignore"):
-            exact = np.abs(self._problem.exact.floats()).reshape(np.shape(self.value))
+            exact = np.abs(self._operation.exact.floats()).reshape(np.shape(self.value))
             return self._shaped(np.where(np.equal(self.magnitude, 0), 1.0, self.magnitude / exact))
 
     @property
@@ -117,12 +110,12 @@ class Result:
     @cached_property
     def storage_error(self) -> Any:
         """How far rounding the inputs into storage moved the exact answer."""
-        return self._shaped(self._problem.storage_error())
+        return self._shaped(self._operation.storage_error())
 
     @cached_property
     def bounds(self) -> Bounds:
         """The worst-case, running and probabilistic bounds."""
-        return Bounds(self._problem, self.seed, np.asarray(self.value), partial(getattr, self, "error"))
+        return self._operation.bounds(self.seed, np.asarray(self.value), partial(getattr, self, "error"))
 
     @property
     def bound(self) -> Any:
@@ -139,34 +132,29 @@ class Result:
         """The first eight warps to finish, leaving out those past the end of the data."""
         if self.schedule is None:
             return None
-        order, problem = self.schedule.warp_order, self._problem
-        thread_a_term = problem.settings.order.divisible and problem.task.op != "scatter_add"
-        return list((order[order * WARP < problem.task.n] if thread_a_term else order)[:8].tolist())
+        return list(self._operation.warps_with_data(self.schedule.warp_order)[:8].tolist())
 
     @property
     def simulated_seconds(self) -> float | None:
         """The launches' time on the model's clock, or None if there are none or they stand for a batch."""
-        problem = self._problem
-        launched_whole = problem.task.op == "matmul" and not problem.settings.order.divisible
-        whole = (
-            math.prod(problem.batch[: -2 if launched_whole else None]) == 1 or problem.settings.order.name == "scatter"
-        )
-        return sum(run.stats.seconds for run in self._runs) if self._runs and whole else None
+        if not self._runs or not self._operation.launched_whole:
+            return None
+        return sum(run.stats.seconds for run in self._runs)
 
     @property
     def evidence(self) -> str:
         """How far the model is confirmed: hardware, compiled-code, source or model."""
-        return self._problem.evidence
+        return self._operation.evidence
 
     @cached_property
     def confirmation(self) -> Confirmation:
         """mpmath's independent check of `exact`."""
-        return confirm(self._problem)
+        return self._operation.confirm()
 
     @cached_property
     def why(self) -> Attribution:
         """The error of a single sum or mean, traced exactly to single additions."""
-        return attribute(self._problem, self.seed, float(self.value) if np.ndim(self.value) == 0 else None)
+        return self._operation.attribute(self.seed, np.asarray(self.value))
 
     def to_dict(self) -> dict[str, Any]:
         """The result as strict JSON. `exact` is decimal text with every digit."""
@@ -175,7 +163,7 @@ class Result:
             "value": nested(self.value),
             "bits": nested(self.bits, self.format.hex),
             "settings": self.settings,
-            "n": self._problem.task.n,
+            "n": self._operation.n,
             "exact": nested(np.asarray(self.exact, dtype=object), exact_text),
             "error": nested(self.error),
             "ulps": nested(self.ulps),
@@ -191,7 +179,23 @@ class Result:
         }
 
 
-def solve(problem: Problem, seed: int, progress: Progress | None = None) -> Result:
-    """Run a problem under one seed."""
+def operation_of(result: Result) -> Operation:
+    """The operation behind a result, for the packages that report on one."""
+    return result._operation
+
+
+def result_of(operation: Operation, seed: int, values: Array, runs: list[Run]) -> Result:
+    """The result that holds these values of an operation."""
+    return Result(read_only(values)[()], seed, operation, runs)
+
+
+def solve(operation: Operation, seed: int, progress: Progress | None = None, cache: PassCache | None = None) -> Result:
+    """Run an operation under one seed."""
     seed = rng.check_seed(seed)
-    return Result._of(problem, seed, *problem.solve(seed, progress))
+    values, runs = operation.solve(seed, progress, cache)
+    return result_of(operation, seed, values, runs)
+
+
+def solver(operation: Operation) -> Callable[[int], Result]:
+    """A function from a seed to a result, which runs each kernel once and then replays only its schedule."""
+    return partial(solve, operation, cache={})

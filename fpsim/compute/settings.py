@@ -10,10 +10,9 @@ from fpsim.array.containers import Array, container
 from fpsim.array.sources import Source, natural_format
 from fpsim.gpu.devices import Device, as_device
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
-from fpsim.ieee.formats import TF32, Format, as_format
+from fpsim.ieee.formats import Format, as_format
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
-from fpsim.orders.tensor import TensorCoreOrder
 
 
 @dataclass(frozen=True)
@@ -27,10 +26,8 @@ class Settings:
     device: Device
 
     def store(self, source: Source) -> Array:
-        """An input, rounded once into storage. Only tf32 on tensor cores is not rounded to nearest-even."""
-        rounding = "nearest-even"
-        if isinstance(self.order, TensorCoreOrder) and self.storage == TF32:
-            rounding = self.order.input_rounding
+        """An input, rounded once into storage."""
+        rounding = self.order.storage_rounding(self.storage)
         return source.store(self.storage, saturate=self.arithmetic.saturate, rounding=rounding)
 
     def to_dict(self) -> dict[str, Any]:

@@ -16,9 +16,11 @@ from fpsim.array.elementwise import broadcast_shape
 from fpsim.array.metadata import refuse_masked
 from fpsim.array.operands import CHOICES, ROUNDED, Operand
 from fpsim.array.sources import Layout, Source
-from fpsim.compute import products, shadows
-from fpsim.compute.lineage import Lineage
-from fpsim.compute.reductions import arranged, reduction
+from fpsim.compute import layout_templates as layouts
+from fpsim.compute.draw_history import DrawHistory
+from fpsim.compute.operations.array_mean import Mean
+from fpsim.compute.operations.array_sum import Sum, arranged
+from fpsim.compute.operations.matrix_product import Matmul
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.ieee.decimals import shortest
@@ -38,52 +40,52 @@ class SimulatedArray(Operand):
     Whatever cannot be simulated raises UnsupportedError. `numpy.asarray` and `float` read the values out.
     """
 
-    __slots__ = ("_calculator", "_lineage", "_own_shadow")
+    __slots__ = ("_calculator", "_history", "_own_template")
 
     def __init__(self, items: Any, calculator: Calculator) -> None:
         self._data, self._floating, self._calculator = np.asarray(items), True, calculator
-        self._lineage = Lineage()
-        self._own_shadow: Array | None = None
+        self._history = DrawHistory()
+        self._own_template: Array | None = None
 
     @property
     def _adder(self) -> Adder:
         return self._calculator
 
     @property
-    def _shadow(self) -> Array:
+    def _template(self) -> Array:
         """An array laid out as NumPy would lay out this one. The items serve, unless they lie otherwise."""
-        return self._data if self._own_shadow is None else self._own_shadow
+        return self._data if self._own_template is None else self._own_template
 
-    def _like(self, items: Any, lineage: Lineage, shadow: Array | None = None) -> SimulatedArray:
+    def _like(self, items: Any, history: DrawHistory, template: Array | None = None) -> SimulatedArray:
         array = SimulatedArray(items, self._calculator)
-        array._lineage = lineage
-        if shadow is not None and array.ndim:
-            plain = shadow.flags.c_contiguous and array._data.flags.c_contiguous and Layout.of(shadow).native
-            array._own_shadow = None if plain else shadow
+        array._history = history
+        if template is not None and array.ndim:
+            plain = template.flags.c_contiguous and array._data.flags.c_contiguous and Layout.of(template).native
+            array._own_template = None if plain else template
         return array
 
     def _moved(self, move: Callable[[Array], Any], index: Any = ()) -> SimulatedArray:
         """The same elements, picked out or rearranged by `move`."""
         items = move(self._data)
         if not isinstance(items, np.ndarray) or not items.ndim:
-            return self._like(np.array(items).copy(), self._lineage.moved(view=False, index=index))
-        lineage = self._lineage.moved(view=np.may_share_memory(items, self._data), index=index)
-        return self._like(items, lineage, None if self._own_shadow is None else move(self._own_shadow))
+            return self._like(np.array(items).copy(), self._history.moved(view=False, index=index))
+        history = self._history.moved(view=np.may_share_memory(items, self._data), index=index)
+        return self._like(items, history, None if self._own_template is None else move(self._own_template))
 
     def _result(self, name: str, data: Array, floating: bool, operands: tuple[Any, ...]) -> Any:
         if name == "add" and self.arithmetic.stochastic and not data["tag"].all():
             # x + x doubles a tag, so 64 doublings leave 0, which products would then keep for ever.
             data = np.where(data["tag"] == 0, self._items(values_of(data)), data)
-        shadow = shadows.of_elementwise([_shadow_of(x) for x in operands], data.shape) if data.ndim > 1 else None
+        template = layouts.of_elementwise([_template_of(x) for x in operands], data.shape) if data.ndim > 1 else None
         if not floating:
-            return data[()] if shadow is None else shadows.laid_out(data, shadow)
-        lineage = _descended(operands)
+            return data[()] if template is None else layouts.laid_out(data, template)
+        history = _history_of(operands)
         if name not in ROUNDED:
-            lineage.cast = any(x._lineage.cast for x in operands if isinstance(x, SimulatedArray))
+            history.cast = any(x._history.cast for x in operands if isinstance(x, SimulatedArray))
         if self.arithmetic.stochastic and (name in CHOICES or name == "where"):
             options = np.stack([np.broadcast_to(self._items(x), data.shape) for x in operands[-2:]])
-            data = lineage.after_choice(data, options, self._calculator.seed)
-        return self._like(data, lineage, shadow)
+            data = history.after_choice(data, options, self._calculator.seed)
+        return self._like(data, history, template)
 
     def _position(self, shape: tuple[int, ...]) -> Array:
         return np.arange(int(np.prod(shape))).reshape(shape)
@@ -101,7 +103,7 @@ class SimulatedArray(Operand):
         return super()._on_floats(name, items)
 
     def _as_source(self) -> Source:
-        values, layout = np.asarray(self), Layout.of(self._shadow)
+        values, layout = np.asarray(self), Layout.of(self._template)
         return Source(values, self.arithmetic.format, layout, private=True)
 
     @property
@@ -132,7 +134,7 @@ class SimulatedArray(Operand):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         values = finish(values_of(self._data), self.arithmetic.format)
-        return np.asarray(shadows.laid_out(values, self._shadow), dtype=dtype)
+        return np.asarray(layouts.laid_out(values, self._template), dtype=dtype)
 
     def __float__(self) -> float:
         return float(np.asarray(self).item())
@@ -166,13 +168,13 @@ class SimulatedArray(Operand):
         refuse_masked(index)
         self._data[index] = self._items(value)
         if isinstance(value, SimulatedArray):
-            self._lineage.absorb(value._lineage)
+            self._history.absorb(value._history)
 
     def _update(self, result: SimulatedArray) -> SimulatedArray:
         # As in NumPy, an array is updated in place and a scalar is replaced.
         if not self.ndim:
             return result
-        self._lineage.cast = False
+        self._history.cast = False
         self[...] = result
         return self
 
@@ -206,56 +208,56 @@ class SimulatedArray(Operand):
     def astype(self, arithmetic: Any) -> SimulatedArray:
         """The values rounded into another arithmetic. A format name keeps this one's rounding."""
         target = arithmetic if isinstance(arithmetic, Arithmetic) else self.arithmetic.replace(format=arithmetic)
-        seed, lineage, items = self._calculator.seed, self._lineage.moved(view=False), self._data
+        seed, history, items = self._calculator.seed, self._history.moved(view=False), self._data
         narrows = not target.format.holds(self.arithmetic.format)
         if not target.stochastic:
-            items, lineage.cast = values_of(items), False
+            items, history.cast = values_of(items), False
         elif not self.arithmetic.stochastic:
-            tagger = Calculator(target, lineage.draw(seed, lineage.place))
-            items, lineage.cast = tagger.leaves(items, part=1), narrows
+            tagger = Calculator(target, history.draw(seed, history.place))
+            items, history.cast = tagger.leaves(items, part=1), narrows
         elif narrows:
-            items, lineage.cast = retagged(items, rng.GOLDEN) if lineage.cast else items, True
+            items, history.cast = retagged(items, rng.GOLDEN) if history.cast else items, True
         calculator = Calculator(target, seed)
         array = SimulatedArray(np.array(calculator.apply("convert", items)), calculator)
-        return array._like(array._data, lineage, shadows.of_copy(self._shadow))
+        return array._like(array._data, history, layouts.of_copy(self._template))
 
     def fma(self, b: Any, c: Any) -> SimulatedArray:
         """self x b + c with one rounding."""
         result: SimulatedArray = self._operate("fma", self, b, c)
         return result
 
-    def _reduced(self, items: Array, axis: int | None, lineage: Lineage) -> SimulatedArray:
-        shadow = None if axis is None or items.ndim < 2 else shadows.of_reduction(self._shadow, axis)
-        return self._like(items, lineage, shadow)
+    def _reduced(self, items: Array, axis: int | None, history: DrawHistory) -> SimulatedArray:
+        template = None if axis is None or items.ndim < 2 else layouts.of_reduction(self._template, axis)
+        return self._like(items, history, template)
 
-    def _reduce(self, op: str, axis: int | None, order: Any, device: Any, seed: int | None) -> SimulatedArray:
+    def _reduce(self, kind: type[Sum], axis: int | None, order: Any, device: Any, seed: int | None) -> SimulatedArray:
         """An order run on this array's own items, so that their tags carry through."""
         source, order = self._as_source(), as_order(order)
         if order.on_gpu and not source.layout.contiguous:
             source = self.copy()._as_source()  # A GPU library's order is known only for a contiguous array.
-        problem = reduction(source, op=op, axis=axis, arithmetic=self.arithmetic, order=order, device=device)
-        items = arranged(self._data, problem.settings, source.layout, problem.task.axis)
+        operation = kind.prepare(source, axis=axis, arithmetic=self.arithmetic, order=order, device=device)
+        items = arranged(self._data, operation.settings, source.layout, operation.task.axis)
         schedule = division = self._calculator.seed if seed is None else rng.check_seed(seed)
-        total = problem.add_up(self._calculator.within(problem.working), lambda *_: items, schedule)[0]
-        lineage = _descended([self])
-        if op == "mean" and self.arithmetic.stochastic and seed is None:
-            division = lineage.draw(schedule)
+        total = operation.add_up(self._calculator.within(operation.working), lambda *_: items, schedule)[0]
+        history = _history_of([self])
+        if kind.averages and self.arithmetic.stochastic and seed is None:
+            division = history.draw(schedule)
             if division != schedule:
                 total = retagged(total, division)  # Averaging a value with itself would only double its tag.
-        values = problem.conclude(values_of(total), division)
-        return self._reduced(with_values(total.reshape(values.shape), values), axis, lineage)
+        values = operation.round_result(values_of(total), division)
+        return self._reduced(with_values(total.reshape(values.shape), values), axis, history)
 
     def sum(
         self, axis: int | None = None, *, order: Any = "sequential", device: Any = "h100", seed: int | None = None
     ) -> SimulatedArray:
         """The sum in any of `reduce`'s orders. The schedule's seed defaults to the array's."""
-        return self._reduce("sum", axis, order=order, device=device, seed=seed)
+        return self._reduce(Sum, axis, order=order, device=device, seed=seed)
 
     def mean(
         self, axis: int | None = None, *, order: Any = "sequential", device: Any = "h100", seed: int | None = None
     ) -> SimulatedArray:
         """The sum, divided by the exact count with one rounding. A `seed` also picks that rounding's bits."""
-        return self._reduce("mean", axis, order=order, device=device, seed=seed)
+        return self._reduce(Mean, axis, order=order, device=device, seed=seed)
 
     def cumsum(self, axis: int | None = None) -> SimulatedArray:
         """The running sums, left to right."""
@@ -263,17 +265,17 @@ class SimulatedArray(Operand):
         if len(rows) > 1:
             rows = np.concatenate([rows[:1], self._calculator.scan(rows[1:], rows[0, ...])])
         items = np.moveaxis(rows, 0, axis or 0).copy()
-        shadow = None if axis is None else shadows.of_elementwise([self._shadow], self.shape)
-        return self._like(items, _descended([self]), shadow)
+        template = None if axis is None else layouts.of_elementwise([self._template], self.shape)
+        return self._like(items, _history_of([self]), template)
 
     def _extreme(self, find: Callable[..., Array], axis: int | None) -> SimulatedArray:
         items = self._data.ravel() if axis is None else self._data
         at = find(values_of(items), axis=axis or 0, keepdims=True)
         chosen = np.take_along_axis(items, at, axis or 0).squeeze(axis or 0)
-        lineage = self._lineage.moved(view=False)
+        history = self._history.moved(view=False)
         if self.arithmetic.stochastic:
-            chosen = lineage.after_choice(chosen, np.moveaxis(items, axis or 0, 0), self._calculator.seed)
-        return self._reduced(chosen, axis, lineage)
+            chosen = history.after_choice(chosen, np.moveaxis(items, axis or 0, 0), self._calculator.seed)
+        return self._reduced(chosen, axis, history)
 
     def max(self, axis: int | None = None) -> SimulatedArray:
         return self._extreme(np.argmax, axis)
@@ -283,11 +285,10 @@ class SimulatedArray(Operand):
 
     def _matmul(self, a: Any, b: Any) -> SimulatedArray:
         left, right = self._items(a), self._items(b)
-        batch, shape = products.result_shapes("matmul", left.shape, right.shape)
-        products.check_size(int(np.prod(batch)), left.shape[-1])
-        terms = Products(*products.factors("matmul", left, right, batch), fused=True)
+        batch, shape = Matmul.checked_shapes(left.shape, right.shape)
+        terms = Products(*Matmul.factors(left, right, batch), fused=True)
         total = self._calculator.fold(terms) if len(terms) else self._calculator.zeros(batch)
-        return self._like(np.array(total, order="C").reshape(shape), _descended([a, b]))
+        return self._like(np.array(total, order="C").reshape(shape), _history_of([a, b]))
 
     def __matmul__(self, other: Any) -> SimulatedArray:
         """The matrix product, added left to right with fused multiply-adds."""
@@ -309,18 +310,18 @@ class SimulatedArray(Operand):
                 return getattr(first, name)(*args[1:], **options)
             if name in _REARRANGING:
                 if name in ("ravel", "reshape") and any(_is_memory_order(x) for x in (*args[1:], *options.values())):
-                    first = first._like(shadows.laid_out(first._data, first._shadow), first._lineage)
+                    first = first._like(layouts.laid_out(first._data, first._template), first._history)
                 return first._moved(lambda x: function(x, *args[1:], **options))
             if name in ("shape", "ndim", "size", "argsort", "argmax", "argmin"):
                 return function(np.asarray(first), *args[1:], **options)
             if name in ("zeros_like", "ones_like") and len(args) == 1:
                 filled = function(np.asarray(first), **options)
-                return self._like(self._items(filled), _descended([first]), filled)
+                return self._like(self._items(filled), _history_of([first]), filled)
         if name in _JOINING and first is not None and not options.keys() & {"out", "dtype"}:
             parts = list(first)
             items = function([self._items(part) for part in parts], *args[1:], **options)
-            shadow = function([shadows.of_copy(_shadow_of(part)) for part in parts], *args[1:], **options)
-            return self._like(items, _descended(parts), shadow)
+            template = function([layouts.of_copy(_template_of(part)) for part in parts], *args[1:], **options)
+            return self._like(items, _history_of(parts), template)
         if name == "where" and len(args) == 3:
             refuse_masked(first)
             items = np.where(np.asarray(first), self._items(args[1]), self._items(args[2]))
@@ -334,13 +335,13 @@ def _is_memory_order(argument: Any) -> bool:
     return isinstance(argument, str) and argument.upper() in ("A", "K")
 
 
-def _descended(operands: Iterable[Any]) -> Lineage:
-    return Lineage.joining(x._lineage for x in operands if isinstance(x, SimulatedArray))
+def _history_of(operands: Iterable[Any]) -> DrawHistory:
+    return DrawHistory.joining(x._history for x in operands if isinstance(x, SimulatedArray))
 
 
-def _shadow_of(operand: Any) -> Array:
+def _template_of(operand: Any) -> Array:
     if isinstance(operand, SimulatedArray):
-        return operand._shadow
+        return operand._template
     if isinstance(operand, np.ndarray | np.generic | float):
         return np.asarray(operand).view()
     return as_source(operand).values.view()
@@ -354,9 +355,11 @@ def asarray(values: Any, *, arithmetic: Any, seed: int = 0) -> SimulatedArray:
     """
     resolved, seed, source = as_arithmetic(arithmetic), rng.check_seed(seed), as_source(values)
     stored = np.array(source.store(resolved.format, saturate=resolved.saturate), order="C")
-    lineage = _descended([values])
+    history = _history_of([values])
     again = isinstance(values, SimulatedArray) and resolved.stochastic
-    tagger = Calculator(resolved, lineage.draw(seed) if again else seed)
+    tagger = Calculator(resolved, history.draw(seed) if again else seed)
     array = SimulatedArray(tagger.leaves(stored), Calculator(resolved, seed))
-    shadow = _shadow_of(values if isinstance(values, np.ndarray | SimulatedArray) else source)
-    return array._like(array._data, lineage, shadow if source.format == resolved.format else shadows.of_copy(shadow))
+    template = _template_of(values if isinstance(values, np.ndarray | SimulatedArray) else source)
+    return array._like(
+        array._data, history, template if source.format == resolved.format else layouts.of_copy(template)
+    )

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders import Products, rearranged
+from fpsim.array.adders import rearranged
 from fpsim.array.containers import Array, same_bits
 from fpsim.array.rounding import rounder_for
-from fpsim.compute.problem import Problem, cut_tile, tiles
+from fpsim.compute.operations.summation import Summation
+from fpsim.compute.tiling import cut_tile, tiles
 from fpsim.diagnosis.hypotheses import varied
 from fpsim.diagnosis.observations import Observation
 from fpsim.errors import UnsupportedError
@@ -45,8 +46,8 @@ class Match:
         return self.order + (f" on {self.device}" if self.device else "") + (" unfused" if self.fma is False else "")
 
 
-def _specifications(problem: Problem) -> Iterator[tuple[str, str | None, bool | None]]:
-    if not isinstance(problem.terms, Products):
+def _specifications(problem: Summation) -> Iterator[tuple[str, str | None, bool | None]]:
+    if not problem.task.multiplies:
         slow = not rounder_for(problem.working).native and problem.task.n > 100_000
         yield from ((order, None, None) for order in (*_SIMPLE[: 3 if slow else None], *_SUMS))
         devices = list(DEVICES) if problem.task.n > _DEVICE_FREE_TERMS else [None, "b200"]
@@ -55,7 +56,7 @@ def _specifications(problem: Problem) -> Iterator[tuple[str, str | None, bool | 
         return
     yield from ((order, None, fma) for order in _SIMPLE for fma in (True, False) if fma or order != "pairwise")
     yield from (("numpy:version=2.3", None, False), ("exact", None, True))
-    yield from ((order, None, True) for order in _SPLITS if problem.task.op == "matmul" and problem.task.n <= 4096)
+    yield from ((order, None, True) for order in _SPLITS if problem.takes_matrices and problem.task.n <= 4096)
     # On binary32 inputs a tensor core means tf32, which is a lower precision and not one more order.
     for device in DEVICES if problem.task.n <= 100_000 and problem.settings.storage != BINARY32 else ():
         yield "tensor-core", device, True
@@ -66,12 +67,12 @@ def _specifications(problem: Problem) -> Iterator[tuple[str, str | None, bool | 
 class Candidates:
     """The known models of one problem. Each is tried on a few outputs before it is run on them all."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Summation) -> None:
         self.problem = problem
         self.tile = next(tiles(problem.batch, _SAMPLE_OUTPUTS), ())
 
     @cached_property
-    def _runs(self) -> list[tuple[Match, Problem, Array]]:
+    def _runs(self) -> list[tuple[Match, Summation, Array]]:
         runs = []
         for order, device, fma in _specifications(self.problem):
             with suppress(UnsupportedError):

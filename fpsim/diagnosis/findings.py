@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fpsim.array.containers import to_bits
-from fpsim.compute.problem import Problem
+from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.candidates import Match
 from fpsim.diagnosis.noise import Stall
 from fpsim.ieee.arithmetic import Arithmetic
@@ -68,7 +68,7 @@ class Diagnosis:
     findings: tuple[Finding, ...]
     tolerance: Tolerance
     settings: dict[str, Any]
-    _problem: Problem = field(repr=False)
+    _problem: Summation = field(repr=False)
 
     @property
     def verdict(self) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from fpsim.array.adders import rearranged
 from fpsim.array.containers import Array, same_bits, spacing
 from fpsim.array.dispatch import operate
-from fpsim.compute.problem import Problem
+from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.noise import Noise, measure_noise
 from fpsim.diagnosis.observations import Observation
@@ -53,7 +53,7 @@ MOST_OUTPUTS = 0.9
 USUAL_DEVIATIONS = 2
 
 
-def varied(problem: Problem, *, fma: bool | None = None, **changes: object) -> Problem:
+def varied(problem: Summation, *, fma: bool | None = None, **changes: object) -> Summation:
     """The same stored inputs under other settings."""
     if "order" in changes:
         changes["order"] = as_order(changes["order"])
@@ -63,7 +63,7 @@ def varied(problem: Problem, *, fma: bool | None = None, **changes: object) -> P
     return replace(problem, settings=settings, task=task, terms=terms)
 
 
-def with_inputs_in(problem: Problem, rounding: Arithmetic) -> Problem:
+def with_inputs_in(problem: Summation, rounding: Arithmetic) -> Summation:
     """The same computation on inputs that are first rounded to a narrower format."""
     terms = rearranged(problem.terms, lambda x: operate("convert", (x,), rounding))
     return varied(replace(problem, terms=terms), storage=rounding.format)
@@ -74,7 +74,7 @@ class Hypothesis:
     """`problem`'s exact answer, moved by at most `noise`, then perhaps rounded into `result`."""
 
     mechanism: Mechanism
-    problem: Problem
+    problem: Summation
     noise: Noise
     result: Format
 
@@ -97,7 +97,7 @@ class Fit:
         slack = self.observation.width + np.abs(np.nan_to_num(problem.storage_error(), posinf=0, neginf=0))
         if not result.holds(problem.working.format):
             slack = slack + spacing(finite, result) * (0.5 if problem.working.mode.nearest else 1)
-        if problem.task.op == "mean":
+        if problem.task.averages:
             # Multiplying by a rounded 1/n, as many libraries do, is two roundings.
             slack = slack + 1.5 * spacing(finite, problem.working.format)
         return np.asarray(slack)
@@ -171,7 +171,7 @@ class Fit:
         return bool(busy.sum() >= MANY_OUTPUTS and np.mean(usual[busy]) >= MOST_OUTPUTS)
 
 
-def tensor_core_noise(problem: Problem, noise: Noise, observation: Observation) -> Noise | None:
+def tensor_core_noise(problem: Summation, noise: Noise, observation: Observation) -> Noise | None:
     """`noise` widened by the truncation of each generation of tensor core that takes these inputs.
 
     That is so wide that a few outputs could fall inside by chance, so they must then match a device exactly.
@@ -212,7 +212,7 @@ def alternatives(primary: Hypothesis, observation: Observation, own_format: Form
         if f != TF32 and f.precision < result.precision and observation.fits(f) and not ordinary.fits(f)
     ]
     narrowed = [(fmt, mode) for fmt in lower if not fmt.holds(storage) for mode in LOWER_FORMATS[fmt]]
-    if problem.task.op in ("sum", "mean"):
+    if not problem.task.multiplies:
         narrowed = [(fmt, mode) for fmt, mode in narrowed if fmt != TF32 and MODES[mode].ties_to_even]
     # binary16 and tf32 round alike, so the one that the result is in is the likelier.
     narrowed.sort(key=lambda key: key[0] != result)

@@ -21,7 +21,7 @@ from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.rounding import rounder_for
 from fpsim.array.transforms import two_product, two_sum
 from fpsim.array.words import permutation
-from fpsim.compute.problem import Problem
+from fpsim.compute.operations.summation import Summation
 
 STRETCHES = 8
 # Chains are run until about this many additions are spent, within these counts.
@@ -74,7 +74,7 @@ class Noise:
         return inner, outer
 
 
-def _chain(problem: Problem, terms: Terms, seed: int, unit: Array) -> _Chain:
+def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
     """One chain's totals, and its errors in units of `unit`, which keeps their squares in range."""
     calculator, batch, n = Calculator(problem.working, seed), terms.shape[1:], len(terms)
     narrow = rounder_for(problem.working).narrow
@@ -106,7 +106,7 @@ def _chain(problem: Problem, terms: Terms, seed: int, unit: Array) -> _Chain:
     return _Chain(values(total), np.sqrt(squares), drift)
 
 
-def _expected_shape(problem: Problem, terms: Terms, unit: Array) -> Array:
+def _expected_shape(problem: Summation, terms: Terms, unit: Array) -> Array:
     """What a shuffled chain's deviation is proportional to, from the first two moments of its terms."""
     n, mean_part = len(terms), problem.exact.floats() * problem.task.divisor / unit
     if isinstance(terms, Products):
@@ -118,7 +118,7 @@ def _expected_shape(problem: Problem, terms: Terms, unit: Array) -> Array:
     return np.asarray(np.sqrt(n * np.square(mean_part) / 3 + (n / 6 + 1) * squares))
 
 
-def measure_noise(problem: Problem) -> Noise:
+def measure_noise(problem: Summation) -> Noise:
     """The rounding noise of a problem's sums, in the units of its result."""
     terms, n, outputs = problem.operands(0)[0], problem.task.n, math.prod(problem.batch)
     fast = rounder_for(problem.working).native
@@ -141,11 +141,11 @@ def measure_noise(problem: Problem) -> Noise:
             )
         unit = unit / problem.task.divisor
         deviation = np.maximum(shuffled, deviations[:2].max(axis=0)) * unit
-        totals = [problem.conclude(c.total, 0).reshape(problem.batch).astype(np.float64) for c in chains]
+        totals = [problem.round_result(c.total, 0).reshape(problem.batch).astype(np.float64) for c in chains]
         return Noise(deviation, drifts.max(axis=0) * unit, totals)
 
 
-def find_stall(problem: Problem, at: tuple[int, ...], error: float) -> Stall | None:
+def find_stall(problem: Summation, at: tuple[int, ...], error: float) -> Stall | None:
     """Where one output's left-to-right sum stagnates, if what it absorbs accounts for much of `error`."""
     calculator = Calculator(problem.working.replace(rounding="nearest-even"))
     factors = [calculator.apply("convert", x) for x in problem.factors_at(at)]

@@ -59,9 +59,9 @@ def suspects(fit: Fit, at: tuple[int, ...]) -> list[str]:
     found = []
     with np.errstate(all="ignore"):
         factors = {"the sign is reversed": -1.0, "it is doubled": 2.0}
-        if n > 1 and problem.task.op == "mean":
+        if n > 1 and problem.task.averages:
             factors |= {"it was divided by n - 1": n / (n - 1), "it is the sum, not the mean": float(n)}
-        elif n > 1 and problem.task.op == "sum":
+        elif n > 1 and not problem.task.multiplies:
             factors["it is the mean, not the sum"] = 1 / n
         found += [name for name, k in factors.items() if np.all(np.abs(values - k * exact) <= room * max(abs(k), 1))]
         if values.ndim == 2 and values.shape[0] == values.shape[1] and np.all(np.abs(values.T - exact) <= room):

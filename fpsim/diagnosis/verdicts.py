@@ -25,9 +25,8 @@ from fpsim.array.containers import Array, spacing
 from fpsim.array.dispatch import operate
 from fpsim.array.sources import Source, natural_format, widest
 from fpsim.backends.libraries import NumPyBackend
-from fpsim.compute.bounds import Bounds
-from fpsim.compute.problem import Problem
-from fpsim.compute.products import product
+from fpsim.compute.operations.registry import prepare
+from fpsim.compute.operations.summation import Summation
 from fpsim.compute.reductions import reduction
 from fpsim.diagnosis.candidates import Candidates, Match
 from fpsim.diagnosis.findings import Diagnosis, Finding, Tolerance
@@ -72,7 +71,7 @@ def _fix(verdict: str, fit: Fit, stall: Stall | None) -> str:
 class _Examiner:
     """Judges results of one problem, sharing the simulations between them."""
 
-    def __init__(self, problem: Problem, inputs: list[Source], own_format: Format | None) -> None:
+    def __init__(self, problem: Summation, inputs: list[Source], own_format: Format | None) -> None:
         self.problem, self.inputs, self.own_format = problem, inputs, own_format
         self.candidates = Candidates(problem)
         noise = measure_noise(problem)
@@ -91,7 +90,7 @@ class _Examiner:
             return None
         backend, problem = NumPyBackend(), self.problem
         stored = [problem.settings.store(source) for source in self.inputs]
-        real = backend.product(problem.task.op, *stored, storage=problem.settings.storage)
+        real = backend.product(problem.numpy_name, *stored, storage=problem.settings.storage)
         label = Match(
             f"NumPy {backend.version} and its BLAS", "this machine", None, problem.settings.storage.name, "hardware"
         )
@@ -193,7 +192,7 @@ class _Examiner:
     def tolerance(self) -> Tolerance:
         problem = self.problem
         right = operate("convert", (problem.exact.floats(),), Arithmetic(problem.settings.result_format))
-        bounds = Bounds(problem, 0, right, lambda: np.zeros(()))
+        bounds = problem.bounds(0, right, lambda: np.zeros(()))
         fit = Fit(self.primary, Observation(right.astype(np.float64), np.zeros(right.shape), self.primary.result))
         guaranteed, probabilistic = (float(np.max(b.value)) for b in (bounds.worst_case, bounds.probabilistic))
         simulated = np.where(np.isfinite(right), fit.limits[0] + fit.slack, np.inf)
@@ -235,7 +234,7 @@ def diagnose(
     base = (
         reduction(sources[0], op=op, axis=axis, **formats)
         if len(sources) == 1
-        else product(op, *sources, fma=False, **formats)
+        else prepare(op, *sources, fma=False, **formats)
     )
     if not np.prod(base.batch):
         raise InputError("the inputs give an empty result, so there is nothing to judge")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.adders import Adder, Terms, in_rows, rearranged
+from fpsim.array.adders import Adder, Products, Terms, factors_of, in_rows, is_fused, rearranged
 from fpsim.array.calculator import WIDE_BATCH, Calculator, values_of, with_values
 from fpsim.array.chains import kahan_rows, run_chain
 from fpsim.array.containers import CHUNK, Array, pieces
@@ -17,7 +17,7 @@ from fpsim.array.words import mix
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, BINARY64, as_format
-from fpsim.orders.base import Context, Order, Task, option
+from fpsim.orders.base import Context, Task, TreeOrder, ValueOrder, option
 from fpsim.orders.growth import growth, underflow_allowance
 
 
@@ -28,20 +28,23 @@ def with_start(adder: Adder, terms: Terms, start: Array | None) -> Array:
 
 
 @dataclass(frozen=True)
-class Compensated(Order):
+class Compensated(ValueOrder):
     """An order that is no tree of additions. It rounds products first, and states its own bound."""
 
-    family, chained, traceable = "accurate", True, False
+    family, chained = "accurate", True
 
     def factor(self, n: int, u: float) -> float:
         """The worst-case error over the sum of |terms|."""
         raise NotImplementedError
 
-    def own_bound(self, task: Task, terms: Terms, start: Array | None, magnitude: Array) -> Array | None:
-        u, multiplies = task.arithmetic.unit_roundoff, not isinstance(terms, np.ndarray)
+    def own_bound(self, task: Task, terms: Terms, start: Array | None, magnitude: Array) -> Array:
+        u = task.arithmetic.unit_roundoff
         factor = self.factor(task.n + 1, u)
-        slack = 8 * (task.n + 1) * underflow_allowance([task.arithmetic], multiplies) * (1 + min(factor, 1e300))
-        return np.asarray((factor + multiplies * u * (1 + min(factor, 1e300))) * magnitude + slack)
+        # What is lost before the sum is then scaled by it. The cap keeps 0 x infinity out.
+        carried = 1 + min(factor, 1e300)
+        from_products = task.multiplies * u * carried
+        from_underflow = 8 * (task.n + 1) * underflow_allowance([task.arithmetic], task.multiplies) * carried
+        return np.asarray((factor + from_products) * magnitude + from_underflow)
 
 
 @dataclass(frozen=True)
@@ -111,7 +114,7 @@ class Neumaier(Compensated):
 
 
 @dataclass(frozen=True)
-class FabSum(Order):
+class FabSum(TreeOrder):
     """FABsum (Blanchard, Higham and Mary): a loop in each block, and a wider sum of the blocks.
 
     `outer` is a format or "exact". By default it is binary32, else binary64, else exact: the first that is wider.
@@ -151,10 +154,11 @@ class FabSum(Order):
 
 
 @dataclass(frozen=True)
-class ExactSum(Order):
+class ExactSum(TreeOrder):
     """The exact sum, rounded once."""
 
     name, family, chained = "exact", "accurate", True
+    reads_wider_terms = True
 
     def operand_arithmetic(self, task: Task) -> Arithmetic | None:
         return task.arithmetic if task.arithmetic.flush_subnormals else None
@@ -162,10 +166,11 @@ class ExactSum(Order):
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         if start is None:
             return adder.fuse(terms)
-        if isinstance(terms, np.ndarray) or not terms.fused:
+        if not is_fused(terms):
             return adder.fuse(with_start(adder, terms, start))
         # c joins the exact sum as one more product, c x 1.
+        a, b = factors_of(terms)
         shape = (1, *terms.shape[1:])
-        first = np.concatenate([np.broadcast_to(start, shape), np.broadcast_to(terms.a, terms.shape)])
-        second = np.concatenate([adder.ones(shape), np.broadcast_to(terms.b, terms.shape)])
-        return adder.fuse(type(terms)(first, second, fused=True))
+        first = np.concatenate([np.broadcast_to(start, shape), np.broadcast_to(a, terms.shape)])
+        second = np.concatenate([adder.ones(shape), np.broadcast_to(b, terms.shape)])
+        return adder.fuse(Products(first, second, fused=True))

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Terms
+from fpsim.array.adders import Adder, Products, Terms
 from fpsim.array.containers import Array
 from fpsim.array.sources import Layout
 from fpsim.errors import InputError, quoted
@@ -20,12 +20,17 @@ from fpsim.gpu.machine.runs import Run
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 
+# The lockstep pass of each of an order's launches, kept so that another seed replays only the schedule.
+PassCache = dict[int, Recording]
+
 
 @dataclass(frozen=True)
 class Task:
     """The job that an order is asked to do. `layout` and `axis` describe the input of a sum or a mean.
 
     `converted` means that the input's dtype was not `storage`, so a library would be given a copy of it.
+    `op` names the operation in messages. Orders go by what it does: whether the terms are products
+    (`multiplies`), and whether the sum is then divided by n (`averages`).
     """
 
     op: str
@@ -36,25 +41,27 @@ class Task:
     layout: Layout | None = None
     axis: int | None = None
     converted: bool = False
+    multiplies: bool = False
+    averages: bool = False
 
     @property
     def divisor(self) -> int:
         """What takes an error or a size from the sum's scale to the result's: a mean's count, and never 0."""
-        return max(self.n, 1) if self.op == "mean" else 1
+        return max(self.n, 1) if self.averages else 1
 
 
 @dataclass
 class Context:
     """One run of an order.
 
-    `sizes` gives the terms' magnitudes, where they are known. `runs` collects the launches. `recordings`,
+    `sizes` gives the terms' magnitudes, where they are known. `runs` collects the launches. `cache`,
     if given, lets a later run with another seed reuse this one's lockstep passes.
     """
 
     task: Task
     seed: int = 0
     sizes: Callable[[], Array] | None = None
-    recordings: dict[int, Recording] | None = None
+    cache: PassCache | None = None
     progress: Callable[[float], None] | None = None
     stepped: bool = False
     runs: list[Run] = field(default_factory=list)
@@ -67,12 +74,27 @@ class Context:
 
             run = step(job, self.seed)
         else:
-            recording = (self.recordings or {}).get(len(self.runs)) or record(job, self.seed)
-            if self.recordings is not None and recording.reusable:
-                self.recordings[len(self.runs)] = recording
+            recording = (self.cache or {}).get(len(self.runs)) or record(job, self.seed)
+            if self.cache is not None and recording.reusable:
+                self.cache[len(self.runs)] = recording
             run = recording.run(self.seed)
         self.runs.append(run)
         return run.outputs
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """The operands of a @ b: `a` is (..., M, K) and `b` is (..., K, N). Their leading axes broadcast."""
+
+    a: Array
+    b: Array
+    fused: bool
+
+    def products(self) -> Products:
+        """The terms of every output's dot product: (K, ..., M, N)."""
+        rows = np.moveaxis(self.a, -1, 0)[..., :, None]
+        columns = np.moveaxis(self.b, -2, 0)[..., None, :]
+        return Products(rows, columns, self.fused)
 
 
 def option(default: Any, allowed: Any = None) -> Any:
@@ -82,7 +104,10 @@ def option(default: Any, allowed: Any = None) -> Any:
 
 @dataclass(frozen=True)
 class Order(ABC):
-    """A way to add terms up. Its dataclass fields are its options, and its docstring's first line lists it."""
+    """A way to add terms up: a `TreeOrder` or a `ValueOrder`.
+
+    Its dataclass fields are its options, and its docstring's first line lists it.
+    """
 
     name: ClassVar[str]
     family: ClassVar[str]
@@ -90,14 +115,10 @@ class Order(ABC):
     from_zero: ClassVar[bool] = False
     # Whether a dot product's c starts the sum rather than being added last.
     chained: ClassVar[bool] = False
-    # Whether the order is a program over any adder, and so has a tree and a depth.
-    traceable: ClassVar[bool] = True
     # Whether a whole array is read in the order of its memory rather than of its indices.
     follows_memory: ClassVar[bool] = False
     # Whether the outputs of a batch may be computed a piece at a time.
     divisible: ClassVar[bool] = True
-    # Whether it flushes subnormals, as global atomics do. An order whose depth is measured need not say.
-    flushes: ClassVar[bool] = False
     # Whether it stands for code on a GPU, so that reports name the device and call the result a prediction.
     on_gpu: ClassVar[bool] = False
 
@@ -107,12 +128,27 @@ class Order(ABC):
         return self.text or self.name
 
     @property
+    def spec(self) -> Any:
+        """This order, in a form that `order=` takes back."""
+        return str(self)
+
+    @property
     def seeded(self) -> bool:
         """Whether the result can depend on the seed, stochastic rounding apart."""
         return False
 
     def check(self, task: Task) -> None:  # noqa: B027
         """Refuse a task that this order has no model for."""
+
+    def check_unfused(self) -> None:  # noqa: B027
+        """Refuse fma=False, if this order cannot round its products."""
+
+    def warn_of_inferred(self, fmt: Format) -> None:  # noqa: B027
+        """Warn if `fmt`, the arithmetic taken from the inputs, is unlikely to be what the caller meant."""
+
+    def storage_rounding(self, storage: Format) -> str:
+        """The mode that rounds inputs into storage."""
+        return "nearest-even"
 
     def evidence(self, task: Task) -> str:
         """How far this model is confirmed for the task."""
@@ -130,14 +166,6 @@ class Order(ABC):
         """What stored inputs are converted to as they are read, if anything."""
         return self.working_arithmetic(task)
 
-    def own_bound(self, task: Task, terms: Terms, start: Array | None, magnitude: Array) -> Array | None:
-        """The worst-case error of an order that has no tree to measure. `magnitude` is the sum of |terms|."""
-        return None
-
-    def depth(self, n: int) -> int | None:
-        """The most additions that a term goes through, if that is quicker stated than measured."""
-        return None
-
     @abstractmethod
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         """The sum of at least one row of terms. `start` is given only to a chained order."""
@@ -149,6 +177,41 @@ class Order(ABC):
         if start is None or self.chained:
             return np.asarray(self.add_up(terms, adder, context, start))
         return adder.add(self.add_up(terms, adder, context, None), start)
+
+    def multiply(self, matrices: Matrices, adder: Adder, context: Context, start: Array | None = None) -> Array:
+        """a @ b + start. Unless the order has a matrix kernel, each output is a sum of its own."""
+        return self.run(matrices.products(), adder, context, start)
+
+    def for_scatter(self) -> Order:
+        """What this order means for a scatter."""
+        return self
+
+    def scatter(self, rows: Array, index: Array, out: Array, adder: Adder, context: Context) -> Array | None:
+        """`out` after out[index[i]] += rows[i]. None means that each bin is a sum of its own."""
+        return None
+
+
+@dataclass(frozen=True)
+class TreeOrder(Order):
+    """An order that only asks its adder to add. Other adders then give its tree, its depth and its bounds."""
+
+    # Whether it flushes subnormals, as global atomics do. An order whose depth is measured need not say.
+    flushes: ClassVar[bool] = False
+    # Whether it reads terms as they are stored, so that even a subnormal sum may have to be rounded.
+    reads_wider_terms: ClassVar[bool] = False
+
+    def depth(self, n: int) -> int | None:
+        """The most additions that a term goes through, if that is quicker stated than measured."""
+        return None
+
+
+@dataclass(frozen=True)
+class ValueOrder(Order):
+    """An order that looks at values, as a compensated sum does. It has no tree, so it states its own bound."""
+
+    @abstractmethod
+    def own_bound(self, task: Task, terms: Terms, start: Array | None, magnitude: Array) -> Array:
+        """The worst-case error. `magnitude` is the sum of |terms|."""
 
 
 def parse_version(order: str, text: str) -> tuple[int, int]:

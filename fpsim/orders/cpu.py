@@ -10,12 +10,12 @@ from fpsim import rng
 from fpsim.array.adders import Adder, Terms, rearranged
 from fpsim.array.containers import Array
 from fpsim.array.words import permutation
-from fpsim.orders.base import Context, Order, option
+from fpsim.orders.base import Context, TreeOrder, option
 from fpsim.orders.shapes import adjacent_tree, halving_tree, lane_sums
 
 
 @dataclass(frozen=True)
-class Sequential(Order):
+class Sequential(TreeOrder):
     """Left to right, like a plain loop."""
 
     name, family, chained = "sequential", "cpu", True
@@ -69,7 +69,7 @@ class Shuffle(Sequential):
 
 
 @dataclass(frozen=True)
-class Pairwise(Order):
+class Pairwise(TreeOrder):
     """Neighbours in pairs, then those sums in pairs; an odd last one moves up."""
 
     name, family = "pairwise", "cpu"
@@ -79,7 +79,7 @@ class Pairwise(Order):
 
 
 @dataclass(frozen=True)
-class Simd(Order):
+class Simd(TreeOrder):
     """A vectorised loop: a sum in each lane, a halving tree, then the leftovers."""
 
     name, family = "simd", "cpu"

@@ -5,6 +5,7 @@ Every sum of a batch runs under the same schedule, so a column's bits do not dep
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
@@ -16,7 +17,7 @@ from fpsim.array.containers import Array
 from fpsim.gpu.devices import MAX_BLOCK, WARP
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.orders import kernels
-from fpsim.orders.base import Context, Order, option
+from fpsim.orders.base import Context, Order, TreeOrder, option
 
 
 def buffer_of(name: str, items: Array, adder: Adder) -> Buffer:
@@ -25,7 +26,7 @@ def buffer_of(name: str, items: Array, adder: Adder) -> Buffer:
 
 
 @dataclass(frozen=True)
-class GpuOrder(Order):
+class GpuOrder(TreeOrder):
     family, from_zero, on_gpu = "gpu", True, True
     threads: int = option(256, range(WARP, MAX_BLOCK + 1, WARP))
 
@@ -45,6 +46,9 @@ class AtomicOrder(GpuOrder):
     @property
     def seeded(self) -> bool:
         return not self.in_launch_order
+
+    def for_scatter(self) -> Order:
+        return AtomicScatter(self.threads, not self.seeded, text=str(self))
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         batch = terms.shape[1:]
@@ -91,6 +95,40 @@ class Block(AtomicOrder):
 
     name, kernel = "block", kernels.block_sum
 
+    def for_scatter(self) -> Order:
+        return self  # A block's tree needs all its terms to be of one bin.
+
+
+@dataclass(frozen=True)
+class AtomicScatter(Atomic):
+    """One atomic add an element. Lanes of a warp go to different bins, so no shuffle tree can help."""
+
+    name, flushes = "scatter", True
+    ordered: bool = False
+
+    @property
+    def seeded(self) -> bool:
+        return not self.ordered
+
+    def depth(self, n: int) -> int | None:
+        return n
+
+    def scatter(self, rows: Array, index: Array, out: Array, adder: Adder, context: Context) -> Array | None:
+        fmt = adder.arithmetic.format
+        width = math.prod(out.shape[1:])
+        cells = index[:, None] * width + np.arange(width)
+        outputs = context.launch(
+            kernels.scatter,
+            Buffer("x", rows.ravel(), fmt),
+            Buffer("index", cells.ravel(), None),
+            Buffer("out", out.ravel(), fmt),
+            adder=adder,
+            grid=self.grid(rows.size),
+            block=self.threads,
+            in_launch_order=self.ordered,
+        )
+        return outputs[-1].reshape(out.shape)
+
 
 @dataclass(frozen=True)
 class TwoPass(GpuOrder):
@@ -99,7 +137,8 @@ class TwoPass(GpuOrder):
     name = "two-pass"
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        batch, items = terms.shape[1:], buffer_of("x", adder.round_products(terms), adder)
+        batch = terms.shape[1:]
+        items = buffer_of("x", adder.round_products(terms), adder)
         for kernel, grid in ((kernels.block_partials, self.grid(len(terms))), (kernels.final_sum, 1)):
             out = buffer_of("out", adder.zeros((grid, *batch)), adder)
             cells = context.launch(kernel, items, out, adder=adder, grid=grid, block=self.threads, batch=batch)[-1]

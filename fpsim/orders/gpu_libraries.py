@@ -13,19 +13,20 @@ from fpsim.errors import InputError, UnsupportedError
 from fpsim.gpu.devices import WARP, CubTuning, Device
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
-from fpsim.orders.base import Context, Order, Task, option, parse_version
+from fpsim.orders.base import Context, Task, TreeOrder, option, parse_version
 from fpsim.orders.shapes import adjacent_tree, halving_tree, lane_sums, power_of_two_below
 
 ITEMS_PER_THREAD = 16
 
 
 @dataclass(frozen=True)
-class CudaLibrarySum(Order):
+class CudaLibrarySum(TreeOrder):
     family, from_zero, follows_memory, on_gpu = "library", True, True, True
 
     def check(self, task: Task) -> None:
-        layout, problem = task.layout, None
-        if task.op != "sum" or layout is None:
+        layout = task.layout
+        problem = None
+        if task.averages or layout is None:
             problem = task.op
         elif task.storage != BINARY32 or task.arithmetic.format != BINARY32:
             problem = str(task.arithmetic.format if task.storage == BINARY32 else task.storage)

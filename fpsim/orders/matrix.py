@@ -8,13 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Products, Terms
+from fpsim.array.adders import Adder, Terms, factors_of, is_fused
 from fpsim.array.containers import Array, pieces
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.python.warp import Warp
-from fpsim.orders.base import Context, Order, Task, option
+from fpsim.orders.base import Context, Matrices, Order, Task, TreeOrder, option
 from fpsim.orders.kernels import own_element
+
+# A batch of matrices is launched this many at a time, which limits the memory that a lockstep pass holds.
+MATRICES_PER_PASS = 256
+ADD_PLANES_THREADS = 256
 
 
 def tile_product(w: Warp, a: Buffer, b: Buffer, out: Buffer, tile: int, splits: int, fused: bool, mode: str) -> None:
@@ -23,10 +27,15 @@ def tile_product(w: Warp, a: Buffer, b: Buffer, out: Buffer, tile: int, splits: 
     `mode` says what becomes of a thread's sum: it "continues" from the output and replaces it, is added
     to it by an "atomic", or goes to that slice's plane of a "workspace".
     """
-    (rows, depth), columns = a.shape, b.shape[1]
-    across, tiles, span = -(-columns // tile), w.grid // splits, -(-depth // splits)
-    y, x, part = w.thread_id // tile, w.thread_id % tile, w.block_id // tiles
-    row, column = w.block_id % tiles // across * tile + y, w.block_id % across * tile + x
+    rows, depth = a.shape
+    columns = b.shape[1]
+    tiles = w.grid // splits
+    tiles_across = -(-columns // tile)
+    span = -(-depth // splits)  # The length of a slice of K.
+    y, x = w.thread_id // tile, w.thread_id % tile
+    part = w.block_id // tiles
+    row = w.block_id % tiles // tiles_across * tile + y
+    column = w.block_id % tiles_across * tile + x
     inside = (row < rows) & (column < columns)
     end = np.minimum((part + 1) * span, depth)
     a_tile, b_tile = w.shared("a", tile * tile), w.shared("b", tile * tile)
@@ -48,7 +57,8 @@ def tile_product(w: Warp, a: Buffer, b: Buffer, out: Buffer, tile: int, splits: 
 
 def add_planes(w: Warp, workspace: Buffer, out: Buffer) -> None:
     """Deterministic split-K's second launch: each output takes its partial sums in order."""
-    total, inside = own_element(w, out), w.global_id < len(out)
+    total = own_element(w, out)
+    inside = w.global_id < len(out)
     for first in range(0, len(workspace), len(out)):
         total = total + w.load(workspace, w.global_id + first, mask=inside)
     w.store(out, w.global_id, total, mask=inside)
@@ -59,12 +69,12 @@ class ProductOrder(Order):
     family, from_zero, chained, on_gpu = "matmul", True, True, True
 
     def check(self, task: Task) -> None:
-        if task.op not in ("dot", "matmul"):
+        if not task.multiplies:
             raise UnsupportedError(f"order {self.name} is for dot and matmul, not for {task.op}")
 
 
 @dataclass(frozen=True)
-class Tiled(ProductOrder):
+class Tiled(ProductOrder, TreeOrder):
     """A shared-memory kernel: one thread an output, adding along K."""
 
     name, divisible = "tiled", False
@@ -73,7 +83,7 @@ class Tiled(ProductOrder):
     def depth(self, n: int) -> int | None:
         return n
 
-    def multiply(self, a: Buffer, b: Buffer, out: Buffer, fused: bool, adder: Adder, context: Context) -> Array:
+    def _product(self, a: Buffer, b: Buffer, out: Buffer, fused: bool, adder: Adder, context: Context) -> Array:
         return self._launch(a, b, out, 1, fused, "continues", adder, context)
 
     def _launch(
@@ -84,21 +94,36 @@ class Tiled(ProductOrder):
         return context.launch(tile_product, a, b, out, self.tile, splits, fused, mode, adder=adder, **shape)[-1]
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        assert isinstance(terms, Products)
-        depth, shape, fmt = len(terms), terms.shape[1:], adder.arithmetic.format
-        batch, (rows, columns) = (shape[:-2], shape[-2:]) if context.task.op == "matmul" else (shape, (1, 1))
-        a, b = (np.moveaxis(x, 0, -1) for x in (terms.a, terms.b))
-        if context.task.op == "matmul":
-            a, b = a[..., 0, :], b[..., 0, :, :].swapaxes(-1, -2)
-        a, b = (np.broadcast_to(x, batch + x.shape[len(batch) :]).reshape(math.prod(batch), -1) for x in (a, b))
+        """Dot products, each as a matrix of one row times a matrix of one column."""
+        a, b = (np.moveaxis(x, 0, -1) for x in factors_of(terms))
+        vectors = Matrices(a[..., None, :], b[..., :, None], is_fused(terms))
+        c = None if start is None else start[..., None, None]
+        return self.multiply(vectors, adder, context, c)[..., 0, 0]
+
+    def multiply(self, matrices: Matrices, adder: Adder, context: Context, start: Array | None = None) -> Array:
+        rows, depth = matrices.a.shape[-2:]
+        columns = matrices.b.shape[-1]
+        batch = np.broadcast_shapes(matrices.a.shape[:-2], matrices.b.shape[:-2])
+        shape = (*batch, rows, columns)
         out = adder.zeros(shape)
         if start is not None:
             out[...] = start
-        out = out.reshape(len(a), -1)
-        for piece in pieces(len(a), 256):
-            matrices = Buffer("a", a[piece], fmt, (rows, depth)), Buffer("b", b[piece], fmt, (depth, columns))
-            out[piece] = self.multiply(*matrices, Buffer("out", out[piece].copy(), fmt), terms.fused, adder, context)
-        return out.reshape(shape)
+        if not depth:
+            return out
+        fmt = adder.arithmetic.format
+        a, b, out = (_flat_matrices(x, batch) for x in (matrices.a, matrices.b, out))
+        totals = np.array(out)
+        for piece in pieces(len(totals), MATRICES_PER_PASS):
+            left = Buffer("a", a[piece], fmt, (rows, depth))
+            right = Buffer("b", b[piece], fmt, (depth, columns))
+            result = Buffer("out", out[piece].copy(), fmt)
+            totals[piece] = self._product(left, right, result, matrices.fused, adder, context)
+        return totals.reshape(shape)
+
+
+def _flat_matrices(matrices: Array, batch: tuple[int, ...]) -> Array:
+    """One row for each matrix of the batch, holding its elements in row-major order."""
+    return np.broadcast_to(matrices, batch + matrices.shape[-2:]).reshape(math.prod(batch), -1)
 
 
 @dataclass(frozen=True)
@@ -116,14 +141,13 @@ class SplitK(Tiled):
     def depth(self, n: int) -> int | None:
         return -(-n // self.splits) + self.splits
 
-    def multiply(self, a: Buffer, b: Buffer, out: Buffer, fused: bool, adder: Adder, context: Context) -> Array:
+    def _product(self, a: Buffer, b: Buffer, out: Buffer, fused: bool, adder: Adder, context: Context) -> Array:
         if not self.deterministic:
             return self._launch(a, b, out, self.splits, fused, "atomic", adder, context)
         batch = out.data.shape[:-1]
         empty = Buffer("workspace", adder.zeros((*batch, self.splits * out.size)), out.format)
-        planes = Buffer(
-            "workspace", self._launch(a, b, empty, self.splits, fused, "workspace", adder, context), out.format
-        )
-        return context.launch(add_planes, planes, out, adder=adder, grid=-(-out.size // 256), block=256, batch=batch)[
-            -1
-        ]
+        partial_sums = self._launch(a, b, empty, self.splits, fused, "workspace", adder, context)
+        planes = Buffer("workspace", partial_sums, out.format)
+        grid = -(-out.size // ADD_PLANES_THREADS)
+        outputs = context.launch(add_planes, planes, out, adder=adder, grid=grid, block=ADD_PLANES_THREADS, batch=batch)
+        return outputs[-1]

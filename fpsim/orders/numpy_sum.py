@@ -15,7 +15,7 @@ from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.sources import Layout
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64
-from fpsim.orders.base import Context, Order, Task, option, parse_version
+from fpsim.orders.base import Context, Task, TreeOrder, option, parse_version
 from fpsim.orders.shapes import adjacent_tree
 
 BUFFER = 8192
@@ -96,7 +96,7 @@ def _gives_scalar(task: Task) -> bool:
 
 
 @dataclass(frozen=True)
-class NumPySum(Order):
+class NumPySum(TreeOrder):
     """numpy.sum: pairwise over blocks of 128, but a plain loop along an outer axis."""
 
     name, family, from_zero, follows_memory = "numpy", "library", True, True
@@ -111,14 +111,14 @@ class NumPySum(Order):
             return "model"
         if task.converted and not (layout.contiguous and layout.native):
             return "model"  # The converted copy would have another layout.
-        if task.op == "mean" and task.arithmetic.format == BINARY16 != task.storage:
+        if task.averages and task.arithmetic.format == BINARY16 != task.storage:
             return "model"  # Asked for a half-precision mean of wider values, NumPy does not widen the sum.
-        if task.op == "mean" and task.n > 2**BINARY32.precision and not _gives_scalar(task):
+        if task.averages and task.n > 2**BINARY32.precision and not _gives_scalar(task):
             return "model"  # Releases differ in whether they round so large a count.
         return "hardware"
 
     def working_arithmetic(self, task: Task) -> Arithmetic:
-        widened = task.op == "mean" and task.arithmetic.format == BINARY16
+        widened = task.averages and task.arithmetic.format == BINARY16
         return task.arithmetic.replace(format=BINARY32) if widened else task.arithmetic
 
     def dividing_arithmetic(self, task: Task) -> Arithmetic:

@@ -13,7 +13,7 @@ from fpsim.orders.binned import Binned
 from fpsim.orders.gpu_libraries import CuPySum, TorchSum
 from fpsim.orders.matrix import SplitK, Tiled
 from fpsim.orders.numpy_sum import NumPySum
-from fpsim.orders.replay import TreeOrder
+from fpsim.orders.replay import SavedTree
 from fpsim.orders.tensor import TensorCoreOrder
 from fpsim.trees.tree import Tree
 
@@ -55,9 +55,9 @@ def as_order(spec: Any) -> Order:
     if isinstance(spec, Order):
         return spec
     if isinstance(spec, Tree):
-        return TreeOrder(spec)
+        return SavedTree(spec)
     if isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec.lower().endswith(".json")):
-        return TreeOrder(Tree.load(spec), text=os.fspath(spec))
+        return SavedTree(Tree.load(spec), text=os.fspath(spec))
     if not isinstance(spec, str):
         raise InputError(f"an order is a name such as 'pairwise', or a Tree, not {quoted(spec)}")
     name, colon, listed = (part.strip() for part in spec.lower().partition(":"))

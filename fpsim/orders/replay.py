@@ -8,17 +8,21 @@ from functools import cached_property
 from fpsim.array.adders import Adder, Terms
 from fpsim.array.containers import Array
 from fpsim.errors import InputError
-from fpsim.orders.base import Context, Order, Task
+from fpsim.orders.base import Context, Task, TreeOrder
 from fpsim.trees.replay import Replay
 from fpsim.trees.tree import Tree
 
 
 @dataclass(frozen=True)
-class TreeOrder(Order):
+class SavedTree(TreeOrder):
     """A saved or revealed tree."""
 
     name, family = "tree", "tree"
     tree: Tree
+
+    @property
+    def spec(self) -> Tree:
+        return self.tree
 
     def check(self, task: Task) -> None:
         if task.n != self.tree.n:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Products, Terms
+from fpsim.array.adders import Adder, Terms, factors_of
 from fpsim.array.containers import Array
 from fpsim.array.exact import exact_dots
 from fpsim.array.tensor_core import TensorCore, chain, emulated_chain
@@ -15,7 +15,7 @@ from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format
-from fpsim.orders.base import Context, Order, Task, option
+from fpsim.orders.base import Context, Task, ValueOrder, option
 from fpsim.orders.growth import growth
 from fpsim.orders.matrix import ProductOrder
 
@@ -26,10 +26,10 @@ def emulates_mma(device: Device, storage: Format) -> bool:
 
 
 @dataclass(frozen=True)
-class TensorCoreOrder(ProductOrder):
+class TensorCoreOrder(ProductOrder, ValueOrder):
     """A chain of tensor-core instructions, as the device computes them."""
 
-    name, traceable = "tensor-core", False
+    name = "tensor-core"
     instruction: str = option("native", ("native", "mma"))
     tf32: str = option("round", ("round", "truncate"))
     k: int = option(0, range(1, 1025))
@@ -71,20 +71,32 @@ class TensorCoreOrder(ProductOrder):
         if arithmetic.replace(tininess="after") != Arithmetic(arithmetic.format):
             raise UnsupportedError("a tensor core has its own fixed rounding, with no mode, flushing or saturation")
 
+    def check_unfused(self) -> None:
+        raise UnsupportedError("a tensor core never rounds its products, so it has no unfused form")
+
+    def warn_of_inferred(self, fmt: Format) -> None:
+        if fmt == BINARY16:
+            warnings.warn(
+                "the inputs are binary16 and no format is named, so the tensor core accumulates in binary16, where "
+                "libraries accumulate in binary32: name binary16 as the storage to do as they do, or as the "
+                "arithmetic (--format) to keep these bits",
+                stacklevel=4,  # The caller of dot or matmul.
+            )
+
+    def storage_rounding(self, storage: Format) -> str:
+        return self.input_rounding if storage == TF32 else super().storage_rounding(storage)
+
     def evidence(self, task: Task) -> str:
         return self.core(task).evidence_for(task.n, task.arithmetic.format)
 
     def operand_arithmetic(self, task: Task) -> Arithmetic | None:
         return Arithmetic(TF32, self.input_rounding) if task.storage == BINARY32 else None
 
-    def own_bound(self, task: Task, terms: Terms, start: Array | None, magnitude: Array) -> Array | None:
-        assert isinstance(terms, Products)
+    def own_bound(self, task: Task, terms: Terms, start: Array | None, magnitude: Array) -> Array:
         core, output = self.core(task), task.arithmetic.format
         rounding = core.final_rounding(output)
         # A subnormal lines up as though it were the smallest normal number.
-        lifted = (
-            np.where(x == 0, 0, np.maximum(np.abs(x), float(core.storage.min_normal))) for x in (terms.a, terms.b)
-        )
+        lifted = (np.where(x == 0, 0, np.maximum(np.abs(x), float(core.storage.min_normal))) for x in factors_of(terms))
         reach = exact_dots(*lifted).floats() + (0 if start is None else np.abs(start))
         reach += max(2.0 ** (core.half_floor if output == BINARY16 else core.floor), float(output.min_normal))
         blocks = (2 * -(-16 // core.k) + 1) * -(-task.n // 32) if self._emulated(task) else -(-task.n // core.k)
@@ -92,19 +104,8 @@ class TensorCoreOrder(ProductOrder):
         return np.asarray(growth(blocks * per_block) * reach)
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        assert isinstance(terms, Products)
         task = context.task
+        a, b = factors_of(terms)
         c = np.broadcast_to(0.0 if start is None else start, terms.shape[1:])
         run = emulated_chain if self._emulated(task) else chain
-        return run(self.core(task), terms.a, terms.b, c, task.arithmetic.format)
-
-
-def warn_of_half_accumulator(order: Order, inferred: Format) -> None:
-    """Warn if the arithmetic that was `inferred` from the inputs makes a tensor core accumulate in binary16."""
-    if isinstance(order, TensorCoreOrder) and inferred == BINARY16:
-        warnings.warn(
-            "the inputs are binary16 and no format is named, so the tensor core accumulates in binary16, where "
-            "libraries accumulate in binary32: name binary16 as the storage to do as they do, or as the "
-            "arithmetic (--format) to keep these bits",
-            stacklevel=4,  # The caller of dot or matmul.
-        )
+        return run(self.core(task), a, b, c, task.arithmetic.format)

@@ -8,14 +8,14 @@ import numpy as np
 
 from fpsim.array.containers import Array, same_bits
 from fpsim.backends.comparison import RealOutput
-from fpsim.compute.result import Result
+from fpsim.compute.result import Result, operation_of
 from fpsim.report.layout import duration, elided, labelled, number, paragraph, plural, table
 from fpsim.report.results import Study, evidence_rows, probabilistic_caveat, real_detail, study_text, value_and_bits
 from fpsim.studies.ensembles import Ensemble
 
 
 def _in_units(result: Result, relative: Any) -> Array:
-    return np.asarray(relative / (float(result._problem.settings.arithmetic.format.epsilon) / 2))
+    return np.asarray(relative / (float(operation_of(result).settings.arithmetic.format.epsilon) / 2))
 
 
 def scaled_errors(result: Result) -> Array:
@@ -29,8 +29,19 @@ def _median_and_max(values: Any) -> tuple[str, str]:
     return (number(np.sort(sizes)[(sizes.size - 1) // 2]), number(sizes.max())) if sizes.size else ("-", "-")
 
 
+def _closely(result: Result) -> str:
+    return "" if operation_of(result).rational else "to high precision "
+
+
 def _varying(runs: Ensemble) -> int:
     return int((~same_bits(runs.values, runs.values[0])).any(axis=0).sum())
+
+
+def _scaled_rows(result: Result, unit: str) -> list[tuple[str, str]]:
+    if operation_of(result).n is None:
+        return []  # Only a sum has terms to scale by.
+    median, largest = _median_and_max(scaled_errors(result))
+    return [("", f"{median} {unit} at the median, {largest} at most")]
 
 
 def _single(study: Study, unit: str) -> list[str]:
@@ -42,9 +53,9 @@ def _single(study: Study, unit: str) -> list[str]:
     likely = bounds.probabilistic
     rows = [
         ("result", f"shape {values.shape}: {first}{', ...' if values.size > 4 else ''}"),
-        ("exact", f"computed for every output  ({result.confirmation})"),
+        ("exact", f"computed {_closely(result)}for every output  ({result.confirmation})"),
         ("error", "{} ULPs at the median, {} at most".format(*_median_and_max(result.ulps))),
-        ("", "{1} {0} at the median, {2} at most".format(unit, *_median_and_max(scaled_errors(result)))),
+        *_scaled_rows(result, unit),
         ("", f"{_median_and_max(result.error)[1]} at most in absolute terms"),
         (
             "bound",
@@ -98,7 +109,8 @@ def _several(study: Study, unit: str) -> list[str]:
         errors = *_median_and_max(result.ulps), *_median_and_max(scaled_errors(result)), bound
         rows.append([elided(label, 40), *errors, *(f"{count:,}" for count in equal), *spread, result.evidence])
     real = "".join(f" {real_detail(output, first)} ran here." for output in ran)
-    note = f"{plural(np.size(first.value), 'output')}, each computed exactly ({first.confirmation}).{real}"
+    closely = _closely(first) or "exactly "
+    note = f"{plural(np.size(first.value), 'output')}, each computed {closely}({first.confirmation}).{real}"
     return [*table(rows, "l" + "r" * (len(rows[0]) - 2)), "", *paragraph(note)]
 
 

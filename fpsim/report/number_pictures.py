@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fpsim.compute.result import Result
+from fpsim.compute.result import Result, operation_of
 from fpsim.errors import UnsupportedError
 from fpsim.explaining.explanation import Explanation
 from fpsim.ieee.decimals import distinguishing
@@ -98,9 +98,9 @@ def histograms(figure: Figure, ensembles: Sequence[Ensemble]) -> None:
         )
         axes.set_ylabel("runs")
     first = ensembles[0].first
-    rows[-1].set_xlabel(
-        f"error in ULPs; the dotted line is the exact answer ({first._problem.task.n:,} terms, {formats_phrase(first)})"
-    )
+    n = operation_of(first).n
+    terms = "" if n is None else f"{n:,} terms, "
+    rows[-1].set_xlabel(f"error in ULPs; the dotted line is the exact answer ({terms}{formats_phrase(first)})")
 
 
 def error_paths(figure: Figure, results: Sequence[Result]) -> None:

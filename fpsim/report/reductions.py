@@ -187,7 +187,7 @@ def why_lines(why: Attribution, label: str) -> list[str]:
 def reduction_text(study: Study, why: bool = False) -> str:
     """The report for a sum or a mean."""
     first = study.results[0]
-    along = "" if first.settings["axis"] is None else f" along axis {first.settings['axis']}"
+    along = "" if first.settings.get("axis") is None else f" along axis {first.settings['axis']}"
     title = f"{first.settings['op']} of {study.input}{along}"
     if np.ndim(first.value):
         return array_study_text(title, study, "u sum|x|")

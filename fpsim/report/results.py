@@ -11,7 +11,7 @@ import numpy as np
 from fpsim.array.containers import to_bits
 from fpsim.backends.comparison import RealOutput
 from fpsim.compute.bounds import Bound
-from fpsim.compute.result import Result
+from fpsim.compute.result import Result, operation_of
 from fpsim.ieee.decimals import shortest
 from fpsim.ieee.formats import Format
 from fpsim.report.layout import paragraph
@@ -59,7 +59,7 @@ def value_and_bits(value: Any, fmt: Format) -> tuple[str, str]:
 
 
 def on_gpu(result: Result) -> bool:
-    return result._problem.settings.order.on_gpu
+    return operation_of(result).settings.order.on_gpu
 
 
 def device_phrase(result: Result) -> str:
@@ -67,7 +67,7 @@ def device_phrase(result: Result) -> str:
 
 
 def formats_phrase(result: Result) -> str:
-    settings = result._problem.settings
+    settings = operation_of(result).settings
     parts = [str(settings.arithmetic)]
     if settings.storage != settings.arithmetic.format:
         parts.append(f"inputs in {settings.storage}")
@@ -77,7 +77,7 @@ def formats_phrase(result: Result) -> str:
 
 
 def _order_phrase(result: Result) -> str:
-    seed = f", seed {result.seed}" if result._problem.seeded else ""
+    seed = f", seed {result.seed}" if operation_of(result).seeded else ""
     return f"order {result.settings['order']}{device_phrase(result)}{seed}"
 
 
@@ -91,7 +91,7 @@ def real_label(output: RealOutput) -> str:
 
 def real_detail(output: RealOutput, result: Result) -> str:
     """The library, and its dtype if that is not the inputs' format."""
-    same = output.values is None or output.format == result._problem.settings.storage
+    same = output.values is None or output.format == operation_of(result).settings.storage
     return real_label(output) + ("" if same else f" in {output.format}")
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,20 @@ import numpy as np
 from fpsim import limits, rng
 from fpsim.array.containers import Array, freeze_arrays, read_only, to_bits
 from fpsim.compute import products, reductions, scatter
-from fpsim.compute.result import Result, solve
+from fpsim.compute.operations.dot_product import Dot
+from fpsim.compute.operations.matrix_product import Matmul
+from fpsim.compute.operations.scatter import ScatterAdd
+from fpsim.compute.result import Result, operation_of, solver
 from fpsim.errors import InputError, quoted, whole_number
 from fpsim.gpu.launching import Launch, LaunchPlan, launch
 from fpsim.strict_json import SCHEMA, json_number, nested
 from fpsim.studies.parallel import TASK_SECONDS, completed
 
-_PROBLEMS: dict[Any, Callable[..., Any]] = {
+_PREPARERS: dict[Any, Callable[..., Any]] = {
     reductions.reduce: reductions.reduction,
-    products.dot: partial(products.product, "dot"),
-    products.matmul: partial(products.product, "matmul"),
-    scatter.scatter_add: scatter.scattering,
+    products.dot: Dot.prepare,
+    products.matmul: Matmul.prepare,
+    scatter.scatter_add: ScatterAdd.prepare,
 }
 
 
@@ -99,10 +102,11 @@ class Ensemble:
         """Each member's error in ULPs, for an ensemble of Results."""
         if not isinstance(self.first, Result):
             raise InputError("only an ensemble of Results has an exact answer to measure errors from")
-        exact, known = self.first._problem.exact, {}
+        operation = operation_of(self.first)
+        known = {}
         for row in self._rows:
             if row.tobytes() not in known:
-                known[row.tobytes()] = exact.errors(row.reshape(exact.special.shape), self.first.format)[1]
+                known[row.tobytes()] = operation.errors(row, self.first.format)[1]
         return read_only(np.array([known[row.tobytes()] for row in self._rows]).reshape(self.values.shape))
 
     def to_dict(self) -> dict[str, Any]:
@@ -137,9 +141,9 @@ class Ensemble:
         }
 
 
-def _has_problem(function: Callable[..., Any]) -> bool:
+def _is_operation(function: Callable[..., Any]) -> bool:
     """By identity: a user's callable object may be unhashable, or equal to anything."""
-    return any(function is known for known in _PROBLEMS)
+    return any(function is known for known in _PREPARERS)
 
 
 def _runner(
@@ -148,11 +152,10 @@ def _runner(
     """A function from a seed to a member, which does the seed-free work only once; and whether seeds matter."""
     if function is launch:
         return LaunchPlan(*args, **options).run, True
-    if not _has_problem(function):
+    if not _is_operation(function):
         return lambda seed: function(*args, seed=seed, **options), True
-    problem = _PROBLEMS[function](*args, **options)
-    problem.recordings = {}
-    return partial(solve, problem), problem.seeded
+    operation = _PREPARERS[function](*args, **options)
+    return solver(operation), operation.seeded
 
 
 def _value(member: Any) -> Any:
@@ -195,7 +198,7 @@ def ensemble(
     chosen = as_seeds(seeds)
     if not callable(function) or "seed" in options:
         raise InputError(f"ensemble takes a function and seeds=, and passes seed= itself; it got {quoted(function)}")
-    if function is launch or _has_problem(function):
+    if function is launch or _is_operation(function):
         try:
             inspect.signature(function).bind(*args, **options)
         except TypeError as error:

@@ -20,7 +20,7 @@ from fpsim import files, limits
 from fpsim.array.containers import Array
 from fpsim.array.sources import Layout, Source
 from fpsim.compute.reductions import reduction
-from fpsim.compute.result import Result, solve
+from fpsim.compute.result import Result, operation_of, result_of, solve
 from fpsim.data.generators import Generated
 from fpsim.errors import InputError
 from fpsim.gpu.devices import Device
@@ -28,9 +28,9 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
-from fpsim.orders.replay import TreeOrder
 from fpsim.studies.fingerprints import fingerprint
-from fpsim.studies.own_orders import NOT_A_SUM, why_not_a_sum, total_of
+from fpsim.studies.own_orders import NOT_A_SUM, total_of, why_not_a_sum
+from fpsim.trees.tree import Tree
 
 SweepRow = dict[str, Any]
 # The columns that say which run a row is, and then those that it measured.
@@ -77,8 +77,8 @@ def _hashed(document: dict[str, Any]) -> str:
 
 def _mark(order: Any) -> str | None:
     """What an order's name leaves unsaid: nothing, a hash, or None if that cannot be known."""
-    if isinstance(order, TreeOrder):
-        return _hashed(order.tree.to_dict())
+    if isinstance(order, Order) and isinstance(order.spec, Tree):
+        return _hashed(order.spec.to_dict())
     with suppress(InputError):
         if isinstance(order, Order) and as_order(str(order)) == order:
             return ""
@@ -147,7 +147,7 @@ class SweepCase:
         problem = reduction(source, **options)
         total = total_of(self.order, source, self.arithmetic, self.seed)
         rounded = total.store(self.arithmetic.format).reshape(())
-        return Result._of(problem, self.seed, problem.conclude(rounded, self.seed), [])
+        return result_of(problem, self.seed, problem.round_result(rounded, self.seed), [])
 
 
 def _note_on_function(case: SweepCase, forward_error: float, checked: dict[Any, str | None]) -> str:
@@ -164,7 +164,7 @@ def _note_on_function(case: SweepCase, forward_error: float, checked: dict[Any, 
 def _measure(case: SweepCase, values: Array, checked: dict[Any, str | None]) -> SweepRow:
     result = case.result(values)
     with np.errstate(all="ignore"):
-        forward = float(np.abs(result.error) / np.abs(result._problem.exact.floats())) if result.error else 0.0
+        forward = float(np.abs(result.error) / np.abs(operation_of(result).exact.floats())) if result.error else 0.0
     bounds: list[Any]
     if isinstance(case.order, Order):
         named = {name: getattr(result.bounds, name) for name in ("worst_case", "running", "probabilistic")}

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 import fpsim
 from fpsim import Arithmetic, Device
-from fpsim.array.adders import Products
 from fpsim.array.calculator import Calculator, values_of
-from fpsim.orders.base import Context, Task
+from fpsim.orders.base import Context, Matrices, Task
 from fpsim.orders.kernels import warp_sum
 from fpsim.orders.registry import as_order
 from tests.gpu import kernels
@@ -42,12 +41,18 @@ def test_built_in_kernels(order, arithmetic, n, seed, device):
     def items(shape, part):
         return calculator.leaves(fpsim.quantize(normal(shape, part), arithmetic=arithmetic.format), part)
 
-    terms, op = items((n, 2), 0), "sum"
-    if order.family == "matmul":
-        terms, op = (Products(items((n % 20 + 1, 9, 1), 0), items((n % 20 + 1, 1, 8), 1), fused=n % 2), "matmul")
-    task = Task(op, arithmetic, arithmetic.format, device, len(terms))
+    multiplies = order.family == "matmul"
+    depth = n % 20 + 1 if multiplies else n
+
+    def run(context):
+        if multiplies:
+            matrices = Matrices(items((9, depth), 0), items((depth, 8), 1), fused=n % 2)
+            return order.multiply(matrices, calculator, context)
+        return order.run(items((n, 2), 0), calculator, context)
+
+    task = Task("test", arithmetic, arithmetic.format, device, depth, multiplies=multiplies)
     lockstep, stepped = (Context(task, seed, stepped=stepped) for stepped in (False, True))
-    assert same(*(values_of(order.run(terms, calculator, context)) for context in (lockstep, stepped)))
+    assert same(*(values_of(run(context)) for context in (lockstep, stepped)))
     assert [run.engine for run in (lockstep.runs[0], stepped.runs[0])] == ["lockstep", "stepped"]
     assert_same_schedule(lockstep.runs[0].schedule, stepped.runs[0].schedule)
 

@@ -10,11 +10,12 @@ import pytest
 
 import fpsim
 from fpsim import Arithmetic, InputError, NoFixedOrderError, Tree, UnsupportedError
+from fpsim.orders.base import TreeOrder
 from fpsim.orders.registry import ORDERS
 from tests.oracles import normal, same
 from tests.orders.test_numpy_sum import ORDER as INSTALLED_NUMPY
 
-TRACEABLE = [name for name, cls in ORDERS.items() if cls.traceable and cls.family != "matmul"]
+TRACEABLE = [name for name, cls in ORDERS.items() if issubclass(cls, TreeOrder) and cls.family != "matmul"]
 SHUFFLER = random.Random(0)
 SAMPLES = Path(__file__).parent.parent / "samples"
 

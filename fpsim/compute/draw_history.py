@@ -1,7 +1,7 @@
 """What keeps a simulated array's random bits fresh where its values' tags cannot.
 
 Tags last only while the arithmetic is stochastic. A cast into such an arithmetic, and a mean's division, draw
-from the seed and the element's position instead. The array's lineage tells one such draw from the next.
+from the seed and the element's position instead. The array's history tells one such draw from the next.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class Draws:
 
 
 @dataclass(slots=True)
-class Lineage:
+class DrawHistory:
     """Where an array came from.
 
     `place` is a hash of the indices that picked it out of larger arrays, and 0 if they all began at the start.
@@ -39,23 +39,23 @@ class Lineage:
     cast: bool = False
 
     @classmethod
-    def joining(cls, parents: Iterable[Lineage]) -> Lineage:
-        """The lineage of new values computed from others."""
+    def joining(cls, parents: Iterable[DrawHistory]) -> DrawHistory:
+        """The history of new values computed from others."""
         count = place = 0
         for parent in parents:
             count = max(count, parent.draws.count)
             place = (rng.mix(place) + parent.place) & rng.MASK if place else parent.place
         return cls(Draws(count), place)
 
-    def moved(self, *, view: bool, index: Any = ()) -> Lineage:
-        """The lineage of the same values, rearranged or picked out by `index`."""
+    def moved(self, *, view: bool, index: Any = ()) -> DrawHistory:
+        """The history of the same values, rearranged or picked out by `index`."""
         place = self.place
         for axis, part in enumerate(index if isinstance(index, tuple) else (index,)):
             if start := _start(part):
                 place = rng.word(place + axis, start)
-        return Lineage(self.draws if view else Draws(self.draws.count), place, self.cast)
+        return DrawHistory(self.draws if view else Draws(self.draws.count), place, self.cast)
 
-    def absorb(self, other: Lineage) -> None:
+    def absorb(self, other: DrawHistory) -> None:
         """Note that another array's values were written into this one."""
         self.draws.count = max(self.draws.count, other.draws.count)
         self.cast |= other.cast

@@ -1,0 +1,43 @@
+"""The mean: a sum, divided by the exact count with one rounding."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.array.dispatch import operate
+from fpsim.array.exact import Exact
+from fpsim.array.words import word_range
+from fpsim.compute.operations.array_sum import Sum
+from fpsim.compute.operations.summation import DIVISION_STREAM, rounding_key
+
+# The divisor is the count itself, which the format may be unable to hold. Array arithmetic takes any up to this.
+LARGEST_ARRAY_DIVISOR = 2**24
+
+
+class Mean(Sum):
+    name = "mean"
+    averages = True
+
+    @cached_property
+    def exact(self) -> Exact:
+        return self.exact_total(self.terms, self.start).over(self.n)
+
+    def mpmath_value(self, at: tuple[Any, ...]) -> Fraction | float:
+        return super().mpmath_value(at) / self.n if self.n else math.nan
+
+    def round_result(self, total: Array, seed: int) -> Array:
+        arithmetic = self.settings.order.dividing_arithmetic(self.task)
+        key = rounding_key(self.working, seed, DIVISION_STREAM)
+        if self.n <= LARGEST_ARRAY_DIVISOR:
+            mean = operate("div", (total, np.array(self.n, dtype=np.float64)), arithmetic, key)
+        else:
+            words = None if key is None else word_range(key, total.size)
+            quotient = Exact.of(total).over(self.n).rounded(arithmetic, words)
+            mean = np.where(total == 0, total, quotient)  # A zero keeps its sign.
+        return self.round_from(arithmetic, mean, seed)

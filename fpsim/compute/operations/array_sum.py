@@ -1,0 +1,83 @@
+"""The sum of an array, or its sums along one axis."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fpsim.array.adapters import as_source
+from fpsim.array.containers import Array, pieces
+from fpsim.array.sources import Layout, Source
+from fpsim.compute.attribution import Attribution, attribute
+from fpsim.compute.operations.summation import Summation
+from fpsim.compute.settings import Settings, resolve
+from fpsim.errors import InputError, whole_number
+from fpsim.orders.base import Task
+
+
+def arranged(values: Array, settings: Settings, layout: Layout, axis: int | None) -> Array:
+    """An array of the input's shape, with the terms of each sum along the first axis."""
+    if axis is not None:
+        return np.moveaxis(values, axis, 0)
+    if settings.order.follows_memory:
+        values = values.transpose(layout.memory_axes)
+    return values.reshape(-1)
+
+
+def _checked_axis(axis: Any, shape: tuple[int, ...]) -> int | None:
+    if axis is None:
+        return None
+    if not shape:
+        raise InputError("a single number has no axis to sum along")
+    return whole_number(f"axis, for an array of shape {shape},", axis, -len(shape), len(shape) - 1)
+
+
+def _storage_error(source: Source, stored: Array, axis: int | None, count: int) -> Array:
+    if source.literals is None and np.may_share_memory(stored, source.values):
+        return np.zeros(() if axis is None else np.delete(stored.shape, axis))
+    with np.errstate(all="ignore"):
+        if axis is not None or stored.ndim != 1:
+            return np.asarray(source.loss(stored).sum(axis=axis) / count)
+        parts = [source.part(piece).loss(stored[piece]).sum() for piece in pieces(len(stored))]
+        return np.asarray(np.sum(parts) / count)
+
+
+class Sum(Summation):
+    name = "sum"
+    averages: ClassVar[bool] = False
+
+    @classmethod
+    def prepare(cls, values: Any, *, axis: int | None = None, **options: Any) -> Self:  # type: ignore[override]
+        source = as_source(values)
+        settings = resolve([source], **options)
+        shape = source.values.shape
+        axis = _checked_axis(axis, shape)
+        along = None if axis is None else axis % len(shape)
+        task = Task(
+            cls.name,
+            settings.arithmetic,
+            settings.storage,
+            settings.device,
+            n=source.values.size if along is None else shape[along],
+            layout=source.layout,
+            axis=along,
+            converted=source.format != settings.storage,
+            averages=cls.averages,
+        )
+        settings.order.check(task)
+        source = source.snapshot()
+        stored = settings.store(source)
+        terms = arranged(stored, settings, source.layout, along)
+        storage_error = partial(_storage_error, source, stored, along, task.divisor)
+        return cls(settings, terms.shape[1:], {"axis": axis}, storage_error, task, terms)
+
+    @property
+    def numpy_name(self) -> str | None:
+        return self.name
+
+    def attribute(self, seed: int, value: Array) -> Attribution:
+        if value.ndim:
+            return super().attribute(seed, value)
+        return attribute(self, seed, float(value))

@@ -1,0 +1,113 @@
+"""What an operation is: all that results, ensembles and reports may ask of one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.array.exact import Exact
+from fpsim.compute.bounds import Bounds
+from fpsim.compute.confirmation import Confirmation
+from fpsim.compute.settings import Settings
+from fpsim.errors import UnsupportedError
+from fpsim.gpu.machine.runs import Run
+from fpsim.ieee.formats import Format
+from fpsim.orders.base import PassCache
+
+if TYPE_CHECKING:
+    from fpsim.compute.attribution import Attribution
+
+Shape = tuple[int, ...]
+Progress = Callable[[float], None]
+
+
+@dataclass(eq=False)
+class Operation(ABC):
+    """An operation on stored inputs, with everything fixed but the seed.
+
+    `shape` is the result's, and `options` are the operation's own, such as `axis`. `storage_error` works out how
+    far storing the inputs moved the reference. A subclass supplies the abstract methods. The others have defaults
+    that claim nothing: no bound, no tree and no confirmed model.
+    """
+
+    name: ClassVar[str]
+    # Whether each input is a matrix, so that a file is read as a table.
+    takes_matrices: ClassVar[bool] = False
+    # Whether `exact` is the answer itself, rather than a high-precision value of an irrational one.
+    rational: ClassVar[bool] = False
+
+    settings: Settings
+    shape: Shape
+    options: dict[str, Any]
+    storage_error: Callable[[], Array]
+
+    @classmethod
+    @abstractmethod
+    def prepare(cls, *inputs: Any, **options: Any) -> Self:
+        """Check a caller's inputs and options, and keep a private copy of the inputs, rounded into storage."""
+
+    @abstractmethod
+    def solve(
+        self, seed: int, progress: Progress | None = None, cache: PassCache | None = None
+    ) -> tuple[Array, list[Run]]:
+        """The simulated values, and the launches behind them. Runs that share a `cache` share lockstep passes."""
+
+    @property
+    @abstractmethod
+    def exact(self) -> Exact:
+        """The reference that errors are measured from, with an element for each of the result's."""
+
+    @abstractmethod
+    def confirm(self) -> Confirmation:
+        """Check a sample of the reference against mpmath."""
+
+    @property
+    def seeded(self) -> bool:
+        """Whether the seed can change the result."""
+        return self.settings.order.seeded or self.settings.arithmetic.stochastic
+
+    @property
+    def evidence(self) -> str:
+        """How far the model is confirmed."""
+        return "model"
+
+    @property
+    def n(self) -> int | None:
+        """The number of terms in an output, where each is one sum."""
+        return None
+
+    @property
+    def numpy_name(self) -> str | None:
+        """The NumPy function that computes the same thing, if there is one."""
+        return None
+
+    def error_scale(self) -> Array:
+        """The size that each output's rounding errors are relative to, or NaN if there is no such thing."""
+        return np.full(self.shape, np.nan)
+
+    def errors(self, values: Array, fmt: Format) -> tuple[Array, Array]:
+        """Some result's errors, absolutely and in ULPs of `fmt`, in that result's shape."""
+        absolute, ulps = self.exact.errors(np.reshape(values, self.exact.special.shape), fmt)
+        return absolute.reshape(np.shape(values)), ulps.reshape(np.shape(values))
+
+    def bounds(self, seed: int, value: Array, error: Callable[[], Array]) -> Bounds:
+        """The bounds on the error of the `value` that `seed` gave."""
+        return Bounds(self.shape)
+
+    def attribute(self, seed: int, value: Array) -> Attribution:
+        """The error of the `value` that `seed` gave, traced to single additions."""
+        raise UnsupportedError("why explains a single sum or mean, not an array of them or a product")
+
+    def warps_with_data(self, warps: Array) -> Array:
+        """Those of the first launch's warps that are not past the end of the data."""
+        return warps
+
+    @property
+    def launched_whole(self) -> bool:
+        """Whether the launches do all the work, rather than standing for one member of a batch."""
+        return False

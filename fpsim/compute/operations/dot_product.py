@@ -1,0 +1,135 @@
+"""The dot product over the last axis, plus c: a sum whose terms are products."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from fpsim import limits
+from fpsim.array.adapters import as_source
+from fpsim.array.adders import Products, Terms, factors_of
+from fpsim.array.containers import Array
+from fpsim.array.exact import Exact, exact_dots
+from fpsim.array.sources import Source
+from fpsim.compute.operations.base import Shape
+from fpsim.compute.operations.summation import Summation
+from fpsim.compute.settings import resolve
+from fpsim.errors import InputError, quoted
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.orders.base import Task
+
+
+def check_size(outputs: int, depth: int) -> None:
+    """Refuse a product that is too large to simulate."""
+    limits.check("outputs in a product", outputs, limits.MATRIX_OUTPUTS)
+    limits.check("multiplications in a product", outputs * depth, limits.MATRIX_PRODUCTS)
+
+
+def _start(c: Source, arithmetic: Arithmetic, shape: Shape, batch: Shape) -> tuple[Array, Array]:
+    """c in the arithmetic's format and spread over the batch, and what rounding it added."""
+    rounded = c.store(arithmetic.format, saturate=arithmetic.saturate)
+    try:
+        start, loss = (np.broadcast_to(x, shape).reshape(batch) for x in (rounded, c.loss(rounded)))
+    except ValueError:
+        raise InputError(f"c has shape {rounded.shape}, which does not fit a result of shape {shape}") from None
+    return start, loss
+
+
+def _depth_first(x: Array, batch: Shape) -> Array:
+    """An input with its last axis first, and the others lined up to broadcast over the batch."""
+    missing = len(batch) + 1 - x.ndim
+    padded = x.reshape((1,) * missing + x.shape)
+    return np.ascontiguousarray(np.moveaxis(padded, -1, 0))
+
+
+class Dot(Summation):
+    name = "dot"
+
+    @classmethod
+    def prepare(cls, a: Any, b: Any, c: Any = None, *, fma: bool = True, **options: Any) -> Self:  # type: ignore[override]
+        if fma not in (True, False):
+            raise InputError(f"fma must be True or False, not {quoted(fma)}")
+        left, right = as_source(a), as_source(b)
+        addend = None if c is None else as_source(c)
+        batch, shape = cls.checked_shapes(left.values.shape, right.values.shape)
+        # A single number for c has no say in the format.
+        typed = [left, right] if addend is None or not addend.values.ndim else [left, right, addend]
+        settings = resolve(typed, **options)
+        if not fma:
+            settings.order.check_unfused()
+        depth = left.values.shape[-1]
+        task = Task(cls.name, settings.arithmetic, settings.storage, settings.device, depth, multiplies=True)
+        settings.order.check(task)
+        if options.get("arithmetic") is None:
+            settings.order.warn_of_inferred(settings.arithmetic.format)
+
+        given = left.snapshot(), right.snapshot()
+        stored = settings.store(given[0]), settings.store(given[1])
+        terms = Products(*cls.factors(*stored, batch), fused=bool(fma))
+        start, start_loss = None, np.zeros(())
+        if addend is not None:
+            start, start_loss = _start(addend.snapshot(), settings.arithmetic, shape, batch)
+        storage_error = partial(cls._storage_error, given, stored, batch, start_loss)
+        return cls(settings, shape, {"fma": bool(fma)}, storage_error, task, terms, start)
+
+    @classmethod
+    def checked_shapes(cls, a: Shape, b: Shape) -> tuple[Shape, Shape]:
+        """The batch of sums that two inputs make, and the shape of the result."""
+        if not a or not b:
+            raise InputError(f"{cls.name} needs arrays, not single numbers")
+        batch, shape = cls._shapes(a, b)
+        check_size(math.prod(batch), a[-1])
+        return batch, shape
+
+    @classmethod
+    def _shapes(cls, a: Shape, b: Shape) -> tuple[Shape, Shape]:
+        if a[-1] != b[-1]:
+            raise InputError(f"cannot dot shapes {a} and {b}: their last axes have {a[-1]} and {b[-1]}")
+        batch = cls._leading_axes(a, b, trailing=1)
+        return batch, batch
+
+    @classmethod
+    def _leading_axes(cls, a: Shape, b: Shape, trailing: int) -> Shape:
+        try:
+            return np.broadcast_shapes(a[:-trailing], b[:-trailing])
+        except ValueError:
+            raise InputError(f"cannot {cls.name} shapes {a} and {b}: their leading axes do not broadcast") from None
+
+    @classmethod
+    def factors(cls, a: Array, b: Array, batch: Shape) -> tuple[Array, Array]:
+        """Both inputs with K first. Stochastic rounding numbers their elements in this layout."""
+        return _depth_first(a, batch), _depth_first(b, batch)
+
+    @classmethod
+    def _storage_error(
+        cls, given: tuple[Source, Source], stored: tuple[Array, Array], batch: Shape, of_c: Array
+    ) -> Array:
+        # (a + da)(b + db) - ab = da x stored b + a x db
+        da, db = given[0].loss(stored[0]), given[1].loss(stored[1])
+        with np.errstate(all="ignore"):
+            error = np.zeros(batch) + of_c
+            if da.any() or db.any():
+                error = error + exact_dots(*cls.factors(da, stored[1], batch)).floats()
+                error = error + exact_dots(*cls.factors(given[0].values, db, batch)).floats()
+        return error
+
+    @property
+    def numpy_name(self) -> str | None:
+        return None if self.batch else "dot"  # numpy.dot means something else for a batch.
+
+    def sizes(self, terms: Terms) -> Array:
+        a, b = factors_of(terms)
+        with np.errstate(all="ignore"):
+            return np.abs(np.multiply(a, b, dtype=np.float64))
+
+    def exact_total(self, terms: Terms, start: Array | None, *, absolute: bool = False) -> Exact:
+        a, b = factors_of(terms)
+        if absolute:
+            a, b = np.abs(a), np.abs(b)
+        total = exact_dots(a, b)
+        if start is None:
+            return total
+        return total.plus_floats(np.broadcast_to(np.abs(start) if absolute else start, self.batch))

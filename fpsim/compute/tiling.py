@@ -1,0 +1,45 @@
+"""A batch of sums runs a tile at a time, so that the terms of a matrix product are never all held at once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.adders import Terms, rearranged
+from fpsim.array.containers import Array
+
+Tile = tuple[slice, ...]
+# A tile has at most this many outputs, and this many terms in all.
+TILE_OUTPUTS = 16_384
+TILE_TERMS = 2**22
+
+
+def outputs_per_tile(n: int) -> int:
+    """How many sums of n terms make a tile."""
+    return max(min(TILE_OUTPUTS, TILE_TERMS // max(n, 1)), 1)
+
+
+def tiles(shape: tuple[int, ...], budget: int) -> Iterator[Tile]:
+    """Blocks of at most `budget` elements that cover `shape`. The last axes are filled first."""
+    axes: list[list[slice]] = []
+    for size in reversed(shape):
+        step = max(min(size, budget), 1)
+        budget //= step
+        axes.insert(0, [slice(first, first + step) for first in range(0, size, step)])
+    return itertools.product(*axes)
+
+
+def cut_tile(x: Array, tile: Tile) -> Array:
+    """A tile of an array whose last axes broadcast against the batch."""
+    lengths = x.shape[x.ndim - len(tile) :]
+    parts = [part if length > 1 else slice(None) for part, length in zip(tile, lengths, strict=True)]
+    index: Any = (..., *parts)
+    return np.asarray(x[index])
+
+
+def cut_terms(terms: Terms, tile: Tile) -> Terms:
+    """The terms of the sums in a tile."""
+    return rearranged(terms, lambda x: cut_tile(x, tile))
