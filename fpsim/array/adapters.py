@@ -105,7 +105,8 @@ def _from_array(array: Array) -> Source:
     limits.check("elements", array.size, limits.ELEMENTS)
     if (usual := _USUAL_DTYPES.get(array.dtype)) is not None:
         return Source(array, usual, Layout.of(array))
-    kind, fmt = array.dtype.kind, format_of_dtype(array.dtype)
+    kind = array.dtype.kind
+    fmt = format_of_dtype(array.dtype)
     if kind == "c":
         raise UnsupportedError("complex numbers are not modelled; pass the real and imaginary parts in turn")
     huge = kind in "iu" and array.size and max(int(array.max()), -int(array.min())) > 2**53

@@ -25,7 +25,8 @@ def quantize(values: Any, *, arithmetic: Any, seed: int | None = None) -> Array:
 
     The result is float32 if that holds the format, else float64. Stochastic rounding needs a seed.
     """
-    resolved, source = as_arithmetic(arithmetic), as_source(values)
+    resolved = as_arithmetic(arithmetic)
+    source = as_source(values)
     fmt = resolved.format
     key = rounding_stream(seed) if resolved.stochastic else None
     if source.literals is not None:

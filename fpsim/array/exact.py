@@ -128,8 +128,11 @@ def scaled(values: Array, exponent: int) -> Array:
 
 def digits(values: Array, width: int) -> Iterator[tuple[Array, int]]:
     """Pairs (whole numbers below 2**width, exponent) that add up to the finite `values`."""
+    if not values.size:
+        return
     sizes = np.abs(values)
-    top, least = (float(sizes.max()), float(sizes.min())) if values.size else (0.0, 0.0)
+    top = float(sizes.max())
+    least = float(sizes.min())
     # Every value is a multiple of 2**grain, which usually shows that the second digit is the last.
     grain = math.frexp(least)[1] - np.finfo(values.dtype).nmant - 1 if least else -2200
     rest = values
@@ -186,10 +189,11 @@ def exact_sums(values: Array, *, absolute: bool = False) -> Exact:
     special = np.zeros(batch)
     totals: dict[int, Any] = {}
     rows = max(2 * CHUNK // max(math.prod(batch), 1), 256)
-    parts = (np.abs(values[piece]) if absolute else values[piece] for piece in pieces(len(values), rows))
-    long_binary32 = values.dtype == np.float32 and not batch and len(values) > rows
+    parts: Iterable[Array] = (np.abs(values[piece]) if absolute else values[piece] for piece in pieces(len(values), rows))
+    if values.dtype == np.float32 and not batch and len(values) > rows:
+        parts = _condensed(parts)
     with np.errstate(invalid="ignore", under="ignore"):
-        for given in _condensed(parts) if long_binary32 else parts:
+        for given in parts:
             part, has_special = _finite_part(given)
             if has_special:
                 special = special + np.where(np.isfinite(given), 0, given).sum(axis=0)

@@ -54,8 +54,12 @@ class Arithmetic:
         )
 
     def __str__(self) -> str:
-        extras = ["flush-subnormals"] * self.flush_subnormals + ["saturate"] * self.saturate
-        return ", ".join([self.format.name, self.rounding, *extras])
+        parts = [self.format.name, self.rounding]
+        if self.flush_subnormals:
+            parts.append("flush-subnormals")
+        if self.saturate:
+            parts.append("saturate")
+        return ", ".join(parts)
 
     def __hash__(self) -> int:
         return self._hash

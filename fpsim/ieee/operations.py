@@ -95,7 +95,8 @@ def convert(
     bits: int, source_format: Any, *, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0
 ) -> Outcome:
     """A pattern of `source_format`, rounded into the arithmetic's format."""
-    resolved, source = as_arithmetic(arithmetic), as_format(source_format)
+    resolved = as_arithmetic(arithmetic)
+    source = as_format(source_format)
     x = numbers.unpack(check_bits(bits, source), source, resolved.flush_subnormals)
     return numbers.pack(x, resolved, random_word(resolved, seed, index))
 

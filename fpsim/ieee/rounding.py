@@ -91,7 +91,7 @@ def increment(rounding: str, significand: Any, dropped: int, negative: Any, word
         case "odd":  # Carries if the last bit is 0 and any dropped bit is set.
             even = ((significand >> dropped) & 1) ^ 1
             return even * (guard_bit | sticky_bits)
-        case _:  # Stochastic: a random fraction of the last bit carries as often as the dropped bits are large.
+        case _:  # Stochastic. Dropped bits worth a fraction p of the last bit carry with probability p.
             used = min(dropped, RANDOM_BITS)
             random_bits = word >> (64 - used)
             random_bits <<= dropped - used
@@ -117,8 +117,8 @@ def round_exact(negative: int, significand: int, exponent: int, arithmetic: Arit
     if not significand:
         return Outcome(sign, NO_FLAGS)
 
-    # Find the last bit to keep. It lies `fraction_bits` below the leading bit, except that a subnormal
-    # result has the spacing of the smallest normal numbers, and so keeps fewer bits.
+    # Find the last bit to keep. It lies `fraction_bits` below the leading bit. A subnormal result, one below
+    # 2**min_exponent, has the spacing of the smallest normal numbers instead, and so keeps fewer bits.
     leading_exponent = exponent + significand.bit_length() - 1
     subnormal = leading_exponent < fmt.min_exponent
     result_exponent = fmt.min_exponent if subnormal else leading_exponent
@@ -126,15 +126,16 @@ def round_exact(negative: int, significand: int, exponent: int, arithmetic: Arit
 
     kept = shift_and_round(significand, dropped, arithmetic.rounding, negative, word)
 
-    # Pack by adding. A normal number's leading bit, which is not stored, adds the 1 that the exponent field
-    # lacks here. If rounding carried, as from 1111 to 10000, the same addition steps the exponent up.
+    # A pattern is a sign, an exponent field and the fraction, which is `kept` without its leading 1. Here the
+    # field is made one too small, and that leading 1 is added into it. So a subnormal, which has no leading 1,
+    # gets a field of 0, and a carry such as 1111 to 10000 steps the exponent up with no special case.
     exponent_field = result_exponent - fmt.min_exponent
     magnitude = (exponent_field << fmt.fraction_bits) + kept
 
     if magnitude > fmt.max_finite_bits:
         magnitude = overflow_bits(negative, arithmetic)
         return Outcome(sign_unless_nan(magnitude, sign, fmt), _OVERFLOWED)
-    if arithmetic.flush_subnormals and magnitude < (1 << fmt.fraction_bits):  # The exponent field is 0.
+    if arithmetic.flush_subnormals and magnitude < (1 << fmt.fraction_bits):  # Subnormal even after rounding.
         return Outcome(sign, _UNDERFLOWED)
 
     # The bits are final. What remains is to choose the flags.
