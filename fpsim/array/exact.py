@@ -189,7 +189,9 @@ def exact_sums(values: Array, *, absolute: bool = False) -> Exact:
     special = np.zeros(batch)
     totals: dict[int, Any] = {}
     rows = max(2 * CHUNK // max(math.prod(batch), 1), 256)
-    parts: Iterable[Array] = (np.abs(values[piece]) if absolute else values[piece] for piece in pieces(len(values), rows))
+    parts: Iterable[Array] = (
+        np.abs(values[piece]) if absolute else values[piece] for piece in pieces(len(values), rows)
+    )
     if values.dtype == np.float32 and not batch and len(values) > rows:
         parts = _condensed(parts)
     with np.errstate(invalid="ignore", under="ignore"):
