@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Products, Terms, rearranged
+from fpsim.array.adders import Adder, Terms, factors_of, is_fused, rearranged
 from fpsim.array.calculator import Calculator, values_of
 from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.ieee.arithmetic import Arithmetic
 
 _SMALLEST_FLOAT = 5e-324
+
+
+def _depths(terms: Terms) -> Array:
+    """The roundings behind each term: for a product, those behind both its factors."""
+    return reduce(np.add, factors_of(terms))
 
 
 class DepthAdder(Adder):
@@ -50,18 +56,18 @@ class DepthAdder(Adder):
         total, rows = self._begin(rows, start)
         for piece in pieces(len(rows), max(16 * CHUNK // max(total.size, 1), 1)):
             part = self.unless_fused(rows[piece])
-            chain = np.concatenate([total[None], part.a + part.b if isinstance(part, Products) else part])
+            chain = np.concatenate([total[None], _depths(part)])
             present = chain > -np.inf
             later = np.cumsum(present[::-1], axis=0)[::-1]
             # A term goes through its own addition and every later one, but the first has none of its own.
             first = present & (later == later[0])
-            first[1:] &= not isinstance(part, Products)
+            first[1:] &= not is_fused(part)
             total = np.asarray((chain + (later - first) * self._step()).max(axis=0))
         return total
 
     def fuse(self, rows: Terms) -> Array:
         rows = self.unless_fused(rows)
-        depths = rows.a + rows.b if isinstance(rows, Products) else rows
+        depths = _depths(rows)
         return np.asarray(depths.max(axis=0) + self._step())
 
 
@@ -127,11 +133,12 @@ class RunningBoundAdder(Adder):
             part = self.unless_fused(rows[piece])
             totals = self.calculator.scan(rearranged(part, lambda x: x["item"]), running["item"], len(rows))
             with np.errstate(all="ignore"):
-                if isinstance(part, Products):
+                if is_fused(part):
                     losses = self._losses(totals, [], addition=False)
                 else:
                     before = np.concatenate([running["item"][None].astype(totals.dtype), totals[:-1]])
-                    losses = self._losses(totals, [before, part["item"]], addition=True) + part["total"]
+                    addends = np.asarray(part)
+                    losses = self._losses(totals, [before, addends["item"]], addition=True) + addends["total"]
                 running = self.with_bound(totals[-1, ...], running["total"] + losses.sum(axis=0))
         return running
 
@@ -139,5 +146,5 @@ class RunningBoundAdder(Adder):
         rows = self.unless_fused(rows)
         result = self.calculator.fuse(rearranged(rows, lambda x: x["item"]))
         with np.errstate(all="ignore"):
-            earlier = 0.0 if isinstance(rows, Products) else rows["total"].sum(axis=0)
+            earlier = 0.0 if is_fused(rows) else np.asarray(rows)["total"].sum(axis=0)
             return self.with_bound(result, self._losses(result, [], addition=False) + earlier)

@@ -9,12 +9,13 @@ chain's words be computed at once. A zero that stands for no term has tag 0, so 
 from __future__ import annotations
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.adders import Adder, Products, Terms, rearranged
+from fpsim.array.adders import Adder, Products, Terms, factors_of, rearranged
 from fpsim.array.chains import fused_scan, run_chain
 from fpsim.array.containers import CHUNK, Array, container, pieces
 from fpsim.array.dispatch import operate
@@ -133,7 +134,7 @@ class Calculator(Adder):
         zero = np.asarray((exact.numerators == 0) & (exact.special == 0))
         if zero.any():
             # IEEE 754's rule for the sign of an exact zero, extended to many terms.
-            signs = np.signbit(values.a) ^ np.signbit(values.b) if isinstance(values, Products) else np.signbit(values)
+            signs = reduce(np.logical_xor, map(np.signbit, factors_of(values)))
             minus = signs.any(axis=0) if self.arithmetic.mode.downward else signs.all(axis=0)
             total = np.where(zero & minus, -total, total)
         return total if tags is None else _tagged(total, tags)

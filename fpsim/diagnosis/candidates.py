@@ -21,6 +21,7 @@ from fpsim.diagnosis.observations import Observation
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.formats import BINARY32
+from fpsim.orders.base import TreeOrder
 from fpsim.orders.tensor import emulates_mma
 
 _SIMPLE = ("sequential", "reverse", "pairwise", "simd:lanes=4", "simd:lanes=8", "simd:lanes=16", "simd:lanes=32")
@@ -89,7 +90,7 @@ class Candidates:
     @property
     def results(self) -> list[Array]:
         """What each order of IEEE additions gives, where the sample is the whole result."""
-        ieee = [sample for match, _, sample in self._runs if not match.order.startswith("tensor-core")]
+        ieee = [sample for _, run, sample in self._runs if isinstance(run.settings.order, TreeOrder)]
         return ieee if self._sampled_whole else []
 
     def matching(self, observation: Observation) -> list[Match]:

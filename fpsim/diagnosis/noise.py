@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.adders import Products, Terms, rearranged
+from fpsim.array.adders import Terms, factors_of, rearranged
 from fpsim.array.calculator import WIDE_BATCH, Calculator, values_of
 from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.rounding import rounder_for
@@ -93,8 +93,8 @@ def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
             after, added = values(totals), values(addends)
             high, low = two_sum(np.concatenate([values(total)[None], after[:-1]]), added)
             errors = [(after - high) - low]
-            if isinstance(part, Products):
-                a, b = values(part.a), values(part.b)
+            if problem.task.multiplies:
+                a, b = map(values, factors_of(part))
                 high, low = (a * b, np.zeros(())) if narrow else two_product(a, b)
                 errors.append(np.nan_to_num((added - high) - low) if not narrow else added - high)
             for error in errors:
@@ -109,12 +109,12 @@ def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
 def _expected_shape(problem: Summation, terms: Terms, unit: Array) -> Array:
     """What a shuffled chain's deviation is proportional to, from the first two moments of its terms."""
     n, mean_part = len(terms), problem.exact.floats() * problem.task.divisor / unit
-    if isinstance(terms, Products):
-        scales = [float(np.abs(x[np.isfinite(x)]).max(initial=1e-300)) for x in (terms.a, terms.b)]
-        a, b = (np.square(x.astype(np.float64) / s) for x, s in zip((terms.a, terms.b), scales, strict=True))
+    if problem.task.multiplies:
+        scales = [float(np.abs(x[np.isfinite(x)]).max(initial=1e-300)) for x in factors_of(terms)]
+        a, b = (np.square(x.astype(np.float64) / s) for x, s in zip(factors_of(terms), scales, strict=True))
         squares = np.einsum("k...,k...->...", a, b) * np.square(scales[0] / unit * scales[1])
     else:
-        squares = np.square(terms / unit).sum(axis=0)
+        squares = np.square(np.asarray(terms) / unit).sum(axis=0)
     return np.asarray(np.sqrt(n * np.square(mean_part) / 3 + (n / 6 + 1) * squares))
 
 

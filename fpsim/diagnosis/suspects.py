@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fpsim.array.adders import Products
+from fpsim.array.adders import factors_of
 from fpsim.array.containers import Array
 from fpsim.array.sources import Source
 from fpsim.diagnosis.hypotheses import Fit
@@ -25,9 +25,9 @@ def _term_suspects(fit: Fit, at: tuple[int, ...]) -> list[str]:
     def everywhere(rows: slice, sign: int) -> bool:
         part = problem.terms[rows]
         total = (
-            np.einsum("k...,k...->...", part.a, part.b, dtype=float)
-            if isinstance(part, Products)
-            else part.sum(0, float)
+            np.einsum("k...,k...->...", *factors_of(part), dtype=float)
+            if problem.task.multiplies
+            else np.asarray(part).sum(0, float)
         )
         return bool(np.all((np.abs(error - sign * total) <= room)[wrong]))
 

@@ -236,6 +236,7 @@ def diagnose(
         if len(sources) == 1
         else prepare(op, *sources, fma=False, **formats)
     )
+    assert isinstance(base, Summation)
     if not np.prod(base.batch):
         raise InputError("the inputs give an empty result, so there is nothing to judge")
     base = replace(base, storage_error=partial(np.asarray, base.storage_error()))

@@ -14,14 +14,15 @@ from fpsim.array.containers import Array
 from fpsim.array.sources import Layout
 from fpsim.errors import InputError, quoted
 from fpsim.gpu.devices import Device
-from fpsim.gpu.machine.groups import Job
-from fpsim.gpu.machine.lockstep import Recording, record
+from fpsim.gpu.machine.interface import Job
+from fpsim.gpu.machine.launcher import Launcher
 from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.python.front_end import PythonFrontEnd
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 
 # The lockstep pass of each of an order's launches, kept so that another seed replays only the schedule.
-PassCache = dict[int, Recording]
+PassCache = dict[int, Launcher]
 
 
 @dataclass(frozen=True)
@@ -68,16 +69,11 @@ class Context:
 
     def launch(self, kernel: Callable[..., object], *args: Any, adder: Adder, **options: Any) -> list[Array]:
         """Run one of the built-in kernels, and return its buffers' final cells."""
-        job = Job(kernel, args, adder=adder, device=self.task.device, max_steps=np.inf, **options)
-        if self.stepped:
-            from fpsim.gpu.machine.stepped import step
-
-            run = step(job, self.seed)
-        else:
-            recording = (self.cache or {}).get(len(self.runs)) or record(job, self.seed)
-            if self.cache is not None and recording.reusable:
-                self.cache[len(self.runs)] = recording
-            run = recording.run(self.seed)
+        job = Job(PythonFrontEnd, kernel, args, adder=adder, device=self.task.device, max_steps=np.inf, **options)
+        launcher = Launcher("stepped" if self.stepped else "auto")
+        if self.cache is not None:
+            launcher = self.cache.setdefault(len(self.runs), launcher)
+        run = launcher.run(lambda: job, self.seed)
         self.runs.append(run)
         return run.outputs
 

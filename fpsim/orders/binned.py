@@ -24,7 +24,7 @@ from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.python.warp import Warp
 from fpsim.orders.accurate import Compensated, with_start
 from fpsim.orders.base import Context, option
-from fpsim.orders.kernels import own_element, warp_total
+from fpsim.orders.kernels import halving_offsets, own_element, warp_total
 
 # With bins this wide, 2**33 slices fit a 64-bit integer.
 BIN_BITS = 30
@@ -33,10 +33,10 @@ BIN_BITS = 30
 def top_bins(w: Warp, bins: Buffer, highest: Buffer) -> None:
     """The first launch: each warp stores the highest bin among its terms."""
     top = own_element(w, bins)
-    for offset in (16, 8, 4, 2, 1):
+    for offset in halving_offsets(w):
         other = w.shfl_down(top, offset)
         top = w.where(other > top, other, top)
-    w.store(highest, w.global_id // WARP, top, mask=(w.lane == 0) & (w.global_id < len(bins)))
+    w.store(highest, w.global_id // w.warp_size, top, mask=(w.lane == 0) & (w.global_id < len(bins)))
 
 
 def add_slices(w: Warp, significands: Buffer, places: Buffer, totals: Buffer) -> None:
@@ -79,7 +79,8 @@ class Binned(Compensated):
             grid = -(-len(items) // self.threads)
             return context.launch(kernel, *buffers, adder=adder, grid=grid, block=self.threads, batch=batch)[-1]
 
-        highest = launch(top_bins, bins, np.zeros((*batch, -(-len(items) // WARP)), np.int16), read=2 * half_float)
+        warps = -(-len(items) // context.task.device.warp_size)
+        highest = launch(top_bins, bins, np.zeros((*batch, warps), np.int16), read=2 * half_float)
         lowest = (highest.max(axis=-1).astype(np.int64) - self.folds + 1) * BIN_BITS - 1200
         places = (exponent - 53 - lowest[..., None]).astype(np.int16)
         totals = launch(add_slices, significands, places, np.zeros((*batch, self.folds), np.int64), read=half_float)

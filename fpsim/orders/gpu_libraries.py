@@ -151,7 +151,7 @@ class TorchSum(CudaLibrarySum):
         recent = parse_version(self.name, self.version) >= (2, 10)
         vectorised = n > 128 or (recent and n == 128)
         width = min(512, power_of_two_below(n // 4 if vectorised else n))
-        per_thread, target = -(-n // width), device.sms * (device.warps_per_sm * WARP // 512)
+        per_thread, target = -(-n // width), device.sms * (device.warps_per_sm * device.warp_size // 512)
         blocks = 1 if per_thread < 256 else max(min(target, -(-per_thread // 16)), -(-per_thread // 256))
         whole, lanes = n // 4 * 4 if vectorised else n, 4 * width * blocks
         accumulators = np.array(lane_sums(adder, items[:whole], lanes, adder.zeros((lanes,))))

@@ -12,9 +12,14 @@ from fpsim.gpu.python.warp import Warp
 from fpsim.orders.shapes import power_of_two_below
 
 
+def halving_offsets(w: Warp) -> list[int]:
+    """16, 8, 4, 2, 1 for a warp of 32 threads."""
+    return [w.warp_size >> step for step in range(1, w.warp_size.bit_length())]
+
+
 def warp_total(w: Warp, value: Any) -> Any:
     """A halving tree of shuffles. Lane 0 ends with the warp's sum."""
-    for offset in (16, 8, 4, 2, 1):
+    for offset in halving_offsets(w):
         value = value + w.shfl_down(value, offset)
     return value
 

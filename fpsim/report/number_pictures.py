@@ -138,6 +138,6 @@ def error_maps(figure: Figure, results: Sequence[Result]) -> None:
         axes.set(xlabel="column", ylabel="row", title=f"{_label(result)}\nlargest {number(np.abs(flat).max())}")
     for axes in grid[len(results) :]:
         axes.set_visible(False)
-    unit = "|A||B|" if results[0].settings["op"] in ("dot", "matmul") else "sum of |x|"
+    unit = operation_of(results[0]).scale_name
     figure.colorbar(image, ax=list(grid), label=f"error / (u \u00d7 {unit})")
     figure.suptitle(formats_phrase(results[0]), fontsize=10)

@@ -23,7 +23,7 @@ from fpsim.compute.reductions import reduction
 from fpsim.compute.result import Result, operation_of, result_of, solve
 from fpsim.data.generators import Generated
 from fpsim.errors import InputError
-from fpsim.gpu.devices import Device
+from fpsim.gpu.devices import WARP, Device
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import Order
@@ -118,7 +118,11 @@ class SweepCase:
         """What else sets this run apart, so that a resumed sweep reuses no row of an edited function or tree."""
         parts = str(self.arithmetic).split(", ")[2:]
         if not self.device.preset:
-            parts.append(_hashed(self.device.to_dict()))
+            fields = self.device.to_dict()
+            # Saved sweeps identify a device with the default warps by its other fields alone.
+            if fields["warp_size"] == WARP:
+                del fields["warp_size"]
+            parts.append(_hashed(fields))
         return " ".join([*parts, self.mark] if self.mark else parts)
 
     def _name(self) -> str:

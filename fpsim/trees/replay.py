@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Products, Terms
+from fpsim.array.adders import Adder, Terms, is_fused
 from fpsim.array.calculator import Calculator
 from fpsim.array.containers import Array
 from fpsim.ieee.arithmetic import Arithmetic
@@ -47,7 +47,7 @@ class Replay:
         """An item for each leaf and node. Nodes inside a chain get theirs only with `every_node`."""
         tree = self.tree
         base = adder.arithmetic
-        fusing = isinstance(terms, Products) and terms.fused
+        fusing = is_fused(terms)
         if fusing not in self._plans:
             self._plans[fusing] = _groups(tree, fusing)
         items = adder.within(base.replace(format=BINARY64)).zeros((tree.root + 1, *terms.shape[1:]))

@@ -49,7 +49,7 @@ class Sum(Summation):
     averages: ClassVar[bool] = False
 
     @classmethod
-    def prepare(cls, values: Any, *, axis: int | None = None, **options: Any) -> Self:  # type: ignore[override]
+    def prepare(cls, values: Any, *, axis: int | None = None, **options: Any) -> Self:
         source = as_source(values)
         settings = resolve([source], **options)
         shape = source.values.shape

@@ -38,6 +38,8 @@ class Operation(ABC):
     name: ClassVar[str]
     # Whether each input is a matrix, so that a file is read as a table.
     takes_matrices: ClassVar[bool] = False
+    # What `error_scale` is called in pictures.
+    scale_name: ClassVar[str] = "scale"
     # Whether `exact` is the answer itself, rather than a high-precision value of an irrational one.
     rational: ClassVar[bool] = False
 

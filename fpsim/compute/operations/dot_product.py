@@ -47,9 +47,10 @@ def _depth_first(x: Array, batch: Shape) -> Array:
 
 class Dot(Summation):
     name = "dot"
+    scale_name = "|A||B|"
 
     @classmethod
-    def prepare(cls, a: Any, b: Any, c: Any = None, *, fma: bool = True, **options: Any) -> Self:  # type: ignore[override]
+    def prepare(cls, a: Any, b: Any, c: Any = None, *, fma: bool = True, **options: Any) -> Self:
         if fma not in (True, False):
             raise InputError(f"fma must be True or False, not {quoted(fma)}")
         left, right = as_source(a), as_source(b)

@@ -51,7 +51,7 @@ class ScatterAdd(Summation):
     index: Array = field(kw_only=True)
 
     @classmethod
-    def prepare(cls, values: Any, index: Any, *, size: int, **options: Any) -> Self:  # type: ignore[override]
+    def prepare(cls, values: Any, index: Any, *, size: int, **options: Any) -> Self:
         source = as_source(values)
         bins = integer_array(index)
         size = whole_number("size", size, 0, limits.MATRIX_OUTPUTS)

@@ -24,7 +24,6 @@ from fpsim.compute.confirmation import Confirmation, confirm_sample, mpmath_tota
 from fpsim.compute.operations.base import Operation, Progress, Shape
 from fpsim.compute.sum_bounds import bounds_for
 from fpsim.compute.tiling import Tile, cut_terms, cut_tile, outputs_per_tile, tiles
-from fpsim.gpu.devices import WARP
 from fpsim.gpu.machine.runs import Run
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.orders.base import Context, PassCache, Task
@@ -48,6 +47,7 @@ class Summation(Operation):
     """`terms` holds the stored inputs, with each sum along the first axis. `start`, if any, joins every sum."""
 
     rational = True
+    scale_name = "sum of |x|"
 
     task: Task
     terms: Terms
@@ -87,7 +87,7 @@ class Summation(Operation):
 
     def sizes(self, terms: Terms) -> Array:
         """The magnitudes of terms like this operation's."""
-        return np.abs(np.asarray(terms))
+        return np.asarray(np.abs(np.asarray(terms)))
 
     def terms_like(self, items: Array) -> Terms:
         """Terms like this operation's, with `items` for every factor."""
@@ -196,7 +196,7 @@ class Summation(Operation):
 
     def warps_with_data(self, warps: Array) -> Array:
         thread_a_term = self.settings.order.divisible
-        return warps[warps * WARP < self.task.n] if thread_a_term else warps
+        return warps[warps * self.task.device.warp_size < self.task.n] if thread_a_term else warps
 
     @property
     def launched_whole(self) -> bool:
