@@ -6,13 +6,17 @@ import contextlib
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from fpsim.array.tensor_core import TensorCore
 from fpsim.errors import InputError, quoted, unknown, whole_number
 from fpsim.gpu.schedulers import SLOTS, Scheduler, as_scheduler
 
+# Threads in a warp of any NVIDIA GPU, and by default. The machine asks the device instead.
 WARP = 32
+# A warp's ballot is one machine word.
+WARP_SIZES = (32, 64)
 MAX_BLOCK = 1024
 
 
@@ -48,12 +52,13 @@ _BLACKWELL = _HOPPER_WIDE + _cores("e4m3 e5m2", 32, 25, evidence="source", **_HO
 _COUNTS = ("sms", "warps_per_sm", "blocks_per_sm")
 _RATES = ("peak_flops", "bandwidth", "clock")
 # What `name:key=value` can set.
-_OPTIONS = ("scheduler", *_COUNTS, *_RATES)
+_OPTIONS = ("scheduler", *_COUNTS, *_RATES, "warp_size")
 
 
 def _preset(counts: tuple[int, ...], rates: tuple[float, ...], cores: Any, **rest: Any) -> dict[str, Any]:
     numbers = dict(zip(_COUNTS + _RATES, counts + rates, strict=True))
-    return {**numbers, "tensor_cores": cores, "scheduler": SLOTS, "cub_tuning": CubTuning(), **rest}
+    defaults = {"scheduler": SLOTS, "cub_tuning": CubTuning(), "warp_size": WARP}
+    return {**numbers, "tensor_cores": cores, **defaults, **rest}
 
 
 # The residency limits decide the schedule and are frozen. The three nominal rates affect only statistics.
@@ -73,6 +78,9 @@ _CUSTOM = {**_PRESETS["h100"], "tensor_cores": ()}
 def _checked(fields: dict[str, Any]) -> dict[str, Any]:
     """A device's fields in their own types, or an error that names the bad one."""
     counts = {count: whole_number(count, fields[count], 1, 4096) for count in _COUNTS}
+    if not isinstance(fields["warp_size"], Integral) or fields["warp_size"] not in WARP_SIZES:
+        raise InputError(f"warp_size must be 32 or 64, not {quoted(fields['warp_size'])}")
+    counts["warp_size"] = int(fields["warp_size"])
     for rate in _RATES:
         if not isinstance(fields[rate], int | float) or not 0 < fields[rate] < math.inf:
             raise InputError(f"{rate} must be a positive number, not {quoted(fields[rate])}")
@@ -97,7 +105,7 @@ def _read_options(listed: str) -> dict[str, Any]:
         options[key] = text
         # Text that is no number stays text, and is refused with the field's own message.
         with contextlib.suppress(ValueError):
-            options[key] = int(text) if key in _COUNTS else float(text)
+            options[key] = float(text) if key in _RATES else int(text)
     return options
 
 
@@ -107,6 +115,7 @@ class Device:
 
     A new name needs `sms`. It has an H100's other limits and no tensor cores unless they are given.
     `peak_flops` is binary32 FLOP/s, `bandwidth` is bytes/s and `clock` is Hz. `scheduler` is "slots" or "paced".
+    `warp_size` is 32 or 64.
     Options may also follow the name, as on the command line: `Device("v100:scheduler=paced")`.
     """
 
@@ -120,6 +129,7 @@ class Device:
     tensor_cores: tuple[TensorCore, ...]
     scheduler: Scheduler
     cub_tuning: CubTuning
+    warp_size: int
 
     def __init__(
         self,
@@ -134,6 +144,7 @@ class Device:
         tensor_cores: Iterable[TensorCore] | None = None,
         scheduler: Scheduler | str | None = None,
         cub_tuning: CubTuning | None = None,
+        warp_size: int | None = None,
     ) -> None:
         given: dict[str, Any] = {
             "sms": sms,
@@ -145,6 +156,7 @@ class Device:
             "tensor_cores": tensor_cores,
             "scheduler": scheduler,
             "cub_tuning": cub_tuning,
+            "warp_size": warp_size,
         }
         given = {field: value for field, value in given.items() if value is not None}
         if not isinstance(name, str):
@@ -159,8 +171,8 @@ class Device:
         vars(self).update(_checked(_PRESETS.get(key, _CUSTOM) | given), name=key if key in _PRESETS else name)
 
     def __str__(self) -> str:
-        """The name, with the options that differ from its preset's. A new name shows only a changed scheduler."""
-        base = _PRESETS.get(self.name, {**vars(self), "scheduler": SLOTS})
+        """The name, with the options that differ from its preset's. A new name shows only its scheduler and warps."""
+        base = _PRESETS.get(self.name, {**vars(self), "scheduler": SLOTS, "warp_size": WARP})
         changed = [f"{key}={getattr(self, key)}" for key in _OPTIONS if getattr(self, key) != base[key]]
         return f"{self.name}:{','.join(changed)}" if changed else self.name
 
@@ -185,7 +197,8 @@ class Device:
 
     def resident_blocks(self, threads: int) -> int:
         """How many blocks of `threads` fit on the whole device at once."""
-        per_sm = min(self.blocks_per_sm, self.warps_per_sm // -(-threads // WARP))
+        warps = -(-threads // self.warp_size)
+        per_sm = min(self.blocks_per_sm, self.warps_per_sm // warps)
         if not per_sm:
             raise InputError(f"a block of {threads} threads does not fit the {self.warps_per_sm} warps of an SM")
         return self.sms * per_sm

@@ -15,19 +15,17 @@ from fpsim.array.adapters import as_source, integer_array
 from fpsim.array.calculator import Calculator, values_of
 from fpsim.array.containers import Array, finish
 from fpsim.array.sources import Source, natural_format
-from fpsim.errors import InputError, RaceWarning, UnsupportedError, quoted, unknown, whole_number
+from fpsim.errors import InputError, RaceWarning, UnsupportedError, quoted, whole_number
 from fpsim.gpu.devices import MAX_BLOCK, Device, as_device
-from fpsim.gpu.machine.groups import MAX_STEPS, Job, NeedsStepping
-from fpsim.gpu.machine.lockstep import Recording, ReturningAtomic, record
+from fpsim.gpu.machine.interface import MAX_STEPS, Job
+from fpsim.gpu.machine.launcher import Launcher
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.machine.runs import Run
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Stats
-from fpsim.gpu.python.snapshots import HiddenStateError, Snapshot
+from fpsim.gpu.python.front_end import GuardedFrontEnd
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.strict_json import SCHEMA, nested
-
-ENGINES = ("auto", "lockstep", "stepped")
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,28 +97,6 @@ def _parameter_names(kernel: Callable[..., object], count: int) -> list[str]:
     return (names + [f"argument {i + 1}" for i in range(len(names), count)])[:count]
 
 
-def _record_if_stateless(job: Job, seed: int) -> Recording:
-    """Lockstep, unless the kernel changes Python objects that all warps share, such as a global or a closure.
-
-    Each warp would see the others' changes. They are undone, so that the stepped driver starts afresh.
-    """
-    shared = dict(enumerate((job.kernel, *job.args)))
-    try:
-        before = Snapshot(shared)
-    except HiddenStateError:
-        raise NeedsStepping from None
-    try:
-        return record(job, seed)
-    finally:
-        try:
-            unchanged = before.same_as(Snapshot(shared))
-        except HiddenStateError:
-            unchanged = False
-        if not unchanged:
-            before.restore()
-            raise NeedsStepping
-
-
 class LaunchPlan:
     """A launch with everything fixed but the seed. Runs share one lockstep pass where they can."""
 
@@ -135,9 +111,9 @@ class LaunchPlan:
         engine: str = "auto",
         max_steps: int = MAX_STEPS,
     ) -> None:
-        if engine not in ENGINES:
-            raise unknown("engine", engine, ENGINES)
-        self.kernel, self.engine, self.device = kernel, engine, as_device(device)
+        self._launcher = Launcher(engine)
+        self.kernel = kernel
+        self.device = as_device(device)
         self.grid = whole_number("grid", grid, 1, limits.KERNEL_THREADS)
         self.block = whole_number("block", block, 1, MAX_BLOCK)
         self.max_steps = whole_number("max_steps", max_steps, 1, 2**32)
@@ -150,7 +126,6 @@ class LaunchPlan:
         self.args = [seen[id(arg)] or arg for arg in args]
         floats = [a.content for a in seen.values() if a is not None and isinstance(a.content, Source)]
         self.arithmetic: Arithmetic = as_arithmetic(natural_format(floats) if arithmetic is None else arithmetic)
-        self._recording: Recording | None = None
 
     def _job(self, seed: int) -> Job:
         calculator, fmt = Calculator(self.arithmetic, seed), self.arithmetic.format
@@ -165,37 +140,30 @@ class LaunchPlan:
             else:
                 buffers[id(arg)] = Buffer(arg.name, source.ravel(), None, source.shape or (1,))
         args = tuple(buffers.get(id(arg), arg) for arg in self.args)
-        return Job(self.kernel, args, self.grid, self.block, calculator, self.device, False, True, self.max_steps)
-
-    def _execute(self, seed: int) -> tuple[Job, Run]:
-        if self._recording is not None and self._recording.reusable:
-            return self._recording.job, self._recording.run(seed)
-        job = self._job(seed)
-        if self.engine != "stepped":
-            try:
-                self._recording = _record_if_stateless(job, seed)
-                return job, self._recording.run(seed)
-            except NeedsStepping as need:
-                if isinstance(need, ReturningAtomic) and self.engine == "lockstep":
-                    raise UnsupportedError(
-                        f'{need} returns a value, which needs the stepped driver: use engine="auto" or "stepped"'
-                    ) from None
-            self.engine = "stepped"
-        from fpsim.gpu.machine.stepped import step
-
-        return job, step(job, seed)
+        return Job(
+            GuardedFrontEnd,
+            self.kernel,
+            args,
+            self.grid,
+            self.block,
+            calculator,
+            self.device,
+            checked=True,
+            max_steps=self.max_steps,
+        )
 
     def run(self, seed: int) -> Launch:
-        job, run = self._execute(rng.check_seed(seed))
+        seed = rng.check_seed(seed)
+        run = self._launcher.run(lambda: self._job(seed), seed)
         for race in run.races:
             warnings.warn(str(race), RaceWarning, stacklevel=3)
         arguments = [arg for arg in self.args if isinstance(arg, _Argument)]
         outputs = []
-        for arg, buffer, data in zip(arguments, job.buffers, run.outputs, strict=True):
+        for arg, data, written in zip(arguments, run.outputs, run.written, strict=True):
             given = arg.content.values if isinstance(arg.content, Source) else arg.content
-            if data is buffer.initial:
+            if not written:
                 data = given
-            elif buffer.format is not None:
+            elif isinstance(arg.content, Source):
                 data = finish(values_of(data), self.arithmetic.format)
             outputs.append(data.astype(arg.dtype).reshape(given.shape))
         return Launch(tuple(out.copy() for out in outputs), run.engine, self.device, run, tuple(outputs))

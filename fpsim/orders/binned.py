@@ -28,6 +28,9 @@ from fpsim.orders.kernels import halving_offsets, own_element, warp_total
 
 # With bins this wide, 2**33 slices fit a 64-bit integer.
 BIN_BITS = 30
+# Added to every exponent, so that even the smallest binary64 number has a positive bin. A zero gets bin 0.
+EXPONENT_OFFSET = 1200
+SIGNIFICAND_BITS = 53
 
 
 def top_bins(w: Warp, bins: Buffer, highest: Buffer) -> None:
@@ -44,7 +47,8 @@ def add_slices(w: Warp, significands: Buffer, places: Buffer, totals: Buffer) ->
     signed, place = own_element(w, significands), own_element(w, places)
     for fold in range(len(totals)):
         shift: Any = place - fold * BIN_BITS
-        left, right = np.minimum(np.maximum(shift, 0), BIN_BITS), np.minimum(np.maximum(-shift, 0), 63)
+        left = np.minimum(np.maximum(shift, 0), BIN_BITS)
+        right = np.minimum(np.maximum(-shift, 0), 63)
         piece = (abs(signed) >> right << left) & (2**BIN_BITS - 1)
         total = warp_total(w, w.where(signed < 0, -piece, piece))
         w.atomic_add(totals, fold, total, mask=(w.lane == 0) & (w.global_id < len(places)))
@@ -64,12 +68,13 @@ class Binned(Compensated):
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         items = with_start(adder, terms, start)
-        values, batch = np.moveaxis(values_of(items), 0, -1), items.shape[1:]
+        batch = items.shape[1:]
+        values = np.moveaxis(values_of(items), 0, -1)
         finite = np.isfinite(values)
         # A GPU reads these two fields straight from a float's bits, so together they are one float of traffic.
         mantissa, exponent = np.frexp(np.where(finite, values, 0))
-        significands = (mantissa.astype(np.float64) * 2.0**53).astype(np.int64)
-        bins = np.where(significands == 0, 0, (exponent + 1200 - 1) // BIN_BITS).astype(np.int16)
+        significands = (mantissa.astype(np.float64) * 2.0**SIGNIFICAND_BITS).astype(np.int64)
+        bins = np.where(significands == 0, 0, (exponent + EXPONENT_OFFSET - 1) // BIN_BITS).astype(np.int16)
         half_float = item_bytes(adder.arithmetic.format) / 2
 
         def launch(kernel: Any, *arrays: Array, read: float) -> Array:
@@ -81,8 +86,8 @@ class Binned(Compensated):
 
         warps = -(-len(items) // context.task.device.warp_size)
         highest = launch(top_bins, bins, np.zeros((*batch, warps), np.int16), read=2 * half_float)
-        lowest = (highest.max(axis=-1).astype(np.int64) - self.folds + 1) * BIN_BITS - 1200
-        places = (exponent - 53 - lowest[..., None]).astype(np.int16)
+        lowest = (highest.max(axis=-1).astype(np.int64) - self.folds + 1) * BIN_BITS - EXPONENT_OFFSET
+        places = (exponent - SIGNIFICAND_BITS - lowest[..., None]).astype(np.int16)
         totals = launch(add_slices, significands, places, np.zeros((*batch, self.folds), np.int64), read=half_float)
 
         floor = int(lowest.min())

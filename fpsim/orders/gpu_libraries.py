@@ -74,7 +74,8 @@ def _block_values(adder: Adder, threads: Array) -> Array:
 
 def cub_blocks(adder: Adder, items: Array, blocks: int, policy: _CubPolicy) -> Array:
     """CUB's DeviceReduce: block b takes tiles b, b + blocks and so on. Returns each block's result."""
-    full, tile = len(items) // policy.tile, policy.tile
+    tile = policy.tile
+    full = len(items) // tile
     results = []
     # The block with the partial tile goes alone, and the rest go in groups that fit the cache.
     last = full % blocks
@@ -84,9 +85,8 @@ def cub_blocks(adder: Adder, items: Array, blocks: int, policy: _CubPolicy) -> A
         for first in range(low, full, blocks):
             running = _thread_values(adder, items[first * tile : (first + high - low) * tile], running, policy)
         if low == last and full * tile < len(items):
-            running = lane_sums(adder, items[full * tile :], policy.threads, None if running is None else running[0])[
-                None
-            ]
+            so_far = None if running is None else running[0]
+            running = lane_sums(adder, items[full * tile :], policy.threads, so_far)[None]
         assert running is not None
         results.append(_block_values(adder, running))
     return np.concatenate(results)
@@ -112,18 +112,20 @@ class CuPySum(CudaLibrarySum):
         return _CubPolicy(tuning.threads, tuning.vector if aligned else 1, left_to_right=version <= (13, 3))
 
     def _cap(self, device: Device) -> int:
-        per_sm = device.resident_blocks(self._policy(device, True).threads) // device.sms
+        per_sm = device.resident_blocks(self._policy(device, aligned=True).threads) // device.sms
         return self.max_blocks or 5 * device.sms * (device.cub_tuning.blocks_per_sm or per_sm)
 
     def evidence(self, task: Task) -> str:
-        policy, evidence = self._policy(task.device, True), super().evidence(task)
+        policy = self._policy(task.device, aligned=True)
+        evidence = super().evidence(task)
         # The size of the grid is known only from source, so it weakens the evidence wherever it matters.
         capped = not self.max_blocks and task.n > self._cap(task.device) * policy.tile
         interpreted = self.accelerator == "cub" and not policy.left_to_right and not capped
         return "compiled-code" if interpreted and evidence == "source" else evidence
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        items, device = adder.round_products(terms), context.task.device
+        items = adder.round_products(terms)
+        device = context.task.device
         if self.accelerator == "none":
             # CuPy's own kernel, which it compiles with -ftz=true.
             flushing = adder.within(adder.arithmetic.replace(flush_subnormals=True))
@@ -132,7 +134,8 @@ class CuPySum(CudaLibrarySum):
         policy = self._policy(device, self.aligned)
         blocks = min(-(-len(items) // policy.tile), self._cap(device))
         partials = cub_blocks(adder, items, blocks, policy)
-        return adder.add(adder.zeros(()), cub_blocks(adder, partials, 1, self._policy(device, True))[0, ...])
+        second_pass = cub_blocks(adder, partials, 1, self._policy(device, aligned=True))
+        return adder.add(adder.zeros(()), second_pass[0, ...])
 
 
 @dataclass(frozen=True)
@@ -147,13 +150,17 @@ class TorchSum(CudaLibrarySum):
             raise InputError(f"order torch has no model for version {self.version}: it covers 2.5 to 2.14")
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        items, n, device = adder.round_products(terms), len(terms), context.task.device
+        items = adder.round_products(terms)
+        n = len(items)
+        device = context.task.device
         recent = parse_version(self.name, self.version) >= (2, 10)
         vectorised = n > 128 or (recent and n == 128)
         width = min(512, power_of_two_below(n // 4 if vectorised else n))
-        per_thread, target = -(-n // width), device.sms * (device.warps_per_sm * device.warp_size // 512)
+        per_thread = -(-n // width)
+        target = device.sms * (device.warps_per_sm * device.warp_size // 512)
         blocks = 1 if per_thread < 256 else max(min(target, -(-per_thread // 16)), -(-per_thread // 256))
-        whole, lanes = n // 4 * 4 if vectorised else n, 4 * width * blocks
+        whole = n // 4 * 4 if vectorised else n
+        lanes = 4 * width * blocks
         accumulators = np.array(lane_sums(adder, items[:whole], lanes, adder.zeros((lanes,))))
         if vectorised:
             tail = slice(0, 4 * (n - whole), 4)

@@ -1,71 +1,72 @@
-"""Atomic additions: logged as a kernel runs, then committed in the order that the clock gives them."""
+"""Atomic reductions: logged as a kernel runs, then committed in the order that the clock gives them."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fpsim.array.adders import Adder, fold_segments
+from fpsim.array.adders import Adder
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.memory import Access, Buffer
+from fpsim.gpu.machine.raw_memory import typed_view
+from fpsim.gpu.machine.reductions import Reduction
+
+
+class Target(NamedTuple):
+    """What the atomics of one log have in common. `dtype` is None in a typed buffer."""
+
+    buffer: Buffer
+    reduction: Reduction
+    dtype: np.dtype[Any] | None
+
+    def apply(self, data: Array, elements: Array, items: Array, adder: Adder) -> None:
+        """Combine `items`, whose first axis is in commit order, into the buffer's cells `data`."""
+        memory = np.moveaxis(typed_view(data, self.dtype), -1, 0)
+        self.reduction.apply(memory, elements, items, adder)
 
 
 class Batch(NamedTuple):
     """One atomic instruction of a group. Each of `warps` has `counts` consecutive entries of the rest.
 
-    `cells` has one entry if every lane adds to the same cell.
+    `elements` has one entry if every lane has the same address.
     """
 
     warps: Array
     counts: Array
-    cells: Array
+    elements: Array
     items: Array
 
     @classmethod
     def of(cls, access: Access, items: Array, first_warp: int) -> Batch:
-        lanes = access.lanes
-        warps, counts = lanes.per_warp()
-        cells = access.cells.ravel() if access.cells.size == 1 else lanes.flat(access.cells)
-        return cls(warps + first_warp, counts, cells, lanes.flat(items))
-
-
-def add_in_order(buffer: Buffer, data: Array, cells: Array, items: Array, adder: Adder) -> None:
-    """Add `items`, whose first axis is in commit order, into `data` at `cells`."""
-    target = np.moveaxis(data, -1, 0)
-    if buffer.format is None:
-        np.add.at(target, np.broadcast_to(cells, items.shape[:1]), items.astype(data.dtype))
-        return
-    adder = buffer.atomic_adder(adder)
-    if cells.min() == cells.max():
-        target[cells[0]] = adder.fold(items, target[cells[0], ...])
-        return
-    order = np.argsort(cells, kind="stable")
-    ordered = cells[order]
-    first = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
-    touched = ordered[first]
-    target[touched] = fold_segments(adder, target[touched], items[order], np.diff(first, append=len(cells)))
+        warps, counts = access.lanes.per_warp()
+        if access.count > 1:
+            counts = counts.astype(np.int64) * access.count
+        elements = access.elements
+        elements = elements.ravel() if elements.size == 1 else access.in_lane_order(elements)
+        return cls(warps + first_warp, counts, elements, access.in_lane_order(items))
 
 
 class AtomicLog:
-    """Every pending atomic addition to one buffer."""
+    """Every pending atomic of one target."""
 
-    def __init__(self, buffer: Buffer) -> None:
-        self.buffer = buffer
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.batches: list[Batch] = []
 
     @cached_property
     def _whole(self) -> Batch:
-        cells = [batch.cells for batch in self.batches]
-        if any(len(part) > 1 or part[0] != cells[0][0] for part in cells):
-            cells = [np.broadcast_to(batch.cells, batch.items.shape[-1:]) for batch in self.batches]
+        elements = [batch.elements for batch in self.batches]
+        if any(len(part) > 1 or part[0] != elements[0][0] for part in elements):
+            elements = [np.broadcast_to(batch.elements, batch.items.shape[-1:]) for batch in self.batches]
         else:
-            cells = cells[:1]
+            elements = elements[:1]
         return Batch(
             np.concatenate([batch.warps for batch in self.batches]),
             np.concatenate([batch.counts for batch in self.batches]),
-            np.concatenate(cells),
+            np.concatenate(elements),
             np.concatenate([np.moveaxis(batch.items, -1, 0) for batch in self.batches]),
         )
 
@@ -75,21 +76,48 @@ class AtomicLog:
         return self._whole.warps
 
     @property
+    def cells(self) -> Array:
+        """The buffer's cells that the log changes, each once."""
+        width = 1 if self.target.dtype is None else self.target.dtype.itemsize
+        return np.add.outer(np.unique(self._whole.elements) * width, np.arange(width)).ravel()
+
+    @property
     def contention(self) -> int:
-        """The most additions that one cell receives."""
+        """The most atomics that one address receives."""
         whole = self._whole
-        return len(whole.items) if len(whole.cells) == 1 else int(np.bincount(whole.cells).max())
+        return len(whole.items) if len(whole.elements) == 1 else int(np.bincount(whole.elements).max())
 
     def commit(self, data: Array, times: Array | None, adder: Adder) -> None:
         """Apply the log to `data` by (time, warp, lane), or with no times in launch order."""
-        warps, counts, cells, items = self._whole
+        warps, counts, elements, items = self._whole
         if times is None:
             order = np.argsort(warps, kind="stable")
         else:
             # No warp has two instructions at one time, so the keys differ and any sort gives this order.
             order = np.argsort(times * (int(warps.max()) + 1) + warps)
         if len(items) > len(warps):
-            first, taken = (np.cumsum(counts, dtype=np.int64) - counts)[order], counts[order]
-            order = np.repeat(first - (np.cumsum(taken, dtype=np.int64) - taken), taken)
-            order += np.arange(len(items))
-        add_in_order(self.buffer, data, cells if len(cells) == 1 else cells[order], items[order], adder)
+            order = _entries_in_order(order, counts)
+        self.target.apply(data, elements if len(elements) == 1 else elements[order], items[order], adder)
+
+
+def _entries_in_order(order: Array, counts: Array) -> Array:
+    """From an order of instructions, each with `counts` consecutive entries, to the order of the entries."""
+    ordered_counts = counts[order]
+    old_starts = np.cumsum(counts, dtype=np.int64) - counts
+    new_starts = np.cumsum(ordered_counts, dtype=np.int64) - ordered_counts
+    entries = np.repeat(old_starts[order] - new_starts, ordered_counts)
+    entries += np.arange(len(entries))
+    return entries
+
+
+def overlap(logs: Iterable[AtomicLog]) -> bool:
+    """Whether two logs change one cell, so that they cannot be committed one after the other."""
+    by_buffer: dict[Buffer, list[AtomicLog]] = {}
+    for log in logs:
+        by_buffer.setdefault(log.target.buffer, []).append(log)
+    for several in by_buffer.values():
+        if len(several) > 1:
+            cells = np.concatenate([log.cells for log in several])
+            if len(np.unique(cells)) < len(cells):
+                return True
+    return False

@@ -1,7 +1,7 @@
 """The integer clock that both drivers keep. It is all that decides a schedule.
 
 - A warp's clock advances only at its memory operations, by a hash of (seed, warp, operations so far).
-- A barrier sets every clock in the block to the latest of them.
+- A barrier sets the clock of each warp at it to the latest in the block, counting warps that have finished.
 - Blocks start in id order, each when a resident slot is free and the dispatcher is ready.
 
 The constants come from the device's Scheduler.
@@ -29,7 +29,8 @@ def latency_stream(seed: int) -> int:
 def latency(scheduler: Scheduler, kind: int, word: Any) -> Any:
     """Cycles for one memory operation. The product of two uniform fields skews it to the right."""
     least, span = scheduler.shared_latency if kind == SHARED else scheduler.global_latency
-    return least + ((word >> 48) * (word & 0xFFFF) * span >> 32)
+    high, low = word >> 48, word & 0xFFFF
+    return least + (high * low * span >> 32)
 
 
 def operation_index(warp: Any, count: Any) -> Any:
@@ -59,7 +60,8 @@ class Clocks:
         """The clocks after the first `until` events."""
         for kind, active in events[self.done : until]:
             if kind == BARRIER:
-                self.now = np.broadcast_to(self.now.max(axis=1, keepdims=True), self.now.shape)
+                latest = np.broadcast_to(self.now.max(axis=1, keepdims=True), self.now.shape)
+                self.now = latest if active is None else np.where(active, latest, self.now)
                 continue
             cycles = latency(self.scheduler, kind, words(self.key, self.index)).view(np.int64)
             self.now = self.now + (cycles if active is None else cycles * active)

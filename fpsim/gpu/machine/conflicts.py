@@ -9,69 +9,92 @@ from __future__ import annotations
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.gpu.machine.groups import NeedsStepping
+from fpsim.gpu.machine.interface import NeedsStepping
 from fpsim.gpu.machine.memory import Access, Buffer
 
-# A stamp is block << 32 | barriers passed << 6 | warp. These two stand for no one, and for several blocks.
+# A stamp says who made an access, and when. From the top, its fields are the block, the barriers passed and the warp.
+_BLOCK_SHIFT, _BARRIER_SHIFT = 32, 6
+# A full warp field, which is no real warp's number.
+_SEVERAL_WARPS = (1 << _BARRIER_SHIFT) - 1
 _NOBODY, _SEVERAL_BLOCKS = -1, -2
-_SEVERAL_WARPS = 63
 
 
-def stamps(block: Array | int, barriers: int, warp: Array) -> Array:
-    return np.asarray((block << 32) + (barriers << 6) + warp)
+def stamps(block: Array | int, barriers: Array | int, warp: Array) -> Array:
+    return np.asarray((block << _BLOCK_SHIFT) + (barriers << _BARRIER_SHIFT) + warp)
+
+
+def _other_block(a: Array, b: Array) -> Array:
+    return np.asarray((a ^ b) >> _BLOCK_SHIFT != 0)
 
 
 def _ordered(earlier: Array, now: Array) -> Array:
     """Where an earlier access is by nobody, by the same warp, or by the same block before a barrier."""
     difference = earlier ^ now
-    return np.asarray((earlier == _NOBODY) | (difference == 0) | ((difference >> 32 == 0) & (difference > 63)))
+    barrier_between = (difference >> _BLOCK_SHIFT == 0) & (difference > _SEVERAL_WARPS)
+    return np.asarray((earlier == _NOBODY) | (difference == 0) | barrier_between)
 
 
 class Shadow:
     """Who last wrote each cell of a buffer, and who has read it.
 
     While every block of a group uses its shared memory alike, one block's worth of cells stands for all.
+    Likewise one entry stands for `grain` cells, the narrowest access so far: four bytes, say, in an array of floats.
     """
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
-        self.writer = np.full(buffer.size, _NOBODY)
-        self.reader = np.full(buffer.size, _NOBODY)
+        self.grain = buffer.widest_span
+        self.writer = np.full(buffer.stride // self.grain, _NOBODY)
+        self.reader = np.full(buffer.stride // self.grain, _NOBODY)
 
-    def _cells(self, access: Access, who: Array) -> tuple[Array, Array]:
-        cells, blocks = access.cells, access.lanes.shape[0]
-        if self.buffer.shared and len(self.writer) < blocks * self.buffer.size:
-            if access.lanes.uniform and access.index.shape[:1] in ((), (1,)):
-                cells = access.index
+    def _entries(self, access: Access, who: Array) -> tuple[Array, Array]:
+        """The entries that an access covers, and the stamp that it brings to each."""
+        if access.span < self.grain:
+            self.writer = np.repeat(self.writer, self.grain // access.span)
+            self.reader = np.repeat(self.reader, self.grain // access.span)
+            self.grain = access.span
+        entries, lanes = access.cells, access.lanes
+        blocks = lanes.shape[0]
+        if self.buffer.shared and len(self.writer) * self.grain < blocks * self.buffer.stride:
+            blocks_alike = lanes.uniform and access.index.shape[:1] in ((), (1,)) and len(who) == 1
+            if blocks_alike:
+                entries = access.index
             else:
-                self.writer, self.reader = np.tile(self.writer, blocks), np.tile(self.reader, blocks)
-        cells, who = np.broadcast_arrays(cells, access.lanes.pick(who))
-        return cells.ravel(), who.ravel()
+                self.writer = np.tile(self.writer, blocks)
+                self.reader = np.tile(self.reader, blocks)
+        who = lanes.pick(who)
+        if self.grain > 1:
+            entries = np.asarray(entries // self.grain)
+        if access.span > self.grain:
+            entries = entries[..., None] + np.arange(access.span // self.grain)
+            who = who[..., None]
+        entries, who = np.broadcast_arrays(entries, who)
+        return entries.ravel(), who.ravel()
 
     def read(self, access: Access, who: Array) -> None:
-        cells, now = self._cells(access, who)
-        writer, earlier = self.writer[cells], self.reader[cells]
+        entries, now = self._entries(access, who)
+        writer, earlier = self.writer[entries], self.reader[entries]
         if not _ordered(writer, now).all() or (self.buffer.shared and writer.min() == _NOBODY):
             raise NeedsStepping
-        self.reader[cells] = now
+        self.reader[entries] = now
         # Lanes of this instruction may share a cell, in which case only one of their stamps stayed.
-        kept = self.reader[cells]
+        kept = self.reader[entries]
         crowded = np.flatnonzero((kept != now) | ~_ordered(earlier, now))
-        cells, now, kept, earlier = cells[crowded], now[crowded], kept[crowded], earlier[crowded]
-        self.reader[cells] = now | _SEVERAL_WARPS
-        apart = ((kept ^ now) >> 32 != 0) | ((earlier != _NOBODY) & ((earlier ^ now) >> 32 != 0))
-        self.reader[cells[apart]] = _SEVERAL_BLOCKS
+        entries, now, kept, earlier = entries[crowded], now[crowded], kept[crowded], earlier[crowded]
+        self.reader[entries] = now | _SEVERAL_WARPS
+        apart = _other_block(kept, now) | ((earlier != _NOBODY) & _other_block(earlier, now))
+        self.reader[entries[apart]] = _SEVERAL_BLOCKS
 
     def write(self, access: Access, who: Array) -> None:
-        cells, now = self._cells(access, who)
-        ordered = _ordered(self.writer[cells], now) & _ordered(self.reader[cells], now)
-        self.writer[cells] = now
-        if not (ordered & (self.writer[cells] == now)).all():
+        entries, now = self._entries(access, who)
+        ordered = _ordered(self.writer[entries], now) & _ordered(self.reader[entries], now)
+        self.writer[entries] = now
+        if not (ordered & (self.writer[entries] == now)).all():
             raise NeedsStepping
 
-    def require_settled(self, access: Access, who: Array) -> None:
+    def require_ordered(self, access: Access, who: Array) -> None:
         """Before an atomic on shared memory: its cells are written, and no other warp is still using them."""
-        cells, now = self._cells(access, who)
-        writer = self.writer[cells]
-        if writer.min() == _NOBODY or not (_ordered(writer, now) & _ordered(self.reader[cells], now)).all():
+        entries, now = self._entries(access, who)
+        writer = self.writer[entries]
+        if writer.min() == _NOBODY or not (_ordered(writer, now) & _ordered(self.reader[entries], now)).all():
             raise NeedsStepping

@@ -6,7 +6,8 @@ logging its atomics, and each seed then replays only the clock and the commit.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -14,17 +15,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.gpu.devices import WARP
 from fpsim.gpu.machine import clock
-from fpsim.gpu.machine.atomics import AtomicLog, Batch
+from fpsim.gpu.machine.atomics import AtomicLog, Batch, Target, overlap
 from fpsim.gpu.machine.conflicts import Shadow, stamps
-from fpsim.gpu.machine.groups import Group, Job, NeedsStepping
-from fpsim.gpu.machine.memory import Access, Buffer
+from fpsim.gpu.machine.interface import Group, Job, NeedsStepping
+from fpsim.gpu.machine.memory import Access, Buffer, Lanes
+from fpsim.gpu.machine.reductions import Reduction
 from fpsim.gpu.machine.runs import Run
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Counters
-from fpsim.gpu.python.divergence import Idlers
-from fpsim.gpu.python.warp import Warp
 
 # Lanes in a group: enough to hide Python's overhead, and few enough to stay in cache.
 GROUP_LANES = 65_536
@@ -44,182 +43,239 @@ class _Trace(NamedTuple):
     first_block: int
     blocks: int
     events: list[clock.Event]
-    atomics: list[tuple[int, Buffer, Array]]
+    atomics: list[tuple[int, Target, Array]]
 
 
 @dataclass
-class Recording:
-    """One lockstep pass over a kernel. If `reusable`, it serves for every seed."""
+class LockstepPass:
+    """One lockstep pass over a kernel. If `reusable`, it serves for every seed.
+
+    `accessed` holds the global buffers that were loaded or stored, and `logs` the atomics on the others.
+    """
 
     job: Job
     shadows: dict[Buffer, Shadow]
-    counters: Counters = field(default_factory=Counters)
+    reusable: bool
+    counters: Counters
     traces: list[_Trace] = field(default_factory=list)
-    logs: dict[Buffer, AtomicLog] = field(default_factory=dict)
+    logs: dict[Target, AtomicLog] = field(default_factory=dict)
     accessed: set[Buffer] = field(default_factory=set)
     outputs: list[Array] = field(default_factory=list)
-    reusable: bool = True
 
     @cached_property
     def _contention(self) -> int:
         return max((log.contention for log in self.logs.values()), default=0)
 
-    def _replay(self, seed: int) -> tuple[Schedule, dict[Buffer, Array]]:
+    def _times_within_blocks(self, seed: int) -> tuple[Array, dict[Target, Array]]:
+        """When each warp ends and each logged atomic happens, counted from the start of its own block."""
         job, key = self.job, clock.latency_stream(seed)
         ends = np.empty((job.grid, job.warps), dtype=np.int64)
-        offsets: dict[Buffer, list[Array]] = {buffer: [] for buffer in self.logs}
+        times: dict[Target, list[Array]] = {target: [] for target in self.logs}
         for first_block, blocks, events, atomics in self.traces:
             clocks = clock.Clocks(job.device.scheduler, key, first_block, blocks, job.warps)
-            for until, buffer, warps in atomics:
-                offsets[buffer].append(clocks.advance(events, until).ravel()[warps - first_block * job.warps])
+            for until, target, warps in atomics:
+                now = clocks.advance(events, until).ravel()
+                times[target].append(now[warps - first_block * job.warps])
             ends[first_block : first_block + blocks] = clocks.advance(events, len(events))
-        starts, slots = clock.dispatch(job.device.scheduler, ends.max(axis=1), job.device.resident_blocks(job.block))
-        times = {b: np.concatenate(offsets[b]) + starts[log.warps // job.warps] for b, log in self.logs.items()}
+        return ends, {target: np.concatenate(parts) for target, parts in times.items()}
+
+    def _replay(self, seed: int) -> tuple[Schedule, dict[Target, Array]]:
+        """A seed's schedule, and the time of each logged atomic."""
+        job, device = self.job, self.job.device
+        ends, times = self._times_within_blocks(seed)
+        starts, slots = clock.dispatch(device.scheduler, ends.max(axis=1), device.resident_blocks(job.block))
+        ends += starts[:, None]
+        for target, log in self.logs.items():
+            times[target] += starts[log.warps // job.warps]
         none = np.empty(0, dtype=np.int64)
         atomic_time = np.concatenate([none, *times.values()])
         atomic_warp = np.concatenate([none, *(log.warps for log in self.logs.values())])
-        ends += starts[:, None]
-        return Schedule(seed, job.warps, starts, slots % job.device.sms, ends.ravel(), atomic_time, atomic_warp), times
+        return Schedule(seed, job.warps, starts, slots % device.sms, ends.ravel(), atomic_time, atomic_warp), times
 
     def run(self, seed: int) -> Run:
         """The launch under one schedule."""
         job = self.job
-        timed = not job.in_launch_order and any(buffer.format is not None for buffer in self.logs)
+        timed = not job.in_launch_order and any(not target.reduction.associative for target in self.logs)
         schedule, times = self._replay(seed) if timed else (None, {})
         final = dict(zip(job.buffers, self.outputs, strict=True))
-        for buffer, log in self.logs.items():
+        for buffer in {target.buffer for target in self.logs}:
             final[buffer] = np.array(final[buffer], order="C")
-            log.commit(final[buffer], times.get(buffer), job.adder)
+        for target, log in self.logs.items():
+            log.commit(final[target.buffer], times.get(target), job.adder)
         outputs = [final[buffer] for buffer in job.buffers]
-
-        known = schedule or (lambda: self._replay(seed)[0])
-        return Run(outputs, "lockstep", job.device, self.counters, job.in_launch_order, self._contention, known)
+        free = schedule or (lambda: self._replay(seed)[0])
+        return Run.of(job, outputs, "lockstep", self.counters, self._contention, free)
 
 
 class _Blocks(Group):
     """Whole blocks, all at the same instruction."""
 
-    def __init__(self, recording: Recording, seed: int, first_block: int, blocks: int) -> None:
-        job = recording.job
-        super().__init__(job, recording.counters, first_block, blocks, 0, job.warps)
-        self.recording = recording
+    def __init__(self, whole: LockstepPass, seed: int, first_block: int, blocks: int) -> None:
+        job = whole.job
+        super().__init__(job, whole.counters, first_block, blocks, 0, job.warps)
+        self.whole = whole
         self.seed = seed
         self.trace = _Trace(first_block, blocks, [], [])
-        self.idlers = Idlers()
-        self.barriers = self.last_load = 0
+        self.warp_id = self.thread_id // self.warp_size
+        # How many barriers have been passed: one number, or a column once the blocks differ.
+        self.barriers: Array | int = 0
+        # The warps that a barrier has not waited for, which had better have finished.
+        self.finished: Array | None = None
+        self.last_load = 0
         self.shadows: dict[Buffer, Shadow] = {}
-        self.pending: dict[Buffer, tuple[AtomicLog, list[Array]]] = {}
+        # Atomics on shared memory since the last barrier, and their times.
+        self.pending: dict[Target, tuple[AtomicLog, list[Array]]] = {}
 
     @cached_property
     def clocks(self) -> clock.Clocks:
         key = clock.latency_stream(self.seed)
         return clock.Clocks(self.job.device.scheduler, key, self.first_block, self.shape[0], self.job.warps)
 
-    def runaway(self, row: int = 0, warp: int = 0) -> BaseException:
-        idle = np.logical_or.reduce([np.zeros((self.shape[0], self.job.warps), bool), *self.idlers.masks])
+    def _runaway(self, row: int = 0, warp: int = 0) -> BaseException:
+        running = self.front_end.running_warps()
+        if running is None:
+            running = np.ones((1, 1), dtype=bool)
+        some_held_back = not running.all() or self.shape[0] < self.job.grid
         # A loop that reads memory may be waiting for a warp that lockstep is holding back.
-        if self.last_load > self.steps // 2 and (idle.any() or self.shape[0] < self.job.grid):
+        if some_held_back and self.last_load > self.steps // 2:
             return NeedsStepping()
-        return super().runaway(*np.argwhere(~idle)[0].tolist())
+        return super()._runaway(*np.argwhere(running)[0].tolist())
 
-    def admit(self, active: Array | None) -> None:
-        self.idlers.require_awake(active)
+    def _add_event(self, kind: int, active: Array | None) -> None:
+        if self.finished is not None and (active is None or (self.finished & active).any()):
+            raise NeedsStepping
+        self.trace.events.append(clock.Event(kind, active))
 
-    def _note(self, access: Access) -> None:
-        self.trace.events.append(
-            clock.Event(clock.SHARED if access.buffer.shared else clock.GLOBAL, access.lanes.active)
-        )
+    def _add_access(self, access: Access) -> None:
+        self._add_event(clock.SHARED if access.buffer.shared else clock.GLOBAL, access.lanes.active)
 
-    def _who(self, buffer: Buffer) -> Array:
-        return stamps(0 if buffer.shared else self.block_id, self.barriers, self.thread_id // WARP)
+    def _add_plain_access(self, access: Access) -> None:
+        """Note a load or a store, which must not meet atomics that are yet to be committed."""
+        buffer = access.buffer
+        uncommitted = self.pending if buffer.shared else self.whole.logs
+        if any(target.buffer is buffer for target in uncommitted):
+            raise NeedsStepping
+        self._add_access(access)
+        if not buffer.shared:
+            self.whole.accessed.add(buffer)
+
+    def _stamps(self, buffer: Buffer) -> Array:
+        return stamps(0 if buffer.shared else self.block_id, self.barriers, self.warp_id)
 
     def _shadow(self, buffer: Buffer) -> Shadow | None:
         if not buffer.shared:
-            return self.recording.shadows.get(buffer)
+            return self.whole.shadows.get(buffer)
         if self.job.checked and buffer not in self.shadows:
             self.shadows[buffer] = Shadow(buffer)
         return self.shadows.get(buffer)
 
-    def _plain(self, access: Access) -> None:
-        if access.buffer in self.pending or access.buffer in self.recording.logs:
-            raise NeedsStepping
-        self._note(access)
-        if not access.buffer.shared:
-            self.recording.accessed.add(access.buffer)
-
-    def load(self, access: Access) -> Array:
+    def _load(self, access: Access) -> Array:
         self.last_load = self.steps
-        self._plain(access)
+        self._add_plain_access(access)
         if shadow := self._shadow(access.buffer):
-            shadow.read(access, self._who(access.buffer))
+            shadow.read(access, self._stamps(access.buffer))
         return access.read()
 
-    def store(self, access: Access, items: Array) -> None:
-        buffer, recording = access.buffer, self.recording
-        if self.job.checked and not buffer.shared and buffer not in recording.shadows:
-            recording.shadows[buffer] = Shadow(buffer)
-            if buffer in recording.accessed:
+    def _store(self, access: Access, items: Array) -> None:
+        buffer, whole = access.buffer, self.whole
+        if self.job.checked and not buffer.shared and buffer not in whole.shadows:
+            whole.shadows[buffer] = Shadow(buffer)
+            if buffer in whole.accessed:
                 raise _Restart
-        self._plain(access)
+        self._add_plain_access(access)
         if shadow := self._shadow(buffer):
-            shadow.write(access, self._who(buffer))
+            shadow.write(access, self._stamps(buffer))
         access.write(items)
         if self.job.checked and access.overwritten(items).any():
             raise NeedsStepping
 
-    def atomic_add(self, access: Access, items: Array) -> None:
-        buffer, recording, events = access.buffer, self.recording, self.trace.events
-        if buffer in recording.accessed:
+    def _reduce(self, access: Access, reduction: Reduction, items: Array) -> None:
+        if access.buffer in self.whole.accessed:
             raise NeedsStepping
-        self._note(access)
-        if not buffer.shared:
-            batch = Batch.of(access, items, self.first_block * self.job.warps)
-            recording.logs.setdefault(buffer, AtomicLog(buffer)).batches.append(batch)
-            self.trace.atomics.append((len(events), buffer, batch.warps))
+        self._add_access(access)
+        target = Target(access.buffer, reduction, access.dtype)
+        if access.buffer.shared:
+            self._reduce_shared(access, target, items)
             return
-        if shadow := self._shadow(buffer):
-            shadow.require_settled(access, self._who(buffer))
-        # A block's shared atomics are ordered by its own clocks alone, so they can commit at its next barrier.
-        recording.reusable &= buffer.format is None
-        log, times = self.pending.setdefault(buffer, (AtomicLog(buffer), []))
-        log.batches.append(Batch.of(access, items, 0))
-        times.append(self.clocks.advance(events, len(events)).ravel()[log.batches[-1].warps])
+        batch = Batch.of(access, items, self.first_block * self.job.warps)
+        self.whole.logs.setdefault(target, AtomicLog(target)).batches.append(batch)
+        self.trace.atomics.append((len(self.trace.events), target, batch.warps))
 
-    def atomic_update(self, name: str, access: Access, update: Callable[[int, Array], Array]) -> Array:
+    def _reduce_shared(self, access: Access, target: Target, items: Array) -> None:
+        """A block's shared atomics are ordered by its own clocks alone, so they can commit at its next barrier."""
+        if shadow := self._shadow(access.buffer):
+            shadow.require_ordered(access, self._stamps(access.buffer))
+        self.whole.reusable &= target.reduction.associative
+        batch = Batch.of(access, items, 0)
+        now = self.clocks.advance(self.trace.events, len(self.trace.events)).ravel()
+        log, times = self.pending.setdefault(target, (AtomicLog(target), []))
+        log.batches.append(batch)
+        times.append(now[batch.warps])
+
+    def _atomic_update(self, name: str, access: Access, update: Callable[[int, Array], Array]) -> Array:
         raise ReturningAtomic(name)
 
-    def barrier(self) -> None:
-        self.admit(None)
-        for buffer, (log, times) in self.pending.items():
-            log.commit(buffer.data, np.concatenate(times), self.job.adder)
+    def barrier(self, lanes: Lanes | None = None, identity: Hashable | None = None) -> None:
+        arrived = None if lanes is None else lanes.active
+        if arrived is not None and arrived.all():
+            arrived = None
+        self._add_event(clock.BARRIER, arrived)
+        if arrived is None:
+            self.barriers = self.barriers + 1
+        else:
+            self._pass_barrier_without_some(arrived)
+        if overlap(log for log, _ in self.pending.values()):
+            raise NeedsStepping
+        for target, (log, times) in self.pending.items():
+            log.commit(target.buffer.data, np.concatenate(times), self.job.adder)
         self.pending.clear()
-        self.trace.events.append(clock.Event(clock.BARRIER, None))
-        self.barriers += 1
 
-    def vote(self, votes: Array) -> bool:
-        return self.idlers.vote(votes)
+    def _pass_barrier_without_some(self, arrived: Array) -> None:
+        """Some blocks are elsewhere, or some warps of the blocks that are here have finished."""
+        here = arrived.any(axis=1, keepdims=True)
+        absent = here & ~arrived
+        if absent.any():
+            if not self.job.front_end.exit_releases_barriers:
+                raise NeedsStepping
+            self.finished = absent if self.finished is None else self.finished | absent
+        if here.all():
+            self.barriers = self.barriers + 1
+            return
+        self.barriers = self.barriers + here
+        # A block that is elsewhere may yet make atomics that come before those it has pending.
+        elsewhere = np.broadcast_to(~here, (self.shape[0], self.job.warps)).ravel()
+        if any(elsewhere[log.warps].any() for log, _ in self.pending.values()):
+            raise NeedsStepping
 
 
-def record(job: Job, seed: int) -> Recording:
+def run_in_lockstep(job: Job, seed: int) -> LockstepPass:
     """Run a kernel in lockstep. Raises NeedsStepping if the result might not be the stepped driver's."""
-    per_group = max(GROUP_LANES // (job.warps * WARP * int(np.prod(job.batch))), 1)
     watched: list[Buffer] = []
     while True:
-        recording = Recording(job, {buffer: Shadow(buffer) for buffer in watched})
-        recording.reusable = not job.adder.arithmetic.stochastic
-        for buffer in job.buffers:
-            buffer.data = buffer.initial
+        shadows = {buffer: Shadow(buffer) for buffer in watched}
+        whole = LockstepPass(job, shadows, not job.adder.arithmetic.stochastic, Counters())
         try:
-            for first in range(0, job.grid, per_group):
-                group = _Blocks(recording, seed, first, min(per_group, job.grid - first))
-                job.kernel(Warp(group), *job.args)
-                group.admit(None)
-                recording.traces.append(group.trace)
-                if job.progress is not None:
-                    job.progress(min(first + per_group, job.grid) / job.grid)
+            _run_groups(whole, seed)
         except _Restart:
-            watched = list(recording.shadows)
+            watched = list(shadows)
             continue
-        recording.shadows.clear()
-        recording.outputs = [buffer.data for buffer in job.buffers]
-        return recording
+        if overlap(whole.logs.values()):
+            raise NeedsStepping
+        shadows.clear()
+        whole.outputs = [buffer.data for buffer in job.buffers]
+        return whole
+
+
+def _run_groups(whole: LockstepPass, seed: int) -> None:
+    job = whole.job
+    for buffer in job.buffers:
+        buffer.data = buffer.initial
+    block_lanes = job.warps * job.device.warp_size * math.prod(job.batch)
+    per_group = max(GROUP_LANES // block_lanes, 1)
+    for first in range(0, job.grid, per_group):
+        blocks = min(per_group, job.grid - first)
+        group = _Blocks(whole, seed, first, blocks)
+        group.execute()
+        whole.traces.append(group.trace)
+        if job.progress is not None:
+            job.progress((first + blocks) / job.grid)

@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders import Adder
 from fpsim.array.calculator import values_of
 from fpsim.array.containers import Array, item_bytes, same_bits
 from fpsim.errors import UnsupportedError
-from fpsim.gpu.devices import WARP
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, Format
 
@@ -25,6 +23,8 @@ class Buffer:
     """
 
     __slots__ = ("data", "format", "initial", "itemsize", "name", "shape", "shared", "size")
+    # The most cells that one lane's access covers.
+    widest_span = 1
 
     def __init__(
         self, name: str, data: Array, fmt: Format | None, shape: tuple[int, ...] | None = None, shared: bool = False
@@ -46,6 +46,11 @@ class Buffer:
     def __setitem__(self, index: Any, value: Any) -> None:
         raise UnsupportedError(f"a kernel writes memory with w.store({self.name}, index, value)")
 
+    @property
+    def stride(self) -> int:
+        """Cells from one block's shared memory to the next's."""
+        return self.size
+
     def writable(self) -> Array:
         """The cells, copied on the first write so that a launch can start again."""
         if self.data is self.initial and not self.shared:
@@ -63,26 +68,29 @@ class Buffer:
             return launch
         return launch.replace(format=self.format)
 
-    def atomic_adder(self, adder: Adder) -> Adder:
+    def atomic_arithmetic(self, launch: Arithmetic) -> Arithmetic:
         """What atomic additions to these cells round in. On binary32 in global memory, hardware flushes."""
-        arithmetic = self.cell_arithmetic(adder.arithmetic)
+        arithmetic = self.cell_arithmetic(launch)
         if arithmetic.format == BINARY32 and not self.shared:
-            arithmetic = arithmetic.replace(flush_subnormals=True)
-        return adder.within(arithmetic)
+            return arithmetic.replace(flush_subnormals=True)
+        return arithmetic
 
 
 class Lanes:
     """The threads that a mask leaves active, in a group shaped (blocks, threads).
 
     A mask that is the same in every block picks whole columns, which is much the faster case.
+    `count` and `warps` are how many lanes and warps are active. `mask` marks those lanes and `active` those warps,
+    and both are None if all lanes are.
     """
 
-    def __init__(self, shape: tuple[int, int], mask: Array | None) -> None:
+    def __init__(self, shape: tuple[int, int], mask: Array | None, warp_size: int) -> None:
         self.shape = shape
+        self.warp_size = warp_size
         self.rows: Any = slice(None)
         self.columns: Any = slice(None)
         self.count = shape[0] * shape[1]
-        self.warps = self.count // WARP
+        self.warps = self.count // warp_size
         self.mask = self.active = None
         if mask is None or mask.all():
             return
@@ -90,7 +98,7 @@ class Lanes:
             mask = mask[:1]
         height = mask.shape[0] if mask.ndim else 1
         self.mask = mask = np.broadcast_to(mask, (height, shape[1]))
-        self.active = ballots(mask) != 0
+        self.active = ballots(mask, warp_size) != 0
         if height == 1:
             self.columns = np.flatnonzero(mask)
         else:
@@ -130,20 +138,30 @@ class Lanes:
     def per_warp(self) -> tuple[Array, Array]:
         """The active warps' numbers within the group, and how many active lanes each has."""
         if self.mask is None:
-            return np.arange(self.warps), np.full(self.warps, WARP, dtype=np.int8)
-        counts = self.mask.reshape(len(self.mask), -1, WARP).sum(axis=2, dtype=np.int8)
+            return np.arange(self.warps), np.full(self.warps, self.warp_size, dtype=np.int8)
+        counts = self.mask.reshape(len(self.mask), -1, self.warp_size).sum(axis=2, dtype=np.int8)
         counts = np.broadcast_to(counts, (self.shape[0], counts.shape[1])).ravel()
         warps = np.flatnonzero(counts)
         return warps, counts[warps]
 
 
-def ballots(mask: Array) -> Array:
-    """A (blocks, threads) mask as one 32-bit word for each warp, with lane 0 in the lowest bit."""
-    return np.ascontiguousarray(np.packbits(mask, axis=-1, bitorder="little")).view("<u4")
+def ballots(mask: Array, warp_size: int) -> Array:
+    """A (blocks, threads) mask as one word for each warp, with lane 0 in the lowest bit."""
+    packed = np.packbits(mask, axis=-1, bitorder="little")
+    return np.ascontiguousarray(packed).view(f"<u{warp_size // 8}")
 
 
 class Access:
-    """One instruction's reach into a buffer. `index` and `cells` are picked like `lanes.pick`."""
+    """One instruction's reach into a buffer. Its three kinds of position are picked like `lanes.pick`.
+
+    `index` is each lane's first cell, and `cells` is the same counted from the group's first block, which differs in
+    shared memory. `elements` index the memory as the access's type sees it, which differs only in a raw buffer.
+    """
+
+    # Each lane moves `count` values of `dtype`, which cover `span` cells. Here that is one cell, of the buffer's type.
+    dtype: np.dtype[Any] | None = None
+    count = 1
+    span = 1
 
     def __init__(self, buffer: Buffer, lanes: Lanes, index: Array) -> None:
         self.buffer = buffer
@@ -151,16 +169,29 @@ class Access:
         self.index = index
         blocks = lanes.shape[0]
         if buffer.shared and blocks > 1:
-            self.cells = index + lanes.pick(np.arange(blocks)[:, None] * buffer.size)
+            self.cells = index + lanes.pick(np.arange(blocks)[:, None] * buffer.stride)
         else:
             self.cells = index if index.ndim else index.reshape((1,) * len(lanes.picked_shape))
+        self.elements = self.cells
+
+    def as_stored(self, items: Array) -> Array:
+        """Values in the type of the memory."""
+        return items
+
+    def in_lane_order(self, picked: Array) -> Array:
+        """Values or elements along one last axis: by block, then thread, then place in a vector."""
+        return self.lanes.flat(picked)
 
     def read(self) -> Array:
-        return self.buffer.read(self.cells)
+        return self.buffer.read(self.elements)
+
+    def writable(self) -> Array:
+        """The memory that `elements` index."""
+        return self.buffer.writable()
 
     def write(self, items: Array) -> None:
         """Where lanes share a cell, the highest one wins."""
-        self.buffer.writable()[..., self.lanes.flat(self.cells)] = self.lanes.flat(items)
+        self.writable()[..., self.in_lane_order(self.elements)] = self.in_lane_order(items)
 
     def overwritten(self, items: Array) -> Array:
         """After a write: the active lanes whose cell holds another lane's different value."""

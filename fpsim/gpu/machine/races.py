@@ -22,7 +22,7 @@ Accesses = dict[int, dict[tuple[int, int], Event]]
 class Race:
     """Two unordered accesses to one cell. Each pair lists the earlier first; warps count within a block.
 
-    `lanes` is given where the race is inside one instruction.
+    In byte-addressed memory, `index` is a byte offset. `lanes` is given where the race is inside one instruction.
     """
 
     buffer: str
@@ -55,6 +55,22 @@ class Tracker:
         self.order = HappensBefore()
         self.races: dict[tuple[str, frozenset[Site]], Race] = {}
         self._accesses: dict[Buffer, dict[Site, Accesses]] = {}
+        self._grains: dict[Buffer, int] = {}
+
+    def covered(self, buffer: Buffer, starts: list[int], span: int) -> list[int]:
+        """The cells to track for accesses of `span` cells at each of `starts`.
+
+        One cell stands for as many as the buffer's narrowest access so far, which is its grain.
+        """
+        grain = self._grains.setdefault(buffer, span)
+        if span > grain:
+            return [cell for start in starts for cell in range(start, start + span, grain)]
+        if span < grain:
+            self._grains[buffer] = span
+            for accesses in self._accesses[buffer].values():
+                for start, by_warp in list(accesses.items()):
+                    accesses.update({cell: dict(by_warp) for cell in range(start + span, start + grain, span)})
+        return starts
 
     def access(self, buffer: Buffer, cells: list[int], now: Event, history: History) -> list[int]:
         """Note an access, and return the cells in which it races."""
@@ -97,3 +113,4 @@ class Tracker:
     def forget(self, buffer: Buffer) -> None:
         """Drop a finished block's shared buffer."""
         self._accesses.pop(buffer, None)
+        self._grains.pop(buffer, None)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fpsim.array.containers import Array
-from fpsim.gpu.devices import WARP, Device
+from fpsim.gpu.devices import Device
+from fpsim.gpu.machine.interface import Job
 from fpsim.gpu.machine.races import Race
 from fpsim.gpu.machine.schedule import Schedule, taking_turns
 from fpsim.gpu.machine.stats import Counters, Stats, summarise
@@ -17,17 +18,34 @@ from fpsim.gpu.machine.stats import Counters, Stats, summarise
 class Run:
     """The final cells of each buffer. The schedule and statistics are worked out only if asked for.
 
+    `written` says which of them a store or an atomic reached.
     `free` is the schedule with no warp waiting for a turn, or a way to get it.
     """
 
     outputs: list[Array]
+    written: list[bool]
     engine: str
     device: Device
     counters: Counters
     in_launch_order: bool
     contention: int
     free: Schedule | Callable[[], Schedule]
-    races: tuple[Race, ...] = ()
+    races: tuple[Race, ...]
+
+    @classmethod
+    def of(
+        cls,
+        job: Job,
+        outputs: list[Array],
+        engine: str,
+        counters: Counters,
+        contention: int,
+        free: Schedule | Callable[[], Schedule],
+        races: tuple[Race, ...] = (),
+    ) -> Run:
+        """A job's run, which does not keep the job alive."""
+        written = [data is not buffer.initial for data, buffer in zip(outputs, job.buffers, strict=True)]
+        return cls(outputs, written, engine, job.device, counters, job.in_launch_order, contention, free, races)
 
     @cached_property
     def _free_schedule(self) -> Schedule:
@@ -41,7 +59,7 @@ class Run:
         free = self._free_schedule
         if not self.in_launch_order:
             return free
-        return taking_turns(free, self.device.resident_blocks(free.warps_per_block * WARP))
+        return taking_turns(free, self.device.resident_blocks(free.warps_per_block * self.device.warp_size))
 
     @cached_property
     def stats(self) -> Stats:

@@ -60,11 +60,16 @@ def taking_turns(free: Schedule, slots: int) -> Schedule:
     turns = np.bincount(free.atomic_warp, minlength=len(own)) * TURN_CYCLES
     starts, ends = free.block_start.copy(), np.empty_like(own)
     for first in range(0, blocks, slots):
-        wave, warps = slice(first, first + slots), slice(first * per_block, (first + slots) * per_block)
+        wave = slice(first, first + slots)
+        warps = slice(first * per_block, (first + slots) * per_block)
         if first:
-            starts[wave] = ends[per_block - 1 :: per_block][first - slots : first][: len(starts[wave])]
-        ready, spent = np.repeat(starts[wave], per_block) + own[warps], np.cumsum(turns[warps])
-        ready[0] = max(ready[0], ends[warps.start - 1] if first else 0)
+            block_ends = ends[per_block - 1 :: per_block]
+            starts[wave] = block_ends[first - slots : first][: len(starts[wave])]
+        ready = np.repeat(starts[wave], per_block) + own[warps]
+        if first:
+            ready[0] = max(ready[0], ends[warps.start - 1])
+        # end[i] = max(ready[i], end[i - 1]) + turns[i], which is a running maximum once the turns are taken out.
+        spent = np.cumsum(turns[warps])
         ends[warps] = np.maximum.accumulate(ready - spent + turns[warps]) + spent
     sms = free.block_sm[np.arange(blocks) % slots]
     return Schedule(free.seed, per_block, starts, sms, ends, ends[free.atomic_warp], free.atomic_warp)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.gpu.devices import WARP, Device
+from fpsim.gpu.devices import Device
 from fpsim.gpu.machine.races import Race
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.strict_json import json_number
@@ -20,16 +20,17 @@ ATOMIC_CYCLES = 2
 
 @dataclass
 class Counters:
-    """Totals that grow as a kernel runs. `slots` is 32 for each instruction that a warp issues."""
+    """Totals that grow as a kernel runs. `issued` counts an instruction once a warp, and `lanes` once a lane."""
 
-    slots: int = 0
+    issued: int = 0
     lanes: int = 0
     flops: int = 0
     bytes: float = 0
     atomics: int = 0
 
     def issue(self, instructions: int, flops: int, lanes: int, warps: int) -> None:
-        self.slots += instructions * warps * WARP
+        """Count `instructions`, worth `flops` in each lane, that served `lanes` lanes of `warps` warps."""
+        self.issued += instructions * warps
         self.lanes += instructions * lanes
         self.flops += flops * lanes
 
@@ -69,7 +70,7 @@ def summarise(
 ) -> Stats:
     """The statistics of a finished launch. `free` is its schedule had no warp waited for a turn."""
     warps = schedule.warps_per_block
-    resident = min(len(schedule.block_start), device.resident_blocks(warps * WARP))
+    resident = min(len(schedule.block_start), device.resident_blocks(warps * device.warp_size))
     running = max(
         int(free.warp_end.max()),
         math.ceil(counters.bytes / device.bandwidth * device.clock),
@@ -83,7 +84,7 @@ def summarise(
     intensity = counters.flops / counters.bytes if counters.bytes else (math.inf if counters.flops else 0.0)
     return Stats(
         occupancy=resident * warps / (device.sms * device.warps_per_sm),
-        lane_utilisation=counters.lanes / counters.slots if counters.slots else 1.0,
+        lane_utilisation=counters.lanes / (counters.issued * device.warp_size) if counters.issued else 1.0,
         atomics=counters.atomics,
         atomic_contention=contention,
         cycles=cycles,

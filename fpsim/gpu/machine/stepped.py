@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,21 +17,23 @@ from greenlet import getcurrent, greenlet
 
 from fpsim import rng
 from fpsim.array.containers import Array
-from fpsim.gpu.devices import WARP
 from fpsim.gpu.machine import clock
-from fpsim.gpu.machine.atomics import AtomicLog, Batch, add_in_order
-from fpsim.gpu.machine.groups import Group, Job, fault, kernel_frame, source_line
+from fpsim.gpu.machine.atomics import AtomicLog, Batch, Target
 from fpsim.gpu.machine.happens_before import Address, Event, History
-from fpsim.gpu.machine.memory import Access, Buffer
+from fpsim.gpu.machine.interface import Group, Job, fault
+from fpsim.gpu.machine.memory import Access, Buffer, Lanes
 from fpsim.gpu.machine.races import ATOMIC, READ, WRITE, Tracker
+from fpsim.gpu.machine.reductions import Reduction
 from fpsim.gpu.machine.runs import Run
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.spinning import SpinWatch
 from fpsim.gpu.machine.stats import Counters
-from fpsim.gpu.python.warp import Warp
 
 # At one time, warps act before a free slot takes its next block.
 _WARP, _SLOT = 0, 1
+# Many warps in one endless loop would take far too long to reach their own limits. So while none finishes, they
+# share an allowance of loop tests: this percentage of `max_steps`, and one more percent for each warp.
+_SHARED_POLLS_PERCENT = 25
 
 
 @dataclass
@@ -54,34 +56,38 @@ class _OneWarp(Group):
         self.now = start
         self.operations = 0
         self.history = History()
+        # The barrier that the warp last waited at, and its source line.
+        self.barrier_identity: Hashable = None
         self.line = ""
-        self.task = greenlet(lambda: driver.job.kernel(Warp(self), *driver.job.args), driver.main)
+        self.task = greenlet(self.execute, driver.main)
 
-    def _wait(self, access: Access, kind: str, reads: bool = False) -> Array:
-        """Let time pass until this operation happens, and note it. Returns its cells, lane by lane."""
+    def _wait(self, access: Access, kind: str, reads: bool = False) -> None:
+        """Let time pass until this operation happens, and note it. An atomic that `reads` acquires."""
         driver, buffer, tracker = self.driver, access.buffer, self.driver.tracker
         word = rng.word(driver.key, clock.operation_index(self.id, self.operations))
         self.now += clock.latency(self.job.device.scheduler, clock.SHARED if buffer.shared else clock.GLOBAL, word)
         self.operations += 1
         heapq.heappush(driver.queue, (self.now, _WARP, self.id))
         driver.main.switch()
-        cells = access.lanes.flat(access.cells)
         if kind == ATOMIC and not buffer.shared:
             driver.atomics.append((self.now, self.id))
-            driver.contention.update((buffer, cell) for cell in cells.tolist())
+            elements = access.in_lane_order(access.elements).tolist()
+            width = access.span // access.count
+            driver.contention.update((buffer, element * width) for element in elements)
         if self.job.checked:
             tracker.moment += 1
-            self._track(buffer, list(dict.fromkeys(cells.tolist())), self._event(kind), reads)
-        return cells
+            self._track(access, self._event(kind), reads)
 
     def _event(self, kind: str) -> Event:
-        return Event(kind, self.first_block, self.first_warp, self.driver.tracker.moment, source_line(kernel_frame()))
+        return Event(kind, self.first_block, self.first_warp, self.driver.tracker.moment, self.front_end.location())
 
-    def _track(self, buffer: Buffer, cells: list[int], event: Event, reads: bool) -> None:
+    def _track(self, access: Access, event: Event, reads: bool) -> None:
         """Look for races, and for reads of unwritten shared memory."""
-        tracker, early_reads = self.driver.tracker, self.block.early_reads
+        buffer, tracker, early_reads = access.buffer, self.driver.tracker, self.block.early_reads
+        starts = list(dict.fromkeys(access.lanes.flat(access.cells).tolist()))
         if event.kind == ATOMIC:
-            tracker.order.atomic([(buffer, cell) for cell in cells], event, self.history, reads)
+            tracker.order.atomic([(buffer, start) for start in starts], event, self.history, reads)
+        cells = tracker.covered(buffer, starts, access.span)
         raced = tracker.access(buffer, cells, event, self.history)
         if event.kind == WRITE:
             for cell in raced:
@@ -91,7 +97,7 @@ class _OneWarp(Group):
                 if not tracker.written(buffer, cell):
                     early_reads.setdefault((buffer, cell), event)
 
-    def load(self, access: Access) -> Array:
+    def _load(self, access: Access) -> Array:
         self._wait(access, READ)
         return access.read()
 
@@ -101,54 +107,62 @@ class _OneWarp(Group):
         if access.read().tobytes() != before:
             self.driver.spins.memory_changed()
 
-    def store(self, access: Access, items: Array) -> None:
-        cells = self._wait(access, WRITE)
+    def _store(self, access: Access, items: Array) -> None:
+        self._wait(access, WRITE)
         self._changing(access, lambda: access.write(items))
         if self.job.checked and (lost := access.overwritten(items)).any():
-            loser = int(lost.argmax())
-            winner = int(np.flatnonzero(cells == cells[loser])[-1])
-            lanes = np.arange(WARP)[access.lanes.columns].tolist()
-            cell = int(cells[loser])
-            self.driver.tracker.lanes_race(access.buffer, cell, self._event(WRITE), (lanes[loser], lanes[winner]))
+            self._report_lanes_race(access, int(lost.argmax()))
 
-    def atomic_add(self, access: Access, items: Array) -> None:
-        buffer, cells = access.buffer, self._wait(access, ATOMIC)
+    def _report_lanes_race(self, access: Access, loser: int) -> None:
+        """The active lane at position `loser` stored a value that a higher lane overwrote."""
+        cells = access.lanes.flat(access.cells)
+        winner = int(np.flatnonzero(cells == cells[loser])[-1])
+        lanes = np.arange(self.warp_size)[access.lanes.columns].tolist()
+        pair = lanes[loser], lanes[winner]
+        self.driver.tracker.lanes_race(access.buffer, int(cells[loser]), self._event(WRITE), pair)
+
+    def _reduce(self, access: Access, reduction: Reduction, items: Array) -> None:
+        self._wait(access, ATOMIC)
+        buffer = access.buffer
+        target = Target(buffer, reduction, access.dtype)
         if self.job.in_launch_order and not buffer.shared:
-            self.driver.logs.setdefault(buffer, AtomicLog(buffer)).batches.append(Batch.of(access, items, self.id))
+            self.driver.logs.setdefault(target, AtomicLog(target)).batches.append(Batch.of(access, items, self.id))
             return
-        ordered = np.moveaxis(access.lanes.flat(items), -1, 0)
-        self._changing(access, lambda: add_in_order(buffer, buffer.writable(), cells, ordered, self.job.adder))
+        elements = access.in_lane_order(access.elements)
+        ordered = np.moveaxis(access.in_lane_order(items), -1, 0)
+        self._changing(access, lambda: target.apply(buffer.writable(), elements, ordered, self.job.adder))
 
-    def atomic_update(self, name: str, access: Access, update: Callable[[int, Array], Array]) -> Array:
-        cells = self._wait(access, ATOMIC, reads=True)
-        data = access.buffer.writable()
-        old = np.empty(len(cells), dtype=data.dtype)
+    def _atomic_update(self, name: str, access: Access, update: Callable[[int, Array], Array]) -> Array:
+        self._wait(access, ATOMIC, reads=True)
+        elements = access.in_lane_order(access.elements).tolist()
+        memory = access.writable()
+        old = np.empty(len(elements), dtype=memory.dtype)
 
         def lane_by_lane() -> None:
-            for i, cell in enumerate(cells.tolist()):
-                old[i] = data[cell]
-                data[cell] = update(i, old[i, ...])
+            for i, element in enumerate(elements):
+                old[i] = memory[element]
+                memory[element] = update(i, old[i, ...])
 
         self._changing(access, lane_by_lane)
         return old
 
-    def barrier(self) -> None:
-        self.line = source_line(kernel_frame())
+    def barrier(self, lanes: Lanes | None = None, identity: Hashable | None = None) -> None:
+        if lanes is not None and not lanes.count:
+            return
+        self.line = self.front_end.location()
+        self.barrier_identity = self.line if identity is None else identity
         self.block.waiting.append(self)
-        self.driver.settle(self.block)
+        self.driver.warp_stopped(self.block)
         self.driver.main.switch()
 
-    def vote(self, votes: Array) -> bool:
+    def poll(self) -> None:
         driver = self.driver
-        driver.votes += 1
-        # Many warps in one endless loop would take far too long to reach their own limits.
-        if driver.votes > self.job.max_steps * (25 + len(driver.live)) / 100:
-            raise self.runaway()
-        driver.spins.observe(self.id)
+        driver.polls += 1
+        if driver.polls > self.job.max_steps * (_SHARED_POLLS_PERCENT + len(driver.live)) / 100:
+            raise self._runaway()
+        driver.spins.observe(self.id, self.front_end.fingerprint)
         if driver.spins.spinning(self.id) and driver.stuck():
-            what = "deadlock: every resident warp waits for memory that no running warp will change"
-            raise fault(what, self.first_block, self.first_warp)
-        return bool(votes.any())
+            raise self.fault("deadlock: every resident warp waits for memory that no running warp will change")
 
 
 class _Driver:
@@ -164,12 +178,12 @@ class _Driver:
         self.queue = [(self.dispatcher.opening_time(slot), _SLOT, slot) for slot in range(slots)]
         self.free_slots = slots
         self.live: dict[int, _OneWarp] = {}
-        self.votes = 0
+        self.polls = 0
         self.started: list[tuple[int, int]] = []
         self.ends = np.zeros(job.grid * job.warps, dtype=np.int64)
         self.atomics: list[tuple[int, int]] = []
         self.contention: Counter[Address] = Counter()
-        self.logs: dict[Buffer, AtomicLog] = {}
+        self.logs: dict[Target, AtomicLog] = {}
 
     def run(self) -> None:
         while self.queue:
@@ -181,9 +195,10 @@ class _Driver:
             warp.task.switch()
             if warp.task.dead:
                 del self.live[number]
-                self.ends[number], self.votes = warp.now, 0
+                self.ends[number] = warp.now
+                self.polls = 0
                 warp.block.finished.append(warp)
-                self.settle(warp.block)
+                self.warp_stopped(warp.block)
 
     def _start_block(self, slot_free: int, slot: int) -> None:
         self.free_slots -= 1
@@ -200,34 +215,44 @@ class _Driver:
         """Whether nothing is left to run but warps that spin."""
         return not self.free_slots and self.spins.count == len(self.queue) + 1
 
-    def settle(self, block: _Block) -> None:
+    def warp_stopped(self, block: _Block) -> None:
         """Once no warp of a block is running, release its barrier or free its slot."""
         if len(block.waiting) + len(block.finished) < self.job.warps:
             return
         time = max(warp.now for warp in block.waiting + block.finished)
-        for (buffer, cell), touch in block.early_reads.items():
+        for (buffer, cell), read in block.early_reads.items():
             what = f"read of unwritten shared memory: {buffer.name}[{cell}]"
-            raise fault(what, touch.block, touch.warp, touch.line)
-        if not block.waiting:
-            for buffer in block.shared.values():
-                self.tracker.forget(buffer)
-            block.finished.clear()
-            self.free_slots += 1
-            heapq.heappush(self.queue, (time, _SLOT, block.slot))
-            return
+            raise fault(what, read.block, read.warp, read.line)
+        if block.waiting:
+            self._release_barrier(block, time)
+        else:
+            self._free_slot(block, time)
+
+    def _free_slot(self, block: _Block, time: int) -> None:
+        for buffer in block.shared.values():
+            self.tracker.forget(buffer)
+        block.finished.clear()
+        self.free_slots += 1
+        heapq.heappush(self.queue, (time, _SLOT, block.slot))
+
+    def _release_barrier(self, block: _Block, time: int) -> None:
         first = block.waiting[0]
-        for absent in block.finished + [warp for warp in block.waiting if warp.line != first.line]:
-            where = "has finished" if absent.task.dead else f"waits at {absent.line}"
-            what = f"a barrier is never reached by warp {absent.first_warp}, which {where}"
+        absent = [warp for warp in block.waiting if warp.barrier_identity != first.barrier_identity]
+        if not self.job.front_end.exit_releases_barriers:
+            absent = block.finished + absent
+        if absent:
+            where = "has finished" if absent[0].task.dead else f"waits at {absent[0].line}"
+            what = f"a barrier is never reached by warp {absent[0].first_warp}, which {where}"
             raise fault(what, first.first_block, first.first_warp, first.line)
-        self.tracker.order.barrier([warp.history for warp in block.waiting], self.tracker.moment)
+        histories = [warp.history for warp in block.waiting + block.finished]
+        self.tracker.order.barrier(histories, self.tracker.moment)
         for warp in block.waiting:
             warp.now = time
             heapq.heappush(self.queue, (time, _WARP, warp.id))
         block.waiting.clear()
 
 
-def step(job: Job, seed: int) -> Run:
+def run_stepped(job: Job, seed: int) -> Run:
     """Run a kernel one warp at a time."""
     for buffer in job.buffers:
         buffer.data = buffer.initial
@@ -239,18 +264,12 @@ def step(job: Job, seed: int) -> Run:
         for warp in driver.live.values():
             if warp.task:
                 warp.task.throw()
-    for buffer, log in driver.logs.items():
-        log.commit(buffer.writable(), None, job.adder)
+    for target, log in driver.logs.items():
+        log.commit(target.buffer.writable(), None, job.adder)
     starts, slots = np.array(driver.started, dtype=np.int64).reshape(-1, 2).T
     times, warps = np.array(driver.atomics, dtype=np.int64).reshape(-1, 2).T
     schedule = Schedule(seed, job.warps, starts, slots % job.device.sms, driver.ends, times, warps)
-    return Run(
-        [buffer.data for buffer in job.buffers],
-        "stepped",
-        job.device,
-        driver.counters,
-        job.in_launch_order,
-        max(driver.contention.values(), default=0),
-        schedule,
-        tuple(driver.tracker.races.values()),
-    )
+    outputs = [buffer.data for buffer in job.buffers]
+    contention = max(driver.contention.values(), default=0)
+    races = tuple(driver.tracker.races.values())
+    return Run.of(job, outputs, "stepped", driver.counters, contention, schedule, races)

@@ -1,7 +1,7 @@
 """Keep `while w.any(...)` honest in lockstep.
 
-Lockstep repeats the loop until every warp of the group is done, so a warp that finishes early idles through
-turns that it would not really run. That is harmless if it touches no memory, the turns change nothing but
+Lockstep repeats the loop until every warp of the group is done, so a warp that exits early is carried through
+iterations that it would not really run. That is harmless if it touches no memory, the iterations change nothing but
 registers, and no register that is used afterwards changes in its lanes. Anything else goes to the stepped
 driver, and so does any state that cannot be inspected.
 """
@@ -21,8 +21,8 @@ import numpy as np
 
 from fpsim.array.calculator import values_of
 from fpsim.array.containers import Array, same_bits
-from fpsim.gpu.devices import WARP
-from fpsim.gpu.machine.groups import NeedsStepping, kernel_frame, kernel_frames
+from fpsim.gpu.machine.interface import NeedsStepping
+from fpsim.gpu.python.frames import kernel_frame, kernel_frames
 from fpsim.gpu.python.registers import Register
 from fpsim.gpu.python.snapshots import HiddenStateError, Snapshot, globals_of
 
@@ -32,7 +32,7 @@ _BYTES_PER_INSTRUCTION = 2
 
 
 class _Stale(Register):
-    """A register that changed in idle lanes. Using it ends lockstep."""
+    """A register that changed in warps that had left the loop. Using it ends lockstep."""
 
     __slots__ = ()
 
@@ -46,7 +46,7 @@ class _Stale(Register):
 class _Loop:
     """A loop that some warps have left: which, the state at its last test, and the registers changed since."""
 
-    idle: Array
+    exited: Array
     state: Snapshot
     changed: set[tuple[Any, ...]] = field(default_factory=set)
 
@@ -103,51 +103,57 @@ def _inspect(frame: FrameType) -> Snapshot:
         raise NeedsStepping from None
 
 
-class Idlers:
-    """The warps of a group that have left each loop in progress."""
+class Divergence:
+    """The warps of a group that have left each loop in progress. A group of one warp never has any."""
 
-    def __init__(self) -> None:
+    def __init__(self, warp_size: int) -> None:
+        self.warp_size = warp_size
         self.loops: dict[tuple[FrameType, Span], _Loop] = {}
 
-    @property
-    def masks(self) -> list[Array]:
-        return [loop.idle for loop in self.loops.values()]
+    def active_warps(self) -> Array | None:
+        """The warps that are still in every loop, or None for all."""
+        if not self.loops:
+            return None
+        return np.asarray(~np.logical_or.reduce([loop.exited for loop in self.loops.values()]))
 
-    def require_awake(self, active: Array | None) -> None:
+    def require_active(self, warps: Array | None) -> None:
         """The marked warps, or all of them, are about to do something that shows."""
         for loop in self.loops.values():
-            if active is None or (loop.idle & active).any():
+            if warps is None or (loop.exited & warps).any():
                 raise NeedsStepping
 
     def vote(self, votes: Array) -> bool:
-        """Whether any warp goes on."""
+        """Whether any warp goes on, given each warp's own answer to `w.any`."""
         anyone = bool(votes.any())
-        if not self.loops and (votes.all() or not anyone):
+        if not self.loops and (not anyone or votes.size == 1 or votes.all()):
             return anyone
-        self.require_awake(votes)
+        self.require_active(votes)
         frame = kernel_frame()
         site = frame, _running_span(frame)
         if site in self.loops:
-            self._finish_turn(self.loops[site], _inspect(frame), votes)
+            self._finish_iteration(self.loops[site], _inspect(frame), votes)
             if not anyone:
                 loop = self.loops.pop(site)
                 for path in loop.changed:
                     loop.state.registers[path].__class__ = _Stale
-        elif anyone and not np.logical_or.reduce([votes, *self.masks]).all():
+        elif anyone and not self._unanimous(votes):
             if not _tests_a_plain_loop(frame):
                 raise NeedsStepping
             self.loops[site] = _Loop(~votes, _inspect(frame))
         return anyone
 
-    @staticmethod
-    def _finish_turn(loop: _Loop, state: Snapshot, votes: Array) -> None:
-        """Compare the state after a turn with the state before it."""
+    def _unanimous(self, votes: Array) -> bool:
+        active = self.active_warps()
+        return bool(votes.all() if active is None else votes[active].all())
+
+    def _finish_iteration(self, loop: _Loop, state: Snapshot, votes: Array) -> None:
+        """Compare the state after an iteration with the state before it."""
         if state.plain != loop.state.plain or not state.registers.keys() >= loop.state.registers.keys():
             raise NeedsStepping
-        lanes = np.repeat(loop.idle, WARP, axis=1)
+        lanes = np.repeat(loop.exited, self.warp_size, axis=1)
         for path, register in state.registers.items():
             before = loop.state.registers.get(path)
             if before is not register and path not in loop.changed and _differs(before, register, lanes):
                 loop.changed.add(path)
-        loop.idle = ~votes
+        loop.exited = ~votes
         loop.state = state

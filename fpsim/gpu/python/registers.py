@@ -11,7 +11,8 @@ from fpsim.array.calculator import values_of
 from fpsim.array.containers import Array
 from fpsim.array.operands import ROUNDED, Operand, integers
 from fpsim.errors import UnsupportedError
-from fpsim.gpu.machine.groups import Group, kernel_frame, source_line
+from fpsim.gpu.machine.interface import Group
+from fpsim.gpu.python.frames import kernel_line
 from fpsim.gpu.python.undefined import DECIDED_BY, DIVISIONS, Undefined, union, within
 
 
@@ -52,7 +53,8 @@ class Register(Operand):
         self._group.step()
         result = Register(self._group, data, floating)
         if floating and name in ROUNDED:
-            result._instructions, result._flops = 1, 2 if name == "fma" else 1
+            result._instructions = 1
+            result._flops = 2 if name == "fma" else 1
         for operand in operands:
             if isinstance(operand, Register) and operand._instructions:
                 result._instructions += operand._instructions
@@ -93,7 +95,7 @@ def _undefined_result(name: str, operands: tuple[Any, ...]) -> Undefined | None:
     if name in DIVISIONS:
         by_zero = np.asarray(integers(operands[1]) == 0)
         if by_zero.any():
-            return union([mark, Undefined(by_zero, source_line(kernel_frame()))])
+            return union([mark, Undefined(by_zero, kernel_line())])
     if mark is not None and name in DECIDED_BY:
         for operand in operands:
             data, own = integers(operand), undefined_in(operand)

@@ -5,20 +5,23 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fpsim.array.calculator import Calculator, values_of
 from fpsim.array.containers import Array, same_bits
 from fpsim.array.operands import integers
-from fpsim.errors import InputError, KernelError, quoted, whole_number
-from fpsim.gpu.devices import WARP
-from fpsim.gpu.machine.groups import Group, fault
-from fpsim.gpu.machine.memory import Access, Buffer, Lanes, ballots
+from fpsim.errors import InputError, quoted, whole_number
+from fpsim.gpu.machine import reductions
+from fpsim.gpu.machine.interface import Group
+from fpsim.gpu.machine.memory import Access, Buffer, Lanes
 from fpsim.gpu.python.registers import Register, undefined_in
 from fpsim.gpu.python.undefined import Undefined, union, within
 from fpsim.ieee.formats import BINARY64, Format, as_format
+
+if TYPE_CHECKING:
+    from fpsim.gpu.python.divergence import Divergence
 
 # The most shared memory that any modelled GPU gives one block.
 SHARED_BYTES = 227 * 1024
@@ -33,18 +36,20 @@ def _integer_dtype(dtype: Any) -> np.dtype[Any] | None:
 
 
 class Warp:
-    """32 threads in lockstep. `grid` is the number of blocks, and `block` the threads in each."""
+    """`warp_size` threads in lockstep. `grid` is the number of blocks, and `block` the threads in each."""
 
     # Any other attribute was put there by the kernel, and is part of its state.
     _OWN_ATTRIBUTES = frozenset(
-        ("_group", "_adder", "_everyone", "thread_id", "lane", "warp_id", "block_id", "global_id")
+        ("_group", "_divergence", "_adder", "_everyone", "thread_id", "lane", "warp_id", "block_id", "global_id")
     )
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, divergence: Divergence) -> None:
         self._group = group
+        self._divergence = divergence
         self._adder = group.job.adder
         self.grid = group.job.grid
         self.block = group.job.block
+        self.warp_size = group.warp_size
 
     @cached_property
     def thread_id(self) -> Register:
@@ -54,12 +59,12 @@ class Warp:
     @cached_property
     def lane(self) -> Register:
         """The thread's number within its warp."""
-        return Register(self._group, self._group.thread_id % WARP)
+        return Register(self._group, self._group.thread_id % self._group.warp_size)
 
     @cached_property
     def warp_id(self) -> Register:
         """The warp's number within its block."""
-        return Register(self._group, self._group.thread_id // WARP)
+        return Register(self._group, self._group.thread_id // self._group.warp_size)
 
     @cached_property
     def block_id(self) -> Register:
@@ -85,9 +90,9 @@ class Warp:
             else:
                 group.shared[name] = Buffer(name, np.zeros(shape, whole), None, (size,), shared=True)
             if sum(buffer.size * buffer.itemsize for buffer in group.shared.values()) > SHARED_BYTES:
-                raise self._fault(f"shared buffer {name!r} takes the block past {SHARED_BYTES:,} bytes")
+                raise self._group.fault(f"shared buffer {name!r} takes the block past {SHARED_BYTES:,} bytes")
         if group.shared[name].size != size:
-            raise self._fault(f"shared buffer {name!r} already has size {group.shared[name].size}, not {size}")
+            raise self._group.fault(f"shared buffer {name!r} already has size {group.shared[name].size}, not {size}")
         return group.shared[name]
 
     def load(self, buffer: Buffer, index: Any, mask: Any = None) -> Register:
@@ -104,27 +109,30 @@ class Warp:
 
     def atomic_add(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> None:
         """buffer[index] += value, one lane after another, when the schedule reaches this warp."""
-        access = self._atomic("atomic_add", buffer, index, mask, adds=True)
+        access = self._access("atomic_add", buffer, index, mask)
         items = self._outgoing(access, value)
         if access.lanes.count:
-            self._group.atomic_add(access, items)
+            self._group.reduce(access, self._addition(buffer), items)
 
     def atomic_fetch_add(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> Register:
         """As `atomic_add`, and return what each lane found there."""
-        access = self._atomic("atomic_fetch_add", buffer, index, mask, adds=True)
+        access = self._access("atomic_fetch_add", buffer, index, mask)
         items = access.lanes.flat(self._outgoing(access, value))
-        add: Any = np.add if buffer.format is None else buffer.atomic_adder(self._adder).add
+        add: Any = np.add
+        if buffer.format is not None:
+            add = self._adder.within(buffer.atomic_arithmetic(self._adder.arithmetic)).add
+            self._group.counters.flops += access.lanes.count
         return self._updated("atomic_fetch_add", access, lambda i, old: add(old, items[i, ...]))
 
     def atomic_exchange(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> Register:
         """Write `value`, and return what was there."""
-        access = self._atomic("atomic_exchange", buffer, index, mask)
+        access = self._access("atomic_exchange", buffer, index, mask)
         items = access.lanes.flat(self._outgoing(access, value))
         return self._updated("atomic_exchange", access, lambda i, old: items[i, ...])
 
     def atomic_cas(self, buffer: Buffer, index: Any, expected: Any, value: Any, mask: Any = None) -> Register:
         """Write `value` if the cell holds the same bits as `expected`, and return what was there."""
-        access = self._atomic("atomic_cas", buffer, index, mask)
+        access = self._access("atomic_cas", buffer, index, mask)
         wanted, items = (access.lanes.flat(self._outgoing(access, x)) for x in (expected, value))
 
         def swap(i: int, old: Array) -> Array:
@@ -135,10 +143,11 @@ class Warp:
     def barrier(self) -> None:
         """Wait for every warp of the block, like __syncthreads()."""
         self._group.step()
+        self._divergence.require_active(None)
         self._group.barrier()
 
     def shfl(self, value: Any, lane: Any) -> Register:
-        """`value` from the given lane. Every shuffle takes its second argument modulo 32, as hardware does."""
+        """`value` from the given lane. As in hardware, a shuffle's second argument is modulo the warp size."""
         return self._shuffle(value, self._lane_operand("a lane", lane), lane)
 
     def shfl_down(self, value: Any, offset: Any) -> Register:
@@ -155,19 +164,21 @@ class Warp:
 
     def ballot(self, mask: Any) -> Register:
         """An integer whose bit i is lane i's mask, the same in every lane of the warp."""
-        return Register(self._group, np.repeat(self._ballots(mask).astype(np.int64), WARP, axis=1))
+        return Register(self._group, np.repeat(self._ballots(mask).astype(np.int64), self._group.warp_size, axis=1))
 
     def any(self, mask: Any) -> bool:
         """Whether the mask holds in any lane of the warp, as a plain bool for `while` and `if`."""
         self._group.step()
-        return self._group.vote(self._ballots(mask) != 0)
+        votes = self._ballots(mask) != 0
+        self._group.poll()
+        return self._divergence.vote(votes)
 
     def where(self, mask: Any, a: Any, b: Any) -> Register:
         """`a` in the lanes where the mask holds, and `b` in the others."""
         chosen = self._mask(mask, live=False)
         for side, lanes in ((a, chosen), (b, ~chosen)):
             if isinstance(side, Register) and side._instructions:
-                taken = Lanes(self._group.shape, lanes if self._group.live is None else lanes & self._group.live)
+                taken = self._group.lanes(lanes)
                 side._retire(taken.count, taken.warps)
         result = self.lane._result("where", *self.lane._select(chosen, a, b), ())
         if undefined_in(mask) or undefined_in(a) or undefined_in(b):
@@ -194,7 +205,8 @@ class Warp:
                     plain = np.clip(np.nan_to_num(floats), float(np.iinfo(whole).min), float(top))
             data = plain.astype(whole)
             return self.lane._result("cast", data if whole.kind == "b" else data.astype(np.int64), False, (value,))
-        launch, target = adder.arithmetic, adder.arithmetic.replace(format=dtype)
+        launch = adder.arithmetic
+        target = launch.replace(format=dtype)
         # `w.cast(0, float)` only asks for a float register, of whatever width.
         if dtype is not float or (plain is None and isinstance(value, Register)):
             self._warn_if_too_wide("cast to", target.format)
@@ -208,13 +220,10 @@ class Warp:
                 # Each half is exact in float64, so their fused sum is the only rounding.
                 halves = (
                     wide.constants(x.astype(float), self.global_id._data)
-                    for x in (plain >> 32 << 32, plain & 2**32 - 1)
+                    for x in (plain >> 32 << 32, plain & 0xFFFFFFFF)
                 )
                 items = adder.within(target).fuse(np.stack(list(halves)))
         return self.lane._result("cast", adder.convert(items, target).astype(adder.dtype), True, (value,))
-
-    def _fault(self, what: str, row: int = 0, column: int = 0) -> KernelError:
-        return fault(what, self._group.first_block + row, self._group.first_warp + column // WARP)
 
     def _warn_if_too_wide(self, what: str, fmt: Format) -> None:
         own = self._adder.arithmetic.format
@@ -230,24 +239,26 @@ class Warp:
         if mark is None:
             return
         group = self._group
-        row, column = np.argwhere(np.broadcast_to(mark.lanes, group.shape))[0].tolist()
-        group.admit(ballots(np.broadcast_to(mark.lanes, group.shape)) != 0)
-        what = f"integer division by zero: lane {column % WARP} uses the result of {mark.line} as {use}"
-        raise self._fault(what, row, column)
+        row, column = group.first_thread(mark.lanes)
+        self._divergence.require_active(group.ballots(mark.lanes) != 0)
+        what = (
+            f"integer division by zero: lane {column % self._group.warp_size} uses the result of {mark.line} as {use}"
+        )
+        raise self._group.fault(what, row, column)
 
     def _lane_operand(self, what: str, value: Any) -> Array:
-        return self._whole(what, value) & (WARP - 1)
+        return self._whole(what, value) & (self._group.warp_size - 1)
 
     def _whole(self, what: str, value: Any) -> Array:
         data = integers(value)
         if data is None:
-            raise self._fault(f"{what} must be an integer or an integer register; see w.cast")
+            raise self._group.fault(f"{what} must be an integer or an integer register; see w.cast")
         return data.astype(np.int64, copy=False)
 
     def _mask(self, mask: Any, live: bool = True) -> Array:
         data = integers(mask)
         if data is None:
-            raise self._fault("a mask must be a comparison, such as w.lane == 0")
+            raise self._group.fault("a mask must be a comparison, such as w.lane == 0")
         if isinstance(mask, Register) and mask._instructions:
             mask._retire(self._everyone.count, self._everyone.warps)
         if live:
@@ -257,22 +268,22 @@ class Warp:
 
     @cached_property
     def _everyone(self) -> Lanes:
-        return Lanes(self._group.shape, self._group.live)
+        return self._group.lanes()
 
     def _ballots(self, mask: Any) -> Array:
-        return ballots(np.broadcast_to(self._mask(mask), self._group.shape))
+        return self._group.ballots(self._mask(mask))
 
     def _access(self, what: str, buffer: Buffer, index: Any, mask: Any) -> Access:
         if not isinstance(buffer, Buffer):
             raise InputError(f"{what} needs an array given to launch, or w.shared(...), not {quoted(buffer)}")
         group = self._group
         group.step()
-        lanes = self._everyone if mask is None else Lanes(group.shape, self._mask(mask))
+        lanes = self._everyone if mask is None else Lanes(group.shape, self._mask(mask), group.warp_size)
         if lanes.count:
-            group.admit(lanes.active)
+            self._divergence.require_active(lanes.active)
         parts, extents = (index, buffer.shape) if isinstance(index, tuple) else ((index,), (buffer.size,))
         if len(parts) != len(extents):
-            raise self._fault(f"{buffer.name!r} has {len(extents)} axes, and the index has {len(parts)}")
+            raise self._group.fault(f"{buffer.name!r} has {len(extents)} axes, and the index has {len(parts)}")
         flat = None
         for part, extent in zip(parts, extents, strict=True):
             data = self._whole("an index", part)
@@ -281,23 +292,19 @@ class Warp:
             # A negative index is huge when read as unsigned, so one pass checks both ends.
             if lanes.count and picked.view(np.uint64).max() >= extent:
                 outside = ((data < 0) | (data >= extent)) & (True if lanes.mask is None else lanes.mask)
-                row, column = (int(i) for i in np.argwhere(np.broadcast_to(outside, group.shape))[0])
+                row, column = group.first_thread(outside)
                 bad = np.broadcast_to(data, group.shape)[row, column]
-                where = f"lane {column % WARP} uses index {bad} of {buffer.name!r}, which has length {extent}"
-                raise self._fault(f"out-of-bounds {what}: {where}", row, column)
+                lane = column % self._group.warp_size
+                where = f"lane {lane} uses index {bad} of {buffer.name!r}, which has length {extent}"
+                raise self._group.fault(f"out-of-bounds {what}: {where}", row, column)
             flat = picked if flat is None else flat * extent + picked
         assert flat is not None
-        group.counters.issue(1, 0, lanes.count, lanes.warps)
-        if not buffer.shared:
-            group.counters.bytes += lanes.count * buffer.itemsize
         return Access(buffer, lanes, np.asarray(flat))
 
-    def _atomic(self, what: str, buffer: Buffer, index: Any, mask: Any, adds: bool = False) -> Access:
-        access = self._access(what, buffer, index, mask)
-        self._group.counters.atomics += access.lanes.count
-        if adds and buffer.format is not None:
-            self._group.counters.flops += access.lanes.count
-        return access
+    def _addition(self, buffer: Buffer) -> reductions.Reduction:
+        if buffer.format is None:
+            return reductions.ADD
+        return reductions.FloatAdd(buffer.atomic_arithmetic(self._adder.arithmetic))
 
     def _outgoing(self, access: Access, value: Any) -> Array:
         """The active lanes of a value, as the buffer would hold them."""
@@ -308,7 +315,7 @@ class Warp:
         if buffer.format is None:
             data = integers(value)
             if data is None:
-                raise self._fault(f"{buffer.name!r} holds integers, and the value is a float; see w.cast")
+                raise self._group.fault(f"{buffer.name!r} holds integers, and the value is a float; see w.cast")
             return lanes.pick(data).astype(buffer.data.dtype)
         items, launch = lanes.pick(self.lane._items(value)), self._adder.arithmetic
         cells = buffer.cell_arithmetic(launch)
@@ -333,7 +340,8 @@ class Warp:
         data = self.lane._items(value) if plain is None else plain
         if isinstance(value, Register) and value._instructions:
             value._retire(self._everyone.count, self._everyone.warps)
-        threads = np.arange(group.shape[1]) - lane + np.where((source >= 0) & (source < WARP), source, lane)
+        in_warp = (source >= 0) & (source < self._group.warp_size)
+        threads = np.arange(group.shape[1]) - lane + np.where(in_warp, source, lane)
         height = max(len(threads), data.shape[-2] if data.ndim else 1)
         data = np.broadcast_to(data, (*data.shape[:-2], height, group.shape[1]))
         rows = np.arange(height)[:, None]

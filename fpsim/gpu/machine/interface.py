@@ -1,0 +1,293 @@
+"""The interface between the machine and a front end, which runs kernels of one language on it.
+
+The machine owns time, memory and the order of warps. A front end owns registers and control flow. To write one:
+
+1. Subclass `FrontEnd`. The machine makes an instance for each `Group` of warps, and calls its `run`.
+2. In `run`, compute on arrays that broadcast against `group.shape`, which is (blocks, threads). The stepped driver
+   gives a group of one warp, and lockstep gives many whole blocks. The same code must serve both.
+3. Tell the group of whatever other warps can observe: `load`, `store`, `reduce`, `atomic_update` and `barrier`.
+   Only these move the clock. Each takes a mask, so that a warp that is not at the instruction is left out.
+4. Put the class in a `Job`, and give that to a `Launcher`, which picks the driver.
+
+For example, `if (i < n) atomicAdd(out, x[i])` on `RawBuffer`s of 32-bit integers is:
+
+    i = group.block_id * group.job.block + group.thread_id
+    lanes = group.lanes(i < n)
+    if lanes.count:
+        values = group.load(group.raw_access(x, lanes, 4 * i, np.dtype("i4")))
+        group.reduce(group.raw_access(out, lanes, np.array(0), np.dtype("i4")), reductions.ADD, values)
+
+Values cross the interface *picked*, which means for the active lanes only. `lanes.pick` takes them out of a
+register, and `lanes.spread` puts them into one.
+
+A front end makes one promise: in a group of many, each warp makes the same calls, in the same order and with the same
+values, as it would alone. Where it cannot be sure of that, it raises `NeedsStepping`. So does the machine, from any
+call, where the order of warps might matter. The launch then starts again on the stepped driver.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fpsim.array.adders import Adder
+from fpsim.array.containers import Array
+from fpsim.errors import KernelError
+from fpsim.gpu.devices import Device
+from fpsim.gpu.machine.memory import Access, Buffer, Lanes, ballots
+from fpsim.gpu.machine.raw_memory import RawAccess, RawBuffer
+from fpsim.gpu.machine.reductions import Reduction
+from fpsim.gpu.machine.stats import Counters
+
+MAX_STEPS = 200_000
+
+
+class NeedsStepping(BaseException):
+    """Lockstep cannot show that it would give the stepped driver's result. A kernel cannot catch this."""
+
+
+class FrontEnd(ABC):
+    """Runs `group.job.kernel` on one group. Only `run` and `location` are required."""
+
+    # Whether a warp that has finished counts as having arrived at its block's later barriers, as in PTX.
+    # Otherwise a barrier that it never reaches is an error.
+    exit_releases_barriers: ClassVar[bool] = False
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    @abstractmethod
+    def run(self) -> None:
+        """Run the kernel until every warp of the group has finished."""
+
+    @abstractmethod
+    def location(self) -> str:
+        """The source line of the running instruction, such as "sum.cu:12". It is asked for only when needed.
+
+        Errors show it, and one race is reported for each pair of locations.
+        """
+
+    def fingerprint(self) -> Hashable | None:
+        """All that decides what a lone warp does next, apart from memory: its place and its registers.
+
+        The same fingerprint at two `Group.poll`s, with memory unchanged between them, proves that the warp spins.
+        None means unknown, and then a deadlock shows only as a runaway loop.
+        """
+        return None
+
+    def running_warps(self) -> Array | None:
+        """The (blocks, warps) mask of those at the running instruction, or None for all.
+
+        It tells a loop that never ends from one that waits for a warp which lockstep holds back.
+        """
+        return None
+
+    @classmethod
+    def lockstep_guard(cls, job: Job) -> AbstractContextManager[None]:
+        """Surrounds a whole lockstep pass, to undo effects outside the machine and raise NeedsStepping."""
+        return nullcontext()
+
+
+@dataclass(frozen=True)
+class Job:
+    """A launch, apart from its seed. `kernel` and `args` are the front end's; any Buffer in `args` is an output.
+
+    `in_launch_order` commits atomic additions warp by warp instead of by the clock. `checked` looks for
+    races and for reads of unwritten shared memory, and must be set for any kernel that a user wrote.
+    `batch` is the shape of the buffers' batch axes.
+    """
+
+    front_end: type[FrontEnd]
+    kernel: Any
+    args: tuple[Any, ...]
+    grid: int
+    block: int
+    adder: Adder
+    device: Device
+    in_launch_order: bool = False
+    checked: bool = False
+    max_steps: float = MAX_STEPS
+    batch: tuple[int, ...] = ()
+    progress: Callable[[float], None] | None = None
+
+    @property
+    def warps(self) -> int:
+        """Warps in a block, counting a ragged last one."""
+        return -(-self.block // self.device.warp_size)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [arg for arg in self.args if isinstance(arg, Buffer)]
+
+
+def fault(what: str, block: int, warp: int, location: str) -> KernelError:
+    """An error that says where it happened."""
+    return KernelError(f"{what} (block {block}, warp {warp}, {location})")
+
+
+class Group(ABC):
+    """`blocks` blocks from `first_block`, each with `warps` warps from `first_warp`. Each driver has a subclass.
+
+    `thread_id` is a row and `block_id` a column, so both broadcast against `shape`. `live` masks out the lanes of a
+    ragged last warp that have no thread, or is None. The machine counts memory operations itself; a front end adds
+    its floating-point instructions with `counters.issue`.
+    """
+
+    front_end: FrontEnd
+
+    def __init__(
+        self, job: Job, counters: Counters, first_block: int, blocks: int, first_warp: int, warps: int
+    ) -> None:
+        self.job = job
+        self.counters = counters
+        self.first_block = first_block
+        self.first_warp = first_warp
+        self.warp_size = job.device.warp_size
+        self.shape = (blocks, warps * self.warp_size)
+        first_thread = first_warp * self.warp_size
+        end_thread = first_thread + self.shape[1]
+        self.thread_id = np.arange(first_thread, end_thread)[None, :]
+        self.block_id = np.arange(first_block, first_block + blocks)[:, None]
+        self.live = self.thread_id < job.block if end_thread > job.block else None
+        self.shared: dict[str, Buffer] = {}
+        self.steps = 0
+
+    def execute(self) -> None:
+        """Run the kernel on this group. It is the driver that calls this."""
+        self.front_end = self.job.front_end(self)
+        try:
+            self.front_end.run()
+        finally:
+            # The two refer to each other, which would keep the registers alive until a garbage collection.
+            del self.front_end
+
+    # Masks and addresses
+
+    def lanes(self, mask: Array | None = None) -> Lanes:
+        """The threads that a mask leaves active, or with None all of them. It may be kept and used again."""
+        if self.live is not None:
+            mask = self.live if mask is None else mask & self.live
+        return Lanes(self.shape, mask, self.warp_size)
+
+    def ballots(self, mask: Array) -> Array:
+        """A mask as one word for each warp, shaped (blocks, warps), with lane 0 in the lowest bit."""
+        return ballots(np.broadcast_to(mask, self.shape), self.warp_size)
+
+    def raw_shared(self, name: str, size: int) -> Buffer:
+        """The `size` bytes of shared memory called `name`, of which each block has its own."""
+        if name not in self.shared:
+            self.shared[name] = RawBuffer.for_blocks(name, size, self.shape[0])
+        return self.shared[name]
+
+    def raw_access(self, buffer: Buffer, lanes: Lanes, offset: Array, dtype: np.dtype[Any], count: int = 1) -> Access:
+        """Each active lane's `count` consecutive values of `dtype`, at its byte `offset` into a RawBuffer.
+
+        `offset` is a whole register of 64-bit integers. One that is out of bounds, or no multiple of the access's
+        width, is a KernelError. The values of a vector (`count` > 1) have one more axis in front, and the whole
+        vector is one event on the clock.
+        """
+        width = dtype.itemsize * count
+        picked = lanes.pick(offset)
+        # A negative offset is huge when read as unsigned, so one pass checks both ends.
+        if int(picked.view(np.uint64).max()) + width > buffer.size:
+            outside = offset.view(np.uint64) >= max(buffer.size - width + 1, 0)
+            raise self._address_fault("out-of-bounds", outside, buffer, lanes, offset, width)
+        if int(np.bitwise_or.reduce(picked, axis=None)) % width:
+            raise self._address_fault("misaligned", offset % width != 0, buffer, lanes, offset, width)
+        return RawAccess(buffer, lanes, picked.view(np.int64), dtype, count)
+
+    # Memory operations. Each needs at least one active lane, and is one event on each active warp's clock.
+
+    def load(self, access: Access) -> Array:
+        """The picked values."""
+        self._count(access)
+        return self._load(access)
+
+    def store(self, access: Access, items: Array) -> None:
+        """Write picked values. Where lanes share an address, the highest wins."""
+        self._count(access)
+        self._store(access, access.as_stored(items))
+
+    def reduce(self, access: Access, reduction: Reduction, items: Array) -> None:
+        """An atomic whose result is not read, such as PTX's `red`. Lockstep can run these, so prefer them."""
+        self._count(access, atomic=True)
+        if reduction.floating:
+            self.counters.flops += access.lanes.count * access.count
+        self._reduce(access, reduction, access.as_stored(items))
+
+    def atomic_update(self, name: str, access: Access, update: Callable[[int, Array], Array]) -> Array:
+        """Replace each lane's value by `update(position among the active lanes, old)`, one lane after another.
+
+        Returns the old values along one axis. This always needs the stepped driver, and `name` says why.
+        """
+        self._count(access, atomic=True)
+        return self._atomic_update(name, access, update)
+
+    # Control flow
+
+    @abstractmethod
+    def barrier(self, lanes: Lanes | None = None, identity: Hashable | None = None) -> None:
+        """The warps with an active lane, or with None all of them, wait for the rest of their blocks.
+
+        A block's warps must meet at barriers of one `identity`, which by default is the front end's location.
+        In a group of many, call this once every warp of those blocks has either arrived or finished.
+        """
+
+    def step(self) -> None:
+        """Count one instruction, or one basic block, and stop a loop that shows no sign of ending."""
+        self.steps += 1
+        if self.steps > self.job.max_steps:
+            raise self._runaway()
+
+    def poll(self) -> None:  # noqa: B027
+        """Call this at each test of a loop that may be waiting for another warp, so that a deadlock is found."""
+
+    def fault(self, what: str, row: int = 0, column: int = 0) -> KernelError:
+        """An error at the running instruction, in the thread at that row and column of the group."""
+        warp = self.first_warp + column // self.warp_size
+        return fault(what, self.first_block + row, warp, self.front_end.location())
+
+    def first_thread(self, mask: Array) -> tuple[int, int]:
+        """The row and column of the first thread in which a mask holds."""
+        row, column = np.argwhere(np.broadcast_to(mask, self.shape))[0].tolist()
+        return row, column
+
+    # The rest is for the drivers.
+
+    def _count(self, access: Access, atomic: bool = False) -> None:
+        lanes = access.lanes
+        assert lanes.count, "a memory operation needs an active lane"
+        self.counters.issue(1, 0, lanes.count, lanes.warps)
+        if not access.buffer.shared:
+            self.counters.bytes += lanes.count * access.span * access.buffer.itemsize
+        if atomic:
+            self.counters.atomics += lanes.count
+
+    def _address_fault(
+        self, kind: str, wrong: Array, buffer: Buffer, lanes: Lanes, offset: Array, width: int
+    ) -> KernelError:
+        row, column = self.first_thread(wrong if lanes.mask is None else wrong & lanes.mask)
+        bad = np.broadcast_to(offset.view(np.int64), self.shape)[row, column]
+        use = f"lane {column % self.warp_size} uses {width} byte(s) at offset {bad} of {buffer.name!r}"
+        return self.fault(f"{kind} access: {use}, which has {buffer.size} bytes", row, column)
+
+    def _runaway(self, row: int = 0, warp: int = 0) -> BaseException:
+        what = f"runaway loop: still running at max_steps={self.job.max_steps:,}; raise that if the loop does end"
+        return self.fault(what, row, warp * self.warp_size)
+
+    @abstractmethod
+    def _load(self, access: Access) -> Array: ...
+
+    @abstractmethod
+    def _store(self, access: Access, items: Array) -> None: ...
+
+    @abstractmethod
+    def _reduce(self, access: Access, reduction: Reduction, items: Array) -> None: ...
+
+    @abstractmethod
+    def _atomic_update(self, name: str, access: Access, update: Callable[[int, Array], Array]) -> Array: ...

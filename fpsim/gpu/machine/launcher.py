@@ -1,0 +1,50 @@
+"""Choose a launch's driver, and reuse its lockstep pass for other seeds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fpsim.errors import UnsupportedError, unknown
+from fpsim.gpu.machine.interface import Job, NeedsStepping
+from fpsim.gpu.machine.lockstep import LockstepPass, ReturningAtomic, run_in_lockstep
+from fpsim.gpu.machine.runs import Run
+
+ENGINES = ("auto", "lockstep", "stepped")
+
+
+class Launcher:
+    """One launch, under any number of seeds. It tries lockstep, and remembers what came of that."""
+
+    def __init__(self, engine: str = "auto") -> None:
+        if engine not in ENGINES:
+            raise unknown("engine", engine, ENGINES)
+        self._engine = engine
+        self._reusable: LockstepPass | None = None
+
+    def run(self, make_job: Callable[[], Job], seed: int) -> Run:
+        """The launch under one seed. `make_job` is called only if the kernel has to run again."""
+        if self._reusable is not None:
+            return self._reusable.run(seed)
+        job = make_job()
+        if self._engine != "stepped":
+            lockstep = self._try_lockstep(job, seed)
+            if lockstep is not None:
+                if lockstep.reusable:
+                    self._reusable = lockstep
+                return lockstep.run(seed)
+            self._engine = "stepped"
+        # Most launches never need greenlet, so it is not imported at start-up.
+        from fpsim.gpu.machine.stepped import run_stepped
+
+        return run_stepped(job, seed)
+
+    def _try_lockstep(self, job: Job, seed: int) -> LockstepPass | None:
+        try:
+            with job.front_end.lockstep_guard(job):
+                return run_in_lockstep(job, seed)
+        except NeedsStepping as need:
+            if isinstance(need, ReturningAtomic) and self._engine == "lockstep":
+                raise UnsupportedError(
+                    f'{need} returns a value, which needs the stepped driver: use engine="auto" or "stepped"'
+                ) from None
+            return None

@@ -1,0 +1,83 @@
+"""Byte-addressed memory, in which each access brings its own type and width."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.gpu.machine.memory import Access, Buffer, Lanes
+
+# The widest vector that an instruction moves, in bytes. Every width is a power of two, and so divides it.
+WIDEST_ACCESS = 32
+
+
+def unsigned(values: Array) -> Array:
+    """The same bits as unsigned integers."""
+    return values.view(f"u{values.itemsize}")
+
+
+class RawBuffer(Buffer):
+    """A buffer whose cells are bytes. `RawBuffer.of(name, array)` makes one in global memory."""
+
+    __slots__ = ()
+    widest_span = WIDEST_ACCESS
+
+    @classmethod
+    def of(cls, name: str, array: Array) -> RawBuffer:
+        """The bytes of an array, in C order. A launch copies them before it writes."""
+        return cls(name, np.ascontiguousarray(array).reshape(-1).view(np.uint8), None)
+
+    @classmethod
+    def for_blocks(cls, name: str, size: int, blocks: int) -> RawBuffer:
+        """Shared memory of `size` bytes for each of some blocks."""
+        return cls(name, np.zeros(blocks * _padded(size), np.uint8), None, (size,), shared=True)
+
+    @property
+    def stride(self) -> int:
+        return _padded(self.size)
+
+
+def _padded(size: int) -> int:
+    """A size rounded up, so that the next block's bytes are aligned for any access."""
+    return -(-size // WIDEST_ACCESS) * WIDEST_ACCESS
+
+
+class RawAccess(Access):
+    """`count` consecutive values of `dtype` in each lane, at aligned byte offsets. See `Group.raw_access`."""
+
+    def __init__(self, buffer: Buffer, lanes: Lanes, index: Array, dtype: np.dtype[Any], count: int) -> None:
+        super().__init__(buffer, lanes, index)
+        self.dtype = dtype
+        self.count = count
+        self.span = dtype.itemsize * count
+        assert WIDEST_ACCESS % self.span == 0, "the width of an access is a power of two"
+        self.elements = self.cells // dtype.itemsize
+        if count > 1:
+            self.elements = np.add.outer(np.arange(count), self.elements)
+
+    def as_stored(self, items: Array) -> Array:
+        assert items.itemsize == self.dtype.itemsize, "values have the width of their access"
+        return items.view(self.dtype)
+
+    def read(self) -> Array:
+        return typed_view(self.buffer.data, self.dtype).take(self.elements)
+
+    def writable(self) -> Array:
+        return typed_view(self.buffer.writable(), self.dtype)
+
+    def in_lane_order(self, picked: Array) -> Array:
+        flat = self.lanes.flat(picked)
+        return flat if self.count == 1 else np.broadcast_to(flat, (self.count, self.lanes.count)).T.ravel()
+
+    def overwritten(self, items: Array) -> Array:
+        differs = self.lanes.flat(unsigned(self.read()) != unsigned(items))
+        return differs if self.count == 1 else np.asarray(differs.any(axis=0))
+
+
+def typed_view(data: Array, dtype: np.dtype[Any] | None) -> Array:
+    """Bytes as the whole values of `dtype` that fit in them. With None, a typed buffer's cells as they are."""
+    if dtype is None:
+        return data
+    return data[: len(data) - len(data) % dtype.itemsize].view(dtype)

@@ -1,0 +1,96 @@
+"""The operations of atomics whose result is not read. Lockstep can log these and apply them later."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from fpsim.array.adders import Adder, fold_segments
+from fpsim.array.calculator import Calculator
+from fpsim.array.containers import Array, from_bits, to_bits
+from fpsim.gpu.machine.raw_memory import unsigned
+from fpsim.ieee.arithmetic import Arithmetic
+
+
+class Reduction(ABC):
+    """`memory = memory op value`. Equal reductions of one type share a log, so subclasses are frozen dataclasses."""
+
+    # Whether every order of the values gives the same result, so that no schedule is needed.
+    associative: ClassVar[bool] = False
+    # Whether each value counts as a floating-point operation.
+    floating: ClassVar[bool] = False
+
+    @abstractmethod
+    def apply(self, memory: Array, elements: Array, items: Array, adder: Adder) -> None:
+        """Combine `items` into `memory[elements]`, first to last. A single element stands for all the items."""
+
+
+@dataclass(frozen=True)
+class IntegerReduction(Reduction):
+    """An associative ufunc. The access's type decides the width and the sign."""
+
+    associative = True
+    ufunc: np.ufunc
+
+    def apply(self, memory: Array, elements: Array, items: Array, adder: Adder) -> None:
+        assert memory.dtype.kind != "f", "floats are reduced by FloatAdd, EncodedAdd or Sequential"
+        self.ufunc.at(memory, np.broadcast_to(elements, items.shape[:1]), items.astype(memory.dtype))
+
+
+ADD = IntegerReduction(np.add)
+MIN = IntegerReduction(np.minimum)
+MAX = IntegerReduction(np.maximum)
+AND = IntegerReduction(np.bitwise_and)
+OR = IntegerReduction(np.bitwise_or)
+XOR = IntegerReduction(np.bitwise_xor)
+
+
+@dataclass(frozen=True)
+class FloatAdd(Reduction):
+    """Addition of the launch's adder's items, in a typed buffer, rounded in `arithmetic`."""
+
+    floating = True
+    arithmetic: Arithmetic
+
+    def apply(self, memory: Array, elements: Array, items: Array, adder: Adder) -> None:
+        adder = adder.within(self.arithmetic)
+        if elements.min() == elements.max():
+            memory[elements[0]] = adder.fold(items, memory[elements[0], ...])
+            return
+        order = np.argsort(elements, kind="stable")
+        ordered = elements[order]
+        run_starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
+        run_lengths = np.diff(run_starts, append=len(elements))
+        touched = ordered[run_starts]
+        memory[touched] = fold_segments(adder, memory[touched], items[order], run_lengths)
+
+
+@dataclass(frozen=True)
+class EncodedAdd(Reduction):
+    """Addition in a raw buffer, whose bits are read as the format of `arithmetic`. That also says what flushes."""
+
+    floating = True
+    arithmetic: Arithmetic
+
+    def apply(self, memory: Array, elements: Array, items: Array, adder: Adder) -> None:
+        fmt, calculator = self.arithmetic.format, Calculator(self.arithmetic)
+        touched, positions = np.unique(elements, return_inverse=True)
+        totals = from_bits(unsigned(memory)[touched], fmt).astype(calculator.dtype)
+        values = from_bits(unsigned(items), fmt).astype(calculator.dtype)
+        FloatAdd(self.arithmetic).apply(totals, positions, values, calculator)
+        unsigned(memory)[touched] = to_bits(totals, fmt)
+
+
+@dataclass(frozen=True)
+class Sequential(Reduction):
+    """Any `combine(old, value)`, one value at a time, such as an increment that wraps around."""
+
+    combine: Callable[[Array, Array], Array]
+
+    def apply(self, memory: Array, elements: Array, items: Array, adder: Adder) -> None:
+        for element, item in zip(np.broadcast_to(elements, items.shape[:1]).tolist(), items, strict=True):
+            memory[element] = self.combine(memory[element], item)

@@ -1,0 +1,67 @@
+"""Run a Python function as a kernel. What the machine asks about it is read from its frames."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from fpsim.array.containers import Array
+from fpsim.gpu.machine.interface import FrontEnd, Group, Job, NeedsStepping
+from fpsim.gpu.python.divergence import Divergence, running_state
+from fpsim.gpu.python.frames import kernel_frame, kernel_frames, kernel_line
+from fpsim.gpu.python.snapshots import HiddenStateError, Snapshot
+from fpsim.gpu.python.warp import Warp
+
+
+class PythonFrontEnd(FrontEnd):
+    """Calls `kernel(w, *args)`. It suits the built-in kernels, which change nothing outside the machine."""
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self.divergence = Divergence(group.warp_size)
+
+    def run(self) -> None:
+        job = self.group.job
+        job.kernel(Warp(self.group, self.divergence), *job.args)
+        self.divergence.require_active(None)
+
+    def location(self) -> str:
+        return kernel_line()
+
+    def fingerprint(self) -> Hashable | None:
+        frame = kernel_frame()
+        try:
+            state = running_state(frame)
+        except HiddenStateError:
+            return None
+        places = tuple(each.f_lasti for each in kernel_frames(frame))
+        registers = tuple(register._data.tobytes() for register in state.registers.values())
+        # The text is hashed, since Python gives -1 and -2 one hash.
+        return hash((places, registers, repr(state.plain)))
+
+    def running_warps(self) -> Array | None:
+        return self.divergence.active_warps()
+
+
+class GuardedFrontEnd(PythonFrontEnd):
+    """For a user's kernel, which may change Python objects that all warps share, such as a global or a closure."""
+
+    @classmethod
+    @contextmanager
+    def lockstep_guard(cls, job: Job) -> Iterator[None]:
+        """Each warp would see the others' changes. They are undone, so that the stepped driver starts afresh."""
+        shared = dict(enumerate((job.kernel, *job.args)))
+        try:
+            before = Snapshot(shared)
+        except HiddenStateError:
+            raise NeedsStepping from None
+        try:
+            yield
+        finally:
+            try:
+                unchanged = before.same_as(Snapshot(shared))
+            except HiddenStateError:
+                unchanged = False
+            if not unchanged:
+                before.restore()
+                raise NeedsStepping
