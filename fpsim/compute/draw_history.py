@@ -62,7 +62,8 @@ class DrawHistory:
 
     def draw(self, seed: int, place: int = 0) -> int:
         """The seed for a draw, which is then counted. The first draw at place 0 uses `seed` itself."""
-        count, self.draws = self.draws.count, Draws(self.draws.count + 1)
+        count = self.draws.count
+        self.draws = Draws(count + 1)
         return rng.word(rng.word(seed, count), place) if count or place else seed
 
     def after_choice(self, chosen: Array, options: Array, seed: int) -> Array:

@@ -43,7 +43,9 @@ class SimulatedArray(Operand):
     __slots__ = ("_calculator", "_history", "_own_template")
 
     def __init__(self, items: Any, calculator: Calculator) -> None:
-        self._data, self._floating, self._calculator = np.asarray(items), True, calculator
+        self._data = np.asarray(items)
+        self._floating = True
+        self._calculator = calculator
         self._history = DrawHistory()
         self._own_template: Array | None = None
 
@@ -208,15 +210,21 @@ class SimulatedArray(Operand):
     def astype(self, arithmetic: Any) -> SimulatedArray:
         """The values rounded into another arithmetic. A format name keeps this one's rounding."""
         target = arithmetic if isinstance(arithmetic, Arithmetic) else self.arithmetic.replace(format=arithmetic)
-        seed, history, items = self._calculator.seed, self._history.moved(view=False), self._data
+        seed = self._calculator.seed
+        history = self._history.moved(view=False)
+        items = self._data
         narrows = not target.format.holds(self.arithmetic.format)
         if not target.stochastic:
-            items, history.cast = values_of(items), False
+            items = values_of(items)
+            history.cast = False
         elif not self.arithmetic.stochastic:
             tagger = Calculator(target, history.draw(seed, history.place))
-            items, history.cast = tagger.leaves(items, part=1), narrows
+            items = tagger.leaves(items, part=1)
+            history.cast = narrows
         elif narrows:
-            items, history.cast = retagged(items, rng.GOLDEN) if history.cast else items, True
+            if history.cast:
+                items = retagged(items, rng.GOLDEN)
+            history.cast = True
         calculator = Calculator(target, seed)
         array = SimulatedArray(np.array(calculator.apply("convert", items)), calculator)
         return array._like(array._data, history, layouts.of_copy(self._template))
@@ -353,7 +361,9 @@ def asarray(values: Any, *, arithmetic: Any, seed: int = 0) -> SimulatedArray:
     It is a copy, but sums in a library's order see the input's layout in memory. Under stochastic rounding each
     value carries a tag, so a loop draws fresh random bits at every turn.
     """
-    resolved, seed, source = as_arithmetic(arithmetic), rng.check_seed(seed), as_source(values)
+    resolved = as_arithmetic(arithmetic)
+    seed = rng.check_seed(seed)
+    source = as_source(values)
     stored = np.array(source.store(resolved.format, saturate=resolved.saturate), order="C")
     history = _history_of([values])
     again = isinstance(values, SimulatedArray) and resolved.stochastic

@@ -69,7 +69,8 @@ class Kahan(Compensated):
         return math.inf
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        items, arithmetic = with_start(adder, terms, start), adder.arithmetic
+        items = with_start(adder, terms, start)
+        arithmetic = adder.arithmetic
         rows = items.reshape(len(items), -1)
         state = np.zeros((rows.shape[1], 2))
         for piece in pieces(len(rows), 4 * CHUNK):
@@ -142,9 +143,11 @@ class FabSum(TreeOrder):
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         blocks = len(terms) // self.block
-        whole, sums = blocks * self.block, []
+        whole = blocks * self.block
+        sums = []
         if blocks:
-            sums.append(adder.fold(rearranged(in_rows(terms[:whole], blocks, self.block), lambda x: x.swapaxes(0, 1))))
+            by_block = in_rows(terms[:whole], blocks, self.block)
+            sums.append(adder.fold(rearranged(by_block, lambda x: x.swapaxes(0, 1))))
         if whole < len(terms):
             sums.append(adder.fold(terms[whole:])[None])
         outer = self._outer(adder.arithmetic)

@@ -89,4 +89,5 @@ class Simd(TreeOrder):
         whole = len(terms) // self.lanes * self.lanes
         if not whole:
             return adder.fold(terms)
-        return adder.fold(terms[whole:], halving_tree(adder, lane_sums(adder, terms[:whole], self.lanes))[0, ...])
+        lanes = lane_sums(adder, terms[:whole], self.lanes)
+        return adder.fold(terms[whole:], halving_tree(adder, lanes)[0, ...])

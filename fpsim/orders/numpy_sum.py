@@ -41,8 +41,9 @@ def pairwise_sums(adder: Adder, terms: Terms, starts: Array, sizes: Array) -> Ar
     out = adder.zeros((len(sizes), *batch))
     if split.any():
         half = sizes[split] // 2 // UNROLL * UNROLL
-        both = (np.concatenate([starts[split], starts[split] + half]), np.concatenate([half, sizes[split] - half]))
-        halves = pairwise_sums(adder, terms, *both)
+        half_starts = np.concatenate([starts[split], starts[split] + half])
+        half_sizes = np.concatenate([half, sizes[split] - half])
+        halves = pairwise_sums(adder, terms, half_starts, half_sizes)
         out[split] = adder.add(halves[: len(half)], halves[len(half) :])
     for size in np.unique(sizes[~split]).tolist():
         runs = np.flatnonzero(sizes == size)
@@ -106,7 +107,8 @@ class NumPySum(TreeOrder):
         parse_version(self.name, self.version)
 
     def evidence(self, task: Task) -> str:
-        layout, known = task.layout, OLDEST <= parse_version(self.name, self.version) <= NEWEST
+        layout = task.layout
+        known = OLDEST <= parse_version(self.name, self.version) <= NEWEST
         if layout is None or not known or not _is_native(task) or task.storage not in DTYPES:
             return "model"
         if task.converted and not (layout.contiguous and layout.native):
@@ -136,7 +138,8 @@ class NumPySum(TreeOrder):
         return (np.arange(0, n, span)[:, None] + np.arange(0, span, chunk)).ravel()
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        task, total = context.task, adder.zeros(terms.shape[1:])
+        task = context.task
+        total = adder.zeros(terms.shape[1:])
         if task.layout is not None and task.axis is not None and not _is_innermost(task.layout, task.axis):
             return adder.fold(terms, total)
         starts = self._chunk_starts(task, len(terms))

@@ -33,7 +33,8 @@ def options_of(cls: type[Order]) -> dict[str, Field[Any]]:
 
 
 def _option_value(order: str, option: Field[Any], text: str) -> Any:
-    allowed, wanted = option.metadata["allowed"], "some text"
+    allowed = option.metadata["allowed"]
+    wanted = "some text"
     if isinstance(option.default, bool):
         if text in ("true", "false"):
             return text == "true"
@@ -64,7 +65,9 @@ def as_order(spec: Any) -> Order:
     cls = ORDERS.get(name.replace("_", "-"))
     if cls is None:
         raise unknown("order", spec.partition(":")[0], ORDERS)
-    options, given, texts = options_of(cls), {}, []
+    options = options_of(cls)
+    given = {}
+    texts = []
     for item in listed.split(",") if colon else ():
         key, _, text = (part.strip() for part in item.partition("="))
         key = key.replace("-", "_")

@@ -96,11 +96,18 @@ class TensorCoreOrder(ProductOrder, ValueOrder):
         core, output = self.core(task), task.arithmetic.format
         rounding = core.final_rounding(output)
         # A subnormal lines up as though it were the smallest normal number.
-        lifted = (np.where(x == 0, 0, np.maximum(np.abs(x), float(core.storage.min_normal))) for x in factors_of(terms))
+        smallest = float(core.storage.min_normal)
+        lifted = [np.where(x == 0, 0, np.maximum(np.abs(x), smallest)) for x in factors_of(terms)]
         reach = exact_dots(*lifted).floats() + (0 if start is None else np.abs(start))
-        reach += max(2.0 ** (core.half_floor if output == BINARY16 else core.floor), float(output.min_normal))
-        blocks = (2 * -(-16 // core.k) + 1) * -(-task.n // 32) if self._emulated(task) else -(-task.n // core.k)
-        per_block = (min(core.k, task.n) + 1) * 2.0**-core.fraction_bits + 2 * rounding.unit_roundoff
+        floor = core.half_floor if output == BINARY16 else core.floor
+        reach += max(2.0**floor, float(output.min_normal))
+        blocks = -(-task.n // core.k)
+        if self._emulated(task):
+            # Each instruction takes 32 terms, as two halves of 16 and one more addition.
+            per_instruction = 2 * -(-16 // core.k) + 1
+            blocks = per_instruction * -(-task.n // 32)
+        truncations = (min(core.k, task.n) + 1) * 2.0**-core.fraction_bits
+        per_block = truncations + 2 * rounding.unit_roundoff
         return np.asarray(growth(blocks * per_block) * reach)
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:

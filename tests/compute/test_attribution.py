@@ -6,7 +6,7 @@ import pytest
 import fpsim
 from fpsim import Arithmetic
 from tests.oracles import normal
-from tests.orders.test_trees import TRACEABLE
+from tests.trees.test_trees import TRACEABLE
 
 
 @pytest.mark.parametrize("order", [name for name in TRACEABLE if name not in ("cupy", "torch")])
