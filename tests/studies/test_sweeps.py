@@ -7,7 +7,7 @@ import fpsim
 from fpsim import InputError
 from fpsim.studies.sweep_rows import read_rows
 from fpsim.studies.sweeps import parse_sizes
-from tests.orders.test_trees import SAMPLES
+from tests.trees.test_trees import SAMPLES
 
 
 def test_sizes():
