@@ -3,14 +3,15 @@
 It takes the products k at a time, and adds each such *block* to an accumulator in one step. That step is
 not IEEE 754 addition:
 
-1. Multiply exactly. A product's exponent is the sum of its factors', even if its significand reaches 2.
+1. Multiply exactly. A product's exponent is the sum of its factors': 1.5 x 1.5 stays 2.25 x 2**0.
 2. Line the products and the accumulator up under the largest exponent among them.
 3. Cut each toward zero, a fixed number of bits below that exponent. No sticky bit remembers what is lost.
 4. Add what is left, exactly, so the order within a block does not matter.
 5. Round once. The result is the next block's accumulator.
 
-For example, a V100 has blocks of 4 and keeps 23 bits. To add four products of 2**-24 to an accumulator of 1,
-it cuts each to a multiple of 2**-23, which is 0. It gives 1, though binary32 holds the exact 1 + 2**-22.
+For example, a V100 has blocks of 4 and keeps 23 bits below the largest exponent. To add four products of 2**-24
+to an accumulator of 1, it cuts each to a multiple of 2**-23, which is 0. It gives 1, though binary32 holds the
+exact 1 + 2**-22.
 
 `plain_chain` is the specification, in exact arithmetic on one dot product. `chain` is what runs: the same
 steps on arrays, tested against it bit for bit.
@@ -34,12 +35,14 @@ from fpsim.ieee.formats import BINARY16, Format, as_format
 from fpsim.ieee.numbers import to_float
 from fpsim.ieee.rounding import round_fraction
 
+# How a model is known, weakest first: it is fpsim's own statement, was read in source or documentation, equals the
+# vendor's compiled code, or equals results recorded on a real GPU.
 EVIDENCE = ("model", "source", "compiled-code", "hardware")
-# An exponent so low that a product with it is under every floor, for a value that takes no part in lining up.
+# An exponent for a value that takes no part in lining up, so low that a product with it is never the largest.
 _ABSENT = -1000
 # A sum this large gives infinity, even though cutting toward zero would give the largest finite number.
 _OVERFLOW = 2.0**128
-# The products in one 8-bit `mma.sync` instruction.
+# The products in one 8-bit `mma.sync`, NVIDIA's instruction that multiplies matrices and accumulates.
 _MMA_DEPTH = 32
 
 
@@ -48,8 +51,8 @@ class TensorCore:
     """How one device multiplies one input format.
 
     A block has `k` products. Terms keep `fraction_bits` bits below the block's largest exponent, which is
-    never taken as less than `floor` (`half_floor` for a binary16 result). A binary32 result is cut toward
-    zero to `precision` bits, and a binary16 one is rounded to nearest-even.
+    never taken as less than `floor` (`half_floor` for a binary16 result; -400 is as good as none). A binary32
+    result is cut toward zero to `precision` bits, and a binary16 one is rounded to nearest-even.
 
     With `emulated_mma`, the device's `mma.sync` widens these 8-bit inputs and runs on its binary16 core.
     "hardware" evidence counts only as "source" where the recordings stop: past `recorded_depth` products,
@@ -188,8 +191,8 @@ def chain(core: TensorCore, a: Array, b: Array, c: Array, output: Format) -> Arr
 def emulated_chain(core: TensorCore, a: Array, b: Array, c: Array, output: Format) -> Array:
     """8-bit `mma.sync` on Hopper and Blackwell, which runs on the binary16 `core`.
 
-    Each 32 products make two blocks, of indices 0 and 1 modulo 4 and then 2 and 3, chained from zero. An
-    ordinary addition then joins the accumulator.
+    Each 32 products make two blocks, chained from zero: products 0, 1, 4, 5 and so on, then 2, 3, 6, 7 and so
+    on. An ordinary addition then joins the accumulator.
     """
     total = np.asarray(c, dtype=np.float64)
     for start in range(0, len(a), _MMA_DEPTH):

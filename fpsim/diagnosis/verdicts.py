@@ -3,13 +3,16 @@
 The result's error is its distance from the exact answer. A *hypothesis* is one way in which it may have been computed,
 with the noise that this way makes. It gives each output two limits: an error inside the inner one is usual, and one
 past the outer limit is an *outlier*, which rules the hypothesis out. The first hypothesis is that only the order of
-additions differs. The verdict is:
+additions differs. The *stated formats* are those of the inputs, the accumulator and the result, as the user gave
+them or as the dtypes imply. The verdict is:
 
 - `rounding`, if a hypothesis in the stated formats keeps every output inside its inner limit, or a known order gives
   the very same bits;
-- `lower-precision`, if only one with a narrower format does;
 - `undecided`, if none does, but one in the stated formats has no outlier;
-- `not-rounding`, if every one is ruled out.
+- `lower-precision`, if those are all ruled out, one with a narrower format fits, and the result has digits enough to
+  show it;
+- `not-rounding` otherwise. A few outliers among outputs that fit the first hypothesis are a bug at once, since a
+  lower precision would have moved them all.
 """
 
 from __future__ import annotations
@@ -41,9 +44,10 @@ from fpsim.ieee.formats import BINARY32, BINARY64, Format, as_format
 
 OPS = {"sum": 1, "mean": 1, "dot": 2, "matmul": 2}
 
-# A typed value is vague if its error is under this many times the uncertainty of its last digit.
+# A value given as text is vague if its error is under this many times the uncertainty of its last digit.
 VAGUE_WIDTHS = 8
-# Random errors rarely reach this many deviations, so a larger error is worth searching for a stalled sum.
+# Random errors rarely reach this many standard deviations. A larger one may come from a stalled sum, which has grown
+# so large that new terms round away.
 STALL_DEVIATIONS = 4
 
 
@@ -76,10 +80,11 @@ class _Examiner:
         self.candidates = Candidates(problem)
         noise = measure_noise(problem)
         errors = [np.abs(problem.exact.errors(x, problem.working.format)[0]) for x in self.candidates.results]
+        # Drift is the error that roundings reach when they all fall one way. The known orders may show more of it.
         drift = np.maximum.reduce([noise.drift, *(np.nan_to_num(error, posinf=0) for error in errors)])
-        exact_result = problem.settings.result_format.holds(problem.working.format)
+        result_holds_accumulator = problem.settings.result_format.holds(problem.working.format)
         noise = replace(
-            noise, drift=drift if exact_result else noise.drift, totals=noise.totals + self.candidates.results
+            noise, drift=drift if result_holds_accumulator else noise.drift, totals=noise.totals + self.candidates.results
         )
         mechanism = Mechanism(Cause.ORDER, problem.working.format)
         self.primary = Hypothesis(mechanism, problem, noise, problem.settings.result_format)
@@ -97,13 +102,13 @@ class _Examiner:
         return None if real is None else (label, np.reshape(real, problem.batch))
 
     def _best_fit(self, observation: Observation) -> tuple[str, Fit]:
-        """The verdict, and the fit that it rests on."""
+        """The verdict, unless a known order turns out to match, and the fit that it rests on."""
         first = Fit(self.primary, observation)
         if first.explains:
             return "rounding", first
-        possible = None if first.outliers.any() else first
+        not_ruled_out = None if first.outliers.any() else first
         if first.explains_most:
-            return ("undecided" if possible else "not-rounding"), first
+            return ("undecided" if not_ruled_out else "not-rounding"), first
         # A value with so few digits that it fits several hypotheses is evidence for none.
         vague = np.any(VAGUE_WIDTHS * observation.width > np.abs(first.error).max())
         # The fit that explains most outputs with the fewest outliers. A bug is described against it.
@@ -117,14 +122,14 @@ class _Examiner:
                 continue  # A narrow accumulator's noise is large enough to hide a bug, but not its pattern.
             if fit.explains and not mechanism.lower:
                 return "rounding", fit
-            if fit.explains and not possible and not vague:
+            if fit.explains and not not_ruled_out and not vague:
                 return "lower-precision", fit
             if not fit.outliers.any() and not mechanism.lower:
-                possible = possible or fit
+                not_ruled_out = not_ruled_out or fit
             elif fit.explains_most and (closest is None or fit.outliers.sum() < closest.outliers.sum()):
                 closest = fit
-        if possible:
-            return "undecided", possible
+        if not_ruled_out:
+            return "undecided", not_ruled_out
         return "not-rounding", closest or first
 
     def _matches(self, fit: Fit) -> tuple[list[Match], float]:
@@ -164,11 +169,13 @@ class _Examiner:
             mechanism = Mechanism(Cause.STAGNATION, fit.hypothesis.problem.working.format)
         elif verdict == "rounding" and not np.isfinite(error[at]):
             mechanism = Mechanism(Cause.OVERFLOW, problem.working.format)
+        # How far narrower inputs moved the exact answer.
         moved = (
             np.abs(fit.hypothesis.problem.exact.floats() - problem.exact.floats())
             if fit.hypothesis.mechanism.lower
             else np.zeros(problem.batch)
         )
+        # The worst output's index in the shape that the user sees.
         kept = [i for i, size in zip(at, problem.batch, strict=True) if len(problem.shape) == len(at) or size > 1]
         return Finding(
             verdict=verdict,
@@ -210,7 +217,7 @@ def diagnose(
 ) -> Diagnosis:
     """Judge `got`, one result or a list of them, as the sum, mean, dot or matmul of `inputs`.
 
-    `storage` defaults to the inputs' dtype and `result_format` to `got`'s. For narrower data, both its own
+    `storage` defaults to the inputs' dtype and `result_format` to `got`'s. For 16-bit data, both its own
     format and binary32 count as the accumulator unless `arithmetic` names one. A value given as text stands
     for the interval that rounds to its digits.
     """

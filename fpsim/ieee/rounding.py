@@ -10,7 +10,8 @@ A format keeps only its leading bits. Three bits decide whether the part that is
 To round, add an *increment* to the significand and cut the dropped bits off. The increment is chosen so
 that it carries into the kept bits exactly when the mode wants the larger magnitude.
 
-For example, e4m3 keeps four bits, and 3.25 x 3.25 is exactly 10.5625, or 0b10101001 x 2**-4:
+For example, the 8-bit format e4m3 keeps four bits: a leading 1 and three of fraction. 3.25 x 3.25 is
+exactly 10.5625, or 0b10101001 x 2**-4:
 
       1010 1001     the last bit is 0, the guard bit is 1, and the 001 after it makes the sticky bit 1
     + 0000 0111     nearest-even's increment: just short of a half, plus the last bit
@@ -23,7 +24,7 @@ This file is the specification. The array path calls the same `increment` and is
 
 - every NaN result is the positive quiet NaN with no payload;
 - tininess, which is being smaller than every normal number, is judged after rounding unless the
-  arithmetic says "before";
+  `Arithmetic` (a format, a rounding mode and their options) says "before";
 - flush-to-zero acts on the rounded result, so a value that rounds up to a normal number survives;
 - a format with no infinity overflows to NaN if it has one, and saturates if it has not.
 """
@@ -39,7 +40,7 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 
 # Stochastic rounding compares this many discarded bits with random ones. It is the most that a float64
-# holds below a binary32 significand with a bit left over for sticky.
+# holds below a binary32 significand with a bit left over for sticky: 53 - 24 - 1.
 RANDOM_BITS = 28
 # An inexact quotient or root carries this many bits below the format's last, then a sticky bit.
 EXTRA_BITS = 32
@@ -71,7 +72,7 @@ def increment(rounding: str, significand: Any, dropped: int, negative: Any, word
     """What to add to `significand` so that cutting off its `dropped` low bits rounds it.
 
     This is the definition of each mode. `dropped` is at least 1, `negative` is 0 or 1, and `word` is 64
-    random bits. The arguments may be arrays of unsigned ints, so a choice is a product and not an `if`.
+    random bits. The arguments may be arrays of unsigned ints, so it multiplies by 0 or 1 and never branches.
     """
     guard_bit = 1 << (dropped - 1)
     sticky_bits = guard_bit - 1
@@ -126,9 +127,10 @@ def round_exact(negative: int, significand: int, exponent: int, arithmetic: Arit
 
     kept = shift_and_round(significand, dropped, arithmetic.rounding, negative, word)
 
-    # A pattern is a sign, an exponent field and the fraction, which is `kept` without its leading 1. Here the
-    # field is made one too small, and that leading 1 is added into it. So a subnormal, which has no leading 1,
-    # gets a field of 0, and a carry such as 1111 to 10000 steps the exponent up with no special case.
+    # A pattern is a sign, an exponent field and the fraction, which is `kept` without its leading 1. The smallest
+    # normal number's field is 1, but this subtraction gives 0: the leading 1 of `kept` is added in to make it up.
+    # So a subnormal, which has no leading 1, gets a field of 0, and a carry such as 1111 to 10000 steps the
+    # exponent up with no special case.
     exponent_field = result_exponent - fmt.min_exponent
     magnitude = (exponent_field << fmt.fraction_bits) + kept
 
@@ -150,7 +152,7 @@ def round_exact(negative: int, significand: int, exponent: int, arithmetic: Arit
 def _is_tiny(negative: int, significand: int, leading_exponent: int, arithmetic: Arithmetic, word: int) -> bool:
     """Whether an exact result below the normal range counts as tiny. One that is tiny and inexact underflows.
 
-    Judged after rounding, it does not if rounding it to the full precision would give the smallest normal number.
+    Judged after rounding, it is not tiny if rounding with no limit on the exponent gives the smallest normal number.
     """
     fmt = arithmetic.format
     if arithmetic.tininess == "before" or leading_exponent < fmt.min_exponent - 1:
