@@ -142,6 +142,7 @@ instructions = st.tuples(
 @pytest.mark.filterwarnings("ignore::fpsim.RaceWarning")
 @settings(max_examples=max(600, settings().max_examples))
 @given(st.lists(instructions, max_size=6), seeds)
+@pytest.mark.slow
 def test_lockstep_misses_no_race_in_random_programs(program, seed):
     def kernel(w, x, out):
         shared, value = w.shared("s", 192), w.global_id / 7

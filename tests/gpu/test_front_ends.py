@@ -257,6 +257,42 @@ def test_an_atomic_returns_its_old_value_and_a_fingerprint_shows_a_deadlock():
         run(locking(False), *arrays, grid=2)
 
 
+def random_program(seed):
+    """Loads, stores, atomics and barriers of mixed widths, while whole warps finish along the way."""
+
+    def kernel(s, out):
+        choose = np.random.default_rng(seed).choice
+        tile, alive, total = s.group.raw_shared("tile", 8 * 96), s.t >= 0, np.zeros((1, 1), U64)
+        s.store(tile, 8 * s.t, s.i.astype(U64))
+        s.barrier()
+        for _ in range(6):
+            action = choose(["load", "store", "reduce", "barrier", "barrier", "finish"])
+            dtype, blocks = np.dtype(choose(["u1", "u2", "u4", "u8"])), s.b != choose(6)
+            offset = (s.t + choose([0, 1, 32])) % 96 * 8 + choose(8 // dtype.itemsize) * dtype.itemsize
+            if action == "load":
+                total = total + s.load(tile, offset, dtype, alive & blocks)
+            elif action == "store":
+                s.store(tile, offset, (total + 1).astype(dtype), alive & blocks)
+            elif action == "reduce":
+                s.reduce(reductions.ADD, tile, offset, np.array(200, dtype), alive & blocks)
+            elif action == "barrier":
+                s.barrier(alive & blocks)
+            else:
+                alive = alive & (blocks | (s.t < 64))
+        s.store(out, 8 * s.i, total, alive)
+
+    return kernel
+
+
+@pytest.mark.slow
+def test_whatever_lockstep_accepts_the_stepped_driver_confirms():
+    out = np.zeros(3 * 96, U64)
+    accepted = [kernel for kernel in map(random_program, range(80)) if run(kernel, out, grid=3).engine == "lockstep"]
+    assert 20 < len(accepted) < 80
+    for kernel in accepted:
+        agreed(kernel, out, grid=3)
+
+
 def test_a_launcher_runs_a_kernel_once_for_all_seeds():
     def kernel(s, x, out):
         s.reduce(reductions.EncodedAdd(SINGLE), out, 0, s.load(x, 4 * s.i, F32))

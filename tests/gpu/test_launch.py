@@ -179,6 +179,7 @@ def test_faults_name_the_block_the_warp_and_the_line(kernel, message, line, engi
         fpsim.launch(kernel, np.zeros(100), grid=2, block=64, engine=engine, device=device, max_steps=3000)
 
 
+@pytest.mark.slow
 def test_many_warps_in_a_finite_loop_are_not_runaway():
     def kernel(w):
         turns = 0

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fpsim
 from fpsim import RaceWarning
-from fpsim.gpu.machine.happens_before import Event, HappensBefore, History
+from fpsim.gpu.machine.happens_before import AccessEvent, HappensBefore, History
 
 engines = pytest.mark.parametrize("engine", ["auto", "lockstep", "stepped"])
 
@@ -50,7 +50,7 @@ def test_the_search_agrees_with_copying_whole_histories(program):
     graph, histories = HappensBefore(), [History() for _ in range(6)]
     seen, released, events = [set() for _ in range(6)], [set() for _ in range(3)], []
     for moment, (kind, warp, address) in enumerate(program):
-        now = Event(kind, warp // 2, warp % 2, moment, "")
+        now = AccessEvent(kind, warp // 2, warp % 2, moment, "")
         if kind == "barrier":
             graph.barrier([histories[warp], histories[warp ^ 1]], moment)
             seen[warp] |= seen[warp ^ 1]

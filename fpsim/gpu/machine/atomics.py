@@ -79,7 +79,8 @@ class AtomicLog:
     def cells(self) -> Array:
         """The buffer's cells that the log changes, each once."""
         width = 1 if self.target.dtype is None else self.target.dtype.itemsize
-        return np.add.outer(np.unique(self._whole.elements) * width, np.arange(width)).ravel()
+        starts = np.unique(self._whole.elements) * width
+        return np.asarray(starts[:, None] + np.arange(width)).ravel()
 
     @property
     def contention(self) -> int:

@@ -25,7 +25,7 @@ Address = tuple[Buffer, int]
 _START = 0
 
 
-class Event(NamedTuple):
+class AccessEvent(NamedTuple):
     """One instruction's access. `moment` counts the run's memory operations, and `warp` counts within a block."""
 
     kind: str
@@ -97,7 +97,7 @@ class HappensBefore:
         self._nodes.append(node)
         return len(self._nodes) - 1
 
-    def atomic(self, addresses: list[Address], now: Event, history: History, acquires: bool) -> None:
+    def atomic(self, addresses: list[Address], now: AccessEvent, history: History, acquires: bool) -> None:
         """Note an atomic instruction. It acquires if its result is read."""
         release = _Release(now.moment, now.warp, history.barrier)
         releases = self._releases.setdefault(now.block, {})
@@ -120,11 +120,11 @@ class HappensBefore:
                 history.search = None
 
     @staticmethod
-    def ordered_in_block(earlier: Event, now: Event, history: History) -> bool:
+    def ordered_in_block(earlier: AccessEvent, now: AccessEvent, history: History) -> bool:
         """Whether the two are of one warp, or of one block with a barrier between them."""
         return earlier.block == now.block and (earlier.warp == now.warp or earlier.moment <= history.barrier)
 
-    def ordered_by_atomics(self, earlier: Event, history: History) -> bool:
+    def ordered_by_atomics(self, earlier: AccessEvent, history: History) -> bool:
         """Whether some release that covers the earlier access is in a warp's history."""
         releases = self._releases.get(earlier.block)
         if not releases:
@@ -137,7 +137,7 @@ class HappensBefore:
         )
 
 
-def _covers(releases: list[_Release], earlier: Event, until: int) -> bool:
+def _covers(releases: list[_Release], earlier: AccessEvent, until: int) -> bool:
     """Whether one of a block's releases at an address, up to the moment `until`, covers an access of that block."""
     for position in range(bisect_left(releases, (earlier.moment,)), len(releases)):
         release = releases[position]

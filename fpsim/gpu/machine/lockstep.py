@@ -241,7 +241,7 @@ class _Blocks(Group):
         if here.all():
             self.barriers = self.barriers + 1
             return
-        self.barriers = self.barriers + here
+        self.barriers = np.asarray(self.barriers + here)
         # A block that is elsewhere may yet make atomics that come before those it has pending.
         elsewhere = np.broadcast_to(~here, (self.shape[0], self.job.warps)).ravel()
         if any(elsewhere[log.warps].any() for log, _ in self.pending.values()):

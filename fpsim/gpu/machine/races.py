@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fpsim.gpu.machine.happens_before import Event, HappensBefore, History
+from fpsim.gpu.machine.happens_before import AccessEvent, HappensBefore, History
 from fpsim.gpu.machine.memory import Buffer
 
 READ, WRITE, ATOMIC = "read", "write", "atomic"
 # The kind of an access and its source line.
 Site = tuple[str, str]
 # For each cell, the last access of each (block, warp).
-Accesses = dict[int, dict[tuple[int, int], Event]]
+Accesses = dict[int, dict[tuple[int, int], AccessEvent]]
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Tracker:
                     accesses.update({cell: dict(by_warp) for cell in range(start + span, start + grain, span)})
         return starts
 
-    def access(self, buffer: Buffer, cells: list[int], now: Event, history: History) -> list[int]:
+    def access(self, buffer: Buffer, cells: list[int], now: AccessEvent, history: History) -> list[int]:
         """Note an access, and return the cells in which it races."""
         sites = self._accesses.setdefault(buffer, {})
         raced = []
@@ -89,7 +89,7 @@ class Tracker:
             own.setdefault(cell, {})[now.block, now.warp] = now
         return raced
 
-    def _races(self, buffer: Buffer, cell: int, earlier: Event, now: Event, history: History) -> bool:
+    def _races(self, buffer: Buffer, cell: int, earlier: AccessEvent, now: AccessEvent, history: History) -> bool:
         if self.order.ordered_in_block(earlier, now, history):
             return False
         key = buffer.name, frozenset([(earlier.kind, earlier.line), (now.kind, now.line)])
@@ -102,7 +102,7 @@ class Tracker:
         self.races[key] = Race(buffer.name, cell, blocks, warps, (earlier.kind, now.kind), (earlier.line, now.line))
         return True
 
-    def lanes_race(self, buffer: Buffer, cell: int, now: Event, lanes: tuple[int, int]) -> None:
+    def lanes_race(self, buffer: Buffer, cell: int, now: AccessEvent, lanes: tuple[int, int]) -> None:
         """Note that two lanes of one store put different values in a cell."""
         race = Race(buffer.name, cell, (now.block,) * 2, (now.warp,) * 2, (WRITE, WRITE), (now.line,) * 2, lanes)
         self.races.setdefault((buffer.name, frozenset([("lanes", now.line)])), race)

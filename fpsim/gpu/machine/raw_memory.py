@@ -47,6 +47,8 @@ def _padded(size: int) -> int:
 class RawAccess(Access):
     """`count` consecutive values of `dtype` in each lane, at aligned byte offsets. See `Group.raw_access`."""
 
+    dtype: np.dtype[Any]
+
     def __init__(self, buffer: Buffer, lanes: Lanes, index: Array, dtype: np.dtype[Any], count: int) -> None:
         super().__init__(buffer, lanes, index)
         self.dtype = dtype

@@ -19,7 +19,7 @@ from fpsim import rng
 from fpsim.array.containers import Array
 from fpsim.gpu.machine import clock
 from fpsim.gpu.machine.atomics import AtomicLog, Batch, Target
-from fpsim.gpu.machine.happens_before import Address, Event, History
+from fpsim.gpu.machine.happens_before import AccessEvent, Address, History
 from fpsim.gpu.machine.interface import Group, Job, fault
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes
 from fpsim.gpu.machine.races import ATOMIC, READ, WRITE, Tracker
@@ -43,7 +43,7 @@ class _Block:
     waiting: list[_OneWarp] = field(default_factory=list)
     finished: list[_OneWarp] = field(default_factory=list)
     # Reads of unwritten shared memory. Each is an error unless a late write shows it to be a race.
-    early_reads: dict[Address, Event] = field(default_factory=dict)
+    early_reads: dict[Address, AccessEvent] = field(default_factory=dict)
 
 
 class _OneWarp(Group):
@@ -78,10 +78,12 @@ class _OneWarp(Group):
             tracker.moment += 1
             self._track(access, self._event(kind), reads)
 
-    def _event(self, kind: str) -> Event:
-        return Event(kind, self.first_block, self.first_warp, self.driver.tracker.moment, self.front_end.location())
+    def _event(self, kind: str) -> AccessEvent:
+        return AccessEvent(
+            kind, self.first_block, self.first_warp, self.driver.tracker.moment, self.front_end.location()
+        )
 
-    def _track(self, access: Access, event: Event, reads: bool) -> None:
+    def _track(self, access: Access, event: AccessEvent, reads: bool) -> None:
         """Look for races, and for reads of unwritten shared memory."""
         buffer, tracker, early_reads = access.buffer, self.driver.tracker, self.block.early_reads
         starts = list(dict.fromkeys(access.lanes.flat(access.cells).tolist()))
