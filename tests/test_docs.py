@@ -33,6 +33,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
@@ -57,6 +58,7 @@ def test_the_readme_shows_real_output(capsys):
     assert blocks(PAGES[0], "text")[0].startswith(simulated)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 def test_examples(path, capsys):
     runpy.run_path(str(path), run_name="__main__")

@@ -57,6 +57,7 @@ arithmetics = st.builds(
 )
 
 
+@pytest.mark.slow
 @given(expressions | words(*NUMBERS, "(", ")", "*", "sqrt(", "fma(", ",", " "), arithmetics)
 def test_numbers_and_expressions(text, arithmetic):
     with answers_or_refuses():

@@ -3,6 +3,8 @@
 import pkgutil
 from pathlib import Path
 
+import pytest
+
 import fpsim
 from tests.pinned import golden, pinned, surface
 
@@ -11,6 +13,7 @@ def test_the_public_surface():
     assert surface().keys() == pinned("surface").keys()
 
 
+@pytest.mark.slow
 def test_seeds_give_the_same_bits():
     assert golden() == pinned("golden")
 

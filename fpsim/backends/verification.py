@@ -196,7 +196,9 @@ def replay(path: files.StrPath) -> Verification:
         for absent in recording.get("unavailable", []):
             outcomes.append(CheckResult(str(absent["name"]), "every check", NOT_RUN, str(absent["message"])))
         if not recording.get("finished", True):
-            outcomes.append(CheckResult("the rest", "whatever was still to come", NOT_RUN, "the recording was cut short"))
+            outcomes.append(
+                CheckResult("the rest", "whatever was still to come", NOT_RUN, "the recording was cut short")
+            )
     except InputError as error:
         raise InputError(f"{path} is not a valid recording: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError, IndexError, StopIteration):

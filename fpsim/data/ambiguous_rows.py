@@ -8,7 +8,7 @@ import re
 from fpsim.array.sources import nearest_double
 from fpsim.data.cells import is_number, reading
 from fpsim.data.options import ReadOptions
-from fpsim.data.rows import TableRow, Table
+from fpsim.data.rows import Table, TableRow
 from fpsim.errors import InputError, quoted
 
 _SUMMARY = re.compile(r"(?:grand |sub-?)?(?:totals?|sum|mean|average|summe|gesamt)\b(?P<more>.*\w)?", re.IGNORECASE)

@@ -154,7 +154,11 @@ def read_table(text: str, options: ReadOptions) -> Table:
         raise InputError(f"line {rows[-1].line}: {quoted(cell)} is not a number, and no line has one")
     if start == 0 and len(rows) > 1 and options.column in rows[0].cells[1:] and len(options.column or "") > 3:
         start = 1  # A header of years, one of which is the column asked for.
-    cut = () if delimiter in " \0" else (TableRow(i + 1, [tidy(c) for c in s.split(delimiter)]) for i, s in comments.items())
+    cut = (
+        ()
+        if delimiter in " \0"
+        else (TableRow(i + 1, [tidy(c) for c in s.split(delimiter)]) for i, s in comments.items())
+    )
     commented = tuple(row for row in cut if row.line > rows[0].line)
     if start == len(rows):
         if commented and options.comments is None:

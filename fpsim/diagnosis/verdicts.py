@@ -84,7 +84,9 @@ class _Examiner:
         drift = np.maximum.reduce([noise.drift, *(np.nan_to_num(error, posinf=0) for error in errors)])
         result_holds_accumulator = problem.settings.result_format.holds(problem.working.format)
         noise = replace(
-            noise, drift=drift if result_holds_accumulator else noise.drift, totals=noise.totals + self.candidates.results
+            noise,
+            drift=drift if result_holds_accumulator else noise.drift,
+            totals=noise.totals + self.candidates.results,
         )
         mechanism = Mechanism(Cause.ORDER, problem.working.format)
         self.primary = Hypothesis(mechanism, problem, noise, problem.settings.result_format)

@@ -98,6 +98,7 @@ def test_pandas_columns_keep_their_types_and_masks():
     assert np.isnan(fpsim.reduce(pd.Series([1, np.nan])).value)
 
 
+@pytest.mark.slow
 def test_tensors_that_need_gradients_in_lists():
     torch = pytest.importorskip("torch")
     x = torch.tensor([2.0, 4.0], requires_grad=True)

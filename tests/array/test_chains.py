@@ -20,6 +20,7 @@ def loops(request, monkeypatch):
     monkeypatch.setattr(chains, "COMPILE_FROM", 0 if request.param == "numba" else 2**62)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["e2m1", "e4m3", "binary16", "bfloat16", "binary32", "binary64", "e9m40"])
 def test_short_chains_of_hard_values_equal_the_scalar_model(name, loops):
     fmt = as_format(name)
@@ -43,6 +44,7 @@ def test_a_column_is_the_same_alone_as_in_a_wide_batch(name, mode, loops):
         assert same(values_of(calculator.fold(terms[:, :3])), wide[:3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bfloat16", "binary32", "binary64"])
 @pytest.mark.parametrize("mode", ["nearest-even", "down", "stochastic"])
 def test_kahan_loop_equals_its_array_form(name, mode, loops):

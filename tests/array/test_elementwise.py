@@ -38,6 +38,7 @@ def scalar_results(name, columns, arithmetic):
     return [function(*row, arithmetic=arithmetic, seed=5, index=i).bits for i, row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fmt", [as_format(name) for name in FORMATS], ids=str)
 def test_operations_equal_the_scalar_path(fmt):
     columns = [hard_patterns(fmt, 700, seed) for seed in range(3)]
@@ -48,6 +49,7 @@ def test_operations_equal_the_scalar_path(fmt):
         assert to_bits(got, fmt).tolist() == scalar_results(name, columns[:arity], arithmetic), (name, arithmetic)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["e2m1", "e2m3", "e3m2", "e4m3", "e5m2"])
 @pytest.mark.parametrize("operation", ["add", "mul", "div"])
 def test_small_formats_exhaustively(name, operation):
@@ -61,6 +63,7 @@ def test_small_formats_exhaustively(name, operation):
         assert to_bits(got, fmt).tolist() == scalar_results(operation, (a.tolist(), b.tolist()), arithmetic)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fmt", [as_format(name) for name in [*FORMATS, "e2m1", "e6m4:bias=-20"]], ids=str)
 def test_quantize_equals_scalar_conversion(fmt):
     exact = from_bits(np.array(hard_patterns(fmt, 300, 1), dtype=np.uint64), fmt).astype(np.float64)

@@ -12,12 +12,14 @@ from tests.oracles import exact_sum, normal, same
 finite = st.floats(allow_nan=False, allow_infinity=False)
 
 
+@pytest.mark.slow
 @given(arrays(np.float64, st.tuples(st.integers(0, 30), st.integers(1, 3)), elements=finite))
 def test_sums_equal_fractions(x):
     assert exact_sums(x).fractions().tolist() == [exact_sum(column) for column in x.T]
     assert exact_sums(x[:, 0], absolute=True).fractions() == exact_sum(np.abs(x[:, 0]))
 
 
+@pytest.mark.slow
 @given(arrays(np.float64, (5, 2, 1), elements=finite), arrays(np.float64, (5, 1, 3), elements=finite))
 def test_products_equal_fractions(a, b):
     want = np.vectorize(Fraction, otypes=[object])(a) * np.vectorize(Fraction, otypes=[object])(b)

@@ -20,6 +20,7 @@ def hard_values(fmt, shape, seed):
     return from_bits(patterns, fmt).reshape(shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", [BINARY16, BINARY32], ids=str)
 @pytest.mark.parametrize("core", CORES, ids=lambda core: f"{core.storage}-k{core.k}")
 def test_chain_equals_plain_chain(core, output):

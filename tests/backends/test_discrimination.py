@@ -27,6 +27,7 @@ def name_of(case):
     return "-".join(map(str, case.values()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", cases_of("distribution"), ids=name_of)
 def test_a_distribution_tells_the_model_from_a_uniform_shuffle_and_from_launch_order(case):
     case, x = case | {"runs": 20}, checks._run_input(case)
@@ -46,6 +47,7 @@ def test_a_distribution_tells_the_model_from_a_uniform_shuffle_and_from_launch_o
         assert "really" in judge(case, wrong, V100)
 
 
+@pytest.mark.slow
 def test_the_recorded_v100_passes_the_completion_check_and_other_orders_fail():
     case, judge = cases_of("completion")[0], checks.CHECKS["completion"].judge
     assert (case["order"], case["n"]) == ("block:threads=64", 500_000)
@@ -80,6 +82,7 @@ def neighbours(case):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", cases_of("atomics"), ids=name_of)
 def test_an_atomics_check_rejects_every_neighbour(case):
     (true, others), fmt, judge = neighbours(case), as_format(case["format"]), checks.CHECKS["atomics"].judge
@@ -87,6 +90,7 @@ def test_an_atomics_check_rejects_every_neighbour(case):
     assert [name for name, outputs in others.items() if judge(case, to_bits(outputs, fmt), V100) is None] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", cases_of("atomics"), ids=name_of)
 def test_the_atomic_kernels_agree_on_a_stand_in(case, host_kernels, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", stand_in.stand_in_cupy(host_kernels, 90))

@@ -65,6 +65,7 @@ def made_up(monkeypatch, observe, judge=lambda *_: None):
     only(monkeypatch, [Entry(title, "made up", [{"n": n} for n in range(3)]) for title in ("first", "second")])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 @pytest.mark.parametrize(("name", "status"), [("SIGTERM", 130), ("SIGINT", 130), ("SIGKILL", -9)])
 def test_a_signal_loses_nothing_not_even_an_earlier_recording(tmp_path, name, status):
@@ -91,6 +92,7 @@ def test_a_finished_recording_replaces_an_earlier_one(monkeypatch, tmp_path):
     assert os.listdir(tmp_path) == ["r.json"] and replay(tmp_path / "r.json").count("pass") == 2
 
 
+@pytest.mark.slow
 def test_without_mpmath_everything_is_still_measured_and_saved(tmp_path):
     done = subprocess.run(
         command('sys.modules["mpmath"] = None', tmp_path / "r.json"), cwd=ROOT, capture_output=True, text=True
@@ -99,6 +101,7 @@ def test_without_mpmath_everything_is_still_measured_and_saved(tmp_path):
     assert replay(tmp_path / "r.json").count("pass") == NUMPY_ENTRIES
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.exists("/dev/stdout"), reason="needs /dev/stdout")
 def test_a_pipe_gets_one_document():
     done = subprocess.run(command("", "/dev/stdout"), cwd=ROOT, capture_output=True, text=True, check=True)
@@ -173,6 +176,7 @@ def evidence_of(path, entry):
         return dict(saved)
 
 
+@pytest.mark.slow
 def test_block_orders_are_kept_with_their_sms_and_clocks(monkeypatch, tmp_path, host_kernels, capsys):
     entries = [entry for entry in battery.BATTERY["cupy"] if entry.check == "completion"]
     entries = [entry._replace(cases=[entry.cases[0] | {"n": 4096, "runs": 3}]) for entry in entries]
@@ -188,6 +192,7 @@ def test_block_orders_are_kept_with_their_sms_and_clocks(monkeypatch, tmp_path, 
         assert judged.tolist() == list(completion_statistics(saved["order"][1:]).values())
 
 
+@pytest.mark.slow
 def test_a_table_is_restored_from_its_evidence_and_correct_rounding_is_no_gpu(monkeypatch, tmp_path, host_kernels):
     cases = [{"op": op, "inputs": inputs} for op, inputs in (("rcp", "exhaustive"), ("sin", "sample"))]
     entries = [Entry(case["op"], "approximation", [case]) for case in cases]
@@ -200,6 +205,7 @@ def test_a_table_is_restored_from_its_evidence_and_correct_rounding_is_no_gpu(mo
     assert evidence_of(tmp_path / "r.json", 1)["results"].shape == approximations.sample_inputs().shape
 
 
+@pytest.mark.slow
 def test_a_gpu_with_no_model_is_measured_in_full_and_not_judged_as_another(monkeypatch, tmp_path, host_kernels):
     titles = ("cupy.sum, unaligned", "block, by distribution", "block completion order, 64 threads", "tiled")
     smaller = {"n": 4096, "runs": 3}

@@ -63,6 +63,7 @@ def equals_mmasim(name, device, case):
     return digest(tensor_checks.simulated(case, device)) == saved_digests()[label(name, case)]
 
 
+@pytest.mark.slow
 def test_the_saved_digests_are_mmasim_s():
     assert mmasim_digests() == saved_digests()
 
@@ -72,6 +73,7 @@ def test_the_oracle_covers_every_tensor_core():
     assert {name: found for name, found in storages.items() if found} == {name: set(GPUS[name][2]) for name in GPUS}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GPUS)
 def test_each_model_equals_mmasim(name):
     assert [case for case in cases_of(name) if not equals_mmasim(name, DEVICES[name], case)] == []
@@ -151,6 +153,7 @@ def true_run(name):
     return run_battery(stand_in_cupy(GPUS[name][1], computing(name)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GPUS)
 def test_the_true_model_passes_all_that_its_gpu_has(name):
     expected = {entry.title for entry in ENTRIES if entry.cases[0] in cases_of(name)}
@@ -180,6 +183,7 @@ def can_show(field, core, other):
     return max(getattr(core, field), getattr(other, field)) - core.fraction_bits > last_bit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "storage"), [(name, storage) for name in GPUS for storage in GPUS[name][2]])
 def test_every_step_in_a_parameter_fails_against_mmasim_and_fails_the_battery(name, storage, monkeypatch, tmp_path):
     recording = json.loads(json.dumps(true_run(name).recording))
@@ -197,6 +201,7 @@ def test_every_step_in_a_parameter_fails_against_mmasim_and_fails_the_battery(na
         assert unlike_mmasim == fails_the_battery == can_show(field, core, other), other
 
 
+@pytest.mark.slow
 def test_exact_rounding_fails_every_check_of_an_instruction():
     for name in ("l40s", "h100", "b200"):
         exact = run_battery(stand_in_cupy(GPUS[name][1], computing(name, "exact")))
@@ -209,6 +214,7 @@ def test_an_instruction_that_rounds_to_tf32_fails():
     assert titles(rounding, "fail") == {"tensor core, tf32"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "status"), [("nearest-even", "fail"), ("toward-zero", "fail"), (None, "not run")])
 def test_a_cublas_that_narrows_otherwise_does_not_pass(mode, status):
     cupy = stand_in_cupy(80, computing("a100"), tf32=mode)
@@ -234,6 +240,7 @@ def test_a_version_1_case_accepts_mmasim_s_outputs(storage, data):
     assert checks.CHECKS["mma"].judge(case, real, true_run("h100").setups[0]) is None
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 @pytest.mark.parametrize(
     ("name", "target"), [("t4", "sm_75"), ("l40s", "sm_89"), ("h100", "sm_90a"), ("b200", "sm_100a")]

@@ -33,6 +33,7 @@ def statuses(verification, backend):
     return {outcome.check: outcome.status for outcome in verification.outcomes if outcome.backend == backend}
 
 
+@pytest.mark.slow
 def test_with_no_gpu_its_checks_are_not_run(no_gpu_libraries):
     verification = verify()
     assert verification.passed
@@ -40,11 +41,13 @@ def test_with_no_gpu_its_checks_are_not_run(no_gpu_libraries):
     assert set(statuses(verification, "cupy").values()) == {"not run"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.name)
 def test_every_recording_replays(path):
     assert replay(path).passed
 
 
+@pytest.mark.slow
 def test_a_wrong_model_fails_live_and_on_replay(no_gpu_libraries, monkeypatch, capsys):
     monkeypatch.setattr("fpsim.orders.numpy_sum.LEAF", 64)
     assert (
@@ -84,6 +87,7 @@ def test_a_present_cupy_is_shown_unasked(monkeypatch, capsys):
         assert "real CuPy" in text and stand_in.NAME in text and "prediction" not in text
 
 
+@pytest.mark.slow
 def test_the_kernels_on_a_stand_in(no_gpu_libraries, monkeypatch, tmp_path, host_kernels):
     monkeypatch.setitem(sys.modules, "cupy", stand_in.stand_in_cupy(host_kernels, 90))
     smaller = {"n": 5000, "runs": 20}
@@ -111,6 +115,7 @@ def test_the_kernels_on_a_stand_in(no_gpu_libraries, monkeypatch, tmp_path, host
     assert statuses(replay(tmp_path / "stand-in.json"), "cupy") == found
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 def test_the_cuda_source_compiles_and_nothing_in_it_flushes(tmp_path):
     (tmp_path / "kernels.cu").write_text(cuda_kernels.source())

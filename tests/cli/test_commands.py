@@ -155,6 +155,7 @@ def test_train(cli, cli_json):
     assert cli_json("train", "--steps", 5, "--format", "fp32", "--format", "bf16")["max_weight_gap"] > 1e-4
 
 
+@pytest.mark.slow
 def test_list_and_verify(cli, cli_json):
     assert {"two-pass", "cupy", "tensor-core"} <= {order["name"] for order in cli_json("list")["orders"]}
     assert "rtx4090" in cli("list").out

@@ -45,6 +45,7 @@ def serial_rows(tmp_path_factory):
     return (folder / "rows.csv").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_sweep_keeps_its_rows_and_resumes_on_processes(stop, serial_rows, tmp_path):
     process = start([*SWEEP, "rows.csv"], tmp_path)
@@ -58,6 +59,7 @@ def test_a_stopped_sweep_keeps_its_rows_and_resumes_on_processes(stop, serial_ro
     assert (tmp_path / "rows.csv").read_text() == serial_rows
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_writes_the_same_rows(serial_rows, tmp_path):
     distributed = pytest.importorskip("distributed")
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
@@ -68,12 +70,14 @@ def test_a_dask_cluster_writes_the_same_rows(serial_rows, tmp_path):
     assert (tmp_path / "rows.csv").read_text() == serial_rows
 
 
+@pytest.mark.slow
 def test_a_dead_worker(tmp_path):
     (tmp_path / "fatal.py").write_text("import os\ndef total(x): os._exit(1)\n")
     status, _, err = finish(start(["sweep", "--order", "fatal:total", "--jobs", "2", "--csv", "r.csv"], tmp_path))
     assert status == 2 and "worker died" in err and not (tmp_path / "r.csv").exists()
 
 
+@pytest.mark.slow
 def test_a_closed_pipe(tmp_path):
     process = start(["matmul", "--json"], tmp_path)
     process.stdout.close()
@@ -81,6 +85,7 @@ def test_a_closed_pipe(tmp_path):
     process.stderr.close()
 
 
+@pytest.mark.slow
 def test_a_full_disk(tmp_path):
     with open("/dev/full", "w") as full:
         status, _, err = finish(start(["explain", "0.1"], tmp_path, stdout=full))
@@ -97,12 +102,14 @@ def test_a_full_disk(tmp_path):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("c.npy", "earlier")]
 
 
+@pytest.mark.slow
 def test_an_ascii_terminal_and_no_color(tmp_path):
     Path(tmp_path / "t.csv").write_text("day,\u6e29\u5ea6\x07\nmon,1\ntue,2\n".replace("\x07", ""))
     status, out, _ = finish(start(["reduce", "t.csv"], tmp_path, {"PYTHONIOENCODING": "ascii", "NO_COLOR": "1"}))
     assert status == 0 and out.isascii() and "\x1b" not in out and "0x40400000" in out
 
 
+@pytest.mark.slow
 def test_progress_shows_on_a_terminal_and_is_erased(tmp_path):
     import pty
 

@@ -10,6 +10,7 @@ from fpsim import Arithmetic, ieee
 from tests.oracles import f32, normal, same
 
 
+@pytest.mark.slow
 def test_numpy_22956_column_sums_stall():
     ones = np.broadcast_to(np.float32(1), (20_000_000, 2)).copy()
     assert fpsim.reduce(ones, axis=0, order="numpy").bits.tolist() == [0x4B800000] * 2
@@ -58,6 +59,7 @@ def test_jax_18507_one_fused_product():
     assert (fpsim.dot(a, b, fma=False).value, abs(fpsim.dot(a, b).value)) == (0, 1)
 
 
+@pytest.mark.slow
 def test_tensorflow_39751_one_bin():
     x, index = normal(491_520), np.zeros(491_520, dtype=int)
     for order, varies in (("atomic", True), ("binned", False)):
@@ -125,6 +127,7 @@ def test_a_million_tenths_break_the_rule_of_thumb():
     assert "lean one way" in result.bounds.probabilistic.fails
 
 
+@pytest.mark.slow
 def test_stochastic_rounding_is_unbiased_where_nearest_stalls():
     x = np.random.RandomState(0).uniform(size=20_000).astype(np.float16)
     assert fpsim.reduce(x).value == 2048

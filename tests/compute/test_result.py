@@ -65,6 +65,7 @@ def test_json_is_strict(values):
     assert document["mpmath"]["agrees"]
 
 
+@pytest.mark.slow
 @settings(max_examples=max(1000, settings().max_examples))
 @given(
     st.sampled_from([*GENERAL, "tiled:tile=2", "split-k:tile=2", "fabsum:block=3", "simd:lanes=2"]),

@@ -48,6 +48,7 @@ def test_your_own_kahan_sum():
     assert kahan(fpsim.asarray(x, arithmetic="bf16")).bits == fpsim.reduce(x, order="kahan", arithmetic="bf16").bits
 
 
+@pytest.mark.slow
 def test_a_loop_draws_fresh_random_bits():
     total = fpsim.asarray(np.zeros(200), arithmetic=STOCHASTIC)
     for _ in range(4096):

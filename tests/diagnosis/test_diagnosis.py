@@ -15,6 +15,7 @@ def finding(*args, **options):
     return fpsim.diagnose(*args, **options).findings[0]
 
 
+@pytest.mark.slow
 def test_the_corpus():
     counts = verdicts(inputs=60)
     correct, bugs = counts["correct"], counts["planted bug"]
@@ -38,6 +39,7 @@ def test_matches_chance_and_tolerances():
     )
 
 
+@pytest.mark.slow
 def test_a_typed_value_is_an_interval():
     assert [fpsim.diagnose("sum", X, got=got).verdict for got in ("63.1", 63.12, "63.100", "63.2")] == [
         *["rounding"] * 2,
@@ -46,6 +48,7 @@ def test_a_typed_value_is_an_interval():
     assert finding("sum", X, got="63.1").hidden_bug > 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "values", "got", "term"),
     [
@@ -60,6 +63,7 @@ def test_stagnation_is_rounding_and_is_located(op, values, got, term):
     assert (found.verdict, found.stall.term) == ("rounding", term) and "stagnation" in found.mechanism
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
 def test_stagnation_does_not_excuse_the_impossible(dtype):
     x = np.random.RandomState(0).uniform(size=3000).astype(dtype)
@@ -67,12 +71,14 @@ def test_stagnation_does_not_excuse_the_impossible(dtype):
     assert verdicts == ["not-rounding"] * 4 + ["lower-precision" if dtype == np.float32 else "rounding"]
 
 
+@pytest.mark.slow
 def test_one_sided_errors_are_rounding():
     x = np.full(200_000, 0.1, np.float32)
     results = [np.cumsum(x)[-1], np.sum(x), x.reshape(-1, 10).sum(axis=0).sum(), x.reshape(-1, 2).sum(axis=0).sum()]
     assert fpsim.diagnose("sum", x, got=results).verdict == "rounding"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "mechanism"),
     [
@@ -89,6 +95,7 @@ def test_lower_precision_is_named(options, mechanism):
     assert found.verdict == "lower-precision" and mechanism in found.mechanism
 
 
+@pytest.mark.slow
 def test_a_dropped_term_does_not_hide_behind_a_narrow_accumulator():
     a, b = A.astype(ml_dtypes.bfloat16), B.astype(ml_dtypes.bfloat16)
     dropped = fpsim.matmul(a[:, 1:], b[1:], storage="bf16").value.astype(ml_dtypes.bfloat16)
@@ -105,6 +112,7 @@ def test_lower_precision_sums():
     assert "stagnation of a binary16" in finding("sum", np.ones(4096, np.float32), got=np.float32(2048)).mechanism
 
 
+@pytest.mark.slow
 def test_narrow_matmuls_are_rounding_until_one_element_is_wrong():
     a, b = np.abs(normal((16, 2000), dtype=np.float16)), np.abs(normal((2000, 16), 1, np.float16))
     on_cores = finding("matmul", a, b, got=fpsim.matmul(a, b, order="tensor-core", storage="fp16", device="v100").value)
@@ -118,6 +126,7 @@ def test_narrow_matmuls_are_rounding_until_one_element_is_wrong():
     assert (found.verdict, found.at, found.outliers) == ("not-rounding", (2, 3), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "inputs", "got", "suspect"),
     [
@@ -146,6 +155,7 @@ def test_the_mean_of_nothing_is_nan():
     assert [finding("mean", [], got=got).verdict for got in (np.nan, 0, 1)] == ["rounding", *["not-rounding"] * 2]
 
 
+@pytest.mark.slow
 def test_what_the_form_of_the_inputs_implies():
     prices = [f"{x:.2f}" for x in np.abs(X) * 50]
     total = sum(map(float, prices))
@@ -161,6 +171,7 @@ def test_what_the_form_of_the_inputs_implies():
         fpsim.diagnose("sum", A, got=A.sum(axis=1))
 
 
+@pytest.mark.slow
 def test_the_pytest_form():
     fpsim.testing.assert_rounding_only("matmul", A, B, got=A @ B)
     with pytest.raises(AssertionError, match=r"verdict: not-rounding(.|\n)*the last term was left out"):

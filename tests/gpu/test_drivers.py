@@ -28,6 +28,7 @@ def assert_same_schedule(a, b):
         assert np.array_equal(getattr(a, name), getattr(b, name)), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "order",
     [f"{name}:threads=64" for name in ("random", "warp", "atomic", "block", "two-pass", "binned")]
@@ -57,6 +58,7 @@ def test_built_in_kernels(order, arithmetic, n, seed, device):
     assert_same_schedule(lockstep.runs[0].schedule, stepped.runs[0].schedule)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [k for k in vars(kernels).values() if callable(k)], ids=lambda k: k.__name__)
 @settings(max_examples=20)
 @given(arithmetics, st.integers(1, 900), st.integers(1, 7), st.integers(4, 130), seeds, devices)
@@ -83,6 +85,7 @@ def test_auto_steps_only_when_it_must(kernel, engine):
     assert fpsim.launch(kernel, normal(700), np.zeros(4, np.float32), grid=3, block=96).engine == engine
 
 
+@pytest.mark.slow
 def test_both_drivers_agree_where_the_pace_and_the_slots_both_bind():
     x, device = normal(32 * 1200), Device("v100:scheduler=paced,sms=14")
     options = {"grid": 1200, "block": 32, "device": device, "seed": 5}
@@ -104,6 +107,7 @@ def test_the_size_of_a_lockstep_group_changes_nothing(monkeypatch):
     assert results() == before
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fpsim.RaceWarning")
 @pytest.mark.parametrize("name", ["block_reduction", "last_block_done", "missing_barrier", "divergence", "autotuning"])
 @settings(max_examples=10)

@@ -104,6 +104,7 @@ def block_sum(w, x, out, barriers):
     w.store(out, w.block_id, w.load(partial, 0, mask=t == 0), mask=t == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["auto", "lockstep", "stepped"])
 @pytest.mark.parametrize("barriers", [(), (64,), (32,)])
 def test_a_missing_barrier_is_a_race_that_shows(engine, barriers):
@@ -227,6 +228,7 @@ def test_bad_launches_are_refused(options):
         fpsim.launch(lambda w: None, **{"grid": 1, "block": 32, **options})
 
 
+@pytest.mark.slow
 @both_engines
 def test_statistics(engine):
     def branches(w, x, out, by):

@@ -69,6 +69,7 @@ def test_the_search_agrees_with_copying_whole_histories(program):
         events.append(now)
 
 
+@pytest.mark.slow
 def test_tracking_takes_linear_memory():
     def tickets(w, bins, counts, out):
         w.store(out, w.global_id, w.atomic_fetch_add(counts, w.load(bins, w.global_id), 1))

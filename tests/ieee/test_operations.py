@@ -28,6 +28,7 @@ def patterns(draw, fmt):
     return draw(st.booleans()) * fmt.sign_bit | exponent << fmt.fraction_bits | fraction
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARITY)
 @given(st.data(), formats, st.sampled_from(list(MPFR_MODES)))
 def test_operations_equal_mpfr(name, data, fmt, rounding):
@@ -62,6 +63,7 @@ def test_decimal_text_equals_mpfr(fmt, digits, exponent, rounding):
     assert as_float(got.bits, fmt) == want
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["e2m1", "e2m3", "e3m2", "e4m3", "e5m2"])
 @pytest.mark.parametrize("operation", ["add", "mul", "div"])
 def test_small_formats_exhaustively(name, operation):
@@ -80,6 +82,7 @@ def test_small_formats_exhaustively(name, operation):
         assert [getattr(ieee, operation)(a, b | sign, arithmetic=m).bits for m in modes] == wanted[result]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["e2m1", "e2m3", "e3m2", "e4m3", "e5m2"])
 def test_small_formats_exhaustively_in_the_other_operations(name):
     """Every root, conversion and remainder, and every fma of the 4-bit format."""

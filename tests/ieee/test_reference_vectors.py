@@ -38,6 +38,7 @@ def scalar(operation, source, operands, arithmetic):
     return getattr(ieee, name)(*operands, arithmetic=arithmetic)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_testfloat(name, reference_data):
     folder, _, stem = name.rpartition("/")

@@ -11,6 +11,7 @@ ORDER = f"numpy:version={'.'.join(np.__version__.split('.')[:2])}"
 DTYPES = [np.float16, np.float32, np.float64]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_one_dimension(dtype):
     x = normal(10**7, dtype=dtype)
@@ -54,6 +55,7 @@ def test_evidence_is_hardware_only_for_what_numpy_runs():
     assert fpsim.dot([1.0], [1.0], order="numpy").evidence == "model"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_random_layouts(dtype):
     random = np.random.default_rng(11)

@@ -115,6 +115,7 @@ def test_exactly_representable_sums_are_exact_in_every_mode(order):
             assert fpsim.reduce(x, order=order, arithmetic=Arithmetic(name, mode)).value == x.sum()
 
 
+@pytest.mark.slow
 def test_only_seeded_orders_vary():
     x = normal(10_000)
     for order in SUM_ORDERS:
@@ -129,6 +130,7 @@ def test_global_atomics_flush_subnormals_in_binary32_only():
     assert fpsim.reduce(np.full(64, 6e-8, dtype=np.float16), order="atomic").bits == 64
 
 
+@pytest.mark.slow
 def test_binned_ignores_permutation_and_schedule():
     x = normal(2000) * np.exp2(np.arange(2000) % 200 - 100).astype(np.float32)
     random = np.random.RandomState(1)

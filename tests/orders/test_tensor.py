@@ -15,6 +15,7 @@ from tests.oracles import normal, same
 from tests.orders.tensor_oracle import BYTES, GPUS, WIDE, mmasim_dots, outputs
 
 
+@pytest.mark.slow
 def test_recorded_hardware(reference_data):
     folder, total = reference_data("tensor-cores"), 0
     for entry in json.loads((folder / "manifest.json").read_text()):
@@ -94,6 +95,7 @@ def test_an_accumulator_that_is_named_or_wide_does_not_warn():
     assert fpsim.dot(a, a, np.zeros(1, np.float32)[0], order="tensor-core", storage="e4m3").value == 4
 
 
+@pytest.mark.slow
 def test_the_command_warns_of_an_inferred_binary16_accumulator(tmp_path):
     np.save(tmp_path / "a.npy", np.ones((4, 4), dtype=np.float16))
     command = [sys.executable, "-m", "fpsim", "matmul", *[tmp_path / "a.npy"] * 2, "--order", "tensor-core"]

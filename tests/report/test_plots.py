@@ -9,6 +9,7 @@ pytest.importorskip("matplotlib")
 X = normal(5000)
 
 
+@pytest.mark.slow
 def test_the_timeline_has_a_bar_for_each_block_and_a_mark_for_each_atomic():
     result = fpsim.reduce(X, order="random")
     bars, marks = fpsim.plot(result).axes[0].collections
@@ -21,6 +22,7 @@ def test_the_histogram_counts_every_run():
     assert sum(bar.get_height() for bar in axes.patches) == 80
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "subject",
     [

@@ -81,6 +81,7 @@ def total(x):
 """
 
 
+@pytest.mark.slow
 def test_a_dead_process_leaves_a_sweep_that_resumes(tmp_path):
     (tmp_path / "fatal.py").write_text(FATAL.format(folder=str(tmp_path)))
     command = [sys.executable, "-m", "fpsim", "sweep", "-n", "1e5,3e5", "--order", "fatal:total", "--order", "pairwise"]
@@ -111,6 +112,7 @@ def kill_the_worker(cluster):
 SLOW_SWEEP = {"n": "3e6", "order": "pairwise", "runs": 6}
 
 
+@pytest.mark.slow
 def test_the_last_dask_worker_dies(cluster, tmp_path):
     killed = []
 
@@ -123,6 +125,7 @@ def test_the_last_dask_worker_dies(cluster, tmp_path):
     assert 1 <= fpsim.sweep(**SLOW_SWEEP, csv=tmp_path / "rows.csv").resumed < 6
 
 
+@pytest.mark.slow
 def test_the_command_reports_a_cluster_that_lost_its_workers(cluster, capsys, monkeypatch):
     def lose_the_worker_then_sweep(**options):
         kill_the_worker(cluster)
@@ -133,6 +136,7 @@ def test_the_command_reports_a_cluster_that_lost_its_workers(cluster, capsys, mo
     assert "fpsim: the last Dask worker died" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_cluster_that_is_yet_to_start_a_worker_is_awaited(cluster, monkeypatch):
     cluster.scale(0)
     cluster.sync(cluster._correct_state)
@@ -143,6 +147,7 @@ def test_a_cluster_that_is_yet_to_start_a_worker_is_awaited(cluster, monkeypatch
     assert "has no workers" in warn.call_args.args[0]
 
 
+@pytest.mark.slow
 def test_the_command_reports_a_lost_scheduler_in_one_line(cluster, tmp_path):
     command = [sys.executable, "-m", "fpsim", "sweep", "-n", "3e6", "--order", "pairwise", "--runs", "100"]
     command += ["--csv", "rows.csv", "--dask", cluster.scheduler_address]

@@ -173,6 +173,7 @@ def named(name):
     return order
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a\r=1+1", "a\n=1+1", "\t=1", " =1", "a\x00\x1b[2J", "a\x85\u2028\ufffe", "a\ud800"])
 def test_a_name_stays_text(name, tmp_path):
     path = tmp_path / "rows.csv"

@@ -27,6 +27,7 @@ def test_a_row_reruns_alone():
         assert row["forward_error"] == pytest.approx(row["backward_error"] * row["condition"])
 
 
+@pytest.mark.slow
 def test_growth_exponents_are_the_textbook_ones():
     study = fpsim.sweep(
         "1e2:1e5", order=["sequential", "pairwise"], rounding=["nearest-even", "up"], data="uniform", runs=10

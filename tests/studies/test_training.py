@@ -14,11 +14,13 @@ def weather(reference_data):
     ).source
 
 
+@pytest.mark.slow
 def test_the_default_diverges():
     study = fpsim.train()
     assert study.first_difference == 1 and study.weight_gap[0] < 1e-6 and study.max_weight_gap > 1e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "low", "high"),
     [

@@ -20,6 +20,7 @@ SHUFFLER = random.Random(0)
 SAMPLES = Path(__file__).parent.parent / "samples"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [*TRACEABLE, "cupy:accelerator=none", "fabsum:block=7,outer=exact"])
 @pytest.mark.parametrize("n", [0, 1, 2, 37, 9000])
 def test_a_traced_tree_replays_to_the_same_bits(order, n, tmp_path):
@@ -68,6 +69,7 @@ def one_element(a, b):
     return (left @ right)[3, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [64, 100, 1000])
 @pytest.mark.parametrize("function", [np.sum, np.dot, one_element])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -81,6 +83,7 @@ def test_revealed_numpy_trees_replay_fresh_inputs(function, n, dtype):
         assert same(fpsim.dot(a, b, order=tree).value, [function(*pair) for pair in zip(a, b, strict=True)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["sequential", "reverse", "pairwise", "simd", "fabsum:block=8", "warp", "exact"])
 def test_reveal_recovers_a_known_tree(order):
     assert fpsim.reveal(lambda x: fpsim.reduce(x, order=order), 45) == fpsim.trace(np.ones(45, np.float32), order=order)

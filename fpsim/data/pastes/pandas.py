@@ -9,7 +9,7 @@ from fpsim.array.sources import Source
 from fpsim.data.cells import tidy
 from fpsim.data.options import ReadOptions
 from fpsim.data.pastes.printed import Line, check_shape, is_value, literals, refuse_truncated, stated_format, to_source
-from fpsim.data.rows import TableRow, Table
+from fpsim.data.rows import Table, TableRow
 from fpsim.errors import InputError, quoted
 
 _SERIES_FOOTER = re.compile(
