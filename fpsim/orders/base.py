@@ -93,6 +93,25 @@ class Matrices:
         return Products(rows, columns, self.fused)
 
 
+@dataclass(frozen=True)
+class Call:
+    """One call of a library's kernel. Its inputs sit in `storage`, and its answer is wanted in `result_format`.
+
+    `layout` is that of the first input as the user held it. None means contiguous, in C order.
+    """
+
+    arithmetic: Arithmetic
+    storage: Format
+    result_format: Format
+    device: Device
+    seed: int = 0
+    layout: Layout | None = None
+
+
+# A library's own code for a whole operation: kernel(call, *inputs, **options) takes and gives plain arrays.
+LibraryKernel = Callable[..., Array]
+
+
 def option(default: Any, allowed: Any = None) -> Any:
     """An order's option. `allowed` is a range of integers or a tuple of words."""
     return field(default=default, metadata={"allowed": allowed})
@@ -177,6 +196,14 @@ class Order(ABC):
     def multiply(self, matrices: Matrices, adder: Adder, context: Context, start: Array | None = None) -> Array:
         """a @ b + start. Unless the order has a matrix kernel, each output is a sum of its own."""
         return self.run(matrices.products(), adder, context, start)
+
+    def kernel(self, name: str) -> LibraryKernel | None:
+        """The library's kernel for the operation `name`, to be simulated in place of its generic program."""
+        return None
+
+    def kernel_evidence(self, call: Call) -> str:
+        """How far this order's kernels are confirmed for the call."""
+        return "model"
 
     def for_scatter(self) -> Order:
         """What this order means for a scatter."""
