@@ -217,7 +217,7 @@ def alternatives(primary: Hypothesis, observation: Observation, own_format: Form
     # binary16 and tf32 round alike, so the one that the result is in is the likelier.
     narrowed.sort(key=lambda key: key[0] != result)
     problems = {key: with_inputs_in(problem, Arithmetic(*key)) for key in narrowed}
-    mechanisms = {(fmt, mode): Mechanism(Cause.NARROW_INPUTS, fmt, MODES[mode].truncates) for fmt, mode in narrowed}
+    mechanisms = {(fmt, mode): Mechanism(Cause.NARROW_INPUTS, fmt, mode) for fmt, mode in narrowed}
     for key, rounded in problems.items():
         yield Hypothesis(mechanisms[key], rounded, noise, result)
     for key, rounded in problems.items():

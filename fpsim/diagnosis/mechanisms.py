@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
+from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import TF32, Format
+from fpsim.ieee.modes import MODES
 
 
 class Cause(Enum):
@@ -14,6 +16,8 @@ class Cause(Enum):
     ORDER = "the order of additions in {format}"
     TENSOR_CORES = "the truncation inside tensor cores"
     OWN_FORMAT = "additions in {format}"
+    OWN_INTERMEDIATES = "intermediate values rounded to {format}"
+    PRINTED_INPUTS = "the digits that printing took from the inputs"
     STAGNATION = "stagnation of a {format} running sum"
     OVERFLOW = "overflow"
     NARROW_INPUTS = "inputs {rounded} to {format}"
@@ -29,14 +33,25 @@ _LOWER = {*_NARROW_INPUTS, Cause.NARROW_RESULT, Cause.NARROW_ACCUMULATOR}
 
 @dataclass(frozen=True)
 class Mechanism:
-    """A cause, and the format that it works in. With `truncated`, inputs are cut toward zero and not rounded."""
+    """A cause, and the format that it works in. `rounding` is how inputs get into that format, if they do."""
 
     cause: Cause
     format: Format
-    truncated: bool = False
+    rounding: str = "nearest-even"
 
     def __str__(self) -> str:
-        return self.cause.value.format(format=self.format, rounded="truncated" if self.truncated else "rounded")
+        rounded = "truncated" if MODES[self.rounding].truncates else "rounded"
+        return self.cause.value.format(format=self.format, rounded=rounded)
+
+    @property
+    def inputs(self) -> Arithmetic | None:
+        """What the inputs are first rounded into, if anything."""
+        return Arithmetic(self.format, self.rounding) if self.cause in _NARROW_INPUTS else None
+
+    @property
+    def on_cores(self) -> bool:
+        """Whether products are added by tensor cores, which truncate."""
+        return self.cause in (Cause.TENSOR_CORES, Cause.NARROW_INPUTS_ON_CORES, Cause.NARROW_INPUTS_AND_RESULT)
 
     @property
     def lower(self) -> bool:

@@ -1,0 +1,125 @@
+"""How a verdict sees an operation: what it would give under each mechanism. Nothing else about it is asked."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.compute.operations.base import Operation, Shape
+from fpsim.diagnosis.mechanisms import Cause, Mechanism
+from fpsim.ieee.formats import Format
+
+if TYPE_CHECKING:
+    from fpsim.diagnosis.fits import Fit
+
+
+class Runs(NamedTuple):
+    """What real orders gave at some outputs: `totals` has a row for each order and a column for each of `at`.
+
+    `at` holds flat indices. `stalled` marks the outputs of which a running sum loses a large share.
+    """
+
+    at: Array
+    totals: Array
+    stalled: Array
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """What an operation gives under one mechanism. Arrays are float64, and broadcast to the result's shape.
+
+    The result is `answer`, moved by random errors of standard deviation `deviation` or by one-sided ones of up to
+    `drift`, and by at most `slack` besides. It is then rounded into `result`, which the verdict allows for.
+    `remainder` is what float64 cannot hold of the answer. `may_overflow` marks where a step can pass its range.
+    """
+
+    mechanism: Mechanism
+    result: Format
+    answer: Array
+    deviation: Array
+    drift: Array | float = 0.0
+    slack: Array | float = 0.0
+    remainder: Array | float = 0.0
+    may_overflow: Array | bool = False
+    runs: Runs | None = None
+
+
+@dataclass(frozen=True)
+class Match:
+    """A model that gives a result bit for bit. `device` is None where it makes no difference."""
+
+    order: str
+    device: str | None
+    fma: bool | None
+    format: str
+    evidence: str
+
+    def __str__(self) -> str:
+        return self.order + (f" on {self.device}" if self.device else "") + (" unfused" if self.fma is False else "")
+
+
+class Matches(NamedTuple):
+    """The models that agree on the `compared` outputs, and how likely an unrelated order is to agree with one."""
+
+    models: tuple[Match, ...] = ()
+    chance: float = 0.0
+    compared: int = 0
+
+
+class Stall(NamedTuple):
+    """A chain that absorbed terms whole: the first such term, the running sum there, and how many in all."""
+
+    term: int
+    value: float
+    absorbed: int
+
+
+@dataclass(eq=False)
+class Subject(ABC):
+    """An operation whose results are to be judged. Only `hypothesis` has to be supplied.
+
+    The operation's settings are the stated formats. `own_format` is that of 16-bit inputs when no accumulator was
+    named, so that working in it is as legitimate as working in binary32. `input_widths` says, for each input, how
+    far its numbers may be from the real ones if they were printed; it is empty if none looks printed.
+    """
+
+    operation: Operation
+    own_format: Format | None = None
+    input_widths: tuple[Array | float, ...] = ()
+
+    @property
+    def shape(self) -> Shape:
+        return self.operation.shape
+
+    @property
+    def stated(self) -> Mechanism:
+        """The first mechanism that is tried: the stated formats, in some order."""
+        return Mechanism(Cause.ORDER, self.operation.settings.arithmetic.format)
+
+    @abstractmethod
+    def hypothesis(self, mechanism: Mechanism) -> Hypothesis | None:
+        """A cheap model of every output, or None if the mechanism cannot apply. The stated one always does."""
+
+    def refined(self, hypothesis: Hypothesis, doubted: Fit | None = None) -> Hypothesis:
+        """The hypothesis after a closer look: at the outputs that a fit leaves in doubt, or else at a sample."""
+        return hypothesis
+
+    def matches(self, fit: Fit) -> Matches:
+        """The known orders, libraries and devices that give the observed bits under the fit's mechanism."""
+        return Matches()
+
+    def suspects(self, fit: Fit) -> list[str]:
+        """Bugs of this kind of operation that account for the fit's outliers, in words."""
+        return []
+
+    def stall(self, fit: Fit, at: tuple[int, ...]) -> Stall | None:
+        """Where a running sum stagnates, if that accounts for the error of the output `at`."""
+        return None
+
+    def bounds(self) -> tuple[float, float]:
+        """The guaranteed and the probabilistic bound on the error of any output, or infinity."""
+        return np.inf, np.inf
