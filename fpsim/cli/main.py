@@ -15,8 +15,8 @@ from typing import NoReturn
 import click
 
 from fpsim import __version__
-from fpsim.cli.terminal import printable
 from fpsim.errors import FpsimError, NoFixedOrderError, unknown
+from fpsim.printing import printable
 
 # A command's module loads only when it runs, which keeps NumPy out of `fpsim explain`.
 COMMANDS = {

@@ -11,13 +11,10 @@ from typing import Any
 
 import click
 
+from fpsim.printing import printable
+
 _BAR = 30
 _QUIET_SECONDS = 0.5
-
-
-def printable(text: str) -> str:
-    """Text with its control characters made visible, so that nothing from a file can drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
 def show(as_json: bool, document: Callable[[], dict[str, Any]], text: Callable[[], str]) -> None:

@@ -23,6 +23,7 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.decimals import exact_text
 from fpsim.orders.base import Context, TreeOrder
 from fpsim.orders.replay import SavedTree
+from fpsim.printing import prints_as
 from fpsim.strict_json import json_fields, json_number
 from fpsim.trees.tracing import Recorder
 from fpsim.trees.tree import Tree
@@ -49,6 +50,7 @@ class Addition:
     cancelled_bits: int
 
 
+@prints_as("printed.attribution_text")
 @dataclass(frozen=True)
 class Attribution:
     """Where a sum's error came from. `reading` + `adding` + `finishing` is exactly value - exact.

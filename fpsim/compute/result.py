@@ -20,10 +20,12 @@ from fpsim.gpu.machine.schedule import Schedule
 from fpsim.ieee.decimals import exact_text
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import PassCache
+from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, nested
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@prints_as("printed.result_text")
+@dataclass(frozen=True, eq=False)
 class Result:
     """A simulated result. `value` is a NumPy scalar or a read-only array, float32 if that holds the format.
 
@@ -35,10 +37,6 @@ class Result:
     seed: int
     _operation: Operation
     _runs: list[Run] = field(default_factory=list)
-
-    def __repr__(self) -> str:
-        bits = f", bits={self.format.hex(self.bits)}" if np.ndim(self.value) == 0 else ""
-        return f"Result(value={self.value}{bits}, order={str(self._operation.settings.order)!r})"
 
     def __float__(self) -> float:
         return float(self.value)

@@ -10,12 +10,14 @@ from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.candidates import Match
 from fpsim.diagnosis.noise import Stall
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_fields, nested
 
 # From the least alarming to the most.
 VERDICTS = ("rounding", "undecided", "lower-precision", "not-rounding")
 
 
+@prints_as("diagnoses.tolerance_text")
 @dataclass(frozen=True)
 class Tolerance:
     """Absolute tolerances against the exact answer, for the worst output. Double them to compare two results.
@@ -29,6 +31,7 @@ class Tolerance:
     simulated: float
 
 
+@prints_as("diagnoses.finding_text")
 @dataclass(frozen=True)
 class Finding:
     """The verdict on one result. The numbers describe its worst output, which is `at`.
@@ -61,6 +64,7 @@ class Finding:
         return {**plain, **lists, "stall": None if self.stall is None else self.stall._asdict()}
 
 
+@prints_as("diagnoses.diagnosis_text")
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
     """A finding for each result that was given, and the tolerances that a test of this computation can use."""

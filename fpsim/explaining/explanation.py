@@ -18,9 +18,11 @@ from fpsim.ieee.decimals import approximate, exact_text
 from fpsim.ieee.formats import Format
 from fpsim.ieee.literals import as_literal, match_literal
 from fpsim.ieee.rounding import NO_FLAGS, Flags
+from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_number, json_value
 
 
+@prints_as("explanations.explanation_text")
 @dataclass(frozen=True)
 class Explanation:
     """A stored value and the roundings that led to it.

@@ -25,9 +25,11 @@ from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Stats
 from fpsim.gpu.python.front_end import GuardedFrontEnd
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
+from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, nested
 
 
+@prints_as("launches.launch_text")
 @dataclass(frozen=True, eq=False)
 class Launch:
     """A finished launch. `outputs` holds the final array for each array argument, in order: the caller's own copies.

@@ -8,6 +8,7 @@ import numpy as np
 
 from fpsim.array.containers import Array, same_bits
 from fpsim.backends.comparison import RealOutput
+from fpsim.compute.bounds import Bound
 from fpsim.compute.result import Result, operation_of
 from fpsim.report.layout import duration, elided, labelled, number, paragraph, plural, table
 from fpsim.report.results import Study, evidence_rows, probabilistic_caveat, real_detail, study_text, value_and_bits
@@ -21,6 +22,17 @@ def _in_units(result: Result, relative: Any) -> Array:
 def scaled_errors(result: Result) -> Array:
     """|error| in units of u x the sum of |terms|, where u is half the spacing of the arithmetic's format at 1."""
     return _in_units(result, result.backward_error)
+
+
+def has_scale(result: Result) -> bool:
+    """Whether the operation says what its errors are relative to, as a sum does. If not, they are shown in ULPs."""
+    return operation_of(result).n is not None or not np.isnan(result.magnitude).all()
+
+
+def error_unit(result: Result) -> str:
+    """The unit of `scaled_errors`, such as u|A||B|."""
+    scale = operation_of(result).scale_name.replace("sum of ", "sum")
+    return f"u{scale}" if scale.startswith("|") else f"u {scale}"
 
 
 def _median_and_max(values: Any) -> tuple[str, str]:
@@ -38,10 +50,23 @@ def _varying(runs: Ensemble) -> int:
 
 
 def _scaled_rows(result: Result, unit: str) -> list[tuple[str, str]]:
-    if operation_of(result).n is None:
-        return []  # Only a sum has terms to scale by.
+    if not has_scale(result):
+        return []
     median, largest = _median_and_max(scaled_errors(result))
     return [("", f"{median} {unit} at the median, {largest} at most")]
+
+
+def _worst_case(bound: Bound) -> str:
+    if bound.fails and np.isinf(bound.value).all():
+        return f"none: {bound.fails}"
+    return f"{_median_and_max(bound.value)[1]} worst case" + (f"  ({bound.fails})" if bound.fails else "")
+
+
+def _scaled_cells(result: Result) -> list[str]:
+    """The median error, the largest, and the largest bound, in the units of `scaled_errors`."""
+    with np.errstate(all="ignore"):
+        bounds = _in_units(result, np.where(result.magnitude, np.divide(result.bound, result.magnitude), 0))
+    return [*_median_and_max(scaled_errors(result)), _median_and_max(bounds)[1]]
 
 
 def _single(study: Study, unit: str) -> list[str]:
@@ -57,11 +82,7 @@ def _single(study: Study, unit: str) -> list[str]:
         ("error", "{} ULPs at the median, {} at most".format(*_median_and_max(result.ulps))),
         *_scaled_rows(result, unit),
         ("", f"{_median_and_max(result.error)[1]} at most in absolute terms"),
-        (
-            "bound",
-            f"{_median_and_max(result.bound)[1]} worst case"
-            + (f"  ({bounds.worst_case.fails})" if bounds.worst_case.fails else ""),
-        ),
+        ("bound", _worst_case(bounds.worst_case)),
     ]
     if bounds.depth is not None:
         if bounds.running.assumes == bounds.worst_case.assumes:
@@ -92,7 +113,9 @@ def _several(study: Study, unit: str) -> list[str]:
     ran = [output for output in study.real if output.values is not None]
     first = study.results[0]
     repeated = study.ensembles[0] is not None
-    columns = [("", "order"), ("ULPs", "median"), ("", "max"), (unit, "median"), ("", "max"), ("", "bound")]
+    columns = [("", "order"), ("ULPs", "median"), ("", "max")]
+    if has_scale(first):
+        columns += [(unit, "median"), ("", "max"), ("", "bound")]
     columns += [("equal to", "first"), *(("", output.library) for output in ran)]
     columns += [("", "distinct"), ("", "spread")] * repeated + [("", "evidence")]
     rows = [list(heading) for heading in zip(*columns, strict=True)]
@@ -102,11 +125,7 @@ def _several(study: Study, unit: str) -> list[str]:
             *(o.equal(result) for o in ran),
         ]
         spread = [] if runs is None else [f"{runs.distinct:,}/{len(runs):,}", number(runs.spread)]
-        with np.errstate(all="ignore"):
-            bound = _median_and_max(
-                _in_units(result, np.where(result.magnitude, np.divide(result.bound, result.magnitude), 0))
-            )[1]
-        errors = *_median_and_max(result.ulps), *_median_and_max(scaled_errors(result)), bound
+        errors = [*_median_and_max(result.ulps), *(_scaled_cells(result) if has_scale(first) else [])]
         rows.append([elided(label, 40), *errors, *(f"{count:,}" for count in equal), *spread, result.evidence])
     real = "".join(f" {real_detail(output, first)} ran here." for output in ran)
     closely = _closely(first) or "exactly "

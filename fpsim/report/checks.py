@@ -43,11 +43,11 @@ def _archives(verification: Verification) -> int:
     return sum("evidence" in case for entry in observations for case in entry["cases"])
 
 
-def tree_text(tree: Tree, known: Sequence[str], full: bool) -> str:
+def tree_text(tree: Tree, known: Sequence[str] = (), full: bool = False) -> str:
     """A tree's outline, and what is known about it."""
     outline = tree.to_text().splitlines()
     if len(outline) > _OUTLINE_LINES and not full:
-        outline[_OUTLINE_LINES:] = [f"... {len(outline) - _OUTLINE_LINES:,} more lines; --full shows them"]
+        outline[_OUTLINE_LINES:] = [f"... {len(outline) - _OUTLINE_LINES:,} more lines; --full or to_text() shows them"]
     rows = [("depth", plural(tree.depth, "addition"))]
     if tree.op == "dot":
         rows.append(("fused", f"{len(tree.fused):,} of {plural(tree.n, 'product')}"))
@@ -62,7 +62,6 @@ def tree_text(tree: Tree, known: Sequence[str], full: bool) -> str:
         rows.append(("confirmed", f"replay equals the function on {tree.confirmed} of {tree.confirmed} random inputs"))
     if known:
         rows.append(("same tree as", ", ".join(known)))
-    title = (
-        f"{tree.source}: a {'dot product' if tree.op == 'dot' else 'sum'} of {plural(tree.n, 'term')} in {tree.format}"
-    )
+    source = f"{tree.source}: " if tree.source else ""
+    title = f"{source}a {'dot product' if tree.op == 'dot' else 'sum'} of {plural(tree.n, 'term')} in {tree.format}"
     return "\n".join([*paragraph(title), "", *outline, "", *labelled(rows)])

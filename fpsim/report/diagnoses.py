@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from fpsim.diagnosis.findings import Diagnosis, Finding
+from fpsim.diagnosis.findings import Diagnosis, Finding, Tolerance
 from fpsim.report.layout import labelled, number, paragraph, plural
 
 _MEANINGS = {
@@ -62,6 +62,26 @@ def _finding_lines(finding: Finding, title: str, outputs: int) -> list[str]:
     ]
 
 
+def finding_text(finding: Finding) -> str:
+    """One result's section of a diagnosis."""
+    return "\n".join(_finding_lines(finding, "", outputs=1)).lstrip()
+
+
+def _tolerance_lines(tolerance: Tolerance) -> list[str]:
+    rows = [
+        ("simulated", f"{number(tolerance.simulated)}  (recommended: from running real orders on these inputs)"),
+        ("probabilistic", f"{number(tolerance.probabilistic)}  (99% sure, if errors are independent with mean zero)"),
+        ("guaranteed", f"{number(tolerance.guaranteed)}  (any order, barring overflow)"),
+    ]
+    return labelled(rows)
+
+
+def tolerance_text(tolerance: Tolerance) -> str:
+    """The tolerances of a diagnosis."""
+    heading = "Test tolerance (atol) against exact; double it between two results"
+    return "\n".join([heading, *_tolerance_lines(tolerance)])
+
+
 def diagnosis_text(diagnosis: Diagnosis) -> str:
     """The verdict, a section for each result, and tolerances."""
     settings = diagnosis.settings
@@ -75,10 +95,5 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
     ]
     for i, finding in enumerate(findings, 1):
         lines += _finding_lines(finding, f"{i}. " * (len(findings) > 1), outputs)
-    rows = [
-        ("simulated", f"{number(tolerance.simulated)}  (recommended: from running real orders on these inputs)"),
-        ("probabilistic", f"{number(tolerance.probabilistic)}  (99% sure, if errors are independent with mean zero)"),
-        ("guaranteed", f"{number(tolerance.guaranteed)}  (any order, barring overflow)"),
-    ]
     heading = f"Test tolerance (atol) against exact, adding in {settings['format']}; double it between two results"
-    return "\n".join([*lines, "", heading, *labelled(rows)])
+    return "\n".join([*lines, "", heading, *_tolerance_lines(tolerance)])

@@ -10,7 +10,7 @@ from fpsim.backends.comparison import RealOutput
 from fpsim.compute.attribution import Addition, Attribution
 from fpsim.compute.result import Result
 from fpsim.ieee.decimals import approximate
-from fpsim.report.arrays import array_study_text
+from fpsim.report.arrays import array_study_text, error_unit
 from fpsim.report.layout import duration, elided, labelled, number, paragraph, plural, table
 from fpsim.report.results import Study, evidence_rows, probabilistic_caveat, real_label, study_text, value_and_bits
 from fpsim.studies.ensembles import Ensemble
@@ -190,7 +190,7 @@ def reduction_text(study: Study, why: bool = False) -> str:
     along = "" if first.settings.get("axis") is None else f" along axis {first.settings['axis']}"
     title = f"{first.settings['op']} of {study.input}{along}"
     if np.ndim(first.value):
-        return array_study_text(title, study, "u sum|x|")
+        return array_study_text(title, study, error_unit(first))
     single = len(study.results) == 1
     lines = _single(study) if single else _several(study)
     if single and study.ensembles[0] is not None:

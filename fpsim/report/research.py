@@ -75,9 +75,11 @@ def run_labels(training: Training) -> list[str]:
     ]
 
 
-def training_text(training: Training, series: str) -> str:
-    """How two runs drew apart."""
+def training_text(training: Training, series: str | None = None) -> str:
+    """How two runs drew apart. `series` says where the temperatures came from."""
     settings = training.settings
+    if series is None:
+        series = "a synthetic series" if settings["series"] == "synthetic" else "the given series"
     gaps = training.weight_gap
     labels = run_labels(training)
     first, second = settings["runs"]

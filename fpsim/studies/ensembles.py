@@ -22,6 +22,7 @@ from fpsim.compute.operations.scatter import ScatterAdd
 from fpsim.compute.result import Result, operation_of, solver
 from fpsim.errors import InputError, quoted, whole_number
 from fpsim.gpu.launching import Launch, LaunchPlan, launch
+from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_number, nested
 from fpsim.studies.parallel import TASK_SECONDS, completed
 
@@ -33,6 +34,7 @@ _PREPARERS: dict[Any, Callable[..., Any]] = {
 }
 
 
+@prints_as("printed.ensemble_text")
 @dataclass(frozen=True, eq=False)
 class Ensemble:
     """`values[k]` is what `seeds[k]` gave: a row of one array for results, a tuple of outputs for launches.

@@ -26,6 +26,7 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import as_format
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
+from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_fields
 from fpsim.studies.parallel import TASK_SECONDS, WorkerLostError, completed
 from fpsim.studies.sweep_rows import (
@@ -72,6 +73,7 @@ def _exponent(rows: list[SweepRow], column: str) -> float | None:
     return float(np.polyfit(np.log(sizes[usable]), np.log(errors[usable]), 1)[0]) if usable.sum() > 1 else None
 
 
+@prints_as("research.sweep_text")
 @dataclass(frozen=True, eq=False)
 class Sweep:
     """`rows` is tidy data, a dict for each run. `resumed` of them were already in the CSV file."""

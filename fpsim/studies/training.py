@@ -27,6 +27,7 @@ from fpsim.gpu.devices import as_device
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
+from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_number, nested
 
 WINDOW = 4
@@ -38,6 +39,7 @@ MOMENTUM = 0.9
 WINDOWS = 1024
 
 
+@prints_as("research.training_text")
 @dataclass(frozen=True, eq=False)
 class Training:
     """Two training runs. Arrays with a first axis of 2 have a row for each run, and then a column for each step.

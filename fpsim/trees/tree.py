@@ -13,6 +13,7 @@ import numpy as np
 from fpsim import files, limits, rng
 from fpsim.errors import InputError, whole_number
 from fpsim.ieee.formats import BINARY32, Format, as_format
+from fpsim.printing import prints_as
 from fpsim.trees.drawing import graphviz, outline, term_list
 
 KIND = "fpsim-tree"
@@ -52,6 +53,7 @@ def _checked_ids(what: str, given: Any, low: int, high: int) -> frozenset[int]:
     return frozenset(whole_number(what, item, low, high) for item in ids)
 
 
+@prints_as("checks.tree_text")
 @dataclass(frozen=True, eq=False)
 class Tree:
     """Leaves 0 to n - 1 are the terms. Node i has id n + i, lists its children, and the last is the root.

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from fpsim.array.containers import Array, freeze_arrays, read_only
+from fpsim.printing import prints_as
 
 # 100 runs of a block reduction on a V100, with 7,813 blocks of 64 threads (Shanmugavelu et al.).
 RECORDED_V100 = {"correlation": 0.992, "mean": 225.0, "median": 177.0, "p99": 803.0, "change": 309.0}
@@ -15,6 +16,7 @@ RECORDED_V100 = {"correlation": 0.992, "mean": 225.0, "median": 177.0, "p99": 80
 TURN_CYCLES = 200
 
 
+@prints_as("launches.schedule_text")
 @dataclass(frozen=True, eq=False)
 class Schedule:
     """One simulated run, in cycles of the model's clock.

@@ -11,6 +11,7 @@ import numpy as np
 from fpsim.gpu.devices import Device
 from fpsim.gpu.machine.races import Race
 from fpsim.gpu.machine.schedule import Schedule
+from fpsim.printing import prints_as
 from fpsim.strict_json import json_number
 
 # Round figures of the right size, not measurements.
@@ -35,6 +36,7 @@ class Counters:
         self.flops += flops * lanes
 
 
+@prints_as("launches.stats_text")
 @dataclass(frozen=True)
 class Stats:
     """Counts from a launch, and its time on a model's clock, which is no GPU measurement.
