@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 Progress = Callable[[float], None]
+# In a sweep, the length of a matrix's axes that do not grow with n: a tensor-core tile's shorter side.
+SWEEP_SIDE = 8
 
 
 @dataclass(eq=False)
@@ -52,6 +54,11 @@ class Operation(ABC):
     @abstractmethod
     def prepare(cls, *inputs: Any, **options: Any) -> Self:
         """Check a caller's inputs and options, and keep a private copy of the inputs, rounded into storage."""
+
+    @classmethod
+    def input_shapes(cls, n: int) -> list[Shape]:
+        """The inputs of a problem of size `n`, for a sweep. `n` is the length of the sums inside."""
+        return [(n,)]
 
     @abstractmethod
     def solve(

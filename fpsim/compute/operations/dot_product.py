@@ -77,6 +77,10 @@ class Dot(Summation):
         return cls(settings, shape, {"fma": bool(fma)}, storage_error, task, terms, start)
 
     @classmethod
+    def input_shapes(cls, n: int) -> list[Shape]:
+        return [(n,), (n,)]
+
+    @classmethod
     def checked_shapes(cls, a: Shape, b: Shape) -> tuple[Shape, Shape]:
         """The batch of sums that two inputs make, and the shape of the result."""
         if not a or not b:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fpsim.array.adders import Adder, Terms, factors_of, is_fused
 from fpsim.array.containers import Array
-from fpsim.compute.operations.base import Shape
+from fpsim.compute.operations.base import SWEEP_SIDE, Shape
 from fpsim.compute.operations.dot_product import Dot
 from fpsim.errors import InputError
 from fpsim.orders.base import Context, Matrices
@@ -17,6 +17,10 @@ from fpsim.orders.base import Context, Matrices
 class Matmul(Dot):
     name = "matmul"
     takes_matrices = True
+
+    @classmethod
+    def input_shapes(cls, n: int) -> list[Shape]:
+        return [(SWEEP_SIDE, n), (n, SWEEP_SIDE)]
 
     @classmethod
     def _shapes(cls, a: Shape, b: Shape) -> tuple[Shape, Shape]:
