@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -63,3 +65,12 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
     if number is None or not low <= number <= high:
         raise InputError(f"{name} must be a whole number from {low:,} to {high:,}, not {quoted(value)}")
     return number
+
+
+def real_number(name: str, value: Any, low: float = -math.inf) -> Any:
+    """`value` as a finite int or float that is at least `low`, or an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(float(value)) < math.inf:
+        raise InputError(f"{name} must be a finite number, not {quoted(value)}")
+    if float(value) < low:
+        raise InputError(f"{name} must be at least {low:g}, not {quoted(value)}")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)

@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from fpsim.compute.operations import array_mean, array_sum, dot_product, matrix_product, scatter
+from fpsim.compute.operations import (
+    array_mean,
+    array_sum,
+    attention,
+    convolution,
+    cumsum,
+    dot_product,
+    layer_norm,
+    linear,
+    matrix_product,
+    norm,
+    scatter,
+    softmax,
+    variance,
+)
 from fpsim.compute.operations.base import Operation
+from fpsim.compute.operations.function import Function
 from fpsim.errors import unknown
 
 _CLASSES: tuple[type[Operation], ...] = (
@@ -14,12 +30,25 @@ _CLASSES: tuple[type[Operation], ...] = (
     dot_product.Dot,
     matrix_product.Matmul,
     scatter.ScatterAdd,
+    norm.Norm,
+    variance.Variance,
+    variance.StandardDeviation,
+    cumsum.Cumsum,
+    softmax.Softmax,
+    softmax.LogSoftmax,
+    layer_norm.LayerNorm,
+    layer_norm.RmsNorm,
+    linear.Linear,
+    convolution.Conv2d,
+    attention.Attention,
 )
 OPERATIONS = {cls.name: cls for cls in _CLASSES}
 
 
-def prepare(op: str, *inputs: Any, **options: Any) -> Operation:
-    """The operation of this name, on a caller's inputs."""
-    if op not in OPERATIONS:
+def prepare(op: str | Callable[..., Any], /, *inputs: Any, **options: Any) -> Operation:
+    """The operation of this name, or the caller's own function, on a caller's inputs."""
+    if callable(op):
+        return Function.prepare(op, *inputs, **options)
+    if not isinstance(op, str) or op not in OPERATIONS:
         raise unknown("op", op, OPERATIONS)
     return OPERATIONS[op].prepare(*inputs, **options)

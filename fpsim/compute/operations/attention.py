@@ -1,0 +1,61 @@
+"""Scaled dot-product attention, softmax(q @ k.T x scale + mask) @ v, as PyTorch defines it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.adapters import as_source, integer_array
+from fpsim.array.containers import Array
+from fpsim.array.elementwise import broadcast_shape
+from fpsim.compute.operations.base import Shape
+from fpsim.compute.operations.program import Program
+from fpsim.compute.operations.softmax import softmax
+from fpsim.errors import InputError, quoted, real_number
+
+
+def _checked_mask(mask: Any, scores: Shape) -> Array:
+    """A private copy of a mask: booleans that are true where a key takes part, or numbers to add to the scores."""
+    whole = integer_array(mask)
+    if whole is not None and whole.dtype != bool:
+        raise InputError("a mask of integers could mean either: give booleans to choose keys, or floats to add")
+    values = np.array(as_source(mask).values) if whole is None else whole
+    if broadcast_shape(values.shape, scores) != scores:
+        raise InputError(f"the mask has shape {values.shape}, which does not fit scores of shape {scores}")
+    return values
+
+
+class Attention(Program):
+    name = "attention"
+
+    @staticmethod
+    def program(q: Any, k: Any, v: Any, *, mask: Any = None, causal: bool = False, scale: Any = None) -> Any:
+        scores = (q @ k.mT) * scale
+        seen = np.tri(*scores.shape[-2:], dtype=bool) if causal else np.True_
+        if mask is not None and mask.dtype == bool:
+            seen = seen & mask
+        elif mask is not None:
+            seen = seen & (mask != -np.inf)
+            scores = scores + np.where(seen, mask, 0)
+        if seen.all():
+            return softmax(scores, -1) @ v
+        # A query that sees no key gets zeros, as in PyTorch.
+        sees_any = np.atleast_1d(seen).any(-1, keepdims=True)
+        weights = softmax(np.where(seen, scores, -np.inf), -1)
+        return np.where(sees_any, weights, 0) @ v
+
+    @classmethod
+    def check(cls, q: Shape, k: Shape, v: Shape, *, mask: Any, causal: Any, scale: Any) -> dict[str, Any]:
+        if min(len(q), len(k), len(v)) < 2 or q[-1] != k[-1] or k[-2] != v[-2] or 0 in k[-2:]:
+            wanted = "q of shape (..., L, E), k of shape (..., S, E) and v of shape (..., S, Ev)"
+            raise InputError(f"attention takes {wanted}, not {q}, {k} and {v}")
+        if not isinstance(causal, bool | np.bool_):
+            raise InputError(f"causal must be True or False, not {quoted(causal)}")
+        scores = (*broadcast_shape(q[:-2], k[:-2]), q[-2], k[-2])
+        return {
+            "mask": None if mask is None else _checked_mask(mask, scores),
+            "causal": bool(causal),
+            "scale": 1 / math.sqrt(q[-1]) if scale is None else real_number("scale", scale),
+        }

@@ -1,0 +1,67 @@
+"""The user's own function of NumPy-style arrays."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from fpsim.array.adapters import as_source, integer_array
+from fpsim.compute.operations.program import SHARED_OPTIONS, Program
+from fpsim.compute.programs.base import ProgramArray
+from fpsim.errors import FpsimError, InputError, UnsupportedError, first_line
+
+
+def _is_data(argument: Any) -> bool:
+    """Whether an argument is to be simulated. Ints and arrays of ints or booleans count, index and mask."""
+    if argument is None or isinstance(argument, int | str) or callable(argument):
+        return False
+    return isinstance(argument, list | tuple) or integer_array(argument) is None
+
+
+def _plain(argument: Any) -> Any:
+    """An argument that is not simulated, out of the caller's reach."""
+    return integer_array(argument) if getattr(argument, "shape", ()) else argument
+
+
+@dataclass(eq=False)
+class Function(Program):
+    """`arguments` holds those that are passed on as they are, where `inputs` has None."""
+
+    name = "function"
+    takes_matrices = False
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    @classmethod
+    def prepare(cls, function: Callable[..., Any], /, *inputs: Any, **options: Any) -> Self:
+        shared = {name: options.pop(name) for name in SHARED_OPTIONS if name in options}
+        if not inputs:
+            raise InputError("a function needs at least one array as its input")
+        simulated = [_is_data(x) for x in inputs]
+        simulated[0] |= not any(simulated)
+        sources = tuple(as_source(x).snapshot() if data else None for x, data in zip(inputs, simulated, strict=True))
+        arguments = tuple(None if data else _plain(x) for x, data in zip(inputs, simulated, strict=True))
+        return cls._made(sources, shared, options, function, arguments)
+
+    def program(self, *arrays: Any, **options: Any) -> Any:
+        given = [copy.copy(plain) if x is None else x for x, plain in zip(arrays, self.arguments, strict=True)]
+        name = getattr(self.function, "__name__", "the function")
+        try:
+            result = self.function(*given, **options)
+        except FpsimError:
+            raise
+        except Exception as error:
+            if isinstance(error.__cause__, FpsimError):  # NumPy wraps what goes wrong in a store.
+                raise error.__cause__ from None
+            raise InputError(
+                f"{name} failed on simulated arrays: {type(error).__name__}: {first_line(error)}"
+            ) from error
+        if not isinstance(result, ProgramArray):
+            raise UnsupportedError(
+                f"{name} returned a plain {type(result).__name__}, not one simulated array: "
+                "compute the result from the arguments, and join several with numpy.stack"
+            )
+        return result

@@ -1,0 +1,24 @@
+"""A linear layer, x @ weight.T + bias, with a row of the weight for each output."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fpsim.compute.operations.base import Shape
+from fpsim.compute.operations.program import Program, check_fits
+from fpsim.errors import InputError
+
+
+class Linear(Program):
+    name = "linear"
+
+    @staticmethod
+    def program(x: Any, weight: Any, bias: Any = None) -> Any:
+        return x.matmul(weight.T, bias)
+
+    @classmethod
+    def check(cls, x: Shape, weight: Shape, bias: Shape | None) -> dict[str, Any]:
+        if not x or len(weight) not in (1, 2) or x[-1] != weight[-1]:
+            raise InputError(f"linear takes x of shape (..., in) and a weight of shape (out, in), not {x} and {weight}")
+        check_fits(f"for a weight of shape {weight}, the bias", bias, weight[:-1])
+        return {}

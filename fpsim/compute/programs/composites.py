@@ -1,0 +1,158 @@
+"""NumPy functions that are made of simpler ones. They serve a `ProgramArray` and a `SimulatedArray` alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.compute.operations.matrix_product import Matmul
+from fpsim.compute.programs.axes import Shape, axes_of, count_along
+from fpsim.errors import InputError, UnsupportedError, quoted
+
+product_shapes = Matmul.checked_shapes
+
+
+def two_pass_variance(x: Any, axis: Any, ddof: float, root: bool, **summing: Any) -> Any:
+    """The mean first, and then the squared distances from it, as NumPy does it."""
+    count = count_along(axes_of(axis, x.shape), x.shape)
+    centred = x - x.mean(axis, keepdims=True, **summing)
+    variance = (centred * centred).sum(axis, **summing).over(max(count - ddof, 0))
+    return np.sqrt(variance) if root else variance
+
+
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    """The Euclidean or Frobenius norm, or the 1-norm or infinity norm of vectors or matrices."""
+    axes = axes_of(axis, x.shape)
+    if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
+        return np.sqrt((x * x).sum(axis, keepdims=keepdims))
+    if ord == 1 and len(axes) == 1:
+        return abs(x).sum(axis, keepdims=keepdims)
+    if ord == math.inf and len(axes) == 1:
+        return abs(x).max(axis, keepdims=keepdims)
+    if ord in (1, math.inf) and len(axes) == 2:
+        down, across = axes if axis is None else axis
+        return abs(x).sum(down if ord == 1 else across, keepdims=True).max(axes, keepdims=keepdims)
+    raise UnsupportedError(f"the norm of order {quoted(ord)} over {len(axes)} axes is not simulated")
+
+
+def dot(a: Any, b: Any) -> Any:
+    if not np.ndim(a) or not np.ndim(b):
+        return a * b
+    return a @ b if np.ndim(b) <= 2 else tensordot(a, b, (-1, -2))
+
+
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    given = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    left, right = ([int(axis) for axis in np.ravel(side)] for side in given)
+    a = np.moveaxis(a, left, range(-len(left), 0))
+    b = np.moveaxis(b, right, range(len(right)))
+    rows, inner, columns = a.shape[: a.ndim - len(left)], b.shape[: len(right)], b.shape[len(right) :]
+    if a.shape != rows + inner:
+        raise InputError(f"cannot sum products over axes of lengths {a.shape[len(rows) :]} and {inner}")
+    depth = math.prod(inner)
+    return (a.reshape(math.prod(rows), depth) @ b.reshape(depth, math.prod(columns))).reshape(rows + columns)
+
+
+def outer(a: Any, b: Any) -> Any:
+    return np.ravel(a)[:, None] * np.ravel(b)[None, :]
+
+
+def diag(x: Any, k: int = 0) -> Any:
+    if x.ndim == 2:
+        return np.diagonal(x, k)
+    if x.ndim != 1:
+        raise InputError(f"diag takes a vector or a matrix, not shape {x.shape}")
+    return _picked(x, np.diag(_numbered(x), k))
+
+
+def triu(x: Any, k: int = 0) -> Any:
+    return _picked(x, np.triu(_numbered(x), k))
+
+
+def tril(x: Any, k: int = 0) -> Any:
+    return _picked(x, np.tril(_numbered(x), k))
+
+
+def trace(x: Any, offset: int = 0) -> Any:
+    return np.diagonal(x, offset).sum(-1)
+
+
+def pad(x: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Any:
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or np.ndim(constant_values):
+        raise UnsupportedError("pad is simulated with one constant, or in mode edge, reflect, symmetric or wrap")
+    return _picked(x, np.pad(_numbered(x), pad_width, mode), constant_values)
+
+
+def _numbered(x: Any) -> Array:
+    """The elements' places, from 1. NumPy's own function can move these about, and puts 0 where it adds one."""
+    return np.arange(1, x.size + 1).reshape(x.shape)
+
+
+def _picked(x: Any, numbers: Array, fill: Any = 0) -> Any:
+    return np.concatenate([np.reshape(fill, 1), x.ravel()])[numbers]
+
+
+def clip(x: Any, a_min: Any = None, a_max: Any = None) -> Any:
+    raised = x.copy() if a_min is None else np.maximum(x, a_min)
+    return raised if a_max is None else np.minimum(raised, a_max)
+
+
+def sort(x: Any, axis: int = -1) -> Any:
+    return np.take_along_axis(x, np.argsort(x, axis, kind="stable"), axis)
+
+
+def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    places = np.split(np.arange(x.shape[axis]), indices_or_sections)
+    return [np.take(x, place, axis) for place in places]
+
+
+def diff(x: Any, n: int = 1, axis: int = -1) -> Any:
+    rows = np.moveaxis(x, axis, 0)
+    for _ in range(n):
+        rows = rows[1:] - rows[:-1]
+    return np.moveaxis(rows, 0, axis)
+
+
+def add_at(target: Any, index: Any, terms: Any) -> None:
+    """numpy.add.at: target[index] += terms, where an index that is repeated adds each time."""
+    places = np.asarray(np.arange(target.size).reshape(target.shape)[index])
+    spread = np.broadcast_to(target.lift(terms), places.shape)
+    target[...] = target.ravel().scattered(places.ravel(), spread.ravel()).reshape(target.shape)
+
+
+def scatter_in_turns(start: Any, index: Array, terms: Any) -> Any:
+    """Add each element's first term to it, then its second, and so on."""
+    by_element = np.argsort(index, kind="stable")
+    elements = index[by_element]
+    turns = np.arange(len(index)) - np.searchsorted(elements, elements)
+    total = start.copy()
+    for turn in range(turns.max(initial=-1) + 1):
+        due = by_element[turns == turn]
+        total[index[due]] = total[index[due]] + terms[due]
+    return total
+
+
+_BY_FUNCTION: dict[Any, Callable[..., Any]] = {
+    np.linalg.norm: norm,
+    np.dot: dot,
+    np.tensordot: tensordot,
+    np.outer: outer,
+    np.diag: diag,
+    np.triu: triu,
+    np.tril: tril,
+    np.trace: trace,
+    np.pad: pad,
+    np.clip: clip,
+    np.sort: sort,
+    np.split: split,
+    np.diff: diff,
+}
+
+
+def for_function(function: Any) -> Callable[..., Any] | None:
+    """Our version of a NumPy function, if it is one of these."""
+    return _BY_FUNCTION.get(function)

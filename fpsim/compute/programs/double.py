@@ -1,0 +1,61 @@
+"""The array that computes in the host's float64: the reference for formats far narrower than that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.compute.programs.axes import Shape
+from fpsim.compute.programs.base import ProgramArray
+
+_SPELLED_OTHERWISE: dict[str, Callable[..., Any]] = {
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "pow": np.power,
+    "fma": lambda a, b, c: a * b + c,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+}
+
+
+def on_host(name: str, *operands: Array) -> Array:
+    """One of `ProgramArray.apply`'s functions, in float64."""
+    with np.errstate(all="ignore"):
+        return np.asarray((_SPELLED_OTHERWISE.get(name) or getattr(np, name))(*operands))
+
+
+class DoubleArray(ProgramArray):
+    def __init__(self, values: Array) -> None:
+        self.parts = (np.asarray(values, dtype=np.float64),)
+
+    @classmethod
+    def of(cls, values: Array) -> Self:
+        """An array with its own copy of the values."""
+        return cls(np.array(values, dtype=np.float64))
+
+    def with_parts(self, *parts: Array) -> Self:
+        return type(self)(*parts)
+
+    def constant(self, values: Array) -> Self:
+        return self.of(values)
+
+    def apply(self, name: str, *operands: Self) -> Self:
+        return self.with_parts(on_host(name, *(operand.parts[0] for operand in operands)))
+
+    def sum_over(self, axes: Shape) -> Self:
+        return self.with_parts(self.parts[0].sum(axes))
+
+    def cumsum_along(self, axis: int) -> Self:
+        return self.with_parts(self.parts[0].cumsum(axis))
+
+    def product(self, b: Self, c: Self | None) -> Self:
+        total = self.parts[0] @ b.parts[0]
+        return self.with_parts(total if c is None else total + c.parts[0])
+
+    def scattered(self, index: Array, terms: Self) -> Self:
+        return self.with_parts(self.parts[0] + np.bincount(index, terms.parts[0], self.size))
