@@ -1,5 +1,43 @@
 """The scalar arithmetic on arrays: values in, a float32 or float64 array out, bit for bit the same."""
 
-from fpsim.array.elementwise import add, div, fma, mul, sqrt, sub
+from fpsim.array.elementwise import (
+    add,
+    cos,
+    div,
+    erf,
+    exp,
+    exp2,
+    expm1,
+    fma,
+    log,
+    log1p,
+    log2,
+    mul,
+    pow,
+    rsqrt,
+    sin,
+    sqrt,
+    sub,
+    tanh,
+)
 
-__all__ = ["add", "div", "fma", "mul", "sqrt", "sub"]
+__all__ = [
+    "add",
+    "cos",
+    "div",
+    "erf",
+    "exp",
+    "exp2",
+    "expm1",
+    "fma",
+    "log",
+    "log1p",
+    "log2",
+    "mul",
+    "pow",
+    "rsqrt",
+    "sin",
+    "sqrt",
+    "sub",
+    "tanh",
+]

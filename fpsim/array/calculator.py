@@ -23,11 +23,12 @@ from fpsim.array.exact import exact_dots, exact_sums
 from fpsim.array.rounding import rounder_for
 from fpsim.array.words import mix, word_range, words
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.elementary import FUNCTIONS
 
 TAGGED = np.dtype([("value", np.float64), ("tag", np.uint64)])
 # A batch narrower than this is quicker one column at a time than one row at a time.
 WIDE_BATCH = 48
-_SALTS = {name: np.uint64(rng.word(0, i)) for i, name in enumerate(("mul", "div", "sqrt", "convert"))}
+_SALTS = {name: np.uint64(rng.word(0, i)) for i, name in enumerate(("mul", "div", "sqrt", "convert", *FUNCTIONS))}
 
 
 def values_of(items: Array) -> Array:

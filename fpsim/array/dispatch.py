@@ -4,6 +4,7 @@
 2. A float64 carrier with error-free transformations, a cache-sized chunk at a time.
 3. The scalar model, for the elements that the carrier cannot prove.
 
+Elementary functions have a method of their own, in `elementary.py`.
 Operands must already be values of the arithmetic's format, except for "convert".
 """
 
@@ -21,6 +22,7 @@ from fpsim.array.transforms import Pair, two_fma, two_product, two_quotient, two
 from fpsim.array.words import word_range
 from fpsim.ieee import numbers
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.elementary import FUNCTIONS
 from fpsim.ieee.modes import Mode
 from fpsim.ieee.rounding import EXTRA_BITS
 
@@ -91,6 +93,12 @@ def _round_chunk(name: str, operands: list[Array], rounder: Rounder, words: Arra
     """The operation on 1-D float64 operands of one length, in `out`."""
     if name != "convert":
         operands = [rounder.flush(x) for x in operands]
+    if name in FUNCTIONS:
+        # Its tables take a moment to build, so it is not imported at start-up.
+        from fpsim.array import elementary
+
+        out[...] = elementary.evaluate(name, operands, rounder, words)
+        return
     if name == "sub":
         name = "add"
         operands = [operands[0], -operands[1]]

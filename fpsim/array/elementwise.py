@@ -66,6 +66,14 @@ def _apply(name: str, operands: tuple[Any, ...], spec: Any, seed: int | None) ->
     return finish(operate(name, stored, arithmetic, key), arithmetic.format)
 
 
+def _method_or_apply(name: str, operands: tuple[Any, ...], spec: Any, seed: int | None) -> Any:
+    """NumPy has no ufunc of this name to hand one of fpsim's array types its own operation, so this does."""
+    own_type = len(operands) == 1 and type(operands[0]).__module__.startswith("fpsim.") and hasattr(operands[0], name)
+    if own_type and spec is None:
+        return getattr(operands[0], name)()
+    return _apply(name, operands, spec, seed)
+
+
 def add(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
     """a + b. Operands are first rounded to nearest-even into the format."""
     return _apply("add", operands, arithmetic, seed)
@@ -94,3 +102,63 @@ def sqrt(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Arr
 def fma(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
     """a x b + c with one rounding. Operands are first rounded to nearest-even into the format."""
     return _apply("fma", operands, arithmetic, seed)
+
+
+def exp(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """e**x, correctly rounded."""
+    return _apply("exp", operands, arithmetic, seed)
+
+
+def exp2(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """2**x, correctly rounded."""
+    return _apply("exp2", operands, arithmetic, seed)
+
+
+def expm1(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """e**x - 1, correctly rounded."""
+    return _apply("expm1", operands, arithmetic, seed)
+
+
+def log(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """The natural logarithm, correctly rounded."""
+    return _apply("log", operands, arithmetic, seed)
+
+
+def log2(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """The logarithm to base 2, correctly rounded."""
+    return _apply("log2", operands, arithmetic, seed)
+
+
+def log1p(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """log(1 + x), correctly rounded."""
+    return _apply("log1p", operands, arithmetic, seed)
+
+
+def tanh(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """The hyperbolic tangent, correctly rounded."""
+    return _apply("tanh", operands, arithmetic, seed)
+
+
+def erf(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Any:
+    """The error function, correctly rounded. One of fpsim's own arrays gives another, as with a NumPy function."""
+    return _method_or_apply("erf", operands, arithmetic, seed)
+
+
+def sin(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """The sine of x radians, correctly rounded."""
+    return _apply("sin", operands, arithmetic, seed)
+
+
+def cos(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """The cosine of x radians, correctly rounded."""
+    return _apply("cos", operands, arithmetic, seed)
+
+
+def rsqrt(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Any:
+    """1 / sqrt(x), correctly rounded. One of fpsim's own arrays gives another, as with a NumPy function."""
+    return _method_or_apply("rsqrt", operands, arithmetic, seed)
+
+
+def pow(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+    """x**y, correctly rounded."""
+    return _apply("pow", operands, arithmetic, seed)

@@ -13,15 +13,21 @@ from fpsim.array.adders import Adder
 from fpsim.array.calculator import Calculator, values_of, with_values
 from fpsim.array.containers import Array
 from fpsim.errors import UnsupportedError
+from fpsim.ieee.elementary import FUNCTIONS
 
 # NumPy's names for the operations that round, and fpsim's.
 ROUNDED = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", "sqrt": "sqrt", "fma": "fma"}
+ROUNDED |= {"power" if name == "pow" else name: name for name in FUNCTIONS}
+# The rounded operations that take integers to an integer. The others give a float.
+_CLOSED_ON_INTEGERS = frozenset(("add", "subtract", "multiply"))
 COMPARISONS = frozenset(("less", "less_equal", "greater", "greater_equal", "equal", "not_equal"))
 TESTS = frozenset(("isnan", "isinf", "isfinite", "signbit"))
 # These give a value of the format from values of the format, so they need no rounding.
 EXACT = frozenset(("negative", "positive", "absolute", "fabs", "copysign", "sign"))
 INTEGRAL = frozenset(("floor", "ceil", "trunc", "rint"))
-CHOICES = {"maximum": np.greater_equal, "minimum": np.less_equal}
+CHOICES = {"maximum": np.greater_equal, "minimum": np.less_equal, "fmax": np.greater_equal, "fmin": np.less_equal}
+# These choose a number over a NaN, and +0 as larger than -0, as CUDA's do. The other two choose the NaN.
+_IGNORE_NAN = frozenset(("fmax", "fmin"))
 INTEGER_ONLY = frozenset(
     "floor_divide remainder bitwise_and bitwise_or bitwise_xor invert left_shift right_shift "  # noqa: SIM905
     "logical_and logical_or logical_xor logical_not bitwise_count".split()
@@ -81,7 +87,7 @@ class Operand(ABC):
             on = " on floats" if name in INTEGER_ONLY else ""
             raise UnsupportedError(f"{name} is not simulated{on}, and fpsim will not use the host's instead")
         with np.errstate(all="ignore"):
-            if len(whole) == len(plain) and name not in ("divide", "sqrt", "fma"):
+            if len(whole) == len(plain) and (name in _CLOSED_ON_INTEGERS or name not in ROUNDED):
                 if name in ROUNDED or name == "negative":
                     whole = [x.astype(np.int64) if x.dtype == bool else x for x in whole]
                 data = np.asarray(getattr(np, name)(*whole))
@@ -93,6 +99,10 @@ class Operand(ABC):
         if name in ROUNDED:
             return self._adder.apply(ROUNDED[name], *items)
         values = [values_of(x) for x in items]
+        if name in _IGNORE_NAN:
+            first, second = values
+            tied = CHOICES[name](np.copysign(1, first), np.copysign(1, second))
+            return np.where(np.where(first == second, tied, CHOICES[name](first, second)) | np.isnan(second), *items)
         if name in CHOICES:
             return np.where(CHOICES[name](*values) | np.isnan(values[0]), *items)
         result = np.asarray(getattr(np, name)(*values))
@@ -119,7 +129,18 @@ class Operand(ABC):
     def __pow__(self, exponent: Any) -> Any:
         if isinstance(self, Operand) and isinstance(exponent, int | float) and exponent in (2, 0.5):
             return self._operate("square" if exponent == 2 else "sqrt", self)
-        raise UnsupportedError("only the powers 2 and 0.5 are simulated; write out the multiplications")
+        owner = self if isinstance(self, Operand) else exponent
+        if integers(self) is not None and integers(exponent) is not None:
+            raise UnsupportedError("a power of two integers is not simulated; use <<, or make one of them a float")
+        return owner._operate("power", self, exponent)
+
+    def erf(self) -> Any:
+        """The error function, correctly rounded."""
+        return self._operate("erf", self)
+
+    def rsqrt(self) -> Any:
+        """1 / sqrt(x), with one rounding."""
+        return self._operate("rsqrt", self)
 
     def __rpow__(self, base: Any) -> Any:
         return Operand.__pow__(base, self)

@@ -2,7 +2,30 @@
 
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
-from fpsim.ieee.operations import add, convert, div, fma, mul, parse, remainder, round_to_integral, sqrt, sub
+from fpsim.ieee.operations import (
+    add,
+    convert,
+    cos,
+    div,
+    erf,
+    exp,
+    exp2,
+    expm1,
+    fma,
+    log,
+    log1p,
+    log2,
+    mul,
+    parse,
+    pow,
+    remainder,
+    round_to_integral,
+    rsqrt,
+    sin,
+    sqrt,
+    sub,
+    tanh,
+)
 from fpsim.ieee.rounding import Flags, Outcome
 
 __all__ = [
@@ -12,12 +35,24 @@ __all__ = [
     "Outcome",
     "add",
     "convert",
+    "cos",
     "div",
+    "erf",
+    "exp",
+    "exp2",
+    "expm1",
     "fma",
+    "log",
+    "log1p",
+    "log2",
     "mul",
     "parse",
+    "pow",
     "remainder",
     "round_to_integral",
+    "rsqrt",
+    "sin",
     "sqrt",
     "sub",
+    "tanh",
 ]

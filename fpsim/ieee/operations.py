@@ -6,11 +6,14 @@ from typing import Any
 
 from fpsim import rng
 from fpsim.errors import InputError, quoted
-from fpsim.ieee import numbers
+from fpsim.ieee import elementary, numbers
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.ieee.formats import as_format, check_bits
 from fpsim.ieee.literals import as_literal, round_literal
 from fpsim.ieee.rounding import NO_FLAGS, Flags, Outcome, round_exact, shift_and_round
+
+# How many operands each operation and each elementary function takes.
+ARITY = numbers.ARITY | elementary.FUNCTIONS
 
 
 def rounding_stream(seed: int | None) -> int:
@@ -27,8 +30,8 @@ def random_word(arithmetic: Arithmetic, seed: int | None, index: int) -> int:
 
 def check_arity(name: str, count: int) -> None:
     """Refuse the wrong number of operands."""
-    if count != numbers.ARITY[name]:
-        raise InputError(f"{name} takes {numbers.ARITY[name]} operand(s), not {count}")
+    if count != ARITY[name]:
+        raise InputError(f"{name} takes {ARITY[name]} operand(s), not {count}")
 
 
 def operate(name: str, operands: tuple[int, ...], spec: Any, seed: int | None, index: int) -> Outcome:
@@ -37,7 +40,10 @@ def operate(name: str, operands: tuple[int, ...], spec: Any, seed: int | None, i
     arithmetic = as_arithmetic(spec)
     fmt = arithmetic.format
     unpacked = [numbers.unpack(check_bits(bits, fmt), fmt, arithmetic.flush_subnormals) for bits in operands]
-    return numbers.OPERATIONS[name](*unpacked, arithmetic, random_word(arithmetic, seed, index))
+    word = random_word(arithmetic, seed, index)
+    if name in elementary.FUNCTIONS:
+        return elementary.evaluate(name, unpacked, arithmetic, word)
+    return numbers.OPERATIONS[name](*unpacked, arithmetic, word)
 
 
 def add(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
@@ -73,6 +79,66 @@ def fma(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, i
 def remainder(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
     """a - b x n, where n is a / b rounded to the nearest even integer. It is always exact."""
     return operate("remainder", operands, arithmetic, seed, index)
+
+
+def exp(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """e**x, correctly rounded."""
+    return operate("exp", operands, arithmetic, seed, index)
+
+
+def exp2(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """2**x, correctly rounded."""
+    return operate("exp2", operands, arithmetic, seed, index)
+
+
+def expm1(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """e**x - 1, correctly rounded."""
+    return operate("expm1", operands, arithmetic, seed, index)
+
+
+def log(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """The natural logarithm, correctly rounded."""
+    return operate("log", operands, arithmetic, seed, index)
+
+
+def log2(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """The logarithm to base 2, correctly rounded."""
+    return operate("log2", operands, arithmetic, seed, index)
+
+
+def log1p(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """log(1 + x), correctly rounded."""
+    return operate("log1p", operands, arithmetic, seed, index)
+
+
+def tanh(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """The hyperbolic tangent, correctly rounded."""
+    return operate("tanh", operands, arithmetic, seed, index)
+
+
+def erf(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """The error function, correctly rounded."""
+    return operate("erf", operands, arithmetic, seed, index)
+
+
+def sin(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """The sine of x radians, correctly rounded."""
+    return operate("sin", operands, arithmetic, seed, index)
+
+
+def cos(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """The cosine of x radians, correctly rounded."""
+    return operate("cos", operands, arithmetic, seed, index)
+
+
+def rsqrt(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """1 / sqrt(x), correctly rounded."""
+    return operate("rsqrt", operands, arithmetic, seed, index)
+
+
+def pow(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+    """x**y, correctly rounded."""
+    return operate("pow", operands, arithmetic, seed, index)
 
 
 def round_to_integral(
