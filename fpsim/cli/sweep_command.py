@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
+import json
 import re
+from collections.abc import Container
 from typing import Any
 
 import click
@@ -12,17 +15,32 @@ from fpsim.cli import flags
 from fpsim.cli.inputs import import_function
 from fpsim.cli.terminal import progress_bar, show
 from fpsim.cli.workers import executor_from
-from fpsim.data.generators import as_count
-from fpsim.errors import FpsimError, InputError, first_line
+from fpsim.data.generators import GENERATORS, as_count
+from fpsim.errors import FpsimError, InputError, first_line, quoted
 from fpsim.orders.registry import ORDERS
 from fpsim.report.plots import check_plot, plot
 from fpsim.report.research import sweep_text
 from fpsim.studies.sweeps import sweep
 
+# The arguments of `sweep` itself, which are not an operation's options.
+_FLAGGED = inspect.signature(sweep).parameters
 
-def _order(spec: str) -> Any:
-    own = re.fullmatch(r"([\w./]+):[\w.]+", spec)
-    return import_function(spec) if own and own[1].lower() not in ORDERS and not spec.endswith(".json") else spec
+
+def _name_or_function(spec: str, names: Container[str]) -> Any:
+    """The function that `module:function` names, unless that is one of `names` with its options."""
+    own = re.fullmatch(r"([\w./-]+):[^\W\d][\w.]*", spec)
+    known = own is None or own[1].lower().replace("_", "-") in names or spec.endswith(".json")
+    return spec if known else import_function(spec)
+
+
+def _option(text: str) -> tuple[str, Any]:
+    key, _, value = text.partition("=")
+    if not key.isidentifier() or not value or key in _FLAGGED:
+        raise InputError(f"--option is one of the operation's own, as KEY=VALUE such as fma=false, not {quoted(text)}")
+    try:
+        return key, json.loads(value.lower())
+    except ValueError:
+        return key, value
 
 
 @click.command("sweep")
@@ -36,13 +54,14 @@ def _order(spec: str) -> Any:
     "--format", multiple=True, metavar="NAME", help="The format that operations round in.  [default: binary32]"
 )
 @flags.option("--rounding", multiple=True, metavar="MODE", help="How each operation rounds.  [default: nearest-even]")
-@flags.option("--data", multiple=True, metavar="KIND", help="A generator, such as conditioned:1e12.  [default: normal]")
+@flags.option("--data", multiple=True, metavar="KIND", help="A generator, or your module:function.  [default: normal]")
 @flags.option("--runs", default="1", metavar="N", help="Seeds for each combination.")
 @flags.option("--data-seed", type=int, metavar="N", help="Fix the data.  [default: each run's own seed]")
-@flags.op
+@flags.option("--op", default="sum", metavar="OP", help="An operation, such as dot, or your own module:function.")
+@flags.option("--option", multiple=True, metavar="KEY=VALUE", help="One of the operation's options, such as fma=false.")
 @flags.edges
-@flags.storage
-@flags.device
+@flags.option("--storage", multiple=True, metavar="NAME", help="The inputs' format, if not the arithmetic's.")
+@flags.option("--device", multiple=True, metavar="NAME", help="The simulated GPU.  [default: h100]")
 @flags.option("--csv", metavar="FILE", help="Save rows as they finish, and resume from those already there.")
 @flags.workers
 @flags.plot
@@ -50,24 +69,30 @@ def _order(spec: str) -> Any:
 def command(runs: str, jobs: int | None, dask: str | None, as_json: bool, **given: Any) -> None:
     """Measure how error grows, over every combination of the options.
 
-    -n, --order, --format, --rounding and --data may each be repeated.
+    -n, --order, --format, --rounding, --data, --storage and --device may each be repeated.
 
     \b
     Examples:
       fpsim sweep -n 1e2:1e6 --order sequential --order pairwise --order random --runs 20 --csv out.csv
       fpsim sweep --format fp16 --rounding nearest-even --rounding stochastic --data uniform --runs 5
       fpsim sweep -n 1000 --data conditioned:1e4 --data conditioned:1e8 --order kahan --order neumaier
+      fpsim sweep --op dot --data uniform --data uniform:low=-1,high=1 --runs 10 --plot dot.png
+      fpsim sweep -n 16:4096 --op matmul --order tensor-core --storage fp16 --device v100 --device h100
     """
     picture = given.pop("plot")
     if picture is not None:
         check_plot(picture)
-    given["order"] = tuple(map(_order, given["order"]))
-    options = {name: value for name, value in given.items() if value != ()}
+    given["order"] = tuple(_name_or_function(spec, ORDERS) for spec in given["order"])
+    given["data"] = tuple(_name_or_function(spec, GENERATORS) for spec in given["data"])
+    given["op"] = _name_or_function(given["op"], ())
+    runs_own_code = any(map(callable, [*given["order"], *given["data"], given["op"]]))
+    options = dict(map(_option, given.pop("option")))
+    options |= {name: value for name, value in given.items() if value != ()}
     with executor_from(jobs, dask) as executor, progress_bar("sweep") as progress:
         try:
             study = sweep(runs=as_count("--runs", runs, limits.RUNS), executor=executor, progress=progress, **options)
         except Exception as error:
-            if isinstance(error, FpsimError | MemoryError) or not any(map(callable, given["order"])):
+            if isinstance(error, FpsimError | MemoryError) or not runs_own_code:
                 raise
             raise InputError(f"your function raised {type(error).__name__}: {first_line(error)}") from None
     if picture is not None:

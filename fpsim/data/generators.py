@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -69,18 +69,46 @@ def _conditioned(draws: _Draws, condition: float, fmt: Format) -> Array:
     return values[permutation(rng.stream(draws.seed, rng.Purpose.DATA, 2), n)].astype(container(fmt))
 
 
+def _between(low: float, high: float) -> tuple[float, float]:
+    if not low < high:
+        raise InputError(f"the generator uniform needs low below high, not low={low:g} and high={high:g}")
+    return low, high - low
+
+
+def _around(mean: float, std: float) -> tuple[float, float]:
+    if std < 0:
+        raise InputError(f"the generator normal needs a std of 0 or more, not {std:g}")
+    return mean, std
+
+
 class Generator(NamedTuple):
-    """A kind of data. `parameter` is the default of the number after its colon, if it takes one."""
+    """A kind of data. `parameter` is the default of the number after its colon, if it takes one.
+
+    One that takes `key=value` there instead has the defaults in `options`, and `placement` turns their values into
+    the offset and the scale of its elements.
+    """
 
     summary: str
     parameter: str | None = None
     limits: tuple[float, float] = (0, 0)
     element: Callable[[_Draws, Array, float], Array] | None = None
+    options: Mapping[str, float] = {}
+    placement: Callable[..., tuple[float, float]] | None = None
 
 
 GENERATORS = {
-    "normal": Generator("mean 0 and deviation 1", element=lambda draws, i, _: draws.normal(i)),
-    "uniform": Generator("uniform on [0, 1)", element=lambda draws, i, _: draws.uniform(i)),
+    "normal": Generator(
+        "mean 0 and deviation 1",
+        element=lambda draws, i, _: draws.normal(i),
+        options={"mean": 0, "std": 1},
+        placement=_around,
+    ),
+    "uniform": Generator(
+        "uniform on [0, 1)",
+        element=lambda draws, i, _: draws.uniform(i),
+        options={"low": 0, "high": 1},
+        placement=_between,
+    ),
     "log-uniform": Generator(
         "positive, spread evenly over this many decades around 1",
         "6",
@@ -93,6 +121,8 @@ GENERATORS = {
     "conditioned": Generator("a sum with about this condition number (Ogita, Rump and Oishi)", "1e10", (1, 1e300)),
 }
 CONDITIONED_TERMS = 10_000_000
+# Keeps offset + scale x element finite in float64.
+LARGEST_OPTION = 1e300
 
 
 def as_count(name: str, value: Any, limit: int) -> int:
@@ -106,13 +136,40 @@ def as_count(name: str, value: Any, limit: int) -> int:
     return int(number)
 
 
-def parse_generator(data: Any) -> tuple[str, str]:
-    """The name and the parameter of `name` or `name:number`."""
+class GeneratorSpec(NamedTuple):
+    """What `name`, `name:number` or `name:key=value,key=value` asks for. `placement` is an offset and a scale."""
+
+    name: str
+    parameter: str
+    placement: tuple[float, float] | None = None
+
+
+def _options(name: str, listed: str) -> dict[str, float]:
+    defaults = GENERATORS[name].options
+    given = {}
+    for item in listed.split(","):
+        key, _, text = (part.strip() for part in item.lower().partition("="))
+        if key not in defaults or not text:
+            example = ",".join(f"{option}={value}" for option, value in defaults.items())
+            raise InputError(f"the generator {name} takes options as in {name}:{example}, not {quoted(item)}")
+        if key in given:
+            raise InputError(f"the generator {name}: {key} is given twice")
+        value = as_literal(text).value
+        if not abs(value) <= LARGEST_OPTION:
+            raise InputError(f"the generator {name}: {key} must be within {LARGEST_OPTION:g} of 0, not {quoted(text)}")
+        given[key] = float(value)
+    return {**defaults, **given}
+
+
+def parse_generator(data: Any) -> GeneratorSpec:
+    """A generator's name and what follows its colon, checked."""
     name, colon, parameter = (part.strip() for part in str(data).partition(":"))
     name = name.lower().replace("_", "-")
     if name not in GENERATORS:
         raise unknown("data generator", name, GENERATORS)
     generator = GENERATORS[name]
+    if colon and generator.placement is not None:
+        return GeneratorSpec(name, "0", generator.placement(**_options(name, parameter)))
     if colon and generator.parameter is None:
         raise InputError(f"the generator {name} takes no parameter")
     parameter = parameter if colon else generator.parameter or "0"
@@ -120,7 +177,7 @@ def parse_generator(data: Any) -> tuple[str, str]:
     low, high = generator.limits
     if name != "const" and not low <= value <= high:
         raise InputError(f"the parameter of {name} must be from {low:g} to {high:g}, not {quoted(parameter)}")
-    return name, parameter
+    return GeneratorSpec(name, parameter)
 
 
 @dataclass(frozen=True)
@@ -134,7 +191,7 @@ class Generated:
     saturate: bool = False
 
     def _as_source(self) -> Source:
-        name, parameter = parse_generator(self.data)
+        name, parameter, placement = parse_generator(self.data)
         fmt = self.format
         draws = _Draws(rng.check_seed(self.seed, "the data's seed"), math.prod(self.shape))
         limits.check("elements", draws.n, limits.ELEMENTS)
@@ -151,8 +208,11 @@ class Generated:
             flat[:] = _conditioned(draws, number, fmt)
         else:
             for piece in pieces(draws.n, CHUNK):
-                exact = as_source(element(draws, np.arange(piece.start, piece.stop), number))
-                flat[piece] = exact.store(fmt, saturate=self.saturate)
+                drawn = element(draws, np.arange(piece.start, piece.stop), number)
+                if placement is not None:
+                    offset, scale = placement
+                    drawn = offset + scale * drawn
+                flat[piece] = as_source(drawn).store(fmt, saturate=self.saturate)
         return Source(values, fmt, Layout.of(values), private=True)
 
     def values(self) -> Array:

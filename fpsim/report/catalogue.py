@@ -44,7 +44,8 @@ def catalogue() -> dict[str, Entries]:
         "devices": [device.to_dict() for device in DEVICES.values()],
         "schedulers": [{"name": name, "summary": each.summary} for name, each in SCHEDULERS.items()],
         "generators": [
-            {"name": name, "parameter": g.parameter, "summary": g.summary} for name, g in GENERATORS.items()
+            {"name": name, "parameter": g.parameter, "summary": g.summary, "options": dict(g.options)}
+            for name, g in GENERATORS.items()
         ],
     }
 
@@ -80,8 +81,15 @@ def _devices(entries: Entries) -> list[str]:
     return [*table(rows, "lrrrrr"), "  Write changes as name:key=value, such as v100:scheduler=paced or a100:sms=4."]
 
 
+def _spelling(entry: dict[str, Any]) -> str:
+    """A name, with the defaults of what may follow its colon."""
+    options = ",".join(f"{key}={value}" for key, value in entry.get("options", {}).items())
+    after = entry.get("parameter") or options
+    return f"{entry['name']}:{after}" if after else str(entry["name"])
+
+
 def _summaries(entries: Entries) -> list[str]:
-    return labelled((e["name"] + (f":{e['parameter']}" if e.get("parameter") else ""), e["summary"]) for e in entries)
+    return labelled((_spelling(e), e["summary"]) for e in entries)
 
 
 def catalogue_text(sections: dict[str, Entries]) -> str:

@@ -13,7 +13,7 @@ from fpsim.errors import UnsupportedError
 from fpsim.explaining.explanation import Explanation
 from fpsim.ieee.decimals import distinguishing
 from fpsim.ieee.formats import binade
-from fpsim.report.arrays import scaled_errors
+from fpsim.report.arrays import has_scale, scaled_errors
 from fpsim.report.layout import elided, number, plural
 from fpsim.report.results import device_phrase, formats_phrase
 from fpsim.report.styles import GREY, colour
@@ -76,12 +76,49 @@ def number_lines(figure: Figure, explanations: Sequence[Explanation]) -> None:
         _number_line(axes, explanation)
 
 
+def _ulps_label(result: Result) -> str:
+    n = operation_of(result).n
+    terms = "" if n is None else f"{n:,} terms, "
+    return f"error in ULPs; the dotted line is the exact answer ({terms}{formats_phrase(result)})"
+
+
+def _error_bars(figure: Figure, ensembles: Sequence[Ensemble]) -> None:
+    """Where no seed changes a result, there is no spread to draw: a bar from the exact answer to each result."""
+    figure.set_size_inches(8, 1.6 + 0.45 * len(ensembles))
+    axes = figure.subplots()
+    results = [runs.first for runs in ensembles]
+    places = np.arange(len(results))
+    lengths = np.nan_to_num([result.ulps for result in results], nan=0, posinf=0, neginf=0)
+    bars = axes.barh(places, lengths, height=0.6, color=[colour(i) for i in places])
+    axes.bar_label(bars, [number(result.ulps, signed=True) for result in results], padding=4)
+    axes.axvline(0, color=GREY, linestyle=":")
+    # Room for a label at either end, and for at least the half ULP of a correctly rounded answer.
+    low, high = lengths.min(initial=-0.5), lengths.max(initial=0.5)
+    axes.set_xlim(low - (high - low) / 7, high + (high - low) / 7)
+    axes.set_yticks(places, [_label(result) for result in results])
+    axes.invert_yaxis()
+    axes.set_title(f"One result each, over {plural(len(ensembles[0]), 'seed')}", loc="left")
+    figure.supxlabel(_ulps_label(results[0]), fontsize=10)
+
+
+def _mark_only_result(axes: Any, ulps: float, shade: str) -> None:
+    """A point at the one error of an order that stands among others that vary."""
+    axes.plot([0, ulps], [0, 0], color=shade, marker="o", markevery=[1])
+    axes.annotate(number(ulps, signed=True), (ulps, 0), xytext=(0, 6), textcoords="offset points", ha="center")
+    axes.set(yticks=[], ylim=(-0.5, 1))
+    axes.spines["left"].set_visible(False)
+
+
 def histograms(figure: Figure, ensembles: Sequence[Ensemble]) -> None:
     """How often each error came up, a row for each ensemble on one scale."""
     if not all(isinstance(runs.first, Result) and runs.values.ndim == 1 for runs in ensembles):
         raise UnsupportedError("a histogram needs an ensemble of single results; plot its .first instead")
-    figure.set_size_inches(8, 2.2 + 1.1 * len(ensembles))
-    rows = figure.subplots(len(ensembles), squeeze=False, sharex=True)[:, 0]
+    if all(runs.distinct == 1 for runs in ensembles):
+        _error_bars(figure, ensembles)
+        return
+    heights = [0.3 if runs.distinct == 1 else 1 for runs in ensembles]
+    figure.set_size_inches(8, 1.8 + 0.3 * len(ensembles) + 1.1 * sum(heights))
+    rows = figure.subplots(len(ensembles), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
     finite = [runs.ulps[np.isfinite(runs.ulps)] for runs in ensembles]
     span = float(np.ptp(np.concatenate([[0], *finite]))) or 1.0
     for i, (axes, runs, ulps) in enumerate(zip(rows, ensembles, finite, strict=True)):
@@ -91,16 +128,16 @@ def histograms(figure: Figure, ensembles: Sequence[Ensemble]) -> None:
         if width > step and len(places) > 1:
             counts = np.bincount(((ulps - places[0] + step / 2) / width).astype(np.int64))
             places = places[0] - step / 2 + width * (np.arange(len(counts)) + 0.5)
-        axes.bar(places, counts, width=0.85 * min(width, max(span / 20, 0.1)), color=colour(i))
+        if len(places) == 1:
+            _mark_only_result(axes, places[0], colour(i))
+        else:
+            axes.bar(places, counts, width=0.85 * min(width, max(span / 20, 0.1)), color=colour(i))
+            axes.set_ylabel("runs")
         axes.axvline(0, color=GREY, linestyle=":")
         axes.set_title(
             f"{_label(runs.first)}: {plural(runs.distinct, 'result')} in {plural(len(runs), 'run')}", loc="left"
         )
-        axes.set_ylabel("runs")
-    first = ensembles[0].first
-    n = operation_of(first).n
-    terms = "" if n is None else f"{n:,} terms, "
-    rows[-1].set_xlabel(f"error in ULPs; the dotted line is the exact answer ({terms}{formats_phrase(first)})")
+    rows[-1].set_xlabel(_ulps_label(ensembles[0].first))
 
 
 def error_paths(figure: Figure, results: Sequence[Result]) -> None:
@@ -123,11 +160,12 @@ def error_paths(figure: Figure, results: Sequence[Result]) -> None:
 
 
 def error_maps(figure: Figure, results: Sequence[Result]) -> None:
-    """Each output's error, in units of u x the sum of |terms|, with one colour scale for all."""
+    """Each output's error, in units of u x the sum of |terms| or else in ULPs, with one colour scale for all."""
     columns = min(len(results), 3)
     rows = -(-len(results) // columns)
     figure.set_size_inches(1.8 + 3.6 * columns, 0.6 + 3.4 * rows)
-    maps = [np.atleast_2d(scaled_errors(result) * np.sign(result.error)) for result in results]
+    scaled = all(map(has_scale, results))
+    maps = [np.atleast_2d(scaled_errors(r) * np.sign(r.error) if scaled else r.ulps) for r in results]
     if not all(errors.size for errors in maps):
         raise UnsupportedError("an empty result has no picture")
     limit = max(float(np.abs(errors[np.isfinite(errors)]).max(initial=0)) for errors in maps) or 1.0
@@ -139,5 +177,5 @@ def error_maps(figure: Figure, results: Sequence[Result]) -> None:
     for axes in grid[len(results) :]:
         axes.set_visible(False)
     unit = operation_of(results[0]).scale_name
-    figure.colorbar(image, ax=list(grid), label=f"error / (u \u00d7 {unit})")
+    figure.colorbar(image, ax=list(grid), label=f"error / (u \u00d7 {unit})" if scaled else "error in ULPs")
     figure.suptitle(formats_phrase(results[0]), fontsize=10)

@@ -11,12 +11,37 @@ from fpsim.studies.sweeps import Sweep, root_mean_square
 from fpsim.studies.training import Training
 
 DIVERGED = 1e-2
+# The columns of a sweep's rows that its table shows, and their headings.
+_SUM_COLUMNS = {
+    "error": "|error|",
+    "running_bound": "running",
+    "probabilistic_bound": "99%",
+    "bound": "worst case",
+    "condition": "condition",
+}
+_OTHER_COLUMNS = {"error": "|error|", "forward_error": "forward"}
+_LEGEND = (
+    "Error grows like n^p, fitted to the root mean square over seeds of each run's worst output. Forward error is "
+    "relative to the largest exact output. "
+)
+_SUM_LEGEND = (
+    "Backward error is relative to the sum of the terms' sizes. The running and worst-case bounds assume no overflow; "
+    "the 99% bound assumes independent errors with mean zero."
+)
 
 
 def fixed_settings(sweep: Sweep) -> str:
-    """The format, rounding and data, where every series has the same."""
+    """The operation, and the formats, rounding and data where every series has the same."""
     settings = sweep.settings
-    return ", ".join(settings[name][0] for name in ("format", "rounding", "data") if len(settings[name]) == 1)
+    parts = [settings[name][0] for name in ("format", "rounding", "data") if len(settings[name]) == 1]
+    if len(settings["storage"]) == 1 and settings["storage"] != settings["format"]:
+        parts.append(f"inputs in {settings['storage'][0]}")
+    return ", ".join([settings["op"], *settings.get("options", ()), *parts])
+
+
+def has_backward_error(sweep: Sweep) -> bool:
+    """Whether each output is one sum, and so has a backward error, a condition number and bounds."""
+    return sweep.rows[0]["magnitude"] is not None
 
 
 def series_label(label: str, rows: list[SweepRow], width: int) -> str:
@@ -43,26 +68,24 @@ def sweep_text(sweep: Sweep) -> str:
     resumed = f", {sweep.resumed:,} of them resumed" if sweep.resumed else ""
     span = f"{plural(len(sizes), 'size')} from {min(sizes):,} to {max(sizes):,}"
     title = f"{plural(len(sweep.rows), 'run')}{resumed}: {span}; {fixed}"
+    of_sums = has_backward_error(sweep)
+    fits = ("absolute", "forward", "backward") if of_sums else ("absolute", "forward")
+    columns = _SUM_COLUMNS if of_sums else _OTHER_COLUMNS
     rows = [
-        ["", "exponent p", "", "", f"n = {max(sizes):,}", "", "", "", ""],
-        ["series", "absolute", "forward", "backward", "|error|", "running", "99%", "worst case", "condition"],
+        ["", "exponent p", *[""] * (len(fits) - 1), f"n = {max(sizes):,}", *[""] * (len(columns) - 1)],
+        ["series", *fits, *columns.values()],
     ]
     notes = []
     for fit, (label, members) in zip(sweep.growth, sweep.series.items(), strict=True):
-        exponents = ("-" if p is None else f"{p:.2f}" for p in (fit.absolute, fit.forward, fit.backward))
-        last = (
-            root_mean_square(members, c)[1][-1]
-            for c in ("error", "running_bound", "probabilistic_bound", "bound", "condition")
-        )
+        exponents = ("-" if (p := getattr(fit, name)) is None else f"{p:.2f}" for name in fits)
+        last = (root_mean_square(members, column)[1][-1] for column in columns)
         figures = ("-" if math.isnan(x) else number(x, 2) for x in last)
         rows.append([series_label(label, members, 36), *exponents, *figures])
         notes += _series_notes(label, members)
-    legend = (
-        "Error grows like n^p, fitted to the root mean square over seeds. Forward error is relative to the exact sum, "
-        "and backward error to the sum of |x|. The running and worst-case bounds assume no overflow; the 99% bound "
-        "assumes independent errors with mean zero."
+    legend = _LEGEND + (_SUM_LEGEND if of_sums else "Only sums and products have a backward error and bounds.")
+    return "\n".join(
+        [*paragraph(title), "", *table(rows, "l" + "r" * (len(rows[0]) - 1)), "", *paragraph(legend), *notes]
     )
-    return "\n".join([title.rstrip("; "), "", *table(rows, "lrrrrrrrr"), "", *paragraph(legend), *notes])
 
 
 def run_labels(training: Training) -> list[str]:

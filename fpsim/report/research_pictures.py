@@ -7,18 +7,27 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.report.research import fixed_settings, run_labels, series_label
+from fpsim.report.research import fixed_settings, has_backward_error, run_labels, series_label
 from fpsim.report.styles import GREY, MARKERS, colour, logarithmic
 from fpsim.studies.sweeps import Sweep, root_mean_square
 from fpsim.studies.training import Training
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _BOUNDS: dict[str, tuple[Any, str]] = {
     "bound": ("--", "worst-case bound"),
     "probabilistic_bound": (":", "probabilistic bound"),
 }
+_ERRORS = {
+    "error": "|error|",
+    "forward_error": "forward error, |error| / |exact|",
+    "backward_error": "backward error, |error| / sum of |terms|",
+}
+# Returning zero has a backward error of at most this, so a larger bound says nothing.
+_VACUOUS = 1.0
+_HEADROOM = 3
 
 
 def _drawable(values: Array) -> Array:
@@ -26,45 +35,53 @@ def _drawable(values: Array) -> Array:
     return np.where(np.isfinite(values) & (values > 0), values, np.nan)
 
 
+def _draw_bounds(axes: Axes, sweep: Sweep) -> None:
+    """Each series' bounds, over the errors already drawn. One that no longer says anything leaves by the top."""
+    errors = np.concatenate([line.get_ydata() for line in axes.lines])
+    ceiling = _HEADROOM * np.fmax.reduce(errors, initial=_VACUOUS)
+    shown = [errors]
+    for i, rows in enumerate(sweep.series.values()):
+        for column, (style, _) in _BOUNDS.items():
+            sizes, bounds = root_mean_square(rows, column, per="magnitude")
+            axes.plot(sizes, _drawable(bounds), style, color=colour(i), linewidth=0.9)
+            shown.append(_drawable(bounds))
+    heights = np.concatenate(shown)
+    if (heights > ceiling).any():
+        axes.set_ylim(min(np.nanmin(heights), _VACUOUS) / _HEADROOM, ceiling)
+
+
 def growth(figure: Figure, sweep: Sweep) -> None:
-    """Forward and backward error against n, with the fitted exponents and the bounds."""
+    """Errors against n, with the fitted exponents. Sums have a backward error, which is drawn under its bounds."""
     from matplotlib.lines import Line2D
 
     figure.set_size_inches(9, 4.4 + 0.1 * len(sweep.series))
-    forward, backward = figure.subplots(1, 2)
+    of_sums = has_backward_error(sweep)
+    fitted = "backward" if of_sums else "forward"
+    columns = ("forward_error", "backward_error") if of_sums else ("error", "forward_error")
+    panels = figure.subplots(1, 2)
     handles = []
     labels = []
     for i, (fit, rows) in enumerate(zip(sweep.growth, sweep.series.values(), strict=True)):
-        for axes, column in ((forward, "forward_error"), (backward, "backward_error")):
+        marker = MARKERS[i % len(MARKERS)]
+        for axes, column in zip(panels, columns, strict=True):
             sizes, errors = root_mean_square(rows, column)
-            line = axes.plot(sizes, _drawable(errors), color=colour(i), marker=MARKERS[i % len(MARKERS)], markersize=4)[
-                0
-            ]
-        for column, (style, _) in _BOUNDS.items():
-            backward.plot(
-                sizes,
-                _drawable(root_mean_square(rows, column, per="magnitude")[1]),
-                style,
-                color=colour(i),
-                linewidth=0.9,
-            )
+            line = axes.plot(sizes, _drawable(errors), color=colour(i), marker=marker, markersize=4)[0]
         handles.append(line)
-        slope = "" if fit.backward is None else f" (backward slope {fit.backward:.2f})"
-        labels.append(series_label(fit.label, rows, 44) + slope)
-    for style, label in _BOUNDS.values():
-        handles.append(Line2D([], [], color=GREY, linestyle=style, linewidth=0.9))
-        labels.append(label)
-    for axes, label in (
-        (forward, "forward error, |error| / |sum|"),
-        (backward, "backward error, |error| / sum of |x|"),
-    ):
-        axes.set(xlabel="number of terms, n", ylabel=label)
+        slope = getattr(fit, fitted)
+        labels.append(series_label(fit.label, rows, 44) + ("" if slope is None else f" ({fitted} slope {slope:.2f})"))
+    if of_sums:
+        _draw_bounds(panels[1], sweep)
+        for style, label in _BOUNDS.values():
+            handles.append(Line2D([], [], color=GREY, linestyle=style, linewidth=0.9))
+            labels.append(label)
+    for axes, column in zip(panels, columns, strict=True):
+        axes.set(xlabel="number of terms, n", ylabel=_ERRORS[column])
         drawn = any(np.isfinite(np.asarray(line.get_ydata(), dtype=float)).any() for line in axes.lines)
         logarithmic(axes, "xy" if drawn else "")
     fixed = fixed_settings(sweep)
-    figure.suptitle(f"{fixed}; root mean square of {sweep.settings['runs']} seed(s)".lstrip("; "), fontsize=10)
-    columns = min(3, 130 // (max(map(len, labels)) + 8))
-    legend = figure.legend(handles, ["-"] * len(labels), loc="outside lower center", ncols=columns)
+    figure.suptitle(f"{fixed}; root mean square of {sweep.settings['runs']} seed(s)", fontsize=10)
+    across = min(3, 130 // (max(map(len, labels)) + 8))
+    legend = figure.legend(handles, ["-"] * len(labels), loc="outside lower center", ncols=across)
     # Named afterwards, since matplotlib before 3.10 drops an entry whose label starts with an underscore.
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)

@@ -16,8 +16,7 @@ from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic
 
 NOT_A_SUM = "not a sum"
-# What to do about it. This is the one place that says what `op=` offers.
-_ADVICE = "An order must return the sum of its terms, and op= chooses only whether that is then divided into a mean"
+_ADVICE = "An order must return the sum of its terms: to measure any other function, give it as op= (--op)"
 # Every partial sum of these is exact even in a 4-bit format, and no maximum, norm, mean or variance equals their sum.
 _PROBE_TERMS = (-1.0, -1.0, 0.5)
 # Room for a sum that rescales or quantises its terms. Dropping any one of them is still further off.

@@ -17,11 +17,12 @@ from typing import Any
 import numpy as np
 
 from fpsim import files, limits
-from fpsim.array.containers import Array
+from fpsim.array.adapters import as_source
 from fpsim.array.sources import Layout, Source
+from fpsim.compute.operations.registry import prepare
+from fpsim.compute.operations.summation import Summation
 from fpsim.compute.reductions import reduction
 from fpsim.compute.result import Result, operation_of, result_of, solve
-from fpsim.data.generators import Generated
 from fpsim.errors import InputError
 from fpsim.gpu.devices import WARP, Device
 from fpsim.ieee.arithmetic import Arithmetic
@@ -30,6 +31,7 @@ from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
 from fpsim.studies.fingerprints import fingerprint
 from fpsim.studies.own_orders import NOT_A_SUM, total_of, why_not_a_sum
+from fpsim.studies.sweep_inputs import NameOrFunction, generated_inputs, input_shapes, own_inputs
 from fpsim.trees.tree import Tree
 
 SweepRow = dict[str, Any]
@@ -62,8 +64,11 @@ COLUMNS: dict[str, Any] = {
     "probabilistic_bound": float,
     "bound_notes": str,
 }
+_BOUND_COLUMNS = {"worst_case": "bound", "running": "running_bound", "probabilistic": "probabilistic_bound"}
 # Starts the mark of a function that has no fingerprint. A number follows, which no earlier sweep in the file used.
 UNIDENTIFIED = "#unidentified-"
+# Values that their own text identifies.
+_PLAIN = (str, int, float, type(None))
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
 # Far below the size of a cell that `csv` refuses to read back.
 _LONGEST_NAME = 1000
@@ -75,23 +80,37 @@ def _hashed(document: dict[str, Any]) -> str:
     return f"#{hashlib.sha256(json.dumps(document).encode()).hexdigest()[:8]}"
 
 
-def _mark(order: Any) -> str | None:
-    """What an order's name leaves unsaid: nothing, a hash, or None if that cannot be known."""
-    if isinstance(order, Order) and isinstance(order.spec, Tree):
-        return _hashed(order.spec.to_dict())
+def _mark(thing: Any) -> str | None:
+    """What the name of an order or a function leaves unsaid: nothing, a hash, or None if that cannot be known."""
+    if isinstance(thing, _PLAIN):
+        return ""
+    if isinstance(thing, Order) and isinstance(thing.spec, Tree):
+        return _hashed(thing.spec.to_dict())
     with suppress(InputError):
-        if isinstance(order, Order) and as_order(str(order)) == order:
+        if isinstance(thing, Order) and as_order(str(thing)) == thing:
             return ""
-    found = fingerprint(order)
+    found = fingerprint(thing)
     return None if found is None else f"#{found}"
 
 
-def marks_of(orders: list[Any], saved: list[SweepRow]) -> dict[int, str]:
-    """By its id, the mark that sets each order apart from others of its name, here and in the `saved` rows."""
+def marks_of(things: list[Any], saved: list[SweepRow]) -> dict[int, str]:
+    """By its id, the mark that sets each order, function or array apart from others, here and in the `saved` rows."""
     taken = {word for row in saved for word in row["variant"].split()}
     unused = (mark for k in itertools.count(1) if (mark := f"{UNIDENTIFIED}{k}") not in taken)
-    found = {id(order): _mark(order) for order in orders}
+    found = {id(thing): _mark(thing) for thing in things}
     return {key: next(unused) if mark is None else mark for key, mark in found.items()}
+
+
+def option_words(options: dict[str, Any], marks: dict[int, str]) -> list[str]:
+    """An operation's options for the `variant` column. A value that is not plain is given by its mark."""
+    return [f"{key}={x}" if isinstance(x, _PLAIN) else f"{key} {marks[id(x)]}" for key, x in sorted(options.items())]
+
+
+def name_of(thing: Any) -> str:
+    """What a row calls an order, an operation or a kind of data."""
+    if isinstance(thing, Order | str):
+        return str(thing)
+    return str(getattr(thing, "__name__", type(thing).__name__))[:_LONGEST_NAME]
 
 
 def not_a_sum_note(rows: list[SweepRow]) -> str | None:
@@ -107,9 +126,10 @@ class SweepCase:
     order: Order | Callable[..., Any]
     seed: int
     arithmetic: Arithmetic
-    data: str
+    data: NameOrFunction
     data_seed: int
-    op: str
+    op: NameOrFunction
+    options: dict[str, Any]
     storage: Format
     device: Device
     mark: str = ""
@@ -125,30 +145,31 @@ class SweepCase:
             parts.append(_hashed(fields))
         return " ".join([*parts, self.mark] if self.mark else parts)
 
-    def _name(self) -> str:
-        if isinstance(self.order, Order):
-            return str(self.order)
-        return str(getattr(self.order, "__name__", type(self.order).__name__))[:_LONGEST_NAME]
-
     def key(self) -> tuple[Any, ...]:
         """The row's KEY_COLUMNS."""
         fmt = self.arithmetic.format.spelling
         rounding = self.arithmetic.rounding
-        rest = self.op, self.storage.spelling, str(self.device), self._variant()
-        cells = self.n, self._name(), self.seed, fmt, rounding, self.data, self.data_seed, *rest
+        rest = name_of(self.op), self.storage.spelling, str(self.device), self._variant()
+        cells = self.n, name_of(self.order), self.seed, fmt, rounding, name_of(self.data), self.data_seed, *rest
         return tuple(files.plain_text(cell) if isinstance(cell, str) else cell for cell in cells)
 
-    def result(self, values: Array) -> Result:
-        source = Source(values, self.storage, Layout.of(values), private=True)
-        options: dict[str, Any] = {
-            "op": self.op,
-            "arithmetic": self.arithmetic,
-            "storage": self.storage,
-            "device": self.device,
-        }
+    def input_key(self) -> tuple[Any, ...]:
+        """Equal for the cases of one sweep that have the same inputs."""
+        return id(self.data), self.n, self.data_seed, self.storage, self.arithmetic.saturate
+
+    def inputs(self) -> list[Any]:
+        if callable(self.data):
+            return own_inputs(self.data, self.n, self.data_seed, self.op)
+        shapes = input_shapes(self.op, self.n, self.options)
+        return generated_inputs(self.data, shapes, self.storage, self.data_seed, self.arithmetic.saturate)
+
+    def result(self, inputs: list[Any]) -> Result:
+        options = {"arithmetic": self.arithmetic, "storage": self.storage, "device": self.device, **self.options}
         if isinstance(self.order, Order):
-            return solve(reduction(source, order=self.order, **options), self.seed)
-        problem = reduction(source, **options)
+            return solve(prepare(self.op, *inputs, order=self.order, **options), self.seed)
+        problem = reduction(*inputs, op=name_of(self.op), **options)
+        stored = problem.settings.store(as_source(inputs[0]))
+        source = Source(stored, self.storage, Layout.of(stored))
         total = total_of(self.order, source, self.arithmetic, self.seed)
         rounded = total.store(self.arithmetic.format).reshape(())
         return result_of(problem, self.seed, problem.round_result(rounded, self.seed), [])
@@ -165,32 +186,48 @@ def _note_on_function(case: SweepCase, forward_error: float, checked: dict[Any, 
     return note or "a function of your own has no bound"
 
 
-def _measure(case: SweepCase, values: Array, checked: dict[Any, str | None]) -> SweepRow:
-    result = case.result(values)
+def _forward_error(result: Result) -> float:
+    """The largest error over the largest exact output, so that an output near zero does not decide it."""
+    error = np.abs(result.error).max()
     with np.errstate(all="ignore"):
-        forward = float(np.abs(result.error) / np.abs(operation_of(result).exact.floats())) if result.error else 0.0
-    bounds: list[Any]
-    if isinstance(case.order, Order):
-        named = {name: getattr(result.bounds, name) for name in ("worst_case", "running", "probabilistic")}
-        bounds = [bound.value for bound in named.values()]
-        bounds.append("; ".join(f"{name}: {bound.fails}" for name, bound in named.items() if bound.fails))
-    else:
-        bounds = [None, None, None, _note_on_function(case, forward, checked)]
-    measured = result.format.hex(result.bits), float(result.value), result.error, result.ulps, forward
-    fields = *case.key(), *measured, result.backward_error, result.condition, result.magnitude, *bounds
-    return dict(zip(COLUMNS, fields, strict=True))
+        return float(error / np.abs(operation_of(result).exact.floats()).max()) if error else 0.0
+
+
+def _measure(case: SweepCase, inputs: list[Any], checked: dict[Any, str | None]) -> SweepRow:
+    """A row. Where there are several outputs, it describes the worst. What the operation lacks is None."""
+    result = case.result(inputs)
+    if not np.size(result.value):
+        raise InputError(f"{name_of(case.op)} has no output to measure at n = {case.n}")
+    is_sum = isinstance(operation_of(result), Summation)
+    worst = int(np.argmax(result.backward_error if is_sum else np.abs(result.error)))
+
+    def at_worst(values: Any) -> float:
+        return float(np.ravel(values)[worst])
+
+    row: SweepRow = dict.fromkeys(COLUMNS)
+    row.update(zip(KEY_COLUMNS, case.key(), strict=True))
+    row["bits"] = result.format.hex(int(np.ravel(result.bits)[worst]))
+    row.update({name: at_worst(getattr(result, name)) for name in ("value", "error", "ulps")})
+    row["forward_error"] = _forward_error(result)
+    if not is_sum:
+        return {**row, "bound_notes": ""}
+    row.update({name: at_worst(getattr(result, name)) for name in ("backward_error", "condition", "magnitude")})
+    if not isinstance(case.order, Order):
+        return {**row, "bound_notes": _note_on_function(case, row["forward_error"], checked)}
+    bounds = {name: getattr(result.bounds, name) for name in _BOUND_COLUMNS}
+    row.update({_BOUND_COLUMNS[name]: at_worst(bound.value) for name, bound in bounds.items()})
+    row["bound_notes"] = "; ".join(f"{name}: {bound.fails}" for name, bound in bounds.items() if bound.fails)
+    return row
 
 
 def measure(cases: list[SweepCase]) -> list[SweepRow]:
-    """The rows of some cases. Neighbours with the same data share it."""
+    """The rows of some cases. Neighbours with the same inputs share them."""
     rows = []
-    made = None
-    values = np.empty(0)
     checked: dict[Any, str | None] = {}
-    for case in cases:
-        if made != (made := Generated(case.data, (case.n,), case.storage, case.data_seed, case.arithmetic.saturate)):
-            values = made.values()
-        rows.append(_measure(case, values, checked))
+    for _, group in itertools.groupby(cases, SweepCase.input_key):
+        neighbours = list(group)
+        inputs = neighbours[0].inputs()
+        rows += [_measure(case, inputs, checked) for case in neighbours]
     return rows
 
 

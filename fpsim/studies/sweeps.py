@@ -11,24 +11,27 @@ from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from fpsim import files, limits, rng
 from fpsim.array.containers import Array
 from fpsim.array.sources import natural_format
-from fpsim.compute.reductions import reduction
+from fpsim.compute.operations.registry import prepare
+from fpsim.compute.operations.summation import Summation
+from fpsim.compute.reductions import REDUCTIONS
 from fpsim.data.generators import as_count, parse_generator
 from fpsim.errors import InputError, quoted, whole_number
 from fpsim.gpu.devices import as_device
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import as_format
+from fpsim.ieee.formats import Format, as_format
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_fields
 from fpsim.studies.parallel import TASK_SECONDS, WorkerLostError, completed
+from fpsim.studies.sweep_inputs import NameOrFunction, check_data_function, input_shapes, operation_named
 from fpsim.studies.sweep_rows import (
     SweepCase,
     SweepRow,
@@ -36,11 +39,14 @@ from fpsim.studies.sweep_rows import (
     marks_of,
     measure,
     not_a_sum_note,
+    option_words,
     read_rows,
     write_rows,
 )
 
-SERIES_COLUMNS = ("order", "format", "rounding", "data", "variant")
+SERIES_COLUMNS = ("order", "format", "rounding", "data", "storage", "device", "variant")
+# Options of `evaluate` that a sweep varies, and what takes their place.
+_SET_BY_SWEEP = {"arithmetic": "format and rounding", "seed": "runs and data_seed"}
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,8 @@ class Sweep:
     def series(self) -> dict[str, list[SweepRow]]:
         """The rows of each curve, under a label made of the settings that vary."""
         varying = [c for c in SERIES_COLUMNS[:-1] if len({row[c] for row in self.rows}) > 1] or ["order"]
+        if "storage" in varying and all(row["storage"] == row["format"] for row in self.rows):
+            varying.remove("storage")
         found: dict[tuple[Any, ...], list[SweepRow]] = {}
         for row in self.rows:
             found.setdefault(tuple(row[c] for c in SERIES_COLUMNS), []).append(row)
@@ -148,7 +156,8 @@ def _tasks(cases: list[SweepCase]) -> list[tuple[list[SweepCase]]]:
             tasks.append(([],))
             cost = 0
         tasks[-1][0].append(case)
-        cost += 0.005 + case.n * (4e-7 if isinstance(case.order, Order) else 1e-5)
+        terms = case.n if callable(case.data) else sum(map(math.prod, input_shapes(case.op, case.n, case.options)))
+        cost += 0.005 + terms * (4e-7 if isinstance(case.order, Order) else 1e-5)
     return tasks
 
 
@@ -187,6 +196,38 @@ def _run(
     return [done[key] for key in wanted], len(wanted) - len(missing)
 
 
+def _formats(format: Any, rounding: Any, storage: Any, edges: dict[str, Any]) -> list[tuple[Arithmetic, Format]]:
+    """Each arithmetic, with each storage. Either format, if it is not given, follows the other."""
+    pairs = []
+    for stored, fmt, mode in itertools.product(_several(storage), _several(format), _several(rounding)):
+        arithmetic = Arithmetic(natural_format([], stored) if fmt is None else fmt, mode, **edges)
+        pairs.append((arithmetic, as_format(stored or arithmetic.format)))
+    return pairs
+
+
+def _checked_data(spec: Any) -> NameOrFunction:
+    if callable(spec):
+        check_data_function(spec)
+        return cast(NameOrFunction, spec)
+    parse_generator(spec)
+    return str(spec).strip()
+
+
+def _check_early(op: NameOrFunction, order: Any, sizes: list[int], options: dict[str, Any]) -> None:
+    """Whatever a sum or a product would refuse at a later size is refused now, not an hour in."""
+    kind = None if callable(op) else operation_named(op)
+    if not isinstance(order, Order):
+        if kind not in REDUCTIONS.values() or options.get("axis") is not None:
+            raise InputError("a function as an order stands for one whole sum: give it as op= (--op) instead")
+        return
+    if kind is None or not issubclass(kind, Summation):
+        return
+    problem = prepare(op, *map(np.zeros, kind.input_shapes(1)), **options)
+    assert isinstance(problem, Summation)
+    for size in sizes:
+        order.check(replace(problem.task, n=size))
+
+
 def sweep(
     n: Any = "1e2:1e5",
     *,
@@ -195,7 +236,7 @@ def sweep(
     rounding: Any = "nearest-even",
     data: Any = "normal",
     runs: int = 1,
-    op: str = "sum",
+    op: NameOrFunction = "sum",
     storage: Any = None,
     flush_subnormals: bool = False,
     saturate: bool = False,
@@ -204,63 +245,51 @@ def sweep(
     csv: files.StrPath | None = None,
     executor: Executor | None = None,
     progress: Callable[[float], None] | None = None,
+    **options: Any,
 ) -> Sweep:
-    """Sum generated data for every combination of the options. The first five may each be a list.
+    """Run `op` on generated data for every combination. The first five, `storage` and `device` may each be a list.
 
-    An order may be your own function, from a SimulatedArray to its sum; one that is not a sum draws a warning.
+    `op` is an operation's name or your own function, with its `options`, as `evaluate` takes them. `data` may be
+    your own function(n, seed), which returns the input or a tuple of them. For a sum, an order may be your own
+    function, from a SimulatedArray to its sum; one that is not a sum draws a warning.
     Run k has seed k, for the data too unless `data_seed` fixes that. With `csv`, rows are saved as they finish, and
     those already there are reused, unless they are a function's that cannot be shown to be unchanged.
     """
     sizes = parse_sizes(n)
     runs = whole_number("runs", runs, 1, limits.RUNS)
-    gpu = as_device(device)
+    if taken := sorted(options.keys() & _SET_BY_SWEEP.keys()):
+        raise InputError(f"a sweep sets {taken[0]} itself; use {_SET_BY_SWEEP[taken[0]]}")
     orders = [spec if callable(spec) else as_order(spec) for spec in _several(order)]
-    if format is None:
-        format = natural_format([], storage)
-    arithmetics = [
-        Arithmetic(fmt, mode, flush_subnormals=flush_subnormals, saturate=saturate)
-        for fmt, mode in itertools.product(_several(format), _several(rounding))
-    ]
-    generators = [str(spec).strip() for spec in _several(data)]
-    for spec in generators:
-        parse_generator(spec)
-    count = len(sizes) * len(orders) * len(arithmetics) * len(generators) * runs
+    devices = [as_device(spec) for spec in _several(device)]
+    edges = {"flush_subnormals": flush_subnormals, "saturate": saturate}
+    formats = _formats(format, rounding, storage, edges)
+    generators = [_checked_data(spec) for spec in _several(data)]
+    count = len(sizes) * len(orders) * len(formats) * len(generators) * len(devices) * runs
     limits.check("rows in a sweep", count, limits.SWEEP_ROWS)
     if not count:
-        raise InputError("a sweep needs at least one size, order, format, rounding mode and generator")
-    # Whatever a run would refuse is refused now, not an hour in.
-    for each, arithmetic in itertools.product(orders, arithmetics):
-        options = {"op": op, "arithmetic": arithmetic, "storage": storage, "device": gpu}
-        problem = reduction(np.zeros(1), **options)
-        for size in sizes if isinstance(each, Order) else ():
-            as_order(each).check(replace(problem.task, n=size))
+        raise InputError("a sweep needs at least one size, order, format, rounding mode, generator and device")
+    for each, (arithmetic, stored), gpu in itertools.product(orders, formats, devices):
+        _check_early(op, each, sizes, {"arithmetic": arithmetic, "storage": stored, "device": gpu, **options})
     fixed = None if data_seed is None else rng.check_seed(data_seed, "data_seed")
     with nullcontext() if csv is None else files.reserved(csv):
         saved = [] if csv is None else read_rows(csv)
-        marks = marks_of(orders, saved)
-        combinations = itertools.product(sizes, generators, range(runs), arithmetics, orders)
-        cases = [
-            SweepCase(
-                size,
-                each,
-                seed,
-                arithmetic,
-                spec,
-                seed if fixed is None else fixed,
-                op,
-                as_format(storage or arithmetic.format),
-                gpu,
-                marks[id(each)],
-            )
-            for size, spec, seed, arithmetic, each in combinations
-        ]
+        marks = marks_of([*orders, op, *generators, *options.values()], saved)
+        cases = []
+        for size, spec, seed, (arithmetic, stored), gpu, each in itertools.product(
+            sizes, generators, range(runs), formats, devices, orders
+        ):
+            words = [marks[id(each)], marks[id(op)], marks[id(spec)], *option_words(options, marks)]
+            mark = " ".join(filter(None, words))
+            own_seed = seed if fixed is None else fixed
+            cases.append(SweepCase(size, each, seed, arithmetic, spec, own_seed, op, options, stored, gpu, mark))
         rows, resumed = _run(cases, saved, csv, executor, progress)
-    listed = {
-        column: list(dict.fromkeys(row[column] for row in rows)) for column in ("n", *SERIES_COLUMNS[:-1], "storage")
-    }
-    fixed_options = {"runs": runs, "op": op, "device": str(gpu), "data_seed": fixed}
-    edges = {"flush_subnormals": flush_subnormals, "saturate": saturate}
-    study = Sweep(rows, {**listed, **fixed_options, **edges}, resumed)
+    listed = {column: list(dict.fromkeys(row[column] for row in rows)) for column in ("n", *SERIES_COLUMNS[:-1])}
+    settings: dict[str, Any] = {**listed, "runs": runs, "op": rows[0]["op"], "data_seed": fixed, **edges}
+    if len(listed["device"]) == 1:
+        settings["device"] = listed["device"][0]
+    if options:
+        settings["options"] = option_words(options, marks)
+    study = Sweep(rows, settings, resumed)
     for label, members in study.series.items():
         if note := not_a_sum_note(members):
             warnings.warn(f"{label} is {note}", stacklevel=2)

@@ -19,7 +19,7 @@ from fpsim.array.sources import Source
 from fpsim.compute.operations.base import Progress, Shape
 from fpsim.compute.operations.summation import Summation, ToItems
 from fpsim.compute.settings import resolve
-from fpsim.errors import InputError, whole_number
+from fpsim.errors import InputError, UnsupportedError, whole_number
 from fpsim.gpu.machine.runs import Run
 from fpsim.orders.base import Context, PassCache, Task
 
@@ -49,6 +49,10 @@ class ScatterAdd(Summation):
     name = "scatter_add"
 
     index: Array = field(kw_only=True)
+
+    @classmethod
+    def input_shapes(cls, n: int) -> list[Shape]:
+        raise UnsupportedError(f"a sweep has no index to give {cls.name}; each of its bins is a sum, so sweep that")
 
     @classmethod
     def prepare(cls, values: Any, index: Any, *, size: int, **options: Any) -> Self:
