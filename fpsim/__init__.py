@@ -12,6 +12,7 @@ if _typing.TYPE_CHECKING:
     from fpsim import array, ieee, testing
     from fpsim.array.elementwise import quantize
     from fpsim.array.tensor_core import TensorCore
+    from fpsim.compute.evaluation import evaluate
     from fpsim.compute.products import dot, matmul
     from fpsim.compute.reductions import reduce, trace
     from fpsim.compute.result import Result
@@ -36,6 +37,7 @@ if _typing.TYPE_CHECKING:
 _HOMES = {
     "array.elementwise": "quantize",
     "array.tensor_core": "TensorCore",
+    "compute.evaluation": "evaluate",
     "compute.products": "dot matmul",
     "compute.reductions": "reduce trace",
     "compute.result": "Result",
@@ -61,8 +63,8 @@ _HOMES = {
 __all__ = [
     "Arithmetic", "Device", "Diagnosis", "Ensemble", "Explanation", "Flags", "Format", "FpsimError", "InputError",
     "KernelError", "Launch", "NoFixedOrderError", "RaceWarning", "Result", "Schedule", "SimulatedArray", "Sweep",
-    "TensorCore", "Training", "Tree", "UnsupportedError", "array", "asarray", "diagnose", "dot", "ensemble", "explain",
-    "generate", "ieee", "launch", "matmul", "plot", "quantize", "reduce", "reveal", "scatter_add", "sweep", "testing",
+    "TensorCore", "Training", "Tree", "UnsupportedError", "array", "asarray", "diagnose", "dot", "ensemble", "evaluate",
+    "explain", "generate", "ieee", "launch", "matmul", "plot", "quantize", "reduce", "reveal", "scatter_add", "sweep", "testing",
     "trace", "train",
 ]  # fmt: skip
 

@@ -29,7 +29,7 @@ def reduce(
     values: Any,
     *,
     op: str = "sum",
-    axis: int | None = None,
+    axis: int | tuple[int, ...] | None = None,
     arithmetic: Any = None,
     storage: Any = None,
     result_format: Any = None,
@@ -37,7 +37,7 @@ def reduce(
     device: Any = "h100",
     seed: int = 0,
 ) -> Result:
-    """The sum or mean of an array, or along one axis, added in `order`.
+    """The sum or mean of an array, or along some of its axes, added in `order`.
 
     Inputs are rounded once into `storage`, each addition rounds in `arithmetic`, and the answer is rounded
     into `result_format`. `seed` picks the GPU schedule, the shuffle and the stochastic roundings.

@@ -61,7 +61,7 @@ class Result:
     def settings(self) -> dict[str, Any]:
         """Every option, with defaults filled in."""
         operation = self._operation
-        return {"op": operation.name, **operation.settings.to_dict(), "seed": self.seed, **operation.options}
+        return {"op": operation.name, **operation.settings.to_dict(), "seed": self.seed, **operation.stated_options}
 
     @cached_property
     def bits(self) -> Any:
@@ -70,8 +70,16 @@ class Result:
 
     @cached_property
     def exact(self) -> Any:
-        """The answer for the stored inputs with no rounding: a Fraction, or a float infinity or NaN."""
+        """The answer for the stored inputs with no rounding: a Fraction, or a float infinity or NaN.
+
+        Unless `reference_bits` is None, it is only a high-precision value of that answer.
+        """
         return self._shaped(self._operation.exact.fractions())
+
+    @property
+    def reference_bits(self) -> int | None:
+        """The precision that `exact` was computed in, or None where it is the answer itself."""
+        return self._operation.reference_bits
 
     @cached_property
     def _errors(self) -> tuple[Array, Array]:
@@ -163,6 +171,7 @@ class Result:
             "settings": self.settings,
             "n": self._operation.n,
             "exact": nested(np.asarray(self.exact, dtype=object), exact_text),
+            "reference_bits": self.reference_bits,
             "error": nested(self.error),
             "ulps": nested(self.ulps),
             "condition": nested(self.condition),

@@ -134,6 +134,8 @@ class Order(ABC):
     follows_memory: ClassVar[bool] = False
     # Whether the outputs of a batch may be computed a piece at a time.
     divisible: ClassVar[bool] = True
+    # Whether its cumsum is one chain, from left to right.
+    scans_in_turn: ClassVar[bool] = False
     # Whether it stands for code on a GPU, so that reports name the device and call the result a prediction.
     on_gpu: ClassVar[bool] = False
 
@@ -176,6 +178,10 @@ class Order(ABC):
     def dividing_arithmetic(self, task: Task) -> Arithmetic:
         """What a mean's division rounds in."""
         return self.working_arithmetic(task)
+
+    def mean_factor(self, task: Task) -> float | None:
+        """What a mean multiplies its sum by, within three roundings of 1/n. None means that it divides by n."""
+        return None
 
     def operand_arithmetic(self, task: Task) -> Arithmetic | None:
         """What stored inputs are converted to as they are read, if anything."""

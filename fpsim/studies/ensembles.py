@@ -15,9 +15,10 @@ import numpy as np
 
 from fpsim import limits, rng
 from fpsim.array.containers import Array, freeze_arrays, read_only, to_bits
-from fpsim.compute import products, reductions, scatter
+from fpsim.compute import evaluation, products, reductions, scatter
 from fpsim.compute.operations.dot_product import Dot
 from fpsim.compute.operations.matrix_product import Matmul
+from fpsim.compute.operations.registry import prepare
 from fpsim.compute.operations.scatter import ScatterAdd
 from fpsim.compute.result import Result, operation_of, solver
 from fpsim.errors import InputError, quoted, whole_number
@@ -28,6 +29,7 @@ from fpsim.studies.parallel import TASK_SECONDS, completed
 
 _PREPARERS: dict[Any, Callable[..., Any]] = {
     reductions.reduce: reductions.reduction,
+    evaluation.evaluate: prepare,
     products.dot: Dot.prepare,
     products.matmul: Matmul.prepare,
     scatter.scatter_add: ScatterAdd.prepare,
@@ -194,7 +196,7 @@ def ensemble(
 ) -> Ensemble:
     """`function(*args, seed=k, **options)` for each seed k. `seeds` is a count or the seeds themselves.
 
-    With `reduce`, `dot`, `matmul`, `scatter_add` or `launch`, the kernel runs once and each seed replays only
+    With `evaluate` the inputs are prepared once. With `reduce`, `dot`, `matmul`, `scatter_add` or `launch`, the kernel runs once and each seed replays only
     its schedule. An executor changes the speed and nothing else.
     """
     chosen = as_seeds(seeds)

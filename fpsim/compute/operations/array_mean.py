@@ -1,4 +1,4 @@
-"""The mean: a sum, divided by the exact count with one rounding."""
+"""The mean: a sum, divided by the exact count with one rounding, unless the order has a factor of its own."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ class Mean(Sum):
     def round_result(self, total: Array, seed: int) -> Array:
         arithmetic = self.settings.order.dividing_arithmetic(self.task)
         key = rounding_key(self.working, seed, DIVISION_STREAM)
-        if self.n <= LARGEST_ARRAY_DIVISOR:
+        factor = self.settings.order.mean_factor(self.task)
+        if factor is not None:
+            mean = operate("mul", (total, np.array(factor)), arithmetic, key)
+        elif self.n <= LARGEST_ARRAY_DIVISOR:
             mean = operate("div", (total, np.array(self.n, dtype=np.float64)), arithmetic, key)
         else:
             words = None if key is None else word_range(key, total.size)

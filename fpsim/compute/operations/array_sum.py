@@ -12,13 +12,16 @@ from fpsim.array.containers import Array, pieces
 from fpsim.array.sources import Layout, Source
 from fpsim.compute.attribution import Attribution, attribute
 from fpsim.compute.operations.summation import Summation
+from fpsim.compute.programs.axes import Axis, axes_of, count_along, merged
 from fpsim.compute.settings import Settings, resolve
 from fpsim.errors import InputError, whole_number
 from fpsim.orders.base import Task
 
 
-def arranged(values: Array, settings: Settings, layout: Layout, axis: int | None) -> Array:
+def arranged(values: Array, settings: Settings, layout: Layout, axis: Axis) -> Array:
     """An array of the input's shape, with the terms of each sum along the first axis."""
+    if isinstance(axis, tuple):
+        return np.moveaxis(merged(values, axis), -1, 0)
     if axis is not None:
         return np.moveaxis(values, axis, 0)
     if settings.order.follows_memory:
@@ -26,17 +29,28 @@ def arranged(values: Array, settings: Settings, layout: Layout, axis: int | None
     return values.reshape(-1)
 
 
-def _checked_axis(axis: Any, shape: tuple[int, ...]) -> int | None:
+def _checked_axis(axis: Any, shape: tuple[int, ...]) -> Axis:
     if axis is None:
         return None
+    if isinstance(axis, tuple | list):
+        return axes_of(axis, shape)
     if not shape:
         raise InputError("a single number has no axis to sum along")
     return whole_number(f"axis, for an array of shape {shape},", axis, -len(shape), len(shape) - 1)
 
 
-def _storage_error(source: Source, stored: Array, axis: int | None, count: int) -> Array:
+def _simplest(axis: Axis, ndim: int) -> Axis:
+    """The axes counted from the front: an int for one, and None for a tuple of them all."""
+    if not isinstance(axis, tuple):
+        return None if axis is None else axis % ndim
+    if len(axis) == ndim:
+        return None
+    return axis[0] if len(axis) == 1 else axis
+
+
+def _storage_error(source: Source, stored: Array, axis: Axis, count: int) -> Array:
     if source.literals is None and np.may_share_memory(stored, source.values):
-        return np.zeros(() if axis is None else np.delete(stored.shape, axis))
+        return np.zeros(() if axis is None else np.delete(stored.shape, np.array(axis, dtype=int)))
     with np.errstate(all="ignore"):
         if axis is not None or stored.ndim != 1:
             return np.asarray(source.loss(stored).sum(axis=axis) / count)
@@ -49,18 +63,18 @@ class Sum(Summation):
     averages: ClassVar[bool] = False
 
     @classmethod
-    def prepare(cls, values: Any, *, axis: int | None = None, **options: Any) -> Self:
+    def prepare(cls, values: Any, *, axis: Axis = None, **options: Any) -> Self:
         source = as_source(values)
         settings = resolve([source], **options)
         shape = source.values.shape
         axis = _checked_axis(axis, shape)
-        along = None if axis is None else axis % len(shape)
+        along = _simplest(axis, len(shape))
         task = Task(
             cls.name,
             settings.arithmetic,
             settings.storage,
             settings.device,
-            n=source.values.size if along is None else shape[along],
+            n=count_along(axes_of(along, shape), shape),
             layout=source.layout,
             axis=along,
             converted=source.format != settings.storage,

@@ -10,10 +10,13 @@ import numpy as np
 from fpsim.array.adapters import as_source, integer_array
 from fpsim.array.containers import Array
 from fpsim.array.elementwise import broadcast_shape
-from fpsim.compute.operations.base import Shape
+from fpsim.compute.operations.base import SWEEP_SIDE, Shape
 from fpsim.compute.operations.program import Program
 from fpsim.compute.operations.softmax import softmax
 from fpsim.errors import InputError, quoted, real_number
+
+# In a sweep, a head has the width that is usual in transformers.
+_SWEEP_HEAD = 64
 
 
 def _checked_mask(mask: Any, scores: Shape) -> Array:
@@ -45,6 +48,11 @@ class Attention(Program):
         sees_any = np.atleast_1d(seen).any(-1, keepdims=True)
         weights = softmax(np.where(seen, scores, -np.inf), -1)
         return np.where(sees_any, weights, 0) @ v
+
+    @classmethod
+    def input_shapes(cls, n: int) -> list[Shape]:
+        """n keys and values."""
+        return [(SWEEP_SIDE, _SWEEP_HEAD), (n, _SWEEP_HEAD), (n, _SWEEP_HEAD)]
 
     @classmethod
     def check(cls, q: Shape, k: Shape, v: Shape, *, mask: Any, causal: Any, scale: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,8 +58,13 @@ class Operation(ABC):
 
     @classmethod
     def input_shapes(cls, n: int) -> list[Shape]:
-        """The inputs of a problem of size `n`, for a sweep. `n` is the length of the sums inside."""
+        """The inputs of a problem of size `n`, for a sweep. The sums inside grow with `n`."""
         return [(n,)]
+
+    @classmethod
+    def signature(cls) -> inspect.Signature:
+        """The operation's inputs, which are positional, and its own options."""
+        return inspect.signature(cls.prepare)
 
     @abstractmethod
     def solve(
@@ -74,6 +80,16 @@ class Operation(ABC):
     @abstractmethod
     def confirm(self) -> Confirmation:
         """Check a sample of the reference against mpmath."""
+
+    @property
+    def reference_bits(self) -> int | None:
+        """The precision that `exact` was computed in, or None if it is the answer itself."""
+        return None
+
+    @property
+    def stated_options(self) -> dict[str, Any]:
+        """The options, as a result's `settings` and its JSON give them."""
+        return self.options
 
     @property
     def seeded(self) -> bool:

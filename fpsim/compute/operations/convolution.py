@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits
-from fpsim.compute.operations.base import Shape
+from fpsim.compute.operations.base import SWEEP_SIDE, Shape
 from fpsim.compute.operations.program import Program, check_fits
 from fpsim.errors import InputError, quoted, whole_number
 
@@ -52,6 +52,11 @@ class Conv2d(Program):
         patches = np.moveaxis(windows, (-2, -1), (-4, -3)).reshape(*batch, groups, filters.shape[-1], height * width)
         start = None if bias is None else bias.reshape(groups, -1, 1)
         return filters.matmul(patches, start).reshape(*batch, len(weight), height, width)
+
+    @classmethod
+    def input_shapes(cls, n: int) -> list[Shape]:
+        """n input channels under a 3 x 3 kernel, so each output adds 9n products."""
+        return [(1, n, 4, 4), (SWEEP_SIDE, n, 3, 3)]
 
     @classmethod
     def check(

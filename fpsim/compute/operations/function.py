@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from fpsim.array.adapters import as_source, integer_array
-from fpsim.compute.operations.program import SHARED_OPTIONS, Program
+from fpsim.compute.operations.arguments import shared_and_own
+from fpsim.compute.operations.program import Program
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.errors import FpsimError, InputError, UnsupportedError, first_line
 
@@ -37,7 +38,7 @@ class Function(Program):
 
     @classmethod
     def prepare(cls, function: Callable[..., Any], /, *inputs: Any, **options: Any) -> Self:
-        shared = {name: options.pop(name) for name in SHARED_OPTIONS if name in options}
+        shared, options = shared_and_own(options)
         if not inputs:
             raise InputError("a function needs at least one array as its input")
         simulated = [_is_data(x) for x in inputs]
@@ -46,9 +47,17 @@ class Function(Program):
         arguments = tuple(None if data else _plain(x) for x, data in zip(inputs, simulated, strict=True))
         return cls._made(sources, shared, options, function, arguments)
 
+    @property
+    def stated_options(self) -> dict[str, Any]:
+        return {"function": self._function_name, **super().stated_options}
+
+    @property
+    def _function_name(self) -> str:
+        return getattr(self.function, "__name__", "the function")
+
     def program(self, *arrays: Any, **options: Any) -> Any:
         given = [copy.copy(plain) if x is None else x for x, plain in zip(arrays, self.arguments, strict=True)]
-        name = getattr(self.function, "__name__", "the function")
+        name = self._function_name
         try:
             result = self.function(*given, **options)
         except FpsimError:

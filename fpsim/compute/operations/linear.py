@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fpsim.compute.operations.base import Shape
+from fpsim.compute.operations.base import SWEEP_SIDE, Shape
 from fpsim.compute.operations.program import Program, check_fits
 from fpsim.errors import InputError
 
@@ -15,6 +15,11 @@ class Linear(Program):
     @staticmethod
     def program(x: Any, weight: Any, bias: Any = None) -> Any:
         return x.matmul(weight.T, bias)
+
+    @classmethod
+    def input_shapes(cls, n: int) -> list[Shape]:
+        """n input features."""
+        return [(SWEEP_SIDE, n), (SWEEP_SIDE, n)]
 
     @classmethod
     def check(cls, x: Shape, weight: Shape, bias: Shape | None) -> dict[str, Any]:

@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import inspect
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from fpsim.array.adapters import as_source
-from fpsim.array.containers import Array
+from fpsim.array.containers import Array, same_bits
 from fpsim.array.exact import Exact
 from fpsim.array.sources import Source
 from fpsim.compute.confirmation import Confirmation
+from fpsim.compute.operations.arguments import bound_arguments, shared_and_own
 from fpsim.compute.operations.base import Operation, Progress, Shape
+from fpsim.compute.programs import reference
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.programs.double import DoubleArray
+from fpsim.compute.programs.reference import Lift
+from fpsim.compute.programs.rounding import Simulation, order_for_sums
 from fpsim.compute.settings import resolve
-from fpsim.errors import InputError, unknown
+from fpsim.errors import InputError, UnsupportedError, quoted
 from fpsim.gpu.machine.runs import Run
-from fpsim.orders.base import PassCache
+from fpsim.orders.base import Call, PassCache
+from fpsim.strict_json import json_number
 
-SHARED_OPTIONS = ("arithmetic", "storage", "result_format", "order", "device")
-# Makes an array of some kind, with its own copy of an input's values.
-Lift = Callable[[Array], ProgramArray]
 
 
 @dataclass(eq=False)
@@ -52,36 +54,23 @@ class Program(Operation):
         return options
 
     @classmethod
-    def prepare(cls, *inputs: Any, **options: Any) -> Self:
-        shared = {name: options.pop(name) for name in SHARED_OPTIONS if name in options}
-        inputs, options = cls._bound(inputs, options)
-        sources = tuple(None if x is None else as_source(x).snapshot() for x in inputs)
-        options = cls.check(*(None if x is None else x.values.shape for x in sources), **options)
-        return cls._made(sources, shared, options)
+    def signature(cls) -> inspect.Signature:
+        return inspect.signature(cls.program)
 
     @classmethod
-    def _bound(cls, inputs: tuple[Any, ...], options: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Every input and option, with defaults filled in."""
-        signature = inspect.signature(cls.program)
-        for name in options:
-            if name not in signature.parameters:
-                own = [p.name for p in signature.parameters.values() if p.kind is p.KEYWORD_ONLY]
-                raise unknown(f"option of {cls.name}", name, [*own, *SHARED_OPTIONS, "seed"])
-        positional = [p for p in signature.parameters.values() if p.kind is not p.KEYWORD_ONLY]
-        wanted = ", ".join(p.name if p.default is p.empty else f"optionally {p.name}" for p in positional)
-        try:
-            call = signature.bind(*inputs, **options)
-        except TypeError:
-            raise InputError(f"{cls.name} takes {wanted}, but the number of inputs is {len(inputs)}") from None
-        call.apply_defaults()
-        if any(call.arguments[p.name] is None and p.default is p.empty for p in positional):
-            raise InputError(f"{cls.name} takes {wanted}, and only an optional input may be None")
-        return call.args, call.kwargs
+    def prepare(cls, *inputs: Any, **options: Any) -> Self:
+        inputs, options = bound_arguments(cls.name, cls.signature(), inputs, options)
+        shared, own = shared_and_own(options)
+        sources = tuple(None if x is None else as_source(x).snapshot() for x in inputs)
+        own = cls.check(*(None if x is None else x.values.shape for x in sources), **own)
+        return cls._made(sources, shared, own)
 
     @classmethod
     def _made(cls, sources: tuple[Source | None, ...], shared: dict[str, Any], options: Any, *more: Any) -> Self:
         settings = resolve([source for source in sources if source is not None], **shared)
         stored = tuple(None if source is None else settings.store(source) for source in sources)
+        if shared.get("arithmetic") is None:
+            settings.order.warn_of_inferred(settings.arithmetic.format)
         operation = cls(settings, (), options, lambda: operation.moved_by_storage(), sources, stored, *more)
         operation.shape = operation.approximate.shape
         return operation
@@ -96,25 +85,94 @@ class Program(Operation):
         """The program's result for the stored inputs, on the kind of array that `lift` makes."""
         return self.call(*(None if x is None else lift(x) for x in self.inputs))
 
+    # The reference
+
+    def reference_program(self, *arrays: Any) -> Any:
+        """The same function, in a form that loses less if there is one."""
+        return self.call(*arrays)
+
+    def _reference(self, inputs: Sequence[Array | None], lift: Lift) -> ProgramArray:
+        with np.errstate(all="ignore"):
+            result: ProgramArray = self.reference_program(*(None if x is None else lift(x) for x in inputs))
+        return result
+
     @cached_property
     def approximate(self) -> Array:
         """The answer as float64 computes it."""
-        return self.run(DoubleArray.of).parts[0]
-
-    def moved_by_storage(self) -> Array:
-        raise NotImplementedError
+        return self._reference(self.inputs, DoubleArray.of).parts[0]
 
     @property
+    def reference_bits(self) -> int:
+        formats = (self.settings.arithmetic.format, self.settings.storage, self.settings.result_format)
+        return reference.reference_bits(formats, sum(x.size for x in self.inputs if x is not None))
+
+    @cached_property
     def exact(self) -> Exact:
-        return Exact.of(self.approximate)
+        if self.reference_bits == reference.DOUBLE_BITS:
+            return Exact.of(self.approximate)
+        answer = reference.precise_answer(partial(self._reference, self.inputs))
+        self._check_shape(answer.special.shape)
+        return answer
 
     def confirm(self) -> Confirmation:
-        raise NotImplementedError
+        return reference.confirm(partial(self._reference, self.inputs), self.exact, self.settings.result_format)
+
+    def moved_by_storage(self) -> Array:
+        """How far storing the inputs moved the answer, as float64 sees it."""
+        given = [None if source is None else source.values for source in self.sources]
+        if all(a is None or b is None or same_bits(a, b).all() for a, b in zip(given, self.inputs, strict=True)):
+            return np.zeros(self.shape)
+        unstored = self._reference(given, DoubleArray.of).parts[0]
+        self._check_shape(unstored.shape)
+        with np.errstate(all="ignore"):
+            return np.where(same_bits(self.approximate, unstored), 0.0, self.approximate - unstored)
+
+    def _check_shape(self, shape: Shape) -> None:
+        if shape != self.shape:
+            raise UnsupportedError(f"the result's shape depends on rounding: it is both {self.shape} and {shape}")
+
+    # The simulation
+
+    def _library_call(self, seed: int) -> Call:
+        settings = self.settings
+        layout = next(source.layout for source in self.sources if source is not None)
+        return Call(settings.arithmetic, settings.storage, settings.result_format, settings.device, seed, layout)
+
+    @property
+    def evidence(self) -> str:
+        order = self.settings.order
+        return "model" if order.kernel(self.name) is None else order.kernel_evidence(self._library_call(0))
 
     def solve(
         self, seed: int, progress: Progress | None = None, cache: PassCache | None = None
     ) -> tuple[Array, list[Run]]:
-        raise NotImplementedError
+        simulation = Simulation(self.settings, seed, progress)
+        if (kernel := self.settings.order.kernel(self.name)) is not None:
+            values = kernel(self._library_call(seed), *self.inputs, **self.options)
+        else:
+            values = self.run(simulation.array).parts[0]
+        self._check_shape(np.shape(values))
+        return simulation.result(values), simulation.runs
+
+    @property
+    def stated_options(self) -> dict[str, Any]:
+        stated = {name: _stated(value) for name, value in self.options.items()}
+        if (other := order_for_sums(self.settings.order)) is not self.settings.order:
+            stated["sum_order"] = str(other)
+        return stated
+
+
+def _stated(option: Any) -> Any:
+    """An option as JSON can hold it."""
+    if isinstance(option, tuple | list):
+        return [_stated(item) for item in option]
+    if isinstance(option, np.generic):
+        return _stated(option.item())
+    if isinstance(option, float):
+        return json_number(option)
+    if option is None or isinstance(option, int | str):
+        return option
+    return f"an array of shape {tuple(option.shape)}" if hasattr(option, "shape") else quoted(option)
 
 
 def check_fits(name: str, shape: Shape | None, wanted: Shape) -> None:

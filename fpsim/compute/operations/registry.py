@@ -20,6 +20,7 @@ from fpsim.compute.operations import (
     softmax,
     variance,
 )
+from fpsim.compute.operations.arguments import bound_arguments
 from fpsim.compute.operations.base import Operation
 from fpsim.compute.operations.function import Function
 from fpsim.errors import unknown
@@ -45,10 +46,19 @@ _CLASSES: tuple[type[Operation], ...] = (
 OPERATIONS = {cls.name: cls for cls in _CLASSES}
 
 
+def operation_class(op: str | Callable[..., Any]) -> type[Operation]:
+    """The operation of this name, or the one that runs a caller's own function."""
+    if callable(op):
+        return Function
+    if not isinstance(op, str) or op not in OPERATIONS:
+        raise unknown("op", op, OPERATIONS)
+    return OPERATIONS[op]
+
+
 def prepare(op: str | Callable[..., Any], /, *inputs: Any, **options: Any) -> Operation:
     """The operation of this name, or the caller's own function, on a caller's inputs."""
     if callable(op):
         return Function.prepare(op, *inputs, **options)
-    if not isinstance(op, str) or op not in OPERATIONS:
-        raise unknown("op", op, OPERATIONS)
-    return OPERATIONS[op].prepare(*inputs, **options)
+    kind = operation_class(op)
+    inputs, options = bound_arguments(kind.name, kind.signature(), inputs, options)
+    return kind.prepare(*inputs, **options)

@@ -30,8 +30,9 @@ class LogSoftmax(Program):
         shifted = x - x.max(axis, keepdims=True)
         return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
-    def reference_program(self, x: Any) -> Any:
+    def reference_program(self, *arrays: Any) -> Any:
         """A sum that is barely over 1 loses its small terms at any precision, so the 1 is kept out of it."""
+        (x,) = arrays
         axis = self.options["axis"]
         shifted = x - x.max(axis, keepdims=True)
         top = shifted == 0

@@ -8,6 +8,7 @@ from typing import Any
 from fpsim.errors import InputError, quoted, whole_number
 
 Shape = tuple[int, ...]
+Axis = int | tuple[int, ...] | None
 
 
 def one_axis(axis: Any, shape: Shape) -> int:

@@ -1,0 +1,29 @@
+"""`evaluate`: any operation by name, or the user's own function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fpsim.compute.operations.registry import prepare
+from fpsim.compute.result import Result, solve
+
+
+def evaluate(
+    op: str | Callable[..., Any],
+    *inputs: Any,
+    arithmetic: Any = None,
+    storage: Any = None,
+    result_format: Any = None,
+    order: Any = "sequential",
+    device: Any = "h100",
+    seed: int = 0,
+    **options: Any,
+) -> Result:
+    """An operation such as "softmax" or "attention", or a function of NumPy-style arrays, simulated.
+
+    Inputs are rounded once into `storage`, every step rounds in `arithmetic`, every sum follows `order`, and the
+    answer is rounded once into `result_format`. `options` are the operation's own, or the function's keywords.
+    """
+    formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}
+    return solve(prepare(op, *inputs, order=order, device=device, **formats, **options), seed)

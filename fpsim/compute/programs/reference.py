@@ -1,0 +1,70 @@
+"""A program's answer to high precision, and mpmath's check of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from fpsim import rng
+from fpsim.array.containers import Array, spacing
+from fpsim.array.exact import Exact
+from fpsim.array.words import permutation
+from fpsim.compute.confirmation import MPMATH_OUTPUTS, MPMATH_TERMS, Confirmation
+from fpsim.compute.programs.base import ProgramArray
+from fpsim.compute.programs.precise import PreciseArray
+from fpsim.compute.programs.traced import Trace
+from fpsim.ieee.formats import BINARY32, Format
+
+# Makes an array of some kind, with its own copy of an input's values.
+Lift = Callable[[Array], ProgramArray]
+Runner = Callable[[Lift], ProgramArray]
+
+DOUBLE_BITS = 53
+# Enough for binary64's digits to cancel three times over and leave as many again.
+PRECISE_BITS = 256
+# mpmath takes microseconds an element, which nobody notices on inputs this small.
+SMALL_INPUT = 256
+# The reference is confirmed if it is within this many ULPs of mpmath's value...
+AGREEMENT_ULPS = 2.0**-8
+# ...where an output that has cancelled to below this share of the median one counts as that large.
+CANCELLED = 2.0**-12
+
+
+def reference_bits(formats: Sequence[Format], elements: int) -> int:
+    """The precision of the reference. float64 has 29 bits more than binary32, and room for its products."""
+    return DOUBLE_BITS if elements > SMALL_INPUT and all(map(BINARY32.holds, formats)) else PRECISE_BITS
+
+
+def precise_answer(run: Runner) -> Exact:
+    answer = run(partial(PreciseArray.of, bits=PRECISE_BITS))
+    assert isinstance(answer, PreciseArray)
+    return answer.exact()
+
+
+def confirm(run: Runner, reference: Exact, fmt: Format) -> Confirmation:
+    """Compute a fixed random sample of outputs again, in mpmath at twice the precision of any reference."""
+    trace = Trace()
+    numbers = run(trace.array).parts[1].ravel()
+    sample = permutation(rng.stream(0, rng.Purpose.SAMPLE), numbers.size)[:MPMATH_OUTPUTS]
+    while len(sample):
+        theirs = trace.replay(numbers[sample], 2 * PRECISE_BITS, MPMATH_TERMS)
+        if theirs is not None:
+            return Confirmation(len(sample), numbers.size, _agrees(reference, sample, theirs.exact(), fmt))
+        sample = sample[: len(sample) // 4]
+    return Confirmation(0, numbers.size, True)
+
+
+def _agrees(reference: Exact, sample: Array, theirs: Exact, fmt: Format) -> bool:
+    special = reference.special.ravel()[sample]
+    if not np.array_equal(special, theirs.special, equal_nan=True):
+        return False
+    finite = special == 0
+    gaps = theirs.plus(-reference.numerators.ravel()[sample], reference.exponent).floats()[finite]
+    sizes = np.abs(theirs.floats()[finite])
+    in_range = np.isfinite(sizes)  # Past float64's range there are no ULPs to count.
+    if not in_range.any():
+        return True
+    sizes = np.maximum(sizes[in_range], CANCELLED * np.median(sizes[in_range]))
+    return bool((np.abs(gaps[in_range]) <= AGREEMENT_ULPS * spacing(sizes, fmt)).all())

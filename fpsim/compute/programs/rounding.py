@@ -1,0 +1,183 @@
+"""The array that simulates: every step rounds in one arithmetic, and every sum follows one order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from fpsim import limits, rng
+from fpsim.array.adapters import as_source
+from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.containers import Array, container, finish
+from fpsim.array.dispatch import operate
+from fpsim.array.sources import Layout, Source
+from fpsim.compute.operations.array_mean import Mean
+from fpsim.compute.operations.array_sum import Sum
+from fpsim.compute.operations.base import Operation, Progress
+from fpsim.compute.operations.matrix_product import Matmul
+from fpsim.compute.operations.scatter import ScatterAdd
+from fpsim.compute.operations.summation import rounding_key
+from fpsim.compute.programs.axes import Shape
+from fpsim.compute.programs.base import ProgramArray
+from fpsim.compute.settings import Settings
+from fpsim.errors import UnsupportedError
+from fpsim.gpu.machine.runs import Run
+from fpsim.ieee.formats import Format
+from fpsim.orders.base import Call, LibraryKernel, Order
+from fpsim.orders.matrix import ProductOrder
+from fpsim.orders.registry import as_order
+from fpsim.orders.tensor import TensorCoreOrder
+
+# What the other sums follow under an order that only multiplies matrices.
+ORDER_BESIDE_PRODUCTS = "pairwise"
+# The random streams below this one are a sum's own.
+FIRST_STREAM = 16
+# An order with no scan of its own adds each prefix of a cumsum afresh, in quadratic time.
+LONGEST_PREFIX = 4096
+
+
+def order_for_sums(order: Order) -> Order:
+    """The order of the sums that are not matrix products."""
+    return as_order(ORDER_BESIDE_PRODUCTS) if isinstance(order, ProductOrder) else order
+
+
+@dataclass
+class Simulation:
+    """One run of a program. Steps and sums are counted, so that each draws its own random bits and schedule.
+
+    `array` takes an input in and `result` takes the answer out. `runs` has the launches of the first sum.
+    """
+
+    settings: Settings
+    seed: int = 0
+    progress: Progress | None = None
+    runs: list[Run] = field(default_factory=list)
+    steps: int = 0
+    sums: int = 0
+
+    def array(self, stored: Array) -> RoundingArray:
+        """An input, read from storage into the arithmetic."""
+        fmt = self.settings.arithmetic.format
+        values = stored if fmt.holds(self.settings.storage) else self.operate("convert", stored)
+        return RoundingArray(np.array(values, dtype=container(fmt)), self)
+
+    def result(self, values: Array) -> Array:
+        """Values of the arithmetic, rounded once into the result's format."""
+        fmt = self.settings.result_format
+        if not fmt.holds(self.settings.arithmetic.format):
+            values = self.operate("convert", values, fmt=fmt)
+        return finish(np.array(values), fmt)
+
+    def operate(self, name: str, *operands: Array, fmt: Format | None = None) -> Array:
+        """One elementwise step, rounded into `fmt` if that is given."""
+        arithmetic = self.settings.arithmetic if fmt is None else self.settings.arithmetic.replace(format=fmt)
+        self.steps += 1
+        return operate(name, operands, arithmetic, rounding_key(arithmetic, self.seed, FIRST_STREAM + self.steps))
+
+    def next_seed(self) -> int:
+        """The seed of the next sum. The first has the run's own, and so the bits that `reduce` or `matmul` gives."""
+        self.sums += 1
+        return self.seed if self.sums == 1 else rng.stream(self.seed, rng.Purpose.STEP, self.sums)
+
+    def add_up(self, kind: type[Operation], *inputs: Any, order: Order, **options: Any) -> Array:
+        """The values of an operation whose outputs are sums."""
+        settings = self.settings
+        operation = kind.prepare(*inputs, arithmetic=settings.arithmetic, order=order, device=settings.device, **options)
+        values, runs = operation.solve(self.next_seed(), self.progress)
+        self.runs = self.runs or runs
+        return np.array(values)
+
+
+class RoundingArray(ProgramArray):
+    def __init__(self, values: Array, simulation: Simulation) -> None:
+        self.parts = (np.asarray(values),)
+        self.simulation = simulation
+
+    @property
+    def _settings(self) -> Settings:
+        return self.simulation.settings
+
+    @property
+    def _sum_order(self) -> Order:
+        return order_for_sums(self._settings.order)
+
+    def _source(self) -> Source:
+        values = self.parts[0]
+        if self._settings.order.on_gpu and not Layout.of(values).contiguous:
+            values = values.copy()  # A GPU library's order is known only for a contiguous array.
+        return Source(values, self._settings.arithmetic.format, Layout.of(values), private=True)
+
+    def _by_kernel(self, kernel: LibraryKernel, **options: Any) -> Self:
+        arithmetic, source = self._settings.arithmetic, self._source()
+        seed = self.simulation.next_seed()
+        call = Call(arithmetic, arithmetic.format, arithmetic.format, self._settings.device, seed, source.layout)
+        return self.with_parts(np.array(kernel(call, source.values, **options)))
+
+    def with_parts(self, *parts: Array) -> Self:
+        return type(self)(parts[0], self.simulation)
+
+    def constant(self, values: Array) -> Self:
+        arithmetic = self._settings.arithmetic
+        return self.with_parts(np.array(as_source(values).store(arithmetic.format, saturate=arithmetic.saturate)))
+
+    def apply(self, name: str, *operands: Self) -> Self:
+        return self.with_parts(self.simulation.operate(name, *(operand.parts[0] for operand in operands)))
+
+    def over(self, count: float) -> Self:
+        return self.with_parts(self.simulation.operate("div", self.parts[0], np.array(count, dtype=np.float64)))
+
+    def rounded(self, fmt: Format) -> Self:
+        if fmt.holds(self._settings.arithmetic.format):
+            return self.copy()
+        narrow = self.simulation.operate("convert", self.parts[0], fmt=fmt)
+        return self.with_parts(np.array(self.simulation.operate("convert", narrow)))
+
+    def sum_over(self, axes: Shape) -> Self:
+        return self.with_parts(self.simulation.add_up(Sum, self._source(), axis=axes, order=self._sum_order))
+
+    def mean_over(self, axes: Shape) -> Self:
+        return self.with_parts(self.simulation.add_up(Mean, self._source(), axis=axes, order=self._sum_order))
+
+    def variance_over(self, axes: Shape, ddof: float, root: bool) -> Self:
+        kernel = self._sum_order.kernel("std" if root else "var")
+        return super().variance_over(axes, ddof, root) if kernel is None else self._by_kernel(kernel, axis=axes, ddof=ddof)
+
+    def cumsum_along(self, axis: int) -> Self:
+        order = self._sum_order
+        if (kernel := order.kernel("cumsum")) is not None:
+            return self._by_kernel(kernel, axis=axis)
+        rows = np.moveaxis(self, axis, 0)
+        if order.scans_in_turn:
+            totals = rows._scanned()
+        elif order.family == "library":
+            raise UnsupportedError(f"order {order} has no model of its library's cumsum")
+        else:
+            limits.check(f"terms in a cumsum in order {order}", len(rows), LONGEST_PREFIX)
+            totals = rows.copy()
+            for i in range(1, len(rows)):
+                totals[i] = rows[: i + 1].sum(0)
+        result: Self = np.moveaxis(totals, 0, axis).copy()
+        return result
+
+    def _scanned(self) -> Self:
+        """The running sums down the first axis, as one chain."""
+        if len(self) < 2:
+            return self.copy()
+        calculator = Calculator(self._settings.arithmetic, self.simulation.next_seed())
+        items = calculator.leaves(self.parts[0])
+        return self.with_parts(values_of(np.concatenate([items[:1], calculator.scan(items[1:], items[0, ...])])).copy())
+
+    def product(self, b: Self, c: Self | None) -> Self:
+        order = self._settings.order
+        # A tensor core reads only the storage format, so computed factors are rounded back into it.
+        storage = self._settings.storage if isinstance(order, TensorCoreOrder) else None
+        inputs = (None if x is None else x._source() for x in (self, b, c))
+        return self.with_parts(self.simulation.add_up(Matmul, *inputs, order=order, storage=storage))
+
+    def scattered(self, index: Array, terms: Self) -> Self:
+        """What an element already holds is the first term of its sum."""
+        values = np.concatenate([self, terms])._source()
+        bins = np.concatenate([np.arange(self.size), index])
+        return self.with_parts(self.simulation.add_up(ScatterAdd, values, bins, size=self.size, order=self._sum_order))
