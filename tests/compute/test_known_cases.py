@@ -135,3 +135,25 @@ def test_stochastic_rounding_is_unbiased_where_nearest_stalls():
     sums = np.array([fpsim.reduce(x, arithmetic=stochastic, seed=seed).value for seed in range(100)], dtype=float)
     assert abs(sums.mean() - x.sum(dtype=float)) < 3 * 160 / 10
     assert 120 < sums.std() < 200
+
+
+@pytest.mark.slow
+def test_the_worst_case_bound_is_thousands_of_times_any_shuffles_error():
+    x = np.random.default_rng(0).normal(size=10000).astype("float32")
+    runs = fpsim.ensemble(fpsim.reduce, x, order="shuffle", seeds=1000)
+    worst = np.abs(runs.values.astype(float) - float(runs.first.exact)).max()
+    assert 4e-4 < worst < 1.1e-3
+    assert runs.first.bound > np.abs(x).max()  # It would hide any dropped element.
+
+
+@pytest.mark.slow
+def test_a_correct_product_tf32_and_a_dropped_term_are_far_apart():
+    a, b = normal((32, 4096)), normal((4096, 32), 1)
+    correct = fpsim.matmul(a, b)
+
+    def median_error(values):
+        return np.median(np.abs(values - a.astype(float) @ b.astype(float)) / correct.magnitude) * 2**24
+
+    assert median_error(correct.value) < 0.3
+    assert median_error(fpsim.matmul(a, b, storage="tf32").value) == pytest.approx(81, rel=0.15)
+    assert median_error(fpsim.matmul(a[:, :-1], b[:-1]).value) == pytest.approx(2132, rel=0.4)

@@ -39,3 +39,34 @@ def test_tiny_sizes(n):
 
 def test_a_prefix_does_not_depend_on_the_length():
     assert np.array_equal(fpsim.generate("normal", 50_000, seed=4)[:20_000], fpsim.generate("normal", 20_000, seed=4))
+
+
+def test_a_range_or_a_mean_moves_the_same_draws_and_rounds_once():
+    uniform, normal = (fpsim.generate(kind, 1000, format="binary64", seed=3) for kind in ("uniform", "normal"))
+    expected = {
+        "uniform:low=-1,high=1": 2 * uniform - 1,
+        "uniform:high=8": 8 * uniform,
+        "Uniform: high=1, low=0": uniform,
+        "normal:mean=1e4,std=0.5": 1e4 + 0.5 * normal,
+        "normal:std=1": normal,
+    }
+    for spec, values in expected.items():
+        assert np.array_equal(fpsim.generate(spec, 1000, seed=3), values.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("uniform:low=2", "low below high"),
+        ("uniform:3", "uniform:low=0,high=1"),
+        ("normal:low=1", "normal:mean=0,std=1"),
+        ("normal:std=-1", "0 or more"),
+        ("normal:mean=nan", "within"),
+        ("normal:mean=1e999", "within"),
+        ("normal:mean=1,mean=2", "twice"),
+        ("normal:mean=abc", "abc"),
+    ],
+)
+def test_bad_options_are_named(spec, message):
+    with pytest.raises(fpsim.InputError, match=message):
+        fpsim.generate(spec, 3)

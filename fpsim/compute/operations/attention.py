@@ -32,6 +32,7 @@ def _checked_mask(mask: Any, scores: Shape) -> Array:
 
 class Attention(Program):
     name = "attention"
+    rounds_intermediates = True
 
     @staticmethod
     def program(q: Any, k: Any, v: Any, *, mask: Any = None, causal: bool = False, scale: Any = None) -> Any:

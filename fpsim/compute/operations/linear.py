@@ -11,6 +11,7 @@ from fpsim.errors import InputError
 
 class Linear(Program):
     name = "linear"
+    rounds_intermediates = True
 
     @staticmethod
     def program(x: Any, weight: Any, bias: Any = None) -> Any:
