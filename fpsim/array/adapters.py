@@ -29,7 +29,8 @@ def _from_tensor(tensor: Any) -> Source:
             raise UnsupportedError("complex numbers are not modelled; pass the real and imaginary parts in turn")
         widen = host.is_floating_point() and host.element_size() < 4
         source = as_source((host.float() if widen else host).resolve_neg().numpy())
-        layout = Layout(tuple(tensor.shape), tuple(tensor.stride()))
+        offset = tensor.storage_offset() if getattr(tensor, "is_cuda", False) else None
+        layout = Layout(tuple(tensor.shape), tuple(tensor.stride()), offset=offset)
     except UnsupportedError:
         raise
     except (TypeError, RuntimeError, NotImplementedError) as error:

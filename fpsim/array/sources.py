@@ -27,11 +27,13 @@ class Layout:
 
     `strides` are in elements, so those of a packed record's field are not whole.
     `native` is false for an unaligned or byte-swapped array.
+    `offset` counts the elements between a GPU tensor's allocation and its start, where that is known.
     """
 
     shape: tuple[int, ...]
     strides: tuple[float, ...]
     native: bool = True
+    offset: int | None = None
 
     @classmethod
     def of(cls, array: Array) -> Layout:

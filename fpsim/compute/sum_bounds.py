@@ -29,6 +29,8 @@ CONFIDENCE = 0.99
 RUNNING_TERMS = 2**24
 # The bounds are themselves computed in float64, so they are nudged up past its errors.
 _MARGIN = 1 + 2.0**-44
+# A mean that multiplies rounds up to three times to make its factor, and once to apply it.
+_FACTOR_ROUNDINGS = 4
 
 
 class _Operands(NamedTuple):
@@ -89,7 +91,10 @@ class _SumBounds(Bounds):
         operation, settings = self._operation, self._operation.settings
         formats = [operation.working.format, settings.arithmetic.format, settings.result_format]
         narrowings = [fmt for before, fmt in pairwise(formats) if not fmt.holds(before)]
-        return [formats[0], *narrowings] if operation.task.averages else narrowings
+        if not operation.task.averages:
+            return narrowings
+        divides = settings.order.mean_factor(operation.task) is None
+        return [formats[0]] * (1 if divides else _FACTOR_ROUNDINGS) + narrowings
 
     def _on_result(self, on_sum: Array, assumes: str) -> Bound:
         operation = self._operation

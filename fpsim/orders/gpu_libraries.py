@@ -1,4 +1,4 @@
-"""`cupy.sum` and `torch.sum` on CUDA, for a whole contiguous float32 array. Both are deterministic."""
+"""`cupy.sum`, for a whole contiguous float32 array. It is deterministic."""
 
 from __future__ import annotations
 
@@ -17,30 +17,6 @@ from fpsim.orders.base import Context, Task, TreeOrder, option, parse_version
 from fpsim.orders.shapes import adjacent_tree, halving_tree, lane_sums, power_of_two_below
 
 ITEMS_PER_THREAD = 16
-
-
-@dataclass(frozen=True)
-class CudaLibrarySum(TreeOrder):
-    family, from_zero, follows_memory, on_gpu = "library", True, True, True
-
-    def check(self, task: Task) -> None:
-        layout = task.layout
-        problem = None
-        if task.averages or layout is None:
-            problem = task.op
-        elif task.storage != BINARY32 or task.arithmetic.format != BINARY32:
-            problem = str(task.arithmetic.format if task.storage == BINARY32 else task.storage)
-        elif task.axis is not None and len(layout.shape) > 1:
-            problem = f"a sum along axis {task.axis}"
-        elif not layout.contiguous:
-            problem = "a strided or reversed view (copy it first)"
-        if problem:
-            raise UnsupportedError(
-                f"order {self.name} has no model for {problem}: it covers the sum of a whole contiguous binary32 array"
-            )
-
-    def evidence(self, task: Task) -> str:
-        return "source" if task.arithmetic == Arithmetic(BINARY32) and task.device.real else "model"
 
 
 @dataclass(frozen=True)
@@ -93,10 +69,12 @@ def cub_blocks(adder: Adder, items: Array, blocks: int, policy: _CubPolicy) -> A
 
 
 @dataclass(frozen=True)
-class CuPySum(CudaLibrarySum):
+class CuPySum(TreeOrder):
     """cupy.sum, which calls CUB: tiles of 16 items a thread, then a second pass."""
 
-    name = "cupy"
+    name, family = "cupy", "library"
+    from_zero, follows_memory, on_gpu = True, True, True
+
     version: str = option("14")
     max_blocks: int = option(0, range(1, 2**31))
     aligned: bool = option(True)
@@ -105,6 +83,22 @@ class CuPySum(CudaLibrarySum):
     def __post_init__(self) -> None:
         if not 11 <= parse_version(self.name, self.version)[0] <= 14:
             raise InputError(f"order cupy has no model for version {self.version}: it covers 11 to 14")
+
+    def check(self, task: Task) -> None:
+        layout = task.layout
+        problem = None
+        if task.averages or layout is None:
+            problem = task.op
+        elif task.storage != BINARY32 or task.arithmetic.format != BINARY32:
+            problem = str(task.arithmetic.format if task.storage == BINARY32 else task.storage)
+        elif task.axis is not None and len(layout.shape) > 1:
+            problem = f"a sum along axis {task.axis}"
+        elif not layout.contiguous:
+            problem = "a strided or reversed view (copy it first)"
+        if problem:
+            raise UnsupportedError(
+                f"order {self.name} has no model for {problem}: it covers the sum of a whole contiguous binary32 array"
+            )
 
     def _policy(self, device: Device, aligned: bool) -> _CubPolicy:
         version = parse_version(self.name, self.version)
@@ -117,7 +111,7 @@ class CuPySum(CudaLibrarySum):
 
     def evidence(self, task: Task) -> str:
         policy = self._policy(task.device, aligned=True)
-        evidence = super().evidence(task)
+        evidence = "source" if task.arithmetic == Arithmetic(BINARY32) and task.device.real else "model"
         # The size of the grid is known only from source, so it weakens the evidence wherever it matters.
         capped = not self.max_blocks and task.n > self._cap(task.device) * policy.tile
         interpreted = self.accelerator == "cub" and not policy.left_to_right and not capped
@@ -136,42 +130,3 @@ class CuPySum(CudaLibrarySum):
         partials = cub_blocks(adder, items, blocks, policy)
         second_pass = cub_blocks(adder, partials, 1, self._policy(device, aligned=True))
         return adder.add(adder.zeros(()), second_pass[0, ...])
-
-
-@dataclass(frozen=True)
-class TorchSum(CudaLibrarySum):
-    """torch.sum on CUDA: four accumulators a thread, then a tree in each block."""
-
-    name = "torch"
-    version: str = option("2.10")
-
-    def __post_init__(self) -> None:
-        if not (2, 5) <= parse_version(self.name, self.version) <= (2, 14):
-            raise InputError(f"order torch has no model for version {self.version}: it covers 2.5 to 2.14")
-
-    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        items = adder.round_products(terms)
-        n = len(items)
-        device = context.task.device
-        recent = parse_version(self.name, self.version) >= (2, 10)
-        vectorised = n > 128 or (recent and n == 128)
-        width = min(512, power_of_two_below(n // 4 if vectorised else n))
-        per_thread = -(-n // width)
-        target = device.sms * (device.warps_per_sm * device.warp_size // 512)
-        blocks = 1 if per_thread < 256 else max(min(target, -(-per_thread // 16)), -(-per_thread // 256))
-        whole = n // 4 * 4 if vectorised else n
-        lanes = 4 * width * blocks
-        accumulators = np.array(lane_sums(adder, items[:whole], lanes, adder.zeros((lanes,))))
-        if vectorised:
-            tail = slice(0, 4 * (n - whole), 4)
-            accumulators[tail] = adder.add(accumulators[tail], items[whole:])
-            threads = adder.fold(accumulators.reshape(blocks, width, 4).T)
-        else:
-            threads = adder.fold(accumulators.reshape(4, width, 1))
-
-        def block_values(values: Array) -> Array:
-            warp = halving_tree(adder, values, until=WARP)
-            return halving_tree(adder, warp)[0, ...] if recent else adjacent_tree(adder, warp)
-
-        results = block_values(threads)
-        return results[0, ...] if blocks == 1 else block_values(lane_sums(adder, results, width, adder.zeros((width,))))

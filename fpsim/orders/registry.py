@@ -8,9 +8,10 @@ from typing import Any
 
 from fpsim.errors import InputError, quoted, unknown
 from fpsim.orders import accurate, cpu, gpu
+from fpsim.orders.aten.order import TorchOrder
 from fpsim.orders.base import Order
 from fpsim.orders.binned import Binned
-from fpsim.orders.gpu_libraries import CuPySum, TorchSum
+from fpsim.orders.gpu_libraries import CuPySum
 from fpsim.orders.matrix import SplitK, Tiled
 from fpsim.orders.numpy_sum import NumPySum
 from fpsim.orders.replay import SavedTree
@@ -20,7 +21,7 @@ from fpsim.trees.tree import Tree
 _CLASSES: tuple[type[Order], ...] = (
     *(cpu.Sequential, cpu.Reverse, cpu.Sorted, cpu.Pairwise, cpu.Shuffle, cpu.Simd),
     *(gpu.Random, gpu.WarpOrder, gpu.Atomic, gpu.Block, gpu.TwoPass),
-    *(NumPySum, CuPySum, TorchSum),
+    *(NumPySum, CuPySum, TorchOrder),
     *(accurate.Kahan, accurate.Neumaier, accurate.FabSum, Binned, accurate.ExactSum),
     *(Tiled, SplitK, TensorCoreOrder),
 )

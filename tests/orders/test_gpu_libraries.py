@@ -89,9 +89,8 @@ def test_torch_equals_a_thread_by_thread_statement(n, version):
     assert (result.value, result.evidence) == (want, "source")
 
 
-@pytest.mark.parametrize("order", ["cupy", "torch"])
-def test_what_is_not_modelled_is_refused_by_name(order):
-    x = normal((40, 50))
+def test_what_cupy_does_not_model_is_refused_by_name():
+    x, order = normal((40, 50)), "cupy"
     for values, options, name in [
         (x.astype(np.float64), {}, "binary64"),
         (x, {"axis": 0}, "axis 0"),

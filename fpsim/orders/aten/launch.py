@@ -1,0 +1,86 @@
+"""What every kernel is given: the tensor's type and place in memory, and a thread's arithmetic."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.containers import Array, finish
+from fpsim.array.sources import Layout
+from fpsim.errors import UnsupportedError
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BFLOAT16, BINARY16, BINARY32, BINARY64, Format
+from fpsim.orders.base import Call
+
+HALVES = (BINARY16, BFLOAT16)
+DTYPES = (*HALVES, BINARY32, BINARY64)
+
+
+def refusal(case: str, reason: str) -> UnsupportedError:
+    return UnsupportedError(f"order torch has no model for {case}: {reason}")
+
+
+def check_formats(storage: Format, arithmetic: Arithmetic) -> None:
+    """Refuse what no call of PyTorch does. binary32 arithmetic on a half type is its `dtype=torch.float32`."""
+    for fmt in (storage, arithmetic.format):
+        if fmt not in DTYPES:
+            raise refusal(str(fmt), "it covers binary16, bfloat16, binary32 and binary64")
+    if arithmetic.format not in (storage, widened(storage)):
+        raise refusal(f"{arithmetic.format} arithmetic on {storage} inputs", "store them in that format too")
+
+
+def widened(fmt: Format) -> Format:
+    """What a kernel computes in, for a tensor of this type."""
+    return BINARY32 if fmt in HALVES else fmt
+
+
+def c_layout(shape: tuple[int, ...]) -> Layout:
+    """The layout of a new tensor."""
+    return Layout(shape, tuple(int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel's run. `offset` counts the elements between the input's allocation and its first element.
+
+    `fma` says whether the compiler contracted each product with the addition that takes it.
+    """
+
+    call: Call
+    calculator: Calculator
+    offset: int | None
+    fma: bool
+
+    def layout(self, x: Array) -> Layout:
+        return self.call.layout or c_layout(x.shape)
+
+    def offset_once_contiguous(self, x: Array) -> int:
+        """The offset that a kernel sees which first copies any input that is not contiguous in C order."""
+        strides = zip(x.shape, self.layout(x).strides, c_layout(x.shape).strides, strict=True)
+        copied = any(size > 1 and stride != wanted for size, stride, wanted in strides)
+        return 0 if copied else self.offset or 0
+
+    def load(self, values: Array, part: int = 0) -> Array:
+        """An input as the calculator's items. `part` tells one input from another."""
+        return self.calculator.leaves(finish(values, self.calculator.arithmetic.format), part)
+
+    def constant(self, value: Any) -> Array:
+        """A number from the host, which rounds it to nearest."""
+        host = Calculator(Arithmetic(self.calculator.arithmetic.format))
+        return self.calculator.constants(host.apply("convert", np.array(value, dtype=np.float64)), 0)
+
+    def apply(self, name: str, *operands: Array) -> Array:
+        return self.calculator.apply(name, *operands)
+
+    def mul_add(self, a: Array, b: Array, c: Array) -> Array:
+        """`a * b + c` as it is compiled."""
+        return self.apply("fma", a, b, c) if self.fma else self.apply("add", self.apply("mul", a, b), c)
+
+    def store(self, items: Array) -> Array:
+        """Results, rounded once into the call's format."""
+        target = self.call.arithmetic
+        rounded = self.calculator.within(target).convert(items, self.calculator.arithmetic)
+        return finish(values_of(rounded), target.format)

@@ -1,0 +1,128 @@
+"""The order `torch`: ATen's reduction for sums and means, and its kernels for whole operations."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.adders import Adder, Terms
+from fpsim.array.calculator import Calculator
+from fpsim.array.containers import Array, container
+from fpsim.array.sources import Layout
+from fpsim.errors import InputError
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BINARY32
+from fpsim.orders.aten.cumsum import cumsum
+from fpsim.orders.aten.iteration import Iteration, reduced_axes
+from fpsim.orders.aten.launch import HALVES, Launch, check_formats, refusal, widened
+from fpsim.orders.aten.layer_norm import layer_norm
+from fpsim.orders.aten.reduction import Tuning, plan_for, reduce_items, totals
+from fpsim.orders.aten.softmax import log_softmax, softmax
+from fpsim.orders.aten.variance import std, var
+from fpsim.orders.base import Call, Context, LibraryKernel, Task, TreeOrder, option, parse_version
+
+KERNELS: dict[str, LibraryKernel] = {
+    kernel.__name__: kernel for kernel in (var, std, cumsum, softmax, log_softmax, layer_norm)
+}
+# Operations that PyTorch gives to a closed library, or to a kernel that has no model here.
+UNSETTLED = ("norm", "rms_norm", "linear", "conv2d", "attention")
+COVERED = f"it covers sum, mean, {', '.join(KERNELS)}"
+# The release that reshaped the reduction. Of those before it, only the plainest sum is known.
+RECENT = (2, 10)
+HALF_TUNING = Tuning(vector=8)
+OLD_TUNING = Tuning(shortest_vectorised=129, halving_warps=False)
+
+
+@dataclass(frozen=True)
+class TorchOrder(TreeOrder):
+    """PyTorch on CUDA: several accumulators a thread, then a tree in each block."""
+
+    name, family = "torch", "library"
+    from_zero, follows_memory, on_gpu = True, True, True
+    # A sum's order depends on where in memory it starts, and so on its place in the batch.
+    divisible = False
+
+    version: str = option("2.10")
+    offset: int | None = option(None, range(2**31))
+    fma: bool = option(True)
+
+    def __post_init__(self) -> None:
+        if not (2, 5) <= parse_version(self.name, self.version) <= (2, 14):
+            raise InputError(f"order torch has no model for version {self.version}: it covers 2.5 to 2.14")
+
+    @property
+    def _recent(self) -> bool:
+        return parse_version(self.name, self.version) >= RECENT
+
+    def _check_recent(self, case: str) -> None:
+        if not self._recent:
+            reason = "before 2.10 it covers the sum of a whole, contiguous and aligned binary32 array"
+            raise refusal(f"{case} in version {self.version}", reason)
+
+    def _offset(self, layout: Layout | None) -> int | None:
+        return layout.offset if self.offset is None and layout is not None else self.offset
+
+    # Sums and means
+
+    def _iteration(self, task: Task) -> Iteration:
+        if task.layout is None:
+            raise refusal(task.op, COVERED)
+        return Iteration(task.layout, reduced_axes(task.axis, len(task.layout.shape)), self._offset(task.layout))
+
+    def check(self, task: Task) -> None:
+        iteration = self._iteration(task)
+        check_formats(task.storage, task.arithmetic)
+        iteration.check(task.storage)
+        whole = not iteration.kept and iteration.layout.contiguous and not iteration.offset
+        if task.averages or task.storage != BINARY32 or not whole:
+            self._check_recent(f"this {task.op}")
+
+    def evidence(self, task: Task | Call) -> str:
+        return "source" if task.arithmetic == Arithmetic(task.arithmetic.format) and task.device.real else "model"
+
+    def working_arithmetic(self, task: Task | Call) -> Arithmetic:
+        return task.arithmetic.replace(format=widened(task.arithmetic.format))
+
+    def mean_factor(self, task: Task) -> float:
+        """The number of outputs over the number of inputs, each of which is rounded first."""
+        outputs = self._iteration(task).outputs
+        number = container(widened(task.storage)).type
+        return float(number(outputs) / number(outputs * task.n)) if outputs * task.n else math.nan
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        task = context.task
+        iteration = self._iteration(task)
+        items = adder.round_products(terms).reshape(len(terms), -1)
+        if task.axis is not None:
+            items = iteration.as_read(items)
+        tuning = OLD_TUNING if not self._recent else HALF_TUNING if task.storage in HALVES else Tuning()
+        plan = plan_for(iteration, tuning, task.device)
+        if items.shape[1] < iteration.outputs:
+            # One sum stands for the batch when its depth is measured, so it takes the deepest start.
+            shifts = np.unique(iteration.starts() % plan.vector).tolist()
+            return np.asarray(np.max([totals(adder, plan, items, shift) for shift in shifts]))
+        return reduce_items(adder, items, iteration, plan).reshape(terms.shape[1:])
+
+    # Whole operations
+
+    def kernel(self, name: str) -> LibraryKernel | None:
+        return partial(self._run_kernel, name) if name in KERNELS or name in UNSETTLED else None
+
+    def kernel_evidence(self, call: Call) -> str:
+        return self.evidence(call)
+
+    def launch(self, name: str, call: Call) -> Launch:
+        """What the kernel `name` runs with."""
+        if name not in KERNELS:
+            raise refusal(name, COVERED)
+        self._check_recent(name)
+        check_formats(call.storage, call.arithmetic)
+        return Launch(call, Calculator(self.working_arithmetic(call), call.seed), self._offset(call.layout), self.fma)
+
+    def _run_kernel(self, name: str, call: Call, *inputs: Array | None, **options: Any) -> Array:
+        launch = self.launch(name, call)
+        return KERNELS[name](launch, *inputs, **options)
