@@ -9,6 +9,8 @@ from fpsim.compute.operations.program import Program
 
 class Cumsum(Program):
     name = "cumsum"
+    rounds_intermediates = True
+    accumulates_narrowly = True
     takes_matrices = False
 
     @staticmethod

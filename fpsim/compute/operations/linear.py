@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from fpsim.compute.operations.base import SWEEP_SIDE, Shape
+from fpsim.compute.operations.base import SWEEP_SIDE, Operation, Shape
+from fpsim.compute.operations.matrix_product import Matmul
 from fpsim.compute.operations.program import Program, check_fits
 from fpsim.errors import InputError
 
@@ -21,6 +22,15 @@ class Linear(Program):
     def input_shapes(cls, n: int) -> list[Shape]:
         """n input features."""
         return [(SWEEP_SIDE, n), (SWEEP_SIDE, n)]
+
+    def as_sums(self) -> Operation:
+        x, weight, bias = self.inputs
+        assert weight is not None
+        settings = self.settings
+        formats = {"storage": settings.storage, "result_format": settings.result_format}
+        product = Matmul.prepare(x, weight.T, bias, arithmetic=settings.arithmetic, **formats)
+        product.storage_error = lambda: self.storage_error().reshape(product.batch)
+        return product
 
     @classmethod
     def check(cls, x: Shape, weight: Shape, bias: Shape | None) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class Softmax(Program):
 
 class LogSoftmax(Program):
     name = "log_softmax"
+    rounds_intermediates = True
 
     @staticmethod
     def program(x: Any, *, axis: Any = -1) -> Any:

@@ -85,6 +85,10 @@ class ProgramArray(ABC):
         """One of NumPy's six comparisons."""
         return np.asarray(getattr(np, name)(self.parts[0], other.parts[0]))
 
+    def stepped(self, name: str) -> Self:
+        """NumPy's sign, or one of its roundings to a whole number."""
+        return self.constant(np.asarray(getattr(np, name)(self.parts[0])))
+
     def over(self, count: float) -> Self:
         """self / count, where the format need not hold the count."""
         return self.apply("div", self, self.lift(count))

@@ -23,10 +23,10 @@ REARRANGING = frozenset(
 )
 JOINING = frozenset(("concatenate", "stack", "vstack", "hstack", "column_stack"))
 # These give integers.
-INSPECTING = frozenset(("shape", "ndim", "size", "argsort", "argmax", "argmin", "nonzero", "count_nonzero"))
+INSPECTING = frozenset(("shape", "ndim", "size", "argsort", "nonzero", "count_nonzero"))
 _FILLING = frozenset(("zeros_like", "ones_like", "full_like", "empty_like"))
 _METHODS = {"amax": "max", "amin": "min"} | {
-    name: name for name in ("sum", "mean", "var", "std", "max", "min", "cumsum")
+    name: name for name in ("sum", "mean", "var", "std", "max", "min", "argmax", "argmin", "cumsum")
 }
 
 

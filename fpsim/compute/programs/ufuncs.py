@@ -61,7 +61,7 @@ def call(kind: ProgramArray, name: str, *given: Any) -> Any:
         if name in TESTS:
             return getattr(np, name)(first.parts[0])
         if name in INTEGRAL or name == "sign":
-            return kind.constant(np.asarray(getattr(np, name)(first.parts[0])))
+            return first.stepped(name)
     raise not_simulated(f"numpy.{name}")
 
 

@@ -1,0 +1,330 @@
+"""The array that carries each value in float64, and how far a real kernel's rounding may have moved it.
+
+An element has a *deviation*, the root of its random errors' variance, and a *drift*, the most that its one-sided
+errors add up to. A step passes on its operands' errors, scaled by its slope, and adds its own rounding.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.containers import Array, pieces
+from fpsim.array.dispatch import operate
+from fpsim.compute.programs.axes import Shape, merged
+from fpsim.compute.programs.base import ProgramArray
+from fpsim.compute.programs.double import on_host
+from fpsim.diagnosis.sum_noise import EVEN, addition_errors, product_terms, root_sum_square, summed_terms, unit_of
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import Format
+
+BASIC = frozenset(("add", "sub", "mul", "div", "sqrt", "fma"))
+# A library's exp or tanh is not correctly rounded. It errs as much as this many roundings of random sign.
+LIBRARY_ROUNDINGS = 8
+# A value is taken to lie within this many deviations of the reference, for slopes and for choices near a tie.
+REACH_DEVIATIONS = 5
+# A slope is measured over at least this share of the operand, so that float64's own rounding does not spoil it.
+LEAST_STEP = 2.0**-40
+# Only this many choices of a run lean, so that a loop which waits for convergence still ends.
+LEANING_CHOICES = 1000
+# A parallel scan carries one running total from each block of at least this many terms to the next.
+SCAN_BLOCK = 32
+# A product is taken a few columns at a time, so that the second factor's temporaries have this many elements.
+TILE_ELEMENTS = 2**21
+
+
+@dataclass
+class Conditions:
+    """How a program is taken to be computed, and what one run of it came across.
+
+    Every step rounds in `arithmetic`. With `intermediates`, its result is then kept in that narrower format, though
+    a sum still accumulates in `arithmetic`. With `factors`, a matrix product first rounds its factors so. A choice
+    that rounding could decide either way is a *near tie*: `lean` is 1 or -1 to push all those up or down.
+    """
+
+    arithmetic: Arithmetic
+    intermediates: Format | None = None
+    factors: Arithmetic | None = None
+    on_cores: bool = False
+    lean: int = 0
+
+    near_ties: int = 0
+    products: int = 0
+    terms: int = 0
+
+    def array(self, values: Array, deviation: Array | float = 0.0, drift: Array | float = 0.0) -> NoisyArray:
+        """An input, copied, and how far it may be off."""
+        shape = np.shape(values)
+        errors = [np.full(shape, error) if np.any(error) else np.zeros(shape) for error in (deviation, drift)]
+        return NoisyArray(self, np.array(values, dtype=np.float64), *errors, np.zeros(shape, dtype=bool))
+
+    @property
+    def largest(self) -> float:
+        """Past this, a step overflows."""
+        return float((self.intermediates or self.arithmetic.format).max_finite)
+
+
+def _underflow(arithmetic: Arithmetic) -> float:
+    """The most that one rounding errs by near zero, where precision runs out."""
+    fmt = arithmetic.format
+    return float(fmt.min_normal if arithmetic.flush_subnormals else fmt.min_subnormal)
+
+
+def _rounding(values: Array, arithmetic: Arithmetic) -> Array:
+    """The most that rounding errs by, or zero for a value that is not finite."""
+    error = np.maximum(arithmetic.unit_roundoff * np.abs(values), _underflow(arithmetic) / 2 * (values != 0))
+    return np.asarray(np.where(np.isfinite(error), error, 0.0))
+
+
+def _slope(name: str, values: list[Array], which: int, reach: Array, result: Array) -> Array | float:
+    """How steeply a step's result follows one operand, as that moves by up to `reach` either way."""
+    if name in ("add", "sub") or (name, which) == ("fma", 2):
+        return 1.0
+    if name in ("mul", "fma"):
+        return np.asarray(np.abs(values[1 - which]) + (reach if which else 0))
+    step = np.maximum(reach, LEAST_STEP * np.abs(values[which]))
+    change = np.zeros(result.shape)
+    for moved in (values[which] + step, values[which] - step):
+        change = np.fmax(change, np.abs(on_host(name, *values[:which], moved, *values[which + 1 :]) - result))
+    return np.asarray(change / step)
+
+
+def _looped_cumsum(values: Array, arithmetic: Arithmetic) -> Array:
+    """The running sums along the last axis, as a plain loop rounds them."""
+    calculator = Calculator(arithmetic)
+    terms = calculator.leaves(operate("convert", (np.moveaxis(values, -1, 0),), Arithmetic(arithmetic.format)))
+    totals = calculator.scan(terms, calculator.zeros(terms.shape[1:]), len(terms))
+    return np.moveaxis(values_of(totals), 0, -1)
+
+
+def _no_nan(values: Array | float) -> Array:
+    """An error that is zero times infinity is none."""
+    return np.asarray(np.fmax(values, 0.0))
+
+
+class NoisyArray(ProgramArray):
+    """`overflows` marks the elements on whose way some step passed the range of its format."""
+
+    def __init__(self, conditions: Conditions, *parts: Array) -> None:
+        self.conditions = conditions
+        self.parts = tuple(np.asarray(part) for part in parts)
+        self.values, self.deviation, self.drift, self.overflows = self.parts
+
+    def with_parts(self, *parts: Array) -> Self:
+        return type(self)(self.conditions, *parts)
+
+    def constant(self, values: Array) -> Self:
+        return self.with_parts(*self.conditions.array(values).parts)
+
+    @property
+    def reach(self) -> Array:
+        """How far off each value can plausibly be."""
+        return np.asarray(REACH_DEVIATIONS * self.deviation + self.drift)
+
+    def _result(self, values: Array, deviation: Array, drift: Array, overflows: Array) -> Self:
+        """A step's result, as it is kept for the next."""
+        finite = np.isfinite(values)
+        overflows = overflows | (finite & (np.abs(values) > self.conditions.largest))
+        if self.conditions.intermediates is not None:
+            deviation = np.hypot(deviation, EVEN * _rounding(values, Arithmetic(self.conditions.intermediates)))
+        return self.with_parts(values, *(np.where(finite, _no_nan(e), 0.0) for e in (deviation, drift)), overflows)
+
+    # Elementwise steps
+
+    def apply(self, name: str, *operands: Self) -> Self:
+        arithmetic = self.conditions.arithmetic
+        values = [operand.values for operand in operands]
+        result = on_host(name, *values)
+        deviation, drift = self._own_errors(name, result)
+        overflows = np.isinf(result) & all(np.isfinite(x).all() for x in values)
+        for which, operand in enumerate(operands):
+            # An operand is rounded once more, since a kernel may rearrange the algebra: (x - m) * s as x * s - m * s.
+            uncertain = np.hypot(operand.deviation, EVEN * _rounding(operand.values, arithmetic))
+            slope = _slope(name, values, which, REACH_DEVIATIONS * uncertain + operand.drift, result)
+            deviation = np.hypot(deviation, _no_nan(slope * uncertain))
+            if operand.drift.any():
+                drift = drift + _no_nan(slope * operand.drift)
+            if operand.overflows.any():
+                overflows = overflows | operand.overflows
+                drift = drift + self._absorbed_overflow(name, values, which, result)
+        return self._result(result, deviation, drift, overflows)
+
+    def _own_errors(self, name: str, result: Array) -> tuple[Array, Array]:
+        """The deviation and the drift of a step's own rounding."""
+        arithmetic = self.conditions.arithmetic
+        # Libraries find erf as one minus something, so its error is absolute.
+        error = _rounding(np.sign(result) if name == "erf" else result, arithmetic)
+        directed = not arithmetic.mode.nearest and not arithmetic.stochastic
+        drift = error if directed else np.zeros(result.shape)
+        if name in BASIC:
+            return EVEN * error, drift
+        if name in ("exp", "exp2"):
+            # A fast exp gives zero where its result would be subnormal, or nearly so.
+            drift = drift + np.where(result < 2 * float(arithmetic.format.min_normal), result, 0.0)
+        return EVEN * math.sqrt(LIBRARY_ROUNDINGS) * error, drift
+
+    def _absorbed_overflow(self, name: str, values: list[Array], which: int, result: Array) -> Array:
+        """How far a result moves if an operand too large for its format is infinite, where it is then finite."""
+        operand = values[which]
+        infinite = np.where(np.abs(operand) > self.conditions.largest, operand * np.inf, operand)
+        moved = np.abs(on_host(name, *values[:which], infinite, *values[which + 1 :]) - result)
+        return np.asarray(np.where(np.isfinite(moved), moved, 0.0))
+
+    def _rounded_in(self, arithmetic: Arithmetic) -> Self:
+        """Each value is really rounded. One that could round to either neighbour is uncertain by their distance."""
+
+        def rounded(values: Array) -> Array:
+            return operate("convert", (values,), arithmetic).astype(np.float64)
+
+        values = rounded(self.values)
+        if not self.deviation.any():
+            return self.with_parts(values, *(np.zeros(self.shape, part.dtype) for part in self.parts[1:]))
+        apart = np.fmax(rounded(self.values + self.reach) - values, values - rounded(self.values - self.reach))
+        # Where the errors are larger than the spacing, they pass through.
+        deviation = np.minimum(_no_nan(apart), np.hypot(self.deviation, _rounding(values, arithmetic)))
+        return self.with_parts(values, deviation, self.drift.copy(), self.overflows | np.isinf(apart))
+
+    def rounded(self, fmt: Format) -> Self:
+        return self.copy() if fmt.holds(self.conditions.arithmetic.format) else self._rounded_in(Arithmetic(fmt))
+
+    # Choices
+
+    def _leaning(self, near_tie: Array) -> int:
+        """Which way to push a choice, of which some elements may be near a tie."""
+        if not near_tie.any():
+            return 0
+        self.conditions.near_ties += 1
+        return self.conditions.lean if self.conditions.near_ties <= LEANING_CHOICES else 0
+
+    def compared(self, name: str, other: Self) -> Array:
+        if name in ("equal", "not_equal"):
+            return super().compared(name, other)
+        reach = self.reach + other.reach
+        lean = self._leaning(np.abs(self.values - other.values) < reach)
+        return np.asarray(getattr(np, name)(self.values + lean * reach if lean else self.values, other.values))
+
+    def stepped(self, name: str) -> Self:
+        step = getattr(np, name)
+        lean = self._leaning(step(self.values - self.reach) < step(self.values + self.reach))
+        return self.constant(step(self.values + lean * self.reach if lean else self.values))
+
+    def _contenders(self, axis: int | None) -> Array:
+        """The elements that could be the largest."""
+        return np.asarray(self.values + self.reach >= (self.values - self.reach).max(axis, keepdims=True))
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
+        """Near a tie, a run that leans takes the runner-up."""
+        best = np.argmax(self.values, axis, keepdims=True)
+        places = np.arange(self.size).reshape(self.shape) if axis is None else np.indices(self.shape, sparse=True)[axis]
+        rivals = self._contenders(axis) & (places != best) & self.reach.any()
+        if self._leaning(rivals):
+            runner_up = np.argmax(np.where(rivals, self.values, -np.inf), axis, keepdims=True)
+            best = np.where(rivals.any(axis, keepdims=True), runner_up, best)
+        return best if keepdims else best.squeeze(axis)[()]
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
+        return self.negated().argmax(axis, keepdims=keepdims)
+
+    def largest(self) -> Self:
+        contenders = self._contenders(-1)
+        errors = (np.where(contenders, part, 0.0).max(-1) for part in (self.deviation, self.drift))
+        return self.with_parts(self.values.max(-1), *errors, self.overflows.any(-1))
+
+    # Sums. The terms' errors may be independent, or share a factor, or share an offset; the largest total counts.
+
+    def sum_over(self, axes: Shape) -> Self:
+        arithmetic = self.conditions.arithmetic
+        x = merged(self, axes)
+        self.conditions.terms += x.size
+        unit = unit_of(x.values, -1)
+        terms = summed_terms(x.values / unit, arithmetic)
+        deviation, drift = (error * unit[..., 0] for error in addition_errors(terms, arithmetic))
+        if x.deviation.any():
+            shared_factor = np.abs((x.deviation * np.sign(x.values)).sum(-1))
+            shared_offset = x.deviation.min(-1) * terms.count
+            deviation = np.hypot(deviation, np.max([root_sum_square(x.deviation), shared_factor, shared_offset], 0))
+        if arithmetic.flush_subnormals:
+            drift = drift + terms.count * _underflow(arithmetic)
+        overflows = x.overflows.any(-1) | (np.abs(x.values).sum(-1) > float(arithmetic.format.max_finite))
+        return self._result(x.values.sum(-1), deviation, drift + x.drift.sum(-1), overflows)
+
+    def cumsum_along(self, axis: int) -> Self:
+        arithmetic = self.conditions.arithmetic
+        x = self.swapaxes(axis, -1)
+        self.conditions.terms += x.size
+        unit = unit_of(x.values, -1)
+        totals = x.values.cumsum(-1)
+        squares = np.square(x.values / unit).cumsum(-1) + np.square(totals / unit)
+        running = np.square(totals / unit).cumsum(-1)
+        levels = np.log2(np.arange(1, x.shape[-1] + 1))
+        deviation = EVEN * arithmetic.unit_roundoff * np.sqrt(running + levels * squares) * unit
+        if self.conditions.intermediates is not None:
+            # A parallel scan keeps its partial sums, at each level of a tree and from each block to the next.
+            roundoff = Arithmetic(self.conditions.intermediates).unit_roundoff
+            deviation = np.hypot(deviation, EVEN * roundoff * np.sqrt(running / SCAN_BLOCK + levels * squares) * unit)
+        # The loop itself shows the drift, since its order is the only chain that a scan can use.
+        looped = _looped_cumsum(x.values, arithmetic)
+        strayed = np.fmax.accumulate(np.where(np.isfinite(looped), np.abs(looped - totals), 0.0), -1)
+        overflows = np.logical_or.accumulate(x.overflows | (np.abs(totals) > self.conditions.largest), -1)
+        deviation = np.hypot(deviation, x.deviation.cumsum(-1))
+        return self._result(totals, deviation, strayed + x.drift.cumsum(-1), overflows).swapaxes(axis, -1)
+
+    def product(self, b: Self, c: Self | None) -> Self:
+        self.conditions.products += 1
+        a = self._as_factor()
+        columns = max(TILE_ELEMENTS * b.shape[-1] // max(b.size, 1), 1)
+        tiles = [
+            a._tile_product(b[..., tile]._as_factor(), None if c is None else c[..., tile])
+            for tile in pieces(max(b.shape[-1], 1), columns)
+        ]
+        return self.joined(lambda *parts: np.concatenate(parts, axis=-1), *tiles)
+
+    def _as_factor(self) -> Self:
+        """An input is really rounded. A computed factor only gains noise, since a kernel may scale it first."""
+        into = self.conditions.factors
+        if into is None:
+            return self
+        if not self.deviation.any():
+            return self._rounded_in(into)
+        error = _rounding(self.values, into)
+        drift = self.drift if into.mode.nearest else self.drift + error
+        return self.with_parts(self.values, np.hypot(self.deviation, EVEN * error), drift, self.overflows)
+
+    def _tile_product(self, b: Self, c: Self | None) -> Self:
+        arithmetic = self.conditions.arithmetic
+        row_unit = unit_of(self.values, -1)
+        column_unit = unit_of(b.values, -2)
+        unit = row_unit * column_unit
+        start = 0.0 if c is None else c.values / row_unit / column_unit
+        terms = product_terms(self.values / row_unit, b.values / column_unit, start, arithmetic)
+        values = self.values @ b.values
+        self.conditions.terms += values.size * terms.count
+        deviation, drift = (error * unit for error in addition_errors(terms, arithmetic, self.conditions.on_cores))
+        # Products that underflow may all round the same way.
+        drift = drift + terms.count * _underflow(arithmetic) / 2
+        from_a = self._passed_on(b.values)
+        from_b = [error.swapaxes(-1, -2) for error in b.mT._passed_on(self.mT.values)]
+        deviation = np.hypot(deviation, np.hypot(from_a[0], from_b[0]))
+        drift = drift + from_a[1] + from_b[1]
+        overflows = self.overflows.any(-1, keepdims=True) | b.overflows.any(-2, keepdims=True)
+        overflows = overflows | (np.sqrt(terms.count * terms.squares) * unit > float(arithmetic.format.max_finite))
+        product = self._result(values, deviation, drift, overflows)
+        return product if c is None else self.apply("add", product, c)
+
+    def _passed_on(self, other: Array) -> tuple[Array, Array]:
+        """The deviation and the drift that self @ other takes from self."""
+        deviation = drift = np.zeros((1, 1))
+        if self.deviation.any():
+            row_unit = unit_of(self.deviation, -1)
+            column_unit = unit_of(other, -2)
+            variance = np.square(self.deviation / row_unit) @ np.square(other / column_unit)
+            shared_factor = np.abs((self.deviation * np.sign(self.values)) @ other)
+            shared_offset = self.deviation.min(-1, keepdims=True) * np.abs(other.sum(-2, keepdims=True))
+            deviation = np.maximum(np.sqrt(variance) * row_unit * column_unit, np.maximum(shared_factor, shared_offset))
+        if self.drift.any():
+            drift = self.drift @ np.abs(other)
+        return deviation, drift

@@ -1,0 +1,139 @@
+"""The error of a sum whose order is unknown, estimated without running it.
+
+Each addition errs by up to half a unit in the last place of the running sum. A chain has the largest running sums of
+any usual order, so it stands for them all, and the errors' random signs make their total grow as the root of their
+number. Two things make it grow faster. Terms that repeat, or are too small to count, round the same way each time.
+And a tensor core truncates, always toward zero.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fpsim.array.containers import Array, pieces
+from fpsim.ieee.arithmetic import Arithmetic
+
+# A number drawn evenly from -1 to 1 has this standard deviation.
+EVEN = 1 / math.sqrt(3)
+# The running sum is looked at this many times along the way, to notice data that is sorted.
+STRETCHES = 8
+# Spacings of the running sum, in units of its size times the unit roundoff, at which rounding is tried. They are not
+# powers of two, since another implementation may scale its terms first.
+TRIAL_SPACINGS = (1.83, 1.31, 0.87)
+# Residues of random sign seldom add up to this many of their deviations. Only what lies beyond counts as drift.
+CHANCE_DEVIATIONS = 3
+# Up to this many terms, the deviation covers even errors that all fall one way.
+SHORT_SUM = 16
+# A matrix product's terms are formed only for a sample of outputs, with about this many terms in all.
+SAMPLED_TERMS = 2**18
+# A tensor core loses up to a unit in the last place for each term, which is up to two unit roundoffs. On average it
+# loses half of that, and this leaves room for constant data.
+CORE_DRIFT = 1.5
+# A prime step visits rows and columns that lie far apart, and all of them before any twice.
+_STEP = 1_000_003
+
+
+class Terms(NamedTuple):
+    """What the error of each sum depends on, with sizes in some `unit` that keeps their squares in range.
+
+    `squares` adds up the terms' squares, and `running` is the mean square of the running sum in the given order or
+    its reverse. `bias` is an addition's mean error, in units of the running sum's size times the unit roundoff.
+    """
+
+    count: int
+    total: Array
+    squares: Array
+    running: Array
+    bias: Array | float
+
+
+def unit_of(values: Array, axis: int) -> Array:
+    """The largest finite size along an axis, which is kept, or 1 if there is none."""
+    sizes = np.abs(values)
+    largest = sizes.max(axis, keepdims=True, initial=0)
+    if not np.isfinite(largest).all():
+        largest = sizes.max(axis, keepdims=True, initial=0, where=np.isfinite(sizes))
+    return np.asarray(np.where(largest > 0, largest, 1.0))
+
+
+def root_sum_square(values: Array) -> Array:
+    """Along the last axis."""
+    unit = unit_of(values, -1)
+    return np.asarray(np.linalg.norm(values / unit, axis=-1) * unit[..., 0])
+
+
+def _running_size(total: Array, squares: Array, running: Array | float) -> Array:
+    """The running sum's root mean square, in the given order or a shuffled one, whichever is larger."""
+    return np.asarray(np.sqrt(np.maximum((np.square(total) + squares) / 3, running)))
+
+
+def _bias(values: Array, size: Array, arithmetic: Arithmetic) -> Array:
+    """How far the errors of adding these terms lean one way, along the last axis.
+
+    Adding a term to a far larger sum drops its residue modulo that sum's spacing, whatever the order.
+    """
+    count = values.shape[-1]
+    bias = np.zeros(size.shape)
+    if count <= SHORT_SUM:
+        return bias
+    chance = CHANCE_DEVIATIONS * EVEN / 2 * math.sqrt(count)
+    for trial in TRIAL_SPACINGS:
+        steps = values / (trial * arithmetic.unit_roundoff * size[..., None])
+        residue = np.abs((steps - np.rint(steps)).sum(-1))
+        bias = np.fmax(bias, trial * (residue - chance) / count)
+    return bias
+
+
+def summed_terms(values: Array, arithmetic: Arithmetic) -> Terms:
+    """The terms along the last axis."""
+    count = values.shape[-1]
+    total = values.sum(-1)
+    squares = np.square(values).sum(-1)
+    forward = values.cumsum(-1)
+    backward = total[..., None] - forward
+    running = np.maximum(np.square(forward).sum(-1), np.square(backward).sum(-1)) / max(count, 1)
+    return Terms(count, total, squares, running, _bias(values, _running_size(total, squares, running), arithmetic))
+
+
+def _sampled_bias(a: Array, b: Array, shape: tuple[int, ...], arithmetic: Arithmetic) -> float:
+    """The largest bias among a sample of the outputs of a @ b."""
+    count = a.shape[-1]
+    outputs = math.prod(shape)
+    picks = np.arange(min(outputs, max(SAMPLED_TERMS // count, 1))) * _STEP % outputs
+    *batch, rows, columns = np.unravel_index(picks, shape)
+    left = np.broadcast_to(a, shape[:-2] + a.shape[-2:])[(*batch, rows)]
+    right = np.broadcast_to(b, shape[:-2] + b.shape[-2:]).swapaxes(-1, -2)[(*batch, columns)]
+    return float(np.max(summed_terms(left * right, arithmetic).bias))
+
+
+def product_terms(a: Array, b: Array, start: Array | float, arithmetic: Arithmetic) -> Terms:
+    """The terms of start + a @ b, by matrix products alone."""
+    count = a.shape[-1]
+    squares = np.square(a) @ np.square(b) + np.square(start)
+    if count <= SHORT_SUM or not squares.size:
+        total = a @ b + start
+        return Terms(count + 1, total, squares, np.square(start) + np.zeros(total.shape), 0.0)
+    stretches = list(pieces(count, -(-count // STRETCHES)))
+    forward = np.zeros(squares.shape)
+    sums = np.zeros(squares.shape)
+    sums_of_squares = np.zeros(squares.shape)
+    for stretch in stretches:
+        forward += a[..., stretch] @ b[..., stretch, :]
+        sums += forward
+        sums_of_squares += np.square(forward)
+    mean_square = sums_of_squares / len(stretches)
+    backward = mean_square + forward * (forward - 2 * sums / len(stretches))
+    running = np.maximum(mean_square, backward) + np.square(start)
+    return Terms(count + 1, forward + start, squares, running, _sampled_bias(a, b, squares.shape, arithmetic))
+
+
+def addition_errors(terms: Terms, arithmetic: Arithmetic, on_cores: bool = False) -> tuple[Array, Array]:
+    """The deviation and the drift that adding up these terms makes, in their unit."""
+    size = _running_size(terms.total, terms.squares, terms.running)
+    deviation = EVEN * arithmetic.unit_roundoff * np.sqrt(terms.count * np.square(size) + terms.squares)
+    directed = not arithmetic.mode.nearest and not arithmetic.stochastic
+    bias = CORE_DRIFT if on_cores else 1.0 if directed else terms.bias
+    return deviation, bias * terms.count * arithmetic.unit_roundoff * size
