@@ -23,6 +23,7 @@ COMMANDS = {
     "explain": "Show what a number or an expression becomes, and why.",
     "reduce": "Sum values in a CPU, GPU or library order.",
     "matmul": "Multiply matrices, as a loop, a GPU kernel or a tensor core does.",
+    "evaluate": "Simulate softmax, layer norm, attention or your own function.",
     "diagnose": "Say whether a result that disagrees is a bug or rounding.",
     "reveal": "Recover the order of additions inside any function.",
     "sweep": "Measure how error grows with size.",

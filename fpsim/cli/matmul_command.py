@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import click
-import numpy as np
 
-from fpsim import files, limits
+from fpsim import limits
 from fpsim.cli import flags, inputs
-from fpsim.cli.studies import check_flags, run_study
+from fpsim.cli.studies import check_flags, check_output, run_study, save_output
 from fpsim.cli.terminal import show
 from fpsim.compute.operations.dot_product import check_size
 from fpsim.compute.products import matmul
 from fpsim.data.generators import as_count
 from fpsim.errors import InputError, quoted
-from fpsim.ieee.formats import BINARY16
 from fpsim.report.arrays import array_study_text
 from fpsim.report.plots import plot
 
@@ -57,12 +54,7 @@ def command(paths: tuple[str, ...], no_fma: bool, output: str | None, as_json: b
       fpsim matmul A.npy B.npy --order tensor-core --output C.npy
     """
     check_flags(given)
-    if output is not None:
-        files.check_writable(output)
-        if os.path.splitext(output)[1].lower() not in (".npy", ""):
-            raise InputError(f"--output writes NumPy's .npy format, and {output} is named as something else")
-        if max(len(given["order"]), len(given["device"])) > 1:
-            raise InputError("--output saves one product, so give one --order and one --device")
+    check_output(output, given, "product")
     if len(paths) not in (0, 2):
         raise InputError(f"matmul takes two files, or none to generate its input, and got {len(paths)}")
     if paths:
@@ -75,10 +67,7 @@ def command(paths: tuple[str, ...], no_fma: bool, output: str | None, as_json: b
     else:
         matrices, description = _generated(given)
     study = run_study(matmul, matrices, description, given, None, fma=not no_fma)
-    if output is not None:
-        result = study.results[0]
-        with files.replacing(output) as stream:
-            np.save(stream, np.asarray(result.value, dtype=np.float16 if result.format == BINARY16 else None))
+    save_output(output, study.results[0])
     if given["plot"] is not None:
         plot(study.results, given["plot"])
     show(as_json, study.to_dict, lambda: array_study_text(f"product of {description}", study, "u|A||B|"))

@@ -1,12 +1,15 @@
-"""Run one input under every order and device that the flags name. `reduce` and `matmul` share this."""
+"""Run one input under every order and device that the flags name. `reduce`, `matmul` and `evaluate` share this."""
 
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fpsim import limits
+import numpy as np
+
+from fpsim import files, limits
 from fpsim.array.adapters import as_source
 from fpsim.array.sources import Source
 from fpsim.backends.comparison import real_outputs
@@ -14,9 +17,12 @@ from fpsim.cli.inputs import OptionValues, arithmetic_from
 from fpsim.cli.terminal import progress_bar
 from fpsim.cli.workers import executor_from
 from fpsim.compute.products import matmul
+from fpsim.compute.reductions import reduce
+from fpsim.compute.result import Result, operation_of
 from fpsim.data.generators import as_count
 from fpsim.errors import InputError
 from fpsim.gpu.devices import as_device
+from fpsim.ieee.formats import BINARY16
 from fpsim.orders.registry import as_order
 from fpsim.report.plots import check_plot
 from fpsim.report.results import Study
@@ -36,15 +42,37 @@ def check_flags(flags: OptionValues) -> None:
         check_plot(flags["plot"])
 
 
+def check_output(output: str | None, flags: OptionValues, what: str) -> None:
+    """Refuse an --output that cannot be saved, before any work."""
+    if output is None:
+        return
+    files.check_writable(output)
+    if os.path.splitext(output)[1].lower() not in (".npy", ""):
+        raise InputError(f"--output writes NumPy's .npy format, and {output} is named as something else")
+    if max(len(flags["order"]), len(flags["device"])) > 1:
+        raise InputError(f"--output saves one {what}, so give one --order and one --device")
+
+
+def save_output(output: str | None, result: Result) -> None:
+    if output is not None:
+        with files.replacing(output) as stream:
+            np.save(stream, np.asarray(result.value, dtype=np.float16 if result.format == BINARY16 else None))
+
+
 def run_study(
     function: Callable[..., Any],
     inputs: Sequence[Any],
     description: str,
     flags: OptionValues,
     runs: int | None,
+    leading: tuple[Any, ...] = (),
+    /,
     **options: Any,
 ) -> Study:
-    """`inputs` are sources, or specifications of them, which is what workers are sent. `runs` is a default."""
+    """`inputs` are sources, or specifications of them, which is what workers are sent. `runs` is a default.
+
+    `leading` are the arguments that `function` takes before the inputs.
+    """
     sources: list[Source] = [as_source(item) for item in inputs]
     count = runs if flags["runs"] is None else as_count("--runs", flags["runs"], limits.RUNS)
     options |= {
@@ -57,21 +85,33 @@ def run_study(
     with executor_from(flags["jobs"], flags["dask"]) as executor:
         for order, device in itertools.product(flags["order"] or ["sequential"], flags["device"] or ["h100"]):
             options |= {"order": order, "device": device}
-            if function is matmul and flags["format"] is None:
+            if function is not reduce and flags["format"] is None:
                 as_order(order).warn_of_inferred(options["arithmetic"].format)
             with progress_bar(order) as progress:
                 if count is None:
                     ensembles.append(None)
                     results.append(
                         function(
-                            *sources, seed=seed, **options, **({"progress": progress} if function is matmul else {})
+                            *leading,
+                            *sources,
+                            seed=seed,
+                            **options,
+                            **({"progress": progress} if function is matmul else {}),
                         )
                     )
                     continue
                 given = sources if executor is None else inputs
                 members = ensemble(
-                    function, *given, seeds=range(seed, seed + count), executor=executor, progress=progress, **options
+                    function,
+                    *leading,
+                    *given,
+                    seeds=range(seed, seed + count),
+                    executor=executor,
+                    progress=progress,
+                    **options,
                 )
                 ensembles.append(members)
                 results.append(members.first)
-    return Study(description, results, ensembles, real_outputs(results[0], sources))
+    # A library is asked only for what it has a function for.
+    comparable = not leading or (operation_of(results[0]).numpy_name is not None and len(sources) <= 2)
+    return Study(description, results, ensembles, real_outputs(results[0], sources) if comparable else [])

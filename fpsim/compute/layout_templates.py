@@ -28,9 +28,9 @@ def of_elementwise(templates: Sequence[Array], shape: tuple[int, ...]) -> Array:
     return loop.operands[-1]
 
 
-def of_reduction(template: Array, axis: int) -> Array:
-    """The template of a sum along an axis, in which the other axes keep their order in memory."""
-    kept = [a for a in Layout.of(template).memory_axes if a != axis % template.ndim]
+def of_reduction(template: Array, axes: tuple[int, ...]) -> Array:
+    """The template of a sum along these axes, in which the other axes keep their order in memory."""
+    kept = [a for a in Layout.of(template).memory_axes if a not in axes]
     return np.empty([template.shape[a] for a in kept], dtype=np.uint8).transpose(np.argsort(kept))
 
 

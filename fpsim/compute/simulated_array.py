@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,21 +17,18 @@ from fpsim.array.metadata import refuse_masked
 from fpsim.array.operands import CHOICES, ROUNDED, Operand
 from fpsim.array.sources import Layout, Source
 from fpsim.compute import layout_templates as layouts
+from fpsim.compute import simulated_functions
 from fpsim.compute.draw_history import DrawHistory
 from fpsim.compute.operations.array_mean import Mean
 from fpsim.compute.operations.array_sum import Sum, arranged
 from fpsim.compute.operations.matrix_product import Matmul
+from fpsim.compute.programs import composites
+from fpsim.compute.programs.axes import Axis, axes_of, kept_shape, merged
+from fpsim.compute.simulated_functions import history_of, template_of
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.ieee.decimals import shortest
 from fpsim.orders.registry import as_order
-
-# NumPy functions that only move elements about, and so may run on the items as they are.
-_REARRANGING = frozenset(
-    "reshape ravel transpose swapaxes moveaxis squeeze expand_dims flip roll take repeat tile broadcast_to "  # noqa: SIM905
-    "copy diagonal atleast_1d atleast_2d".split()
-)
-_JOINING = frozenset(("concatenate", "stack", "vstack", "hstack"))
 
 
 class SimulatedArray(Operand):
@@ -78,10 +75,10 @@ class SimulatedArray(Operand):
         if name == "add" and self.arithmetic.stochastic and not data["tag"].all():
             # x + x doubles a tag, so 64 doublings leave 0, which products would then keep for ever.
             data = np.where(data["tag"] == 0, self._items(values_of(data)), data)
-        template = layouts.of_elementwise([_template_of(x) for x in operands], data.shape) if data.ndim > 1 else None
+        template = layouts.of_elementwise([template_of(x) for x in operands], data.shape) if data.ndim > 1 else None
         if not floating:
             return data[()] if template is None else layouts.laid_out(data, template)
-        history = _history_of(operands)
+        history = history_of(operands)
         if name not in ROUNDED:
             history.cast = any(x._history.cast for x in operands if isinstance(x, SimulatedArray))
         if self.arithmetic.stochastic and (name in CHOICES or name == "where"):
@@ -234,11 +231,14 @@ class SimulatedArray(Operand):
         result: SimulatedArray = self._operate("fma", self, b, c)
         return result
 
-    def _reduced(self, items: Array, axis: int | None, history: DrawHistory) -> SimulatedArray:
-        template = None if axis is None or items.ndim < 2 else layouts.of_reduction(self._template, axis)
+    def _reduced(self, items: Array, axis: Axis, history: DrawHistory) -> SimulatedArray:
+        template = None if items.ndim < 2 else layouts.of_reduction(self._template, axes_of(axis, self.shape))
         return self._like(items, history, template)
 
-    def _reduce(self, kind: type[Sum], axis: int | None, order: Any, device: Any, seed: int | None) -> SimulatedArray:
+    def _kept(self, result: SimulatedArray, axis: Axis, keepdims: bool) -> SimulatedArray:
+        return result.reshape(kept_shape(axes_of(axis, self.shape), self.shape)) if keepdims else result
+
+    def _reduce(self, kind: type[Sum], axis: Axis, order: Any, device: Any, seed: int | None) -> SimulatedArray:
         """An order run on this array's own items, so that their tags carry through."""
         source, order = self._as_source(), as_order(order)
         if order.on_gpu and not source.layout.contiguous:
@@ -247,7 +247,7 @@ class SimulatedArray(Operand):
         items = arranged(self._data, operation.settings, source.layout, operation.task.axis)
         schedule = division = self._calculator.seed if seed is None else rng.check_seed(seed)
         total = operation.add_up(self._calculator.within(operation.working), lambda *_: items, schedule)[0]
-        history = _history_of([self])
+        history = history_of([self])
         if kind.averages and self.arithmetic.stochastic and seed is None:
             division = history.draw(schedule)
             if division != schedule:
@@ -256,16 +256,37 @@ class SimulatedArray(Operand):
         return self._reduced(with_values(total.reshape(values.shape), values), axis, history)
 
     def sum(
-        self, axis: int | None = None, *, order: Any = "sequential", device: Any = "h100", seed: int | None = None
-    ) -> SimulatedArray:
+        self, axis: Axis = None, *, order: Any = "sequential", device: Any = "h100", seed: int | None = None,
+        keepdims: bool = False,
+    ) -> SimulatedArray:  # fmt: skip
         """The sum in any of `reduce`'s orders. The schedule's seed defaults to the array's."""
-        return self._reduce(Sum, axis, order=order, device=device, seed=seed)
+        return self._kept(self._reduce(Sum, axis, order=order, device=device, seed=seed), axis, keepdims)
 
     def mean(
-        self, axis: int | None = None, *, order: Any = "sequential", device: Any = "h100", seed: int | None = None
-    ) -> SimulatedArray:
+        self, axis: Axis = None, *, order: Any = "sequential", device: Any = "h100", seed: int | None = None,
+        keepdims: bool = False,
+    ) -> SimulatedArray:  # fmt: skip
         """The sum, divided by the exact count with one rounding. A `seed` also picks that rounding's bits."""
-        return self._reduce(Mean, axis, order=order, device=device, seed=seed)
+        return self._kept(self._reduce(Mean, axis, order=order, device=device, seed=seed), axis, keepdims)
+
+    def _over(self, count: float) -> SimulatedArray:
+        wide = Calculator(self.arithmetic.replace(format="binary64"), self._calculator.seed)
+        divisor = wide.constants(np.array(float(count)), 0)
+        return self._like(self._calculator.apply("div", self._data, divisor), history_of([self]))
+
+    def var(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False, **summing: Any) -> SimulatedArray:
+        """The variance in two passes. `summing` is `order`, `device` and `seed`, as for `sum`."""
+        if as_order(summing.get("order", "sequential")).kernel("var") is not None:
+            raise UnsupportedError("that library has its own variance, which fpsim.evaluate('var', x) simulates")
+        variance = composites.two_pass_variance(self, axis, ddof, SimulatedArray._over, **summing)
+        return self._kept(variance, axis, keepdims)
+
+    def std(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False, **summing: Any) -> SimulatedArray:
+        root: SimulatedArray = self._operate("sqrt", self.var(axis, ddof=ddof, keepdims=keepdims, **summing))
+        return root
+
+    def dot(self, other: Any) -> Any:
+        return composites.dot(self, other)
 
     def cumsum(self, axis: int | None = None) -> SimulatedArray:
         """The running sums, left to right."""
@@ -274,9 +295,12 @@ class SimulatedArray(Operand):
             rows = np.concatenate([rows[:1], self._calculator.scan(rows[1:], rows[0, ...])])
         items = np.moveaxis(rows, 0, axis or 0).copy()
         template = None if axis is None else layouts.of_elementwise([self._template], self.shape)
-        return self._like(items, _history_of([self]), template)
+        return self._like(items, history_of([self]), template)
 
-    def _extreme(self, find: Callable[..., Array], axis: int | None) -> SimulatedArray:
+    def _extreme(self, find: Callable[..., Array], axis: Axis) -> SimulatedArray:
+        if isinstance(axis, tuple):
+            rows: SimulatedArray = merged(self, axes_of(axis, self.shape))
+            return rows._extreme(find, -1)
         items = self._data.ravel() if axis is None else self._data
         at = find(values_of(items), axis=axis or 0, keepdims=True)
         chosen = np.take_along_axis(items, at, axis or 0).squeeze(axis or 0)
@@ -285,18 +309,18 @@ class SimulatedArray(Operand):
             chosen = history.after_choice(chosen, np.moveaxis(items, axis or 0, 0), self._calculator.seed)
         return self._reduced(chosen, axis, history)
 
-    def max(self, axis: int | None = None) -> SimulatedArray:
-        return self._extreme(np.argmax, axis)
+    def max(self, axis: Axis = None, *, keepdims: bool = False) -> SimulatedArray:
+        return self._kept(self._extreme(np.argmax, axis), axis, keepdims)
 
-    def min(self, axis: int | None = None) -> SimulatedArray:
-        return self._extreme(np.argmin, axis)
+    def min(self, axis: Axis = None, *, keepdims: bool = False) -> SimulatedArray:
+        return self._kept(self._extreme(np.argmin, axis), axis, keepdims)
 
     def _matmul(self, a: Any, b: Any) -> SimulatedArray:
         left, right = self._items(a), self._items(b)
         batch, shape = Matmul.checked_shapes(left.shape, right.shape)
         terms = Products(*Matmul.factors(left, right, batch), fused=True)
         total = self._calculator.fold(terms) if len(terms) else self._calculator.zeros(batch)
-        return self._like(np.array(total, order="C").reshape(shape), _history_of([a, b]))
+        return self._like(np.array(total, order="C").reshape(shape), history_of([a, b]))
 
     def __matmul__(self, other: Any) -> SimulatedArray:
         """The matrix product, added left to right with fused multiply-adds."""
@@ -311,48 +335,7 @@ class SimulatedArray(Operand):
         return super().__array_ufunc__(ufunc, method, *inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        name = {"amax": "max", "amin": "min"}.get(function.__name__, function.__name__)
-        first = args[0] if args else None
-        if isinstance(first, SimulatedArray) and not options.keys() & {"out", "dtype"}:
-            if name in ("sum", "mean", "cumsum", "max", "min") and len(args) <= 2 and options.keys() <= {"axis"}:
-                return getattr(first, name)(*args[1:], **options)
-            if name in _REARRANGING:
-                if name in ("ravel", "reshape") and any(_is_memory_order(x) for x in (*args[1:], *options.values())):
-                    first = first._like(layouts.laid_out(first._data, first._template), first._history)
-                return first._moved(lambda x: function(x, *args[1:], **options))
-            if name in ("shape", "ndim", "size", "argsort", "argmax", "argmin"):
-                return function(np.asarray(first), *args[1:], **options)
-            if name in ("zeros_like", "ones_like") and len(args) == 1:
-                filled = function(np.asarray(first), **options)
-                return self._like(self._items(filled), _history_of([first]), filled)
-        if name in _JOINING and first is not None and not options.keys() & {"out", "dtype"}:
-            parts = list(first)
-            items = function([self._items(part) for part in parts], *args[1:], **options)
-            template = function([layouts.of_copy(_template_of(part)) for part in parts], *args[1:], **options)
-            return self._like(items, _history_of(parts), template)
-        if name == "where" and len(args) == 3:
-            refuse_masked(first)
-            items = np.where(np.asarray(first), self._items(args[1]), self._items(args[2]))
-            return self._result(name, items, True, args)
-        if name == "dot" and len(args) == 2 and not options and all(1 <= np.ndim(x) <= 2 for x in args):
-            return self._matmul(*args)
-        raise UnsupportedError(f"this call of numpy.{name} is not simulated, and fpsim will not use the host's instead")
-
-
-def _is_memory_order(argument: Any) -> bool:
-    return isinstance(argument, str) and argument.upper() in ("A", "K")
-
-
-def _history_of(operands: Iterable[Any]) -> DrawHistory:
-    return DrawHistory.joining(x._history for x in operands if isinstance(x, SimulatedArray))
-
-
-def _template_of(operand: Any) -> Array:
-    if isinstance(operand, SimulatedArray):
-        return operand._template
-    if isinstance(operand, np.ndarray | np.generic | float):
-        return np.asarray(operand).view()
-    return as_source(operand).values.view()
+        return simulated_functions.dispatch(self, function, args, options)
 
 
 def asarray(values: Any, *, arithmetic: Any, seed: int = 0) -> SimulatedArray:
@@ -365,11 +348,11 @@ def asarray(values: Any, *, arithmetic: Any, seed: int = 0) -> SimulatedArray:
     seed = rng.check_seed(seed)
     source = as_source(values)
     stored = np.array(source.store(resolved.format, saturate=resolved.saturate), order="C")
-    history = _history_of([values])
+    history = history_of([values])
     again = isinstance(values, SimulatedArray) and resolved.stochastic
     tagger = Calculator(resolved, history.draw(seed) if again else seed)
     array = SimulatedArray(tagger.leaves(stored), Calculator(resolved, seed))
-    template = _template_of(values if isinstance(values, np.ndarray | SimulatedArray) else source)
+    template = template_of(values if isinstance(values, np.ndarray | SimulatedArray) else source)
     return array._like(
         array._data, history, template if source.format == resolved.format else layouts.of_copy(template)
     )

@@ -40,7 +40,7 @@ class Task:
     device: Device
     n: int
     layout: Layout | None = None
-    axis: int | None = None
+    axis: int | tuple[int, ...] | None = None
     converted: bool = False
     multiplies: bool = False
     averages: bool = False

@@ -19,6 +19,7 @@ class Sequential(TreeOrder):
     """Left to right, like a plain loop."""
 
     name, family, chained = "sequential", "cpu", True
+    scans_in_turn = True
 
     def arrange(self, terms: Terms, context: Context) -> Terms:
         """The terms in the order of the loop."""

@@ -13,6 +13,7 @@ import numpy as np
 from fpsim.array.adders import Adder, Terms, in_rows
 from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.sources import Layout
+from fpsim.errors import UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64
 from fpsim.orders.base import Context, Task, TreeOrder, option, parse_version
@@ -71,6 +72,18 @@ def _is_innermost(layout: Layout, axis: int) -> bool:
     return [a for a in layout.memory_axes if layout.shape[a] > 1][-1:] == [axis]
 
 
+def _inner_run(layout: Layout, axis: int | tuple[int, ...]) -> int:
+    """How many terms NumPy's innermost loop adds at a time: 1 if that loop runs over the outputs."""
+    if isinstance(axis, int):
+        return layout.shape[axis] if _is_innermost(layout, axis) else 1
+    run = 1
+    for inner in reversed(range(len(layout.shape))):
+        if inner not in axis and layout.shape[inner] > 1:
+            break
+        run *= layout.shape[inner]
+    return run
+
+
 def _chunk_and_span(loops: list[int], copied: bool) -> tuple[int, int]:
     """From NumPy 2.3: the length of a chunk, and of the span of terms after which chunks start afresh.
 
@@ -101,15 +114,25 @@ class NumPySum(TreeOrder):
     """numpy.sum: pairwise over blocks of 128, but a plain loop along an outer axis."""
 
     name, family, from_zero, follows_memory = "numpy", "library", True, True
+    scans_in_turn = True
     version: str = option("2.3")
 
     def __post_init__(self) -> None:
         parse_version(self.name, self.version)
 
+    def check(self, task: Task) -> None:
+        layout = task.layout
+        if layout is not None and isinstance(task.axis, tuple):
+            in_c_order = layout.contiguous and list(layout.memory_axes) == sorted(layout.memory_axes)
+            if not in_c_order:
+                raise UnsupportedError("order numpy has a model of several axes only for a C-contiguous array")
+
     def evidence(self, task: Task) -> str:
         layout = task.layout
         known = OLDEST <= parse_version(self.name, self.version) <= NEWEST
         if layout is None or not known or not _is_native(task) or task.storage not in DTYPES:
+            return "model"
+        if isinstance(task.axis, tuple):
             return "model"
         if task.converted and not (layout.contiguous and layout.native):
             return "model"  # The converted copy would have another layout.
@@ -140,9 +163,12 @@ class NumPySum(TreeOrder):
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         task = context.task
         total = adder.zeros(terms.shape[1:])
-        if task.layout is not None and task.axis is not None and not _is_innermost(task.layout, task.axis):
-            return adder.fold(terms, total)
-        starts = self._chunk_starts(task, len(terms))
+        run = len(terms)
+        if task.layout is not None and task.axis is not None:
+            run = _inner_run(task.layout, task.axis)
+            if run == 1:
+                return adder.fold(terms, total)
+        starts = (np.arange(0, len(terms), run)[:, None] + self._chunk_starts(task, run)).ravel()
         sizes = np.diff(starts, append=len(terms))
         if adder.arithmetic.format != BINARY16:
             return adder.fold(pairwise_sums(adder, terms, starts, sizes), total)

@@ -73,6 +73,8 @@ def formats_phrase(result: Result) -> str:
         parts.append(f"inputs in {settings.storage}")
     if settings.result_format != settings.arithmetic.format:
         parts.append(f"result in {settings.result_format}")
+    if "sum_order" in result.settings:
+        parts.append(f"sums outside products {result.settings['sum_order']}")
     return ", ".join(parts + ["unfused"] * (result.settings.get("fma") is False))
 
 
@@ -110,6 +112,8 @@ def evidence_rows(study: Study, compare: Callable[[RealOutput], str]) -> list[tu
 def _prediction_note(study: Study) -> list[str]:
     """One line saying that no GPU ran, if a figure stands for one."""
     missing = [output.reason for output in study.real if output.library == "CuPy" and output.values is None]
+    if not study.real and any(map(on_gpu, study.results)):
+        return ["", "No GPU ran: GPU figures are predictions."]
     if missing and any(map(on_gpu, study.results)):
         return ["", *paragraph(f"No GPU ran here ({missing[0]}): GPU figures are predictions.")]
     return []

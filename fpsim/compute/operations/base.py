@@ -45,6 +45,8 @@ class Operation(ABC):
     scale_name: ClassVar[str] = "scale"
     # Whether `exact` is the answer itself, rather than a high-precision value of an irrational one.
     rational: ClassVar[bool] = False
+    # Whether `diagnose` has a model of its rounding noise.
+    diagnosable: ClassVar[bool] = True
 
     settings: Settings
     shape: Shape
@@ -110,6 +112,10 @@ class Operation(ABC):
     def numpy_name(self) -> str | None:
         """The NumPy function that computes the same thing, if there is one."""
         return None
+
+    def as_sums(self) -> Operation:
+        """The same computation as a `Summation`, if each output is one sum. Otherwise the operation itself."""
+        return self
 
     def error_scale(self) -> Array:
         """The size that each output's rounding errors are relative to, or NaN if there is no such thing."""

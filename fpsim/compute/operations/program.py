@@ -30,7 +30,6 @@ from fpsim.orders.base import Call, PassCache
 from fpsim.strict_json import json_number
 
 
-
 @dataclass(eq=False)
 class Program(Operation):
     """An operation that is a function of arrays. `inputs` are as stored, and None where one was left out.

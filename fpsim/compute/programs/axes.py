@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from fpsim.errors import InputError, quoted, whole_number
 
 Shape = tuple[int, ...]
@@ -43,4 +45,4 @@ def merged(x: Any, axes: Shape) -> Any:
     """An array of any type with these axes made into one, which comes last."""
     others = [axis for axis in range(x.ndim) if axis not in axes]
     shape = [x.shape[axis] for axis in others]
-    return x.transpose((*others, *axes)).reshape((*shape, count_along(axes, x.shape)))
+    return np.transpose(x, (*others, *axes)).reshape((*shape, count_along(axes, x.shape)))

@@ -98,8 +98,8 @@ class ProgramArray(ABC):
 
     def variance_over(self, axes: Shape, ddof: float, root: bool) -> Self:
         """The variance, or its square root."""
-        result: Self = composites.two_pass_variance(self, axes, ddof, root)
-        return result
+        variance: Self = composites.two_pass_variance(self, axes, ddof, type(self).over)
+        return self.apply("sqrt", variance) if root else variance
 
     def largest(self) -> Self:
         """The maximum along the last axis."""

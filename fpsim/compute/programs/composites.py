@@ -10,18 +10,17 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.compute.operations.matrix_product import Matmul
-from fpsim.compute.programs.axes import Shape, axes_of, count_along
+from fpsim.compute.programs.axes import axes_of, count_along
 from fpsim.errors import InputError, UnsupportedError, quoted
 
 product_shapes = Matmul.checked_shapes
 
 
-def two_pass_variance(x: Any, axis: Any, ddof: float, root: bool, **summing: Any) -> Any:
-    """The mean first, and then the squared distances from it, as NumPy does it."""
+def two_pass_variance(x: Any, axis: Any, ddof: float, over: Callable[[Any, float], Any], **summing: Any) -> Any:
+    """The mean first, and then the squared distances from it. `over` divides an array by an exact count."""
     count = count_along(axes_of(axis, x.shape), x.shape)
     centred = x - x.mean(axis, keepdims=True, **summing)
-    variance = (centred * centred).sum(axis, **summing).over(max(count - ddof, 0))
-    return np.sqrt(variance) if root else variance
+    return over((centred * centred).sum(axis, **summing), max(count - ddof, 0))
 
 
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
@@ -93,7 +92,7 @@ def _numbered(x: Any) -> Array:
 
 
 def _picked(x: Any, numbers: Array, fill: Any = 0) -> Any:
-    return np.concatenate([np.reshape(fill, 1), x.ravel()])[numbers]
+    return np.concatenate([np.reshape(fill, 1), np.ravel(x)])[numbers]
 
 
 def clip(x: Any, a_min: Any = None, a_max: Any = None) -> Any:

@@ -84,7 +84,9 @@ class Simulation:
     def add_up(self, kind: type[Operation], *inputs: Any, order: Order, **options: Any) -> Array:
         """The values of an operation whose outputs are sums."""
         settings = self.settings
-        operation = kind.prepare(*inputs, arithmetic=settings.arithmetic, order=order, device=settings.device, **options)
+        operation = kind.prepare(
+            *inputs, arithmetic=settings.arithmetic, order=order, device=settings.device, **options
+        )
         values, runs = operation.solve(self.next_seed(), self.progress)
         self.runs = self.runs or runs
         return np.array(values)
@@ -142,7 +144,9 @@ class RoundingArray(ProgramArray):
 
     def variance_over(self, axes: Shape, ddof: float, root: bool) -> Self:
         kernel = self._sum_order.kernel("std" if root else "var")
-        return super().variance_over(axes, ddof, root) if kernel is None else self._by_kernel(kernel, axis=axes, ddof=ddof)
+        return (
+            super().variance_over(axes, ddof, root) if kernel is None else self._by_kernel(kernel, axis=axes, ddof=ddof)
+        )
 
     def cumsum_along(self, axis: int) -> Self:
         order = self._sum_order
