@@ -155,7 +155,7 @@ def _options(name: str, listed: str) -> dict[str, float]:
         if key in given:
             raise InputError(f"the generator {name}: {key} is given twice")
         value = as_literal(text).value
-        if not abs(value) <= LARGEST_OPTION:
+        if not -LARGEST_OPTION <= value <= LARGEST_OPTION:
             raise InputError(f"the generator {name}: {key} must be within {LARGEST_OPTION:g} of 0, not {quoted(text)}")
         given[key] = float(value)
     return {**defaults, **given}

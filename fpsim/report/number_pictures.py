@@ -87,7 +87,7 @@ def _error_bars(figure: Figure, ensembles: Sequence[Ensemble]) -> None:
     figure.set_size_inches(8, 1.6 + 0.45 * len(ensembles))
     axes = figure.subplots()
     results = [runs.first for runs in ensembles]
-    places = np.arange(len(results))
+    places = range(len(results))
     lengths = np.nan_to_num([result.ulps for result in results], nan=0, posinf=0, neginf=0)
     bars = axes.barh(places, lengths, height=0.6, color=[colour(i) for i in places])
     axes.bar_label(bars, [number(result.ulps, signed=True) for result in results], padding=4)

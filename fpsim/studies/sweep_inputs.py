@@ -9,19 +9,13 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.sources import Layout, Source
-from fpsim.compute.operations.base import Operation, Shape
-from fpsim.compute.operations.registry import OPERATIONS
+from fpsim.compute.operations.base import Shape
+from fpsim.compute.operations.registry import operation_class
 from fpsim.data.generators import Generated
-from fpsim.errors import InputError, first_line, unknown
+from fpsim.errors import InputError, first_line
 from fpsim.ieee.formats import Format
 
 NameOrFunction = str | Callable[..., Any]
-
-
-def operation_named(op: Any) -> type[Operation]:
-    if not isinstance(op, str) or op not in OPERATIONS:
-        raise unknown("op", op, OPERATIONS)
-    return OPERATIONS[op]
 
 
 def _required_arguments(function: Callable[..., Any], options: dict[str, Any]) -> int:
@@ -39,7 +33,7 @@ def input_shapes(op: NameOrFunction, n: int, options: dict[str, Any]) -> list[Sh
     """What an operation takes at size n. A function gets a vector for each argument that has no value yet."""
     if callable(op):
         return [(n,)] * _required_arguments(op, options)
-    return operation_named(op).input_shapes(n)
+    return operation_class(op).input_shapes(n)
 
 
 def generated_inputs(data: str, shapes: list[Shape], storage: Format, seed: int, saturate: bool) -> list[Any]:

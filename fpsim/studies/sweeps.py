@@ -18,7 +18,7 @@ import numpy as np
 from fpsim import files, limits, rng
 from fpsim.array.containers import Array
 from fpsim.array.sources import natural_format
-from fpsim.compute.operations.registry import prepare
+from fpsim.compute.operations.registry import operation_class, prepare
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.reductions import REDUCTIONS
 from fpsim.data.generators import as_count, parse_generator
@@ -31,7 +31,7 @@ from fpsim.orders.registry import as_order
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_fields
 from fpsim.studies.parallel import TASK_SECONDS, WorkerLostError, completed
-from fpsim.studies.sweep_inputs import NameOrFunction, check_data_function, input_shapes, operation_named
+from fpsim.studies.sweep_inputs import NameOrFunction, check_data_function, input_shapes
 from fpsim.studies.sweep_rows import (
     SweepCase,
     SweepRow,
@@ -215,12 +215,12 @@ def _checked_data(spec: Any) -> NameOrFunction:
 
 def _check_early(op: NameOrFunction, order: Any, sizes: list[int], options: dict[str, Any]) -> None:
     """Whatever a sum or a product would refuse at a later size is refused now, not an hour in."""
-    kind = None if callable(op) else operation_named(op)
+    kind = operation_class(op)
     if not isinstance(order, Order):
         if kind not in REDUCTIONS.values() or options.get("axis") is not None:
             raise InputError("a function as an order stands for one whole sum: give it as op= (--op) instead")
         return
-    if kind is None or not issubclass(kind, Summation):
+    if not issubclass(kind, Summation):
         return
     problem = prepare(op, *map(np.zeros, kind.input_shapes(1)), **options)
     assert isinstance(problem, Summation)
