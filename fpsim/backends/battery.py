@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from fpsim.backends.approximations import PUBLISHED, TABLES
+from fpsim.backends.aten_checks import ENTRIES as ATEN_ENTRIES
 from fpsim.backends.atomic_checks import SPACES
 from fpsim.backends.checks import CheckCase
 from fpsim.backends.cuda_kernels import PTX_ROUNDINGS
@@ -125,5 +126,6 @@ BATTERY = {
             _arithmetic(("bfloat16", "binary16"), ("add", "sub", "mul", "div", "convert")),
         ),
         Entry("torch.sum on CUDA", "sum", _sums("torch", (*_GPU_SIZES, _PAST_THE_CAP))),
+        *(Entry(f"{title}, on CUDA", "aten", cases) for title, cases in ATEN_ENTRIES.items()),
     ],
 }

@@ -15,7 +15,7 @@ import numpy as np
 from fpsim import limits
 from fpsim.array import elementwise
 from fpsim.array.containers import Array, from_bits, same_bits, spacing, to_bits
-from fpsim.backends import approximations, atomic_checks, tensor_checks
+from fpsim.backends import approximations, aten_checks, atomic_checks, tensor_checks
 from fpsim.backends.cuda_kernels import OPERATIONS, CudaKernels
 from fpsim.backends.inputs import LARGEST_INPUT, hard_values, plain_values
 from fpsim.backends.libraries import DTYPES, CuPyBackend, NumPyBackend, Unavailable, device_of
@@ -259,7 +259,19 @@ def _judge_cublas(case: CheckCase, real: Array, setup: Setup) -> str | None:
     return _compare(real, tensor_checks.simulated_cublas(case, _device(setup)), BINARY32)
 
 
+def _judge_aten(case: CheckCase, recorded: Array, setup: Setup) -> str | None:
+    tables, real = aten_checks.split(case, recorded)
+
+    def difference(fma: bool) -> str | None:
+        simulated = aten_checks.simulated(case, tables, setup["version"], _device(setup), fma)
+        return _compare(real, simulated, as_format(real.dtype))
+
+    found = difference(fma=True)
+    return f"{found}; torch:fma=false matches" if found and not difference(fma=False) else found
+
+
 CHECKS = {
+    "aten": Check(aten_checks.observe, _judge_aten),
     "sum": Check(_observe_sum, _judge_sum),
     "arithmetic": Check(_observe_arithmetic, _judge_arithmetic),
     "distribution": Check(lambda backend, case: _observe_runs(backend, case)[0], _judge_distribution),

@@ -144,9 +144,10 @@ class CuPyBackend(NumPyBackend):
 
 
 class TorchBackend(NumPyBackend):
-    """PyTorch: its CPU arithmetic anywhere, and its CUDA sum where there is a device."""
+    """PyTorch: its CPU arithmetic anywhere, and its CUDA kernels where there is a device."""
 
     name = "torch"
+    device = "cuda"
 
     def __init__(self) -> None:
         self.xp = torch = import_library("torch", "PyTorch")
@@ -162,14 +163,40 @@ class TorchBackend(NumPyBackend):
                 "runtime": torch.version.cuda,
             }
 
-    def reduce(self, values: Array, op: str, axis: int | None, storage: Format, accumulator: Format) -> Array | None:
+    def require_gpu(self) -> None:
         if self.gpu is None:
             raise Unavailable("PyTorch finds no CUDA device")
+
+    def _dtype(self, fmt: Format) -> Any:
+        return getattr(self.xp, fmt.name.replace("binary", "float"))
+
+    def _tensor(self, values: Array, fmt: Format, offset: int = 0) -> Any:
+        """A contiguous tensor on the device, which starts `offset` elements into its allocation."""
+        padded = self.xp.from_numpy(np.pad(values.ravel(), (offset, 0)))
+        return padded.to(self.device, self._dtype(fmt))[offset:].view(values.shape)
+
+    def download(self, result: Any) -> Array:
+        return np.asarray((result.float() if result.element_size() < 4 else result).cpu().numpy())
+
+    def function(self, name: str, arguments: Array) -> Array:
+        """The device's own binary32 exp, log or rsqrt."""
+        return self.download(getattr(self.xp, name)(self._tensor(arguments, BINARY32)))
+
+    def operation(self, op: str, inputs: list[Array], fmt: Format, axis: Any, offset: int, eps: float) -> list[Array]:
+        """An operation's result on the device. layer_norm also gives the mean and the scale of each row."""
+        x = self._tensor(inputs[0], fmt, offset)
+        if op == "layer_norm":
+            weight, bias = (self._tensor(values, fmt) for values in inputs[1:])
+            return [self.download(part) for part in self.xp.native_layer_norm(x, x.shape[-1:], weight, bias, eps)]
+        options = {"correction": 0} if op in ("var", "std") else {}
+        return [self.download(getattr(self.xp, op)(x, dim=axis, **options))]
+
+    def reduce(self, values: Array, op: str, axis: int | None, storage: Format, accumulator: Format) -> Array | None:
+        self.require_gpu()
         return np.asarray(getattr(self.xp.from_numpy(values).cuda(), op)().cpu().numpy())
 
     def elementwise(self, op: str, operands: list[Array], fmt: Format) -> Array:
-        dtype = getattr(self.xp, fmt.name.replace("binary", "float"))
-        tensors = [self.xp.from_numpy(x).to(dtype) for x in operands]
+        tensors = [self.xp.from_numpy(x).to(self._dtype(fmt)) for x in operands]
         return np.asarray((tensors[0] if op == "convert" else getattr(self.xp, op)(*tensors)).float().numpy())
 
 

@@ -37,6 +37,10 @@ HALF_TUNING = Tuning(vector=8)
 OLD_TUNING = Tuning(shortest_vectorised=129, halving_warps=False)
 
 
+def _accumulating(arithmetic: Arithmetic) -> Arithmetic:
+    return arithmetic.replace(format=widened(arithmetic.format))
+
+
 @dataclass(frozen=True)
 class TorchOrder(TreeOrder):
     """PyTorch on CUDA: several accumulators a thread, then a tree in each block."""
@@ -84,8 +88,9 @@ class TorchOrder(TreeOrder):
     def evidence(self, task: Task | Call) -> str:
         return "source" if task.arithmetic == Arithmetic(task.arithmetic.format) and task.device.real else "model"
 
-    def working_arithmetic(self, task: Task | Call) -> Arithmetic:
-        return task.arithmetic.replace(format=widened(task.arithmetic.format))
+    def working_arithmetic(self, task: Task) -> Arithmetic:
+        # A half mean is not rounded to its type until it has been scaled.
+        return _accumulating(task.arithmetic) if task.averages else task.arithmetic
 
     def mean_factor(self, task: Task) -> float:
         """The number of outputs over the number of inputs, each of which is rounded first."""
@@ -93,19 +98,25 @@ class TorchOrder(TreeOrder):
         number = container(widened(task.storage)).type
         return float(number(outputs) / number(outputs * task.n)) if outputs * task.n else math.nan
 
-    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        task = context.task
+    def _sums(self, adder: Adder, items: Array, task: Task) -> Array:
         iteration = self._iteration(task)
-        items = adder.round_products(terms).reshape(len(terms), -1)
         if task.axis is not None:
             items = iteration.as_read(items)
-        tuning = OLD_TUNING if not self._recent else HALF_TUNING if task.storage in HALVES else Tuning()
-        plan = plan_for(iteration, tuning, task.device)
-        if items.shape[1] < iteration.outputs:
-            # One sum stands for the batch when its depth is measured, so it takes the deepest start.
-            shifts = np.unique(iteration.starts() % plan.vector).tolist()
-            return np.asarray(np.max([totals(adder, plan, items, shift) for shift in shifts]))
-        return reduce_items(adder, items, iteration, plan).reshape(terms.shape[1:])
+        tuning = HALF_TUNING if task.storage in HALVES else Tuning()
+        plan = plan_for(iteration, tuning if self._recent else OLD_TUNING, task.device)
+        if items.shape[1] == iteration.outputs:
+            return reduce_items(adder, items, iteration, plan)
+        # One sum stands for the batch when its depth is measured, so it takes the deepest start.
+        shifts = np.unique(iteration.starts() % plan.vector).tolist()
+        return np.asarray(np.max([totals(adder, plan, items, shift) for shift in shifts]))
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        if not self._iteration(context.task).outputs:
+            return adder.zeros(terms.shape[1:])
+        wide = adder.within(_accumulating(adder.arithmetic))
+        items = wide.convert(adder.round_products(terms), adder.arithmetic)
+        sums = self._sums(wide, items.reshape(len(items), -1), context.task)
+        return adder.convert(sums.reshape(terms.shape[1:]), wide.arithmetic)
 
     # Whole operations
 
@@ -121,7 +132,7 @@ class TorchOrder(TreeOrder):
             raise refusal(name, COVERED)
         self._check_recent(name)
         check_formats(call.storage, call.arithmetic)
-        return Launch(call, Calculator(self.working_arithmetic(call), call.seed), self._offset(call.layout), self.fma)
+        return Launch(call, Calculator(_accumulating(call.arithmetic), call.seed), self._offset(call.layout), self.fma)
 
     def _run_kernel(self, name: str, call: Call, *inputs: Array | None, **options: Any) -> Array:
         launch = self.launch(name, call)

@@ -1,0 +1,207 @@
+"""The order `torch` against a thread-by-thread restatement, and against real PyTorch on a CPU within rounding."""
+
+import gmpy2
+import numpy as np
+import pytest
+
+import fpsim
+from fpsim.errors import UnsupportedError
+from tests.oracles import normal, same
+from tests.orders import aten_threads as threads
+from tests.orders.aten_threads import F
+
+slow = pytest.mark.slow
+# (shape, strides, axis, the merged loops that are reduced, those that are kept)
+LAYOUTS = [
+    ((3, 100), (100, 1), 1, [(100, 1)], [(3, 100)]),
+    ((5, 128), (128, 1), 1, [(128, 1)], [(5, 128)]),
+    ((17, 1003), (1003, 1), 1, [(1003, 1)], [(17, 1003)]),
+    ((3, 300), (700, 2), 1, [(300, 2)], [(3, 700)]),
+    ((50, 8), (8, 1), 0, [(50, 8)], [(8, 1)]),
+    ((300, 34), (34, 1), 0, [(300, 34)], [(34, 1)]),
+    ((1100, 7), (7, 1), 0, [(1100, 7)], [(7, 1)]),
+    ((300, 6), (1, 300), 0, [(300, 1)], [(6, 300)]),
+    ((2, 270, 4), (1080, 4, 1), 1, [(270, 4)], [(4, 1), (2, 1080)]),
+    ((4, 3, 50), (150, 50, 1), (0, 2), [(50, 1), (4, 150)], [(3, 50)]),
+    ((20, 3, 9), (1, 180, 20), (0, 2), [(180, 1)], [(3, 180)]),
+    ((4, 1, 70, 3), (210, 1, 3, 1), (0, 1, 2), [(280, 3)], [(3, 1)]),
+    # The output's order decides which kept axis counts as fastest, so this is an inner reduction.
+    ((4, 200, 3), (1, 4, 800), 1, [(200, 4)], [(3, 800), (4, 1)]),
+    ((5, 200), (1, 0), 1, [(200, 0)], [(5, 1)]),
+    ((1001,), (1,), None, [(1001, 1)], []),
+    pytest.param((16, 8200), (8200, 1), 1, [(8200, 1)], [(16, 8200)], marks=slow),
+    pytest.param((2, 131_075), (131_075, 1), 1, [(131_075, 1)], [(2, 131_075)], marks=slow),
+    pytest.param((17_000, 8), (8, 1), 0, [(17_000, 8)], [(8, 1)], marks=slow),
+]
+
+
+def view(shape, strides, offset, dtype=F):
+    """A flat memory, and a view into it."""
+    memory = normal(offset + 1 + int(np.dot(np.subtract(shape, 1), strides)), 3).astype(dtype)
+    return memory, np.lib.stride_tricks.as_strided(memory[offset:], shape, np.multiply(strides, memory.itemsize))
+
+
+def run(op, *inputs, order="torch", **options):
+    return np.asarray(fpsim.evaluate(op, *inputs, order=order, **options).value)
+
+
+@pytest.mark.parametrize(("shape", "strides", "axis", "reduced", "kept"), LAYOUTS)
+@pytest.mark.parametrize(("dtype", "offset"), [(F, 0), (F, 2), (np.float16, 5), (np.float64, 1)])
+def test_sums_and_means(shape, strides, axis, reduced, kept, dtype, offset):
+    memory, x = view(shape, strides, offset, dtype)
+    wide = np.promote_types(dtype, F).type
+    vector = 8 if dtype == np.float16 else 4
+    want = np.array(threads.reduction(threads.Sum(wide), memory.astype(wide), offset, reduced, kept, vector=vector))
+    options = {"axis": axis, "order": f"torch:offset={offset}"}
+    result = fpsim.reduce(x, **options)
+    assert same(np.ravel(result.value), want.astype(dtype)) and result.evidence == "source"
+    assert np.all(np.abs(result.error) <= np.minimum(result.bound, result.bounds.running.value))
+    mean = fpsim.reduce(x, op="mean", storage=dtype, arithmetic=wide, **options)
+    assert same(np.ravel(mean.value), want * (wide(len(want)) / wide(x.size)))
+    assert np.all(np.abs(mean.error) <= mean.bounds.running.value)
+
+
+@slow
+def test_the_last_block_joins_its_rows_before_its_lanes():
+    """Only more blocks to a sum than lanes to a block can show that."""
+    n = 400_000
+    memory, x = view((16, n), (n, 1), 0)
+    want = threads.reduction(threads.Sum(), memory, 0, [(n, 1)], [(16, n)], first=3)
+    assert same(fpsim.reduce(x, axis=1, order="torch").value[:3], np.array(want))
+
+
+def test_a_mean_rounds_both_counts_before_dividing_them():
+    x = np.broadcast_to(F(1), (3, 2**23 + 1))
+    task = fpsim.compute.reductions.reduction(x, op="mean", axis=1, order="torch:offset=0")
+    assert task.settings.order.mean_factor(task.task) == F(3) / F(x.size) != F(1) / F(x.shape[1])
+
+
+@pytest.mark.parametrize(("shape", "strides", "axis", "reduced", "kept"), LAYOUTS)
+@pytest.mark.parametrize(("offset", "fma"), [(0, "true"), (1, "false")])
+def test_var_and_std(shape, strides, axis, reduced, kept, offset, fma):
+    memory, x = view(shape, strides, offset)
+    ops = threads.Welford(threads.fused if fma == "true" else threads.unfused)
+    states = threads.reduction(ops, memory, offset, reduced, kept, unroll=2, vector=2)
+    want = np.array([m2 / (n - F(1)) for _, m2, n in states])
+    options = {"axis": axis, "ddof": 1, "order": f"torch:offset={offset},fma={fma}"}
+    assert same(run("var", x, **options).ravel(), want)
+    assert same(run("std", x, **options).ravel(), np.sqrt(want))
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (3, 70), (2, 2500), (64, 300), (9000, 40), (33_000, 40)])
+@pytest.mark.parametrize("dtype", [F, np.float16])
+def test_cumsum(shape, dtype):
+    x = normal(shape).astype(dtype)
+    assert same(run("cumsum", x)[:2], np.array([threads.scan_row(row, len(x)) for row in x[:2]]))
+    if x.size < 10_000 and shape[1] > 1:
+        assert same(run("cumsum", x.T, axis=0), np.add.accumulate(x.T, axis=0))
+
+
+def test_a_half_cumsum_stalls_down_a_column():
+    assert run("cumsum", np.ones((4096, 2)), axis=0, arithmetic="bfloat16")[-1].tolist() == [256, 256]
+
+
+@pytest.mark.parametrize(
+    ("n", "inner", "dtype", "offset"),
+    [(n, 1, F, 0) for n in (1, 5, 33, 2048, 2049, 9216, 9220, 12_252, 12_256, 9221)]
+    + [(10_000, 1, F, 3), (12_000, 1, np.float16, 0), (25_003, 1, np.float16, 0)]
+    + [(63, 3, F, 0), (64, 3, F, 0), (700, 3, F, 0), (100, 64, F, 0), (100, 65, F, 0)],
+)
+def test_softmax_and_log_softmax(n, inner, dtype, offset):
+    x = normal((3, n, inner), n).astype(dtype)
+    got = [run(op, x, axis=1, order=f"torch:offset={offset}")[:, :, 0] for op in ("softmax", "log_softmax")]
+    for i, row in enumerate(x[:, :, 0].astype(F)):
+        with gmpy2.ieee(32):
+            powers = np.array([float(gmpy2.exp(v)) for v in (row - row.max()).tolist()], F)
+        total = threads.softmax_sum(powers, offset + i * n, x.itemsize, inner)
+        assert same(got[0][i], (powers / total).astype(dtype))
+        assert same(got[1][i], (row - row.max() - threads.rounded(gmpy2.log, total)).astype(dtype))
+
+
+@pytest.mark.parametrize(("n", "offset"), [(1, 0), (4, 0), (164, 0), (768, 0), (768, 2), (1101, 0), (2052, 0)])
+@pytest.mark.parametrize("fma", ["true", "false"])
+def test_layer_norm(n, offset, fma):
+    mul_add = threads.fused if fma == "true" else threads.unfused
+    x, w, b = normal((4, n)) + F(3), normal(n, 1), normal(n, 2)
+    for row, (weight, bias) in enumerate([(w, b), (w, None), (None, b), (None, None)]):
+        got = run("layer_norm", x, weight, bias, order=f"torch:offset={offset},fma={fma}")
+        assert same(got[row], np.array(threads.layer_norm_row(x[row], weight, bias, not offset, mul_add)))
+
+
+@pytest.mark.parametrize("op", ["sum", "mean", "var", "std", "cumsum", "softmax", "log_softmax", "layer_norm"])
+@pytest.mark.parametrize("fmt", ["binary64", "binary32", "binary16", "bfloat16"])
+def test_every_kernel_computes_what_pytorch_does(op, fmt):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(normal((2, 3, 40))).to(getattr(torch, fmt.replace("binary", "float")))
+    x[0, 0, 3], x[0, 1, 5], x[0, 2] = -np.inf, np.nan, -np.inf
+    if op == "layer_norm":
+        options, want = {}, torch.nn.functional.layer_norm(x.double(), (40,))
+    else:
+        options = {"axis": -1}
+        want = getattr(torch, op)(x.double(), dim=-1, **({"correction": 0} if op in ("var", "std") else {}))
+    result = fpsim.evaluate(op, x, order="torch", **options)
+    assert result.evidence == "source"
+    tolerance = 16 * torch.finfo(x.dtype).eps
+    np.testing.assert_allclose(result.value, want.numpy(), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("op", ["mean", "var", "cumsum", "softmax", "log_softmax", "layer_norm"])
+def test_stochastic_rounding_follows_the_seed_and_is_only_a_model(op):
+    x = normal((30, 200))
+    options = {"order": "torch", **({} if op == "layer_norm" else {"axis": 1})}
+    arithmetic = fpsim.Arithmetic(rounding="stochastic")
+    first, again, other = (fpsim.evaluate(op, x, arithmetic=arithmetic, seed=seed, **options) for seed in (1, 1, 2))
+    assert same(first.value, again.value) and not same(first.value, other.value) and first.evidence == "model"
+    np.testing.assert_allclose(first.value, run(op, x, **options), atol=1e-4)
+
+
+X = normal((40, 50))
+
+
+@pytest.mark.parametrize("fmt", ["binary16", "bfloat16"])
+@pytest.mark.parametrize("rounding", ["nearest-even", "stochastic"])
+def test_a_half_sum_s_tree_keeps_its_wider_additions(fmt, rounding):
+    options = {"arithmetic": fpsim.Arithmetic(fmt, rounding), "seed": 3}
+    tree = fpsim.trace(X, order="torch:offset=3", **options)
+    assert fpsim.reduce(X, order=tree, **options).bits == fpsim.reduce(X, order="torch:offset=3", **options).bits
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (3, 1)])
+@pytest.mark.parametrize("op", ["sum", "mean", "var"])
+def test_empty_and_thin_tensors(op, shape):
+    x = np.ones(shape, F)
+    assert same(run(op, x, axis=0), run(op, x, axis=0, order="sequential"))
+
+
+def test_a_cuda_tensor_s_offset_is_followed():
+    torch = pytest.importorskip("torch")
+
+    class StandInForCuda(torch.Tensor):
+        is_cuda = True
+
+    got = run("sum", torch.tensor(X.reshape(10, 200))[:, 1:].as_subclass(StandInForCuda), axis=1)
+    assert same(got, run("sum", X.reshape(10, 200)[:, 1:], axis=1, order="torch:offset=1"))
+    assert not same(got, run("sum", X.reshape(10, 200)[:, 1:], axis=1, order="torch:offset=0"))
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "options", "cause"),
+    [
+        ("sum", [X], {"arithmetic": "e4m3"}, "e4m3"),
+        ("softmax", [X], {"storage": "binary32", "arithmetic": "binary16"}, "binary16 arithmetic on binary32"),
+        ("sum", [X[:, 1:]], {}, "offset=N"),
+        ("var", [X[:, 1:]], {}, "offset=N"),
+        ("sum", [X[::-1]], {}, "reversed"),
+        ("sum", [np.broadcast_to(X[0], (3, 50))], {"order": "torch:offset=0"}, "overlap"),
+        ("sum", [X], {"axis": 0, "order": "torch:version=2.9"}, "version 2.9"),
+        ("softmax", [X], {"order": "torch:version=2.9"}, "version 2.9"),
+        ("cumsum", [X[:1]], {}, "single row"),
+        ("matmul", [X, X.T], {}, "matmul"),
+        ("linear", [X, X], {}, "linear"),
+        ("rms_norm", [X], {}, "rms_norm"),
+    ],
+)
+def test_what_is_not_settled_is_refused_in_one_line(op, inputs, options, cause):
+    with pytest.raises(UnsupportedError, match=cause) as caught:
+        run(op, *inputs, **options)
+    assert "\n" not in str(caught.value)
