@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import json
 import re
 from collections.abc import Container
 from typing import Any
@@ -11,19 +10,19 @@ from typing import Any
 import click
 
 from fpsim import limits
-from fpsim.cli import flags
+from fpsim.cli import flags, operation_options
 from fpsim.cli.inputs import import_function
 from fpsim.cli.terminal import progress_bar, show
 from fpsim.cli.workers import executor_from
 from fpsim.data.generators import GENERATORS, as_count
-from fpsim.errors import FpsimError, InputError, first_line, quoted
+from fpsim.errors import FpsimError, InputError, first_line
 from fpsim.orders.registry import ORDERS
 from fpsim.report.plots import check_plot, plot
 from fpsim.report.research import sweep_text
 from fpsim.studies.sweeps import sweep
 
 # The arguments of `sweep` itself, which are not an operation's options.
-_FLAGGED = inspect.signature(sweep).parameters
+_OWN_ARGUMENTS = frozenset(inspect.signature(sweep).parameters)
 
 
 def _name_or_function(spec: str, names: Container[str]) -> Any:
@@ -31,16 +30,6 @@ def _name_or_function(spec: str, names: Container[str]) -> Any:
     own = re.fullmatch(r"([\w./-]+):[^\W\d][\w.]*", spec)
     known = own is None or own[1].lower().replace("_", "-") in names or spec.endswith(".json")
     return spec if known else import_function(spec)
-
-
-def _option(text: str) -> tuple[str, Any]:
-    key, _, value = text.partition("=")
-    if not key.isidentifier() or not value or key in _FLAGGED:
-        raise InputError(f"--option is one of the operation's own, as KEY=VALUE such as fma=false, not {quoted(text)}")
-    try:
-        return key, json.loads(value.lower())
-    except ValueError:
-        return key, value
 
 
 @click.command("sweep")
@@ -58,9 +47,10 @@ def _option(text: str) -> tuple[str, Any]:
 @flags.option("--runs", default="1", metavar="N", help="Seeds for each combination.")
 @flags.option("--data-seed", type=int, metavar="N", help="Fix the data.  [default: each run's own seed]")
 @flags.option("--op", default="sum", metavar="OP", help="An operation, such as dot, or your own module:function.")
-@flags.option("--option", multiple=True, metavar="KEY=VALUE", help="One of the operation's options, such as fma=false.")
+@operation_options.flags_for_options
 @flags.edges
 @flags.option("--storage", multiple=True, metavar="NAME", help="The inputs' format, if not the arithmetic's.")
+@flags.option("--result-format", metavar="NAME", help="Round the answer once more, into this format.")
 @flags.option("--device", multiple=True, metavar="NAME", help="The simulated GPU.  [default: h100]")
 @flags.option("--csv", metavar="FILE", help="Save rows as they finish, and resume from those already there.")
 @flags.workers
@@ -76,7 +66,7 @@ def command(runs: str, jobs: int | None, dask: str | None, as_json: bool, **give
       fpsim sweep -n 1e2:1e6 --order sequential --order pairwise --order random --runs 20 --csv out.csv
       fpsim sweep --format fp16 --rounding nearest-even --rounding stochastic --data uniform --runs 5
       fpsim sweep -n 1000 --data conditioned:1e4 --data conditioned:1e8 --order kahan --order neumaier
-      fpsim sweep --op dot --data uniform --data uniform:low=-1,high=1 --runs 10 --plot dot.png
+      fpsim sweep --op dot --no-fma --data uniform --data uniform:low=-1,high=1 --runs 10 --plot dot.png
       fpsim sweep -n 16:4096 --op matmul --order tensor-core --storage fp16 --device v100 --device h100
     """
     picture = given.pop("plot")
@@ -86,8 +76,10 @@ def command(runs: str, jobs: int | None, dask: str | None, as_json: bool, **give
     given["data"] = tuple(_name_or_function(spec, GENERATORS) for spec in given["data"])
     given["op"] = _name_or_function(given["op"], ())
     runs_own_code = any(map(callable, [*given["order"], *given["data"], given["op"]]))
-    options = dict(map(_option, given.pop("option")))
-    options |= {name: value for name, value in given.items() if value != ()}
+    options = operation_options.options_from(given)
+    if taken := sorted(options.keys() & _OWN_ARGUMENTS):
+        raise InputError(f"--option cannot set {taken[0]}, which is the sweep's own")
+    options |= {name: given[name] for name in (*_OWN_ARGUMENTS, "result_format") if given.get(name) not in (None, ())}
     with executor_from(jobs, dask) as executor, progress_bar("sweep") as progress:
         try:
             study = sweep(runs=as_count("--runs", runs, limits.RUNS), executor=executor, progress=progress, **options)

@@ -21,7 +21,6 @@ from fpsim.array.adapters import as_source
 from fpsim.array.sources import Layout, Source
 from fpsim.compute.operations.registry import prepare
 from fpsim.compute.operations.summation import Summation
-from fpsim.compute.reductions import reduction
 from fpsim.compute.result import Result, operation_of, result_of, solve
 from fpsim.errors import InputError
 from fpsim.gpu.devices import WARP, Device
@@ -167,7 +166,8 @@ class SweepCase:
         options = {"arithmetic": self.arithmetic, "storage": self.storage, "device": self.device, **self.options}
         if isinstance(self.order, Order):
             return solve(prepare(self.op, *inputs, order=self.order, **options), self.seed)
-        problem = reduction(*inputs, op=name_of(self.op), **options)
+        problem = prepare(self.op, *inputs, **options)
+        assert isinstance(problem, Summation)
         stored = problem.settings.store(as_source(inputs[0]))
         source = Source(stored, self.storage, Layout.of(stored))
         total = total_of(self.order, source, self.arithmetic, self.seed)

@@ -123,6 +123,6 @@ def test_a_mistake_is_named(options, message):
 def test_the_command_takes_functions_and_options(capsys):
     run(["sweep", "-n", "10", "--op", f"{__name__}:textbook_variance", "--data", f"{__name__}:offset"])
     assert capsys.readouterr().out == f"{fpsim.sweep(10, op=textbook_variance, data=offset)}\n"
-    run(["sweep", "-n", "10", "--op", "dot", "--option", "fma=false", "--data", SIGNED])
+    run(["sweep", "-n", "10", "--op", "dot", "--no-fma", "--data", SIGNED])
     assert capsys.readouterr().out == f"{fpsim.sweep(10, op='dot', fma=False, data=SIGNED)}\n"
     assert run(["sweep", "--option", "runs=3"]) == 2
