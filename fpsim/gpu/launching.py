@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from fpsim import limits, rng
+from fpsim import rng
 from fpsim.array.adapters import as_source, integer_array
 from fpsim.array.calculator import Calculator, values_of
 from fpsim.array.containers import Array, finish
 from fpsim.array.sources import Source, natural_format
 from fpsim.errors import InputError, RaceWarning, UnsupportedError, quoted, whole_number
-from fpsim.gpu.devices import MAX_BLOCK, Device, as_device
+from fpsim.gpu.devices import Device, as_device
+from fpsim.gpu.machine.geometry import launch_extents
 from fpsim.gpu.machine.interface import MAX_STEPS, Job
 from fpsim.gpu.machine.launcher import Launcher
 from fpsim.gpu.machine.memory import Buffer
@@ -106,8 +107,8 @@ class LaunchPlan:
         self,
         kernel: Callable[..., object],
         *args: Any,
-        grid: int,
-        block: int,
+        grid: int | tuple[int, ...],
+        block: int | tuple[int, ...],
         arithmetic: Any = None,
         device: Any = "h100",
         engine: str = "auto",
@@ -116,10 +117,9 @@ class LaunchPlan:
         self._launcher = Launcher(engine)
         self.kernel = kernel
         self.device = as_device(device)
-        self.grid = whole_number("grid", grid, 1, limits.KERNEL_THREADS)
-        self.block = whole_number("block", block, 1, MAX_BLOCK)
+        self.extents = launch_extents(grid, block)
+        self.grid, self.block = (each.size for each in self.extents)
         self.max_steps = whole_number("max_steps", max_steps, 1, 2**32)
-        limits.check("threads", self.grid * self.block, limits.KERNEL_THREADS)
         # An array that is passed twice is one buffer, as it would be on a GPU.
         seen: dict[int, _Argument | None] = {}
         for name, arg in zip(_parameter_names(kernel, len(args)), args, strict=True):
@@ -152,6 +152,7 @@ class LaunchPlan:
             self.device,
             checked=True,
             max_steps=self.max_steps,
+            extents=self.extents,
         )
 
     def run(self, seed: int) -> Launch:
@@ -174,8 +175,8 @@ class LaunchPlan:
 def launch(
     kernel: Callable[..., object],
     *args: Any,
-    grid: int,
-    block: int,
+    grid: int | tuple[int, ...],
+    block: int | tuple[int, ...],
     arithmetic: Any = None,
     device: Any = "h100",
     seed: int = 0,
@@ -184,6 +185,7 @@ def launch(
 ) -> Launch:
     """Run `kernel(w, *args)` on `grid` blocks of `block` threads, under the schedule that `seed` picks.
 
+    `grid` and `block` may be tuples of up to three extents, with x first.
     Arrays and lists become buffers in global memory, and the caller's are untouched. Other arguments pass
     through. A data race is a RaceWarning, and shows in the result. `max_steps` bounds a warp's instructions.
     """

@@ -212,7 +212,7 @@ def test_a_lock_never_released_is_a_deadlock():
         (lambda w, x: w.load(x, -1), "index -1"),
         (lambda w, x: w.load(x, w.lane / 2), "must be an integer"),
         (lambda w, x: w.store(x, 0, 0.5), "holds integers"),
-        (lambda w, x: np.exp(w.lane), "not simulated"),
+        (lambda w, x: np.arctan(w.lane), "not simulated"),
         (lambda w, x: w.lane + np.arange(32), "host array"),
         (lambda w: None, "cannot take"),
     ],

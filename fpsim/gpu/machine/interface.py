@@ -39,6 +39,7 @@ from fpsim.array.adders import Adder
 from fpsim.array.containers import Array
 from fpsim.errors import KernelError
 from fpsim.gpu.devices import Device
+from fpsim.gpu.machine.geometry import Dim3
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes, ballots
 from fpsim.gpu.machine.raw_memory import RawAccess, RawBuffer
 from fpsim.gpu.machine.reductions import Reduction
@@ -99,7 +100,8 @@ class Job:
 
     `in_launch_order` commits atomic additions warp by warp instead of by the clock. `checked` looks for
     races and for reads of unwritten shared memory, and must be set for any kernel that a user wrote.
-    `batch` is the shape of the buffers' batch axes.
+    `batch` is the shape of the buffers' batch axes. `grid` and `block` are counts. For a launch in several
+    dimensions, `extents` has the shapes of the two, from `geometry.launch_extents`.
     """
 
     front_end: type[FrontEnd]
@@ -114,6 +116,17 @@ class Job:
     max_steps: float = MAX_STEPS
     batch: tuple[int, ...] = ()
     progress: Callable[[float], None] | None = None
+    extents: tuple[Dim3, Dim3] | None = None
+
+    @property
+    def grid_dim(self) -> Dim3:
+        """CUDA's gridDim. `grid_dim.place(group.block_id)` is blockIdx."""
+        return self.extents[0] if self.extents else Dim3(self.grid)
+
+    @property
+    def block_dim(self) -> Dim3:
+        """CUDA's blockDim. `block_dim.place(group.thread_id)` is threadIdx."""
+        return self.extents[1] if self.extents else Dim3(self.block)
 
     @property
     def warps(self) -> int:

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from fpsim.array.adders import Adder, fold_segments
-from fpsim.array.calculator import Calculator
+from fpsim.array.calculator import TAGGED, Calculator, values_of
 from fpsim.array.containers import Array, from_bits, to_bits
 from fpsim.gpu.machine.raw_memory import unsigned
 from fpsim.ieee.arithmetic import Arithmetic
@@ -67,6 +67,26 @@ class FloatAdd(Reduction):
         run_lengths = np.diff(run_starts, append=len(elements))
         touched = ordered[run_starts]
         memory[touched] = fold_segments(adder, memory[touched], items[order], run_lengths)
+
+
+@dataclass(frozen=True)
+class FloatExtreme(Reduction):
+    """The maximum (`sign` 1) or minimum (-1) in a typed buffer. As in fmax, a NaN loses, and +0 is above -0."""
+
+    associative = True
+    sign: int
+
+    def apply(self, memory: Array, elements: Array, items: Array, adder: Adder) -> None:
+        touched = np.unique(elements)
+        numbers = ~np.isnan(values_of(items))
+        cells = np.concatenate([touched, np.broadcast_to(elements, items.shape)[numbers]])
+        candidates = np.concatenate([memory[touched], items[numbers]])
+        values = self.sign * values_of(candidates)
+        # The last key counts most. Tags break ties, so that even they do not depend on the order.
+        keys = [~np.signbit(values), values, ~np.isnan(values), cells]
+        order = np.lexsort([candidates["tag"], *keys] if candidates.dtype == TAGGED else keys)
+        last_of_each_cell = np.searchsorted(cells[order], touched, side="right") - 1
+        memory[touched] = candidates[order[last_of_each_cell]]
 
 
 @dataclass(frozen=True)

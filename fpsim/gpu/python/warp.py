@@ -14,11 +14,13 @@ from fpsim.array.containers import Array, same_bits
 from fpsim.array.operands import integers
 from fpsim.errors import InputError, quoted, whole_number
 from fpsim.gpu.machine import reductions
+from fpsim.gpu.machine.geometry import Dim3
 from fpsim.gpu.machine.interface import Group
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes
+from fpsim.gpu.python.casts import floats_to_integers, integer_dtype, integers_to_items
 from fpsim.gpu.python.registers import Register, undefined_in
 from fpsim.gpu.python.undefined import Undefined, union, within
-from fpsim.ieee.formats import BINARY64, Format, as_format
+from fpsim.ieee.formats import Format, as_format
 
 if TYPE_CHECKING:
     from fpsim.gpu.python.divergence import Divergence
@@ -27,21 +29,13 @@ if TYPE_CHECKING:
 SHARED_BYTES = 227 * 1024
 
 
-def _integer_dtype(dtype: Any) -> np.dtype[Any] | None:
-    try:
-        found: np.dtype[Any] = np.dtype(dtype)
-    except (TypeError, ValueError):
-        return None
-    return found if found.kind in "iub" else None
-
-
 class Warp:
     """`warp_size` threads in lockstep. `grid` is the number of blocks, and `block` the threads in each."""
 
     # Any other attribute was put there by the kernel, and is part of its state.
     _OWN_ATTRIBUTES = frozenset(
         ("_group", "_divergence", "_adder", "_everyone", "thread_id", "lane", "warp_id", "block_id", "global_id")
-    )
+    ) | {"thread_idx", "block_idx"}
 
     def __init__(self, group: Group, divergence: Divergence) -> None:
         self._group = group
@@ -49,6 +43,8 @@ class Warp:
         self._adder = group.job.adder
         self.grid = group.job.grid
         self.block = group.job.block
+        self.grid_dim = group.job.grid_dim
+        self.block_dim = group.job.block_dim
         self.warp_size = group.warp_size
 
     @cached_property
@@ -76,12 +72,22 @@ class Warp:
         """block_id x block + thread_id."""
         return Register(self._group, self._group.block_id * self.block + self._group.thread_id)
 
+    @cached_property
+    def thread_idx(self) -> Dim3:
+        """The thread's x, y and z within its block."""
+        return Dim3(*(Register(self._group, axis) for axis in self.block_dim.place(self._group.thread_id)))
+
+    @cached_property
+    def block_idx(self) -> Dim3:
+        """The block's x, y and z within the grid."""
+        return Dim3(*(Register(self._group, axis) for axis in self.grid_dim.place(self._group.block_id)))
+
     def shared(self, name: str, size: int, dtype: Any = None) -> Buffer:
         """The block's shared buffer called `name`: floats of the launch's arithmetic, or of `dtype`."""
         group = self._group
         size = whole_number("the size of a shared buffer", size, 1, SHARED_BYTES)
         if name not in group.shared:
-            shape, whole = (*group.job.batch, group.shape[0] * size), _integer_dtype(dtype)
+            shape, whole = (*group.job.batch, group.shape[0] * size), integer_dtype(dtype)
             if whole is None:
                 fmt = self._adder.arithmetic.format if dtype is None else as_format(dtype)
                 if dtype is not None and dtype is not float:
@@ -95,10 +101,15 @@ class Warp:
             raise self._group.fault(f"shared buffer {name!r} already has size {group.shared[name].size}, not {size}")
         return group.shared[name]
 
-    def load(self, buffer: Buffer, index: Any, mask: Any = None) -> Register:
-        """buffer[index] in each lane. Masked lanes read 0."""
+    def load(self, buffer: Buffer, index: Any, mask: Any = None, *, other: Any = None) -> Register:
+        """buffer[index] in each lane. Masked lanes read `other`, or 0."""
         access = self._access("load", buffer, index, mask)
-        return self._gathered(access, self._group.load(access) if access.lanes.count else None)
+        loaded = self._gathered(access, self._group.load(access) if access.lanes.count else None)
+        if other is None or mask is None:
+            return loaded
+        if buffer.format is None and integers(other) is None:
+            raise self._group.fault(f"{buffer.name!r} holds integers, and other= is a float; see w.cast")
+        return self.where(mask, loaded, other)
 
     def store(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> None:
         """buffer[index] = value in each lane. Different values for one index are a race, and the highest lane wins."""
@@ -110,9 +121,17 @@ class Warp:
     def atomic_add(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> None:
         """buffer[index] += value, one lane after another, when the schedule reaches this warp."""
         access = self._access("atomic_add", buffer, index, mask)
-        items = self._outgoing(access, value)
-        if access.lanes.count:
-            self._group.reduce(access, self._addition(buffer), items)
+        self._reduce(access, self._addition(buffer), value)
+
+    def atomic_max(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> None:
+        """buffer[index] = fmax(buffer[index], value), which comes out the same under every schedule."""
+        access = self._access("atomic_max", buffer, index, mask)
+        self._reduce(access, reductions.MAX if buffer.format is None else reductions.FloatExtreme(1), value)
+
+    def atomic_min(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> None:
+        """buffer[index] = fmin(buffer[index], value), which comes out the same under every schedule."""
+        access = self._access("atomic_min", buffer, index, mask)
+        self._reduce(access, reductions.MIN if buffer.format is None else reductions.FloatExtreme(-1), value)
 
     def atomic_fetch_add(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> Register:
         """As `atomic_add`, and return what each lane found there."""
@@ -191,18 +210,23 @@ class Warp:
         result: Register = self.lane._operate("fma", a, b, c)
         return result
 
+    def fmax(self, a: Any, b: Any) -> Register:
+        """The larger of two values, or the one that is not NaN. +0 is larger than -0."""
+        result: Register = self.lane._operate("fmax", a, b)
+        return result
+
+    def fmin(self, a: Any, b: Any) -> Register:
+        """The smaller of two values, or the one that is not NaN."""
+        result: Register = self.lane._operate("fmin", a, b)
+        return result
+
     def cast(self, value: Any, dtype: Any) -> Register:
         """Round to a float format in the launch's mode, or cut toward zero to an integer type."""
-        adder, whole, plain = self._adder, _integer_dtype(dtype), integers(value)
+        adder, whole, plain = self._adder, integer_dtype(dtype), integers(value)
         assert isinstance(adder, Calculator)
         if whole is not None:
             if plain is None:
-                floats = values_of(self.lane._items(value)).astype(np.float64)
-                if whole.kind == "b":
-                    plain = floats != 0
-                else:
-                    top = min(np.iinfo(whole).max, 2**63 - 1024)
-                    plain = np.clip(np.nan_to_num(floats), float(np.iinfo(whole).min), float(top))
+                plain = floats_to_integers(values_of(self.lane._items(value)), whole)
             data = plain.astype(whole)
             return self.lane._result("cast", data if whole.kind == "b" else data.astype(np.int64), False, (value,))
         launch = adder.arithmetic
@@ -213,16 +237,7 @@ class Warp:
         if plain is None:
             items = adder.within(target).convert(self.lane._items(value), launch)
         else:
-            wide = adder.within(launch.replace(format=BINARY64))
-            if np.abs(plain.astype(np.float64)).max() < 2**53:
-                items = adder.within(target).apply("convert", wide.constants(plain.astype(float), self.global_id._data))
-            else:
-                # Each half is exact in float64, so their fused sum is the only rounding.
-                halves = (
-                    wide.constants(x.astype(float), self.global_id._data)
-                    for x in (plain >> 32 << 32, plain & 0xFFFFFFFF)
-                )
-                items = adder.within(target).fuse(np.stack(list(halves)))
+            items = integers_to_items(plain, adder, target, self.global_id._data)
         return self.lane._result("cast", adder.convert(items, target).astype(adder.dtype), True, (value,))
 
     def _warn_if_too_wide(self, what: str, fmt: Format) -> None:
@@ -300,6 +315,11 @@ class Warp:
             flat = picked if flat is None else flat * extent + picked
         assert flat is not None
         return Access(buffer, lanes, np.asarray(flat))
+
+    def _reduce(self, access: Access, reduction: reductions.Reduction, value: Any) -> None:
+        items = self._outgoing(access, value)
+        if access.lanes.count:
+            self._group.reduce(access, reduction, items)
 
     def _addition(self, buffer: Buffer) -> reductions.Reduction:
         if buffer.format is None:
