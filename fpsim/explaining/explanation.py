@@ -4,22 +4,40 @@ from __future__ import annotations
 
 import math
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import reduce
 from typing import Any
 
 from fpsim import rng
 from fpsim.errors import InputError, quoted
-from fpsim.explaining.expressions import Instruction, compile_expression
-from fpsim.explaining.steps import Step, evaluate, flag_names, true_value
+from fpsim.explaining.expressions import COMPARISONS, Expression, Instruction, compile_expression
+from fpsim.explaining.steps import Step, evaluate, flag_names
+from fpsim.explaining.true_values import IRRATIONAL, too_close_to_tell, true_value
 from fpsim.ieee.arithmetic import ROUNDINGS, Arithmetic, as_arithmetic
 from fpsim.ieee.decimals import approximate, exact_text
-from fpsim.ieee.formats import Format
+from fpsim.ieee.formats import BINARY64, Format
 from fpsim.ieee.literals import as_literal, match_literal
 from fpsim.ieee.rounding import NO_FLAGS, Flags
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_number, json_value
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Whether a comparison holds: in the arithmetic, in binary64, and with no rounding where that is known."""
+
+    symbol: str
+    right: Explanation
+    holds: bool
+    in_binary64: bool
+    exactly: bool | None
+    binary64_sides: tuple[int, int]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The comparison as strict JSON."""
+        answers = {"holds": self.holds, "in_binary64": self.in_binary64, "exactly": self.exactly}
+        return {"symbol": self.symbol, **answers, "right": self.right.to_dict()}
 
 
 @prints_as("explanations.explanation_text")
@@ -28,7 +46,7 @@ class Explanation:
     """A stored value and the roundings that led to it.
 
     `exact` is the input's value with no rounding, or None where it has no finite one. `modes` holds the
-    pattern that each rounding mode gives.
+    pattern that each rounding mode gives. For a comparison these describe the left side, and `comparison` the rest.
     """
 
     input: str
@@ -39,6 +57,7 @@ class Explanation:
     exact: Fraction | None = field(repr=False)
     steps: tuple[Step, ...] = field(repr=False)
     modes: dict[str, int] = field(repr=False)
+    comparison: Comparison | None = field(default=None, repr=False)
 
     @property
     def value(self) -> Fraction | float:
@@ -49,7 +68,9 @@ class Explanation:
     def error(self) -> Fraction | None:
         """The stored value minus the exact one."""
         value = self.value
-        return None if self.exact is None or isinstance(value, float) else value - self.exact
+        if self.exact is None or isinstance(value, float):
+            return None
+        return None if _irrational(self) and too_close_to_tell(value, self.exact) else value - self.exact
 
     @property
     def relative_error(self) -> Fraction | None:
@@ -72,14 +93,13 @@ class Explanation:
         """Everything that `fpsim explain` shows, as strict JSON."""
         fmt = self.arithmetic.format
         sign, exponent, fraction = fmt.fields(self.bits)
-        irrational = any(step.operation == "sqrt" for step in self.steps)
 
         def pattern(bits: int | None) -> dict[str, Any] | None:
             return None if bits is None else {"value": json_value(bits, fmt), "bits": fmt.hex(bits)}
 
         exact = None
         if self.exact is not None:
-            exact = approximate(self.exact, 100) if irrational else exact_text(self.exact)
+            exact = approximate(self.exact, 100) if _irrational(self) else exact_text(self.exact)
         return {
             "schema": SCHEMA,
             "value": json_value(self.bits, fmt),
@@ -98,7 +118,13 @@ class Explanation:
             "above": pattern(fmt.next_up(self.bits)),
             "modes": {mode: pattern(bits) for mode, bits in self.modes.items()},
             "steps": [step.to_dict() for step in self.steps],
+            "comparison": self.comparison and self.comparison.to_dict(),
         }
+
+
+def _irrational(explanation: Explanation) -> bool:
+    """Whether the exact value may have been cut off."""
+    return any(step.operation in IRRATIONAL for step in explanation.steps)
 
 
 def _pattern(bits: int | str, fmt: Format) -> int:
@@ -116,19 +142,49 @@ def _pattern(bits: int | str, fmt: Format) -> int:
     return number
 
 
-def _program(source: object) -> list[Instruction]:
+def _expression(source: object) -> Expression:
     if isinstance(source, str):
         literal = match_literal(source)
-        return compile_expression(source) if literal is None else [Instruction("literal", source.strip(), literal)]
+        if literal is None:
+            return compile_expression(source)
+        return Expression([Instruction("literal", source.strip(), literal)])
     literal = as_literal(source)
     text = "-0" if literal.negative and not literal.magnitude else exact_text(literal.value)
-    return [Instruction("literal", text, literal)]
+    return Expression([Instruction("literal", text, literal)])
+
+
+def _explained(program: list[Instruction], arithmetic: Arithmetic, seed: int, first_word: int = 0) -> Explanation:
+    steps = evaluate(program, arithmetic, seed, first_word)
+    modes = {}
+    for mode in ROUNDINGS:
+        try:
+            modes[mode] = evaluate(program, arithmetic.replace(rounding=mode), seed, first_word)[-1].bits
+        except InputError:
+            continue  # This mode leads to a NaN, in a format that has none.
+    flags = reduce(operator.or_, (step.flags for step in steps))
+    exact = true_value(program)
+    return Explanation(program[-1].text, arithmetic, seed, steps[-1].bits, flags, exact, tuple(steps), modes)
+
+
+def _compared(expression: Expression, left: Explanation) -> Comparison | None:
+    if expression.comparison is None or expression.right is None:
+        return None
+    right = _explained(expression.right, left.arithmetic, left.seed, len(left.steps))
+    test = COMPARISONS[expression.comparison]
+    exactly = None
+    if left.exact is not None and right.exact is not None:
+        # The sign of the difference settles it, unless irrationals cancel in it.
+        difference = true_value([*expression.left, *expression.right, Instruction("sub", "")])
+        exactly = None if difference is None else test(difference, 0)
+    a, b = (evaluate(side, Arithmetic(BINARY64), 0)[-1] for side in (expression.left, expression.right))
+    holds = test(left.value, right.value)
+    return Comparison(expression.comparison, right, holds, test(a.value, b.value), exactly, (a.bits, b.bits))
 
 
 def explain(
     text_or_number: object = None, *, arithmetic: Any = "binary32", seed: int = 0, bits: int | str | None = None
 ) -> Explanation:
-    """Explain a number, an expression such as "(1e8 + 1) - 1e8", or with `bits=` a bit pattern.
+    """Explain a number, an expression such as "(1e8 + 1) - 1e8", a comparison, or with `bits=` a bit pattern.
 
     Text is read exactly. A Python float is the binary64 value that it already holds.
     """
@@ -141,14 +197,7 @@ def explain(
         value = resolved.format.decode(pattern)
         exact = Fraction(value) if isinstance(value, Fraction) or math.isfinite(value) else None
         return Explanation(resolved.format.hex(pattern), resolved, seed, pattern, NO_FLAGS, exact, (), {})
-    program = _program(text_or_number)
-    steps = evaluate(program, resolved, seed)
-    modes = {}
-    for mode in ROUNDINGS:
-        try:
-            modes[mode] = evaluate(program, resolved.replace(rounding=mode), seed)[-1].bits
-        except InputError:
-            continue  # This mode leads to a NaN, in a format that has none.
-    flags = reduce(operator.or_, (step.flags for step in steps))
-    text = " ".join(text_or_number.split()) if isinstance(text_or_number, str) else program[0].text
-    return Explanation(text, resolved, seed, steps[-1].bits, flags, true_value(program), tuple(steps), modes)
+    expression = _expression(text_or_number)
+    left = _explained(expression.left, resolved, seed)
+    text = " ".join(text_or_number.split()) if isinstance(text_or_number, str) else left.input
+    return replace(left, input=text, comparison=_compared(expression, left))

@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from fpsim.explaining.expressions import Instruction
+from fpsim.explaining.expressions import CONSTANTS, Instruction
+from fpsim.explaining.true_values import IRRATIONAL, held_value, pop_operands, real_result, too_close_to_tell
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.decimals import exact_text
-from fpsim.ieee.formats import Format, binade
-from fpsim.ieee.literals import Literal, round_literal
-from fpsim.ieee.numbers import ARITY
-from fpsim.ieee.operations import operate, random_word
+from fpsim.ieee.formats import BINARY32, Format, binade
+from fpsim.ieee.literals import Literal, as_literal, round_literal
+from fpsim.ieee.operations import convert, operate, random_word
 from fpsim.ieee.rounding import NO_FLAGS, Flags
 from fpsim.strict_json import json_number, json_value
-
-# An irrational root is carried to this many bits, far more than any format or report uses.
-_ROOT_BITS = 1024
-# Past this many bits an exact value is dropped, so that a long product of huge literals stays quick.
-_EXACT_BITS = 200_000
 
 
 @dataclass(frozen=True)
 class Step:
-    """One literal or operation.
+    """One literal, constant or operation.
 
     `operands` are the values it was given, and `unrounded` is its exact result on them: None where that
     is not a finite number, or is too far out of range to hold.
@@ -46,9 +40,15 @@ class Step:
 
     @property
     def error(self) -> Fraction | None:
-        """What this rounding added."""
+        """What this rounding added, where that is known."""
         value = self.value
-        return None if self.unrounded is None or isinstance(value, float) else value - self.unrounded
+        if self.unrounded is None or isinstance(value, float):
+            return None
+        return (
+            None
+            if self.operation in IRRATIONAL and too_close_to_tell(value, self.unrounded)
+            else value - self.unrounded
+        )
 
     @property
     def guard_round_sticky(self) -> tuple[int, int, int] | None:
@@ -108,78 +108,42 @@ def flag_names(flags: Flags) -> list[str]:
     return [str(flag.name).lower().replace("_", "-") for flag in Flags if flag & flags]
 
 
-def _root(value: Fraction) -> Fraction:
-    square = value.numerator * value.denominator << 2 * _ROOT_BITS
-    root = math.isqrt(square)
-    return Fraction(root if root * root == square else root | 1, value.denominator << _ROOT_BITS)
+def _literal_step(operation: str, text: str, literal: Literal, arithmetic: Arithmetic, seed: int, index: int) -> Step:
+    bits, flags = round_literal(literal, arithmetic, random_word(arithmetic, seed, index))
+    return Step(operation, text, (), held_value(literal), bits, flags, arithmetic.format)
 
 
-def _real(operation: str, operands: list[Fraction | float | None]) -> Fraction | None:
-    """The operation on real numbers."""
-    x = [value for value in operands if isinstance(value, Fraction)]
-    size = sum(value.numerator.bit_length() + value.denominator.bit_length() for value in x)
-    if len(x) < len(operands) or size > _EXACT_BITS:
-        return None
-    match operation:
-        case "neg":
-            return -x[0]
-        case "add":
-            return x[0] + x[1]
-        case "sub":
-            return x[0] - x[1]
-        case "mul":
-            return x[0] * x[1]
-        case "div":
-            return x[0] / x[1] if x[1] else None
-        case "fma":
-            return x[0] * x[1] + x[2]
-        case _:
-            return _root(x[0]) if x[0] >= 0 else None
-
-
-def _held_value(literal: Literal) -> Fraction | None:
-    """A literal's value, unless it is not finite or is too far out of range to hold."""
-    return literal.value if isinstance(literal.value, Fraction) and not literal.clamped else None
-
-
-def _pop_operands(stack: list[Any], operation: str) -> list[Any]:
-    """Take an operation's operands off the stack, in the order they were pushed."""
-    count = 1 if operation == "neg" else ARITY[operation]
-    operands = stack[-count:]
-    del stack[-count:]
-    return operands
-
-
-def evaluate(program: list[Instruction], arithmetic: Arithmetic, seed: int) -> list[Step]:
-    """Run a postfix program. Step i rounds with random word i."""
+def _operation_step(
+    operation: str, text: str, inputs: list[Step], arithmetic: Arithmetic, seed: int, index: int
+) -> Step:
     fmt = arithmetic.format
+    patterns = tuple(step.bits for step in inputs)
+    if operation == "neg":
+        bits = patterns[0] if patterns[0] == fmt.nan_bits else patterns[0] ^ fmt.sign_bit
+        flags = NO_FLAGS
+    elif operation == "convert":
+        bits, flags = convert(patterns[0], inputs[0].format, arithmetic=arithmetic, seed=seed, index=index)
+    else:
+        bits, flags = operate(operation, patterns, arithmetic, seed, index)
+    operands = tuple(step.value for step in inputs)
+    return Step(operation, text, operands, real_result(operation, operands), bits, flags, fmt)
+
+
+def evaluate(program: list[Instruction], arithmetic: Arithmetic, seed: int, first_word: int = 0) -> list[Step]:
+    """Run a postfix program. Step i rounds with random word `first_word` + i."""
     steps: list[Step] = []
-    stack: list[int] = []
-    for index, (operation, text, literal) in enumerate(program):
-        operands: list[Fraction | float] = []
-        if literal is not None:
-            bits, flags = round_literal(literal, arithmetic, random_word(arithmetic, seed, index))
-            unrounded = _held_value(literal)
+    stack: list[Step] = []
+    for operation, text, literal in program:
+        index = first_word + len(steps)
+        if operation in CONSTANTS:
+            step = _literal_step(operation, text, as_literal(real_result(operation, [])), arithmetic, seed, index)
+        elif literal is None:
+            step = _operation_step(operation, text, pop_operands(stack, operation), arithmetic, seed, index)
+        elif operation == "binary32" and arithmetic.format != BINARY32:
+            steps.append(_literal_step("literal", text, literal, Arithmetic(BINARY32), seed, index))
+            step = _operation_step("convert", text, steps[-1:], arithmetic, seed, index + 1)
         else:
-            patterns = tuple(_pop_operands(stack, operation))
-            operands = [fmt.decode(pattern) for pattern in patterns]
-            unrounded = _real(operation, list(operands))
-            if operation == "neg":
-                bits = patterns[0] if patterns[0] == fmt.nan_bits else patterns[0] ^ fmt.sign_bit
-                flags = NO_FLAGS
-            else:
-                bits, flags = operate(operation, patterns, arithmetic, seed, index)
-        stack.append(bits)
-        steps.append(Step(operation, text, tuple(operands), unrounded, bits, flags, fmt))
+            step = _literal_step("literal", text, literal, arithmetic, seed, index)
+        stack.append(step)
+        steps.append(step)
     return steps
-
-
-def true_value(program: list[Instruction]) -> Fraction | None:
-    """The expression's value with no rounding anywhere, where it has a finite one."""
-    stack: list[Fraction | None] = []
-    for operation, _, literal in program:
-        if literal is not None:
-            stack.append(_held_value(literal))
-        else:
-            stack.append(_real(operation, _pop_operands(stack, operation)))
-    return stack[0]

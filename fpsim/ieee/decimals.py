@@ -10,6 +10,9 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 from fpsim.ieee.rounding import round_fraction
 
+# No report is the clearer for more digits than this.
+_MOST_DIGITS = 100
+
 
 def _divide(value: Fraction, digits: int, rounding: str = ROUND_HALF_EVEN) -> Decimal:
     context = Context(prec=digits, rounding=rounding, Emax=MAX_EMAX, Emin=MIN_EMIN)
@@ -57,9 +60,22 @@ def shortest(bits: int, fmt: Format) -> str:
                 return _text(candidate)
 
 
-def distinguishing(bits: int, fmt: Format) -> str:
-    """A pattern's value with enough digits to tell any two apart, so that it is not mistaken for a rounder one."""
+def distinguishing(bits: int, fmt: Format, exact: Fraction | None = None) -> str:
+    """A pattern's value with enough digits to tell it from any other, and from the `exact` value that it is near."""
     value = fmt.decode(bits)
     if isinstance(value, float) or (value.denominator == 1 and abs(value) < 10**16) or fmt.width <= 8:
         return shortest(bits, fmt)
-    return approximate(value, math.ceil(fmt.precision * math.log10(2)) + 1)
+    return apart(value, exact, decimal_digits(fmt))
+
+
+def decimal_digits(fmt: Format) -> int:
+    """How many significant digits tell any two of a format's values apart."""
+    return math.ceil(fmt.precision * math.log10(2)) + 1
+
+
+def apart(value: Fraction, other: Fraction | float | None, digits: int) -> str:
+    """`value` to `digits` significant digits, or to more if it would otherwise read the same as a different `other`."""
+    if isinstance(other, Fraction) and other != value:
+        while digits < _MOST_DIGITS and _divide(value, digits) == _divide(other, digits):
+            digits += 1
+    return approximate(value, digits)

@@ -33,15 +33,27 @@ def _fixed(x: Fraction, scale: int) -> int:
     return (x.numerator << scale) // x.denominator
 
 
-def _odd_series(z: int, scale: int, sign: int) -> int:
-    """z + sign z**3/3 + z**5/5 + ..., for |z| <= 1/3. This is atanh if `sign` is 1, and atan if it is -1."""
-    square = sign * (z * z >> scale)
+def _atanh(z: int, scale: int) -> int:
+    """z + z**3/3 + z**5/5 + ..., for |z| <= 1/3."""
+    square = z * z >> scale
     total = 0
     power = z
     divisor = 1
     while abs(power) > 1:
         total += power // divisor
         power = power * square >> scale
+        divisor += 2
+    return total
+
+
+def _of_reciprocal(n: int, scale: int, sign: int) -> int:
+    """atanh(1/n) if `sign` is 1, and atan(1/n) if it is -1. Dividing by a small number is quick at any scale."""
+    total = 0
+    power = (1 << scale) // n
+    divisor = 1
+    while abs(power) > 1:
+        total += power // divisor
+        power //= sign * n * n
         divisor += 2
     return total
 
@@ -60,15 +72,15 @@ def _taylor(term: int, ratio: int, scale: int, degree: int, stride: int) -> int:
 def ln2(scale: int) -> int:
     """ln 2 in fixed point. It is 2 atanh(1/3)."""
     wide = scale + _GUARD_BITS
-    return 2 * _odd_series((1 << wide) // 3, wide, 1) >> _GUARD_BITS
+    return 2 * _of_reciprocal(3, wide, 1) >> _GUARD_BITS
 
 
 @lru_cache(maxsize=256)
 def pi(scale: int) -> int:
     """Pi in fixed point, by Machin's formula."""
     wide = scale + _GUARD_BITS
-    fifth = _odd_series((1 << wide) // 5, wide, -1)
-    rest = _odd_series((1 << wide) // 239, wide, -1)
+    fifth = _of_reciprocal(5, wide, -1)
+    rest = _of_reciprocal(239, wide, -1)
     return 16 * fifth - 4 * rest >> _GUARD_BITS
 
 
@@ -99,7 +111,7 @@ def log(x: Fraction, scale: int) -> Approximation:
     """k ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2**k m and m is between 2/3 and 4/3."""
     k = binade(x * Fraction(3, 2))
     m = x / Fraction(2) ** k
-    units = 2 * _odd_series(_fixed((m - 1) / (m + 1), scale), scale, 1)
+    units = 2 * _atanh(_fixed((m - 1) / (m + 1), scale), scale)
     if k:
         units += k * ln2(scale)
     return Approximation(units, -scale)

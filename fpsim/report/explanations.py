@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from fractions import Fraction
 
-from fpsim.explaining.explanation import Explanation
+from fpsim.explaining.explanation import Comparison, Explanation
 from fpsim.explaining.steps import Step, flag_names
-from fpsim.ieee.decimals import approximate, distinguishing, exact_text, shortest
-from fpsim.ieee.formats import Format, binade
+from fpsim.ieee.decimals import apart, approximate, decimal_digits, distinguishing, exact_text, shortest
+from fpsim.ieee.formats import BINARY64, Format, binade
 from fpsim.ieee.modes import MODES
 from fpsim.ieee.rounding import Flags
 from fpsim.report.layout import elided, labelled, number, paragraph, plural, table
 
 # How many bits below the last kept one a picture shows.
 _TAIL = 12
+# The formats whose patterns people most often paste, by their number of hexadecimal digits.
+_USUAL_FORMATS = {4: "binary16", 8: "binary32", 16: "binary64"}
 
 
 def _fields(bits: int, fmt: Format) -> str:
@@ -38,8 +41,9 @@ def _stored(explanation: Explanation) -> str:
     return "-0" if explanation.bits == explanation.arithmetic.format.sign_bit else exact_text(explanation.value)
 
 
-def _pattern(bits: int | None, fmt: Format) -> str:
-    return "none" if bits is None else f"{shortest(bits, fmt)} ({fmt.hex(bits)})"
+def _pattern(bits: int | None, explanation: Explanation) -> str:
+    fmt = explanation.arithmetic.format
+    return "none" if bits is None else f"{distinguishing(bits, fmt, explanation.exact)} ({fmt.hex(bits)})"
 
 
 def _error(explanation: Explanation) -> str | None:
@@ -72,12 +76,14 @@ def _decision(step: Step, rounding: str) -> str:
     if step.flags & Flags.INVALID:
         return "an invalid operation, so the result is NaN"
     if step.flags & Flags.DIVIDE_BY_ZERO:
-        return "a division by zero"
+        return "a division by zero" if step.operation == "div" else "a pole of the function, so the result is infinite"
     if step.flags & Flags.OVERFLOW:
         return f"beyond the largest finite number, {shortest(fmt.max_finite_bits, fmt)}: overflow"
     if not step.flags & Flags.INEXACT:
         return "exact: nothing to round"
     if below is None or step.unrounded is None:
+        if not step.flags & Flags.UNDERFLOW:
+            return "inexact"
         return f"far below the smallest positive number, {shortest(1, fmt)}: underflow"
     grown = abs(Fraction(step.value)) > abs(step.unrounded)
     if not step.value and abs(step.unrounded) >= fmt.min_subnormal:
@@ -94,7 +100,7 @@ def _picture(step: Step) -> list[list[str]]:
     """The addends lined up, the exact result and the rounded one, with a bar where the format ends."""
     if not step.unrounded or isinstance(step.value, float):
         return []
-    rows = [(f"{approximate(x, 9)}", x) for x in step.addends or ()] + [
+    rows = [(approximate(x, max(decimal_digits(step.format), 9)), x) for x in step.addends or ()] + [
         ("exact", step.unrounded),
         ("rounded", step.value),
     ]
@@ -103,11 +109,12 @@ def _picture(step: Step) -> list[list[str]]:
     return [[label, _column(x, top, last, step.format)] for label, x in rows]
 
 
-def _step_lines(index: int, step: Step, rounding: str) -> list[str]:
-    value = distinguishing(step.bits, step.format)
-    if step.operation == "literal":
+def _step_lines(index: int, step: Step, fmt: Format, rounding: str) -> list[str]:
+    value = distinguishing(step.bits, step.format, step.unrounded)
+    if not step.operands:
         change = "" if step.error is None else f"  (error {number(step.error, signed=True)})"
-        return [f"  {index}. {elided(step.text, 40)} is stored as {elided(exact_text(step.value), 44)}{change}"]
+        where = "" if step.format == fmt else f" in {step.format}"
+        return [f"  {index}. {elided(step.text, 40)} is stored{where} as {elided(exact_text(step.value), 44)}{change}"]
     notes = []
     if step.shift:
         notes.append(f"the smaller operand shifts right {plural(step.shift, 'place')} to line up")
@@ -123,28 +130,74 @@ def _step_lines(index: int, step: Step, rounding: str) -> list[str]:
     return lines + [line for note in notes for line in paragraph(note, "     ")]
 
 
+def _steps_lines(steps: Sequence[Step], explanation: Explanation) -> list[str]:
+    fmt, rounding = explanation.arithmetic.format, explanation.arithmetic.rounding
+    shown = [step for step in steps if step.flags or step.operation not in ("literal", "neg")]
+    lines = [line for i, step in enumerate(shown, 1) for line in _step_lines(i, step, fmt, rounding)]
+    return [*lines, ""] if lines else []
+
+
+def _bits_hint(explanation: Explanation) -> list[str]:
+    """A whole hexadecimal number may have been meant as a pattern."""
+    text = explanation.input
+    if not explanation.steps or not re.fullmatch("0x[0-9a-f]+", text, re.IGNORECASE):
+        return []
+    fmt = explanation.arithmetic.format
+    digits = len(text) - len("0x")
+    name = fmt.spelling if len(text) == len(fmt.hex(0)) else _USUAL_FORMATS.get(digits, fmt.spelling)
+    flag = "" if name == "binary32" else f" --format {name}"
+    command = f"fpsim explain --bits {elided(text, 70)}{flag}"
+    return ["", "That was read as a whole number in hexadecimal. To read it as a bit pattern:", f"  {command}"]
+
+
+def _truth(holds: bool | None) -> str:
+    return "not known" if holds is None else str(holds).lower()
+
+
+def _comparison_lines(left: Explanation, comparison: Comparison) -> list[str]:
+    """Both sides' roundings, the two values that are compared, and the answer here, exactly and in binary64."""
+    right = comparison.right
+    fmt = left.arithmetic.format
+    rows = [("left", _pattern(left.bits, left)), ("right", _pattern(right.bits, right))]
+    if isinstance(left.value, Fraction) and isinstance(right.value, Fraction) and left.value != right.value:
+        gap = abs(left.value - right.value)
+        ulps = gap / min(fmt.ulp(left.value), fmt.ulp(right.value))
+        rows.append(("gap", f"{number(gap)}, or {number(ulps)} ULP"))
+    if "nan" in (fmt.classify(left.bits), fmt.classify(right.bits)):
+        rows.append(("why", "a NaN is unordered, so every comparison with it is false, except !="))
+    rows += [("result", _truth(comparison.holds)), ("with no rounding", _truth(comparison.exactly))]
+    a, b = (shortest(bits, BINARY64) for bits in comparison.binary64_sides)
+    rows.append(("in binary64", f"{_truth(comparison.in_binary64)}, as with Python's floats: {a} against {b}"))
+    title = f"{elided(left.input, 60)} is {_truth(comparison.holds)} in {left.arithmetic}"
+    return [title, "", *_steps_lines([*left.steps, *right.steps], left), *labelled(rows)]
+
+
 def explanation_text(explanation: Explanation) -> str:
     """One value or expression in one arithmetic."""
+    if explanation.comparison is not None:
+        return "\n".join(_comparison_lines(explanation, explanation.comparison))
     arithmetic = explanation.arithmetic
     bits = explanation.bits
     steps = explanation.steps
     fmt = arithmetic.format
     lines = [f"{elided(explanation.input, 60)} in {arithmetic}", ""]
     if len(steps) > 1:
-        shown = [step for step in steps if step.flags or step.operation not in ("literal", "neg")]
-        lines += [line for i, step in enumerate(shown, 1) for line in _step_lines(i, step, arithmetic.rounding)] + [""]
+        lines += _steps_lines(steps, explanation)
     rows = [
         ("bits", f"{_fields(bits, fmt)}  (sign, exponent, fraction)"),
         ("hex", fmt.hex(bits)),
         ("class", _meaning(bits, fmt)),
         ("stored", elided(_stored(explanation), 1200)),
     ]
-    if len(steps) > 1 and explanation.exact is not None:
-        rows.append(("exact", approximate(explanation.exact, 30)))
+    if steps and steps[-1].operation != "literal" and explanation.exact is not None:
+        rows.append(("exact", apart(explanation.exact, explanation.value, 30)))
     if steps and (error := _error(explanation)):
         rows.append(("error", error))
     if fmt.classify(bits) != "nan":
-        rows += [("below", _pattern(fmt.next_down(bits), fmt)), ("above", _pattern(fmt.next_up(bits), fmt))]
+        rows += [
+            ("below", _pattern(fmt.next_down(bits), explanation)),
+            ("above", _pattern(fmt.next_up(bits), explanation)),
+        ]
     if explanation.spacing is not None:
         rows.append(("spacing", f"{number(explanation.spacing)} = 2^{binade(explanation.spacing)}, one ULP"))
     if len(steps) == 1 and (picture := _picture(steps[0])) and explanation.flags:
@@ -162,14 +215,27 @@ def explanation_text(explanation: Explanation) -> str:
         lines += [
             "",
             "By rounding mode",
-            *labelled((_pattern(pattern, fmt), ", ".join(modes)) for pattern, modes in groups.items()),
+            *labelled((_pattern(pattern, explanation), ", ".join(modes)) for pattern, modes in groups.items()),
         ]
-    return "\n".join(lines)
+    return "\n".join(lines + _bits_hint(explanation))
+
+
+def _answers_table(explanations: Sequence[Explanation]) -> list[str]:
+    """A comparison's two sides and its answer, in each format."""
+    rows = [["format", "left", "right", "result"]]
+    for left in explanations:
+        assert left.comparison is not None
+        sides = [_pattern(side.bits, side) for side in (left, left.comparison.right)]
+        rows.append([left.arithmetic.format.name, *sides, _truth(left.comparison.holds)])
+    return table(rows)
 
 
 def comparison_text(explanations: Sequence[Explanation]) -> str:
     """One input in several formats, side by side."""
     first = explanations[0]
+    title = f"{elided(first.input, 60)}, {str(first.arithmetic).partition(', ')[2]}"
+    if first.comparison is not None:
+        return "\n".join([title, "", *_answers_table(explanations)])
     rows = [["format", "hex", "value", "class", "error", "ULPs", "spacing", "flags"]]
     for each in explanations:
         fmt = each.arithmetic.format
@@ -181,5 +247,5 @@ def comparison_text(explanations: Sequence[Explanation]) -> str:
     fields = labelled(
         (each.arithmetic.format.name, _fields(each.bits, each.arithmetic.format)) for each in explanations
     )
-    title = f"{elided(first.input, 60)}, {str(first.arithmetic).partition(', ')[2]}"
-    return "\n".join([title, "", *table(rows, "llllrrr"), "", "Sign, exponent and fraction", *fields])
+    lines = [title, "", *table(rows, "llllrrr"), "", "Sign, exponent and fraction", *fields]
+    return "\n".join(lines + _bits_hint(first))
