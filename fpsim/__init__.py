@@ -20,7 +20,7 @@ if _typing.TYPE_CHECKING:
     from fpsim.compute.simulated_array import SimulatedArray, asarray
     from fpsim.data.generators import generate
     from fpsim.diagnosis.findings import Diagnosis
-    from fpsim.diagnosis.verdicts import diagnose
+    from fpsim.diagnosis.diagnosing import diagnose
     from fpsim.errors import FpsimError, InputError, KernelError, NoFixedOrderError, RaceWarning, UnsupportedError
     from fpsim.explaining.explanation import Explanation, explain
     from fpsim.gpu.devices import Device
@@ -53,7 +53,7 @@ _HOMES = {
     "trees.revealing": "reveal",
     "trees.tree": "Tree",
     "report.plots": "plot",
-    "diagnosis.verdicts": "diagnose",
+    "diagnosis.diagnosing": "diagnose",
     "diagnosis.findings": "Diagnosis",
     "studies.ensembles": "Ensemble ensemble",
     "studies.sweeps": "Sweep sweep",

@@ -5,23 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from fpsim.array.adders import rearranged
-from fpsim.array.containers import Array, same_bits
+from fpsim.array.adders import factors_of, rearranged
+from fpsim.array.containers import Array, spacing
 from fpsim.array.rounding import rounder_for
+from fpsim.backends.libraries import NumPyBackend
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.tiling import cut_tile, tiles
-from fpsim.diagnosis.hypotheses import varied
+from fpsim.diagnosis.fits import Fit, finite
 from fpsim.diagnosis.observations import Observation
+from fpsim.diagnosis.samples import selected, spread, varied
+from fpsim.diagnosis.subjects import Match, Matches
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.formats import BINARY32
-from fpsim.orders.base import TreeOrder
 from fpsim.orders.tensor import emulates_mma
 
 _SIMPLE = ("sequential", "reverse", "pairwise", "simd:lanes=4", "simd:lanes=8", "simd:lanes=16", "simd:lanes=32")
@@ -30,21 +32,16 @@ _LIBRARIES = ("cupy:version=14", "cupy:version=13.6", "cupy:version=13.3", "torc
 _SPLITS = tuple(f"split-k:splits={splits},deterministic=true" for splits in (2, 4, 8))
 # Below this many terms, no library's order depends on the number of SMs.
 _DEVICE_FREE_TERMS = 500_000
-_SAMPLE_OUTPUTS = 16
-
-
-@dataclass(frozen=True)
-class Match:
-    """A model that gives a result bit for bit. `device` is None where it makes no difference."""
-
-    order: str
-    device: str | None
-    fma: bool | None
-    format: str
-    evidence: str
-
-    def __str__(self) -> str:
-        return self.order + (f" on {self.device}" if self.device else "") + (" unfused" if self.fma is False else "")
+# Every model is tried on this many outputs. One that passes is run on all, or on a sample with this many terms.
+_TRIAL_OUTPUTS = 8
+_WHOLE_TERMS = 1_000_000
+_SAMPLE_TERMS = 100_000
+# These turn an infinite term into NaN, which no other order does.
+_COMPENSATED = ("kahan", "neumaier")
+# NumPy has no BLAS for 16-bit types, and takes seconds beyond this many products.
+_SLOW_NUMPY_TERMS = 20_000_000
+# An unrelated order lands on a given value about as often as if results were spread evenly over this many deviations.
+_SPREAD_DEVIATIONS = 2.5
 
 
 def _specifications(problem: Summation) -> Iterator[tuple[str, str | None, bool | None]]:
@@ -65,50 +62,95 @@ def _specifications(problem: Summation) -> Iterator[tuple[str, str | None, bool 
             yield "tensor-core:instruction=mma", device, True
 
 
+class _Model(NamedTuple):
+    match: Match
+    run: Summation
+    trial: Array
+
+
 class Candidates:
-    """The known models of one problem. Each is tried on a few outputs before it is run on them all."""
+    """The known models of one problem. Each is tried on a few outputs before it is run on more."""
 
     def __init__(self, problem: Summation) -> None:
         self.problem = problem
-        self.tile = next(tiles(problem.batch, _SAMPLE_OUTPUTS), ())
+        self.outputs = math.prod(problem.batch)
+        self.tile = next(tiles(problem.batch, _TRIAL_OUTPUTS), ())
+
+    def _model(self, problem: Summation, order: str, device: str | None, fma: bool | None) -> Iterator[_Model]:
+        with suppress(UnsupportedError):
+            run = varied(problem, order=order, device=DEVICES[device or "h100"], fma=fma)
+            terms = rearranged(run.terms, lambda x: cut_tile(x, self.tile))
+            start = None if run.start is None else cut_tile(run.start, self.tile)
+            trial = replace(run, terms=terms, start=start, shape=terms.shape[1:]).solve(0)[0]
+            yield _Model(Match(order, device, fma, run.working.format.name, run.evidence), run, trial)
 
     @cached_property
-    def _runs(self) -> list[tuple[Match, Summation, Array]]:
-        runs = []
-        for order, device, fma in _specifications(self.problem):
-            with suppress(UnsupportedError):
-                run = varied(self.problem, order=order, device=DEVICES[device or "h100"], fma=fma)
-                terms = rearranged(run.terms, lambda x: cut_tile(x, self.tile))
-                sample = replace(run, terms=terms, shape=terms.shape[1:]).solve(0)[0]
-                runs.append((Match(order, device, fma, run.working.format.name, run.evidence), run, sample))
-        return runs
+    def _usual(self) -> list[_Model]:
+        return [model for each in _specifications(self.problem) for model in self._model(self.problem, *each)]
 
-    @property
-    def _sampled_whole(self) -> bool:
-        return math.prod(self.problem.batch) <= _SAMPLE_OUTPUTS
+    def _unusual(self, observation: Observation) -> Iterator[_Model]:
+        """Orders that err far more than any usual one, and so are known only by their bits."""
+        problem = self.problem
+        if np.isnan(observation.values).any():
+            for order in _COMPENSATED:
+                yield from self._model(problem, order, None, False if problem.task.multiplies else None)
+        # A narrow format has so few values that more models would only add chance matches.
+        if isinstance(problem.terms, np.ndarray) and problem.working.format.holds(BINARY32):
+            ascending = np.sort(problem.terms, axis=0)
+            for direction, terms in (("ascending", ascending), ("descending", ascending[::-1])):
+                for order in ("sequential", "numpy:version=2.3"):
+                    for model in self._model(replace(problem, terms=terms), order, None, None):
+                        yield model._replace(match=replace(model.match, order=f"{order} over {direction} values"))
 
-    @property
-    def results(self) -> list[Array]:
-        """What each order of IEEE additions gives, where the sample is the whole result."""
-        ieee = [sample for _, run, sample in self._runs if isinstance(run.settings.order, TreeOrder)]
-        return ieee if self._sampled_whole else []
+    def _compared(self, fit: Fit) -> Array:
+        """The flat indices of the outputs that a model must reproduce. A sample has the worst ones in it."""
+        if self.outputs <= _TRIAL_OUTPUTS or self.outputs * self.problem.n <= _WHOLE_TERMS:
+            return np.arange(self.outputs)
+        count = max(_SAMPLE_TERMS // self.problem.n, _TRIAL_OUTPUTS)
+        return np.union1d(spread(self.outputs, count), fit.in_doubt[:count])
 
-    def matching(self, observation: Observation) -> list[Match]:
-        part: Any = (..., *self.tile)
-        sampled = Observation(observation.values[part], observation.width[part], observation.format)
-        return [
-            match
-            for match, run, sample in self._runs
-            if sampled.agrees(sample).all()
-            and (self._sampled_whole or observation.agrees(run.solve(0)[0].reshape(run.batch)).all())
-        ]
+    def _results(self, model: _Model, at: Array) -> Array:
+        if self.outputs <= _TRIAL_OUTPUTS:
+            return model.trial.ravel()
+        return (model.run if len(at) == self.outputs else selected(model.run, at)).solve(0)[0].ravel()
 
-    def chance(self, step: Array, deviation: Array) -> float:
-        """Roughly how likely an unrelated valid order is to match some model, if results lie `step` apart."""
-        distinct: list[Array] = []
-        for *_, sample in self._runs:
-            if not any(same_bits(sample, other).all() for other in distinct):
-                distinct.append(sample)
-        with np.errstate(all="ignore"):
-            each = np.nan_to_num(step / (step + 2.5 * deviation), nan=1.0)
-            return float(min(len(distinct) * np.prod(each), 1.0))
+    @cached_property
+    def _real_numpy(self) -> tuple[Match, Array] | None:
+        """What this machine's NumPy gives for a dot product or a product of two matrices."""
+        problem, storage = self.problem, self.problem.settings.storage
+        if problem.numpy_name is None or not problem.task.multiplies or problem.start is not None:
+            return None
+        if not storage.holds(BINARY32) and self.outputs * problem.n > _SLOW_NUMPY_TERMS:
+            return None
+        a, b = factors_of(problem.terms)
+        if problem.batch:
+            a, b = np.moveaxis(a[..., 0], 0, -1), np.moveaxis(b[..., 0, :], 0, -2)
+        backend = NumPyBackend()
+        real = backend.product(problem.numpy_name, np.ascontiguousarray(a), np.ascontiguousarray(b), storage=storage)
+        label = Match(f"NumPy {backend.version} and its BLAS", "this machine", None, storage.name, "hardware")
+        return None if real is None else (label, np.reshape(real, problem.shape))
+
+    def matching(self, fit: Fit) -> Matches:
+        observation, at = fit.observation, self._compared(fit)
+        in_trial = np.arange(self.outputs).reshape(self.problem.batch)[(..., *self.tile)].ravel()
+        trial, compared = observation.at(in_trial), observation.at(at)
+        models = self._usual if fit.explains else [*self._usual, *self._unusual(observation)]
+        passed = [model for model in models if trial.agrees(model.trial.ravel()).all()]
+        agreement = [compared.agrees(self._results(model, at)) for model in passed]
+        found = [model.match for model, agrees in zip(passed, agreement, strict=True) if agrees.all()]
+        if self._real_numpy is not None and observation.agrees(self._real_numpy[1]).all():
+            found.append(self._real_numpy[0])
+        if not found:
+            return Matches()
+        return Matches(tuple(found), self._chance(fit, at), len(at))
+
+    def _chance(self, fit: Fit, at: Array) -> float:
+        """Roughly how likely an unrelated valid order is to match some model on all the compared outputs."""
+        observation = fit.observation.at(at)
+        step = np.maximum(spacing(finite(observation.values), observation.format), 2 * observation.width)
+        hypothesis = fit.hypothesis
+        # Tensor cores err by more than the deviation of IEEE additions, and the errors themselves show how much.
+        noise = np.maximum(np.asarray(hypothesis.deviation).flat[at], finite(fit.distance.flat[at]))
+        each = step / (step + _SPREAD_DEVIATIONS * noise)
+        distinct = len({model.trial.tobytes() for model in self._usual})
+        return float(min(distinct * np.prod(each), 1.0))

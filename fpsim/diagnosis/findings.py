@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from fpsim.array.containers import to_bits
-from fpsim.compute.operations.summation import Summation
-from fpsim.diagnosis.candidates import Match
-from fpsim.diagnosis.noise import Stall
+from fpsim.array.containers import Array, to_bits
+from fpsim.compute.operations.base import Operation
+from fpsim.diagnosis.subjects import Match, Stall
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_fields, nested
@@ -20,25 +19,34 @@ VERDICTS = ("rounding", "undecided", "lower-precision", "not-rounding")
 @prints_as("diagnoses.tolerance_text")
 @dataclass(frozen=True)
 class Tolerance:
-    """Absolute tolerances against the exact answer, for the worst output. Double them to compare two results.
+    """Tolerances against the exact answer. Double them to compare two results.
 
-    `guaranteed` holds for every order, `probabilistic` is Higham and Mary's, and `simulated` is the limit that
-    the verdict uses, from running real orders on these inputs.
+    `atol` and `rtol` go together, as `numpy.allclose` takes them, and pass the mechanism that was found.
+    `elementwise` is that mechanism's limit for each output, and `simulated` the largest of those. `guaranteed`
+    holds for every order in the stated formats, and `probabilistic` is Higham and Mary's; they are infinite for
+    an operation with no such bounds.
     """
 
     guaranteed: float
     probabilistic: float
     simulated: float
+    atol: float
+    rtol: float
+    elementwise: Array = field(repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        numbers = {name: value for name, value in vars(self).items() if name != "elementwise"}
+        return {**json_fields(numbers), "elementwise": nested(self.elementwise)}
 
 
-@prints_as("diagnoses.finding_text")
 @dataclass(frozen=True)
 class Finding:
     """The verdict on one result. The numbers describe its worst output, which is `at`.
 
     `limit` is the error that the mechanism explains there, and `hidden_bug` the largest bug that could go
     unreported at any output. `width` is the uncertainty of a typed value. `chance` is roughly how likely an
-    unrelated order is to give one of the `matches`.
+    unrelated order is to give one of the `matches`, on the `compared` outputs. `overflowed` counts the outputs
+    that are infinite or NaN although their exact value is finite.
     """
 
     verdict: str
@@ -57,6 +65,8 @@ class Finding:
     chance: float
     stall: Stall | None
     suspects: tuple[str, ...]
+    compared: int
+    overflowed: int
 
     def to_dict(self) -> dict[str, Any]:
         plain = json_fields(asdict(self))
@@ -72,7 +82,7 @@ class Diagnosis:
     findings: tuple[Finding, ...]
     tolerance: Tolerance
     settings: dict[str, Any]
-    _problem: Summation = field(repr=False)
+    _problem: Operation = field(repr=False)
 
     @property
     def verdict(self) -> str:
@@ -91,5 +101,5 @@ class Diagnosis:
             "settings": self.settings,
             "verdict": self.verdict,
             "findings": [finding.to_dict() for finding in self.findings],
-            "tolerance": json_fields(asdict(self.tolerance)),
+            "tolerance": self.tolerance.to_dict(),
         }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import TF32, Format
+from fpsim.ieee.formats import BINARY32, TF32, Format
 from fpsim.ieee.modes import MODES
 
 
@@ -20,15 +20,17 @@ class Cause(Enum):
     PRINTED_INPUTS = "the digits that printing took from the inputs"
     STAGNATION = "stagnation of a {format} running sum"
     OVERFLOW = "overflow"
+    INFINITE_INPUT = "an infinite input"
     NARROW_INPUTS = "inputs {rounded} to {format}"
     NARROW_INPUTS_ON_CORES = "inputs {rounded} to {format}, on tensor cores"
     NARROW_RESULT = "a result rounded to {format}"
     NARROW_INPUTS_AND_RESULT = "inputs and result rounded to {format}"
+    NARROW_INTERMEDIATES = "every step rounded to {format}"
     NARROW_ACCUMULATOR = "a {format} accumulator"
 
 
 _NARROW_INPUTS = {Cause.NARROW_INPUTS, Cause.NARROW_INPUTS_ON_CORES, Cause.NARROW_INPUTS_AND_RESULT}
-_LOWER = {*_NARROW_INPUTS, Cause.NARROW_RESULT, Cause.NARROW_ACCUMULATOR}
+_LOWER = {*_NARROW_INPUTS, Cause.NARROW_RESULT, Cause.NARROW_INTERMEDIATES, Cause.NARROW_ACCUMULATOR}
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,10 @@ class Mechanism:
         return self.cause in (Cause.OWN_FORMAT, Cause.NARROW_ACCUMULATOR)
 
     @property
-    def changes_computation(self) -> bool:
-        """Whether the inputs or the additions are other than the stated ones, so that other bits come out."""
-        return self.narrows_additions or self.cause in _NARROW_INPUTS
+    def adds_narrowly(self) -> bool:
+        """Whether sums are kept in less than binary32, be that stated or not."""
+        return (self.narrows_additions or self.cause is Cause.ORDER) and self.format.precision < BINARY32.precision
 
     @property
-    def widens_noise(self) -> bool:
-        """Whether it allows more noise than the order of additions does. The others only move the exact answer."""
-        return self.cause not in (Cause.ORDER, Cause.NARROW_INPUTS, Cause.NARROW_RESULT)
+    def narrows_result(self) -> bool:
+        return self.cause in (Cause.NARROW_RESULT, Cause.NARROW_INPUTS_AND_RESULT)

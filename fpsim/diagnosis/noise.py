@@ -9,8 +9,9 @@ were random, and how far the totals of its stretches stray shows whether they ar
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,32 +19,35 @@ from fpsim import rng
 from fpsim.array.adders import Terms, factors_of, rearranged
 from fpsim.array.calculator import WIDE_BATCH, Calculator, values_of
 from fpsim.array.containers import CHUNK, Array, pieces
+from fpsim.array.dispatch import operate
 from fpsim.array.rounding import rounder_for
 from fpsim.array.transforms import two_product, two_sum
 from fpsim.array.words import permutation
 from fpsim.compute.operations.summation import Summation
+from fpsim.diagnosis.fits import finite
+from fpsim.diagnosis.observations import Observation
+from fpsim.diagnosis.samples import varied
+from fpsim.diagnosis.subjects import Stall, side_by_side
+from fpsim.errors import UnsupportedError
+from fpsim.gpu.devices import DEVICES
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import Format
 
 STRETCHES = 8
-# Chains are run until about this many additions are spent, within these counts.
-BUDGET = 1.2e8
+# Chains are run until about this many additions are spent, within these counts. One sum alone gets more of them,
+# since no other output shows how it behaves.
+BUDGET = 2e6
+SINGLE_BUDGET = 6e7
 FEWEST = 3
 MOST = 48
-# The limits in deviations for one output, and what each factor of e in the number of outputs adds.
-INNER_DEVIATIONS, INNER_GROWTH = 4.5, 0.35
-OUTER_DEVIATIONS, OUTER_GROWTH = 7, 0.4
-# The limits as multiples of the largest drift that a chain showed.
-INNER_DRIFT = 1.25
-OUTER_DRIFT = 2
+# Where errors lean one way, how far depends on the order, so these are run too.
+OTHER_ORDERS = ("pairwise", *(f"simd:lanes={lanes}" for lanes in (2, 4, 8, 16, 32)))
+# A chain has stalled if it loses this share of the terms' total size.
+STALLED_SHARE = 0.1
+# One device for each generation of tensor core.
+CORE_DEVICES = ("v100", "a100", "l40s", "h100")
 # With random signs, the stretches' totals add up to 2.3 deviations, give or take 0.6. Past this, errors are one-sided.
 ONE_SIDED_DEVIATIONS = 4.5
-
-
-class Stall(NamedTuple):
-    """A chain that absorbed terms whole: the first such term, the running sum there, and how many in all."""
-
-    term: int
-    value: float
-    absorbed: int
 
 
 class _Chain(NamedTuple):
@@ -56,22 +60,21 @@ class _Chain(NamedTuple):
 class Noise:
     """For each output: the deviation of random errors, and the most that one-sided ones added up to.
 
-    `totals` holds each chain's result, the first of them in the given order.
+    `totals` has a row of results for each order, the given order first. `stalled` marks where a chain stalls.
     """
 
     deviation: Array
     drift: Array
-    totals: list[Array]
+    totals: Array
+    stalled: Array
 
-    def limits(self, outputs: int) -> tuple[Array, Array]:
-        """The error up to which a result is rounding, and past which it is not.
 
-        A chain's error has an exponential tail, so the largest of many outputs grows with the log of their count.
-        """
-        more = math.log(max(outputs, 1))
-        inner = np.maximum((INNER_DEVIATIONS + INNER_GROWTH * more) * self.deviation, INNER_DRIFT * self.drift)
-        outer = np.maximum((OUTER_DEVIATIONS + OUTER_GROWTH * more) * self.deviation, OUTER_DRIFT * self.drift)
-        return inner, outer
+def joined(first: Noise, second: Noise) -> Noise:
+    """The noise of two sets of outputs, one after the other."""
+    deviation = np.concatenate([first.deviation, second.deviation])
+    drift = np.concatenate([first.drift, second.drift])
+    stalled = np.concatenate([first.stalled, second.stalled])
+    return Noise(deviation, drift, side_by_side(first.totals, second.totals), stalled)
 
 
 def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
@@ -80,6 +83,11 @@ def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
     narrow = rounder_for(problem.working).narrow
     terms = rearranged(terms, calculator.leaves)
     total, squares, drift = calculator.zeros(batch), np.zeros(batch), np.zeros(batch)
+
+    if problem.start is not None:
+        total = calculator.leaves(
+            operate("convert", (problem.start,), problem.working.replace(rounding="nearest-even"))
+        )
 
     def values(items: Array) -> Array:
         return np.asarray(values_of(items), dtype=np.float64)
@@ -106,43 +114,62 @@ def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
     return _Chain(values(total), np.sqrt(squares), drift)
 
 
-def _expected_shape(problem: Summation, terms: Terms, unit: Array) -> Array:
-    """What a shuffled chain's deviation is proportional to, from the first two moments of its terms."""
-    n, mean_part = len(terms), problem.exact.floats() * problem.task.divisor / unit
-    if problem.task.multiplies:
-        scales = [float(np.abs(x[np.isfinite(x)]).max(initial=1e-300)) for x in factors_of(terms)]
-        a, b = (np.square(x.astype(np.float64) / s) for x, s in zip(factors_of(terms), scales, strict=True))
-        squares = np.einsum("k...,k...->...", a, b) * np.square(scales[0] / unit * scales[1])
-    else:
-        squares = np.square(np.asarray(terms) / unit).sum(axis=0)
-    return np.asarray(np.sqrt(n * np.square(mean_part) / 3 + (n / 6 + 1) * squares))
+def _chain_count(problem: Summation) -> int:
+    outputs = math.prod(problem.batch)
+    slowdown = 1 if rounder_for(problem.working).native else 2 if outputs >= WIDE_BATCH else 30
+    cost = (problem.n * outputs + 2000) * slowdown + 8 * problem.n
+    return int(min(max((BUDGET if outputs > 1 else SINGLE_BUDGET) / cost, FEWEST), MOST))
+
+
+def _unrounded(problem: Summation, **changes: Any) -> Array:
+    """What an order gives, before any rounding into the result's format."""
+    return varied(problem, result_format=problem.working.format, **changes).solve(0)[0].astype(np.float64)
+
+
+def _largest_error(problem: Summation, totals: list[Array]) -> Array:
+    errors = [np.abs(problem.exact.errors(total, problem.working.format)[0]) for total in totals]
+    return np.asarray(finite(np.array(errors)).max(axis=0))
+
+
+def _rounded(totals: list[Array], fmt: Format) -> Array:
+    return operate("convert", (np.array(totals),), Arithmetic(fmt)).astype(np.float64)
 
 
 def measure_noise(problem: Summation) -> Noise:
-    """The rounding noise of a problem's sums, in the units of its result."""
-    terms, n, outputs = problem.operands(0)[0], problem.task.n, math.prod(problem.batch)
-    fast = rounder_for(problem.working).native
-    cost = (n * outputs + 2000) * (1 if fast else 2 if outputs >= WIDE_BATCH else 30) + 8 * n
-    count = int(min(max(BUDGET / cost, FEWEST), MOST))
-    with np.errstate(all="ignore"):
-        unit = np.where(np.isfinite(problem.magnitude) & (problem.magnitude > 0), problem.magnitude, 1.0)
-        chains = [_chain(problem, terms, 0, unit), _chain(problem, terms[::-1], 1, unit)]
-        for seed in range(2, count):
-            chains.append(_chain(problem, terms[permutation(rng.stream(seed, rng.Purpose.SHUFFLE), n)], seed, unit))
-        deviations, drifts = (np.nan_to_num([c[part] for c in chains], posinf=0) for part in (1, 2))
-        drifts = np.where(drifts > ONE_SIDED_DEVIATIONS * deviations, drifts, 0)
-        shuffled = np.sqrt(np.square(deviations[2:]).mean(axis=0))
-        if outputs > 1:
-            # A few shuffles say little about one output, but together the outputs say how large the noise is.
-            shape = _expected_shape(problem, terms, unit)
-            ratios = (shuffled / shape)[np.isfinite(shape) & (shape > 0)]
-            shuffled = np.fmax(
-                shuffled, np.nan_to_num(shape, posinf=0) * (np.sqrt(np.square(ratios).mean()) if ratios.size else 0)
-            )
-        unit = unit / problem.task.divisor
-        deviation = np.maximum(shuffled, deviations[:2].max(axis=0)) * unit
-        totals = [problem.round_result(c.total, 0).reshape(problem.batch).astype(np.float64) for c in chains]
-        return Noise(deviation, drifts.max(axis=0) * unit, totals)
+    """The rounding noise of a row of sums, in the units of their result."""
+    problem = varied(problem, fma=False)
+    terms = problem.operands(0)[0]
+    unit = np.where(np.isfinite(problem.magnitude) & (problem.magnitude > 0), problem.magnitude, 1.0)
+    chains = [_chain(problem, terms, 0, unit), _chain(problem, terms[::-1], 1, unit)]
+    for seed in range(2, _chain_count(problem)):
+        shuffle = permutation(rng.stream(seed, rng.Purpose.SHUFFLE), problem.n)
+        chains.append(_chain(problem, terms[shuffle], seed, unit))
+    deviations = finite(np.array([chain.deviation for chain in chains]))
+    drifts = finite(np.array([chain.drift for chain in chains]))
+    size = unit / problem.task.divisor
+    shuffled = np.sqrt(np.square(deviations[2:]).mean(axis=0))
+    deviation = np.maximum(shuffled, deviations[:2].max(axis=0)) * size
+    drift = np.where(drifts > ONE_SIDED_DEVIATIONS * deviations, drifts, 0).max(axis=0) * size
+    totals = [problem.round_result(chain.total, 0).astype(np.float64) for chain in chains]
+    if drift.any():
+        others = [_unrounded(problem, order=order) for order in OTHER_ORDERS]
+        drift = np.where(drift > 0, np.maximum(drift, _largest_error(problem, others)), 0)
+        totals += [*others, _unrounded(problem, fma=True)]
+    stalled = (drift > STALLED_SHARE * size) & (np.abs(problem.exact.floats()) > size / 2)
+    return Noise(deviation, drift, _rounded(totals, problem.settings.result_format), stalled)
+
+
+def core_noise(problem: Summation, result: Format, required: Observation | None) -> Noise:
+    """The truncation of the tensor cores that take these inputs, and that give the `required` bits if any are."""
+    totals = []
+    for device in CORE_DEVICES:
+        with suppress(UnsupportedError):
+            total = _unrounded(problem, order="tensor-core", fma=True, device=DEVICES[device])
+            if required is None or required.agrees(_rounded([total], result)).all():
+                totals.append(total)
+    totals = totals or [problem.exact.floats()]
+    none = np.zeros(problem.batch)
+    return Noise(none, _largest_error(problem, totals), _rounded(totals, result), none.astype(bool))
 
 
 def find_stall(problem: Summation, at: tuple[int, ...], error: float) -> Stall | None:

@@ -14,7 +14,13 @@ from fpsim.array.dispatch import operate
 from fpsim.array.sources import Source
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY32, Format
+from fpsim.ieee.formats import BINARY16, BINARY32, Format
+
+# Numbers look printed if they stop at this many decimals, or significant digits. With fewer they are more likely
+# exact, as prices are, and with more they have lost nothing that binary32 held.
+PRINTED_DIGITS = range(3, 8)
+# The numbers that are enough to tell.
+PRINTED_SAMPLE = 1000
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,10 @@ class Observation:
         """Where `other` is a value that this observation could stand for."""
         with np.errstate(invalid="ignore"):
             return np.asarray(same_bits(self.values, other) | (np.abs(self.values - other) <= self.width))
+
+    def at(self, indices: Array) -> Observation:
+        """The outputs with these flat indices."""
+        return Observation(self.values.flat[indices], self.width.flat[indices], self.format)
 
     def fits(self, fmt: Format) -> bool:
         """Whether every value could be one of `fmt`."""
@@ -65,11 +75,41 @@ def half_last_digit(text: object) -> float:
     return 0.5 * 10.0 ** max(min(exponent, 308), -330) if isinstance(exponent, int) else 0.0
 
 
+def _fewest_digits(values: Array, leading: Array | float) -> int | None:
+    """The fewest digits after the decimal place `leading` that spell all of `values`, as binary32 tells them."""
+    for digits in range(PRINTED_DIGITS.stop):
+        scale = 10.0 ** (digits - leading)
+        if np.array_equal(np.float32(np.round(values * scale) / scale), np.float32(values)):
+            return digits
+    return None
+
+
+def _leading_place(values: Array) -> Array:
+    """The power of ten just above each value."""
+    return np.asarray(np.floor(np.log10(np.abs(values, dtype=np.float64))) + 1)
+
+
+def printed_width(values: Array) -> Array | float:
+    """How far each number may be from the one that was printed as it, or zero if they do not look printed."""
+    sample = values.flat[:PRINTED_SAMPLE].astype(np.float64)
+    sample = sample[np.isfinite(sample) & (sample != 0)]
+    if Observation(sample, np.zeros(()), BINARY16).fits(BINARY16):
+        return 0.0  # Short binary fractions, such as 0.125, are short in decimal too.
+    decimals = _fewest_digits(sample, 0.0)
+    if decimals is not None and decimals < PRINTED_DIGITS.start:
+        return 0.0
+    width: Array | float = 0.0 if decimals is None else 0.5 * 10.0**-decimals
+    significant = _fewest_digits(sample, _leading_place(sample))
+    if significant is not None and significant in PRINTED_DIGITS:
+        width = np.fmax(width, 0.5 * 10.0 ** (_leading_place(np.where(np.isfinite(values), values, 0)) - significant))
+    return width
+
+
 def observe(source: Source, formats: list[Format], shape: tuple[int, ...]) -> Observation:
     """What a result says. With no dtype of its own, it is taken to be of the first of `formats` that it fits."""
     values = source.values.astype(np.float64).reshape(shape)
     if source.format is not None and source.literals is None:
-        return Observation(values, np.zeros(shape), formats[0])
+        return Observation(values, np.broadcast_to(0.0, shape), formats[0])
     exact = Observation(values, np.zeros(shape), formats[-1])
     if source.literals is None and exact.fits(formats[-1]):
         width = exact.width

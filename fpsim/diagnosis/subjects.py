@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from fpsim.array.containers import Array
+from fpsim.array.exact import Exact
 from fpsim.compute.operations.base import Operation, Shape
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.ieee.formats import Format
@@ -26,6 +27,17 @@ class Runs(NamedTuple):
     at: Array
     totals: Array
     stalled: Array
+
+    def joined(self, other: Runs) -> Runs:
+        """These outputs and then another's."""
+        at, stalled = np.concatenate([self.at, other.at]), np.concatenate([self.stalled, other.stalled])
+        return Runs(at, side_by_side(self.totals, other.totals), stalled)
+
+
+def side_by_side(first: Array, second: Array) -> Array:
+    """Two tables of totals as one. The one with fewer orders repeats some."""
+    orders = np.arange(max(len(first), len(second)))
+    return np.concatenate([first[orders % len(first)], second[orders % len(second)]], axis=1)
 
 
 @dataclass(frozen=True)
@@ -85,11 +97,13 @@ class Subject(ABC):
     The operation's settings are the stated formats. `own_format` is that of 16-bit inputs when no accumulator was
     named, so that working in it is as legitimate as working in binary32. `input_widths` says, for each input, how
     far its numbers may be from the real ones if they were printed; it is empty if none looks printed.
+    `stores_inexactly` is false if the storage format is known to hold every input.
     """
 
     operation: Operation
     own_format: Format | None = None
     input_widths: tuple[Array | float, ...] = ()
+    stores_inexactly: bool = True
 
     @property
     def shape(self) -> Shape:
@@ -118,6 +132,10 @@ class Subject(ABC):
 
     def stall(self, fit: Fit, at: tuple[int, ...]) -> Stall | None:
         """Where a running sum stagnates, if that accounts for the error of the output `at`."""
+        return None
+
+    def exact_at(self, at: tuple[int, ...]) -> Exact | None:
+        """One output's exact value, if that can be had more accurately than the stated hypothesis has it."""
         return None
 
     def bounds(self) -> tuple[float, float]:

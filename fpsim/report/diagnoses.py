@@ -97,3 +97,7 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
         lines += _finding_lines(finding, f"{i}. " * (len(findings) > 1), outputs)
     heading = f"Test tolerance (atol) against exact, adding in {settings['format']}; double it between two results"
     return "\n".join([*lines, "", heading, *_tolerance_lines(tolerance)])
+
+
+def overflow_text(diagnosis: Diagnosis) -> str:
+    return ""

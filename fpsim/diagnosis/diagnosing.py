@@ -1,0 +1,185 @@
+"""`diagnose` and its quick form `judge`: from a caller's inputs and results to the subjects and observations judged."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.adapters import as_source
+from fpsim.array.sources import Source, natural_format, widest
+from fpsim.compute.operations.base import Operation, Progress
+from fpsim.compute.operations.registry import operation_class, prepare
+from fpsim.compute.operations.summation import Summation
+from fpsim.diagnosis.describing import finding
+from fpsim.diagnosis.findings import Diagnosis
+from fpsim.diagnosis.observations import Observation, needs_binary64, observe, printed_width, split_results
+from fpsim.diagnosis.subjects import Hypothesis, Subject
+from fpsim.diagnosis.sums import SumSubject
+from fpsim.diagnosis.tolerances import tolerance
+from fpsim.diagnosis.verdicts import Judgement, decide
+from fpsim.errors import InputError
+from fpsim.ieee.arithmetic import as_arithmetic
+from fpsim.ieee.formats import BINARY32, BINARY64, Format, as_format
+
+Op = str | Callable[..., Any]
+# The share of the progress bar that the verdicts take. Known orders and tolerances take the rest.
+VERDICT_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class _Case:
+    """An operation on a caller's inputs, and the results that are to be judged."""
+
+    operation: Operation
+    sources: Sequence[Source]
+    own_format: Format | None
+    observations: list[Observation]
+
+    def subject(self, result_format: Format, input_widths: tuple[Any, ...] = ()) -> Subject:
+        operation = replace(self.operation, settings=replace(self.operation.settings, result_format=result_format))
+        storage = operation.settings.storage
+        inexact = not all(source.format is not None and storage.holds(source.format) for source in self.sources)
+        if isinstance(sums := operation.as_sums(), Summation):
+            return SumSubject(sums, self.own_format, input_widths, inexact)
+        from fpsim.diagnosis.programs import ProgramSubject
+
+        return ProgramSubject(operation, self.own_format, input_widths, inexact)
+
+    def input_widths(self) -> tuple[Any, ...]:
+        """How far the inputs may be from the real ones, if they look printed.
+
+        An array with a dtype is most likely the real input, however round its numbers, unless the result looks
+        printed too.
+        """
+        typed = all(source.format is not None and source.literals is None for source in self.sources)
+        if typed and not any(each.width.any() or np.any(printed_width(each.values)) for each in self.observations):
+            return ()
+        widths = tuple(printed_width(source.values) for source in self.sources)
+        return widths if any(map(np.any, widths)) else ()
+
+
+def _sources(inputs: Sequence[Any]) -> list[Source]:
+    """The inputs that are numbers. A function may take others too, and an operation refuses what it cannot take."""
+    sources = []
+    for item in inputs:
+        if item is not None:
+            with suppress(InputError):
+                sources.append(as_source(item))
+    return sources
+
+
+def _storage(sources: Sequence[Source], got: Any, arithmetic: Any) -> Format:
+    """The inputs' format, where the caller names none."""
+    arrays = [source for source in sources if source.values.ndim] or sources
+    if dtypes := [source.format for source in arrays if source.format is not None]:
+        return widest(dtypes)
+    # Text and lists have no format, so a result with digits that binary32 lacks is the only clue.
+    return as_arithmetic(arithmetic or (BINARY64 if needs_binary64(got) else BINARY32)).format
+
+
+def _case(op: Op, inputs: Sequence[Any], got: Any, options: dict[str, Any]) -> _Case:
+    options = dict(options)
+    arithmetic, storage, result_format = (options.pop(key, None) for key in ("arithmetic", "storage", "result_format"))
+    if options.get("axis") is None:
+        options.pop("axis", None)
+    for name in sorted({"order", "device", "seed"} & options.keys()):
+        raise InputError(f"diagnose allows for every order, device and seed, so it takes no {name}")
+    if not operation_class(op).diagnosable:
+        raise InputError(f"diagnose has no model of the rounding noise of {op}")
+    sources = _sources([*inputs, options.get("c")])
+    stored = _storage(sources, got, arithmetic) if storage is None else as_format(storage)
+    working = as_arithmetic(natural_format(sources, stored) if arithmetic is None else arithmetic)
+    own_format = stored if arithmetic is None and stored != working.format and stored.width == 16 else None
+    operation = prepare(op, *inputs, arithmetic=working, storage=stored, **options)
+    if not math.prod(operation.shape):
+        raise InputError("the inputs give an empty result, so there is nothing to judge")
+    operation.storage_error = cache(operation.storage_error)
+
+    observations = []
+    along_axis = "axis" in operation.options and sources
+    for source in split_results(got, operation.shape, sources[0].values.shape if along_axis else ()):
+        stated = source.format if result_format is None else as_format(result_format)
+        formats = [stated] if stated else [own_format or working.format, working.format]
+        observations.append(observe(source, formats, operation.shape))
+    return _Case(operation, sources, own_format, observations)
+
+
+@np.errstate(all="ignore")
+def judge(op: Op, /, *inputs: Any, got: Any, **options: Any) -> tuple[Subject, Judgement]:
+    """Only the verdict on one result, for a caller with thousands. The arguments are those of `diagnose`.
+
+    Inputs are taken at face value, and no real order is run unless the result is in doubt.
+    """
+    case = _case(op, inputs, got, options)
+    (observation,) = case.observations
+    subject = case.subject(observation.format)
+    return subject, decide(subject, observation)
+
+
+def stated_hypothesis(subject: Subject) -> Hypothesis:
+    """The stated formats in any order, checked against real orders on a sample."""
+    hypothesis = subject.hypothesis(subject.stated)
+    assert hypothesis is not None
+    return subject.refined(hypothesis)
+
+
+@np.errstate(all="ignore")
+def examine(
+    op: Op, inputs: Sequence[Any], got: Any, options: dict[str, Any], progress: Progress | None = None
+) -> Diagnosis:
+    """`diagnose`, which tells `progress` what share of its work is done."""
+    report = progress or (lambda done: None)
+    case = _case(op, inputs, got, options)
+    widths = case.input_widths()
+    subjects = {fmt: case.subject(fmt, widths) for fmt in {each.format for each in case.observations}}
+    stated = {fmt: stated_hypothesis(subject) for fmt, subject in subjects.items()}
+    findings, explained = [], []
+    for done, observation in enumerate(case.observations):
+
+        def step(share: float, done: int = done) -> None:
+            report((done + VERDICT_SHARE * share) / len(case.observations))
+
+        subject = subjects[observation.format]
+        judgement = decide(subject, observation, step)
+        step(1)
+        findings.append(finding(subject, stated[observation.format], judgement))
+        if judgement.verdict in ("rounding", "lower-precision"):
+            explained.append(judgement.fit)
+    narrowest = min(subjects, key=lambda fmt: fmt.precision)
+    subject = subjects[narrowest]
+    tolerances = tolerance(subject, stated[narrowest], explained)
+    report(1)
+    return Diagnosis(tuple(findings), tolerances, _settings(case.operation, subject), subject.operation)
+
+
+def _settings(operation: Operation, subject: Subject) -> dict[str, Any]:
+    name = getattr(getattr(operation, "function", None), "__name__", operation.name)
+    own = {key: value for key, value in operation.stated_options.items() if key != "fma"}
+    formats = {k: value for k, value in subject.operation.settings.to_dict().items() if k not in ("order", "device")}
+    return {"axis": None, **own, "op": name, "n": subject.operation.n, "shape": list(operation.shape), **formats}
+
+
+def diagnose(
+    op: Op,
+    *inputs: Any,
+    got: Any,
+    axis: int | tuple[int, ...] | None = None,
+    arithmetic: Any = None,
+    storage: Any = None,
+    result_format: Any = None,
+    **options: Any,
+) -> Diagnosis:
+    """Judge `got`, one result or a list of them, as the result of `op`: an operation's name, or a function.
+
+    The inputs and `options` are as for `evaluate`. `storage` defaults to the inputs' dtype and `result_format` to
+    `got`'s. For 16-bit data, both its own format and binary32 count as the accumulator unless `arithmetic` names
+    one. A value given as text stands for the interval that rounds to its digits.
+    """
+    formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}
+    return examine(op, inputs, got, {"axis": axis, **formats, **options})

@@ -1,0 +1,292 @@
+"""Sums, means and products as subjects of a verdict.
+
+Every output is first judged by a formula for a chain's noise, which costs two float64 matrix products. Real orders
+are then run only on the outputs that this leaves in doubt, or on a sample.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from fpsim.array.adders import factors_of
+from fpsim.array.containers import Array, spacing
+from fpsim.array.dispatch import operate
+from fpsim.array.exact import Exact
+from fpsim.array.transforms import two_sum
+from fpsim.compute.operations.summation import Summation
+from fpsim.diagnosis import moments
+from fpsim.diagnosis.candidates import Candidates
+from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, finite, limits
+from fpsim.diagnosis.mechanisms import Cause, Mechanism
+from fpsim.diagnosis.noise import Noise, core_noise, find_stall, joined, measure_noise
+from fpsim.diagnosis.observations import printed_width
+from fpsim.diagnosis.samples import selected, spread, varied, with_inputs_in
+from fpsim.diagnosis.subjects import Hypothesis, Matches, Runs, Stall, Subject
+from fpsim.diagnosis.suspects import term_suspects
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BINARY32, TF32
+
+# Real orders are run on outputs with about this many terms in all: for a sample, and for those in doubt.
+SAMPLE_TERMS = 50_000
+DOUBT_TERMS = 1_000_000
+# The outputs in doubt that are tried first. If real orders clear under half of them, the rest are not worth trying.
+TRIAL_OUTPUTS = 16
+# On inputs of 16 bits or more, a tensor core's truncation stays under this many times the limit for IEEE additions.
+TENSOR_CORE_NOISE = 50
+# Up to this precision, the errors of float64 additions are too small to matter.
+PLAIN_PRECISION = 40
+# Multiplying by a rounded 1/n, as many libraries do for a mean, moves it by up to this many ULPs.
+DIVISION_ULPS = 1.5
+
+
+@dataclass(eq=False)
+class SumSubject(Subject):
+    """An operation whose every output is one sum."""
+
+    operation: Summation
+    _candidates: dict[tuple[Arithmetic | None, Arithmetic], Candidates] = field(default_factory=dict, init=False)
+    # Only the latest is kept, since each is as large as the inputs.
+    _narrowed: tuple[Arithmetic, Summation, tuple[Array, Array | float]] | None = field(default=None, init=False)
+
+    # The cheap model
+
+    def _shaped(self, values: Array | float) -> Array:
+        """A value for each sum, in the result's shape."""
+        return np.broadcast_to(values, self.operation.batch).reshape(self.shape)
+
+    def _answer(self, problem: Summation) -> tuple[Array, Array | float]:
+        wide = problem.working.format.precision > PLAIN_PRECISION
+        total, remainder = moments.totals(factors_of(problem.terms), wide=wide)
+        if problem.start is not None and wide:
+            total, lost = two_sum(total, problem.start.astype(np.float64))
+            remainder = remainder + finite(lost)
+        elif problem.start is not None:
+            total = total + problem.start
+        count = problem.task.divisor if problem.n or not problem.task.averages else np.nan
+        return self._shaped(total / count), self._shaped(finite(remainder / count)) if wide else 0.0
+
+    @cached_property
+    def _stated_answer(self) -> tuple[Array, Array | float]:
+        return self._answer(self.operation)
+
+    @cached_property
+    def _norm(self) -> Array:
+        return self._shaped(moments.norms(factors_of(self.operation.terms)))
+
+    @cached_property
+    def _count(self) -> Array:
+        return self._shaped(moments.nonzero_terms(factors_of(self.operation.terms)))
+
+    @cached_property
+    def _start(self) -> Array | float:
+        start = self.operation.start
+        return 0.0 if start is None else self._shaped(finite(start).astype(np.float64))
+
+    @property
+    def _magnitude(self) -> Array:
+        """At least the sum of the terms' magnitudes, by the Cauchy-Schwarz inequality."""
+        return np.asarray(np.sqrt(self._count) * self._norm + np.abs(self._start))
+
+    def _chain_model(self, mechanism: Mechanism, problem: Summation) -> Hypothesis:
+        """The stated inputs, added in `problem`'s arithmetic."""
+        answer, remainder = self._stated_answer
+        fmt, result = problem.working.format, problem.settings.result_format
+        count = max(problem.task.divisor, 1)
+        total = finite(answer) * count
+        deviation = moments.chain_deviation(total, self._norm, self._count, self._start, fmt) / count
+        slack: Array | float = 0.0
+        if self.stores_inexactly:
+            slack = self._shaped(np.abs(finite(problem.storage_error())))
+        if problem.task.multiplies:
+            # A product that underflows is rounded to a multiple of the least subnormal.
+            deviation = deviation + np.sqrt(self._count / 12) * float(fmt.min_subnormal) * (self._norm > 0)
+        if problem.task.averages:
+            slack = slack + DIVISION_ULPS * spacing(finite(answer), fmt)
+        if problem.start is not None:
+            # The product may be rounded into the result's format before c is added.
+            slack = slack + spacing(total - self._start, result) / 2
+        may_overflow = (self._magnitude > float(fmt.max_finite)) & np.isfinite(answer)
+        return Hypothesis(mechanism, result, answer, deviation, 0.0, slack, remainder, may_overflow)
+
+    @cached_property
+    def _stated_hypothesis(self) -> Hypothesis:
+        hypothesis = self._chain_model(self.stated, self.operation)
+        # The formula assumes that no term is lost whole, which narrow additions soon break.
+        return self.refined(hypothesis) if self.stated.adds_narrowly else hypothesis
+
+    def _printing_deviation(self) -> Array:
+        """The deviation that comes of each input's being anywhere in the interval that prints as it."""
+        factors = factors_of(self.operation.terms)
+        deviation = np.zeros(())
+        for i, factor in enumerate(factors):
+            widths = np.broadcast_to(printed_width(factor), factor.shape)
+            deviation = np.hypot(deviation, moments.norms([*factors[:i], widths, *factors[i + 1 :]]))
+        if self.operation.start is not None:
+            deviation = np.hypot(deviation, printed_width(self.operation.start))
+        return self._shaped(deviation / math.sqrt(3) / self.operation.task.divisor)
+
+    def _with_inputs_in(self, rounding: Arithmetic) -> tuple[Summation, tuple[Array, Array | float]]:
+        if self._narrowed is None or self._narrowed[0] != rounding:
+            problem = with_inputs_in(self.operation, rounding)
+            self._narrowed = rounding, problem, self._answer(problem)
+        return self._narrowed[1:]
+
+    def _problem(self, mechanism: Mechanism) -> Summation:
+        """The computation that a mechanism stands for."""
+        if mechanism.inputs is not None:
+            return self._with_inputs_in(mechanism.inputs)[0]
+        if mechanism.narrows_additions:
+            return varied(self.operation, arithmetic=self.operation.working.replace(format=mechanism.format))
+        return self.operation
+
+    def _applies(self, mechanism: Mechanism) -> bool:
+        multiplies = self.operation.task.multiplies
+        if mechanism.cause is Cause.TENSOR_CORES:
+            return multiplies and self.operation.settings.storage.precision < BINARY32.precision
+        if mechanism.cause is Cause.NARROW_INPUTS_ON_CORES:
+            return multiplies and mechanism.format != BINARY32
+        if mechanism.inputs is not None and not multiplies:
+            # Only matrix units use tf32 or truncate their inputs.
+            return mechanism.format != TF32 and mechanism.inputs.mode.ties_to_even
+        return mechanism.cause not in (Cause.OWN_INTERMEDIATES, Cause.NARROW_INTERMEDIATES)
+
+    def hypothesis(self, mechanism: Mechanism) -> Hypothesis | None:
+        if not self._applies(mechanism):
+            return None
+        if mechanism.narrows_additions:
+            return self.refined(self._chain_model(mechanism, self._problem(mechanism)))
+        hypothesis = replace(self._stated_hypothesis, mechanism=mechanism)
+        if mechanism.cause is Cause.PRINTED_INPUTS:
+            return replace(hypothesis, deviation=np.hypot(hypothesis.deviation, self._printing_deviation()))
+        if mechanism.inputs is not None:
+            answer, remainder = self._with_inputs_in(mechanism.inputs)[1]
+            return replace(hypothesis, answer=answer, remainder=remainder, runs=None)
+        return hypothesis
+
+    # Real orders
+
+    def _outputs_within(self, terms: int) -> int:
+        return max(terms // max(self.operation.n, 1), MANY_OUTPUTS)
+
+    def refined(self, hypothesis: Hypothesis, doubted: Fit | None = None) -> Hypothesis:
+        problem = self._problem(hypothesis.mechanism)
+        if doubted is not None:
+            return self._refined_in_doubt(problem, doubted)
+        if hypothesis.runs is not None or not problem.n:
+            return hypothesis
+        at = spread(math.prod(self.shape), self._outputs_within(SAMPLE_TERMS))
+        noise = measure_noise(selected(problem, at))
+        # What most of the sample shows is taken to hold for the other outputs, as on constant data.
+        typical = np.median(finite(noise.drift / np.asarray(hypothesis.deviation).flat[at]))
+        return _with_noise(replace(hypothesis, drift=typical * hypothesis.deviation), at, noise)
+
+    def _worth_running(self, problem: Summation, fit: Fit) -> Array:
+        """The outputs in doubt that some order could yet account for, the worst first."""
+        hypothesis = fit.hypothesis
+        if hypothesis.mechanism.cause is Cause.TENSOR_CORES:
+            return fit.in_doubt
+        if hypothesis.mechanism.on_cores:
+            reach = TENSOR_CORE_NOISE * fit.limits[0]
+        else:
+            ulp = 2.0**-problem.working.format.fraction_bits
+            flushed = problem.n * float(problem.working.format.min_normal)
+            reach = (self._count * ulp * self._magnitude + flushed) / max(problem.task.divisor, 1)
+        reachable = np.asarray((fit.distance <= reach) | hypothesis.may_overflow)
+        if hypothesis.mechanism.lower and np.mean(reachable) < 1 / 2:
+            return np.zeros(0, np.intp)
+        at = fit.in_doubt
+        at = at[reachable.flat[at]]
+        return at if hypothesis.runs is None or hypothesis.mechanism.on_cores else at[~np.isin(at, hypothesis.runs.at)]
+
+    def _refined_in_doubt(self, problem: Summation, fit: Fit) -> Hypothesis:
+        hypothesis = fit.hypothesis
+        doubts = self._worth_running(problem, fit)
+        if not doubts.size or not problem.n:
+            return hypothesis
+        on_cores = hypothesis.mechanism.on_cores and problem.task.multiplies
+
+        def measure(at: Array) -> Noise:
+            if not on_cores:
+                return measure_noise(selected(problem, at))
+            # Truncation is so wide that a few outputs could fall inside by chance, so they must match a device.
+            required = fit.observation.at(at) if fit.outputs < MANY_OUTPUTS else None
+            return core_noise(selected(problem, at), hypothesis.result, required)
+
+        def cleared(at: Array, noise: Noise) -> Array:
+            distance = finite(fit.distance.flat[at])
+            return np.asarray(distance <= limits(noise.deviation, noise.drift, fit.outputs)[0] + fit.limits[0].flat[at])
+
+        at = doubts[np.union1d(np.arange(min(TRIAL_OUTPUTS, len(doubts))), spread(len(doubts), TRIAL_OUTPUTS))]
+        noise = measure(at)
+        if np.mean(cleared(at, noise)) < 1 / 2:
+            return _with_noise(hypothesis, at, noise)
+        rest = doubts[~np.isin(doubts, at)]
+        more, untried = np.split(rest, [self._outputs_within(DOUBT_TERMS)])
+        if more.size:
+            at, noise = np.concatenate([at, more]), joined(noise, measure(more))
+
+        # The untried outputs are less far off than the tried ones, and are allowed what those were.
+        deviation = np.asarray(hypothesis.deviation)
+        allowed = finite(limits(noise.deviation, noise.drift, fit.outputs)[0] / deviation.flat[at])
+        drift = np.array(np.broadcast_to(hypothesis.drift, self.shape))
+        if on_cores:
+            drift = np.asarray(np.maximum(drift, np.median(allowed) * deviation))
+        largest = allowed[cleared(at, noise)].max(initial=0)
+        drift.flat[untried] = np.maximum(drift.flat[untried], largest * deviation.flat[untried])
+        return _with_noise(replace(hypothesis, drift=drift), at, noise)
+
+    # What a report adds
+
+    def matches(self, fit: Fit) -> Matches:
+        mechanism = fit.hypothesis.mechanism
+        problem = self._problem(mechanism)
+        key = mechanism.inputs, problem.working
+        if key not in self._candidates:
+            self._candidates[key] = Candidates(problem)
+        return self._candidates[key].matching(fit)
+
+    def suspects(self, fit: Fit) -> list[str]:
+        return term_suspects(self._problem(fit.hypothesis.mechanism), fit)
+
+    def _one(self, problem: Summation, at: tuple[int, ...]) -> Summation:
+        return selected(problem, np.array([np.ravel_multi_index(at, self.shape) if at else 0]))
+
+    def stall(self, fit: Fit, at: tuple[int, ...]) -> Stall | None:
+        return find_stall(self._one(self._problem(fit.hypothesis.mechanism), at), (0,), float(fit.error[at]))
+
+    def exact_at(self, at: tuple[int, ...]) -> Exact:
+        return self._one(self.operation, at).exact
+
+    def bounds(self) -> tuple[float, float]:
+        """Bounds grow with the terms' magnitudes and with the answer, so only the largest of each are worked out."""
+        result = Arithmetic(self.operation.settings.result_format)
+        right = np.ravel(operate("convert", (self._stated_answer[0],), result))
+        in_range = np.isfinite(right)
+        if not in_range.any():
+            return np.inf, np.inf
+        magnitude = self._shaped(moments.totals([np.abs(x) for x in factors_of(self.operation.terms)], wide=False)[0])
+        sizes = (np.ravel(magnitude + np.abs(self._start)), np.abs(right))
+        at = np.unique([np.argmax(np.where(in_range, size, -1)) for size in sizes])
+        problem = selected(self.operation, at)
+        if self.stores_inexactly:
+            problem = replace(problem, storage_error=self._shaped(self.operation.storage_error()).flat[at].copy)
+        bounds = problem.bounds(0, right[at], lambda: np.zeros(()))
+        return float(np.max(bounds.worst_case.value)), float(np.max(bounds.probabilistic.value))
+
+
+def _with_noise(hypothesis: Hypothesis, at: Array, noise: Noise) -> Hypothesis:
+    """A hypothesis with what real orders showed at some outputs."""
+    shape = hypothesis.answer.shape
+    deviation = np.array(np.broadcast_to(hypothesis.deviation, shape))
+    drift = np.array(np.broadcast_to(hypothesis.drift, shape))
+    # Where a sum stalls, its running sum is far smaller than the formula took it to be.
+    deviation.flat[at] = np.where(noise.stalled, noise.deviation, np.maximum(noise.deviation, deviation.flat[at]))
+    drift.flat[at] = np.maximum(noise.drift, drift.flat[at])
+    runs = Runs(at, noise.totals, noise.stalled)
+    if hypothesis.runs is not None and not hypothesis.mechanism.on_cores:
+        runs = hypothesis.runs.joined(runs)
+    return replace(hypothesis, deviation=deviation, drift=drift, runs=runs)
