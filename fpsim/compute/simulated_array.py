@@ -276,7 +276,7 @@ class SimulatedArray(Operand):
 
     def var(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False, **summing: Any) -> SimulatedArray:
         """The variance in two passes. `summing` is `order`, `device` and `seed`, as for `sum`."""
-        if as_order(summing.get("order", "sequential")).kernel("var") is not None:
+        if as_order(summing.get("order", "sequential")).library_kernel("var") is not None:
             raise UnsupportedError("that library has its own variance, which fpsim.evaluate('var', x) simulates")
         variance = composites.two_pass_variance(self, axis, ddof, SimulatedArray._over, **summing)
         return self._kept(variance, axis, keepdims)

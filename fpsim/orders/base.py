@@ -203,7 +203,7 @@ class Order(ABC):
         """a @ b + start. Unless the order has a matrix kernel, each output is a sum of its own."""
         return self.run(matrices.products(), adder, context, start)
 
-    def kernel(self, name: str) -> LibraryKernel | None:
+    def library_kernel(self, name: str) -> LibraryKernel | None:
         """The library's kernel for the operation `name`, to be simulated in place of its generic program."""
         return None
 

@@ -41,8 +41,10 @@ def _median_and_max(values: Any) -> tuple[str, str]:
     return (number(np.sort(sizes)[(sizes.size - 1) // 2]), number(sizes.max())) if sizes.size else ("-", "-")
 
 
-def _closely(result: Result) -> str:
-    return "" if operation_of(result).rational else "to high precision "
+def _reference_row(result: Result) -> tuple[str, str]:
+    if result.reference_bits is None:
+        return "exact", f"computed for every output  ({result.confirmation})"
+    return "reference", f"{result.reference_bits} bits, not exact  ({result.confirmation})"
 
 
 def _varying(runs: Ensemble) -> int:
@@ -78,7 +80,7 @@ def _single(study: Study, unit: str) -> list[str]:
     likely = bounds.probabilistic
     rows = [
         ("result", f"shape {values.shape}: {first}{', ...' if values.size > 4 else ''}"),
-        ("exact", f"computed {_closely(result)}for every output  ({result.confirmation})"),
+        _reference_row(result),
         ("error", "{} ULPs at the median, {} at most".format(*_median_and_max(result.ulps))),
         *_scaled_rows(result, unit),
         ("", f"{_median_and_max(result.error)[1]} at most in absolute terms"),
@@ -128,7 +130,7 @@ def _several(study: Study, unit: str) -> list[str]:
         errors = [*_median_and_max(result.ulps), *(_scaled_cells(result) if has_scale(first) else [])]
         rows.append([elided(label, 40), *errors, *(f"{count:,}" for count in equal), *spread, result.evidence])
     real = "".join(f" {real_detail(output, first)} ran here." for output in ran)
-    closely = _closely(first) or "exactly "
+    closely = "exactly " if first.reference_bits is None else f"in {first.reference_bits} bits and so not exact "
     note = f"{plural(np.size(first.value), 'output')}, each computed {closely}({first.confirmation}).{real}"
     return [*table(rows, "l" + "r" * (len(rows[0]) - 2)), "", *paragraph(note)]
 

@@ -20,9 +20,11 @@ _BAR_WIDTH = 40
 
 
 def _exact_rows(result: Result) -> list[tuple[str, str]]:
-    rows = [
-        ("exact", f"{approximate(result.exact, 24 if result.format.precision > 24 else 17)}  ({result.confirmation})")
-    ]
+    digits = approximate(result.exact, 24 if result.format.precision > 24 else 17)
+    if result.reference_bits is None:
+        rows = [("exact", f"{digits}  ({result.confirmation})")]
+    else:
+        rows = [("reference", f"{digits}  ({result.reference_bits} bits, not exact; {result.confirmation})")]
     if not math.isnan(result.condition):
         rows.append(("condition", f"{number(result.condition)}  (the sum of |x| over |the sum|)"))
     if not math.isfinite(result.storage_error):

@@ -43,8 +43,6 @@ class Operation(ABC):
     takes_matrices: ClassVar[bool] = False
     # What `error_scale` is called in pictures.
     scale_name: ClassVar[str] = "scale"
-    # Whether `exact` is the answer itself, rather than a high-precision value of an irrational one.
-    rational: ClassVar[bool] = False
     # Whether `diagnose` has a model of its rounding noise.
     diagnosable: ClassVar[bool] = True
 

@@ -144,13 +144,13 @@ class Program(Operation):
     @property
     def evidence(self) -> str:
         order = self.settings.order
-        return "model" if order.kernel(self.name) is None else order.kernel_evidence(self._library_call(0))
+        return "model" if order.library_kernel(self.name) is None else order.kernel_evidence(self._library_call(0))
 
     def solve(
         self, seed: int, progress: Progress | None = None, cache: PassCache | None = None
     ) -> tuple[Array, list[Run]]:
         simulation = Simulation(self.settings, seed, progress)
-        if (kernel := self.settings.order.kernel(self.name)) is not None:
+        if (kernel := self.settings.order.library_kernel(self.name)) is not None:
             values = kernel(self._library_call(seed), *self.inputs, **self.options)
         else:
             values = self.run(simulation.array).parts[0]

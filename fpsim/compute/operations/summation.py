@@ -46,7 +46,6 @@ def rounding_key(arithmetic: Arithmetic, seed: int, stream: int) -> int | None:
 class Summation(Operation):
     """`terms` holds the stored inputs, with each sum along the first axis. `start`, if any, joins every sum."""
 
-    rational = True
     scale_name = "sum of |x|"
 
     task: Task

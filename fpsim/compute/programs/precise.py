@@ -57,7 +57,8 @@ def _function(context: Any, name: str) -> Callable[..., Any]:
 def _each(function: Callable[..., Any], *arrays: Array) -> Array:
     """An object array of `function` at each element."""
     out = np.empty(np.broadcast(*arrays).shape, dtype=object)
-    np.frompyfunc(function, len(arrays), 1)(*arrays, out=out)
+    with np.errstate(all="ignore"):
+        np.frompyfunc(function, len(arrays), 1)(*arrays, out=out)
     return out
 
 
@@ -87,7 +88,8 @@ class PreciseArray(ProgramArray):
 
     def _holding(self, numbers: Array) -> Self:
         near, kept = np.empty(numbers.shape, dtype=object), np.empty(numbers.shape, dtype=object)
-        np.frompyfunc(partial(_pair, _context(self.bits)), 1, 2)(numbers, out=(near, kept))
+        with np.errstate(all="ignore"):
+            np.frompyfunc(partial(_pair, _context(self.bits)), 1, 2)(numbers, out=(near, kept))
         return self.with_parts(near.astype(np.float64), kept)
 
     def with_parts(self, *parts: Array) -> Self:

@@ -143,14 +143,14 @@ class RoundingArray(ProgramArray):
         return self.with_parts(self.simulation.add_up(Mean, self._source(), axis=axes, order=self._sum_order))
 
     def variance_over(self, axes: Shape, ddof: float, root: bool) -> Self:
-        kernel = self._sum_order.kernel("std" if root else "var")
+        kernel = self._sum_order.library_kernel("std" if root else "var")
         return (
             super().variance_over(axes, ddof, root) if kernel is None else self._by_kernel(kernel, axis=axes, ddof=ddof)
         )
 
     def cumsum_along(self, axis: int) -> Self:
         order = self._sum_order
-        if (kernel := order.kernel("cumsum")) is not None:
+        if (kernel := order.library_kernel("cumsum")) is not None:
             return self._by_kernel(kernel, axis=axis)
         rows = np.moveaxis(self, axis, 0)
         if order.scans_in_turn:

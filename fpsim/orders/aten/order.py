@@ -120,7 +120,7 @@ class TorchOrder(TreeOrder):
 
     # Whole operations
 
-    def kernel(self, name: str) -> LibraryKernel | None:
+    def library_kernel(self, name: str) -> LibraryKernel | None:
         return partial(self._run_kernel, name) if name in KERNELS or name in UNSETTLED else None
 
     def kernel_evidence(self, call: Call) -> str:
