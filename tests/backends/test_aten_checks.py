@@ -106,7 +106,7 @@ def caught(case, monkeypatch, name, value):
 
 @pytest.mark.parametrize(("title", "name", "value"), NEIGHBOURS)
 def test_a_near_neighbour_fails(title, name, value, monkeypatch):
-    assert any(caught(case, monkeypatch, name, value) for case in light(title))
+    assert any(caught(case, monkeypatch, name, value) for case in ENTRIES[title])
 
 
 def test_a_half_result_shows_the_order_of_softmax_s_sum(monkeypatch):

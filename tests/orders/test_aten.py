@@ -10,7 +10,6 @@ from tests.oracles import normal, same
 from tests.orders import aten_threads as threads
 from tests.orders.aten_threads import F
 
-slow = pytest.mark.slow
 # (shape, strides, axis, the merged loops that are reduced, those that are kept)
 LAYOUTS = [
     ((3, 100), (100, 1), 1, [(100, 1)], [(3, 100)]),
@@ -29,9 +28,6 @@ LAYOUTS = [
     ((4, 200, 3), (1, 4, 800), 1, [(200, 4)], [(3, 800), (4, 1)]),
     ((5, 200), (1, 0), 1, [(200, 0)], [(5, 1)]),
     ((1001,), (1,), None, [(1001, 1)], []),
-    pytest.param((16, 8200), (8200, 1), 1, [(8200, 1)], [(16, 8200)], marks=slow),
-    pytest.param((2, 131_075), (131_075, 1), 1, [(131_075, 1)], [(2, 131_075)], marks=slow),
-    pytest.param((17_000, 8), (8, 1), 0, [(17_000, 8)], [(8, 1)], marks=slow),
 ]
 
 
@@ -61,13 +57,21 @@ def test_sums_and_means(shape, strides, axis, reduced, kept, dtype, offset):
     assert np.all(np.abs(mean.error) <= mean.bounds.running.value)
 
 
-@slow
-def test_the_last_block_joins_its_rows_before_its_lanes():
-    """Only more blocks to a sum than lanes to a block can show that."""
-    n = 400_000
-    memory, x = view((16, n), (n, 1), 0)
-    want = threads.reduction(threads.Sum(), memory, 0, [(n, 1)], [(16, n)], first=3)
-    assert same(fpsim.reduce(x, axis=1, order="torch").value[:3], np.array(want))
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    # Only the last has more blocks to a sum than lanes to a block, and so shows that rows are then joined first.
+    [((16, 8200), 1), ((17_000, 8), 0), ((3, 131_075), 1), ((16, 400_000), 1)],
+)
+def test_sums_that_are_spread_over_warps_and_blocks(shape, axis):
+    memory, x = view(shape, (shape[1], 1), 0)
+    loops = [[(shape[0], shape[1])], [(shape[1], 1)]]
+    want = threads.reduction(threads.Sum(), memory, 0, loops[axis], loops[1 - axis], first=3)
+    assert same(fpsim.reduce(x, axis=axis, order="torch").value[:3], np.array(want))
+    if x.size < 10**6:
+        ops = threads.Welford(threads.unfused)
+        states = threads.reduction(ops, memory, 0, loops[axis], loops[1 - axis], unroll=2, vector=2, first=2)
+        assert same(run("var", x, axis=axis, order="torch:fma=false")[:2], np.array([m2 / n for _, m2, n in states]))
 
 
 def test_a_mean_rounds_both_counts_before_dividing_them():

@@ -39,7 +39,7 @@ def block_total(adder: Adder, threads: Array) -> Array:
     """A halving tree in each warp, then one across the warps."""
     lanes = threads.reshape(len(threads) // WARP, WARP, *threads.shape[1:]).swapaxes(0, 1)
     warps = halving_tree(adder, lanes)[0]
-    return halving_tree(adder, warps)[0]
+    return np.asarray(halving_tree(adder, warps)[0])
 
 
 def by_shift(adder: Adder, items: Array, shifts: Array, total: Callable[[Array, int], Array]) -> Array:
