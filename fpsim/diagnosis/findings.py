@@ -39,6 +39,7 @@ class Tolerance:
         return {**json_fields(numbers), "elementwise": nested(self.elementwise)}
 
 
+@prints_as("diagnoses.finding_text")
 @dataclass(frozen=True)
 class Finding:
     """The verdict on one result. The numbers describe its worst output, which is `at`.
