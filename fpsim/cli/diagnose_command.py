@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from fpsim.cli import flags, inputs
-from fpsim.cli.terminal import show
-from fpsim.compute.operations.registry import OPERATIONS
+from fpsim.cli import flags, inputs, operation_options
+from fpsim.cli.terminal import progress_bar, show
+from fpsim.compute.operations.registry import OPERATIONS, operation_class
 from fpsim.data.cells import reading, tidy
 from fpsim.data.options import ReadOptions
 from fpsim.data.reading import read
-from fpsim.diagnosis.verdicts import OPS, diagnose
+from fpsim.diagnosis.diagnosing import examine
 from fpsim.errors import InputError, quoted
 from fpsim.report.diagnoses import diagnosis_text
 
@@ -30,20 +30,19 @@ def _typed(text: str, decimal: str | None) -> str | None:
     return literal
 
 
-@click.command("diagnose")
-@click.argument("op", type=click.Choice(list(OPS)))
+@click.command("diagnose", epilog=f"Operations: {', '.join(n for n, op in OPERATIONS.items() if op.diagnosable)}.")
+@click.argument("op")
 @click.argument("paths", nargs=-1, metavar="FILE...")
 @flags.option("--got", multiple=True, required=True, metavar="NUMBER|FILE", help="A result to judge; repeat for more.")
 @flags.option("--got-key", multiple=True, metavar="NAME", help="The array to take from each --got file.")
-@flags.option("--axis", type=int, metavar="N", help="The axis of a sum or a mean.")
+@operation_options.flags_for_options
 @flags.formats
 @flags.reading
 @flags.json
-def command(
-    op: str, paths: tuple[str, ...], got: tuple[str, ...], axis: int | None, as_json: bool, **given: Any
-) -> int:
+def command(op: str, paths: tuple[str, ...], got: tuple[str, ...], as_json: bool, **given: Any) -> int:
     """Say whether rounding explains a result, by which mechanism, and what to do.
 
+    OP is an operation or your own module:function, with a FILE for each input.
     The verdict is rounding, lower-precision, not-rounding or undecided. The exit status is 0 only for
     rounding. A typed number stands for every value that would print as those digits.
 
@@ -51,15 +50,18 @@ def command(
     Examples:
       fpsim diagnose sum x.npy --got 63.11888 --got 63.11896
       fpsim diagnose matmul A.npy B.npy --got C.npy
+      fpsim diagnose layer_norm x.npy weight.npy bias.npy --eps 1e-6 --got y.npy
       fpsim diagnose matmul m.npz m.npz --key a --key b --got m.npz --got-key c
     """
-    if len(paths) != OPS[op]:
-        raise InputError(f"{op} takes {'one input file' if OPS[op] == 1 else 'two input files'}, and got {len(paths)}")
-    table = OPERATIONS[op].takes_matrices or axis is not None
+    operation: Any = inputs.import_function(op) if ":" in op else op
+    matrices = operation_class(operation).takes_matrices or callable(operation)
+    options = operation_options.options_from(given)
+    if not paths:
+        raise InputError(f"give a file for each input of {op}")
     keys = iter(given["got_key"])
     typed = [_typed(text, given["decimal"]) for text in got]
-    sources = [loaded.source for loaded in inputs.read_files(paths, given, table)]
-    shared = {"delimiter": given["delimiter"], "decimal": given["decimal"], "table": OPERATIONS[op].takes_matrices}
+    sources = [loaded.source for loaded in inputs.read_files(paths, given, matrices or "axis" in options)]
+    shared = {"delimiter": given["delimiter"], "decimal": given["decimal"], "table": matrices}
     try:
         results = [
             number or read(text, ReadOptions(key=next(keys, None), raw=_raw_result(text, given), **shared)).source
@@ -72,8 +74,10 @@ def command(
         and given["rounding"] == "nearest-even"
         and not (given["flush_subnormals"] or given["saturate"])
     )
-    formats = {"arithmetic": None if plain else inputs.arithmetic_from(given, sources), "storage": given["storage"]}
-    diagnosis = diagnose(op, *sources, got=results, axis=axis, result_format=given["result_format"], **formats)
+    options["arithmetic"] = None if plain else inputs.arithmetic_from(given, sources)
+    options |= {name: given[name] for name in ("storage", "result_format")}
+    with progress_bar("diagnose") as progress:
+        diagnosis = examine(operation, sources, results, options, progress)
     show(as_json, diagnosis.to_dict, lambda: diagnosis_text(diagnosis))
     return int(diagnosis.verdict != "rounding")
 

@@ -57,7 +57,8 @@ class _Case:
         An array with a dtype is most likely the real input, however round its numbers, unless the result looks
         printed too.
         """
-        typed = all(source.format is not None and source.literals is None for source in self.sources)
+        arrays = [source for source in self.sources if source.values.ndim]
+        typed = all(source.format is not None and source.literals is None for source in arrays)
         if typed and not any(each.width.any() or np.any(printed_width(each.values)) for each in self.observations):
             return ()
         widths = tuple(printed_width(source.values) for source in self.sources)

@@ -38,6 +38,8 @@ STRETCHES = 8
 # since no other output shows how it behaves.
 BUDGET = 2e6
 SINGLE_BUDGET = 6e7
+# A step along a row of sums costs as much as this many additions, however short the row.
+STEP_COST = 400
 FEWEST = 3
 MOST = 48
 # Where errors lean one way, how far depends on the order, so these are run too.
@@ -117,7 +119,7 @@ def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
 def _chain_count(problem: Summation) -> int:
     outputs = math.prod(problem.batch)
     slowdown = 1 if rounder_for(problem.working).native else 2 if outputs >= WIDE_BATCH else 30
-    cost = (problem.n * outputs + 2000) * slowdown + 8 * problem.n
+    cost = (problem.n * outputs + 2000) * slowdown + (STEP_COST if outputs > 1 else 8) * problem.n
     return int(min(max((BUDGET if outputs > 1 else SINGLE_BUDGET) / cost, FEWEST), MOST))
 
 

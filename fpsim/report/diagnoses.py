@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from fpsim.diagnosis.findings import Diagnosis, Finding, Tolerance
 from fpsim.report.layout import labelled, number, paragraph, plural
@@ -13,17 +14,23 @@ _MEANINGS = {
     "undecided": "farther off than is usual for {}, but not impossibly far",
     "not-rounding": "too far off to come from {}",
 }
+# More matches than this, if they are as likely as not to be chance, say nothing about how a result was computed.
+_FEW_MATCHES = 3
 
 
-def _matches(finding: Finding) -> str:
+def _matches(finding: Finding, outputs: int) -> str:
     if not finding.matches:
         return "no known order gives these bits" + (
             ", as is usual for atomics or an unlisted kernel" if finding.verdict == "rounding" else ""
         )
+    if finding.chance > 0.5 and len(finding.matches) > _FEW_MATCHES:
+        return "many known orders give these bits, so they single out none"
     devices: dict[str, list[str]] = {}
     for match in finding.matches:
         devices.setdefault(match.order + (" unfused" if match.fma is False else ""), []).append(match.device or "")
     listed = "; ".join(order + (f" on {', '.join(names)}" if all(names) else "") for order, names in devices.items())
+    if finding.compared < outputs:
+        listed += f"  (on a sample of {finding.compared:,} outputs)"
     if finding.at and finding.chance < 1e-4:
         return listed
     odds = "more likely than not" if finding.chance > 0.5 else f"about 1 in {number(1 / max(finding.chance, 1e-9), 2)}"
@@ -47,7 +54,7 @@ def _finding_lines(finding: Finding, title: str, outputs: int) -> list[str]:
         rows.append(("stall", f"{stalled}, and {plural(stall.absorbed, 'term')} are lost whole"))
     if finding.verdict != "not-rounding":
         given = "with that precision: " if finding.verdict == "lower-precision" and finding.matches else ""
-        rows.append(("same bits", given + _matches(finding)))
+        rows.append(("same bits", given + _matches(finding, outputs)))
     if finding.verdict != "not-rounding" and math.isfinite(finding.hidden_bug):
         rows.append(
             ("blind spot", f"a bug that moves a result by less than {number(finding.hidden_bug)} could hide here")
@@ -68,36 +75,47 @@ def finding_text(finding: Finding) -> str:
 
 
 def _tolerance_lines(tolerance: Tolerance) -> list[str]:
-    rows = [
-        ("simulated", f"{number(tolerance.simulated)}  (recommended: from running real orders on these inputs)"),
-        ("probabilistic", f"{number(tolerance.probabilistic)}  (99% sure, if errors are independent with mean zero)"),
-        ("guaranteed", f"{number(tolerance.guaranteed)}  (any order, barring overflow)"),
-    ]
-    return labelled(rows)
+    rows = [("simulated", f"{number(tolerance.simulated)}  (one atol for all, from the noise on these inputs)")]
+    if math.isfinite(tolerance.probabilistic):
+        assumption = "stated formats; 99% sure, if errors are independent with mean zero"
+        rows.append(("probabilistic", f"{number(tolerance.probabilistic)}  ({assumption})"))
+    if math.isfinite(tolerance.guaranteed):
+        rows.append(("guaranteed", f"{number(tolerance.guaranteed)}  (stated formats; any order, barring overflow)"))
+    pasted = f"  np.testing.assert_allclose(got, exact, rtol={tolerance.rtol:.2g}, atol={tolerance.atol:.2g})"
+    return [pasted, *labelled(rows)]
 
 
 def tolerance_text(tolerance: Tolerance) -> str:
     """The tolerances of a diagnosis."""
-    heading = "Test tolerance (atol) against exact; double it between two results"
+    heading = "Test tolerance against the exact answer; double it between two results"
     return "\n".join([heading, *_tolerance_lines(tolerance)])
+
+
+def overflow_text(diagnosis: Diagnosis) -> str:
+    """One line on the outputs that overflowed, or nothing if none did."""
+    count = max(finding.overflowed for finding in diagnosis.findings)
+    if not count:
+        return ""
+    outputs = math.prod(diagnosis.settings["shape"])
+    which = f"{count:,} of {outputs:,} outputs {'is' if count == 1 else 'are'}" if outputs > 1 else "the result is"
+    return f"overflow: {which} infinite or NaN where the exact answer is finite"
+
+
+def _subject_line(settings: dict[str, Any]) -> str:
+    outputs = math.prod(settings["shape"])
+    if settings["n"] is None:
+        size = f"with {plural(outputs, 'output')}"
+    else:
+        size = f"of {plural(settings['n'], 'term')}" + f" for each of {outputs:,} outputs" * bool(settings["shape"])
+    return f"{settings['op']} {size}; {settings['storage']} inputs, {settings['result_format']} result"
 
 
 def diagnosis_text(diagnosis: Diagnosis) -> str:
     """The verdict, a section for each result, and tolerances."""
-    settings = diagnosis.settings
-    tolerance = diagnosis.tolerance
     findings = diagnosis.findings
-    outputs = math.prod(settings["shape"])
-    size = plural(settings["n"], "term") + (f" for each of {outputs:,} outputs" if settings["shape"] else "")
-    lines = [
-        f"verdict: {diagnosis.verdict}",
-        f"{settings['op']} of {size}; {settings['storage']} inputs, {settings['result_format']} result",
-    ]
+    lines = [f"verdict: {diagnosis.verdict}", _subject_line(diagnosis.settings)]
+    if overflow := overflow_text(diagnosis):
+        lines.insert(0, overflow)
     for i, finding in enumerate(findings, 1):
-        lines += _finding_lines(finding, f"{i}. " * (len(findings) > 1), outputs)
-    heading = f"Test tolerance (atol) against exact, adding in {settings['format']}; double it between two results"
-    return "\n".join([*lines, "", heading, *_tolerance_lines(tolerance)])
-
-
-def overflow_text(diagnosis: Diagnosis) -> str:
-    return ""
+        lines += _finding_lines(finding, f"{i}. " * (len(findings) > 1), math.prod(diagnosis.settings["shape"]))
+    return "\n".join([*lines, "", tolerance_text(diagnosis.tolerance)])

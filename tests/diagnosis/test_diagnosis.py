@@ -164,7 +164,7 @@ def test_what_the_form_of_the_inputs_implies():
         "not-rounding",
     ]
     printed = finding("sum", [f"{x:.4f}" for x in X[:50]], got=X[:50].sum())
-    assert printed.verdict == "not-rounding" and "fewer digits" in printed.suspects[0]
+    assert printed.verdict == "undecided" and "fewer digits" in printed.fix
     assert "binary16" in finding("matmul", A, B, got=A.astype(np.float16) @ B.astype(np.float16)).mechanism
     assert "wider format" in finding("sum", np.full(1000, 100, np.float16), got=np.float16("inf")).fix
     with pytest.raises(InputError, match="--axis 1"):
