@@ -59,7 +59,7 @@ def operate(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, word
         out = np.empty(np.broadcast(*given).shape, dtype=rounder.dtype)
         flat = out.reshape(-1)
         start = 0
-        for parts in _chunks(given, out.shape):
+        for parts in _chunks(given, out.shape, _chunk_length(name, len(given))):
             count = len(parts[0])
             chunk_words = parts.pop() if isinstance(words, np.ndarray) else None
             if isinstance(words, int):
@@ -69,12 +69,17 @@ def operate(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, word
         return out
 
 
-def _chunks(arrays: list[Array], shape: tuple[int, ...]) -> Iterator[list[Array]]:
+def _chunk_length(name: str, inputs: int) -> int:
+    """Elements at a time, so that temporaries stay in cache. A conversion or a root has few, and a series many."""
+    if name in FUNCTIONS:
+        return CHUNK // 2
+    return CHUNK * 4 if inputs == 1 else CHUNK
+
+
+def _chunks(arrays: list[Array], shape: tuple[int, ...], step: int) -> Iterator[list[Array]]:
     """The broadcast arrays in C order, as 1-D pieces of float64 values or uint64 words."""
     dtypes = [np.uint64 if array.dtype.kind == "u" else np.float64 for array in arrays]
     size = math.prod(shape)
-    # A lone operand is a conversion or a root, whose few temporaries leave room in the cache for longer pieces.
-    step = CHUNK * (4 if len(arrays) == 1 else 1)
     if all(array.shape == shape and array.flags.c_contiguous for array in arrays):
         flat = [(array.reshape(-1), dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
         for part in pieces(size, step):

@@ -13,7 +13,7 @@ from fpsim import rng
 from fpsim.errors import InputError, quoted
 from fpsim.explaining.expressions import COMPARISONS, Expression, Instruction, compile_expression
 from fpsim.explaining.steps import Step, evaluate, flag_names
-from fpsim.explaining.true_values import IRRATIONAL, too_close_to_tell, true_value
+from fpsim.explaining.true_values import IRRATIONAL, too_close_to_tell, true_difference, true_value
 from fpsim.ieee.arithmetic import ROUNDINGS, Arithmetic, as_arithmetic
 from fpsim.ieee.decimals import approximate, exact_text
 from fpsim.ieee.formats import BINARY64, Format
@@ -171,11 +171,8 @@ def _compared(expression: Expression, left: Explanation) -> Comparison | None:
         return None
     right = _explained(expression.right, left.arithmetic, left.seed, len(left.steps))
     test = COMPARISONS[expression.comparison]
-    exactly = None
-    if left.exact is not None and right.exact is not None:
-        # The sign of the difference settles it, unless irrationals cancel in it.
-        difference = true_value([*expression.left, *expression.right, Instruction("sub", "")])
-        exactly = None if difference is None else test(difference, 0)
+    difference = true_difference(expression.left, expression.right)
+    exactly = None if difference is None else test(difference, 0)
     a, b = (evaluate(side, Arithmetic(BINARY64), 0)[-1] for side in (expression.left, expression.right))
     holds = test(left.value, right.value)
     return Comparison(expression.comparison, right, holds, test(a.value, b.value), exactly, (a.bits, b.bits))

@@ -107,3 +107,11 @@ def true_value(program: list[Instruction]) -> Fraction | None:
         return value
     finer = _run(program, BITS + _STABLE_BITS)
     return value if finer is not None and abs(value - finer) * 2**_STABLE_BITS <= abs(finer) else None
+
+
+def true_difference(left: list[Instruction], right: list[Instruction]) -> Fraction | None:
+    """One expression minus another, where even its sign is known. Irrationals that agree so far may yet differ."""
+    difference = true_value([*left, *right, Instruction("sub", "")])
+    if difference != 0 or [(op, literal) for op, _, literal in left] == [(op, literal) for op, _, literal in right]:
+        return difference
+    return difference if _run(left, BITS) == _run(left, BITS + _STABLE_BITS) else None

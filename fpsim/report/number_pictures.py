@@ -52,11 +52,11 @@ def _number_line(axes: Any, fmt: Format, stored: int, exact: Fraction | None, ti
             float(max(min(offset, _EDGE), -_EDGE)), 0.35, "v", color=colour(1), markersize=9, label=f"exact{beyond}"
         )
     axes.axhline(0, color=GREY, linewidth=1, zorder=0)
-    axes.set_xticks(
-        places,
-        [f"{elided(distinguishing(bits, fmt, exact), 26)}\n{fmt.hex(bits)[:20]}" for bits in patterns],
-        fontsize=8 if fmt.width <= 32 else 7,
-    )
+    labels = [f"{elided(distinguishing(bits, fmt, exact), 26)}\n{fmt.hex(bits)[:20]}" for bits in patterns]
+    # Below a power of two the ticks are twice as close, so every other long label drops down.
+    if fmt.width > 32 and np.diff(places).min() < 1:
+        labels[1::2] = [f"\n\n{label}" for label in labels[1::2]]
+    axes.set_xticks(places, labels, fontsize=8 if fmt.width <= 32 else 7)
     axes.set(xlim=(-2.8, 2.8), ylim=(-0.4, 1.2), yticks=[])
     axes.spines[["left", "bottom"]].set_visible(False)
     axes.tick_params(length=0)

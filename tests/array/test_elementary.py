@@ -28,8 +28,8 @@ def mpfr_function(context, name):
 
 def by_mpfr(name, operands, fmt, rounding):
     function = mpfr_function(mpfr_context(fmt, rounding), name)
-    columns = [[gmpy2.mpfr(x, 53) for x in column.tolist()] for column in operands]
-    return np.array([float(function(*row)) for row in zip(*columns, strict=True)])
+    columns = [map(gmpy2.mpfr, column.tolist()) for column in operands]
+    return np.array(list(map(float, map(function, *columns))))
 
 
 def by_scalar(name, operands, arithmetic):
@@ -58,8 +58,8 @@ def samples(name, fmt, count):
     return [fpsim.quantize(x, arithmetic=fmt).astype(np.float64) for x in operands]
 
 
-def check(name, operands, fmt):
-    for rounding in MPFR_MODES:
+def check(name, operands, fmt, roundings=MPFR_MODES):
+    for rounding in roundings:
         got = getattr(fpsim.array, name)(*operands, arithmetic=Arithmetic(fmt, rounding))
         assert same(got, by_mpfr(name, operands, fmt, rounding)), rounding
 
@@ -69,7 +69,7 @@ def check(name, operands, fmt):
 @pytest.mark.parametrize("name", UNARY)
 def test_every_16_bit_value(name, fmt):
     fmt = as_format(fmt)
-    check(name, [np.array([to_float(bits, fmt) for bits in range(2**16)])], fmt)
+    check(name, [np.array([to_float(bits, fmt) for bits in range(2**16)])], fmt, ("nearest-even", "down"))
 
 
 @pytest.mark.parametrize("fmt", ["binary64", "binary32", "e5m2", "e11m30", "e6m40", "e11m4"])

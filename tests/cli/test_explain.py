@@ -114,6 +114,8 @@ def test_powers_constants_suffixes_and_functions(cli, cli_json, text, python):
         ("nan <= nan", (False, False, None)),
         ("-0 >= 0", (True, True, True)),
         ("sqrt(2)*sqrt(2) == 2", (False, False, None)),
+        ("tanh(1e4) == tanh(2e4)", (True, True, None)),
+        ("2**3 == sqrt(64)", (True, True, True)),
         ("pi < 22/7", (True, True, True)),
     ],
 )
