@@ -1,100 +1,87 @@
-"""Measure `fpsim.diagnose` on a seeded corpus of correct results and planted bugs.
+"""Measure `fpsim.diagnose` on a seeded corpus of correct results and planted bugs, for every operation.
 
-Correct results come from real NumPy, in several orders. A planted bug counts only if it moves a result by at
-least 20 times the spread, which is the highest minus the lowest of those orders' results for that element.
+    python -m benchmarks.diagnosis_corpus [--seed 0] [--repeats 2] [--op softmax] [--no-model] [--list]
 
-    python benchmarks/diagnosis_corpus.py [--inputs 600] [--seed 0]
+It needs PyTorch, ml_dtypes and transformers, and downloads distilgpt2. The targets are that no correct binary32 result
+is `not-rounding`, nor more than 0.1% of the 16-bit ones, and that 95% of the planted bugs in each format are not
+`rounding`. The exit status is 1 if one is missed.
 """
 
 import argparse
+import sys
 from collections import Counter
 
-import numpy as np
+from benchmarks.corpus.inputs import DTYPES, REAL, SYNTHETIC, record_model
+from benchmarks.corpus.judging import BUG, CASES, CORRECT, NARROWED, outcomes
 
-import fpsim
-
-DISTRIBUTIONS = {
-    "normal": lambda random, shape: random.standard_normal(shape),
-    "uniform": lambda random, shape: random.uniform(size=shape),
-    "log-normal": lambda random, shape: random.lognormal(0, 2, shape),
-    "offset": lambda random, shape: 100 + random.standard_normal(shape),
-    "heavy-tailed": lambda random, shape: random.standard_t(2, shape),
-    "sparse": lambda random, shape: np.maximum(random.standard_normal(shape) - 0.5, 0),
-    "prices": lambda random, shape: np.round(random.uniform(1, 50, shape), 1),
-}
-SIZES = (10, 100, 1000, 10_000, 50_000)
-SHAPES = ((8, 32, 8), (16, 200, 12), (24, 1000, 16), (48, 96, 48))
+VERDICTS = ("rounding", "undecided", "lower-precision", "not-rounding")
+MOST_HALF_ALARMS = 0.001
+LEAST_BUGS_FLAGGED = 0.95
 
 
-def sums(terms, random):
-    """The sum along the first axis, in real NumPy's orders."""
-    shuffled, rows = terms[random.permutation(len(terms))], np.moveaxis(terms, 0, -1).copy()
-    blocks = np.array([part.sum(axis=0) for part in np.array_split(terms, 8)])
-    chains = (np.cumsum(x, axis=0)[-1] for x in (terms, terms[::-1], shuffled, terms[random.permutation(len(terms))]))
-    return [rows.sum(axis=-1), rows[..., ::-1].sum(axis=-1), blocks.sum(axis=0), *chains]
+def print_table(heading, rows):
+    print(f"| {' | '.join(heading)} |\n|---|{'---:|' * (len(heading) - 1)}")
+    for label, *cells in rows:
+        print(f"| {label} | {' | '.join(f'{cell:,}' if isinstance(cell, int) else cell for cell in cells)} |")
+    print()
 
 
-def narrowed(x, name):
-    return fpsim.quantize(x, arithmetic=name)
+def tally(found, truth, **fields):
+    """How often each verdict came up, among the outcomes with these values of their fields."""
+    chosen = (o for o in found if o.truth == truth and all(getattr(o, key) == fields[key] for key in fields))
+    return Counter(outcome.verdict for outcome in chosen)
 
 
-def cases(number, seed):
-    """One input's cases: (what it is, op, inputs, the result to judge, options)."""
-    random = np.random.RandomState([seed, number])
-    op = ("sum", "mean", "dot", "matmul")[number % 4]
-    draw = list(DISTRIBUTIONS.values())[random.randint(len(DISTRIBUTIONS))]
-    dtype = np.float64 if random.uniform() < 0.2 else np.float32
-    rows, n, columns = SHAPES[random.randint(len(SHAPES))]
-    n = n if op == "matmul" else SIZES[random.randint(len(SIZES))]
-    a, b = (draw(random, s).astype(dtype) for s in (((rows, n), (n, columns)) if op == "matmul" else (n, n)))
-    inputs = (a,) if op in ("sum", "mean") else (a, b)
-    terms = a.T[:, :, None] * b[:, None, :] if op == "matmul" else a * b if op == "dot" else a
-    count = dtype(n if op == "mean" else 1)
-    correct = [total / count for total in sums(terms, random)] + [a @ b if len(inputs) == 2 else getattr(a, op)()]
-    yield from (("correct", op, inputs, got, {}) for got in correct)
-
-    spread = np.maximum(np.ptp(np.array(correct, dtype=np.float64), axis=0), np.abs(np.spacing(correct[0])))
-    k = random.randint(n - 1)
-    bugs = [np.delete(terms, k, axis=0).sum(axis=0) / count, (terms.sum(axis=0) + terms[k]) / count]
-    if len(inputs) == 2:
-        mispaired = b.copy()
-        mispaired[k] = b[k + 1]
-        bugs.append(a @ mispaired)
-    if op == "matmul":
-        at, one_wrong = (random.randint(rows), random.randint(columns)), correct[-1].copy()
-        one_wrong[at] += random.choice([-1, 1]) * random.uniform(22, 60) * spread[at]
-        bugs.append(one_wrong)
-    for got in bugs:
-        if np.any(np.abs(got - correct[0].astype(np.float64)) >= 20 * spread):
-            yield "planted bug", op, inputs, got, {}
-
-    if op == "matmul" and dtype == np.float32:
-        for name in ("tf32", "bfloat16"):
-            yield f"secretly {name}", op, inputs, narrowed(a, name) @ narrowed(b, name), {}
-        left, right = narrowed(a, "bfloat16"), narrowed(b, "bfloat16")
-        formats = {"storage": "bfloat16", "result_format": "bfloat16"}
-        yield "correct bfloat16", op, (left, right), narrowed(left @ right, "bfloat16"), formats
+def by_format(found):
+    for truth in (CORRECT, BUG, NARROWED):
+        for fmt in DTYPES:
+            if count := tally(found, truth, format=fmt):
+                yield f"{truth}, {fmt}", count.total(), *(count[verdict] for verdict in VERDICTS)
 
 
-def verdicts(inputs, seed=0):
-    """For each kind of case, how often each verdict came up."""
-    counts = {}
-    for number in range(inputs):
-        listed = list(cases(number, seed))
-        for options in ({}, {"storage": "bfloat16", "result_format": "bfloat16"}):
-            if group := [case for case in listed if case[4] == options]:
-                found = fpsim.diagnose(group[0][1], *group[0][2], got=[case[3] for case in group], **options)
-                for case, finding in zip(group, found.findings, strict=True):
-                    counts.setdefault(case[0], Counter())[finding.verdict] += 1
-    return counts
+def by_field(found, field):
+    for value in dict.fromkeys(getattr(outcome, field) for outcome in found):
+        correct, bugs = (tally(found, truth, **{field: value}) for truth in (CORRECT, BUG))
+        flagged = bugs.total() - bugs["rounding"]
+        yield value, f"{correct['rounding']:,} of {correct.total():,}", f"{flagged:,} of {bugs.total():,}"
+
+
+def meets_targets(found):
+    half = tally(found, CORRECT, format="bfloat16") + tally(found, CORRECT, format="binary16")
+    bugs = [tally(found, BUG, format=fmt) for fmt in DTYPES]
+    return (
+        not tally(found, CORRECT, format="binary32")["not-rounding"]
+        and half["not-rounding"] <= MOST_HALF_ALARMS * half.total()
+        and all(count["rounding"] <= (1 - LEAST_BUGS_FLAGGED) * count.total() for count in bugs)
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--repeats", type=int, default=2, help="cases for each operation, format and kind of data")
+    parser.add_argument("--op", action="append", choices=list(CASES), help="only this operation; may be repeated")
+    parser.add_argument("--no-model", action="store_true", help="leave out distilgpt2, and download nothing")
+    parser.add_argument("--list", action="store_true", help="list each result that got the wrong verdict")
+    arguments = parser.parse_args()
+    model = None if arguments.no_model else record_model(arguments.seed)
+    kinds = SYNTHETIC if arguments.no_model else (REAL, *SYNTHETIC)
+    found = []
+    for op in arguments.op or CASES:
+        print(op, file=sys.stderr)
+        found += outcomes([op], DTYPES, kinds, arguments.repeats, arguments.seed, model)
+
+    print_table(("Case", "Count", *VERDICTS), by_format(found))
+    for field, title in (("op", "Operation"), ("data", "Data")):
+        print_table((title, "Correct results called `rounding`", "Bugs called anything else"), by_field(found, field))
+    if arguments.list:
+        for outcome in found:
+            if (outcome.verdict == "rounding") != (outcome.truth == CORRECT):
+                print(*outcome, sep=", ")
+    met = meets_targets(found)
+    print("The targets are met." if met else "A target is missed.")
+    return 0 if met else 1
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--inputs", type=int, default=600)
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    names = ("rounding", "undecided", "lower-precision", "not-rounding")
-    print(f"| Case | Count | {' | '.join(names)} |\n|---|{'---:|' * 5}")
-    for kind, count in verdicts(arguments.inputs, arguments.seed).items():
-        print(f"| {kind} | {count.total():,} | {' | '.join(f'{count[name]:,}' for name in names)} |")
+    sys.exit(main())

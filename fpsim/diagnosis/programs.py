@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from fpsim.diagnosis.fits import Fit
 
 # The orders that are simulated in search of the very same bits, if the program adds up at most so many terms.
-ORDERS = ("sequential", "pairwise", "torch")
+ORDERS = ("sequential", "torch")
 SIMULATED_TERMS = 2**20
 # A normal distribution is as dense at its middle as an even one that is this many deviations wide.
 SCATTER_DEVIATIONS = 2.5

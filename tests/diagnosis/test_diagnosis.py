@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import fpsim
-from benchmarks.diagnosis_corpus import verdicts
 from fpsim import InputError
+from tests.diagnosis.sum_corpus import verdicts
 from tests.oracles import normal
 
 X = np.random.default_rng(0).normal(size=10000).astype("float32")
