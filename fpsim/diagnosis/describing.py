@@ -12,7 +12,6 @@ from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.subjects import Hypothesis, Matches, Stall, Subject
 from fpsim.diagnosis.suspects import suspects
 from fpsim.diagnosis.verdicts import Judgement
-from fpsim.ieee.formats import BINARY32
 
 # Random errors rarely reach this many standard deviations. A larger one may come from a stalled sum, which has grown
 # so large that new terms round away.
@@ -22,8 +21,7 @@ STALL_DEVIATIONS = 4
 def _fix(subject: Subject, judgement: Judgement, stall: Stall | None) -> str:
     verdict, fit = judgement
     mechanism = fit.hypothesis.mechanism
-    working = mechanism.format if mechanism.narrows_additions else subject.stated.format
-    wider = "binary32 (dtype=float32)" if working.precision < BINARY32.precision else "binary64 (dtype=float64)"
+    wider = "binary32 (dtype=float32)" if subject.adds_narrowly(mechanism) else "binary64 (dtype=float64)"
     if verdict == "not-rounding":
         return "look for a bug: check loop bounds, indexing, masks and races, and that both sides get the same inputs"
     if mechanism.cause is Cause.PRINTED_INPUTS:
@@ -84,7 +82,7 @@ def finding(subject: Subject, stated: Hypothesis, judgement: Judgement) -> Findi
     overflowed = np.isfinite(stated.answer) & ~np.isfinite(observation.values)
     stall = _stall(subject, fit, at) if explained else None
     if stall is not None:
-        mechanism = Mechanism(Cause.STAGNATION, (mechanism if mechanism.narrows_additions else subject.stated).format)
+        mechanism = Mechanism(Cause.STAGNATION, subject.accumulator(mechanism))
     elif verdict == "rounding" and not np.isfinite(value) and not same_bits(value, stated.answer[at]):
         mechanism = Mechanism(Cause.OVERFLOW if overflowed[at] else Cause.INFINITE_INPUT, mechanism.format)
     matches = Matches() if verdict == "not-rounding" else subject.matches(fit)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY32, TF32, Format
+from fpsim.ieee.formats import TF32, Format
 from fpsim.ieee.modes import MODES
 
 
@@ -67,11 +67,6 @@ class Mechanism:
     @property
     def narrows_additions(self) -> bool:
         return self.cause in (Cause.OWN_FORMAT, Cause.NARROW_ACCUMULATOR)
-
-    @property
-    def adds_narrowly(self) -> bool:
-        """Whether sums are kept in less than binary32, be that stated or not."""
-        return (self.narrows_additions or self.cause is Cause.ORDER) and self.format.precision < BINARY32.precision
 
     @property
     def narrows_result(self) -> bool:

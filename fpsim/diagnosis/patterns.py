@@ -46,7 +46,7 @@ def _rank_one(fit: Fit) -> bool:
 def _is_simple_bug(subject: Subject, fit: Fit) -> bool:
     """Whether a simple bug, with additions in binary32, accounts for the errors down to the last rounding."""
     hypothesis = fit.hypothesis
-    quieter = hypothesis.deviation * 2.0 ** (hypothesis.mechanism.format.precision - BINARY32.precision)
+    quieter = hypothesis.deviation * 2.0 ** (subject.accumulator(hypothesis.mechanism).precision - BINARY32.precision)
     sharp = Fit(replace(hypothesis, deviation=quieter, drift=0.0, runs=None), fit.observation)
     telling = fit.observation.values[np.abs(finite(sharp.error)) > TELLING_ROOMS * sharp.room]
     return len(np.unique(telling)) >= TELLING_VALUES and bool(simple_bugs(subject, sharp))
@@ -54,6 +54,6 @@ def _is_simple_bug(subject: Subject, fit: Fit) -> bool:
 
 def unlike_rounding(subject: Subject, fit: Fit) -> bool:
     """Whether many outputs, each within a narrow accumulator's limits, together show that it was not the cause."""
-    if not fit.hypothesis.mechanism.adds_narrowly or fit.outputs < MANY_OUTPUTS:
+    if not subject.adds_narrowly(fit.hypothesis.mechanism) or fit.outputs < MANY_OUTPUTS:
         return False
     return _too_noisy(fit) or _rank_one(fit) or _is_simple_bug(subject, fit)

@@ -12,7 +12,7 @@ from fpsim.array.containers import Array
 from fpsim.array.exact import Exact
 from fpsim.compute.operations.base import Operation, Shape
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
-from fpsim.ieee.formats import Format
+from fpsim.ieee.formats import BINARY32, Format
 
 if TYPE_CHECKING:
     from fpsim.diagnosis.fits import Fit
@@ -113,6 +113,13 @@ class Subject(ABC):
     def stated(self) -> Mechanism:
         """The first mechanism that is tried: the stated formats, in some order."""
         return Mechanism(Cause.ORDER, self.operation.settings.arithmetic.format)
+
+    def accumulator(self, mechanism: Mechanism) -> Format:
+        """The format that sums are kept in under a mechanism."""
+        return (mechanism if mechanism.narrows_additions else self.stated).format
+
+    def adds_narrowly(self, mechanism: Mechanism) -> bool:
+        return self.accumulator(mechanism).precision < BINARY32.precision
 
     @abstractmethod
     def hypothesis(self, mechanism: Mechanism) -> Hypothesis | None:

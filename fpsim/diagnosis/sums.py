@@ -116,7 +116,7 @@ class SumSubject(Subject):
     def _stated_hypothesis(self) -> Hypothesis:
         hypothesis = self._chain_model(self.stated, self.operation)
         # The formula assumes that no term is lost whole, which narrow additions soon break.
-        return self.refined(hypothesis) if self.stated.adds_narrowly else hypothesis
+        return self.refined(hypothesis) if self.adds_narrowly(self.stated) else hypothesis
 
     def _printing_deviation(self) -> Array:
         """The deviation that comes of each input's being anywhere in the interval that prints as it."""
@@ -184,17 +184,19 @@ class SumSubject(Subject):
         typical = np.median(finite(noise.drift / np.asarray(hypothesis.deviation).flat[at]))
         return _with_noise(replace(hypothesis, drift=typical * hypothesis.deviation), at, noise)
 
+    def _worst_case(self, problem: Summation) -> Array:
+        """An error that no order reaches, even if it truncates or flushes."""
+        fmt = problem.working.format
+        flushed = problem.n * float(fmt.min_normal)
+        each = 2.0**-fmt.fraction_bits * self._magnitude
+        return np.asarray(((self._count + 1) * each + flushed) / max(problem.task.divisor, 1))
+
     def _worth_running(self, problem: Summation, fit: Fit) -> Array:
         """The outputs in doubt that some order could yet account for, the worst first."""
         hypothesis = fit.hypothesis
-        if hypothesis.mechanism.cause is Cause.TENSOR_CORES:
-            return fit.in_doubt
-        if hypothesis.mechanism.on_cores:
-            reach = TENSOR_CORE_NOISE * fit.limits[0]
-        else:
-            ulp = 2.0**-problem.working.format.fraction_bits
-            flushed = problem.n * float(problem.working.format.min_normal)
-            reach = (self._count * ulp * self._magnitude + flushed) / max(problem.task.divisor, 1)
+        if hypothesis.mechanism.on_cores and problem.settings.storage.width <= 8:
+            return fit.in_doubt  # Cores for 8-bit inputs keep only about 14 bits of their sums.
+        reach = TENSOR_CORE_NOISE * fit.limits[0] if hypothesis.mechanism.on_cores else self._worst_case(problem)
         reachable = np.asarray((fit.distance <= reach) | hypothesis.may_overflow)
         if hypothesis.mechanism.lower and np.mean(reachable) < 1 / 2:
             return np.zeros(0, np.intp)
@@ -244,6 +246,8 @@ class SumSubject(Subject):
     def matches(self, fit: Fit) -> Matches:
         mechanism = fit.hypothesis.mechanism
         problem = self._problem(mechanism)
+        if not fit.explains and np.any(finite(fit.distance) > self._worst_case(problem)):
+            return Matches()
         key = mechanism.inputs, problem.working
         if key not in self._candidates:
             self._candidates[key] = Candidates(problem)

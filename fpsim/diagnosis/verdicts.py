@@ -62,7 +62,7 @@ def decide(subject: Subject, observation: Observation, progress: Progress = lamb
         if fit := fitted(subject, mechanism, observation):
             swallows_outliers = mechanism.narrows_additions and any(each.explains_most for each in tried)
             if swallows_outliers or unlike_rounding(subject, fit):
-                if subject.matches(fit).models:
+                if fit.explains and subject.matches(fit).models:
                     return Judgement("rounding", fit)
             elif _is_convincing(fit):
                 return Judgement("rounding", fit)
@@ -70,7 +70,7 @@ def decide(subject: Subject, observation: Observation, progress: Progress = lamb
                 tried.append(fit)
 
     for fit in tried:
-        if fit.hypothesis.mechanism.cause in (Cause.ORDER, Cause.OWN_FORMAT) and subject.matches(fit).models:
+        if _may_be_a_known_order(fit) and subject.matches(fit).models:
             return Judgement("rounding", fit)
     for fit in tried:
         if not fit.outliers.any() and not unlike_rounding(subject, fit):
@@ -80,6 +80,12 @@ def decide(subject: Subject, observation: Observation, progress: Progress = lamb
     for fit in tried:
         closest = _closer(closest, fit)
     return _lower_precision_or_bug(subject, first, closest, progress)
+
+
+def _may_be_a_known_order(fit: Fit) -> bool:
+    """Whether equal bits would clear a result. In 16 bits they are too easily chance to outweigh an outlier."""
+    cause = fit.hypothesis.mechanism.cause
+    return cause is Cause.ORDER or (cause is Cause.OWN_FORMAT and not fit.outliers.any())
 
 
 def _is_convincing(fit: Fit) -> bool:
@@ -104,24 +110,22 @@ def _lower_precision_or_bug(subject: Subject, first: Fit, closest: Fit, progress
         if mechanism.narrows_additions and closest.explains_most:
             break
         fit = fitted(subject, mechanism, observation)
-        if fit is None or (mechanism.narrows_additions and not _shows_accumulator(subject, first, fit)):
+        if fit is None or (mechanism.narrows_additions and not _shows_accumulator(first, fit)):
             continue
         if mechanism.cause is Cause.NARROW_INTERMEDIATES and (closest.explains_most or simple_bugs(subject, first)):
             continue  # Its noise would cover a few wrong outputs, or a small mistake that fits far better.
-        if fit.explains:
+        if fit.explains and not unlike_rounding(subject, fit):
             return Judgement("lower-precision", fit)
         closest = _closer(closest, fit)
     return Judgement("not-rounding", closest)
 
 
-def _shows_accumulator(subject: Subject, first: Fit, fit: Fit) -> bool:
-    """Whether there is a sign of an accumulator that is narrower than was stated, beyond a large error."""
+def _shows_accumulator(first: Fit, fit: Fit) -> bool:
+    """Whether a result can show an accumulator that is narrower than was stated. One large error cannot."""
     runs = fit.hypothesis.runs
     if runs is not None and fit.observation.at(runs.at).agrees(runs.totals[0]).all():
         return True  # A plain loop in that format gives these bits.
-    if fit.outputs >= MANY_OUTPUTS:
-        return not unlike_rounding(subject, fit)
-    return shows_format(first, fit.hypothesis.mechanism.format)
+    return fit.outputs >= MANY_OUTPUTS or shows_format(first, fit.hypothesis.mechanism.format)
 
 
 def _closer(closest: Fit, fit: Fit) -> Fit:
