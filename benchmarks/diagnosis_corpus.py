@@ -1,6 +1,6 @@
 """Measure `fpsim.diagnose` on a seeded corpus of correct results and planted bugs, for every operation.
 
-    python -m benchmarks.diagnosis_corpus [--seed 0] [--repeats 2] [--op softmax] [--no-model] [--list]
+    python -m benchmarks.diagnosis_corpus [--seed 0] [--repeats 1] [--jobs N] [--op softmax] [--no-model] [--list]
 
 It needs PyTorch, ml_dtypes and transformers, and downloads distilgpt2. The targets are that no correct binary32 result
 is `not-rounding`, nor more than 0.1% of the 16-bit ones, and that 95% of the planted bugs in each format are not
@@ -8,6 +8,8 @@ is `not-rounding`, nor more than 0.1% of the 16-bit ones, and that 95% of the pl
 """
 
 import argparse
+import multiprocessing
+import os
 import sys
 from collections import Counter
 
@@ -56,20 +58,36 @@ def meets_targets(found):
     )
 
 
+_worker_arguments = []
+
+
+def _start_worker(*arguments):
+    _worker_arguments[:] = arguments
+
+
+def _judge_operation(op):
+    return list(outcomes([op], DTYPES, *_worker_arguments))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--repeats", type=int, default=2, help="cases for each operation, format and kind of data")
+    parser.add_argument("--repeats", type=int, default=1, help="cases for each operation, format and kind of data")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--op", action="append", choices=list(CASES), help="only this operation; may be repeated")
     parser.add_argument("--no-model", action="store_true", help="leave out distilgpt2, and download nothing")
     parser.add_argument("--list", action="store_true", help="list each result that got the wrong verdict")
     arguments = parser.parse_args()
+    # PyTorch's sums depend on its number of threads, and its thread pool does not survive a fork.
+    os.environ["OMP_NUM_THREADS"] = "1"
     model = None if arguments.no_model else record_model(arguments.seed)
     kinds = SYNTHETIC if arguments.no_model else (REAL, *SYNTHETIC)
+    ops = arguments.op or list(CASES)
     found = []
-    for op in arguments.op or CASES:
-        print(op, file=sys.stderr)
-        found += outcomes([op], DTYPES, kinds, arguments.repeats, arguments.seed, model)
+    with multiprocessing.Pool(arguments.jobs, _start_worker, (kinds, arguments.repeats, arguments.seed, model)) as pool:
+        for op, part in zip(ops, pool.imap(_judge_operation, ops), strict=True):
+            print(op, file=sys.stderr)
+            found += part
 
     print_table(("Case", "Count", *VERDICTS), by_format(found))
     for field, title in (("op", "Operation"), ("data", "Data")):

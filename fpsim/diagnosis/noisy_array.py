@@ -236,6 +236,16 @@ class NoisyArray(ProgramArray):
 
     # Sums. The terms' errors may be independent, or share a factor, or share an offset; the largest total counts.
 
+    def _shared_error(self) -> Array:
+        """The errors, if they all come from one factor.
+
+        Narrow intermediates round each term on its own. If they all round alike, the sum is off by one more such
+        rounding, which it is given anyway.
+        """
+        if self.conditions.intermediates is not None:
+            return np.zeros(self.shape)
+        return np.asarray(self.deviation * np.sign(self.values))
+
     def sum_over(self, axes: Shape) -> Self:
         arithmetic = self.conditions.arithmetic
         x = merged(self, axes)
@@ -244,7 +254,7 @@ class NoisyArray(ProgramArray):
         terms = summed_terms(x.values / unit, arithmetic)
         deviation, drift = (error * unit[..., 0] for error in addition_errors(terms, arithmetic))
         if x.deviation.any():
-            shared_factor = np.abs((x.deviation * np.sign(x.values)).sum(-1))
+            shared_factor = np.abs(x._shared_error().sum(-1))
             shared_offset = x.deviation.min(-1) * terms.count
             deviation = np.hypot(deviation, np.max([root_sum_square(x.deviation), shared_factor, shared_offset], 0))
         if arithmetic.flush_subnormals:
@@ -322,7 +332,7 @@ class NoisyArray(ProgramArray):
             row_unit = unit_of(self.deviation, -1)
             column_unit = unit_of(other, -2)
             variance = np.square(self.deviation / row_unit) @ np.square(other / column_unit)
-            shared_factor = np.abs((self.deviation * np.sign(self.values)) @ other)
+            shared_factor = np.abs(self._shared_error() @ other)
             shared_offset = self.deviation.min(-1, keepdims=True) * np.abs(other.sum(-2, keepdims=True))
             deviation = np.maximum(np.sqrt(variance) * row_unit * column_unit, np.maximum(shared_factor, shared_offset))
         if self.drift.any():

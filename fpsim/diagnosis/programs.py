@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from fpsim.diagnosis.subjects import Hypothesis, Match, Matches, Subject
 from fpsim.diagnosis.sum_noise import EVEN
 from fpsim.errors import FpsimError, UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BINARY32
 from fpsim.orders.registry import as_order
 
 if TYPE_CHECKING:
@@ -27,7 +29,11 @@ if TYPE_CHECKING:
 
 # The orders that are simulated in search of the very same bits, if the program adds up at most so many terms.
 ORDERS = ("sequential", "torch")
-SIMULATED_TERMS = 2**20
+SIMULATED_TERMS = 2**17
+# A program with a matrix product is far slower to simulate, term for term.
+SIMULATED_PRODUCTS = 2**10
+# Up to this size, each hypothesis is kept for the next result.
+REMEMBERED_OUTPUTS = 2**18
 # A normal distribution is as dense at its middle as an even one that is this many deviations wide.
 SCATTER_DEVIATIONS = 2.5
 # A drift comes on top of the random errors, of which this many deviations are allowed for.
@@ -44,6 +50,7 @@ def _as_stored(conditions: Conditions, _: int, values: Array) -> NoisyArray:
 @dataclass(eq=False)
 class ProgramSubject(Subject):
     operation: Program
+    _hypotheses: dict[Mechanism, Hypothesis | None] = field(default_factory=dict, init=False)
     _simulations: dict[Arithmetic, list[tuple[Match, Array]]] = field(default_factory=dict, init=False)
 
     @property
@@ -87,13 +94,22 @@ class ProgramSubject(Subject):
         return self._modelled(self.stated, conditions), conditions
 
     def hypothesis(self, mechanism: Mechanism) -> Hypothesis | None:
+        if math.prod(self.shape) > REMEMBERED_OUTPUTS:
+            return self._hypothesis(mechanism)
+        if mechanism not in self._hypotheses:
+            self._hypotheses[mechanism] = self._hypothesis(mechanism)
+        return self._hypotheses[mechanism]
+
+    def _hypothesis(self, mechanism: Mechanism) -> Hypothesis | None:
         stated, counted = self._first_run
         if mechanism == self.stated:
             return stated
         conditions = Conditions(self._arithmetic, on_cores=mechanism.on_cores)
         if mechanism.inputs is not None:
             return self._with_narrow_inputs(mechanism, conditions, mechanism.inputs)
-        if mechanism.cause == Cause.TENSOR_CORES and counted.products:
+        # On binary32 inputs a tensor core means tf32, which is a lower precision.
+        narrow_storage = self.operation.settings.storage.precision < BINARY32.precision
+        if mechanism.cause == Cause.TENSOR_CORES and counted.products and narrow_storage:
             return self._modelled(mechanism, conditions)
         if mechanism.cause == Cause.PRINTED_INPUTS and self.input_widths:
             return self._modelled(mechanism, conditions, self._as_printed)
@@ -139,7 +155,8 @@ class ProgramSubject(Subject):
         if arithmetic not in self._simulations:
             terms = self._first_run[1].terms
             size = sum(x.size for x in self.operation.inputs if x is not None)
-            orders = () if max(terms, size) > SIMULATED_TERMS else ORDERS if terms else ORDERS[:1]
+            most = SIMULATED_PRODUCTS if self._first_run[1].products else SIMULATED_TERMS
+            orders = () if max(terms, size) > most else ORDERS if terms else ORDERS[:1]
             found = self._simulations[arithmetic] = []
             for order in orders:
                 with suppress(UnsupportedError):

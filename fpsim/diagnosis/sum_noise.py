@@ -28,7 +28,7 @@ CHANCE_DEVIATIONS = 3
 # Up to this many terms, the deviation covers even errors that all fall one way.
 SHORT_SUM = 16
 # A matrix product's terms are formed only for a sample of outputs, with about this many terms in all.
-SAMPLED_TERMS = 2**18
+SAMPLED_TERMS = 2**16
 # A tensor core loses up to a unit in the last place for each term, which is up to two unit roundoffs. On average it
 # loses half of that, and this leaves room for constant data.
 CORE_DRIFT = 1.5
