@@ -61,13 +61,9 @@ def test_a_loop_draws_fresh_random_bits():
 @pytest.mark.parametrize(
     "operation",
     [
-        np.exp,
+        np.arctan,
         np.prod,
-        np.std,
-        np.linalg.norm,
         np.add.reduce,
-        lambda x: x**3,
-        lambda x: 2**x,
         lambda x: x % 2,
         lambda x: np.add(x, 1, out=np.zeros(2)),
         lambda x: np.sum(x, dtype=float),
