@@ -300,10 +300,30 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     q, k, v = data((3, 5), (4, 5), (4, 2))
     for name, array in {"q": q, "k": k, "v": v, "keep": KEEP}.items():
         np.save(name, array)
-    assert run(["evaluate", "attention", "q.npy", "k.npy", "v.npy", "--mask", "keep.npy", "--scale", "0.5", "--output", "out.npy"]) == 0
+    assert (
+        run(
+            [
+                "evaluate",
+                "attention",
+                "q.npy",
+                "k.npy",
+                "v.npy",
+                "--mask",
+                "keep.npy",
+                "--scale",
+                "0.5",
+                "--output",
+                "out.npy",
+            ]
+        )
+        == 0
+    )
     assert np.array_equal(np.load("out.npy"), fpsim.evaluate("attention", q, k, v, mask=KEEP, scale=0.5).value)
     assert "confirmed by mpmath" in capsys.readouterr().out
-    assert run(["evaluate", "numpy:var", "q.npy", "--option", "ddof=1", "--order", "shuffle", "--runs", "3", "--json"]) == 0
+    assert (
+        run(["evaluate", "numpy:var", "q.npy", "--option", "ddof=1", "--order", "shuffle", "--runs", "3", "--json"])
+        == 0
+    )
     document = json.loads(capsys.readouterr().out)
     assert document["value"] == pytest.approx(q.var(ddof=1)) and document["ensemble"]["runs"] == 3
     assert run(["evaluate", "softmax", "q.npy", "--eps", "1"]) == 2
