@@ -15,7 +15,7 @@ import numpy as np
 from fpsim.array.calculator import Calculator, values_of
 from fpsim.array.containers import Array, pieces
 from fpsim.array.dispatch import operate
-from fpsim.compute.programs.axes import Shape, merged
+from fpsim.compute.programs.axes import Shape, count_along, merged
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.programs.double import on_host
 from fpsim.diagnosis.sum_noise import EVEN, addition_errors, product_terms, root_sum_square, summed_terms, unit_of
@@ -85,7 +85,7 @@ def _slope(name: str, values: list[Array], which: int, reach: Array, result: Arr
     if name in ("add", "sub") or (name, which) == ("fma", 2):
         return 1.0
     if name in ("mul", "fma"):
-        return np.asarray(np.abs(values[1 - which]) + (reach if which else 0))
+        return np.asarray(np.abs(values[1 - which]))
     step = np.maximum(reach, LEAST_STEP * np.abs(values[which]))
     change = np.zeros(result.shape)
     for moved in (values[which] + step, values[which] - step):
@@ -140,6 +140,9 @@ class NoisyArray(ProgramArray):
         values = [operand.values for operand in operands]
         result = on_host(name, *values)
         deviation, drift = self._own_errors(name, result)
+        if name in ("mul", "fma"):
+            # Where both factors are near zero, the product of their errors is all there is.
+            deviation = np.hypot(deviation, _no_nan(operands[0].reach * operands[1].deviation))
         overflows = np.isinf(result) & all(np.isfinite(x).all() for x in values)
         for which, operand in enumerate(operands):
             # An operand is rounded once more, since a kernel may rearrange the algebra: (x - m) * s as x * s - m * s.
@@ -261,6 +264,12 @@ class NoisyArray(ProgramArray):
             drift = drift + terms.count * _underflow(arithmetic)
         overflows = x.overflows.any(-1) | (np.abs(x.values).sum(-1) > float(arithmetic.format.max_finite))
         return self._result(x.values.sum(-1), deviation, drift + x.drift.sum(-1), overflows)
+
+    def mean_over(self, axes: Shape) -> Self:
+        """A running mean, as in Welford's method, divides every term, and each quotient may underflow."""
+        mean = super().mean_over(axes)
+        lost = count_along(axes, self.shape) * _underflow(self.conditions.arithmetic) / 2
+        return self.with_parts(mean.values, mean.deviation, mean.drift + lost, mean.overflows)
 
     def cumsum_along(self, axis: int) -> Self:
         arithmetic = self.conditions.arithmetic

@@ -35,6 +35,8 @@ from fpsim.diagnosis.suspects import simple_bugs
 
 # A value given as text is vague if its error is under this many times the uncertainty of its last digit.
 VAGUE_WIDTHS = 8
+# The formats that a library may use unasked differ by at least three bits, so by more than this factor in noise.
+FAR_NOISIER = 3
 # A few outputs that are off by no more than this many last roundings need no known order to vouch for them.
 SMALL_ERROR = 8
 # Roughly the share of the whole search that the first hypothesis takes.
@@ -112,12 +114,18 @@ def _lower_precision_or_bug(subject: Subject, first: Fit, closest: Fit, progress
         fit = fitted(subject, mechanism, observation)
         if fit is None or (mechanism.narrows_additions and not _shows_accumulator(first, fit)):
             continue
-        if mechanism.cause is Cause.NARROW_INTERMEDIATES and (closest.explains_most or simple_bugs(subject, first)):
-            continue  # Its noise would cover a few wrong outputs, or a small mistake that fits far better.
+        if closest.explains_most and _far_noisier(fit, closest):
+            continue  # Its noise would cover the few wrong outputs, but would have moved the others too.
+        if mechanism.cause is Cause.NARROW_INTERMEDIATES and simple_bugs(subject, first):
+            continue  # Its noise would cover a small mistake that fits far better.
         if fit.explains and not unlike_rounding(subject, fit):
             return Judgement("lower-precision", fit)
         closest = _closer(closest, fit)
     return Judgement("not-rounding", closest)
+
+
+def _far_noisier(fit: Fit, other: Fit) -> bool:
+    return bool(np.median(fit.hypothesis.deviation) > FAR_NOISIER * np.median(other.hypothesis.deviation))
 
 
 def _shows_accumulator(first: Fit, fit: Fit) -> bool:
