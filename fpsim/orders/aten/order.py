@@ -106,6 +106,8 @@ class TorchOrder(TreeOrder):
         plan = plan_for(iteration, tuning if self._recent else OLD_TUNING, task.device)
         if items.shape[1] == iteration.outputs:
             return reduce_items(adder, items, iteration, plan)
+        if items.shape[1] != 1:
+            raise UnsupportedError("torch's order depends on the whole tensor, so it cannot add up only some outputs")
         # One sum stands for the batch when its depth is measured, so it takes the deepest start.
         shifts = np.unique(iteration.starts() % plan.vector).tolist()
         return np.asarray(np.max([totals(adder, plan, items, shift) for shift in shifts]))
