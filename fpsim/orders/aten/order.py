@@ -13,7 +13,7 @@ from fpsim.array.adders import Adder, Terms
 from fpsim.array.calculator import Calculator
 from fpsim.array.containers import Array, container
 from fpsim.array.sources import Layout
-from fpsim.errors import InputError
+from fpsim.errors import InputError, UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
 from fpsim.orders.aten.cumsum import cumsum
