@@ -132,7 +132,7 @@ class Candidates:
 
     def matching(self, fit: Fit) -> Matches:
         observation, at = fit.observation, self._compared(fit)
-        in_trial = np.arange(self.outputs).reshape(self.problem.batch)[(..., *self.tile)].ravel()
+        in_trial = cut_tile(np.arange(self.outputs).reshape(self.problem.batch), self.tile).ravel()
         trial, compared = observation.at(in_trial), observation.at(at)
         models = self._usual if fit.explains else [*self._usual, *self._unusual(observation)]
         passed = [model for model in models if trial.agrees(model.trial.ravel()).all()]

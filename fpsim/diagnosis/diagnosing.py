@@ -14,11 +14,13 @@ import numpy as np
 from fpsim.array.adapters import as_source
 from fpsim.array.sources import Source, natural_format, widest
 from fpsim.compute.operations.base import Operation, Progress
+from fpsim.compute.operations.program import Program
 from fpsim.compute.operations.registry import operation_class, prepare
 from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.describing import finding
 from fpsim.diagnosis.findings import Diagnosis
 from fpsim.diagnosis.observations import Observation, needs_binary64, observe, printed_width, split_results
+from fpsim.diagnosis.programs import ProgramSubject
 from fpsim.diagnosis.subjects import Hypothesis, Subject
 from fpsim.diagnosis.sums import SumSubject
 from fpsim.diagnosis.tolerances import tolerance
@@ -47,8 +49,7 @@ class _Case:
         inexact = not all(source.format is not None and storage.holds(source.format) for source in self.sources)
         if isinstance(sums := operation.as_sums(), Summation):
             return SumSubject(sums, self.own_format, input_widths, inexact)
-        from fpsim.diagnosis.programs import ProgramSubject
-
+        assert isinstance(operation, Program)
         return ProgramSubject(operation, self.own_format, input_widths, inexact)
 
     def input_widths(self) -> tuple[Any, ...]:
@@ -89,8 +90,9 @@ def _case(op: Op, inputs: Sequence[Any], got: Any, options: dict[str, Any]) -> _
     arithmetic, storage, result_format = (options.pop(key, None) for key in ("arithmetic", "storage", "result_format"))
     if options.get("axis") is None:
         options.pop("axis", None)
-    for name in sorted({"order", "device", "seed"} & options.keys()):
-        raise InputError(f"diagnose allows for every order, device and seed, so it takes no {name}")
+    for name in ("order", "device"):
+        if name in options:
+            raise InputError(f"diagnose allows for every order and device, so it takes no {name}")
     if not operation_class(op).diagnosable:
         raise InputError(f"diagnose has no model of the rounding noise of {op}")
     sources = _sources([*inputs, options.get("c")])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def _rank_one(fit: Fit) -> bool:
     """Whether a matrix's errors are nearly an outer product, as one wrong term's are."""
     if fit.error.ndim < 2 or np.any(fit.hypothesis.drift):
         return False
-    corner = (*[0] * (fit.error.ndim - 2), slice(RANK_ONE_MAX_SIDE), slice(RANK_ONE_MAX_SIDE))
+    corner: Any = (*[0] * (fit.error.ndim - 2), slice(RANK_ONE_MAX_SIDE), slice(RANK_ONE_MAX_SIDE))
     scores = finite(fit.error / fit.hypothesis.deviation)[corner]
     if np.linalg.matrix_rank(finite(fit.observation.values[corner])) < RANK_ONE_MIN_SIDE:
         return False  # Repeated rows or columns repeat their rounding errors too.

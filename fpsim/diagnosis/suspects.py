@@ -104,6 +104,8 @@ def _shifted(fit: Fit) -> list[str]:
     }
 
     def is_constant(values: Array, axis: int | None) -> bool:
+        # Differences are small, so their mean is accurate even for binary64 results.
+        values = values - values.take([0], axis)
         weights = 1 / np.square(room / room.max())
         middle = np.sum(weights * values, axis, keepdims=True) / np.sum(weights, axis, keepdims=True)
         return bool(np.all(np.abs(values - middle) <= room))

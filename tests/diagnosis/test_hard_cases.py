@@ -6,9 +6,11 @@ import warnings
 import ml_dtypes
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import fpsim
 from fpsim import InputError
+from fpsim.cli.diagnose_command import command
 from fpsim.diagnosis import candidates, sums
 from fpsim.diagnosis.diagnosing import examine, judge
 from tests.oracles import normal
@@ -216,3 +218,12 @@ def test_a_plainly_right_result_runs_no_real_order(monkeypatch):
 def test_bad_options(options, message):
     with pytest.raises(InputError, match=message):
         fpsim.diagnose("matmul", A, B, got=A @ B, **options)
+
+
+def test_the_command_takes_any_operation_and_its_options(tmp_path):
+    x, y = str(tmp_path / "x.npy"), str(tmp_path / "y.npy")
+    np.save(x, B[:16])
+    np.save(y, np.exp(B[:16]) / np.exp(B[:16]).sum(axis=0))
+    for axis, found in (("0", "rounding"), ("1", "not-rounding")):
+        output = CliRunner().invoke(command, ["softmax", x, "--axis", axis, "--got", y]).output
+        assert output.startswith(f"verdict: {found}\nsoftmax with 128 outputs")
