@@ -76,12 +76,22 @@ class Candidates:
         self.outputs = math.prod(problem.batch)
         self.tile = next(tiles(problem.batch, _TRIAL_OUTPUTS), ())
 
+    def _trial(self, run: Summation) -> Array:
+        """What a model gives for the first few outputs."""
+        terms = rearranged(run.terms, lambda x: cut_tile(x, self.tile))
+        start = None if run.start is None else cut_tile(run.start, self.tile)
+        try:
+            return replace(run, terms=terms, start=start, shape=terms.shape[1:]).solve(0)[0]
+        except UnsupportedError:
+            # A library's order may depend on the whole batch.
+            if self.outputs * run.n > _WHOLE_TERMS:
+                raise
+            return cut_tile(run.solve(0)[0].reshape(run.batch), self.tile)
+
     def _model(self, problem: Summation, order: str, device: str | None, fma: bool | None) -> Iterator[_Model]:
         with suppress(UnsupportedError):
             run = varied(problem, order=order, device=DEVICES[device or "h100"], fma=fma)
-            terms = rearranged(run.terms, lambda x: cut_tile(x, self.tile))
-            start = None if run.start is None else cut_tile(run.start, self.tile)
-            trial = replace(run, terms=terms, start=start, shape=terms.shape[1:]).solve(0)[0]
+            trial = self._trial(run)
             yield _Model(Match(order, device, fma, run.working.format.name, run.evidence), run, trial)
 
     @cached_property

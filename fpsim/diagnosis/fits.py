@@ -106,8 +106,10 @@ class Fit:
         """A sum that stalls stops at a particular value. That excuses neither a larger sum nor any smaller one."""
         at, totals = runs.at[runs.stalled], runs.totals[:, runs.stalled]
         values, answer = self.observation.values.flat[at], np.asarray(self.hypothesis.answer).flat[at]
-        as_some_order = (np.abs(values - totals) <= SAME_STALL * np.abs(totals) + 2 * self.slack.flat[at]).any(axis=0)
         random_limit = limits(deviation.flat[at], 0.0, self.outputs)[0]
+        # With many outputs, only a few orders are run on each, so a result may lie between them.
+        near = 2 * self.slack.flat[at] + (random_limit if self.outputs >= MANY_OUTPUTS else 0)
+        as_some_order = (np.abs(values - totals) <= SAME_STALL * np.abs(totals) + near).any(axis=0)
         inner.flat[at] = np.where(as_some_order, inner.flat[at], random_limit)
         side = np.sign(self.error.flat[at])
         farthest = np.maximum(finite(side * (totals - answer)).max(axis=0), 0)

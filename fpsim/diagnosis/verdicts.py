@@ -121,6 +121,7 @@ def _lower_precision_or_bug(subject: Subject, first: Fit, closest: Fit, progress
         if fit.explains and not unlike_rounding(subject, fit):
             return Judgement("lower-precision", fit)
         closest = _closer(closest, fit)
+        del fit  # It holds several arrays of the result's size, which the next one needs room for.
     return Judgement("not-rounding", closest)
 
 

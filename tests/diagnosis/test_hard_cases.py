@@ -227,3 +227,10 @@ def test_the_command_takes_any_operation_and_its_options(tmp_path):
     for axis, found in (("0", "rounding"), ("1", "not-rounding")):
         output = CliRunner().invoke(command, ["softmax", x, "--axis", axis, "--got", y]).output
         assert output.startswith(f"verdict: {found}\nsoftmax with 128 outputs")
+
+
+@pytest.mark.slow
+def test_an_order_that_needs_the_whole_batch_is_matched():
+    x = normal((16, 200))
+    (found,) = fpsim.diagnose("sum", x, axis=-1, got=fpsim.reduce(x, axis=-1, order="torch").value).findings
+    assert any(match.order.startswith("torch") for match in found.matches)
