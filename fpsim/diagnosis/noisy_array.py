@@ -235,7 +235,7 @@ class NoisyArray(ProgramArray):
     def largest(self) -> Self:
         contenders = self._contenders(-1)
         errors = (np.where(contenders, part, 0.0).max(-1) for part in (self.deviation, self.drift))
-        return self.with_parts(self.values.max(-1), *errors, self.overflows.any(-1))
+        return self.with_parts(self.values.max(-1), *errors, np.asarray(self.overflows.any(-1)))
 
     # Sums. The terms' errors may be independent, or share a factor, or share an offset; the largest total counts.
 
@@ -258,10 +258,10 @@ class NoisyArray(ProgramArray):
         deviation, drift = (error * unit[..., 0] for error in addition_errors(terms, arithmetic))
         if x.deviation.any():
             shared_factor = np.abs(x._shared_error().sum(-1))
-            shared_offset = x.deviation.min(-1) * terms.count
+            shared_offset = x.deviation.min(-1) * terms.length
             deviation = np.hypot(deviation, np.max([root_sum_square(x.deviation), shared_factor, shared_offset], 0))
         if arithmetic.flush_subnormals:
-            drift = drift + terms.count * _underflow(arithmetic)
+            drift = drift + terms.length * _underflow(arithmetic)
         overflows = x.overflows.any(-1) | (np.abs(x.values).sum(-1) > float(arithmetic.format.max_finite))
         return self._result(x.values.sum(-1), deviation, drift + x.drift.sum(-1), overflows)
 
@@ -321,16 +321,16 @@ class NoisyArray(ProgramArray):
         start = 0.0 if c is None else c.values / row_unit / column_unit
         terms = product_terms(self.values / row_unit, b.values / column_unit, start, arithmetic)
         values = self.values @ b.values
-        self.conditions.terms += values.size * terms.count
+        self.conditions.terms += values.size * terms.length
         deviation, drift = (error * unit for error in addition_errors(terms, arithmetic, self.conditions.on_cores))
         # Products that underflow may all round the same way.
-        drift = drift + terms.count * _underflow(arithmetic) / 2
+        drift = drift + terms.length * _underflow(arithmetic) / 2
         from_a = self._passed_on(b.values)
         from_b = [error.swapaxes(-1, -2) for error in b.mT._passed_on(self.mT.values)]
         deviation = np.hypot(deviation, np.hypot(from_a[0], from_b[0]))
         drift = drift + from_a[1] + from_b[1]
         overflows = self.overflows.any(-1, keepdims=True) | b.overflows.any(-2, keepdims=True)
-        overflows = overflows | (np.sqrt(terms.count * terms.squares) * unit > float(arithmetic.format.max_finite))
+        overflows = overflows | (np.sqrt(terms.length * terms.squares) * unit > float(arithmetic.format.max_finite))
         product = self._result(values, deviation, drift, overflows)
         return product if c is None else self.apply("add", product, c)
 

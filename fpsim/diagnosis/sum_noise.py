@@ -43,7 +43,7 @@ class Terms(NamedTuple):
     its reverse. `bias` is an addition's mean error, in units of the running sum's size times the unit roundoff.
     """
 
-    count: int
+    length: int
     total: Array
     squares: Array
     running: Array
@@ -133,7 +133,7 @@ def product_terms(a: Array, b: Array, start: Array | float, arithmetic: Arithmet
 def addition_errors(terms: Terms, arithmetic: Arithmetic, on_cores: bool = False) -> tuple[Array, Array]:
     """The deviation and the drift that adding up these terms makes, in their unit."""
     size = _running_size(terms.total, terms.squares, terms.running)
-    deviation = EVEN * arithmetic.unit_roundoff * np.sqrt(terms.count * np.square(size) + terms.squares)
+    deviation = EVEN * arithmetic.unit_roundoff * np.sqrt(terms.length * np.square(size) + terms.squares)
     directed = not arithmetic.mode.nearest and not arithmetic.stochastic
     bias = CORE_DRIFT if on_cores else 1.0 if directed else terms.bias
-    return deviation, bias * terms.count * arithmetic.unit_roundoff * size
+    return deviation, bias * terms.length * arithmetic.unit_roundoff * size
