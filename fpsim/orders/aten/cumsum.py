@@ -8,7 +8,7 @@ import numpy as np
 
 from fpsim.array.adders import Adder
 from fpsim.array.containers import Array
-from fpsim.orders.aten.launch import Launch, refusal
+from fpsim.orders.aten.context import KernelContext, refusal
 
 # A block has 2**9 threads, of which at least 2**4 share a row.
 LOG_BLOCK = 9
@@ -43,7 +43,7 @@ def _scan_rows(adder: Adder, items: Array) -> Array:
     return sums
 
 
-def cumsum(launch: Launch, x: Array, axis: int = -1) -> Array:
+def cumsum(launch: KernelContext, x: Array, axis: int = -1) -> Array:
     calculator = launch.calculator.within(launch.call.arithmetic)
     launch = replace(launch, calculator=calculator)
     if not x.size:

@@ -7,7 +7,7 @@ import numpy as np
 from fpsim.array.calculator import values_of
 from fpsim.array.containers import Array
 from fpsim.ieee.formats import BINARY32, BINARY64
-from fpsim.orders.aten.launch import Launch
+from fpsim.orders.aten.context import KernelContext
 from fpsim.orders.aten.moments import Moments, Welford, unpacked
 from fpsim.orders.aten.threads import block_total, idle_threads, take_vectors
 
@@ -37,13 +37,13 @@ class ReciprocalWelford(Welford):
         return np.where(values_of(n) > 0, both, self.zeros(()))
 
 
-def _vectorised(launch: Launch, x: Array) -> bool:
+def _vectorised(launch: KernelContext, x: Array) -> bool:
     n = x.shape[-1]
     aligned = n % VECTOR == launch.offset_once_contiguous(x) % VECTOR == 0
     return aligned and n <= LONGEST_VECTORISED and launch.call.storage != BINARY64
 
 
-def statistics(launch: Launch, x: Array, eps: float) -> tuple[Array, Array]:
+def statistics(launch: KernelContext, x: Array, eps: float) -> tuple[Array, Array]:
     """Each row's mean and 1 / sqrt(variance + eps), as the calculator's items. PyTorch saves them for backward."""
     items = launch.load(x).reshape(-1, x.shape[-1]).T
     if _vectorised(launch, x):
@@ -60,7 +60,7 @@ def statistics(launch: Launch, x: Array, eps: float) -> tuple[Array, Array]:
 
 
 def layer_norm(
-    launch: Launch, x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
+    launch: KernelContext, x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
 ) -> Array:
     if not x.size:
         return launch.store(launch.load(x))

@@ -9,7 +9,7 @@ import numpy as np
 from fpsim.array.adders import Adder, Terms
 from fpsim.array.calculator import values_of
 from fpsim.array.containers import Array
-from fpsim.orders.aten.launch import Launch
+from fpsim.orders.aten.context import KernelContext
 
 
 class Moments(NamedTuple):
@@ -25,7 +25,7 @@ def unpacked(items: Array) -> Moments:
 class Welford(Adder):
     """ATen's WelfordOps. Its items are moments: adding merges two, and folding numbers takes them in one by one."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: KernelContext) -> None:
         super().__init__(launch.calculator.arithmetic)
         self.launch = launch
         self.one = launch.constant(1)

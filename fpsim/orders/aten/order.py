@@ -16,9 +16,9 @@ from fpsim.array.sources import Layout
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
+from fpsim.orders.aten.context import HALVES, KernelContext, check_formats, refusal, widened
 from fpsim.orders.aten.cumsum import cumsum
 from fpsim.orders.aten.iteration import Iteration, reduced_axes
-from fpsim.orders.aten.launch import HALVES, Launch, check_formats, refusal, widened
 from fpsim.orders.aten.layer_norm import layer_norm
 from fpsim.orders.aten.reduction import Tuning, plan_for, reduce_items, totals
 from fpsim.orders.aten.softmax import log_softmax, softmax
@@ -128,13 +128,15 @@ class TorchOrder(TreeOrder):
     def kernel_evidence(self, call: Call) -> str:
         return self.evidence(call)
 
-    def launch(self, name: str, call: Call) -> Launch:
+    def launch(self, name: str, call: Call) -> KernelContext:
         """What the kernel `name` runs with."""
         if name not in KERNELS:
             raise refusal(name, COVERED)
         self._check_recent(name)
         check_formats(call.storage, call.arithmetic)
-        return Launch(call, Calculator(_accumulating(call.arithmetic), call.seed), self._offset(call.layout), self.fma)
+        return KernelContext(
+            call, Calculator(_accumulating(call.arithmetic), call.seed), self._offset(call.layout), self.fma
+        )
 
     def _run_kernel(self, name: str, call: Call, *inputs: Array | None, **options: Any) -> Array:
         launch = self.launch(name, call)

@@ -12,7 +12,7 @@ from fpsim.array.calculator import values_of
 from fpsim.array.containers import Array
 from fpsim.gpu.devices import WARP
 from fpsim.ieee.formats import BFLOAT16, BINARY16
-from fpsim.orders.aten.launch import HALVES, Launch, widened
+from fpsim.orders.aten.context import HALVES, KernelContext, widened
 from fpsim.orders.aten.threads import block_total, by_shift, idle_threads, take_items, take_vectors
 from fpsim.orders.shapes import halving_tree, lane_sums, power_of_two_below
 
@@ -42,7 +42,7 @@ def _streamed_total(adder: Adder, vector: int, items: Array, shift: int) -> Arra
     return block_total(adder, lane_sums(adder, items[tail:], BLOCK, threads))
 
 
-def _last_axis_totals(launch: Launch, items: Array, offset: int) -> Array:
+def _last_axis_totals(launch: KernelContext, items: Array, offset: int) -> Array:
     adder, storage = launch.calculator, launch.call.storage
     n, rows = items.shape
     # Asked for a binary32 result, PyTorch reads binary16 as it is, but makes a binary32 copy of bfloat16.
@@ -70,7 +70,7 @@ def _spatial_totals(adder: Adder, items: Array, inner: int) -> Array:
     return np.asarray(halving_tree(adder, _lane_totals(adder, items, lanes))[0])
 
 
-def _normalised(launch: Launch, x: Array, axis: int, logarithm: bool) -> Array:
+def _normalised(launch: KernelContext, x: Array, axis: int, logarithm: bool) -> Array:
     if not x.size:
         return launch.store(launch.load(x))
     tensor = np.atleast_1d(launch.load(x))
@@ -91,9 +91,9 @@ def _normalised(launch: Launch, x: Array, axis: int, logarithm: bool) -> Array:
     return launch.store(np.moveaxis(results.reshape(moved.shape), 0, axis).reshape(x.shape))
 
 
-def softmax(launch: Launch, x: Array, axis: int = -1) -> Array:
+def softmax(launch: KernelContext, x: Array, axis: int = -1) -> Array:
     return _normalised(launch, x, axis, logarithm=False)
 
 
-def log_softmax(launch: Launch, x: Array, axis: int = -1) -> Array:
+def log_softmax(launch: KernelContext, x: Array, axis: int = -1) -> Array:
     return _normalised(launch, x, axis, logarithm=True)

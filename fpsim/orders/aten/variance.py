@@ -6,8 +6,8 @@ import numpy as np
 
 from fpsim.array.calculator import values_of
 from fpsim.array.containers import Array
+from fpsim.orders.aten.context import KernelContext
 from fpsim.orders.aten.iteration import Axes, Iteration, reduced_axes
-from fpsim.orders.aten.launch import Launch
 from fpsim.orders.aten.moments import Welford, unpacked
 from fpsim.orders.aten.reduction import Tuning, plan_for, reduce_items
 
@@ -15,7 +15,7 @@ from fpsim.orders.aten.reduction import Tuning, plan_for, reduce_items
 TUNING = Tuning(accumulators=2, vector=2)
 
 
-def _variances(launch: Launch, x: Array, axis: Axes, ddof: float) -> Array:
+def _variances(launch: KernelContext, x: Array, axis: Axes, ddof: float) -> Array:
     iteration = Iteration(launch.layout(x), reduced_axes(axis, x.ndim), launch.offset)
     iteration.check(launch.call.storage)
     shape = [x.shape[kept] for kept in iteration.kept_axes]
@@ -29,9 +29,9 @@ def _variances(launch: Launch, x: Array, axis: Axes, ddof: float) -> Array:
     return launch.apply("div", moments.squares, divisor).reshape(shape)
 
 
-def var(launch: Launch, x: Array, axis: Axes = None, ddof: float = 0) -> Array:
+def var(launch: KernelContext, x: Array, axis: Axes = None, ddof: float = 0) -> Array:
     return launch.store(_variances(launch, x, axis, ddof))
 
 
-def std(launch: Launch, x: Array, axis: Axes = None, ddof: float = 0) -> Array:
+def std(launch: KernelContext, x: Array, axis: Axes = None, ddof: float = 0) -> Array:
     return launch.store(launch.apply("sqrt", _variances(launch, x, axis, ddof)))

@@ -43,7 +43,7 @@ def c_layout(shape: tuple[int, ...]) -> Layout:
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelContext:
     """One kernel's run. `offset` counts the elements between the input's allocation and its first element.
 
     `fma` says whether the compiler contracted each product with the addition that takes it.
