@@ -19,8 +19,8 @@ if _typing.TYPE_CHECKING:
     from fpsim.compute.scatter import scatter_add
     from fpsim.compute.simulated_array import SimulatedArray, asarray
     from fpsim.data.generators import generate
-    from fpsim.diagnosis.findings import Diagnosis
     from fpsim.diagnosis.diagnosing import diagnose
+    from fpsim.diagnosis.findings import Diagnosis
     from fpsim.errors import FpsimError, InputError, KernelError, NoFixedOrderError, RaceWarning, UnsupportedError
     from fpsim.explaining.explanation import Explanation, explain
     from fpsim.gpu.devices import Device
@@ -64,7 +64,8 @@ __all__ = [
     "Arithmetic", "Device", "Diagnosis", "Ensemble", "Explanation", "Flags", "Format", "FpsimError", "InputError",
     "KernelError", "Launch", "NoFixedOrderError", "RaceWarning", "Result", "Schedule", "SimulatedArray", "Sweep",
     "TensorCore", "Training", "Tree", "UnsupportedError", "array", "asarray", "diagnose", "dot", "ensemble", "evaluate",
-    "explain", "generate", "ieee", "launch", "matmul", "plot", "quantize", "reduce", "reveal", "scatter_add", "sweep", "testing",
+    "explain", "generate", "ieee", "launch", "matmul", "plot", "quantize", "reduce", "reveal", "scatter_add",
+    "sweep", "testing",
     "trace", "train",
 ]  # fmt: skip
 

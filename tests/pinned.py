@@ -27,6 +27,7 @@ JSON_COMMANDS = (
     "explain 0.1+0.2 --format fp16 --format fp32",
     "reduce -n 100 --order random --order warp --why",
     "matmul --shape 2x3x2 --runs 2",
+    "evaluate softmax x.txt",
     "diagnose sum x.txt --got 16777216",
     "reveal numpy:sum -n 4",
     "sweep -n 10",

@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fpsim.array.adapters import as_source
+from fpsim.array.containers import Array
 from fpsim.array.sources import Source, natural_format, widest
 from fpsim.compute.operations.base import Operation, Progress
 from fpsim.compute.operations.program import Program
@@ -66,6 +67,20 @@ class _Case:
         return widths if any(map(np.any, widths)) else ()
 
 
+class _Remembered:
+    """A function of no arguments that runs once. Unlike `functools.cache`, it can be pickled."""
+
+    def __init__(self, function: Callable[[], Array]) -> None:
+        self._function = function
+
+    @cached_property
+    def _value(self) -> Array:
+        return self._function()
+
+    def __call__(self) -> Array:
+        return self._value
+
+
 def _sources(inputs: Sequence[Any]) -> list[Source]:
     """The inputs that are numbers. A function may take others too, and an operation refuses what it cannot take."""
     sources = []
@@ -102,7 +117,7 @@ def _case(op: Op, inputs: Sequence[Any], got: Any, options: dict[str, Any]) -> _
     operation = prepare(op, *inputs, arithmetic=working, storage=stored, **options)
     if not math.prod(operation.shape):
         raise InputError("the inputs give an empty result, so there is nothing to judge")
-    operation.storage_error = cache(operation.storage_error)
+    operation.storage_error = _Remembered(operation.storage_error)
 
     observations = []
     along_axis = "axis" in operation.options and sources

@@ -97,7 +97,8 @@ def test_no_code_tests_the_name_of_an_operation():
     names = "|".join(OPERATIONS)
     # A tree's `op` is a field of its file format, which says whether its leaves are products.
     pattern = re.compile(rf'(task\.op|(?<![\w.])op|\["op"\]) (==|!=|in|not in) \(?"({names})"')
-    sources = Path(fpsim.__file__).parent.rglob("*.py")
+    # A backend picks a real library's function by that library's name for it.
+    sources = [path for path in Path(fpsim.__file__).parent.rglob("*.py") if path.parent.name != "backends"]
     assert [path.name for path in sources if pattern.search(path.read_text(encoding="utf-8"))] == []
 
 

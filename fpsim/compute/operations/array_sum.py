@@ -21,7 +21,7 @@ from fpsim.orders.base import Task
 def arranged(values: Array, settings: Settings, layout: Layout, axis: Axis) -> Array:
     """An array of the input's shape, with the terms of each sum along the first axis."""
     if isinstance(axis, tuple):
-        return np.moveaxis(merged(values, axis), -1, 0)
+        return np.asarray(np.moveaxis(merged(values, axis), -1, 0))
     if axis is not None:
         return np.moveaxis(values, axis, 0)
     if settings.order.follows_memory:

@@ -37,7 +37,7 @@ class Attention(Program):
     @staticmethod
     def program(q: Any, k: Any, v: Any, *, mask: Any = None, causal: bool = False, scale: Any = None) -> Any:
         scores = (q @ k.mT) * scale
-        seen = np.tri(*scores.shape[-2:], dtype=bool) if causal else np.True_
+        seen = np.tri(*scores.shape[-2:], dtype=np.bool_) if causal else np.True_
         if mask is not None and mask.dtype == bool:
             seen = seen & mask
         elif mask is not None:

@@ -55,7 +55,7 @@ class Function(Program):
     def _function_name(self) -> str:
         return getattr(self.function, "__name__", "the function")
 
-    def program(self, *arrays: Any, **options: Any) -> Any:
+    def program(self, *arrays: Any, **options: Any) -> Any:  # type: ignore[override]
         given = [copy.copy(plain) if x is None else x for x, plain in zip(arrays, self.arguments, strict=True)]
         name = self._function_name
         try:

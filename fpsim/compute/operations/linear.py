@@ -27,7 +27,7 @@ class Linear(Program):
         x, weight, bias = self.inputs
         assert weight is not None
         settings = self.settings
-        formats = {"storage": settings.storage, "result_format": settings.result_format}
+        formats: dict[str, Any] = {"storage": settings.storage, "result_format": settings.result_format}
         product = Matmul.prepare(x, weight.T, bias, arithmetic=settings.arithmetic, **formats)
         product.storage_error = lambda: self.storage_error().reshape(product.batch)
         return product

@@ -152,7 +152,7 @@ class RoundingArray(ProgramArray):
         order = self._sum_order
         if (kernel := order.library_kernel("cumsum")) is not None:
             return self._by_kernel(kernel, axis=axis)
-        rows = np.moveaxis(self, axis, 0)
+        rows = np.moveaxis(self, axis, 0)  # type: ignore[type-var]
         if order.scans_in_turn:
             totals = rows._scanned()
         elif order.family == "library":
@@ -162,7 +162,7 @@ class RoundingArray(ProgramArray):
             totals = rows.copy()
             for i in range(1, len(rows)):
                 totals[i] = rows[: i + 1].sum(0)
-        result: Self = np.moveaxis(totals, 0, axis).copy()
+        result: Self = np.moveaxis(totals, 0, axis).copy()  # type: ignore[type-var]
         return result
 
     def _scanned(self) -> Self:
@@ -182,6 +182,7 @@ class RoundingArray(ProgramArray):
 
     def scattered(self, index: Array, terms: Self) -> Self:
         """What an element already holds is the first term of its sum."""
-        values = np.concatenate([self, terms])._source()
+        joined: Any = np.concatenate([self, terms])
+        values = joined._source()
         bins = np.concatenate([np.arange(self.size), index])
         return self.with_parts(self.simulation.add_up(ScatterAdd, values, bins, size=self.size, order=self._sum_order))
