@@ -1,0 +1,109 @@
+"""What an audit says."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from fpsim.diagnosis.findings import VERDICTS, Finding
+from fpsim.printing import prints_as
+from fpsim.strict_json import SCHEMA, json_number
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an operation ran. `index` counts the capture's operations, and `module` is as in `named_modules`.
+
+    A module's calls of one operation that come out alike are kept as the first of them, and `calls` counts them.
+    """
+
+    index: int
+    step: int
+    phase: str
+    module: str
+    op: str
+    calls: int
+
+
+@prints_as("audits.finding_text")
+@dataclass(frozen=True)
+class OpFinding(Place):
+    """The verdict on an operation. Unless it is rounding, `detail` describes the worst element of `output`."""
+
+    verdict: str
+    cause: str
+    fix: str = ""
+    output: int = 0
+    detail: Finding | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "detail": None if self.detail is None else self.detail.to_dict()}
+
+
+@dataclass(frozen=True)
+class Unjudged(Place):
+    """An operation that has not passed, since only this `share` of its results was judged."""
+
+    reason: str
+    share: float = 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class Overflow(Place):
+    """An operation with `count` results that are infinite or NaN, the first of which is `value`."""
+
+    cause: str
+    fix: str
+    value: float
+    count: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "value": json_number(self.value)}
+
+
+@prints_as("audits.audit_text")
+@dataclass(frozen=True, eq=False)
+class Audit:
+    """The operations of a capture, each judged from its own inputs.
+
+    `findings` holds those with a verdict, and `unjudged` those that could not be judged or were only sampled.
+    `overflow` is the first to make an infinity or a NaN. `incomplete` says why the capture is not all of what was
+    asked for, if it is not. `counts` has the number of calls of each outcome, and `run` how they were captured.
+    """
+
+    findings: tuple[OpFinding, ...]
+    unjudged: tuple[Unjudged, ...]
+    overflow: Overflow | None
+    incomplete: str | None
+    counts: dict[str, int]
+    run: dict[str, Any]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def first(self) -> OpFinding | None:
+        """The first finding that is not rounding."""
+        return next((finding for finding in self.findings if finding.verdict != "rounding"), None)
+
+    @property
+    def verdict(self) -> str:
+        """The most alarming of the findings. It is undecided at best if anything was left out."""
+        at_best = "undecided" if self.unjudged or self.incomplete else "rounding"
+        return max([at_best, *(finding.verdict for finding in self.findings)], key=VERDICTS.index)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The audit as strict JSON."""
+        return {
+            "schema": SCHEMA,
+            "verdict": self.verdict,
+            "first": None if self.first is None else self.first.to_dict(),
+            "overflow": None if self.overflow is None else self.overflow.to_dict(),
+            "findings": [finding.to_dict() for finding in self.findings],
+            "unjudged": [each.to_dict() for each in self.unjudged],
+            "incomplete": self.incomplete,
+            "counts": self.counts,
+            "run": self.run,
+            "notes": list(self.notes),
+        }
