@@ -47,6 +47,16 @@ class Function(Program):
         arguments = tuple(None if data else _plain(x) for x, data in zip(inputs, simulated, strict=True))
         return cls._made(sources, shared, options, function, arguments)
 
+    # A function states these as attributes of its own.
+
+    @property
+    def rounds_intermediates(self) -> bool:  # type: ignore[override]
+        return getattr(self.function, "rounds_intermediates", False)
+
+    @property
+    def accumulates_narrowly(self) -> bool:  # type: ignore[override]
+        return getattr(self.function, "accumulates_narrowly", False)
+
     @property
     def stated_options(self) -> dict[str, Any]:
         return {"function": self._function_name, **super().stated_options}

@@ -1,0 +1,229 @@
+"""`lower`: one call of an aten op as programs over fpsim's arrays."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from fpsim.errors import UnsupportedError
+from fpsim.torch.lowering import unrounded
+from fpsim.torch.lowering.schemas import FOREACH, base_name, bound, listed_overload, mapped, split_name, tensors_in
+from fpsim.torch.lowering.table import RULES, Named, Rule
+
+Kind = Literal["program", "exact", "random", "valueless", "unknown"]
+# Arguments that say how a result is stored, and not what it is.
+_STORAGE = frozenset(("dtype", "out_dtype", "memory_format", "half_to_float", "input_dtype"))
+_FIRST = {"self": "x", "input": "x"}
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a result is: number `index` of what the op returns, or of its arguments if `argument` names one.
+
+    If that is a list, the result is its element `item`.
+    """
+
+    index: int
+    argument: str | None = None
+    item: int | None = None
+
+    def find(self, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any) -> Any:
+        """The tensor, given the arguments as they are after the call."""
+        if self.argument is not None:
+            found = args[self.index] if self.index < len(args) else kwargs[self.argument]
+        elif isinstance(returned, list | tuple) and (self.item is None or not torch.is_tensor(returned[self.index])):
+            found = returned[self.index]
+        else:
+            found = returned
+        return found if self.item is None else found[self.item]
+
+
+@dataclass(eq=False)
+class Part:
+    """A program with its inputs. A call has one, or one for each tensor of a list that it works through."""
+
+    name: str
+    rule: Rule
+    arguments: dict[str, Any]
+    places: tuple[Place, ...]
+
+    @cached_property
+    def inputs(self) -> tuple[torch.Tensor, ...]:
+        """The floating tensors, whose format is the data's.
+
+        A wider scalar, or a float32 statistic beside 16-bit data, is a constant of the program instead.
+        """
+        floating = [x for x in tensors_in(list(self.arguments.values())) if x.is_floating_point()]
+        arrays = [x for x in floating if x.ndim] or floating
+        halves = [] if self.rule.elementwise else [x for x in arrays if x.dtype in _HALVES]
+        return tuple({id(x): x for x in halves or arrays}.values())
+
+    @cached_property
+    def named(self) -> Named | None:
+        """The first result as one of fpsim's own operations, which have better models than a program has."""
+        return self.rule.named(self.arguments) if self.rule.named and self.places[0].index == 0 else None
+
+    def run(self, *arrays: Any) -> list[Any]:
+        """A result for each place, from a program array for each input."""
+        with np.errstate(all="ignore"):
+            return [_forced(result) for result in self._results(arrays)]
+
+    def function(self, which: int) -> Callable[..., Any]:
+        """The result for one place as a function of the inputs, such as `evaluate` and `diagnose` take."""
+
+        def result(*arrays: Any) -> Any:
+            return _forced(self._results(arrays)[which])
+
+        result.__name__ = self.name
+        vars(result).update(
+            rounds_intermediates=self.rule.rounds_intermediates, accumulates_narrowly=self.rule.accumulates_narrowly
+        )
+        return result
+
+    def _results(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        lifted = {id(tensor): array for tensor, array in zip(self.inputs, arrays, strict=True)}
+
+        def array_for(tensor: torch.Tensor) -> Any:
+            if id(tensor) in lifted:
+                return lifted[id(tensor)]
+            if tensor.is_floating_point() or self.rule.elementwise:
+                return arrays[0].lift(tensor.detach().double().numpy())
+            return tensor.numpy()
+
+        results = self.rule.function(**{name: mapped(array_for, value) for name, value in self.arguments.items()})
+        return results if isinstance(results, tuple) else (results,)
+
+
+def _forced(result: Any) -> Any:
+    return result() if callable(result) else result
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """What a call is. A "program" has `parts`, and an "unknown" call has the `reason`."""
+
+    kind: Kind
+    parts: tuple[Part, ...] = ()
+    reason: str = ""
+
+
+def lower(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Lowering:
+    """What a call of `op`, such as "aten.add_.Tensor", computes. Tensors are on the CPU, as they were before it."""
+    try:
+        return _lower(op, args, kwargs or {})
+    except UnsupportedError as error:
+        return Lowering("unknown", reason=str(error))
+
+
+def _lower(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lowering:
+    name = base_name(op)
+    if name in unrounded.VALUELESS or name in unrounded.RANDOM:
+        return Lowering("random" if name in unrounded.RANDOM else "valueless")
+    schema = listed_overload(op)._schema
+    given = bound(schema, args, kwargs)
+    if given.get("dropout_p") or (given.get("train") and (given.get("dropout") or given.get("p"))):
+        return Lowering("random")
+    tensors = tensors_in([value for key, value in given.items() if key != "out"])
+    if any(x.is_nested or x.layout != torch.strided for x in tensors):
+        raise UnsupportedError("fpsim has no model of nested or sparse tensors")
+    if _is_exact(name, given, tensors):
+        return Lowering("exact")
+    if any(x.is_complex() for x in tensors):
+        raise UnsupportedError("fpsim has no model of complex arithmetic")
+    if name not in RULES:
+        raise UnsupportedError(f"fpsim has no model of aten.{name} with these arguments")
+    parts = _parts(name, schema, _as_floats(given, tensors), foreach=split_name(op)[0].startswith(FOREACH))
+    return Lowering("program", tuple(parts))
+
+
+def _is_exact(name: str, given: dict[str, Any], tensors: list[torch.Tensor]) -> bool:
+    if name in unrounded.EXACT or name in unrounded.DROPOUTS or given.get("rounding_mode"):
+        return True
+    if name in unrounded.EXACT_WITHOUT and not given.get(unrounded.EXACT_WITHOUT[name]):
+        return True
+    floats = any(x.is_floating_point() or x.is_complex() for x in tensors)
+    floats |= any(isinstance(value, float) for value in given.values())
+    if isinstance(dtype := given.get("dtype"), torch.dtype):
+        floats = dtype.is_floating_point
+    return not floats and name in unrounded.EXACT_ON_INTEGERS
+
+
+def _as_floats(given: dict[str, Any], tensors: list[torch.Tensor]) -> dict[str, Any]:
+    """The arguments, with the first cast as the op casts it: into `dtype`, or from integers to floats."""
+    dtype = given.get("dtype")
+    if not isinstance(dtype, torch.dtype):
+        if any(x.is_floating_point() for x in tensors):
+            return given
+        dtype = torch.float32
+    first = next((name for name, value in given.items() if tensors_in(value)), None)
+    if first is None:
+        raise UnsupportedError("the call has no tensor among its inputs")
+    return given | {first: mapped(lambda x: x.to(dtype), given[first])}
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
+
+
+def _is_written(argument: Any) -> bool:
+    return argument.alias_info is not None and bool(argument.alias_info.is_write)
+
+
+def _parts(name: str, schema: Any, given: dict[str, Any], foreach: bool) -> Iterator[Part]:
+    rule = RULES[name]
+    arguments = _taken(name, rule, schema, given, foreach)
+    # A fused optimiser takes lists as a `_foreach_` op does.
+    if not foreach and not (rule.elementwise and isinstance(arguments.get("x"), list | tuple)):
+        yield Part(name, rule, arguments, _places(rule, schema, arguments, None))
+        return
+    for item in range(max(len(value) for value in arguments.values() if isinstance(value, list | tuple))):
+        own = {key: _item(value, item) for key, value in arguments.items()}
+        yield Part(name, rule, own, _places(rule, schema, own, item))
+
+
+def _item(value: Any, item: int) -> Any:
+    if isinstance(value, list | tuple):
+        return value[item] if item < len(value) else None
+    return value
+
+
+def _taken(name: str, rule: Rule, schema: Any, given: dict[str, Any], foreach: bool) -> dict[str, Any]:
+    """The arguments under the names of the rule's parameters. A `_foreach_` op's match them by position."""
+    parameters = _parameters(rule.function)
+    by_position = dict(enumerate(parameters)) if foreach else {}
+    taken = {}
+    for position, argument in enumerate(schema.arguments):
+        key, value = _FIRST.get(argument.name, argument.name), given[argument.name]
+        if key in _STORAGE or (argument.kwarg_only and _is_written(argument)):
+            continue
+        if key == "scalars" and isinstance(value, torch.Tensor):
+            value = value.tolist()
+        if not argument.kwarg_only:
+            key = by_position.get(position, key)
+        if key in parameters:
+            taken[key] = value
+        elif key not in rule.ignores.split() and (tensors_in(value) or value != argument.default_value):
+            raise UnsupportedError(f"fpsim has no model of aten.{name} with its argument {argument.name}")
+    if any(each.default is each.empty and key not in taken for key, each in parameters.items()):
+        raise UnsupportedError(f"fpsim has no model of this overload of aten.{name}")
+    return taken
+
+
+def _places(rule: Rule, schema: Any, arguments: dict[str, Any], item: int | None) -> tuple[Place, ...]:
+    names = [argument.name for argument in schema.arguments]
+    results = rule.results(arguments) if callable(rule.results) else rule.results
+    if not schema.returns:
+        written = [argument.name for argument in schema.arguments if _is_written(argument)]
+        results = tuple(written[result] if isinstance(result, int) else result for result in results)
+    return tuple(
+        Place(result, None, item) if isinstance(result, int) else Place(names.index(result), result, item)
+        for result in results
+    )

@@ -1,0 +1,96 @@
+"""Arithmetic and elementary functions, element by element."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fpsim.torch.lowering.table import lowers, lowers_each
+
+_ROUNDING: dict[str, Any] = {"elementwise": True, "rounds_intermediates": True}
+
+
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _scaled(x: Any, other: Any, alpha: Any) -> Any:
+    """alpha times other. A scalar takes this step even for nothing, since the CPU rounds it to 16-bit data's format."""
+    other = x.lift(other)
+    return other if other.ndim and alpha == 1 else other * alpha
+
+
+@lowers("add", **_ROUNDING)
+def _add(x: Any, other: Any, alpha: Any = 1) -> Any:
+    x = x if hasattr(x, "lift") else other.lift(x)
+    return x + _scaled(x, other, alpha)
+
+
+@lowers("sub subtract", **_ROUNDING)
+def _sub(x: Any, other: Any, alpha: Any = 1) -> Any:
+    return _add(x, other, -alpha) if alpha != 1 else _add(x, -other)
+
+
+@lowers("lerp", **_ROUNDING)
+def lerp(x: Any, end: Any, weight: Any) -> Any:
+    """From whichever end is nearer."""
+    weight = x.lift(weight)
+    gap = end - x
+    return np.where(abs(weight) < 0.5, x + weight * gap, end - gap * (1 - weight))
+
+
+@lowers("pow", **_ROUNDING)
+def _pow(x: Any, exponent: Any) -> Any:
+    """Whole exponents are products, as in PyTorch. That also keeps a negative base from seeing a nearby exponent."""
+    if isinstance(exponent, int | float) and exponent in (3, -2, -0.5):
+        return x * x * x if exponent == 3 else 1 / (x * x) if exponent == -2 else x.rsqrt()
+    return x**exponent
+
+
+def _logaddexp(x: Any, other: Any) -> Any:
+    gap = np.where(x == other, 0, abs(x - other))
+    return np.maximum(x, other) + np.log1p(np.exp(-gap))
+
+
+lowers_each(
+    {
+        "mul multiply": lambda x, other: x * other,
+        "div divide true_divide": lambda x, other: x / other,
+        "square": lambda x: x * x,
+        "reciprocal": lambda x: 1 / x,
+        "sqrt": lambda x: np.sqrt(x),
+        "exp": lambda x: np.exp(x),
+        "exp2": lambda x: np.exp2(x),
+        "expm1": lambda x: np.expm1(x),
+        "log": lambda x: np.log(x),
+        "log2": lambda x: np.log2(x),
+        "log10": lambda x: np.log(x) / math.log(10),
+        "log1p": lambda x: np.log1p(x),
+        "sin": lambda x: np.sin(x),
+        "cos": lambda x: np.cos(x),
+        "tan": lambda x: np.sin(x) / np.cos(x),
+        "sinh": lambda x: (np.expm1(x) - np.expm1(-x)) / 2,
+        "cosh": lambda x: (np.exp(x) + np.exp(-x)) / 2,
+        "tanh": lambda x: np.tanh(x),
+        "atanh": lambda x: (np.log1p(x) - np.log1p(-x)) / 2,
+        "erf": lambda x: x.erf(),
+        "erfc": lambda x: 1 - x.erf(),
+        "sigmoid": sigmoid,
+        "logaddexp": _logaddexp,
+        "hypot": lambda x, other: np.sqrt(x * x + other * other),
+    },
+    elementwise=True,
+)
+lowers_each(
+    {
+        "rsqrt": lambda x: x.rsqrt(),
+        "rsub": lambda x, other, alpha=1: _add(x * -alpha, other),
+        "addcmul": lambda x, tensor1, tensor2, value=1: x + tensor1 * value * tensor2,
+        "addcdiv": lambda x, tensor1, tensor2, value=1: x + tensor1 * value / tensor2,
+        "xlogy": lambda x, other: np.where(x == 0, 0, x * np.log(other)),
+        "native_dropout_backward": lambda grad_output, mask, scale: grad_output * mask * scale,
+    },
+    **_ROUNDING,
+)

@@ -1,0 +1,140 @@
+"""Sums, means, variances, norms, running sums and softmaxes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fpsim.compute.operations.softmax import LogSoftmax, softmax
+from fpsim.torch.lowering.table import Arguments, Named, lowers
+
+
+def axes(x: Any, dim: Any) -> tuple[int, ...]:
+    """PyTorch's `dim` as NumPy's `axis`. None and an empty list both mean every axis, and a scalar has none."""
+    given = [dim] if isinstance(dim, int) else dim
+    return tuple(sorted(axis % x.ndim for axis in given)) if given and x.ndim else tuple(range(x.ndim))
+
+
+def _ddof(correction: Any, unbiased: bool) -> Any:
+    return int(unbiased) if correction is None else correction
+
+
+def _as_reduction(name: str) -> Callable[[Arguments], Named | None]:
+    def named(arguments: Arguments) -> Named | None:
+        x = arguments["x"]
+        options: dict[str, Any] = {"axis": axes(x, arguments.get("dim"))}
+        if name in ("var", "std"):
+            options["ddof"] = _ddof(arguments.get("correction"), arguments.get("unbiased", True))
+        return Named(name, (x,), options) if x.ndim and x.numel() else None
+
+    return named
+
+
+def _along_dim(name: str) -> Callable[[Arguments], Named | None]:
+    return lambda given: Named(name, (given["x"],), {"axis": given["dim"]}) if given["x"].ndim else None
+
+
+@lowers("sum", named=_as_reduction("sum"))
+def _sum(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    return x.sum(axes(x, dim), keepdims=keepdim)
+
+
+@lowers("nansum")
+def _nansum(x: Any, dim: Any, keepdim: bool) -> Any:
+    return _sum(np.where(np.isnan(x), 0, x), dim, keepdim)
+
+
+@lowers("mean", named=_as_reduction("mean"))
+def _mean(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    return x.mean(axes(x, dim), keepdims=keepdim)
+
+
+@lowers("var", named=_as_reduction("var"))
+def _var(x: Any, dim: Any = None, correction: Any = None, unbiased: bool = True, keepdim: bool = False) -> Any:
+    return x.var(axes(x, dim), ddof=_ddof(correction, unbiased), keepdims=keepdim)
+
+
+@lowers("std", named=_as_reduction("std"))
+def _std(x: Any, dim: Any = None, correction: Any = None, unbiased: bool = True, keepdim: bool = False) -> Any:
+    return x.std(axes(x, dim), ddof=_ddof(correction, unbiased), keepdims=keepdim)
+
+
+@lowers("var_mean", results=(0, 1), named=_as_reduction("var"))
+def _var_mean(x: Any, dim: Any = None, correction: Any = None, unbiased: bool = True, keepdim: bool = False) -> Any:
+    return _var(x, dim, correction, unbiased, keepdim), _mean(x, dim, keepdim)
+
+
+@lowers("std_mean", results=(0, 1), named=_as_reduction("std"))
+def _std_mean(x: Any, dim: Any = None, correction: Any = None, unbiased: bool = True, keepdim: bool = False) -> Any:
+    return _std(x, dim, correction, unbiased, keepdim), _mean(x, dim, keepdim)
+
+
+@lowers("linalg_vector_norm")
+def _vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
+    if math.isinf(ord):
+        return (np.max if ord > 0 else np.min)(abs(x), axes(x, dim), keepdims=keepdim)
+    if ord in (0, 1):
+        return _sum(abs(x) if ord else np.sign(abs(x)), dim, keepdim)
+    return _sum(abs(x) ** ord, dim, keepdim) ** (1 / ord)
+
+
+@lowers("norm")
+def _norm(x: Any, p: Any = None, dim: Any = None, keepdim: bool = False) -> Any:
+    return _vector_norm(x, 2 if p is None else p, dim, keepdim)
+
+
+@lowers("prod", rounds_intermediates=True)
+def _prod(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    """In pairs."""
+    over = axes(x, dim)
+    kept = [size for axis, size in enumerate(x.shape) if axis not in over]
+    factors = np.moveaxis(x, over, range(len(over))).reshape(-1, *kept)
+    while len(factors) > 1:
+        half = len(factors) // 2
+        factors = np.concatenate([factors[:half] * factors[half : 2 * half], factors[2 * half :]])
+    product = factors[0] if len(factors) else np.ones_like(x, shape=kept)
+    return np.expand_dims(product, over) if keepdim else product
+
+
+@lowers("cumsum", named=_along_dim("cumsum"), rounds_intermediates=True, accumulates_narrowly=True)
+def _cumsum(x: Any, dim: int) -> Any:
+    return x.cumsum(dim) if x.ndim else x
+
+
+@lowers("logsumexp", rounds_intermediates=True)
+def logsumexp(x: Any, dim: Any, keepdim: bool = False) -> Any:
+    over = axes(x, dim)
+    top = x.max(over, keepdims=True)
+    top = np.where(np.isinf(top), 0, top)
+    total = np.log(np.exp(x - top).sum(over, keepdims=True)) + top
+    return total if keepdim else total.squeeze(over)
+
+
+@lowers("_softmax softmax", named=_along_dim("softmax"))
+def _softmax(x: Any, dim: int) -> Any:
+    return softmax(x, axes(x, dim))
+
+
+@lowers("_safe_softmax")
+def safe_softmax(x: Any, dim: int) -> Any:
+    """A row that is wholly masked gets zeros."""
+    masked = np.all(x == -np.inf, axes(x, dim), keepdims=True)
+    return np.where(masked, 0, _softmax(x, dim))
+
+
+@lowers("_log_softmax log_softmax", named=_along_dim("log_softmax"), rounds_intermediates=True)
+def log_softmax(x: Any, dim: int) -> Any:
+    return LogSoftmax.program(x, axis=axes(x, dim))
+
+
+@lowers("_softmax_backward_data", rounds_intermediates=True)
+def softmax_backward(grad_output: Any, output: Any, dim: int) -> Any:
+    return output * (grad_output - _sum(grad_output * output, dim, keepdim=True))
+
+
+@lowers("_log_softmax_backward_data", rounds_intermediates=True)
+def _log_softmax_backward(grad_output: Any, output: Any, dim: int) -> Any:
+    return grad_output - np.exp(output) * _sum(grad_output, dim, keepdim=True)

@@ -1,0 +1,82 @@
+"""Running an exact op again, to check a captured result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fpsim.errors import InputError, UnsupportedError, first_line
+from fpsim.torch.lowering.calls import lower
+from fpsim.torch.lowering.schemas import base_name, bound, listed_overload, mapped, tensors_in
+
+# These return at most their input's elements, times its axes, and may need its values to tell how many.
+_BOUNDED_BY_INPUT = frozenset(
+    "_local_scalar_dense item is_nonzero equal nonzero _unique2 unique_consecutive _pack_padded_sequence "  # noqa: SIM905
+    "_nested_tensor_from_mask_left_aligned clone _to_copy to copy fill zero zeros_like ones_like full_like tril triu "
+    "cat stack all any max_pool1d sum cumsum amax amin argmax argmin sort topk index_put _index_put_impl".split()
+)
+
+
+def run_exact(
+    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], most_elements: int
+) -> tuple[list[Any], dict[str, Any], Any]:
+    """The arguments after an exact call on the CPU, and what it returns. The caller's tensors are left alone.
+
+    The call is refused if it would make more than `most_elements`, which is what the capture says that it made.
+    """
+    if lower(op, args, kwargs).kind != "exact":
+        raise UnsupportedError(f"{op} is not an exact op")
+    overload = listed_overload(op)
+    schema = overload._schema
+    try:
+        if _elements_made(overload, args, kwargs) > most_elements:
+            raise InputError(f"{op} would make more than the {most_elements:,} elements that were captured")
+        copy = torch.clone if schema.is_mutable else torch.detach
+        own_args, own_kwargs = _moved(args, kwargs, copy, "cpu")
+        with torch.no_grad():
+            return own_args, own_kwargs, overload(*own_args, **own_kwargs)
+    except InputError:
+        raise
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        raise InputError(f"{op} fails on its captured arguments: {first_line(error)}") from None
+
+
+def _moved(args: Sequence[Any], kwargs: Mapping[str, Any], move: Any, device: str) -> tuple[list[Any], dict[str, Any]]:
+    def moved(value: Any) -> Any:
+        return torch.device(device) if isinstance(value, torch.device) else mapped(move, value)
+
+    own = {key: moved(value) for key, value in kwargs.items() if key != "pin_memory"}
+    if "device" in own:
+        own["device"] = torch.device(device)
+    return [moved(value) for value in args], own
+
+
+def _elements_made(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+    """How many elements a call allocates beyond the size of its inputs, found without allocating them."""
+    name = base_name(overload)
+    given = bound(overload._schema, args, kwargs)
+    tensors = tensors_in(list(given.values()))
+    if name in _BOUNDED_BY_INPUT or overload.is_view or "_foreach_" in str(overload):
+        return 0
+    if torch.Tag.pointwise in overload.tags or name in ("where", "masked_fill", "masked_select"):
+        size = math.prod(np.broadcast_shapes(*(x.shape for x in tensors)))
+        return size if size > max(x.numel() for x in tensors) else 0
+    if name == "one_hot":
+        return int(tensors[0].numel() * max(given["num_classes"], int(tensors[0].max()) + 1))
+    if name == "repeat_interleave" and torch.is_tensor(repeats := given["repeats"]):
+        return int(repeats.double().sum())
+    if name == "index":
+        args = [args[0], [each for index in args[1] for each in _as_positions(index)]]
+    meta_args, meta_kwargs = _moved(args, kwargs, lambda x: x.to("meta"), "meta")
+    if "device" in given and list(given).index("device") >= len(args):
+        meta_kwargs["device"] = torch.device("meta")
+    return sum(x.numel() for x in tensors_in(overload(*meta_args, **meta_kwargs)))
+
+
+def _as_positions(index: Any) -> Sequence[Any]:
+    """A mask as the positions that it picks, whose shapes tell the result's."""
+    return index.nonzero().unbind(1) if index is not None and index.dtype in (torch.bool, torch.uint8) else [index]

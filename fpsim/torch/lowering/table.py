@@ -1,0 +1,75 @@
+"""The table of lowerings, and how a family of ops adds to it.
+
+A lowering is a NumPy-style function whose parameters have the names of the aten schema's, with `x` for `self` and
+`input`. Floating tensors arrive as program arrays, and other tensors as plain NumPy arrays. A call that sets an
+argument which the function does not take has no lowering, so none is ever ignored by accident.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Arguments = Mapping[str, Any]
+# Where results go: a number is a place among what the op returns, and a name is an argument that it overwrites.
+Results = tuple[int | str, ...]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Named:
+    """One of fpsim's own operations, on tensors. It gives an op's first result, though perhaps in another shape."""
+
+    name: str
+    inputs: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`function` gives one array, or a tuple with one for each of `results`.
+
+    An item of the tuple may be a function of no arguments, which then runs only if that result is wanted.
+    `results` may depend on the arguments, and `named` may find that the call is one of fpsim's own operations;
+    both see tensors. `ignores` lists arguments that cannot change the answer. The last two fields are `Program`'s.
+    """
+
+    function: Callable[..., Any]
+    results: Results | Callable[[Arguments], Results] = (0,)
+    named: Callable[[Arguments], Named | None] | None = None
+    ignores: str = ""
+    elementwise: bool = False
+    rounds_intermediates: bool = False
+    accumulates_narrowly: bool = False
+
+
+RULES: dict[str, Rule] = {}
+
+
+def lowers(names: str, **traits: Any) -> Callable[[F], F]:
+    """Register a function for these aten ops, with their overloads and their in-place and `_foreach_` forms.
+
+    Only pure ops may be listed. `traits` are the fields of `Rule`.
+    """
+
+    def register(function: F) -> F:
+        RULES.update(dict.fromkeys(names.split(), Rule(function, **traits)))
+        return function
+
+    return register
+
+
+def lowers_each(functions: Mapping[str, Callable[..., Any]], **traits: Any) -> None:
+    for names, function in functions.items():
+        lowers(names, **traits)(function)
+
+
+def masked_results(arguments: Arguments) -> Results:
+    """The gradients that a backward op was asked for."""
+    return tuple(place for place, wanted in enumerate(arguments["output_mask"]) if wanted)
+
+
+def by_mask(output_mask: Any, *gradients: Any) -> tuple[Any, ...]:
+    """The values for `masked_results`."""
+    return tuple(gradient for gradient, wanted in zip(gradients, output_mask, strict=True) if wanted)

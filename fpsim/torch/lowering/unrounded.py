@@ -1,0 +1,52 @@
+"""The ops that need no program: those with one right answer, those that draw at random, and those with no values."""
+
+from __future__ import annotations
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Views, copies, casts, choices and integer work. All are pure, and give the same bits on every device.
+EXACT = _names("""
+    alias as_strided detach diagonal expand expand_as flatten lift_fresh movedim narrow permute reshape reshape_as
+    select slice split split_with_sizes chunk unsafe_chunk unsafe_split unsafe_split_with_sizes squeeze t transpose
+    swapaxes mT numpy_T unbind unflatten unfold unsqueeze view view_as _reshape_alias _unsafe_view broadcast_to
+    clone contiguous copy _to_copy to type_as lift_fresh_copy _local_scalar_dense item is_nonzero
+    cat concat stack hstack vstack flip roll repeat repeat_interleave tile tril triu diag_embed
+    constant_pad_nd pad reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
+    replication_pad3d pixel_shuffle pixel_unshuffle channel_shuffle im2col
+    select_backward slice_backward diagonal_backward select_scatter slice_scatter diagonal_scatter
+    embedding gather index _unsafe_index index_select index_copy index_fill take take_along_dim masked_select
+    masked_fill masked_scatter masked_scatter_backward where one_hot nonzero
+    zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full scalar_tensor eye arange fill zero
+    eq ne lt le gt ge equal isnan isinf isfinite isneginf isposinf isin signbit all any count_nonzero
+    logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor bitwise_not
+    __and__ __or__ __xor__ __iand__ __ior__ __lshift__ __rshift__ bitwise_left_shift bitwise_right_shift
+    abs neg sign sgn copysign floor ceil trunc round frac fmod remainder floor_divide nan_to_num
+    relu relu6 threshold threshold_backward hardtanh hardtanh_backward clamp clamp_min clamp_max clip
+    maximum minimum fmax fmin max min amax amin aminmax argmax argmin cummax cummin sort argsort topk
+    searchsorted bucketize _unique2 unique_consecutive
+    max_pool1d max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _pack_padded_sequence _pad_packed_sequence _nested_tensor_from_mask_left_aligned
+""")
+# These are exact only while they overwrite. An argument of this name makes them add instead.
+EXACT_WITHOUT = {"index_put": "accumulate", "_index_put_impl": "accumulate", "scatter": "reduce"}
+# On integers these are exact. Other lowered ops first make floats of them.
+EXACT_ON_INTEGERS = _names("""
+    add sub rsub mul div true_divide pow square sum cumsum prod mm bmm matmul dot index_add scatter_add
+    index_put _index_put_impl scatter scatter_reduce
+""")
+RANDOM = _names("""
+    bernoulli binomial cauchy exponential geometric log_normal multinomial normal poisson rand rand_like randint
+    randint_like randn randn_like random randperm uniform native_dropout _fused_dropout rrelu_with_noise
+""")
+# These are random while training, and copies otherwise.
+DROPOUTS = _names("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+# What these return is memory that nobody has written, or no tensor at all.
+VALUELESS = _names("""
+    empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as set record_stream
+    is_pinned _pin_memory is_same_size _has_compatible_shallow_copy_type _assert_async _assert_scalar
+    _assert_tensor_metadata _fused_sdp_choice sym_size sym_stride sym_numel sym_storage_offset
+""")
