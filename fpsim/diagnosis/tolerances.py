@@ -33,7 +33,7 @@ def _limit(hypothesis: Hypothesis, exact: Array) -> Array:
     return finite(np.abs(finite(hypothesis.answer - exact)) + noise + last_rounding)
 
 
-def _allclose_pair(limit: Array, size: Array) -> tuple[float, float]:
+def allclose_pair(limit: Array, size: Array) -> tuple[float, float]:
     """The atol and rtol with atol + rtol x size >= limit that leave a typical output the least room."""
     sample = spread(size.size, SAMPLE_OUTPUTS)
     relative = finite(limit[sample] / size[sample])
@@ -60,5 +60,5 @@ def tolerance(subject: Subject, stated: Hypothesis, explained: Sequence[Fit]) ->
     # An output that overflows passes no tolerance, so it must not widen that of the others.
     in_range = size <= float(stated.result.max_finite)
     counted = in_range if in_range.any() else ~in_range
-    atol, rtol = _allclose_pair(elementwise[counted], size[counted])
+    atol, rtol = allclose_pair(elementwise[counted], size[counted])
     return Tolerance(guaranteed, probabilistic, float(elementwise[counted].max()), atol, rtol, read_only(elementwise))

@@ -1,0 +1,1 @@
+"""`simulate`: a PyTorch model on the CPU, with the arithmetic of a GPU."""

@@ -1,0 +1,149 @@
+"""The rounding array that gives each kind of sum to the part of a GPU that would add it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from fpsim.array.calculator import Calculator
+from fpsim.array.containers import Array, container, read_only
+from fpsim.array.sources import Layout, Source
+from fpsim.compute.operations.array_mean import Mean
+from fpsim.compute.operations.array_sum import Sum
+from fpsim.compute.operations.base import Operation
+from fpsim.compute.operations.matrix_product import Matmul
+from fpsim.compute.programs.axes import Shape
+from fpsim.compute.programs.rounding import RoundingArray, Simulation
+from fpsim.compute.settings import Settings
+from fpsim.errors import UnsupportedError
+from fpsim.gpu.devices import Device
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BINARY32, TF32, Format, format_of_dtype
+from fpsim.orders.aten.context import HALVES, widened
+from fpsim.orders.base import Context, Task
+from fpsim.orders.registry import as_order
+
+TORCH, TENSOR_CORE, CHAIN = as_order("torch"), as_order("tensor-core"), as_order("sequential")
+ATOMICS = as_order("atomic").for_scatter()
+# For the sums that CUDA's order is not known for. Like a GPU's, its error grows with the logarithm of the length.
+FALLBACK = as_order("pairwise")
+CUDA_SUM = "sums in the order of CUDA's reduction"
+
+
+class MissingFormatError(UnsupportedError):
+    """The device cannot multiply in a format, so no other way of computing the product may stand in."""
+
+
+def check_core(device: Device, fmt: Format) -> None:
+    """Refuse a format that the device has no tensor core for."""
+    formats = [core.storage for core in device.tensor_cores]
+    if fmt not in formats:
+        has = ", ".join(map(str, formats)) or "none"
+        raise MissingFormatError(f"{device} has no tensor core for {fmt}; the formats it has: {has}")
+
+
+def source_of(tensor: torch.Tensor) -> Source:
+    """A tensor's values, which are copied only to widen a half type. It would lie the same way in a GPU's memory."""
+    fmt = format_of_dtype(tensor.dtype)
+    values = (tensor.float() if fmt in HALVES else tensor).numpy(force=True)
+    layout = Layout(tuple(tensor.shape), tuple(tensor.stride()), offset=int(tensor.storage_offset()))
+    return Source(values, fmt, layout, private=True)
+
+
+@dataclass
+class OpSimulation(Simulation):
+    """One operation's run. The storage is its tensors' format, and `methods` collects how its sums were added."""
+
+    tf32: bool = False
+    atomics: bool = False
+    methods: dict[str, None] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, fmt: Format, device: Device, seed: int, *, tf32: bool, atomics: bool) -> Self:
+        wide = widened(fmt)
+        return cls(Settings(Arithmetic(wide), fmt, wide, CHAIN, device), seed, tf32=tf32, atomics=atomics)
+
+    def used(self, method: str) -> None:
+        self.methods[method] = None
+
+    def lift(self, tensor: torch.Tensor, *, copy: bool) -> GpuArray:
+        """An input. The program may write to it only if it is a copy."""
+        source = source_of(tensor)
+        dtype = container(self.settings.arithmetic.format)
+        values = np.array(source.values, dtype) if copy else read_only(np.asarray(source.values, dtype))
+        array = GpuArray(values, self)
+        if not copy and source.format == self.settings.storage:
+            array.origin = source
+        return array
+
+
+class GpuArray(RoundingArray):
+    """`origin` is the tensor, for an array that is still one: CUDA's orders depend on its type and its layout."""
+
+    simulation: OpSimulation
+    origin: Source | None = None
+
+    def _in_cudas_order(self, kind: type[Operation], axes: Shape) -> Self:
+        run = self.simulation
+        source = self.origin or self._source()
+        try:
+            totals = run.add_up(kind, source, axis=axes, order=TORCH, storage=source.format)
+            run.used(CUDA_SUM)
+        except UnsupportedError:
+            totals = run.add_up(kind, source, axis=axes, order=FALLBACK)
+            run.used(f"{FALLBACK} sums, as CUDA's order is unknown")
+        return self.with_parts(totals)
+
+    def sum_over(self, axes: Shape) -> Self:
+        return self._in_cudas_order(Sum, axes)
+
+    def mean_over(self, axes: Shape) -> Self:
+        return self._in_cudas_order(Mean, axes)
+
+    def cumsum_along(self, axis: int) -> Self:
+        self.simulation.used("one chain, as CUDA's scan is unknown")
+        return super().cumsum_along(axis)
+
+    def _factor(self) -> Source:
+        values = self.parts[0]
+        fmt = self._settings.arithmetic.format if self.origin is None else self.origin.format
+        return Source(values, fmt, Layout.of(values), private=True)
+
+    def product(self, b: Self, c: Self | None) -> Self:
+        run, storage = self.simulation, self._settings.storage
+        read_as = TF32 if run.tf32 and storage == BINARY32 else storage
+        on_cores = read_as in (*HALVES, TF32)
+        if on_cores:
+            check_core(self._settings.device, read_as)
+        product = Matmul.prepare(
+            self._factor(),
+            b._factor(),
+            None if c is None else c._factor(),
+            arithmetic=self._settings.arithmetic,
+            storage=storage,
+            order=TENSOR_CORE if on_cores else CHAIN,
+            device=self._settings.device,
+        )
+        run.used(f"{read_as} tensor cores (instruction: {product.evidence})" if on_cores else "FMA chains")
+        totals, _ = product.solve(run.next_seed())
+        return self.with_parts(totals)
+
+    def scattered(self, index: Array, terms: Self) -> Self:
+        """Atomics add in the tensor's own type, in an order that the seed decides."""
+        run, settings = self.simulation, self._settings
+        totals = self.parts[0].copy()
+        if not run.atomics or not len(index):
+            run.used("additions in index order")
+            np.add.at(totals, index, terms.parts[0])
+            return self.with_parts(totals)
+        run.used("seeded atomics")
+        touched, bins = np.unique(index, return_inverse=True)
+        arithmetic = Arithmetic(settings.storage)
+        task = Task("scatter_add", arithmetic, settings.storage, settings.device, len(index))
+        rows: Any = terms.rounded(settings.storage).parts[0]
+        context = Context(task, run.next_seed())
+        totals[touched] = ATOMICS.scatter(rows, bins, totals[touched], Calculator(arithmetic), context)
+        return self.with_parts(totals)

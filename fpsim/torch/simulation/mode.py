@@ -1,0 +1,139 @@
+"""`simulate`: a dispatch mode that computes each operation as a GPU would.
+
+PyTorch runs every operation too. That gives its errors, types, strides and integer outputs, in every variant of the
+operation, and the simulated values are then written over its own.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fpsim import rng
+from fpsim.errors import InputError, first_line, quoted
+from fpsim.gpu.devices import Device, as_device
+from fpsim.ieee.formats import TF32
+from fpsim.torch.lowering import Lowering, lower
+from fpsim.torch.lowering.schemas import bound, tensors_in
+from fpsim.torch.simulation.arrays import MissingFormatError, check_core
+from fpsim.torch.simulation.environment import as_the_hardware, like_cuda
+from fpsim.torch.simulation.parts import Computed, Gpu
+from fpsim.torch.simulation.reports import Native, Simulated, SimulationReport
+
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+RANDOM = "random draws, which follow torch.manual_seed"
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    """Whether the op only calls others. Autograd takes such an op apart, but under inference_mode it arrives whole."""
+    name = op.name()
+    if not torch._C._dispatch_has_kernel(name):
+        return False
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return has_kernel(name, COMPOSITE) and not has_kernel(name, "CPU")
+
+
+def _name(op: Any) -> str:
+    return str(op.overloadpacket).removeprefix("aten.")
+
+
+def _all_finite(tensors: Any) -> bool:
+    return all(bool(x.isfinite().all()) for x in tensors)
+
+
+class SimulatingMode(TorchDispatchMode):
+    """A capture reads `simulated` and `tf32`, to mark what it records."""
+
+    def __init__(self, device: Device, tf32: bool, seed: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.gpu = Gpu(device, tf32, seed)
+        self.report = SimulationReport(str(device), tf32, seed)
+        self.simulated = self.report.setting
+        self.tf32 = tf32
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented  # A tensor subclass first turns the call into calls on plain tensors.
+        tensors = tensors_in([*args, *kwargs.values()])
+        if _is_composite(func) and not any(x.is_nested for x in tensors):
+            with self:
+                return func._op_dk(COMPOSITE, *args, **kwargs)
+        if func.is_view or func.namespace == "profiler":
+            lowering = Lowering("valueless")
+        elif all(x.is_cpu for x in tensors):
+            lowering = lower(func, args, kwargs)
+        else:
+            lowering = Lowering("unknown", reason="its tensors are not on the CPU")
+        if lowering.kind == "program":
+            return self._simulated(func, args, kwargs, lowering)
+        returned = func(*args, **kwargs)
+        if lowering.kind == "exact":
+            self.report.exact[_name(func)] += 1
+        elif lowering.kind != "valueless":
+            self.report.native[Native(_name(func), lowering.reason or RANDOM)] += 1
+        return returned
+
+    def _simulated(self, func: Any, args: Any, kwargs: Any, lowering: Lowering) -> Any:
+        """The program runs first, since PyTorch's own call may overwrite its inputs."""
+        name = _name(func)
+        given = bound(func._schema, args, kwargs)
+        try:
+            computed = [self.gpu.compute(part, given) for part in lowering.parts]
+        except MissingFormatError:
+            raise
+        except (ValueError, TypeError, IndexError, RuntimeError, ArithmeticError) as error:
+            returned = func(*args, **kwargs)  # For bad arguments, this raises the error that the caller expects.
+            reason = f"could not be simulated: {first_line(error)}"
+            warnings.warn(f"{name} {reason}", RuntimeWarning, stacklevel=1)
+            self.report.native[Native(name, reason)] += 1
+            return returned
+        # What is about to be overwritten is looked at now. Other inputs matter only once an output is not finite.
+        finite_before = not func._schema.is_mutable or all(_all_finite(part.inputs) for part in lowering.parts)
+        returned = func(*args, **kwargs)
+        for part, result in zip(lowering.parts, computed, strict=True):
+            targets = [place.find(args, kwargs, returned) for place in part.places]
+            written = _write(result, targets)
+            if self.report.overflow is None and finite_before and not _all_finite(written):
+                if func._schema.is_mutable or _all_finite(part.inputs):
+                    self.report.overflow = name
+        self.report.simulated.update({Simulated(name, *result.description) for result in computed})
+        return returned
+
+
+def _write(result: Computed, targets: list[torch.Tensor | None]) -> list[torch.Tensor]:
+    """Round each array into its tensor, and give those written. An op may leave a result out, or empty."""
+    written = []
+    for values, target in zip(result.values, targets, strict=True):
+        if values is None or target is None or not target.numel() or not values.numel():
+            continue
+        target.copy_(values.reshape(target.shape) if values.numel() == target.numel() else values)
+        written.append(target)
+    return written
+
+
+@contextmanager
+def _running(mode: SimulatingMode) -> Iterator[SimulationReport]:
+    with like_cuda(), as_the_hardware(mode):
+        yield mode.report
+
+
+def simulate(device: Any = "h100", *, tf32: bool = False, seed: int = 0) -> AbstractContextManager[SimulationReport]:
+    """Within `with simulate() as report:`, PyTorch computes on CPU tensors with the arithmetic of `device`.
+
+    Products of half types run on its tensor cores, and with `tf32` so do those of float32. Reductions follow
+    CUDA's orders, and `seed` decides the order of atomics. It is one plausible run, not a real GPU's bits.
+    """
+    gpu = as_device(device)
+    if not isinstance(tf32, bool):
+        raise InputError(f"tf32 must be True or False, not {quoted(tf32)}")
+    if tf32:
+        check_core(gpu, TF32)
+    return _running(SimulatingMode(gpu, tf32, rng.check_seed(seed)))

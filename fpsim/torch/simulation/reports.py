@@ -1,0 +1,59 @@
+"""What a simulation did with each operation."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fpsim.printing import prints_as
+from fpsim.strict_json import SCHEMA
+
+
+class Simulated(NamedTuple):
+    """An operation on tensors of one format, how it was computed, and how well that is known to be the GPU's way."""
+
+    op: str
+    format: str
+    method: str
+    evidence: str
+
+
+class Native(NamedTuple):
+    """An operation that rounds or draws, but that the CPU computed, and why."""
+
+    op: str
+    reason: str
+
+
+@prints_as("simulations.simulation_text")
+@dataclass
+class SimulationReport:
+    """Counts of calls, which grow as the model runs. It describes one plausible run, and not a real GPU's bits.
+
+    `exact` has the operations that do not round, so that the CPU gives what any device does. `overflow` names the
+    first simulated operation that made an infinity or a NaN from finite inputs.
+    """
+
+    device: str
+    tf32: bool
+    seed: int
+    simulated: Counter[Simulated] = field(default_factory=Counter)
+    native: Counter[Native] = field(default_factory=Counter)
+    exact: Counter[str] = field(default_factory=Counter)
+    overflow: str | None = None
+
+    @property
+    def setting(self) -> str:
+        """The device and the options, in words."""
+        return f"{self.device}{', tf32' if self.tf32 else ''}, seed {self.seed}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict JSON."""
+        return {
+            "schema": SCHEMA,
+            **vars(self),
+            "simulated": [{**entry._asdict(), "calls": calls} for entry, calls in self.simulated.items()],
+            "native": [{**entry._asdict(), "calls": calls} for entry, calls in self.native.items()],
+            "exact": dict(self.exact),
+        }
