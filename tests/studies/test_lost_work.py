@@ -88,7 +88,8 @@ def test_a_dead_process_leaves_a_sweep_that_resumes(tmp_path):
     options = {"cwd": tmp_path, "env": ENVIRONMENT, "capture_output": True, "text": True, "timeout": 200}
     died = subprocess.run([*command, "--csv", "rows.csv", "--jobs", "2"], check=False, **options)
     assert died.returncode == 2 and "worker died" in died.stderr and died.stderr.count("\n") == 1
-    assert "1 of 4 rows are in rows.csv" in died.stderr
+    saved = len(list(read_rows(tmp_path / "rows.csv")))  # The other worker may finish more rows before the death.
+    assert 1 <= saved < 4 and f"{saved} of 4 rows are in rows.csv" in died.stderr
     (tmp_path / "mended").touch()
     assert subprocess.run([*command, "--csv", "rows.csv"], check=False, **options).returncode == 0
     assert [row["n"] for row in read_rows(tmp_path / "rows.csv") if row["order"] == "pairwise"] == [100_000, 300_000]
