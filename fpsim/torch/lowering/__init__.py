@@ -1,10 +1,36 @@
 """PyTorch's aten ops as programs over fpsim's arrays, one family to a file. An audit and a simulation share them."""
 
-from fpsim.torch.lowering import pointwise, products, reductions
+from fpsim.torch.lowering import (
+    activations,
+    attention,
+    convolutions,
+    losses,
+    normalisations,
+    optimisers,
+    pointwise,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+    scatters,
+)
 from fpsim.torch.lowering.calls import Lowering, Part, Place, lower
 from fpsim.torch.lowering.rerunning import run_exact
 
 # Importing a family registers its ops.
-FAMILIES = (pointwise, products, reductions)
+FAMILIES = (
+    activations,
+    attention,
+    convolutions,
+    losses,
+    normalisations,
+    optimisers,
+    recurrent,
+    resampling,
+    scatters,
+    pointwise,
+    products,
+    reductions,
+)
 
 __all__ = ["Lowering", "Part", "Place", "lower", "run_exact"]

@@ -73,7 +73,7 @@ class Part:
     def run(self, *arrays: Any) -> list[Any]:
         """A result for each place, from a program array for each input."""
         with np.errstate(all="ignore"):
-            return [_forced(result) for result in self._results(arrays)]
+            return [_forced(result) for result in self._results(arrays)[: len(self.places)]]
 
     def function(self, which: int) -> Callable[..., Any]:
         """The result for one place as a function of the inputs, such as `evaluate` and `diagnose` take."""
@@ -130,7 +130,7 @@ def _lower(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lowering:
     given = bound(schema, args, kwargs)
     if given.get("dropout_p") or (given.get("train") and (given.get("dropout") or given.get("p"))):
         return Lowering("random")
-    tensors = tensors_in([value for key, value in given.items() if key != "out"])
+    tensors = tensors_in([given[each.name] for each in schema.arguments if not _is_out(each)])
     if any(x.is_nested or x.layout != torch.strided for x in tensors):
         raise UnsupportedError("fpsim has no model of nested or sparse tensors")
     if _is_exact(name, given, tensors):
@@ -177,6 +177,10 @@ def _is_written(argument: Any) -> bool:
     return argument.alias_info is not None and bool(argument.alias_info.is_write)
 
 
+def _is_out(argument: Any) -> bool:
+    return bool(argument.kwarg_only) and _is_written(argument)
+
+
 def _parts(name: str, schema: Any, given: dict[str, Any], foreach: bool) -> Iterator[Part]:
     rule = RULES[name]
     arguments = _taken(name, rule, schema, given, foreach)
@@ -202,7 +206,7 @@ def _taken(name: str, rule: Rule, schema: Any, given: dict[str, Any], foreach: b
     taken = {}
     for position, argument in enumerate(schema.arguments):
         key, value = _FIRST.get(argument.name, argument.name), given[argument.name]
-        if key in _STORAGE or (argument.kwarg_only and _is_written(argument)):
+        if key in _STORAGE or _is_out(argument):
             continue
         if key == "scalars" and isinstance(value, torch.Tensor):
             value = value.tolist()

@@ -1,0 +1,176 @@
+"""Scaled dot-product attention, its gradients, and the fused layers of `nn.TransformerEncoder` in evaluation."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fpsim.compute.operations.attention import Attention
+from fpsim.compute.operations.linear import Linear
+from fpsim.torch.lowering.activations import gelu
+from fpsim.torch.lowering.normalisations import layer_norm
+from fpsim.torch.lowering.reductions import logsumexp, safe_softmax, softmax_backward
+from fpsim.torch.lowering.table import lowers
+
+# The `mask_type` of a mask with a row for each sequence of the batch, which hides its padding.
+_KEY_PADDING = 1
+_HEADS = -3
+
+
+def _scale(query: Any, scale: Any) -> Any:
+    return 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+
+
+def _for_each_head(x: Any, query: Any) -> Any:
+    """Keys or values, repeated where a group of the query's heads shares one."""
+    if min(x.ndim, query.ndim) < 3 or x.shape[_HEADS] >= query.shape[_HEADS]:
+        return x
+    return np.repeat(x, query.shape[_HEADS] // x.shape[_HEADS], _HEADS)
+
+
+def _over_shared_heads(grad: Any, x: Any) -> Any:
+    """The gradient of `_for_each_head`."""
+    return grad if grad.shape == x.shape else grad.reshape(*x.shape[:-2], -1, *x.shape[-2:]).sum(_HEADS)
+
+
+def _scores(query: Any, key: Any, mask: Any, causal: bool, scale: Any) -> Any:
+    """A mask is added to them, or is booleans that are true where a key takes part."""
+    scores = (query @ _for_each_head(key, query).mT) * _scale(query, scale)
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if isinstance(mask, np.ndarray) else scores + mask
+    return np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf) if causal else scores
+
+
+def attend(query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: Any) -> Any:
+    key, value = _for_each_head(key, query), _for_each_head(value, query)
+    # A mask's values are only ever added, so the program takes them as constants.
+    plain = mask if mask is None or isinstance(mask, np.ndarray) else mask.parts[0]
+    return Attention.program(query, key, value, mask=plain, causal=causal, scale=_scale(query, scale))
+
+
+def log_normaliser(query: Any, key: Any, mask: Any, causal: bool, scale: Any) -> Any:
+    """The logarithm of each softmax's denominator, which is zero for a query that sees no key."""
+    total = logsumexp(_scores(query, key, mask, causal, scale), -1)
+    return np.where(total == -np.inf, 0, total)
+
+
+def attend_backward(
+    grad: Any, query: Any, key: Any, value: Any, out: Any, mask: Any, causal: bool, scale: Any, normaliser: Any = None
+) -> tuple[Any, Any, Any, Any]:
+    """The gradients of the query, key, value and scores. A flash kernel works from the `out` and `normaliser` saved."""
+    scores = _scores(query, key, mask, causal, scale)
+    weights = safe_softmax(scores, -1) if normaliser is None else np.exp(scores - normaliser[..., None])
+    of_weights = grad @ _for_each_head(value, query).mT
+    if out is None:
+        of_scores = softmax_backward(of_weights, weights, -1)
+    else:
+        of_scores = weights * (of_weights - (grad * out).sum(-1, keepdims=True))
+    scaled = of_scores * _scale(query, scale)
+    of_key = _over_shared_heads(scaled.mT @ query, key)
+    return scaled @ _for_each_head(key, query), of_key, _over_shared_heads(weights.mT @ grad, value), of_scores
+
+
+@lowers("scaled_dot_product_attention", ignores="enable_gqa", rounds_intermediates=True)
+@lowers("_scaled_dot_product_flash_attention_for_cpu", results=(0, 1), rounds_intermediates=True)
+def _flash(query: Any, key: Any, value: Any, attn_mask: Any, is_causal: bool, scale: Any) -> Any:
+    return (
+        lambda: attend(query, key, value, attn_mask, is_causal, scale),
+        lambda: log_normaliser(query, key, attn_mask, is_causal, scale),
+    )
+
+
+@lowers(
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    results=(0, 1, 2),
+    ignores="dropout_p",
+    rounds_intermediates=True,
+)
+def _flash_backward(
+    grad_out: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    out: Any,
+    logsumexp: Any,
+    is_causal: bool,
+    attn_mask: Any,
+    scale: Any,
+) -> Any:
+    return attend_backward(grad_out, query, key, value, out, attn_mask, is_causal, scale, logsumexp)
+
+
+def _split_heads(x: Any, heads: int) -> Any:
+    return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
+
+
+@lowers(
+    "_native_multi_head_attention",
+    results=lambda given: (0, 1) if given["need_weights"] else (0,),
+    ignores="embed_dim",
+    rounds_intermediates=True,
+)
+def _multi_head_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    num_head: int,
+    qkv_weight: Any,
+    qkv_bias: Any,
+    proj_weight: Any,
+    proj_bias: Any,
+    mask: Any,
+    mask_type: Any,
+    need_weights: bool = False,
+    average_attn_weights: bool = True,
+) -> Any:
+    """Here a mask hides a key wherever it is not zero."""
+    projections = zip((query, key, value), np.split(qkv_weight, 3), np.split(qkv_bias, 3), strict=True)
+    q, k, v = (_split_heads(Linear.program(*each), num_head) for each in projections)
+    seen = None if mask is None else mask == 0
+    if seen is not None and seen.ndim == 2 and mask_type == _KEY_PADDING:
+        seen = seen[:, None, None]
+    weights = safe_softmax(_scores(q, k, seen, False, None), -1)
+    output = Linear.program((weights @ v).swapaxes(1, 2).reshape(query.shape), proj_weight, proj_bias)
+    return output, lambda: weights.mean(1) if average_attn_weights else weights
+
+
+@lowers("_transformer_encoder_layer_fwd", rounds_intermediates=True)
+def _encoder_layer(
+    src: Any,
+    embed_dim: int,
+    num_heads: int,
+    qkv_weight: Any,
+    qkv_bias: Any,
+    proj_weight: Any,
+    proj_bias: Any,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    norm_weight_1: Any,
+    norm_bias_1: Any,
+    norm_weight_2: Any,
+    norm_bias_2: Any,
+    ffn_weight_1: Any,
+    ffn_bias_1: Any,
+    ffn_weight_2: Any,
+    ffn_bias_2: Any,
+    mask: Any,
+    mask_type: Any,
+) -> Any:
+    def attention(x: Any) -> Any:
+        parameters = (qkv_weight, qkv_bias, proj_weight, proj_bias)
+        return _multi_head_attention(x, x, x, num_heads, *parameters, mask, mask_type)[0]
+
+    def feed_forward(x: Any) -> Any:
+        hidden = Linear.program(x, ffn_weight_1, ffn_bias_1)
+        return Linear.program(gelu(hidden) if use_gelu else np.maximum(hidden, 0), ffn_weight_2, ffn_bias_2)
+
+    x = src
+    for block, weight, bias in ((attention, norm_weight_1, norm_bias_1), (feed_forward, norm_weight_2, norm_bias_2)):
+        if norm_first:
+            x = x + block(layer_norm(x, [embed_dim], weight, bias, eps))
+        else:
+            x = layer_norm(x + block(x), [embed_dim], weight, bias, eps)
+    return x

@@ -1,0 +1,227 @@
+"""Layer, RMS, group and batch normalisation, and their gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fpsim.compute.operations.layer_norm import LayerNorm, RmsNorm
+from fpsim.torch.lowering.table import Arguments, Named, Results, by_mask, lowers, masked_results
+
+Axes = tuple[int, ...]
+# What rms_norm adds when it is given no eps, for float32 and narrower data.
+_DEFAULT_RMS_EPS = 2.0**-23
+
+
+def _rstd(variance: Any, eps: float) -> Any:
+    return (variance + eps).rsqrt()
+
+
+def _affine(x: Any, weight: Any, bias: Any, shape: Any) -> Any:
+    if weight is not None:
+        x = x * weight.reshape(shape)
+    return x if bias is None else x + bias.reshape(shape)
+
+
+def _input_gradient(grad: Any, x: Any, mean: Any, rstd: Any, axes: Axes) -> Any:
+    """Through (x - mean) * rstd, where both statistics come from x. RMS normalisation has no mean."""
+    normal = x * rstd if mean is None else (x - mean) * rstd
+    rest = grad - normal * _projection(grad, x, mean, rstd, axes, np.mean)
+    return (rest if mean is None else rest - grad.mean(axes, keepdims=True)) * rstd
+
+
+def _projection(grad: Any, x: Any, mean: Any, rstd: Any, axes: Axes, reduce: Any) -> Any:
+    """The sum or mean of the gradient times the normalised input."""
+    return reduce(grad * (x if mean is None else x - mean) * rstd, axes, keepdims=True)
+
+
+# Over the last axes
+
+
+def _last_axes(x: Any, normalized_shape: Any) -> Axes:
+    return tuple(range(x.ndim - len(normalized_shape), x.ndim))
+
+
+def _as_rows(x: Any, normalized_shape: Any, *parameters: Any) -> tuple[Any, ...]:
+    """The input with one axis to normalise over, and the weight and bias to match."""
+    flat = (None if each is None else each.reshape(-1) for each in parameters)
+    return x.reshape(-1, math.prod(normalized_shape)), *flat
+
+
+def _as_layer_norm(given: Arguments) -> Named:
+    inputs = _as_rows(given["x"], given["normalized_shape"], given["weight"], given["bias"])
+    return Named("layer_norm", inputs, {"eps": given["eps"]})
+
+
+@lowers("layer_norm", named=_as_layer_norm, ignores="cudnn_enable")
+def layer_norm(x: Any, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+    return LayerNorm.program(*_as_rows(x, normalized_shape, weight, bias), eps=eps).reshape(x.shape)
+
+
+@lowers("native_layer_norm", results=(0, 1, 2), named=_as_layer_norm)
+def _native_layer_norm(x: Any, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+    axes = _last_axes(x, normalized_shape)
+    return (
+        lambda: layer_norm(x, normalized_shape, weight, bias, eps),
+        lambda: x.mean(axes, keepdims=True),
+        lambda: _rstd(x.var(axes, keepdims=True), eps),
+    )
+
+
+def _down_rows(terms: Any, axes: Axes) -> Any:
+    return terms.sum(tuple(range(axes[0])))
+
+
+@lowers(
+    "native_layer_norm_backward",
+    results=masked_results,
+    ignores="bias",
+    rounds_intermediates=True,
+    accumulates_narrowly=True,
+)
+def _layer_norm_backward(
+    grad_out: Any, x: Any, normalized_shape: Any, rstd: Any, weight: Any, output_mask: Any, mean: Any = None
+) -> Any:
+    axes = _last_axes(x, normalized_shape)
+    kept = x.shape[: axes[0]] + (1,) * len(axes)
+    rstd = rstd.reshape(kept)
+    mean = None if mean is None else mean.reshape(kept)
+    gradients = (
+        lambda: _input_gradient(_affine(grad_out, weight, None, normalized_shape), x, mean, rstd, axes),
+        lambda: _down_rows(grad_out * (x if mean is None else x - mean) * rstd, axes),
+        lambda: _down_rows(grad_out, axes),
+    )
+    return by_mask(output_mask, *gradients[: len(output_mask)])
+
+
+lowers("_fused_rms_norm_backward", results=masked_results, rounds_intermediates=True)(_layer_norm_backward)
+
+
+@lowers("rms_norm", rounds_intermediates=True)
+def _rms_norm(x: Any, normalized_shape: Any, weight: Any, eps: Any) -> Any:
+    eps = _DEFAULT_RMS_EPS if eps is None else eps
+    return RmsNorm.program(*_as_rows(x, normalized_shape, weight), eps=eps).reshape(x.shape)
+
+
+@lowers("_fused_rms_norm", results=(0, 1), rounds_intermediates=True)
+def _fused_rms_norm(x: Any, normalized_shape: Any, weight: Any, eps: Any) -> Any:
+    squares = (x * x).mean(_last_axes(x, normalized_shape), keepdims=True)
+    return _rms_norm(x, normalized_shape, weight, eps), _rstd(squares, _DEFAULT_RMS_EPS if eps is None else eps)
+
+
+# Over groups of channels
+
+
+def _grouped(x: Any, groups: int) -> Any:
+    """The axes are the batch, the groups, a group's channels and the positions."""
+    return x.reshape(len(x), groups, x.shape[1] // groups, -1)
+
+
+@lowers("native_group_norm", results=(0, 1, 2), ignores="N C HxW", rounds_intermediates=True)
+def _native_group_norm(x: Any, weight: Any, bias: Any, group: int, eps: float) -> Any:
+    grouped = _grouped(x, group)
+    mean = grouped.mean((2, 3), keepdims=True)
+    rstd = _rstd(grouped.var((2, 3), keepdims=True), eps)
+    output = _affine((grouped - mean) * rstd, weight, bias, (group, -1, 1))
+    return output.reshape(x.shape), mean.reshape(-1, group), rstd.reshape(-1, group)
+
+
+@lowers("group_norm", ignores="cudnn_enabled", rounds_intermediates=True)
+def _group_norm(x: Any, num_groups: int, weight: Any, bias: Any, eps: float) -> Any:
+    return _native_group_norm(x, weight, bias, num_groups, eps)[0]
+
+
+@lowers("native_group_norm_backward", results=masked_results, ignores="N C HxW", rounds_intermediates=True)
+def _group_norm_backward(grad_out: Any, x: Any, mean: Any, rstd: Any, weight: Any, group: int, output_mask: Any) -> Any:
+    grad, grouped = _grouped(grad_out, group), _grouped(x, group)
+    mean, rstd = mean.reshape(-1, group, 1, 1), rstd.reshape(-1, group, 1, 1)
+    weighted = _affine(grad, weight, None, (group, -1, 1))
+    return by_mask(
+        output_mask,
+        lambda: _input_gradient(weighted, grouped, mean, rstd, (2, 3)).reshape(x.shape),
+        lambda: _projection(grad, grouped, mean, rstd, (0, 3), np.sum).ravel(),
+        lambda: grad.sum((0, 3)).ravel(),
+    )
+
+
+# Over the batch
+
+
+def _per_channel(x: Any) -> tuple[Axes, tuple[int, ...]]:
+    """The axes that a channel's statistics run over, and the shape in which they broadcast."""
+    return (0, *range(2, x.ndim)), (-1,) + (1,) * (x.ndim - 2)
+
+
+def batch_norm_results(given: Arguments) -> Results:
+    """Training overwrites the running statistics, whether or not the schema says so."""
+    if not given.get("training", True):
+        return (0,)
+    return (0, 1, 2) if given.get("running_mean") is None else (0, 1, 2, "running_mean", "running_var")
+
+
+@lowers(
+    "native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
+    results=batch_norm_results,
+    rounds_intermediates=True,
+)
+def batch_norm(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    momentum: float,
+    eps: float,
+    running_mean: Any = None,
+    running_var: Any = None,
+    training: bool = True,
+) -> tuple[Any, ...]:
+    axes, shape = _per_channel(x)
+    mean, variance = (x.mean(axes), x.var(axes)) if training else (running_mean, running_var)
+    rstd = _rstd(variance, eps)
+
+    def output() -> Any:
+        return _affine((x - mean.reshape(shape)) * rstd.reshape(shape), weight, bias, shape)
+
+    if not training:
+        return (output,)
+    if running_mean is None:
+        return output, mean, rstd
+    count = x.size // x.shape[1]
+    unbiased = (variance * count).over(count - 1)
+    updates = ((running_mean, mean), (running_var, unbiased))
+    return output, mean, rstd, *(old * (1 - momentum) + new * momentum for old, new in updates)
+
+
+@lowers("_native_batch_norm_legit_no_training _batch_norm_no_update", ignores="momentum", rounds_intermediates=True)
+def _frozen_batch_norm(x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, eps: float) -> Any:
+    return batch_norm(x, weight, bias, 0, eps, running_mean, running_var, training=False)
+
+
+@lowers("native_batch_norm_backward", results=masked_results, rounds_intermediates=True)
+def batch_norm_backward(
+    grad_out: Any,
+    x: Any,
+    weight: Any,
+    running_mean: Any,
+    running_var: Any,
+    save_mean: Any,
+    save_invstd: Any,
+    train: bool,
+    eps: float,
+    output_mask: Any,
+) -> Any:
+    axes, shape = _per_channel(x)
+    mean = (save_mean if train else running_mean).reshape(shape)
+    rstd = (save_invstd if train else _rstd(running_var, eps)).reshape(shape)
+
+    def of_input() -> Any:
+        unweighted = _input_gradient(grad_out, x, mean, rstd, axes) if train else grad_out * rstd
+        return _affine(unweighted, weight, None, shape)
+
+    return by_mask(
+        output_mask,
+        of_input,
+        lambda: _projection(grad_out, x, mean, rstd, axes, np.sum).ravel(),
+        lambda: grad_out.sum(axes),
+    )

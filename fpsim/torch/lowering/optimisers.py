@@ -1,0 +1,104 @@
+"""The fused steps of Adam, AdamW and SGD, for one parameter. Their other forms are made of pointwise ops."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fpsim.torch.lowering.pointwise import lerp
+from fpsim.torch.lowering.table import Arguments, Results, lowers
+
+
+def _number(value: Any) -> float:
+    """An option that may have come as a tensor. Kernels work out their coefficients from these in float64."""
+    return float(value.parts[0].item() if hasattr(value, "parts") else value)
+
+
+def _skips(found_inf: Any) -> bool:
+    """A gradient scaler cancels the step after an overflow."""
+    return found_inf is not None and bool(found_inf == 1)
+
+
+def _adam_results(given: Arguments) -> Results:
+    return ("self", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs")[: 5 if given["amsgrad"] else 4]
+
+
+def _adam(
+    decoupled: bool,
+    x: Any,
+    grads: Any,
+    exp_avgs: Any,
+    exp_avg_sqs: Any,
+    max_exp_avg_sqs: Any,
+    state_steps: Any,
+    lr: Any,
+    beta1: float,
+    beta2: float,
+    weight_decay: float,
+    eps: float,
+    amsgrad: bool,
+    maximize: bool,
+    grad_scale: Any,
+    found_inf: Any,
+) -> Any:
+    if _skips(found_inf):
+        return x, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs
+    lr, step = _number(lr), _number(state_steps)
+    unscaled = grads if grad_scale is None else grads / grad_scale
+    grad = -unscaled if maximize else unscaled
+    if weight_decay and decoupled:
+        x = x * (1 - lr * weight_decay)
+    elif weight_decay:
+        grad = grad + x * weight_decay
+    mean = lerp(exp_avgs, grad, 1 - beta1)
+    square = exp_avg_sqs * beta2 + grad * (1 - beta2) * grad
+    largest = np.maximum(max_exp_avg_sqs, square) if amsgrad else square
+
+    def stepped() -> Any:
+        denominator = np.sqrt(largest) / np.sqrt(1 - beta2**step) + eps
+        return x - mean * np.divide(lr, 1 - beta1**step) / denominator
+
+    return stepped, unscaled, mean, square, largest
+
+
+for _name, _decoupled in (("_fused_adam", False), ("_fused_adamw", True)):
+    lowers(_name, results=_adam_results, elementwise=True)(partial(_adam, _decoupled))
+
+
+def _sgd_results(given: Arguments) -> Results:
+    return ("self", "grads", "momentum_buffer_list")[: 3 if given["momentum"] else 2]
+
+
+@lowers("_fused_sgd", results=_sgd_results, elementwise=True, rounds_intermediates=True)
+def _sgd(
+    x: Any,
+    grads: Any,
+    momentum_buffer_list: Any,
+    weight_decay: float,
+    momentum: float,
+    lr: Any,
+    dampening: float,
+    nesterov: bool,
+    maximize: bool,
+    is_first_step: bool,
+    grad_scale: Any,
+    found_inf: Any,
+) -> Any:
+    velocity = momentum_buffer_list
+    if _skips(found_inf):
+        return x, grads, velocity
+    unscaled = grads if grad_scale is None else grads / grad_scale
+    grad = -unscaled if maximize else unscaled
+    if weight_decay:
+        grad = grad + x * weight_decay
+    if momentum:
+        velocity = grad if is_first_step else velocity * momentum + grad * (1 - dampening)
+        grad = grad + velocity * momentum if nesterov else velocity
+    return x - grad * lr, unscaled, velocity
+
+
+@lowers("_amp_foreach_non_finite_check_and_unscale", results=("self",), ignores="found_inf", elementwise=True)
+def _unscale(x: Any, inv_scale: Any) -> Any:
+    return x * inv_scale

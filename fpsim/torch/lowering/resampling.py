@@ -1,0 +1,142 @@
+"""Average pooling and interpolation, and their gradients."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fpsim import limits
+from fpsim.array.containers import Array
+from fpsim.torch.lowering.scatters import IN_MEMORY, added_at, along, zeros
+from fpsim.torch.lowering.table import lowers
+from fpsim.torch.lowering.windows import PADDING, Windows, per_axis
+
+# The free parameter of the cubic convolution kernel, as PyTorch and OpenCV choose it.
+_CUBIC = -0.75
+
+
+def _averaged(x: Any, windows: Windows, counts: Any, grad_output: Any) -> Any:
+    """Each window's mean or, given the gradient of those, the gradient of x."""
+    leading = x.shape[: x.ndim - len(windows.image)]
+    if grad_output is None:
+        return (windows.unfolded(x).sum(-2) / counts).reshape(*leading, *windows.positions)
+    shares = grad_output.reshape(-1, 1, windows.places.shape[1]) / counts
+    size = math.prod(windows.image)
+    # The padding's shares go to one more element, which is dropped.
+    total = added_at(zeros(x, (len(shares), size + 1)), (slice(None), windows.places), shares)
+    return total[:, :size].reshape(x.shape)
+
+
+def _avg_pool(
+    axes: int,
+    x: Any,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: Any = None,
+    grad_output: Any = None,
+) -> Any:
+    image = x.shape[-axes:]
+    stride = stride or kernel_size
+    windows = Windows.sliding(image, kernel_size, stride, padding, [1], ceil_mode)
+    counts = (windows.places != PADDING).sum(0)
+    if count_include_pad:
+        options = (per_axis(option, axes) for option in (kernel_size, stride, padding))
+        counts = np.ones(1)
+        for size, count, width, step, margin in zip(image, windows.positions, *options, strict=True):
+            counts = np.outer(counts, np.minimum(width, size + 2 * margin - np.arange(count) * step)).ravel()
+    return _averaged(x, windows, divisor_override or counts, grad_output)
+
+
+def _adaptive_avg_pool(axes: int, x: Any, output_size: Any = None, grad_output: Any = None) -> Any:
+    image = x.shape[-axes:]
+    tables = []
+    for size, count in zip(image, per_axis(output_size or grad_output.shape[-axes:], axes), strict=True):
+        limits.check("elements in the result", count, limits.ELEMENTS)
+        starts = np.arange(count) * size // count
+        ends = -(-np.arange(1, count + 1) * size // count)
+        places = starts + np.arange((ends - starts).max())[:, None]
+        tables.append(np.where(places < ends, places, PADDING))
+    windows = Windows.of(image, tables)
+    return _averaged(x, windows, (windows.places != PADDING).sum(0), grad_output)
+
+
+def _cubic_weight(distance: Any, near: bool) -> Any:
+    if near:
+        return (distance * (_CUBIC + 2) - (_CUBIC + 3)) * distance * distance + 1
+    return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC
+
+
+def _taps(like: Any, mode: str, size: int, count: int, scale: Any, corners: bool) -> list[tuple[Array, Any]]:
+    """Which of `size` inputs each of `count` outputs reads, and with what weight."""
+    limits.check("elements in the result", like.size // min(size, count) * count, limits.ELEMENTS)
+    outputs = np.arange(count)
+    ratio = 1 / scale if scale else size / count
+    if mode.startswith("nearest"):
+        # Which input is nearest is decided in float32.
+        centres = (outputs + 0.5 * (mode == "nearest-exact")).astype(np.float32)
+        return [(np.minimum((centres * np.float32(ratio)).astype(np.int64), size - 1), None)]
+    shift = 0.0 if corners else 0.5
+    ratio = (size - 1) / max(count - 1, 1) if corners else ratio
+    lowest = 0 if mode == "linear" else -1
+    left = np.floor(np.maximum((outputs + shift) * ratio - shift, lowest)).astype(np.int64)
+    # The coordinate is rounded, and the weights inherit its error.
+    offset = np.maximum(like.lift(outputs + shift) * ratio - shift, lowest) - left
+    if mode == "linear":
+        weights = {0: 1 - offset, 1: offset}
+    else:
+        weights = {k: _cubic_weight(offset - k if k < 1 else k - offset, k in (0, 1)) for k in (-1, 0, 1, 2)}
+    return [(np.clip(left + k, 0, size - 1), weight) for k, weight in weights.items()]
+
+
+def _interpolate(
+    mode: str,
+    output_size: Any,
+    x: Any = None,
+    grad_output: Any = None,
+    input_size: Any = None,
+    align_corners: bool = False,
+    scale_factors: Any = None,
+    scales: Any = None,
+    scales_d: Any = None,
+    scales_h: Any = None,
+    scales_w: Any = None,
+) -> Any:
+    """One axis at a time. Given `grad_output`, it is the gradient."""
+    y = grad_output if x is None else x
+    image = (input_size or y.shape)[2:]
+    factors = scale_factors or ([scales] if len(image) == 1 else [scales_d, scales_h, scales_w][-len(image) :])
+    counts = output_size or [int(size * factor) for size, factor in zip(image, factors, strict=True)]
+    for axis, size, count, factor in zip(range(2, y.ndim), image, counts, factors, strict=True):
+        taps = _taps(y, mode, size, count, factor, align_corners)
+        y = np.moveaxis(y, axis, -1)
+        if x is None:
+            total = zeros(y, (*y.shape[:-1], size))
+            for places, weight in taps:
+                total = added_at(total, along(-1, y.ndim, places), y if weight is None else y * weight)
+        else:
+            first, *rest = (y[..., places] * weight for places, weight in taps)
+            total = sum(rest, first)
+        y = np.moveaxis(total, -1, axis)
+    return y
+
+
+for _axes, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    lowers(f"avg_pool{_axes}d")(partial(_avg_pool, _axes))
+    lowers(f"avg_pool{_axes}d_backward", **IN_MEMORY)(partial(_avg_pool, _axes))
+    lowers(
+        f"adaptive_avg_pool{_axes}d _adaptive_avg_pool{_axes}d _adaptive_avg_pool{_axes}d_backward",
+        rounds_intermediates=True,
+    )(partial(_adaptive_avg_pool, _axes))
+    for _names, _mode in (
+        (f"upsample_{_linear}{_axes}d upsample_{_linear}{_axes}d_backward", "linear"),
+        (f"upsample_nearest{_axes}d_backward", "nearest"),
+        (f"_upsample_nearest_exact{_axes}d_backward", "nearest-exact"),
+    ):
+        lowers(_names, rounds_intermediates=True)(partial(_interpolate, _mode))
+lowers("upsample_bicubic2d upsample_bicubic2d_backward", rounds_intermediates=True)(partial(_interpolate, "cubic"))

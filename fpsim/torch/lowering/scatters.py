@@ -1,0 +1,105 @@
+"""Additions at indices, which a GPU does with atomics: scatters, and the gradients of lookups and of padding."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fpsim import limits
+from fpsim.errors import UnsupportedError
+from fpsim.torch.lowering.table import lowers
+
+# Each addition lands in memory, so with 16-bit data each is rounded to that.
+IN_MEMORY: dict[str, Any] = {"rounds_intermediates": True, "accumulates_narrowly": True}
+
+
+def zeros(like: Any, shape: Any) -> Any:
+    limits.check("elements in the result", math.prod(shape), limits.ELEMENTS)
+    return np.zeros_like(like, shape=tuple(shape))
+
+
+def added_at(start: Any, index: Any, terms: Any) -> Any:
+    total = start.copy()
+    np.add.at(total, index, terms)
+    return total
+
+
+def along(dim: int, ndim: int, index: Any) -> tuple[Any, ...]:
+    """An index into one axis."""
+    return (slice(None),) * (dim % ndim) + (index,)
+
+
+@lowers("index_add", **IN_MEMORY)
+def _index_add(x: Any, dim: int, index: Any, source: Any, alpha: Any = 1) -> Any:
+    return added_at(x, along(dim, x.ndim, index.reshape(-1)), source if alpha == 1 else source * alpha)
+
+
+@lowers("scatter_add scatter scatter_reduce", **IN_MEMORY)
+def _scatter_add(x: Any, dim: int, index: Any, src: Any, reduce: str = "add") -> Any:
+    if reduce not in ("add", "sum"):
+        raise UnsupportedError("fpsim has no model of a scatter that does not add")
+    places = list(np.indices(index.shape, sparse=True))
+    terms = src[tuple(places)]
+    places[dim] = index
+    return added_at(x, tuple(places), terms)
+
+
+@lowers("index_put _index_put_impl", ignores="accumulate unsafe", **IN_MEMORY)
+def _index_put(x: Any, indices: Any, values: Any) -> Any:
+    """Without `accumulate` the op is exact, and does not come here."""
+    return added_at(x, tuple(slice(None) if index is None else index for index in indices), values)
+
+
+@lowers("embedding_dense_backward embedding_backward", **IN_MEMORY)
+def _embedding_backward(
+    indices: Any, num_weights: int, padding_idx: int, scale_grad_by_freq: bool, grad_output: Any
+) -> Any:
+    """Only the rows that were looked up are computed."""
+    counted = indices.ravel() != padding_idx
+    terms = grad_output.reshape(-1, grad_output.shape[-1])[counted]
+    rows, places, counts = np.unique(indices.ravel()[counted], return_inverse=True, return_counts=True)
+    if scale_grad_by_freq:
+        terms = terms / counts[places, None]
+    table = zeros(terms, (num_weights, terms.shape[-1]))
+    if len(rows):
+        table[rows] = added_at(table[rows], places, terms)
+    return table
+
+
+@lowers("max_pool2d_with_indices_backward", ignores="kernel_size stride padding dilation ceil_mode", **IN_MEMORY)
+@lowers("adaptive_max_pool2d_backward", **IN_MEMORY)
+def _max_pool_backward(grad_output: Any, x: Any, indices: Any, axes: int = 2) -> Any:
+    planes = math.prod(x.shape[:-axes])
+    places = np.arange(planes)[:, None], indices.reshape(planes, -1)
+    return added_at(np.zeros_like(x).reshape(planes, -1), places, grad_output.reshape(planes, -1)).reshape(x.shape)
+
+
+@lowers("max_pool3d_with_indices_backward", ignores="kernel_size stride padding dilation ceil_mode", **IN_MEMORY)
+def _max_pool3d_backward(grad_output: Any, x: Any, indices: Any) -> Any:
+    return _max_pool_backward(grad_output, x, indices, axes=3)
+
+
+@lowers("unfold_backward", **IN_MEMORY)
+def _unfold_backward(grad_in: Any, input_sizes: Any, dim: int, size: int, step: int) -> Any:
+    dim %= len(input_sizes)
+    places = np.arange(grad_in.shape[dim])[:, None] * step + np.arange(size)
+    terms = np.moveaxis(grad_in, -1, dim + 1)
+    return added_at(zeros(grad_in, input_sizes), along(dim, len(input_sizes), places), terms)
+
+
+def _padding_backward(mode: Any) -> Any:
+    def backward(grad_output: Any, x: Any, padding: Any) -> Any:
+        ends = list(zip(padding[::2], padding[1::2], strict=True))[::-1]
+        ends = [(0, 0)] * (x.ndim - len(ends)) + ends
+        limits.check("elements of padding", math.prod(np.add(x.shape, np.sum(ends, 1)).tolist()), grad_output.size)
+        places = np.pad(np.arange(x.size).reshape(x.shape), ends, mode)
+        return added_at(np.zeros_like(x).ravel(), places, grad_output).reshape(x.shape)
+
+    return backward
+
+
+for _axes in "123":
+    lowers(f"reflection_pad{_axes}d_backward", **IN_MEMORY)(_padding_backward("reflect"))
+    lowers(f"replication_pad{_axes}d_backward", **IN_MEMORY)(_padding_backward("edge"))

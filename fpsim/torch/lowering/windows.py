@@ -1,0 +1,81 @@
+"""A window that slides over any number of axes, as convolution and pooling both use."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fpsim import limits
+from fpsim.array.containers import Array
+from fpsim.errors import InputError
+
+# The place of an element of the padding. A zero is put there, after the real elements.
+PADDING = -1
+
+
+def per_axis(option: Sequence[int], count: int) -> list[int]:
+    """PyTorch lets one number stand for every axis."""
+    return list(option) * count if len(option) == 1 else list(option)
+
+
+@dataclass(frozen=True)
+class Windows:
+    """places[k, p] is where, in the flattened `image`, element k of the window at position p of `positions` lies."""
+
+    image: tuple[int, ...]
+    positions: tuple[int, ...]
+    places: Array
+
+    @classmethod
+    def sliding(
+        cls, image: Sequence[int], kernel: Sequence[int], stride: Any, padding: Any, dilation: Any, ceil: bool = False
+    ) -> Windows:
+        """With `ceil`, a last window may hang over the end, if it starts before the padding there."""
+        options = (per_axis(option, len(image)) for option in (kernel, stride, padding, dilation))
+        along = []
+        for size, width, step, margin, gap in zip(image, *options, strict=True):
+            room = size + 2 * margin - gap * (width - 1) - 1
+            if min(width, step, gap) < 1 or room <= -step:
+                raise InputError(f"a window of {width} with stride {step} does not fit an axis of {size}")
+            count = room // step + 1
+            count += ceil and room % step > 0 and count * step < size + margin
+            limits.check("elements in the windows", width * count, limits.ELEMENTS)
+            along.append(np.arange(width)[:, None] * gap + np.arange(count) * step - margin)
+        return cls.of(image, along)
+
+    @classmethod
+    def of(cls, image: Sequence[int], along: Sequence[Array]) -> Windows:
+        """From each axis's own table of places. One that is outside the axis is padding."""
+        limits.check("elements in the windows", math.prod(table.size for table in along), limits.ELEMENTS)
+        places = np.zeros((1, 1), dtype=np.int64)
+        for size, table in zip(image, along, strict=True):
+            outer, inner = places[:, None, :, None], table[None, :, None, :]
+            inside = (outer != PADDING) & (inner >= 0) & (inner < size)
+            places = np.where(inside, outer * size + inner, PADDING).reshape(len(places) * len(table), -1)
+        return cls(tuple(image), tuple(table.shape[1] for table in along), places)
+
+    def unfolded(self, x: Any) -> Any:
+        """(..., *image) as (..., window, positions)."""
+        flat = x.reshape(*x.shape[: x.ndim - len(self.image)], math.prod(self.image))
+        limits.check("elements in the windows", math.prod(flat.shape[:-1]) * self.places.size, limits.ELEMENTS)
+        return np.take(_with_zero(flat), self.places, -1)
+
+    def folded(self, columns: Any) -> Any:
+        """(..., window, positions) added up into (..., *image), one element of the window after another."""
+        size = math.prod(self.image)
+        limits.check("elements in the result", math.prod(columns.shape[:-2]) * size, limits.ELEMENTS)
+        total: Any = None
+        for k, places in enumerate(self.places):
+            sources = np.full(size + 1, PADDING)
+            sources[places] = np.arange(len(places))
+            term = np.take(_with_zero(columns[..., k, :]), sources[:size], -1)
+            total = term if total is None else total + term
+        return total.reshape(*columns.shape[:-2], *self.image)
+
+
+def _with_zero(x: Any) -> Any:
+    return np.concatenate([x, np.zeros_like(x, shape=(*x.shape[:-1], 1))], -1)
