@@ -8,7 +8,7 @@ from typing import Any
 from fpsim.diagnosis.findings import Diagnosis, Finding, Tolerance
 from fpsim.report.layout import labelled, number, paragraph, plural
 
-_MEANINGS = {
+MEANINGS = {
     "rounding": "explained by {}",
     "lower-precision": "too far off for the stated formats, but explained by {}",
     "undecided": "farther off than is usual for {}, but not impossibly far",
@@ -64,7 +64,7 @@ def _finding_lines(finding: Finding, title: str, outputs: int) -> list[str]:
     rows.append(("fix", finding.fix))
     return [
         "",
-        *paragraph(f"{title}{finding.verdict}: {_MEANINGS[finding.verdict].format(finding.mechanism)}"),
+        *paragraph(f"{title}{finding.verdict}: {MEANINGS[finding.verdict].format(finding.mechanism)}"),
         *labelled(rows),
     ]
 

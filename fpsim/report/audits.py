@@ -1,0 +1,120 @@
+"""The text of `fpsim audit`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from fpsim.report.diagnoses import MEANINGS
+from fpsim.report.layout import elided, labelled, number, paragraph, plural, table
+
+if TYPE_CHECKING:
+    from fpsim.torch.audits import Audit, OpFinding, Overflow, Place, Unjudged
+
+# A list in the report stops after this many rows. The JSON has them all.
+LISTED = 10
+MODULE_WIDTH = 44
+_OUTCOMES = {
+    "rounding": "within rounding",
+    "exact": "exact",
+    "undecided": "undecided",
+    "lower-precision": "in lower precision",
+    "not-rounding": "not rounding",
+    "sampled": "only sampled",
+    "unjudged": "not judged",
+    "random": "random, whose draws cannot be checked",
+}
+
+
+def _place(place: Place) -> str:
+    module = f" in {place.module}" if place.module else ""
+    return f"{place.op}{module} ({place.phase}, step {place.step}, operation {place.index:,})"
+
+
+def _finding_lines(finding: OpFinding) -> list[str]:
+    detail = finding.detail
+    if detail is None:
+        rows = [("verdict", f"{finding.verdict}: {finding.cause}")]
+    else:
+        where = f" at {list(detail.at)}" if detail.at else ""
+        error = f"{number(detail.error, signed=True)} = {number(detail.ulps, signed=True)} ULPs"
+        rows = [
+            ("verdict", f"{finding.verdict}: {MEANINGS[finding.verdict].format(detail.mechanism)}"),
+            ("got", f"{detail.value:.9g}{where} of output {finding.output}, the worst element"),
+            ("exact", f"{detail.exact:.9g}"),
+            ("error", f"{error}; that mechanism reaches {number(detail.limit)}"),
+        ]
+        if finding.cause != detail.mechanism:
+            rows.append(("cause", finding.cause))
+    if finding.fix:
+        rows.append(("fix", finding.fix))
+    return labelled(rows)
+
+
+def finding_text(finding: OpFinding) -> str:
+    """One operation's verdict."""
+    return "\n".join([*paragraph(_place(finding)), *_finding_lines(finding)])
+
+
+def _overflow_lines(overflow: Overflow) -> list[str]:
+    rows = [("got", f"{overflow.value} in {plural(overflow.count, 'element')}"), ("cause", overflow.cause)]
+    return ["", *paragraph(f"First overflow or NaN: {_place(overflow)}"), *labelled([*rows, ("fix", overflow.fix)])]
+
+
+def _listed(rows: Sequence[Sequence[str]]) -> list[str]:
+    more = [f"  and {len(rows) - LISTED:,} more, which --json lists"] if len(rows) > LISTED else []
+    return [*table(rows[:LISTED]), *more]
+
+
+def _other_lines(others: Sequence[OpFinding]) -> list[str]:
+    rows = [
+        (each.verdict, each.op, elided(each.module, MODULE_WIDTH), each.phase, plural(each.calls, "call"))
+        for each in others
+    ]
+    return ["", "Also not rounding", *_listed(rows)] if rows else []
+
+
+def _unjudged_lines(title: str, unjudged: Sequence[Unjudged]) -> list[str]:
+    """Every operation and reason, once."""
+    groups: dict[tuple[str, str], list[Unjudged]] = {}
+    for each in unjudged:
+        groups.setdefault((each.op, each.reason), []).append(each)
+    lines = []
+    for (op, reason), group in groups.items():
+        calls = plural(sum(each.calls for each in group), "call")
+        module = f", first in {group[0].module}" if group[0].module else ""
+        least = min(each.share for each in group)
+        share = f"; at least {number(100 * least, 2)}% of each was judged" if least else ""
+        lines += [*paragraph(f"{op} ({calls}{module})", "  "), *paragraph(reason + share, "      ")]
+    return ["", title, *lines] if lines else []
+
+
+def _headline(audit: Audit) -> list[str]:
+    passed_in_part = audit.first is None and audit.verdict != "rounding"
+    qualifier = " (nothing that was judged is wrong, but not everything was judged)" * passed_in_part
+    counts = ", ".join(f"{audit.counts[key]:,} {words}" for key, words in _OUTCOMES.items() if audit.counts.get(key))
+    total = plural(sum(audit.counts.values()), "operation")
+    lines = [f"verdict: {audit.verdict}{qualifier}"]
+    lines += paragraph(
+        f"{total} from PyTorch {audit.run['torch']} on {audit.run['device']}" + f": {counts}" * bool(counts)
+    )
+    if audit.incomplete:
+        lines += paragraph(f"incomplete: {audit.incomplete}")
+    return lines
+
+
+def audit_text(audit: Audit) -> str:
+    """The verdict, the first operation that is not rounding, the first overflow, and what was left out."""
+    lines = _headline(audit)
+    flagged = [finding for finding in audit.findings if finding.verdict != "rounding"]
+    if flagged:
+        lines += ["", *paragraph(f"First operation that is not rounding: {_place(flagged[0])}")]
+        lines += _finding_lines(flagged[0])
+    if audit.overflow is not None:
+        lines += _overflow_lines(audit.overflow)
+    lines += _other_lines(flagged[1:])
+    lines += _unjudged_lines("Not judged, so not passed", [each for each in audit.unjudged if not each.share])
+    lines += _unjudged_lines("Judged in part, so not passed", [each for each in audit.unjudged if each.share])
+    for note in audit.notes:
+        lines += ["", *paragraph(f"note: {note}")]
+    return "\n".join(lines)

@@ -1,0 +1,40 @@
+"""Whole PyTorch models. Names load on first use, so that a capture can be read without PyTorch."""
+
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from fpsim.torch.auditing import audit
+    from fpsim.torch.audits import Audit
+    from fpsim.torch.captures.capturing import capture
+    from fpsim.torch.simulation.mode import simulate
+    from fpsim.torch.tolerances import tolerance
+
+_HOMES = {
+    "Audit": "audits",
+    "audit": "auditing",
+    "capture": "captures.capturing",
+    "simulate": "simulation.mode",
+    "tolerance": "tolerances",
+}  # fmt: skip
+
+__all__ = [
+    "Audit",
+    "audit",
+    "capture",
+    "simulate",
+    "tolerance",
+]  # fmt: skip
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'fpsim.torch' has no attribute {name!r}")
+        from fpsim.torch.extra import needing_torch
+
+        with needing_torch():
+            return getattr(_importlib.import_module(f"fpsim.torch.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,0 +1,114 @@
+"""`audit`: judge each record of a capture, and keep only what a report needs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from fpsim.compute.operations.base import Progress
+from fpsim.files import StrPath
+from fpsim.torch.advice import advice, settings_notes
+from fpsim.torch.audits import Audit, OpFinding, Overflow, Place, Unjudged
+from fpsim.torch.captures.reading import Capture
+from fpsim.torch.captures.records import Record
+from fpsim.torch.judging import Outcome, judge_record
+
+Kept = TypeVar("Kept", bound=Place)
+# The capture's reasons for leaving an operation out start so when the user asked for that.
+_CHOSEN = "outside the chosen"
+
+
+def _place(record: Record) -> dict[str, Any]:
+    where = {name: getattr(record, name) for name in ("index", "step", "phase", "module", "op")}
+    return {**where, "calls": 1}
+
+
+def _keep(kept: dict[tuple[str, ...], Kept], entry: Kept, *kind: str) -> None:
+    """Count an entry with the first like it, so that more steps of one model take no more memory."""
+    key = (entry.module, entry.op, entry.phase, *kind)
+    kept[key] = replace(kept[key], calls=kept[key].calls + 1) if key in kept else entry
+
+
+def _finding(record: Record, outcome: Outcome) -> OpFinding:
+    if outcome.kind in ("exact", "rounding"):
+        return OpFinding(**_place(record), verdict="rounding", cause=outcome.cause or "it is exact")
+    cause, fix = advice(record, outcome)
+    return OpFinding(
+        **_place(record), verdict=outcome.kind, cause=cause, fix=fix, output=outcome.output, detail=outcome.detail
+    )
+
+
+def _left_out(skipped: Mapping[str, int], *, chosen: bool) -> list[str]:
+    reasons = {reason: count for reason, count in skipped.items() if reason.startswith(_CHOSEN) == chosen}
+    return [f"{count:,} not captured: {reason}" for reason, count in reasons.items()]
+
+
+def _incomplete(capture: Capture, counts: Counter[str]) -> str | None:
+    reasons = _left_out(capture.skipped, chosen=False)
+    if not capture.finished:
+        reasons.insert(0, f"the run did not finish: {capture.stopped}")
+    if counts.total() == counts["random"]:
+        reasons.insert(0, "the capture has no operation to judge")
+    return "; ".join(reasons) or None
+
+
+def _run(capture: Capture) -> dict[str, Any]:
+    accelerators = [name for device, name in capture.devices.items() if device != "cpu"]
+    return {
+        "torch": capture.versions.get("torch", "unknown"),
+        "device": ", ".join(accelerators or capture.devices.values()) or "no device",
+        "versions": dict(capture.versions),
+        "flags": dict(capture.flags),
+    }
+
+
+def examine(path: StrPath, *, whole: bool = False, progress: Progress | None = None) -> Audit:
+    """`audit`, which tells `progress` what share of its work is done."""
+    capture = Capture(path)
+    findings: dict[tuple[str, ...], OpFinding] = {}
+    unjudged: dict[tuple[str, ...], Unjudged] = {}
+    overflow = None
+    counts: Counter[str] = Counter()
+    notes = dict.fromkeys([*capture.notes, *_left_out(capture.skipped, chosen=True)])
+    for record in capture:
+        if progress is not None:
+            progress(record.index / len(capture))
+        outcome = judge_record(record, whole=whole, seek_overflow=overflow is None)
+        if outcome is None:
+            continue
+        counts[outcome.kind] += 1
+        notes |= dict.fromkeys(settings_notes(record, outcome))
+        if (special := outcome.overflow) is not None:
+            overflow = Overflow(
+                **_place(record), cause=special.cause, fix=special.fix, value=special.value, count=special.elements
+            )
+        if outcome.kind in ("unjudged", "sampled"):
+            _keep(
+                unjudged,
+                Unjudged(**_place(record), reason=outcome.cause, share=outcome.share),
+                str(outcome.share),
+                outcome.cause,
+            )
+        elif outcome.kind != "random":
+            finding = _finding(record, outcome)
+            _keep(findings, finding, finding.verdict)
+    return Audit(
+        findings=tuple(findings.values()),
+        unjudged=tuple(unjudged.values()),
+        overflow=overflow,
+        incomplete=_incomplete(capture, counts),
+        counts=dict(counts),
+        run=_run(capture),
+        notes=tuple(notes),
+    )
+
+
+def audit(path: StrPath, *, whole: bool = False) -> Audit:
+    """Judge each operation in a capture from its own inputs, as `diagnose` would. No GPU is needed.
+
+    A large operation is judged on a sample of its results, unless `whole` is true. One that was sampled or could not
+    be judged is listed in `unjudged`, and the verdict is then undecided at best.
+    """
+    return examine(path, whole=whole)

@@ -1,0 +1,184 @@
+"""The verdict on one captured call: by the diagnosis if it rounds, and by running it again if it is exact."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fpsim.diagnosis.describing import finding
+from fpsim.diagnosis.diagnosing import judge, stated_hypothesis
+from fpsim.diagnosis.findings import Finding
+from fpsim.diagnosis.mechanisms import Mechanism
+from fpsim.errors import FpsimError, UnsupportedError, first_line
+from fpsim.torch.captures.records import Record
+from fpsim.torch.loaded_calls import Call, flat, load
+from fpsim.torch.lowering import lower, run_exact
+from fpsim.torch.lowering.calls import Part
+from fpsim.torch.lowering.schemas import base_name, tensors_in
+from fpsim.torch.overflows import Special, special
+from fpsim.torch.pieces import Piece, pieces
+
+# From the least alarming to the most. A call's outcome is that of its most alarming result.
+OUTCOMES = ("exact", "random", "rounding", "sampled", "unjudged", "undecided", "lower-precision", "not-rounding")
+# An operation that cannot be cut below this work would take gigabytes to judge.
+MOST_WORK = 2**23
+# Devices may choose differently among equal values, so these ops have more than one right index.
+_BREAK_TIES = ("max", "min", "sort", "topk")
+# Of the exact ops, only casts can overflow.
+_CASTS = ("_to_copy", "to", "copy", "type_as")
+# What a program or PyTorch raises on arguments that no real call had.
+_BAD_ARGUMENTS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One of `OUTCOMES`, and why. `share` is how much of a sampled result was judged."""
+
+    kind: str
+    cause: str = ""
+    output: int = 0
+    share: float = 0.0
+    mechanism: Mechanism | None = None
+    detail: Finding | None = None
+    overflow: Special | None = None
+
+
+def _most_alarming(outcomes: Iterable[Outcome], least: str) -> Outcome:
+    worst = Outcome(least)
+    for outcome in outcomes:
+        if not worst.cause or (OUTCOMES.index(outcome.kind), -outcome.share) > (
+            OUTCOMES.index(worst.kind),
+            -worst.share,
+        ):
+            worst = outcome
+        if worst.kind == OUTCOMES[-1]:
+            break
+    return worst
+
+
+# Calls that round
+
+
+@np.errstate(all="ignore")
+def _judge_piece(piece: Piece, which: int) -> Outcome:
+    part = piece.part
+    if piece.work > MOST_WORK:
+        return Outcome("unjudged", "it is too large to judge; capture a smaller batch")
+    if which == 0 and (named := part.named) is not None:
+        subject, judgement = judge(named.name, *named.inputs, got=piece.got, **named.options)
+    else:
+        subject, judgement = judge(part.function(which), *part.inputs, got=piece.got)
+    mechanism = judgement.fit.hypothesis.mechanism
+    if judgement.verdict == "rounding":
+        return Outcome("rounding", str(mechanism))
+    detail = finding(subject, stated_hypothesis(subject), judgement)
+    at = np.unravel_index(np.ravel_multi_index(detail.at, subject.shape) if detail.at else 0, piece.got.shape)
+    detail = replace(detail, at=piece.in_whole(tuple(map(int, at))))
+    cause = "; or ".join(detail.suspects) if detail.verdict == "not-rounding" and detail.suspects else detail.mechanism
+    return Outcome(detail.verdict, cause, part.places[which].index, mechanism=mechanism, detail=detail)
+
+
+def _judge_result(part: Part, which: int, got: torch.Tensor, whole: bool) -> Iterator[Outcome]:
+    for piece in pieces(part, which, got):
+        yield _judge_piece(piece, which)
+        if not whole and piece.got.numel() < got.numel():
+            yield Outcome("sampled", "it is large, and --whole judges it all", share=piece.got.numel() / got.numel())
+            return
+
+
+def _results(call: Call, part: Part) -> list[torch.Tensor]:
+    return [place.find(call.args_after, call.kwargs_after, call.returned) for place in part.places]
+
+
+def _judge_parts(call: Call, parts: Sequence[Part], whole: bool) -> Iterator[Outcome]:
+    for part in parts:
+        for which, got in enumerate(_results(call, part)):
+            if got is None or not got.numel():
+                continue
+            try:
+                yield from _judge_result(part, which, got, whole)
+            except (FpsimError, *_BAD_ARGUMENTS) as error:
+                yield _failed(error)
+
+
+# Exact calls
+
+
+def _mismatch(got: Any, right: Any) -> str:
+    """How a captured result differs from the right one, if it does. Any NaN equals any other, and -0 equals 0."""
+    if not isinstance(got, torch.Tensor) or not isinstance(right, torch.Tensor):
+        return "" if got == right or (got != got and right != right) else f"it gave {got}, and not {right}"
+    if got.shape != right.shape or got.dtype != right.dtype:
+        return f"it gave {got.dtype} of shape {list(got.shape)}, and not {right.dtype} of shape {list(right.shape)}"
+    if torch.equal(got, right):
+        return ""
+    wrong = (got != right) & ((got == got) | (right == right))
+    if not wrong.any():
+        return ""
+    at = tuple(map(int, np.unravel_index(int(wrong.flatten().byte().argmax()), got.shape)))
+    where = f"at {list(at)} it gave {got[at].item()}, and not {right[at].item()}"
+    return f"it has one right answer, but {int(wrong.sum()):,} of {got.numel():,} elements differ: {where}"
+
+
+def _judge_exact(call: Call) -> Iterator[Outcome]:
+    written = call.written
+    elements = sum(x.numel() for x in tensors_in(written))
+    args, kwargs, returned = run_exact(call.op, call.args, call.kwargs, elements)
+    pairs = list(zip(flat(call.returned), flat(returned), strict=True))
+    before = tensors_in([*call.args, *call.kwargs.values()])
+    after = tensors_in([*call.args_after, *call.kwargs_after.values()])
+    rerun = tensors_in([*args, *kwargs.values()])
+    pairs += [(got, right) for old, got, right in zip(before, after, rerun, strict=True) if got is not old]
+    name = base_name(call.op)
+    chooses = any(word in name for word in _BREAK_TIES) and (len(pairs) > 1 or name.startswith("arg"))
+    for output, (got, right) in enumerate(pairs):
+        if not (mismatch := _mismatch(got, right)):
+            continue
+        if chooses and output == len(flat(returned)) - 1 and got.dtype == torch.int64:
+            yield Outcome("unjudged", "its indices differ from this CPU's, as they may where values tie")
+        else:
+            yield Outcome("not-rounding", mismatch, output)
+
+
+def _failed(error: Exception) -> Outcome:
+    if isinstance(error, FpsimError):
+        return Outcome("unjudged", first_line(error))
+    return Outcome("unjudged", f"its reference failed with {type(error).__name__}: {first_line(error)}")
+
+
+def _overflow(call: Call, kind: str, parts: Sequence[Part]) -> Special | None:
+    for part in parts:
+        if found := special(part.name, list(part.arguments.values()), _results(call, part), part.rule.elementwise):
+            return found
+    if kind == "unknown":
+        return special(call.op, [*call.args, *call.kwargs.values()], call.written, elementwise=False)
+    if kind == "exact" and base_name(call.op) in _CASTS:
+        source = call.args[1] if base_name(call.op) == "copy" else call.args[0]
+        narrows = any(x.dtype != y.dtype for x in tensors_in(source) for y in tensors_in(call.written))
+        return special(call.op, [source], call.written, elementwise=torch.is_tensor(source)) if narrows else None
+    return None
+
+
+def judge_record(record: Record, *, whole: bool, seek_overflow: bool) -> Outcome | None:
+    """What became of one call, or None if it has no values to judge."""
+    overflow = None
+    try:
+        call = load(record)
+        lowering = lower(call.op, call.args, call.kwargs)
+        if lowering.kind == "valueless":
+            return None
+        if seek_overflow:
+            overflow = _overflow(call, lowering.kind, lowering.parts)
+        if lowering.kind == "unknown":
+            raise UnsupportedError(lowering.reason)
+        if lowering.kind == "program":
+            outcome = _most_alarming(_judge_parts(call, lowering.parts, whole), "exact")
+        else:
+            outcome = _most_alarming(_judge_exact(call) if lowering.kind == "exact" else (), lowering.kind)
+    except (FpsimError, *_BAD_ARGUMENTS) as error:
+        outcome = _failed(error)
+    return replace(outcome, overflow=overflow)

@@ -1,0 +1,80 @@
+"""Whether an operation made an infinity or a NaN, and why. An infinity that was asked for, as in a mask, is none."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fpsim.torch.lowering.schemas import tensors_in
+
+# These have a pole or a limited domain, so a zero or a negative input is the likelier cause.
+_POLES = frozenset(("div", "reciprocal", "rsqrt", "log", "log2", "log10", "log1p", "addcdiv", "pow"))
+
+
+class Special(NamedTuple):
+    """How many results are infinite or NaN, the first of them, and what to do about it."""
+
+    cause: str
+    fix: str
+    value: float
+    elements: int
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """Unlike `isfinite`, this makes no array of the tensor's size."""
+    return not tensor.numel() or all(map(math.isfinite, torch.aminmax(tensor)))
+
+
+def _floats(values: Sequence[Any]) -> list[torch.Tensor]:
+    """The floating tensors and numbers among some arguments."""
+    numbers = [torch.tensor(value, dtype=torch.float64) for value in values if isinstance(value, float)]
+    tensors = [x for x in tensors_in(values) if x.is_floating_point()]
+    return [x.float() if x.element_size() == 1 else x for x in tensors] + numbers
+
+
+def _asked_for(inputs: list[torch.Tensor], result: torch.Tensor, elementwise: bool) -> torch.Tensor:
+    """Where an infinite result comes of an infinite input, or of a mask that holds its format's lowest value."""
+    asked = torch.zeros(result.shape, dtype=torch.bool)
+    for x in inputs:
+        infinite, lowest = x.isinf(), x == torch.finfo(x.dtype).min
+        if not elementwise:
+            infinite, lowest = infinite.any(), lowest.any()
+        asked = asked | infinite | (lowest & (result < 0))
+    return asked
+
+
+def _nan_cause(inputs: list[torch.Tensor]) -> tuple[str, str]:
+    if any(x.isnan().any() for x in inputs):
+        return "an input was NaN already, and no captured arithmetic made it", "check the data and the weights"
+    if any(x.isinf().any() for x in inputs):
+        cause = "an infinite input met a zero or another infinity, as when a mask hides a whole row"
+        return cause, "leave one element of each row unmasked, and apply a mask by choosing, not by multiplying"
+    cause = "finite inputs gave NaN, as 0/0, the root or log of a negative number, or an overflow on the way does"
+    return cause, "add an epsilon that the format can hold, clamp the input, or run this module in float32"
+
+
+def _infinity_cause(name: str, inputs: list[torch.Tensor], result: torch.Tensor) -> tuple[str, str]:
+    if name in _POLES and any((x == 0).any() for x in inputs):
+        return "a division by zero, or the log of zero", "add an epsilon that the format can hold, or clamp the input"
+    dtype = str(result.dtype).removeprefix("torch.")
+    cause = f"a value passed {torch.finfo(result.dtype).max:.6g}, the largest that {dtype} holds"
+    wider = "bfloat16 or float32" if result.dtype == torch.float16 else "a wider format"
+    return cause, f"run this module in {wider}, or scale its inputs down"
+
+
+def special(name: str, arguments: Sequence[Any], results: Sequence[Any], elementwise: bool) -> Special | None:
+    """The infinities or NaNs that a call made, if any."""
+    for result in _floats(results):
+        if _is_finite(result):
+            continue
+        inputs = _floats(arguments)
+        overflowed = result.isinf() & ~_asked_for(inputs, result, elementwise)
+        made = overflowed | result.isnan()
+        if made.any():
+            cause, fix = _infinity_cause(name, inputs, result) if overflowed.any() else _nan_cause(inputs)
+            first = result[overflowed if overflowed.any() else made][0]
+            return Special(cause, fix, float(first), int(made.sum()))
+    return None
