@@ -21,7 +21,7 @@ LARGEST_RTOL = 0.5
 SAMPLE_OUTPUTS = 4096
 
 
-def _rounded_up(value: float) -> float:
+def rounded_up(value: float) -> float:
     """The next number with two digits, so that what is printed is what was tested."""
     return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(repr(float(value))))
 
@@ -39,8 +39,8 @@ def allclose_pair(limit: Array, size: Array) -> tuple[float, float]:
     relative = finite(limit[sample] / size[sample])
     pairs = []
     for quantile in np.quantile(relative, QUANTILES):
-        rtol = _rounded_up(min(quantile, LARGEST_RTOL))
-        pairs.append((_rounded_up(np.max(limit - rtol * size, initial=0)), rtol))
+        rtol = rounded_up(min(quantile, LARGEST_RTOL))
+        pairs.append((rounded_up(np.max(limit - rtol * size, initial=0)), rtol))
     tiny = np.finfo(np.float64).tiny
     return min(pairs, key=lambda pair: np.log(pair[0] + pair[1] * size[sample] + tiny).mean())
 

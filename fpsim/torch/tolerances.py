@@ -10,6 +10,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +22,7 @@ from torch.utils._pytree import tree_map_only
 from fpsim import rng
 from fpsim.array.containers import Array, spacing
 from fpsim.array.words import uniform
-from fpsim.diagnosis.tolerances import allclose_pair
+from fpsim.diagnosis.tolerances import allclose_pair, rounded_up
 from fpsim.errors import InputError, UnsupportedError, quoted
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BFLOAT16, BINARY16, BINARY32, TF32, Format, as_format
@@ -33,9 +34,9 @@ from fpsim.torch.simulation.reports import SimulationReport
 DTYPES = {BINARY32: torch.float32, BFLOAT16: torch.bfloat16, BINARY16: torch.float16}
 # Correct kernels differ in where they round, and the worst of them errs about three times as much as the usual one.
 MARGIN = 3.0
-# One error says little about the next, so a small output is run until it has given this many, within these limits.
+# One error says little about the next, so a small output is run until it has given this many, or this often.
 ERRORS_WANTED = 32
-FEWEST_SHAKEN, MOST_SHAKEN = 1, 12
+MOST_SHAKEN = 12
 
 Outputs = dict[str, Array]
 
@@ -178,7 +179,8 @@ def _pair(errors: list[Array], references: list[Array], fmt: Format) -> tuple[fl
     size = np.abs(np.concatenate([part.ravel() for part in references]))
     size[~(size <= float(fmt.max_finite))] = 0  # An element out of range must not widen the others' tolerance.
     atol, rtol = allclose_pair(MARGIN * error + spacing(size, fmt), size)
-    return rtol, atol
+    # Other inputs may put an output near zero, where it keeps an error of the usual size.
+    return rtol, max(atol, rounded_up(MARGIN * float(np.median(error))))
 
 
 def _overflowed(reference: Outputs, ports: list[Outputs]) -> int:
@@ -204,6 +206,13 @@ def _cautions(result: PortTolerance, reference: Outputs) -> Iterator[str]:
             yield f"{name} keeps no digit in {result.format}: its tolerance would pass zeros"
 
 
+@contextmanager
+def _on_its_own() -> Iterator[None]:
+    """Out of reach of the caller's capture, simulation, autocast and autograd, and leaving its generator alone."""
+    with _disable_current_modes(), torch.autocast("cpu", enabled=False), torch.no_grad(), torch.random.fork_rng([]):
+        yield
+
+
 def tolerance(model: Any, *inputs: Any, dtype: Any = None, tf32: bool = False, device: Any = "h100") -> PortTolerance:
     """The `rtol` and `atol` for testing `model.to(dtype)`, or the model under tf32, against the float32 model.
 
@@ -216,17 +225,16 @@ def tolerance(model: Any, *inputs: Any, dtype: Any = None, tf32: bool = False, d
     narrowest = TF32 if tf32 else fmt
     simulation = simulate(device, tf32=tf32)
     runner = _Runner(model, inputs)
-    with _disable_current_modes(), torch.random.fork_rng(devices=[]), torch.no_grad():
-        with torch.autocast("cpu", enabled=False):
-            reference = runner.reference()
-            if not reference:
-                raise InputError("the model gives no floating-point tensor to compare")
-            with simulation as report:
-                ports = [runner.run(DTYPES[fmt])]
-            ports.append(runner.run(DTYPES[fmt]))
-            runs = math.ceil(ERRORS_WANTED / min(values.size for values in reference.values()))
-            for run in range(min(max(runs, FEWEST_SHAKEN), MOST_SHAKEN)):
-                ports.append(runner.run(DTYPES[fmt], _shaker(narrowest, run)))
+    with _on_its_own():
+        reference = runner.reference()
+        if not reference:
+            raise InputError("the model gives no floating-point tensor to compare")
+        with simulation as report:
+            ports = [runner.run(DTYPES[fmt])]
+        ports.append(runner.run(DTYPES[fmt]))
+        runs = math.ceil(ERRORS_WANTED / min(values.size for values in reference.values()))
+        for run in range(min(runs, MOST_SHAKEN)):
+            ports.append(runner.run(DTYPES[fmt], _shaker(narrowest, run)))
 
     with np.errstate(all="ignore"):
         errors = _largest_errors(reference, ports)

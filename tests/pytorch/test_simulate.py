@@ -263,9 +263,9 @@ def test_the_inner_simulation_takes_over():
 
 
 def test_a_device_that_lacks_a_format_is_refused():
-    with pytest.raises(fpsim.UnsupportedError, match="v100 has no tensor core for tf32"):
+    with pytest.raises(fpsim.InputError, match="v100 has no tensor core for tf32"):
         simulate("v100", tf32=True)
-    with pytest.raises(fpsim.UnsupportedError, match="t4 has no tensor core for bfloat16"), simulate("t4"):
+    with pytest.raises(fpsim.InputError, match="t4 has no tensor core for bfloat16"), simulate("t4"):
         torch.ones(2, 2, dtype=BF16) @ torch.ones(2, 2, dtype=BF16)
 
 
@@ -285,3 +285,22 @@ def test_the_report_says_what_was_not_simulated():
     assert report.overflow == "exp"
     assert all(words in str(report) for words in ("not a real GPU's bits", "tf32 tensor cores", "linalg_qr"))
     assert json.loads(json.dumps(report.to_dict()))["simulated"][0]["op"] == "mm"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tf32", [False, True])
+@pytest.mark.parametrize("capture_first", [False, True])
+def test_a_capture_in_either_nesting_is_marked_and_audits_as_its_arithmetic(tmp_path, capture_first, tf32):
+    model, x = torch_models.build("gpt")
+    with simulate(tf32=tf32):
+        alone = torch_models.train_step(model, x)
+    path = tmp_path / "run.fpsim"
+    contexts = [simulate(tf32=tf32), fpsim.torch.capture(path, model)]
+    outer, inner = reversed(contexts) if capture_first else contexts
+    with outer, inner:
+        loss = torch_models.train_step(model, x)
+    audit = fpsim.torch.audit(path)
+    assert same(loss, alone)
+    assert "simulated by fpsim (h100" in str(audit)
+    assert audit.verdict == ("lower-precision" if tf32 else "rounding")
+    assert all("mm" in finding.op for finding in audit.findings if finding.verdict != "rounding")

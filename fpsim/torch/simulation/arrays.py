@@ -18,7 +18,7 @@ from fpsim.compute.operations.matrix_product import Matmul
 from fpsim.compute.programs.axes import Shape
 from fpsim.compute.programs.rounding import RoundingArray, Simulation
 from fpsim.compute.settings import Settings
-from fpsim.errors import UnsupportedError
+from fpsim.errors import InputError, UnsupportedError
 from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, TF32, Format, format_of_dtype
@@ -33,8 +33,8 @@ FALLBACK = as_order("pairwise")
 CUDA_SUM = "sums in the order of CUDA's reduction"
 
 
-class MissingFormatError(UnsupportedError):
-    """The device cannot multiply in a format, so no other way of computing the product may stand in."""
+class MissingFormatError(InputError):
+    """The device cannot multiply in a format. It is no TypeError, since PyTorch's operators swallow those."""
 
 
 def check_core(device: Device, fmt: Format) -> None:

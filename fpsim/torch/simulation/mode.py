@@ -60,7 +60,7 @@ class SimulatingMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A tensor subclass first turns the call into calls on plain tensors.
         tensors = tensors_in([*args, *kwargs.values()])
         if _is_composite(func) and not any(x.is_nested for x in tensors):
@@ -95,15 +95,15 @@ class SimulatingMode(TorchDispatchMode):
             warnings.warn(f"{name} {reason}", RuntimeWarning, stacklevel=1)
             self.report.native[Native(name, reason)] += 1
             return returned
-        # What is about to be overwritten is looked at now. Other inputs matter only once an output is not finite.
-        finite_before = not func._schema.is_mutable or all(_all_finite(part.inputs) for part in lowering.parts)
+        # Inputs that are about to be overwritten are looked at now, and others only once an output is not finite.
+        inputs = [x for part in lowering.parts for x in part.inputs]
+        watching = self.report.overflow is None and (not func._schema.is_mutable or _all_finite(inputs))
         returned = func(*args, **kwargs)
+        written = []
         for part, result in zip(lowering.parts, computed, strict=True):
-            targets = [place.find(args, kwargs, returned) for place in part.places]
-            written = _write(result, targets)
-            if self.report.overflow is None and finite_before and not _all_finite(written):
-                if func._schema.is_mutable or _all_finite(part.inputs):
-                    self.report.overflow = name
+            written += _write(result, [place.find(args, kwargs, returned) for place in part.places])
+        if watching and not _all_finite(written) and (func._schema.is_mutable or _all_finite(inputs)):
+            self.report.overflow = name
         self.report.simulated.update({Simulated(name, *result.description) for result in computed})
         return returned
 
