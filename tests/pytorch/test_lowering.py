@@ -1,5 +1,7 @@
 """Each lowering against the real op: to float64's precision, and as a diagnosis judges it in narrower formats."""
 
+# ruff: noqa: E402
+
 import numpy as np
 import pytest
 
@@ -220,7 +222,7 @@ def test_real_results_are_rounding(case, dtype):
 def test_the_wrong_gelu_is_not_rounding():
     x = torch.linspace(-4, 4, 200)
     (part,) = lower("aten.gelu.default", [x]).parts
-    assert judge(part.function(0), x, got=F.gelu(x, approximate="tanh"))[1].verdict == "bug"
+    assert judge(part.function(0), x, got=F.gelu(x, approximate="tanh"))[1].verdict == "not-rounding"
 
 
 @pytest.mark.parametrize(

@@ -125,3 +125,9 @@ def _glu_backward(grad_output: Any, x: Any, dim: int) -> Any:
     value, gate = np.split(x, 2, dim)
     gate = sigmoid(gate)
     return np.concatenate([grad_output * gate, grad_output * value * gate * (1 - gate)], dim)
+
+
+@lowers("prelu")
+def _prelu(x: Any, weight: Any) -> Any:
+    """The weights are one for each channel, or one in all."""
+    return np.where(x > 0, x, x * weight.reshape(-1, *(1,) * (x.ndim - 2)))

@@ -216,6 +216,8 @@ def _taken(name: str, rule: Rule, schema: Any, given: dict[str, Any], foreach: b
             taken[key] = value
         elif key not in rule.ignores.split() and (tensors_in(value) or value != argument.default_value):
             raise UnsupportedError(f"fpsim has no model of aten.{name} with its argument {argument.name}")
+    if "half_data" in parameters:
+        taken["half_data"] = any(x.dtype in _HALVES for x in tensors_in(list(taken.values())))
     if any(each.default is each.empty and key not in taken for key, each in parameters.items()):
         raise UnsupportedError(f"fpsim has no model of this overload of aten.{name}")
     return taken

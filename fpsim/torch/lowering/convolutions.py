@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,14 @@ def _spread(y: Any, weight: Any, windows: Windows, groups: int) -> Any:
     return windows.folded(columns.reshape(len(y), -1, *windows.places.shape))
 
 
-def _weight_gradient(x: Any, y: Any, windows: Windows, groups: int) -> Any:
-    """One sum for each weight, over the batch and the positions."""
+def _weight_gradient(x: Any, y: Any, windows: Windows, groups: int, half_data: bool) -> Any:
+    """One sum for each weight, over the batch and the positions.
+
+    The CPU adds one image's share at a time to the stored result, which matters only if that has 16 bits.
+    """
+    if half_data and len(x) > 1:
+        shares = (_weight_gradient(x[n : n + 1], y[n : n + 1], windows, groups, False) for n in range(len(x)))
+        return sum(shares, next(shares))
     left, right = (np.moveaxis(each, 0, 2) for each in (_by_group(y, groups), _patches(x, windows, groups)))
     return left.reshape(*left.shape[:2], -1) @ right.reshape(*right.shape[:2], -1).mT
 
@@ -90,6 +97,7 @@ def convolution_backward(
     output_mask: Any,
     transposed: bool = False,
     output_padding: Any = (0,),
+    half_data: bool = False,
 ) -> Any:
     kernel = weight.shape[2:]
     if transposed:
@@ -106,6 +114,11 @@ def convolution_backward(
     return by_mask(
         output_mask,
         of_input,
-        lambda: _weight_gradient(image, positions, windows, groups).reshape(weight.shape),
+        lambda: _weight_gradient(image, positions, windows, groups, half_data).reshape(weight.shape),
         lambda: grad_output.sum((0, *range(2, x.ndim))),
     )
+
+
+lowers("conv_transpose1d conv_transpose2d conv_transpose3d", rounds_intermediates=True)(
+    partial(convolution, transposed=True)
+)

@@ -225,3 +225,21 @@ def batch_norm_backward(
         lambda: _projection(grad_out, x, mean, rstd, axes, np.sum).ravel(),
         lambda: grad_out.sum(axes),
     )
+
+
+def _whole_batch_norm_results(given: Arguments) -> Results:
+    return tuple(result for result in batch_norm_results(given) if result not in (1, 2))
+
+
+@lowers("batch_norm", results=_whole_batch_norm_results, ignores="cudnn_enabled", rounds_intermediates=True)
+def _whole_batch_norm(
+    x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, momentum: float, eps: float
+) -> Any:
+    results = batch_norm(x, weight, bias, momentum, eps, running_mean, running_var, training)
+    return results[0], *results[3:]
+
+
+@lowers("instance_norm", ignores="use_input_stats momentum cudnn_enabled", rounds_intermediates=True)
+def _instance_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
+    """Without running statistics, it is a group for each channel."""
+    return _group_norm(x, x.shape[1], weight, bias, eps)

@@ -33,6 +33,11 @@ def _sub(x: Any, other: Any, alpha: Any = 1) -> Any:
     return _add(x, other, -alpha) if alpha != 1 else _add(x, -other)
 
 
+@lowers("mul multiply", **_ROUNDING)
+def _mul(x: Any, other: Any) -> Any:
+    return x * _scaled(x, other, 1) if hasattr(x, "lift") else x * other
+
+
 @lowers("lerp", **_ROUNDING)
 def lerp(x: Any, end: Any, weight: Any) -> Any:
     """From whichever end is nearer."""
@@ -56,7 +61,6 @@ def _logaddexp(x: Any, other: Any) -> Any:
 
 lowers_each(
     {
-        "mul multiply": lambda x, other: x * other,
         "div divide true_divide": lambda x, other: x / other,
         "square": lambda x: x * x,
         "reciprocal": lambda x: 1 / x,

@@ -42,9 +42,14 @@ def _sum(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return x.sum(axes(x, dim), keepdims=keepdim)
 
 
-@lowers("nansum")
+@lowers("nansum", rounds_intermediates=True, accumulates_narrowly=True)
 def _nansum(x: Any, dim: Any, keepdim: bool) -> Any:
-    return _sum(np.where(np.isnan(x), 0, x), dim, keepdim)
+    """An axis at a time, since the CPU keeps such partial sums in the data's format."""
+    over = axes(x, dim)
+    total = np.where(np.isnan(x), 0, x)
+    for axis in reversed(over):
+        total = total.sum(axis, keepdims=True)
+    return total if keepdim else total.squeeze(over)
 
 
 @lowers("mean", named=_as_reduction("mean"))
@@ -113,7 +118,14 @@ def logsumexp(x: Any, dim: Any, keepdim: bool = False) -> Any:
     return total if keepdim else total.squeeze(over)
 
 
-@lowers("_softmax softmax", named=_along_dim("softmax"))
+def _as_softmax(given: Arguments) -> Named | None:
+    """Along any axis but the last, the CPU keeps the powers of 16-bit data in its format, which `softmax` may not."""
+    x = given["x"]
+    keeps_powers = x.element_size() == 2 and given["dim"] not in (-1, x.ndim - 1)
+    return None if keeps_powers else _along_dim("softmax")(given)
+
+
+@lowers("_softmax softmax", named=_as_softmax, rounds_intermediates=True)
 def _softmax(x: Any, dim: int) -> Any:
     return softmax(x, axes(x, dim))
 
@@ -138,3 +150,11 @@ def softmax_backward(grad_output: Any, output: Any, dim: int) -> Any:
 @lowers("_log_softmax_backward_data", rounds_intermediates=True)
 def _log_softmax_backward(grad_output: Any, output: Any, dim: int) -> Any:
     return grad_output - np.exp(output) * _sum(grad_output, dim, keepdim=True)
+
+
+@lowers("cumprod", rounds_intermediates=True)
+def _cumprod(x: Any, dim: int) -> Any:
+    products = np.moveaxis(np.atleast_1d(x), dim, 0).copy()
+    for i in range(1, len(products)):
+        products[i] = products[i - 1] * products[i]
+    return np.moveaxis(products, 0, dim).reshape(x.shape)

@@ -15,9 +15,9 @@ from fpsim.torch.lowering.schemas import base_name, bound, listed_overload, mapp
 
 # These return at most their input's elements, times its axes, and may need its values to tell how many.
 _BOUNDED_BY_INPUT = frozenset(
-    "_local_scalar_dense item is_nonzero equal nonzero _unique2 unique_consecutive _pack_padded_sequence "  # noqa: SIM905
+    "_local_scalar_dense item is_nonzero equal nonzero _unique2 unique_consecutive "  # noqa: SIM905
     "_nested_tensor_from_mask_left_aligned clone _to_copy to copy fill zero zeros_like ones_like full_like tril triu "
-    "cat stack all any max_pool1d sum cumsum amax amin argmax argmin sort topk index_put _index_put_impl".split()
+    "all any max_pool1d sum cumsum amax amin argmax argmin sort topk index_put _index_put_impl".split()
 )
 
 
@@ -68,13 +68,22 @@ def _elements_made(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     if name == "one_hot":
         return int(tensors[0].numel() * max(given["num_classes"], int(tensors[0].max()) + 1))
     if name == "repeat_interleave" and torch.is_tensor(repeats := given["repeats"]):
-        return int(repeats.double().sum())
+        return _elements_repeated(given.get("self", repeats), repeats, given.get("dim"))
+    if name in ("cat", "stack"):
+        return sum(x.numel() for x in tensors_in(given["tensors"]))
+    if name == "_pack_padded_sequence":
+        return int(given["lengths"].double().sum())
     if name == "index":
         args = [args[0], [each for index in args[1] for each in _as_positions(index)]]
     meta_args, meta_kwargs = _moved(args, kwargs, lambda x: x.to("meta"), "meta")
     if "device" in given and list(given).index("device") >= len(args):
         meta_kwargs["device"] = torch.device("meta")
     return sum(x.numel() for x in tensors_in(overload(*meta_args, **meta_kwargs)))
+
+
+def _elements_repeated(x: torch.Tensor, repeats: torch.Tensor, dim: int | None) -> int:
+    slices = x.numel() if dim is None else x.shape[dim]
+    return int(repeats.double().expand(slices).sum()) * x.numel() // max(slices, 1)
 
 
 def _as_positions(index: Any) -> Sequence[Any]:

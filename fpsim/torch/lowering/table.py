@@ -2,7 +2,8 @@
 
 A lowering is a NumPy-style function whose parameters have the names of the aten schema's, with `x` for `self` and
 `input`. Floating tensors arrive as program arrays, and other tensors as plain NumPy arrays. A call that sets an
-argument which the function does not take has no lowering, so none is ever ignored by accident.
+argument which the function does not take has no lowering, so none is ever ignored by accident. A parameter
+`half_data` is told whether any tensor has 16 bits.
 """
 
 from __future__ import annotations

@@ -11,7 +11,8 @@ def _names(text: str) -> frozenset[str]:
 EXACT = _names("""
     alias as_strided detach diagonal expand expand_as flatten lift_fresh movedim narrow permute reshape reshape_as
     select slice split split_with_sizes chunk unsafe_chunk unsafe_split unsafe_split_with_sizes squeeze t transpose
-    swapaxes mT numpy_T unbind unflatten unfold unsqueeze view view_as _reshape_alias _unsafe_view broadcast_to
+    swapaxes mT numpy_T unbind unflatten unfold unsqueeze view view_as _unsafe_view broadcast_to
+    broadcast_tensors meshgrid tensor_split atleast_1d atleast_2d view_as_real view_as_complex resolve_conj resolve_neg
     clone contiguous copy _to_copy to type_as lift_fresh_copy _local_scalar_dense item is_nonzero
     cat concat stack hstack vstack flip roll repeat repeat_interleave tile tril triu diag_embed
     constant_pad_nd pad reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
@@ -29,7 +30,7 @@ EXACT = _names("""
     searchsorted bucketize _unique2 unique_consecutive
     max_pool1d max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _pack_padded_sequence _pad_packed_sequence _nested_tensor_from_mask_left_aligned
+    _pack_padded_sequence _nested_tensor_from_mask_left_aligned
 """)
 # These are exact only while they overwrite. An argument of this name makes them add instead.
 EXACT_WITHOUT = {"index_put": "accumulate", "_index_put_impl": "accumulate", "scatter": "reduce"}
@@ -44,9 +45,9 @@ RANDOM = _names("""
 """)
 # These are random while training, and copies otherwise.
 DROPOUTS = _names("dropout feature_dropout alpha_dropout feature_alpha_dropout")
-# What these return is memory that nobody has written, or no tensor at all.
+# What these return is memory that they have not written, or no tensor at all.
 VALUELESS = _names("""
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as set record_stream
     is_pinned _pin_memory is_same_size _has_compatible_shallow_copy_type _assert_async _assert_scalar
-    _assert_tensor_metadata _fused_sdp_choice sym_size sym_stride sym_numel sym_storage_offset
+    _reshape_alias _assert_tensor_metadata _fused_sdp_choice sym_size sym_stride sym_numel sym_storage_offset
 """)
