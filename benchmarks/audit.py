@@ -87,9 +87,12 @@ def sites(model, loss, fault):
 
 def first_flag(path, model, loss, fault, site):
     """The first finding when the fault is in one module. Only that module's parent is captured, for speed."""
-    with torch_faults.inside(model.get_submodule(site)) as armed, torch_faults.Planted(fault, armed):
-        with fpsim.torch.capture(path, model, modules=[site.rpartition(".")[0] or site]):
-            loss()
+    with (
+        torch_faults.inside(model.get_submodule(site)) as armed,
+        torch_faults.Planted(fault, armed),
+        fpsim.torch.capture(path, model, modules=[site.rpartition(".")[0] or site]),
+    ):
+        loss()
     return fpsim.torch.audit(path).first
 
 

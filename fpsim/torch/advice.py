@@ -67,8 +67,6 @@ def advice(record: Record, outcome: Outcome) -> tuple[str, str]:
 def settings_notes(record: Record, outcome: Outcome) -> list[str]:
     """What a report should say of the run as a whole, as this record shows it."""
     notes = []
-    if simulated := record.flags.get("simulated"):
-        notes.append(f"this run was simulated ({simulated}), and is not a GPU's")
     if outcome.kind == "random":
         notes.append("operations that draw at random, such as dropout, are not checked; --against compares their draws")
     return notes

@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fpsim.diagnosis.describing import finding
-from fpsim.diagnosis.diagnosing import judge, stated_hypothesis
+from fpsim.diagnosis.diagnosing import Op, judge, stated_hypothesis
 from fpsim.diagnosis.findings import Finding
 from fpsim.diagnosis.mechanisms import Mechanism
+from fpsim.diagnosis.subjects import Subject
+from fpsim.diagnosis.verdicts import Judgement
 from fpsim.errors import FpsimError, UnsupportedError, first_line
 from fpsim.torch.captures.records import Record
 from fpsim.torch.loaded_calls import Call, flat, load
@@ -30,6 +33,7 @@ MOST_WORK = 2**23
 _BREAK_TIES = ("max", "min", "sort", "topk")
 # Of the exact ops, only casts can overflow.
 _CASTS = ("_to_copy", "to", "copy", "type_as")
+_HALF_FORMATS = {torch.float16: "binary16", torch.bfloat16: "bfloat16"}
 # What a program or PyTorch raises on arguments that no real call had.
 _BAD_ARGUMENTS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -63,18 +67,39 @@ def _most_alarming(outcomes: Iterable[Outcome], least: str) -> Outcome:
 # Calls that round
 
 
+def _attempts(piece: Piece, which: int) -> Iterator[tuple[Subject, Judgement]]:
+    """The diagnosis in the tensors' formats, and then with what this op's 16-bit kernels are known to do."""
+    part, got = piece.part, piece.got
+    if which == 0 and (named := part.named) is not None:
+        op: Op = named.name
+        inputs, options = named.inputs, named.options
+        if op != "matmul" and got.numel() == inputs[0].numel():
+            got = got.reshape(inputs[0].shape)
+    else:
+        op, inputs, options = part.function(which), part.inputs, {}
+    yield judge(op, *inputs, got=got, **options)
+    dtype = part.inputs[0].dtype
+    if dtype not in _HALF_FORMATS:
+        return
+    if part.rule.rounds_intermediates and which > 0 and got.dtype == torch.float32:
+        # A statistic that is saved in float32, such as attention's normaliser, is no better than the steps to it.
+        yield judge(op, *inputs, got=got.to(dtype), **options)
+    if part.rule.accumulates_narrowly:
+        yield judge(op, *inputs, got=got, arithmetic=_HALF_FORMATS[dtype], **options)
+
+
 @np.errstate(all="ignore")
 def _judge_piece(piece: Piece, which: int) -> Outcome:
     part = piece.part
     if piece.work > MOST_WORK:
         return Outcome("unjudged", "it is too large to judge; capture a smaller batch")
-    if which == 0 and (named := part.named) is not None:
-        subject, judgement = judge(named.name, *named.inputs, got=piece.got, **named.options)
-    else:
-        subject, judgement = judge(part.function(which), *part.inputs, got=piece.got)
+    failed = []
+    for subject, judgement in _attempts(piece, which):
+        if judgement.verdict == "rounding":
+            return Outcome("rounding", str(judgement.fit.hypothesis.mechanism))
+        failed.append((subject, judgement))
+    subject, judgement = failed[0]
     mechanism = judgement.fit.hypothesis.mechanism
-    if judgement.verdict == "rounding":
-        return Outcome("rounding", str(mechanism))
     detail = finding(subject, stated_hypothesis(subject), judgement)
     at = np.unravel_index(np.ravel_multi_index(detail.at, subject.shape) if detail.at else 0, piece.got.shape)
     detail = replace(detail, at=piece.in_whole(tuple(map(int, at))))
@@ -163,6 +188,8 @@ def _overflow(call: Call, kind: str, parts: Sequence[Part]) -> Special | None:
     return None
 
 
+# The caller may be inside `simulate` or a capture, and neither must see the reference at work.
+@_disable_current_modes()
 def judge_record(record: Record, *, whole: bool, seek_overflow: bool) -> Outcome | None:
     """What became of one call, or None if it has no values to judge."""
     overflow = None

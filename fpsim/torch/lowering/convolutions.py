@@ -85,7 +85,14 @@ def convolution(
     return y if bias is None else y + bias.reshape(-1, *(1,) * len(kernel))
 
 
-@lowers("convolution_backward", results=masked_results, ignores="bias_sizes", rounds_intermediates=True)
+# The CPU adds each sample's share of a 16-bit weight gradient in that format.
+@lowers(
+    "convolution_backward",
+    results=masked_results,
+    ignores="bias_sizes",
+    rounds_intermediates=True,
+    accumulates_narrowly=True,
+)
 def convolution_backward(
     grad_output: Any,
     x: Any,
