@@ -64,7 +64,13 @@ def layer_norm(
 ) -> Array:
     if not x.size:
         return launch.store(launch.load(x))
-    mean, scale = statistics(launch, x, eps)
+    return normalised(launch, x, *statistics(launch, x, eps), weight, bias)
+
+
+def normalised(
+    launch: KernelContext, x: Array, mean: Array, scale: Array, weight: Array | None, bias: Array | None
+) -> Array:
+    """The output, from the rows' `statistics`."""
     gamma = None if weight is None else launch.load(weight, 1)
     beta = None if bias is None else launch.load(bias, 2)
     if not _vectorised(launch, x):

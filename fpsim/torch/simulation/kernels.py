@@ -19,7 +19,7 @@ from fpsim.array.dispatch import operate
 from fpsim.errors import UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
-from fpsim.orders.aten.layer_norm import layer_norm, statistics
+from fpsim.orders.aten.layer_norm import normalised, statistics
 from fpsim.orders.aten.order import TorchOrder
 from fpsim.orders.base import Call
 from fpsim.torch.simulation.arrays import OpSimulation, source_of
@@ -74,7 +74,8 @@ def _layer_norm(run: OpSimulation, given: Arguments) -> list[Array]:
         None if given[name] is None else source_of(given[name]).values.ravel() for name in ("weight", "bias")
     )
     launch = ORDER.launch("layer_norm", call)
-    return [layer_norm(launch, x, weight, bias, given["eps"]), *statistics(launch, x, given["eps"])]
+    mean, scale = statistics(launch, x, given["eps"])
+    return [normalised(launch, x, mean, scale, weight, bias), mean, scale]
 
 
 def _sums_by_key(keys: Array, rows: Array) -> tuple[Array, Array]:
