@@ -6,30 +6,43 @@ import click
 
 from fpsim.cli import flags
 from fpsim.cli.terminal import progress_bar, show
+from fpsim.errors import InputError
+from fpsim.report import plots
 from fpsim.report.audits import audit_text
 from fpsim.torch.extra import needing_torch
 
 
 @click.command("audit")
 @click.argument("path", metavar="CAPTURE")
+@flags.option("--against", metavar="CAPTURE", help="Another run of the model: find where the two part, and why.")
 @flags.option("--whole", is_flag=True, help="Judge every result of a large operation, not a sample. Slower.")
+@flags.plot
 @flags.json
-def command(path: str, whole: bool, as_json: bool) -> int:
+def command(path: str, against: str | None, whole: bool, plot: str | None, as_json: bool) -> int:
     """Judge each operation of a captured PyTorch run, and name the first that is not rounding.
 
     CAPTURE is a file from `fpsim capture`. No GPU is needed. Each operation is judged from its own inputs, as
-    `fpsim diagnose` would. The exit status is 0 only if every one was judged, and is rounding.
+    `fpsim diagnose` would. The exit status is 0 only if every one was judged, and is rounding, as is any
+    difference from the run given to --against. --plot draws the two runs' gap, layer by layer.
 
     \b
     Examples:
       fpsim audit run.fpsim
+      fpsim audit mac.fpsim --against nvidia.fpsim --plot gap.png
       fpsim audit run.fpsim --whole --json
     """
+    if plot is not None:
+        if against is None:
+            raise InputError("--plot draws the gap between two runs, so it needs --against")
+        plots.check_plot(plot)
     # Importing PyTorch takes seconds, which --help should not.
     with needing_torch():
         from fpsim.torch.auditing import examine
 
     with progress_bar("audit") as progress:
-        audit = examine(path, whole=whole, progress=progress)
+        audit = examine(path, against=against, whole=whole, progress=progress)
+    if plot is not None:
+        plots.plot(audit, plot)
     show(as_json, audit.to_dict, lambda: audit_text(audit))
-    return int(audit.verdict != "rounding")
+    differs = audit.difference is not None and not audit.difference.harmless
+    return int(audit.verdict != "rounding" or differs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from fpsim.report.comparisons import comparison_text
 from fpsim.report.diagnoses import MEANINGS
 from fpsim.report.layout import elided, labelled, number, paragraph, plural, table
 
@@ -105,7 +106,8 @@ def _headline(audit: Audit) -> list[str]:
 
 def audit_text(audit: Audit) -> str:
     """The verdict, the first operation that is not rounding, the first overflow, and what was left out."""
-    lines = _headline(audit)
+    lines = [] if audit.comparison is None else [comparison_text(audit.comparison), "", "The first run alone"]
+    lines += _headline(audit)
     flagged = [finding for finding in audit.findings if finding.verdict != "rounding"]
     if flagged:
         lines += ["", *paragraph(f"First operation that is not rounding: {_place(flagged[0])}")]

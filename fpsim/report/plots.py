@@ -42,7 +42,7 @@ def check_plot(path: files.StrPath | None) -> None:
 
 
 def _draw(figure: Figure, subjects: list[Any]) -> None:
-    from fpsim.report import gpu_pictures, number_pictures, research_pictures
+    from fpsim.report import comparison_pictures, gpu_pictures, number_pictures, research_pictures
 
     kind = type(subjects[0]).__name__
     first = subjects[0]
@@ -63,6 +63,7 @@ def _draw(figure: Figure, subjects: list[Any]) -> None:
         "Schedule": gpu_pictures.timeline,
         "Sweep": research_pictures.growth,
         "Training": research_pictures.divergence,
+        "Audit": comparison_pictures.growing_gap,
     }
     if kind in several:
         several[kind](figure, subjects)
@@ -81,7 +82,7 @@ def _keep_labels_text(figure: Figure) -> None:
 
 
 def plot(subject: Any, path: files.StrPath | None = None) -> Figure:
-    """A Matplotlib figure of an Explanation, Result, Ensemble, Launch, Schedule, Sweep or Training.
+    """A Matplotlib figure of an Explanation, Result, Ensemble, Launch, Schedule, Sweep, Training or Audit.
 
     The first three may be lists. With `path`, it is also saved as PNG, SVG or PDF.
     """

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fpsim.ieee.formats import BFLOAT16
 from fpsim.torch.captures.records import Record
 from fpsim.torch.judging import Outcome
+from fpsim.torch.lowering.table import RULES
 
 
 class Switch(NamedTuple):
@@ -67,6 +68,10 @@ def advice(record: Record, outcome: Outcome) -> tuple[str, str]:
 def settings_notes(record: Record, outcome: Outcome) -> list[str]:
     """What a report should say of the run as a whole, as this record shows it."""
     notes = []
+    if outcome.kind != "unjudged" and record.op.startswith("aten."):
+        name = record.op.split(".")[1]
+        if name in RULES and RULES[name].from_source:
+            notes.append(f"the reference for {name} comes from PyTorch's source, and has never met a real capture")
     if outcome.kind == "random":
         notes.append("operations that draw at random, such as dropout, are not checked; --against compares their draws")
     return notes

@@ -13,6 +13,7 @@ from fpsim.torch.advice import advice, settings_notes
 from fpsim.torch.audits import Audit, OpFinding, Overflow, Place, Unjudged
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.captures.records import Record
+from fpsim.torch.comparison.comparing import compare
 from fpsim.torch.judging import Outcome, judge_record
 
 Kept = TypeVar("Kept", bound=Place)
@@ -64,9 +65,19 @@ def _run(capture: Capture) -> dict[str, Any]:
     }
 
 
-def examine(path: StrPath, *, whole: bool = False, progress: Progress | None = None) -> Audit:
+def examine(
+    path: StrPath, *, against: StrPath | None = None, whole: bool = False, progress: Progress | None = None
+) -> Audit:
     """`audit`, which tells `progress` what share of its work is done."""
-    capture = Capture(path)
+    if against is None:
+        return _judge_capture(Capture(path), whole, progress)
+    first, second = Capture(path), Capture(against)
+    ours = _judge_capture(first, whole, progress and (lambda share: progress(share / 2)))
+    theirs = _judge_capture(second, whole, progress and (lambda share: progress((1 + share) / 2)))
+    return replace(ours, comparison=compare(first, second, (ours, theirs)))
+
+
+def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> Audit:
     findings: dict[tuple[str, ...], OpFinding] = {}
     unjudged: dict[tuple[str, ...], Unjudged] = {}
     overflow = None
@@ -105,10 +116,11 @@ def examine(path: StrPath, *, whole: bool = False, progress: Progress | None = N
     )
 
 
-def audit(path: StrPath, *, whole: bool = False) -> Audit:
+def audit(path: StrPath, *, against: StrPath | None = None, whole: bool = False) -> Audit:
     """Judge each operation in a capture from its own inputs, as `diagnose` would. No GPU is needed.
 
     A large operation is judged on a sample of its results, unless `whole` is true. One that was sampled or could not
-    be judged is listed in `unjudged`, and the verdict is then undecided at best.
+    be judged is listed in `unjudged`, and the verdict is then undecided at best. With `against`, another
+    capture of the same model, `difference` says where the two runs part and why.
     """
-    return examine(path, whole=whole)
+    return examine(path, against=against, whole=whole)

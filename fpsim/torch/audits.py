@@ -8,6 +8,7 @@ from typing import Any
 from fpsim.diagnosis.findings import VERDICTS, Finding
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_number
+from fpsim.torch.comparison.differences import Comparison, Difference
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,12 @@ class Audit:
     counts: dict[str, int]
     run: dict[str, Any]
     notes: tuple[str, ...] = ()
+    comparison: Comparison | None = None
+
+    @property
+    def difference(self) -> Difference | None:
+        """Why this run differs from the one that it was audited against, if it does."""
+        return None if self.comparison is None else self.comparison.difference
 
     @property
     def first(self) -> OpFinding | None:
@@ -100,6 +107,8 @@ class Audit:
             "verdict": self.verdict,
             "first": None if self.first is None else self.first.to_dict(),
             "overflow": None if self.overflow is None else self.overflow.to_dict(),
+            "difference": None if self.difference is None else self.difference.to_dict(),
+            "comparison": None if self.comparison is None else self.comparison.to_dict(),
             "findings": [finding.to_dict() for finding in self.findings],
             "unjudged": [each.to_dict() for each in self.unjudged],
             "incomplete": self.incomplete,

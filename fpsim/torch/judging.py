@@ -22,6 +22,7 @@ from fpsim.torch.loaded_calls import Call, flat, load
 from fpsim.torch.lowering import lower, run_exact
 from fpsim.torch.lowering.calls import Part
 from fpsim.torch.lowering.schemas import base_name, tensors_in
+from fpsim.torch.lowering.table import RULES
 from fpsim.torch.overflows import Special, special
 from fpsim.torch.pieces import Piece, pieces
 
@@ -202,6 +203,8 @@ def judge_record(record: Record, *, whole: bool, seek_overflow: bool) -> Outcome
             overflow = _overflow(call, lowering.kind, lowering.parts)
         if lowering.kind == "unknown":
             raise UnsupportedError(lowering.reason)
+        if lowering.kind == "random" and base_name(call.op) in RULES:
+            raise UnsupportedError("it applies dropout inside the kernel, with a mask that no capture holds")
         if lowering.kind == "program":
             outcome = _most_alarming(_judge_parts(call, lowering.parts, whole), "exact")
         else:

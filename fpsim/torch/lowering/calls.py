@@ -229,7 +229,10 @@ def _places(rule: Rule, schema: Any, arguments: dict[str, Any], item: int | None
     if not schema.returns:
         written = [argument.name for argument in schema.arguments if _is_written(argument)]
         results = tuple(written[result] if isinstance(result, int) else result for result in results)
-    return tuple(
-        Place(result, None, item) if isinstance(result, int) else Place(names.index(result), result, item)
-        for result in results
-    )
+
+    def place(result: int | str | tuple[int, int]) -> Place:
+        if isinstance(result, str):
+            return Place(names.index(result), result, item)
+        return Place(result, None, item) if isinstance(result, int) else Place(result[0], None, result[1])
+
+    return tuple(map(place, results))

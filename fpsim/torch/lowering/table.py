@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 Arguments = Mapping[str, Any]
 # Where results go: a number is a place among what the op returns, and a name is an argument that it overwrites.
-Results = tuple[int | str, ...]
+# A pair of numbers is an item of a list that it returns.
+Results = tuple[int | str | tuple[int, int], ...]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -33,7 +34,7 @@ class Rule:
 
     An item of the tuple may be a function of no arguments, which then runs only if that result is wanted.
     `results` may depend on the arguments, and `named` may find that the call is one of fpsim's own operations;
-    both see tensors. `ignores` lists arguments that cannot change the answer. The last two fields are `Program`'s.
+    both see tensors. `ignores` lists arguments that cannot change the answer. The two on precision are `Program`'s.
     """
 
     function: Callable[..., Any]
@@ -43,6 +44,8 @@ class Rule:
     elementwise: bool = False
     rounds_intermediates: bool = False
     accumulates_narrowly: bool = False
+    # Written from PyTorch's source for a GPU's kernel, and never checked against a real capture of it.
+    from_source: bool = False
 
 
 RULES: dict[str, Rule] = {}

@@ -1,0 +1,96 @@
+"""The text of `fpsim audit --against`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fpsim.report.layout import elided, labelled, number, paragraph, plural, table
+
+if TYPE_CHECKING:
+    from fpsim.torch.comparison.differences import Comparison, Difference
+
+_LISTED = 8
+_MODULE_WIDTH = 44
+_CAUSES = {
+    "weights": "their weights differ",
+    "inputs": "their inputs differ",
+    "random": "their random draws differ",
+    "arguments": "an operation is given other arguments",
+    "program": "they run different operations",
+    "arithmetic": "their arithmetic differs",
+}
+
+
+def module_name(module: str) -> str:
+    return module or "(top level)"
+
+
+def headline(comparison: Comparison) -> str:
+    """Why the runs differ, in one sentence."""
+    leading = comparison.difference
+    if leading is None:
+        apart = any(gap.size for gap in comparison.gaps)
+        return "The runs differ, for no cause that was captured" if apart else "Every result compared has the same bits"
+    where = f"in {leading.module}" if leading.module else "at the top level"
+    if leading.harmless:
+        return f"The runs part only by rounding, first {where}"
+    return f"The runs part {where}: {_CAUSES[leading.cause]}"
+
+
+def _size(difference: Difference) -> str:
+    if difference.size is None:
+        return "not measured"
+    return number(difference.size, 2) + (", which is rounding" if difference.harmless else "")
+
+
+def _where(difference: Difference) -> str:
+    place = f"{difference.phase}, step {difference.step}"
+    return f"{difference.op} in {module_name(difference.module)} ({place})"
+
+
+def difference_text(difference: Difference) -> str:
+    """One difference, with its size and its fix."""
+    rows = [
+        ("cause", f"{difference.cause}. {difference.detail}"),
+        ("where", _where(difference)),
+        ("gap", _size(difference)),
+        ("fix", difference.fix),
+    ]
+    return "\n".join(labelled(rows))
+
+
+def _other_lines(comparison: Comparison) -> list[str]:
+    """The very first difference if it does not lead, and then the rest, with rounding last."""
+    first, leading = comparison.differences[0], comparison.difference
+    lines = []
+    if first is not leading:
+        lines += ["", "The first difference comes earlier, and matters less"]
+        rows = [("cause", f"{first.cause}. {first.detail}"), ("where", _where(first)), ("gap", _size(first))]
+        lines += labelled(rows)
+    others = [each for each in comparison.differences if each is not first and each is not leading]
+    others.sort(key=lambda each: each.harmless)
+    listed = [
+        (each.cause, elided(module_name(each.module), _MODULE_WIDTH), each.phase, f"gap {_size(each)}")
+        for each in others[:_LISTED]
+    ]
+    if listed:
+        lines += ["", "Other differences, whose gaps include what came before", *table(listed)]
+    if len(others) > _LISTED:
+        lines.append(f"  and {len(others) - _LISTED:,} more, which --json lists")
+    return lines
+
+
+def comparison_text(comparison: Comparison) -> str:
+    """The difference that matters, the first one, the rest, and what was left out."""
+    lines = paragraph(headline(comparison))
+    if comparison.difference is not None:
+        lines += [difference_text(comparison.difference), *_other_lines(comparison)]
+    run = comparison.run
+    summary = f"Compared {plural(comparison.compared, 'operation')} with a run of PyTorch {run['torch']} on "
+    summary += f"{run['device']}, whose own verdict is {run['verdict']}."
+    if comparison.difference is not None:
+        summary += " A gap is the norm of the difference over the norm of the result."
+    lines += ["", *paragraph(summary)]
+    for note in comparison.notes:
+        lines += paragraph(f"note: {note}")
+    return "\n".join(lines)
