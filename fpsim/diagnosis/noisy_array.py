@@ -194,6 +194,13 @@ class NoisyArray(ProgramArray):
     def rounded(self, fmt: Format) -> Self:
         return self.copy() if fmt.holds(self.conditions.arithmetic.format) else self._rounded_in(Arithmetic(fmt))
 
+    def mixed(self) -> Self:
+        """Weights of both signs make one-sided errors random.
+
+        Their worst case would multiply at every layer or time step, until it excused any result.
+        """
+        return self.with_parts(self.values, np.hypot(self.deviation, self.drift), np.zeros(self.shape), self.overflows)
+
     # Choices
 
     def _leaning(self, near_tie: Array) -> int:

@@ -90,7 +90,8 @@ def _attempts(piece: Piece, which: int) -> Iterator[tuple[Subject, Judgement]]:
 
 
 @np.errstate(all="ignore")
-def _judge_piece(piece: Piece, which: int) -> Outcome:
+def judge_piece(piece: Piece, which: int) -> Outcome:
+    """The verdict on result number `which`."""
     part = piece.part
     if piece.work > MOST_WORK:
         return Outcome("unjudged", "it is too large to judge; capture a smaller batch")
@@ -109,8 +110,9 @@ def _judge_piece(piece: Piece, which: int) -> Outcome:
 
 
 def _judge_result(part: Part, which: int, got: torch.Tensor, whole: bool) -> Iterator[Outcome]:
+    part.check_fits(got)
     for piece in pieces(part, which, got):
-        yield _judge_piece(piece, which)
+        yield judge_piece(piece, which)
         if not whole and piece.got.numel() < got.numel():
             yield Outcome("sampled", "it is large, and --whole judges it all", share=piece.got.numel() / got.numel())
             return

@@ -2,6 +2,8 @@
 
 # ruff: noqa: E402
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -15,8 +17,10 @@ import fpsim
 from fpsim.compute.programs.double import DoubleArray
 from fpsim.diagnosis.diagnosing import judge
 from fpsim.errors import InputError, UnsupportedError
+from fpsim.torch.judging import judge_piece
 from fpsim.torch.lowering import lower, run_exact
 from fpsim.torch.lowering.schemas import mapped, tensors_in
+from fpsim.torch.pieces import Piece
 
 aten = torch.ops.aten
 CLASSES = torch.tensor([1, 0, 4, 1])
@@ -117,6 +121,18 @@ CASES = {
     "heads": (module(lambda: encoder().self_attn, lambda f, x: f(x, x, x, HIDDEN), train=False), (2, 5, 8)),
     "lstm": (module(lambda: nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True)), (2, 5, 3)),
     "bare lstm": (module(lambda: nn.LSTM(3, 4, bias=False)), (5, 2, 3)),
+    "cells": (lambda x: [module(partial(kind, 3, 4))(x) for kind in (nn.LSTMCell, nn.GRUCell, nn.RNNCell)], (2, 3)),
+    "weight norm": (torch._weight_norm, (4, 6), (4, 1)),
+    "cosine": (F.cosine_similarity, (4, 6), (1, 6)),
+    "trace": (lambda x: x.detach().trace(), (4, 4)),
+    "fold": (lambda x: F.unfold(x, 3, padding=1, stride=2), IMAGE),
+    "activated": (
+        lambda c, a: torch._addmm_activation(c.detach(), a.detach(), a.detach(), use_gelu=True),
+        (4,),
+        (4, 4),
+    ),
+    "kl": (lambda x, y: F.kl_div(x, y.detach().softmax(1), reduction="sum"), (4, 5), (4, 5)),
+    "logit": (lambda x: x.sigmoid().logit(), (20,)),
     "gru": (module(lambda: nn.GRU(3, 4)), (3, 2, 3)),
     "rnn": (module(lambda: nn.RNN(3, 4)), (3, 2, 3)),
     **{
@@ -205,7 +221,7 @@ def test_onednn_runs_an_lstm_only_in_float32(case):
 def alarms(calls):
     for part, results in parts_of(calls):
         for which, result in enumerate(results):
-            verdict = judge(part.function(which), *part.inputs, got=result)[1].verdict
+            verdict = judge_piece(Piece.whole(part, result), which).kind
             if verdict != "rounding":
                 yield part.name, which, verdict
 
@@ -257,3 +273,21 @@ def test_an_argument_without_a_model_is_not_ignored():
 def test_dropout_is_random_only_while_training():
     kinds = [lower("aten.dropout.default", [torch.ones(3), 0.5, train]).kind for train in (True, False)]
     assert kinds == ["random", "exact"]
+
+
+def test_a_program_makes_no_more_than_was_captured():
+    for op in ("aten.add.Tensor", "aten.mm.default"):
+        (part,) = lower(op, [torch.ones(1000, 1), torch.ones(1, 1000)]).parts
+        with pytest.raises(InputError, match=r"shape \[1000, 1000\]"):
+            part.check_fits(torch.ones(3))
+
+
+@pytest.mark.slow
+def test_a_long_recurrence_does_not_excuse_a_small_error(monkeypatch):
+    monkeypatch.setitem(CASES, "long", (module(lambda: nn.LSTM(16, 32)), (48, 4, 16)))
+    layers = [each for each in parts_of(calls_of("long", torch.float32)) if "rnn" in each[0].name]
+    for part, results in layers:
+        subject, (verdict, _) = judge(part.function(0), *part.inputs, got=results[0])
+        stated = subject.hypothesis(subject.stated)
+        assert verdict == "rounding"
+        assert (stated.deviation + stated.drift).max() < 1e-4 * results[0].abs().mean()

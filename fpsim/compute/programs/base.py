@@ -110,6 +110,10 @@ class ProgramArray(ABC):
         """The values after a stay in `fmt`. An array that does not round has nothing to do."""
         return self.copy()
 
+    def mixed(self) -> Self:
+        """The same values, about to meet weights of both signs. That matters to an array that carries errors."""
+        return self
+
     def scattered(self, index: Array, terms: Self) -> Self:
         """A copy of this 1-D array, with terms[i] added to element index[i]."""
         result: Self = composites.scatter_in_turns(self, index, terms)

@@ -101,6 +101,10 @@ def _flash_backward(
     return attend_backward(grad_out, query, key, value, out, attn_mask, is_causal, scale, logsumexp)
 
 
+def _linear(x: Any, weight: Any, bias: Any) -> Any:
+    return Linear.program(x.mixed(), weight, bias)
+
+
 def _split_heads(x: Any, heads: int) -> Any:
     return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
 
@@ -127,12 +131,12 @@ def _multi_head_attention(
 ) -> Any:
     """Here a mask hides a key wherever it is not zero."""
     projections = zip((query, key, value), np.split(qkv_weight, 3), np.split(qkv_bias, 3), strict=True)
-    q, k, v = (_split_heads(Linear.program(*each), num_head) for each in projections)
+    q, k, v = (_split_heads(_linear(*each), num_head) for each in projections)
     seen = None if mask is None else mask == 0
     if seen is not None and seen.ndim == 2 and mask_type == _KEY_PADDING:
         seen = seen[:, None, None]
     weights = safe_softmax(_scores(q, k, seen, False, None), -1)
-    output = Linear.program((weights @ v).swapaxes(1, 2).reshape(query.shape), proj_weight, proj_bias)
+    output = _linear((weights @ v).swapaxes(1, 2).reshape(query.shape), proj_weight, proj_bias)
     return output, lambda: weights.mean(1) if average_attn_weights else weights
 
 
@@ -164,8 +168,8 @@ def _encoder_layer(
         return _multi_head_attention(x, x, x, num_heads, *parameters, mask, mask_type)[0]
 
     def feed_forward(x: Any) -> Any:
-        hidden = Linear.program(x, ffn_weight_1, ffn_bias_1)
-        return Linear.program(gelu(hidden) if use_gelu else np.maximum(hidden, 0), ffn_weight_2, ffn_bias_2)
+        hidden = _linear(x, ffn_weight_1, ffn_bias_1)
+        return _linear(gelu(hidden) if use_gelu else np.maximum(hidden, 0), ffn_weight_2, ffn_bias_2)
 
     x = src
     for block, weight, bias in ((attention, norm_weight_1, norm_bias_1), (feed_forward, norm_weight_2, norm_bias_2)):

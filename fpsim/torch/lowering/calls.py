@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -11,7 +12,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from fpsim.errors import UnsupportedError
+from fpsim.array.elementwise import broadcast_shape
+from fpsim.compute.programs.composites import product_shapes
+from fpsim.errors import InputError, UnsupportedError
 from fpsim.torch.lowering import unrounded
 from fpsim.torch.lowering.schemas import FOREACH, base_name, bound, listed_overload, mapped, split_name, tensors_in
 from fpsim.torch.lowering.table import RULES, Named, Rule
@@ -69,6 +72,16 @@ class Part:
     def named(self) -> Named | None:
         """The first result as one of fpsim's own operations, which have better models than a program has."""
         return self.rule.named(self.arguments) if self.rule.named and self.places[0].index == 0 else None
+
+    def check_fits(self, result: torch.Tensor) -> None:
+        """Refuse arguments whose broadcast or product is larger than the result that a capture gives for them."""
+        shape: tuple[int, ...] = ()
+        if self.rule.elementwise:
+            shape = broadcast_shape(*(tuple(x.shape) for x in tensors_in(list(self.arguments.values()))))
+        elif self.named is not None and self.named.name == "matmul":
+            _, shape = product_shapes(*(tuple(x.shape) for x in self.named.inputs[:2]))
+        if math.prod(shape) > result.numel():
+            raise InputError(f"the arguments give a result of shape {list(shape)}, and not {list(result.shape)}")
 
     def run(self, *arrays: Any) -> list[Any]:
         """A result for each place, from a program array for each input."""

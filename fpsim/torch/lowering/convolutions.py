@@ -33,9 +33,9 @@ def _gathered(x: Any, weight: Any, bias: Any, windows: Windows, groups: int) -> 
 
 
 def _spread(y: Any, weight: Any, windows: Windows, groups: int) -> Any:
-    """Its transpose: each position of y adds a patch to the image."""
-    columns = _filters(weight, groups).mT @ _by_group(y, groups)
-    return windows.folded(columns.reshape(len(y), -1, *windows.places.shape))
+    """Its transpose. Each element of the image is one sum, as in a real kernel, over every window that covers it."""
+    filters = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1).swapaxes(1, 2)
+    return _gathered(y, filters.reshape(groups * weight.shape[1], -1), None, windows.reversed(), groups)
 
 
 def _weight_gradient(x: Any, y: Any, windows: Windows, groups: int, half_data: bool) -> Any:
@@ -129,3 +129,9 @@ def convolution_backward(
 lowers("conv_transpose1d conv_transpose2d conv_transpose3d", rounds_intermediates=True)(
     partial(convolution, transposed=True)
 )
+
+
+@lowers("col2im", rounds_intermediates=True)
+def _col2im(x: Any, output_size: Any, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> Any:
+    windows = Windows.sliding(output_size, kernel_size, stride, padding, dilation)
+    return windows.folded(x.reshape(*x.shape[:-2], -1, *windows.places.shape))

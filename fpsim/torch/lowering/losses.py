@@ -89,11 +89,17 @@ def _cross_entropy(x: Any, target: Any, weight: Any, reduction: int, ignore_inde
     return _nll_loss(log_softmax(x, min(1, x.ndim - 1)), target, weight, reduction, ignore_index)[0]
 
 
+def _kl_div(x: Any, target: Any, reduction: int, log_target: bool) -> Any:
+    losses = np.exp(target) * (target - x) if log_target else np.where(target == 0, 0, target * (np.log(target) - x))
+    return _reduced(losses, reduction)
+
+
 lowers("nll_loss_forward nll_loss2d_forward", results=(0, 1), rounds_intermediates=True)(_nll_loss)
 lowers_each(
     {
         "nll_loss nll_loss2d nll_loss_nd": _nll_loss,
         "nll_loss_backward nll_loss2d_backward": _nll_loss_backward,
+        "kl_div": _kl_div,
         "cross_entropy_loss": _cross_entropy,
         "l1_loss": lambda x, target, reduction: _reduced(abs(x - target), reduction),
         "mse_loss": lambda x, target, reduction: _reduced((x - target) ** 2, reduction),

@@ -243,3 +243,23 @@ def _whole_batch_norm(
 def _instance_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
     """Without running statistics, it is a group for each channel."""
     return _group_norm(x, x.shape[1], weight, bias, eps)
+
+
+# Of weights
+
+
+def _other_axes(v: Any, dim: int) -> Axes:
+    return tuple(axis for axis in range(v.ndim) if axis != dim)
+
+
+@lowers("_weight_norm")
+@lowers("_weight_norm_interface", results=(0, 1), rounds_intermediates=True)
+def _weight_norm(v: Any, g: Any, dim: int) -> Any:
+    norms = np.sqrt((v * v).sum(_other_axes(v, dim), keepdims=True))
+    return v * (g / norms), norms
+
+
+@lowers("_weight_norm_interface_backward", results=(0, 1), rounds_intermediates=True)
+def _weight_norm_backward(grad_w: Any, saved_v: Any, saved_g: Any, saved_norms: Any, dim: int) -> Any:
+    of_g = (grad_w * saved_v).sum(_other_axes(saved_v, dim), keepdims=True) / saved_norms
+    return (grad_w - saved_v * (of_g / saved_norms)) * (saved_g / saved_norms), of_g

@@ -93,6 +93,8 @@ lowers_each(
         "rsub": lambda x, other, alpha=1: _add(x * -alpha, other),
         "addcmul": lambda x, tensor1, tensor2, value=1: x + tensor1 * value * tensor2,
         "addcdiv": lambda x, tensor1, tensor2, value=1: x + tensor1 * value / tensor2,
+        "logit": lambda x: np.log(x / (1 - x)),
+        "logit_backward": lambda grad_output, x: np.where((x < 0) | (x > 1), np.nan, grad_output / (x * (1 - x))),
         "xlogy": lambda x, other: np.where(x == 0, 0, x * np.log(other)),
         "native_dropout_backward": lambda grad_output, mask, scale: grad_output * mask * scale,
     },

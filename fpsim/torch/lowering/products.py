@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.compute.operations.linear import Linear
+from fpsim.torch.lowering.activations import gelu
 from fpsim.torch.lowering.table import Arguments, Named, lowers
 
 _FACTORS = ("mat1", "batch1", "mat", "mat2", "batch2", "vec", "other", "tensor")
@@ -48,3 +49,9 @@ _product("addr", lambda x, vec1, vec2, beta, alpha: _added(x, vec1[:, None], vec
 _product("outer ger", lambda x, vec2: x[:, None] * vec2, None)
 _product("einsum", lambda equation, tensors: np.einsum(equation, *tensors), None)
 _product("linear", Linear.program, _as_linear)
+
+
+@lowers("_addmm_activation", rounds_intermediates=True)
+def _addmm_activation(x: Any, mat1: Any, mat2: Any, beta: Any, alpha: Any, use_gelu: bool) -> Any:
+    total = _added(x, mat1, mat2, beta, alpha)
+    return gelu(total) if use_gelu else np.maximum(total, 0)

@@ -53,10 +53,10 @@ def _layer(
     cell: str, x: Any, states: Sequence[Any], reverse: bool, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None
 ) -> tuple[Any, ...]:
     """The outputs, and then the last states."""
-    from_x = Linear.program(x, w_ih, b_ih)
+    from_x = Linear.program(x.mixed(), w_ih, b_ih)
     outputs = [None] * len(x)
     for t in _times(x, reverse):
-        states = _CELLS[cell](from_x[t], Linear.program(states[0], w_hh, b_hh), *states)
+        states = _CELLS[cell](from_x[t], Linear.program(states[0].mixed(), w_hh, b_hh), *states)
         outputs[t] = states[0]
     return np.stack(outputs), *states  # type: ignore[arg-type]
 
@@ -82,7 +82,7 @@ def lstm_layer_backward(
     from_x = Linear.program(x, w_ih, b_ih)
     earlier_h, steps = np.zeros_like(h, shape=(len(x), *h.shape)), []
     for t in _times(x, reverse):
-        i, f, g, o = _lstm_gates(from_x[t] + Linear.program(h, w_hh, b_hh))
+        i, f, g, o = _lstm_gates(from_x[t] + Linear.program(h.mixed(), w_hh, b_hh))
         earlier_h[t], earlier_c = h, c
         c = f * c + i * g
         squashed = np.tanh(c)
@@ -90,14 +90,15 @@ def lstm_layer_backward(
         steps.append((t, i, f, g, o, earlier_c, squashed))
 
     grad_h, grad_c = (np.zeros_like(h) if grad is None else grad.reshape(h.shape) for grad in (grad_h, grad_c))
-    of_gates = np.zeros_like(from_x)
+    of_gates: Any = np.zeros_like(from_x)
     for t, i, f, g, o, earlier_c, squashed in reversed(steps):
         grad_h = grad_h if grad_y is None else grad_h + grad_y[t]
         grad_c = grad_c + grad_h * o * (1 - squashed * squashed)
         of_cell = (g * i * (1 - i), earlier_c * f * (1 - f), i * (1 - g * g))
         of_gates[t] = np.concatenate([*(grad_c * each for each in of_cell), grad_h * squashed * o * (1 - o)], -1)
-        grad_h = of_gates[t] @ w_hh
+        grad_h = of_gates[t].mixed() @ w_hh
         grad_c = grad_c * f
+    of_gates = of_gates.mixed()
     rows = of_gates.reshape(-1, of_gates.shape[-1])
     of_weights = (rows.T @ each.reshape(len(rows), -1) for each in (x, earlier_h))
     return of_gates @ w_ih, *of_weights, rows.sum(0), grad_h, grad_c
@@ -133,8 +134,17 @@ def run_layers(
 
 
 for _cell in _CELLS:
-    _results = (0, 1, 2) if _cell == "lstm" else (0, 1)
+    _results: tuple[int, ...] = (0, 1, 2) if _cell == "lstm" else (0, 1)
     lowers(_cell, results=_results, ignores="dropout train", rounds_intermediates=True)(partial(run_layers, _cell))
+
+
+def _one_step(cell: str, x: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> Any:
+    return _layer(cell, x[None], hx if isinstance(hx, list) else [hx], False, w_ih, w_hh, b_ih, b_hh)[1:]
+
+
+for _cell in _CELLS:
+    _results = (0, 1) if _cell == "lstm" else (0,)
+    lowers(f"{_cell}_cell", results=_results, rounds_intermediates=True)(partial(_one_step, _cell))
 
 
 @lowers("mkldnn_rnn_layer", results=(0, 1, 2), ignores=_ABOUT_THE_STACK, rounds_intermediates=True)

@@ -158,3 +158,14 @@ def _cumprod(x: Any, dim: int) -> Any:
     for i in range(1, len(products)):
         products[i] = products[i - 1] * products[i]
     return np.moveaxis(products, 0, dim).reshape(x.shape)
+
+
+@lowers("cosine_similarity", rounds_intermediates=True)
+def _cosine_similarity(x1: Any, x2: Any, dim: int, eps: float) -> Any:
+    shape = np.broadcast_shapes(x1.shape, x2.shape)
+    a, b = (np.broadcast_to(x, shape) for x in (x1, x2))
+    a, b = (x / np.maximum(_vector_norm(x, 2, dim, keepdim=True), eps) for x in (a, b))
+    return _sum(a * b, dim)
+
+
+lowers("trace")(lambda x: np.trace(x))

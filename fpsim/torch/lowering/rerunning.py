@@ -65,8 +65,6 @@ def _elements_made(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     if torch.Tag.pointwise in overload.tags or name in ("where", "masked_fill", "masked_select"):
         size = math.prod(np.broadcast_shapes(*(x.shape for x in tensors)))
         return size if size > max(x.numel() for x in tensors) else 0
-    if name == "embedding":  # Its meta kernel imports SymPy, which takes seconds.
-        return given["indices"].numel() * math.prod(given["weight"].shape[1:])
     if name == "one_hot":
         return int(tensors[0].numel() * max(given["num_classes"], int(tensors[0].max()) + 1))
     if name == "repeat_interleave" and torch.is_tensor(repeats := given["repeats"]):

@@ -64,6 +64,14 @@ class Windows:
         limits.check("elements in the windows", math.prod(flat.shape[:-1]) * self.places.size, limits.ELEMENTS)
         return np.take(_with_zero(flat), self.places, -1)
 
+    def reversed(self) -> Windows:
+        """The way back: for each element of the window and of the image, the position at which the two meet."""
+        size = math.prod(self.image)
+        limits.check("elements in the windows", len(self.places) * size, limits.ELEMENTS)
+        sources = np.full((len(self.places), size + 1), PADDING)
+        np.put_along_axis(sources, self.places, np.arange(self.places.shape[1]), axis=1)
+        return Windows(self.positions, self.image, sources[:, :size])
+
     def folded(self, columns: Any) -> Any:
         """(..., window, positions) added up into (..., *image), one element of the window after another."""
         size = math.prod(self.image)
