@@ -83,7 +83,7 @@ def _elements_made(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 def _elements_repeated(x: torch.Tensor, repeats: torch.Tensor, dim: int | None) -> int:
     slices = x.numel() if dim is None else x.shape[dim]
-    return int(repeats.double().expand(slices).sum()) * x.numel() // max(slices, 1)
+    return int(int(repeats.double().expand(slices).sum()) * x.numel() // max(slices, 1))
 
 
 def _as_positions(index: Any) -> Sequence[Any]:
