@@ -128,6 +128,10 @@ class Piece:
     starts: tuple[int, ...]
     steps: tuple[int, ...]
 
+    @classmethod
+    def whole(cls, part: Part, got: torch.Tensor) -> Piece:
+        return cls(part, got, (0,) * got.ndim, (1,) * got.ndim)
+
     @property
     def work(self) -> float:
         inputs = [x.numel() for x in tensors_in(list(self.part.arguments.values()))]
@@ -175,7 +179,7 @@ def _steps(whole: Piece, cuts: list[Cut]) -> list[int]:
 
 def pieces(part: Part, which: int, got: torch.Tensor) -> Iterator[Piece]:
     """Pieces that together make result number `which`. The first spans it evenly, and holds its last element."""
-    whole = Piece(part, got, (0,) * got.ndim, (1,) * got.ndim)
+    whole = Piece.whole(part, got)
     cuts = []
     if whole.work > PIECE_WORK:
         possible = _cuts(part, part.places[which].index, got.ndim)
