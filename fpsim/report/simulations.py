@@ -48,7 +48,7 @@ def simulation_text(report: SimulationReport) -> str:
     lines += _simulated_lines(report) + _native_lines(report)
     lines.append(f"Ran natively, with no rounding to simulate: {plural(report.exact.total(), 'call')}")
     if report.overflow:
-        lines.append(f"First infinity or NaN from finite inputs: {report.overflow}")
+        lines.append(f"First infinity or NaN from finite half-type inputs: {report.overflow}")
     if not report.tf32 and any(entry[:2] == ("convolution", "binary32") for entry in report.simulated):
         lines.append("PyTorch lets cuDNN use tf32 by default, where the GPU has it; tf32=True simulates that.")
     return "\n".join(lines)

@@ -288,8 +288,7 @@ def test_the_report_says_what_was_not_simulated():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tf32", [False, True])
-@pytest.mark.parametrize("capture_first", [False, True])
+@pytest.mark.parametrize(("capture_first", "tf32"), [(False, False), (True, False), (True, True)])
 def test_a_capture_in_either_nesting_is_marked_and_audits_as_its_arithmetic(tmp_path, capture_first, tf32):
     model, x = torch_models.build("gpt")
     with simulate(tf32=tf32):

@@ -27,6 +27,7 @@ from fpsim.torch.simulation.parts import Computed, Gpu
 from fpsim.torch.simulation.reports import Native, Simulated, SimulationReport
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+HALVES = (torch.float16, torch.bfloat16)
 RANDOM = "random draws, which follow torch.manual_seed"
 
 
@@ -48,11 +49,11 @@ def _all_finite(tensors: Any) -> bool:
     return all(bool(x.isfinite().all()) for x in tensors)
 
 
-class SimulatingMode(TorchDispatchMode):
+class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
     """A capture reads `simulated` and `tf32`, to mark what it records."""
 
     def __init__(self, device: Device, tf32: bool, seed: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.gpu = Gpu(device, tf32, seed)
         self.report = SimulationReport(str(device), tf32, seed)
         self.simulated = self.report.setting
@@ -97,7 +98,8 @@ class SimulatingMode(TorchDispatchMode):
             return returned
         # Inputs that are about to be overwritten are looked at now, and others only once an output is not finite.
         inputs = [x for part in lowering.parts for x in part.inputs]
-        watching = self.report.overflow is None and (not func._schema.is_mutable or _all_finite(inputs))
+        watching = self.report.overflow is None and any(x.dtype in HALVES for x in inputs)
+        watching = watching and (not func._schema.is_mutable or _all_finite(inputs))
         returned = func(*args, **kwargs)
         written = []
         for part, result in zip(lowering.parts, computed, strict=True):

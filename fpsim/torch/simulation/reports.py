@@ -32,7 +32,7 @@ class SimulationReport:
     """Counts of calls, which grow as the model runs. It describes one plausible run, and not a real GPU's bits.
 
     `exact` has the operations that do not round, so that the CPU gives what any device does. `overflow` names the
-    first simulated operation that made an infinity or a NaN from finite inputs.
+    first simulated operation on a half type that made an infinity or a NaN from finite inputs.
     """
 
     device: str
