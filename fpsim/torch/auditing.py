@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from torch.utils._python_dispatch import _disable_current_modes
+
 from fpsim.compute.operations.base import Progress
 from fpsim.files import StrPath
 from fpsim.torch.advice import advice, settings_notes
@@ -86,7 +88,9 @@ def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> 
     for record in capture:
         if progress is not None:
             progress(record.index / len(capture))
-        outcome = judge_record(record, whole=whole, seek_overflow=overflow is None)
+        # The caller may be inside `simulate` or a capture, and neither must see the reference at work.
+        with _disable_current_modes():
+            outcome = judge_record(record, whole=whole, seek_overflow=overflow is None)
         if outcome is None:
             continue
         counts[outcome.kind] += 1

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fpsim.diagnosis.describing import finding
 from fpsim.diagnosis.diagnosing import Op, judge, stated_hypothesis
@@ -191,8 +190,6 @@ def _overflow(call: Call, kind: str, parts: Sequence[Part]) -> Special | None:
     return None
 
 
-# The caller may be inside `simulate` or a capture, and neither must see the reference at work.
-@_disable_current_modes()
 def judge_record(record: Record, *, whole: bool, seek_overflow: bool) -> Outcome | None:
     """What became of one call, or None if it has no values to judge."""
     overflow = None

@@ -136,8 +136,8 @@ class Piece:
     def work(self) -> float:
         inputs = [x.numel() for x in tensors_in(list(self.part.arguments.values()))]
         if self.part.name in (*_FACTORS, "linear"):
-            return self.got.numel() + sum(inputs) / FACTORS_PER_RESULT
-        return max(self.got.numel(), *inputs)
+            return float(self.got.numel() + sum(inputs) / FACTORS_PER_RESULT)
+        return float(max(self.got.numel(), *inputs))
 
     def along(self, cut: Cut, start: int, step: int) -> Piece:
         arguments = {
