@@ -19,6 +19,7 @@ EXAMPLES = {
     "batch_invariance": r"follow the batch.*2: [1-9].*\nfixed.*\{2: 0, 8: 0, 64: 0\}",
     "block_reduction": r"^([2-9]|\d\d) distinct",
     "divergence": r"by lane: lane utilisation 5\d%.*\n.*100%",
+    "forecaster": r"(?s)part in dropout: their random.*comes earlier.*e-0\d degrees apart\nWhat remains is arithmetic",
     "four_gpus": r"(?s)v100.* \d% equal.*b200.*100% equal",
     "last_block_done": r"^.* is (\S+)\n(.* is \1\n){3}$",
     "missing_barrier": r"data race on partial.*\n.*ones: (?!4096)",
@@ -61,5 +62,7 @@ def test_the_readme_shows_real_output(capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 def test_examples(path, capsys):
+    if "import torch" in path.read_text():
+        pytest.importorskip("torch")
     runpy.run_path(str(path), run_name="__main__")
     assert re.search(EXAMPLES[path.stem], capsys.readouterr().out)

@@ -41,14 +41,19 @@ def _is_inside(module: str, outer: str) -> bool:
 
 
 def _fused_modules(ours: list[Call], theirs: list[Call]) -> set[Group]:
-    """Modules that one run computes with a kernel, and the other through their submodules."""
+    """Modules that one run computes with a kernel, and the other through their submodules.
+
+    An optimiser that updates all modules at once is such a kernel, of the whole model.
+    """
     fused = set()
     for one, other in ((ours, theirs), (theirs, ours)):
         here = {(call.record.phase, call.record.module) for call in one}
         there = {(call.record.phase, call.record.module, call.op) for call in other}
         kernels = {(call.record.phase, call.record.module, call.op) for call in one if call.is_kernel}
         for phase, module, _ in kernels - there:
-            if not any(_is_inside(inner, module) for each, inner in here if each == phase):
+            if phase == "optimizer":
+                fused.add((phase, ""))
+            elif not any(_is_inside(inner, module) for each, inner in here if each == phase):
                 fused.add((phase, module))
     return fused
 
@@ -57,7 +62,6 @@ def _grouped(calls: list[Call], fused: set[Group]) -> dict[Group, list[Call]]:
     groups = defaultdict(list)
     for call in calls:
         phase, module = call.record.phase, call.record.module
-        # An optimiser updates a module at a time on one device, and all of them at once on another.
         around = [outer for each, outer in fused if each == phase and _is_inside(module, outer)]
         groups[phase, min(around, key=len, default=module)].append(call)
     return groups
@@ -89,34 +93,52 @@ def _stretches(module: str, ours: list[Call], theirs: list[Call]) -> list[Stretc
             found += _pairs(module, ours[here], theirs[there])
         else:
             found.append(Stretch(module, ours[here], theirs[there]))
-    return _without_chance_pairs(found)
+    return _without_ambiguous_pairs(_with_halves_joined(found))
 
 
-def _without_chance_pairs(stretches: list[Stretch]) -> list[Stretch]:
-    """Join what a chance match has split. The many ops that stand for a kernel often match one beside the kernel.
+def _joined(stretches: list[Stretch]) -> Stretch:
+    ours = [call for each in stretches for call in each.ours]
+    return Stretch(stretches[0].module, ours, [call for each in stretches for call in each.theirs])
 
-    A pair that reads a weight is no accident, so nothing is joined across it.
-    """
-    kept: list[Stretch] = []
-    last_unpaired = None
-    for stretch in stretches:
-        kept.append(stretch)
-        if stretch.paired:
-            if any(tensor.role in WEIGHT_ROLES for tensor in stretch.ours[0].inputs):
-                last_unpaired = None
-        elif last_unpaired is not None and _are_halves(kept[last_unpaired], stretch):
-            parts = kept[last_unpaired:]
-            ours = [call for part in parts for call in part.ours]
-            theirs = [call for part in parts for call in part.theirs]
-            kept[last_unpaired:] = [Stretch(stretch.module, ours, theirs)]
-        else:
-            last_unpaired = len(kept) - 1
-    return kept
+
+def _reads_weight(stretch: Stretch) -> bool:
+    return any(tensor.role in WEIGHT_ROLES for tensor in stretch.calls[0].inputs)
 
 
 def _are_halves(first: Stretch, second: Stretch) -> bool:
     one_sided = not (first.ours and first.theirs and second.ours and second.theirs)
     return one_sided and (first.swaps_kernels or second.swaps_kernels)
+
+
+def _with_halves_joined(stretches: list[Stretch]) -> list[Stretch]:
+    """Undo a chance match that parts a kernel from the ops that stand for it. One that reads a weight is no chance."""
+    kept: list[Stretch] = []
+    last_unpaired = None
+    for stretch in stretches:
+        kept.append(stretch)
+        if stretch.paired:
+            last_unpaired = None if _reads_weight(stretch) else last_unpaired
+        elif last_unpaired is not None and _are_halves(kept[last_unpaired], stretch):
+            kept[last_unpaired:] = [_joined(kept[last_unpaired:])]
+        else:
+            last_unpaired = len(kept) - 1
+    return kept
+
+
+def _is_ambiguous(pair: Stretch, swap: Stretch) -> bool:
+    """Whether a pair beside a swap of kernels could as well have been made with a call inside the swap."""
+    if not pair.paired or not swap.swaps_kernels or _reads_weight(pair):
+        return False
+    return any(call.op == pair.ours[0].op for call in swap.calls)
+
+
+def _without_ambiguous_pairs(stretches: list[Stretch]) -> list[Stretch]:
+    kept: list[Stretch] = []
+    for stretch in stretches:
+        kept.append(stretch)
+        while len(kept) > 1 and (_is_ambiguous(kept[-1], kept[-2]) or _is_ambiguous(kept[-2], kept[-1])):
+            kept[-2:] = [_joined(kept[-2:])]
+    return kept
 
 
 def line_up(ours: list[Call], theirs: list[Call]) -> list[Stretch]:

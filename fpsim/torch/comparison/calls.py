@@ -9,10 +9,12 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+import torch
+
 from fpsim.array.containers import Array
 from fpsim.errors import InputError
 from fpsim.torch.captures.records import Record, StoredTensor, Symbol, tensors_in
-from fpsim.torch.lowering.schemas import bound, listed_overload
+from fpsim.torch.lowering.schemas import bound, listed_overload, split_name
 from fpsim.torch.lowering.unrounded import DROPOUTS, RANDOM
 
 WEIGHT_ROLES = ("parameter", "buffer")
@@ -46,7 +48,7 @@ class Call:
         """The arguments by name, with a tensor's dtype in its place."""
         record = self.record
         try:
-            given = bound(listed_overload(record.op)._schema, record.args, record.kwargs)
+            given = bound(_schema(record.op), record.args, record.kwargs)
         except InputError:
             given = {f"argument {i + 1}": value for i, value in enumerate(record.args)} | dict(record.kwargs)
         return {name: _setting(value) for name, value in given.items() if name not in _INCIDENTAL}
@@ -75,6 +77,17 @@ class Call:
 def _short_name(op: str) -> str:
     """add, for aten.add_.Tensor."""
     return op.removeprefix("aten.").rpartition(".")[0].removesuffix("_") or op
+
+
+def _schema(op: str) -> Any:
+    """Only listed names are looked up, since the file may be a stranger's."""
+    if _short_name(op) not in RANDOM:
+        return listed_overload(op)._schema
+    name, overload = split_name(op)
+    packet: Any = getattr(torch.ops.aten, name, None)
+    if packet is None or overload not in packet.overloads():
+        raise InputError(f"this PyTorch has no {op}")
+    return getattr(packet, overload)._schema
 
 
 def _setting(value: Any) -> Any:

@@ -91,13 +91,14 @@ class Tracker:
     def _measure(self, stretches: list[Stretch]) -> None:
         """A pair's results compare directly. An unpaired stretch's are best seen where a pair reads them."""
         self._sizes = {each: _result_gap(each) if each.paired else None for each in stretches}
+        positions = {each: position for position, each in enumerate(stretches)}
         for stretch in stretches:
             for a, b in _paired_inputs(stretch):
                 makers = {self._owners[0].get(a.source), self._owners[1].get(b.source)}
                 unpaired = [each for each in makers if each is not None and not each.paired]
                 if unpaired and (size := gap(a, b)) is not None:
-                    for maker in unpaired:
-                        self._sizes[maker] = max(size, self._sizes[maker] or 0)
+                    last = max(unpaired, key=positions.__getitem__)
+                    self._sizes[last] = max(size, self._sizes[last] or 0)
         for stretch in stretches:
             if not stretch.paired and self._sizes[stretch] is None:
                 self._sizes[stretch] = _closest_results(stretch)
@@ -139,7 +140,7 @@ class Tracker:
         makers = [self._owners[0].get(a.source), self._owners[1].get(b.source)]
         if a.role in WEIGHT_ROLES and b.role in WEIGHT_ROLES:
             return True
-        if not all(maker is not None and maker.paired and len(maker.ours[0].outputs) == 1 for maker in makers):
+        if not all(maker is not None and maker.paired for maker in makers):
             return False
         before = max(self._sizes[maker] or 0.0 for maker in makers if maker is not None)
         return size > max(rounding_gap(a, b), _MOST_GROWTH * before)
@@ -151,15 +152,16 @@ class Tracker:
             return
         limit = rounding_gap(*(tensor for call in stretch.calls for tensor in call.outputs[:1]))
         is_rounding = size is not None and size <= limit
-        may_cancel = inherited > 0 and stretch.calls[0].record.phase != "forward"
+        phase = stretch.calls[0].record.phase
+        may_cancel = inherited > 0 and phase != "forward"
         is_echo = size is None or may_cancel or size <= _MOST_GROWTH * inherited
         if changed := _changed_settings(stretch, inherited):
             self._note(stretch, "arguments", size, changed)
         elif random := _different_draws(stretch, is_rounding):
             self._note(stretch, "random", size, random)
         elif not stretch.paired and not stretch.swaps_kernels:
-            if size is not None or stretch.calls[0].record.phase == "forward":
-                self._note(stretch, "program", size, _both_sides(stretch), harmless=is_rounding or size is None)
+            if phase == "forward" or not (may_cancel or size is None):
+                self._note(stretch, "program", size, _both_sides(stretch), harmless=is_rounding)
         elif not stretch.paired and _is_random(stretch.ours) != _is_random(stretch.theirs):
             self._note(stretch, "program", size, f"Only one run draws at random. {_both_sides(stretch)}")
         elif size is not None and (suspect := self._suspect(stretch, is_echo)):
@@ -279,6 +281,9 @@ def _fractions(calls: list[Call]) -> list[float]:
 
 
 def _changed_settings(stretch: Stretch, inherited: float) -> str:
+    if inherited and stretch.calls[0].record.phase == "backward":
+        # These only repeat the forward pass's.
+        return ""
     if stretch.paired:
         ours, theirs = stretch.ours[0].settings, stretch.theirs[0].settings
     elif stretch.ours and stretch.theirs and any("foreach" in call.op for call in stretch.calls):

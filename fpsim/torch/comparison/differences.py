@@ -74,7 +74,10 @@ class Comparison:
     @property
     def difference(self) -> Difference | None:
         """The difference that matters: the first that is neither rounding nor dwarfed by another."""
-        serious = [each for each in self.differences if not each.harmless] or self.differences
+        harmful = [each for each in self.differences if not each.harmless]
+        # Extra ops whose results nothing reads, such as those of logging, have no size.
+        felt = [each for each in harmful if each.size is not None or each.cause != "program"]
+        serious = felt or harmful or self.differences
         largest = max((each.size or 0 for each in serious), default=0)
         return next((each for each in serious if each.size is None or each.size * _NEGLIGIBLE >= largest), None)
 

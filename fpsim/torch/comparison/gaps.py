@@ -68,9 +68,7 @@ def gap_in_any_layout(a: StoredTensor, b: StoredTensor) -> float | None:
     direct = array_gap(x, y)
     if not direct or (a.shape, a.strides) == (b.shape, b.strides):
         return direct
-    as_stored = array_gap(x.ravel("K"), y.ravel("K"))
-    if not as_stored:
-        return 0.0
-    # Sorting undoes any layout, but also brings unrelated values close, so it is trusted only for near equality.
-    as_sorted = array_gap(np.sort(x, axis=None), np.sort(y, axis=None))
-    return as_sorted if as_sorted <= rounding_gap(a, b) else min(direct, as_stored)
+    layouts = [(x.ravel("K"), y.ravel("K"))]
+    # One recurrent kernel wants time first, and another the batch.
+    layouts += [(one.swapaxes(0, 1), other) for one, other in ((x, y), (y, x)) if one.ndim > 1]
+    return min(direct, *(array_gap(*pair) for pair in layouts))
