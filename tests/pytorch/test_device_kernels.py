@@ -134,6 +134,13 @@ def test_mps_lstm(check):
     check(aten.lstm_mps_backward, [grads[0], grads[1:3], grads[3:]], grad_y=grad, **given)
 
 
+@pytest.mark.slow
+def test_a_long_sequence_does_not_excuse_an_error(check):
+    network, (x, hx, cx) = nn.LSTM(3, 32, batch_first=True), leaves((1, 48, 3), (1, 1, 32), (1, 1, 32))
+    y, ends = network(x, (hx, cx))
+    check(aten._lstm_mps, [y, *ends], input=x, hx=[hx, cx], params=list(network.parameters()), **SHALLOW)
+
+
 def fused_cell_arguments(cell, x, h):
     gates = {"input_gates": x @ cell.weight_ih.T, "hidden_gates": h @ cell.weight_hh.T}
     return gates | {"input_bias": cell.bias_ih, "hidden_bias": cell.bias_hh}

@@ -51,9 +51,14 @@ def _is_partial(capture: Capture) -> bool:
     return not capture.finished or any("steps" not in reason for reason in capture.skipped)
 
 
+def _is_constant(stretch: Stretch) -> bool:
+    """Fresh zeros agree however far apart the runs are."""
+    return all(call.op.startswith(("zero", "ones")) for call in stretch.calls)
+
+
 def _gaps(sizes: dict[Stretch, float | None]) -> Iterator[Gap]:
     """The largest gap in each run of one module's stretches."""
-    measured = [(each, size) for each, size in sizes.items() if size is not None]
+    measured = [(each, size) for each, size in sizes.items() if size is not None and not _is_constant(each)]
     for (phase, module), group in groupby(measured, key=lambda pair: (pair[0].calls[0].record.phase, pair[0].module)):
         stretches, gaps = zip(*group, strict=True)
         yield Gap(stretches[0].index, stretches[0].calls[0].record.step, phase, module, max(gaps))

@@ -90,13 +90,14 @@ class _Layer:
     def __init__(self, mode: int, weights: Sequence[Any], reverse: bool) -> None:
         self.mode = mode
         self.input_weight, self.hidden_weight = weights[:2]
-        self.input_bias, self.hidden_bias = weights[2:4] if len(weights) >= 4 else (None, None)
+        biases: Sequence[Any] = weights[2:4] if len(weights) >= 4 else (None, None)
+        self.input_bias, self.hidden_bias = biases
         self.projection = weights[-1] if len(weights) % 2 else None
         self.time = slice(None, None, -1 if reverse else 1)
         self.steps: list[_Step] = []
 
     def _step(self, from_input: Any, h: Any, c: Any) -> _Step:
-        from_hidden = h.matmul(self.hidden_weight.T, self.hidden_bias)
+        from_hidden = h.mixed().matmul(self.hidden_weight.T, self.hidden_bias)
         if self.mode == LSTM:
             return _Step(h, c, *_lstm_cell(from_input, from_hidden, c))
         if self.mode == GRU:
@@ -117,11 +118,11 @@ class _Layer:
 
     def forward(self, x: Any, h: Any, c: Any) -> tuple[Any, Any, Any]:
         self.x = x[self.time]
-        from_inputs = self.x.matmul(self.input_weight.T, self.input_bias)
+        from_inputs = self.x.mixed().matmul(self.input_weight.T, self.input_bias)
         outputs = []
         for t in range(x.shape[0]):
             step = self._step(from_inputs[t], h, c)
-            h = step.output if self.projection is None else step.output @ self.projection.T
+            h = step.output if self.projection is None else step.output.mixed() @ self.projection.T
             c = step.next_c
             self.steps.append(step)
             outputs.append(h)
@@ -133,9 +134,9 @@ class _Layer:
         rows = []
         for t in reversed(range(len(self.steps))):
             grad_state = _plus(grad_outputs[t], grad_h)
-            grad_cell = grad_state if self.projection is None else grad_state @ self.projection
+            grad_cell = grad_state if self.projection is None else grad_state.mixed() @ self.projection
             of_input, of_hidden, direct, grad_c = self._step_backward(self.steps[t], grad_cell, grad_c)
-            grad_h = _plus(of_hidden @ self.hidden_weight, direct)
+            grad_h = _plus(of_hidden.mixed() @ self.hidden_weight, direct)
             rows.append((of_input, of_hidden, grad_state))
         of_inputs, of_hiddens, grad_states = (np.stack(column) for column in zip(*reversed(rows), strict=True))
         grads = [_outer_sum(of_inputs, self.x), _outer_sum(of_hiddens, np.stack([step.h for step in self.steps]))]
@@ -143,12 +144,12 @@ class _Layer:
             grads += [of_inputs.sum((0, 1)), of_hiddens.sum((0, 1))]
         if self.projection is not None:
             grads.append(_outer_sum(grad_states, np.stack([step.output for step in self.steps])))
-        return (of_inputs @ self.input_weight)[self.time], grad_h, grad_c, grads
+        return (of_inputs.mixed() @ self.input_weight)[self.time], grad_h, grad_c, grads
 
 
 def _outer_sum(grads: Any, values: Any) -> Any:
     """A weight's gradient, summed over time and the batch."""
-    return grads.reshape(-1, grads.shape[-1]).T @ values.reshape(-1, values.shape[-1])
+    return grads.mixed().reshape(-1, grads.shape[-1]).T @ values.mixed().reshape(-1, values.shape[-1])
 
 
 def _row(states: Any, index: int) -> Any:
