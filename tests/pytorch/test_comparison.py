@@ -134,6 +134,7 @@ def test_another_learning_rate_is_an_argument(tmp_path, foreach):
     assert (found.cause, found.phase) == ("arguments", "optimizer")
 
 
+@pytest.mark.slow
 def test_the_report_leads_with_what_matters_and_mentions_the_first(against):
     audit = against({"dropout": 0.2}, kernels=other_kernels, seed=2)
     text = str(audit)
@@ -142,6 +143,7 @@ def test_the_report_leads_with_what_matters_and_mentions_the_first(against):
     assert audit.comparison.differences[0].module == "lstm"
 
 
+@pytest.mark.slow
 def test_lower_precision_in_the_second_run_outranks_earlier_rounding(against):
     @contextlib.contextmanager
     def tf32_after_other_kernels():
@@ -153,6 +155,7 @@ def test_lower_precision_in_the_second_run_outranks_earlier_rounding(against):
     assert "second run says lower-precision" in found.detail and "tf32" in found.fix
 
 
+@pytest.mark.slow
 def test_another_mask_is_found_across_kernels(against):
     same, other = against(causal=True).difference, against(causal=True, kernels=other_kernels).difference
     assert (same.cause, same.module) == ("arguments", "attention") and "is_causal" in same.detail
