@@ -52,7 +52,9 @@ def _is_partial(capture: Capture) -> bool:
 
 
 def _is_constant(stretch: Stretch) -> bool:
-    """Fresh zeros agree however far apart the runs are."""
+    """Fresh zeros and an optimiser's count of steps agree however far apart the runs are."""
+    if all(call.record.phase == "optimizer" and not call.outputs[0].shape for call in stretch.calls):
+        return True
     return all(call.op.startswith(("zero", "ones")) for call in stretch.calls)
 
 

@@ -138,18 +138,23 @@ class _Layer:
             of_input, of_hidden, direct, grad_c = self._step_backward(self.steps[t], grad_cell, grad_c)
             grad_h = _plus(of_hidden.mixed() @ self.hidden_weight, direct)
             rows.append((of_input, of_hidden, grad_state))
-        of_inputs, of_hiddens, grad_states = (np.stack(column) for column in zip(*reversed(rows), strict=True))
+        of_inputs, of_hiddens, grad_states = (_mixed_stack(column) for column in zip(*reversed(rows), strict=True))
         grads = [_outer_sum(of_inputs, self.x), _outer_sum(of_hiddens, np.stack([step.h for step in self.steps]))]
         if self.input_bias is not None:
             grads += [of_inputs.sum((0, 1)), of_hiddens.sum((0, 1))]
         if self.projection is not None:
             grads.append(_outer_sum(grad_states, np.stack([step.output for step in self.steps])))
-        return (of_inputs.mixed() @ self.input_weight)[self.time], grad_h, grad_c, grads
+        return (of_inputs @ self.input_weight)[self.time], grad_h, grad_c, grads
+
+
+def _mixed_stack(rows: Sequence[Any]) -> Any:
+    stacked: Any = np.stack(rows)
+    return stacked.mixed()
 
 
 def _outer_sum(grads: Any, values: Any) -> Any:
     """A weight's gradient, summed over time and the batch."""
-    return grads.mixed().reshape(-1, grads.shape[-1]).T @ values.mixed().reshape(-1, values.shape[-1])
+    return grads.reshape(-1, grads.shape[-1]).T @ values.mixed().reshape(-1, values.shape[-1])
 
 
 def _row(states: Any, index: int) -> Any:
