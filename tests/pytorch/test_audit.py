@@ -95,6 +95,13 @@ def test_tf32_is_put_down_to_the_setting_that_allowed_it(path):
     assert "allow no TF32" in advice.advice(replace(on_gpu, flags={"matmul_tf32": True}), outcome)[0]
 
 
+def test_an_overflow_inside_a_kernel_is_flagged_though_its_results_are_finite(path):
+    model, x = nn.LayerNorm(64).half(), (100 * normal(4, 64)).half()
+    with torch_faults.Planted(torch_faults.overflow):
+        audit = audited(path, lambda: model(x), model)
+    assert (audit.first.op, audit.overflow) == ("aten.native_layer_norm.default", None)
+
+
 def test_a_wrong_copy_is_not_rounding(path):
     x = normal(3, 4)
     with off_at(aten.cat.default, (4, 1)):
