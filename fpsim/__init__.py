@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 if _typing.TYPE_CHECKING:
     from fpsim import array, ieee, testing
+    from fpsim import torch as torch
     from fpsim.array.elementwise import quantize
     from fpsim.array.tensor_core import TensorCore
     from fpsim.compute.evaluation import evaluate
@@ -72,7 +73,7 @@ __all__ = [
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("array", "ieee", "testing"):
+        if name in ("array", "ieee", "testing", "torch"):
             return _importlib.import_module(f"fpsim.{name}")
         for module, names in _HOMES.items():
             if name in names.split():

@@ -1,0 +1,1 @@
+"""The capture file, and the recording of a running model into one. Reading needs no PyTorch."""

@@ -1,0 +1,172 @@
+"""A frame's JSON as records. The file may be a stranger's, so each field's type and size is checked."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fpsim.errors import quoted
+from fpsim.torch.captures import layout
+from fpsim.torch.captures.records import PHASES, ROLES, SYMBOL_KINDS, Record, StoredTensor, Symbol
+
+# PyTorch's integers are signed or unsigned, of 64 bits.
+_INTEGERS = range(-(2**63), 2**64)
+
+
+class MalformedError(Exception):
+    """A frame breaks the format. The message is a clause, which the reader completes with the file's name."""
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise MalformedError(problem)
+
+
+def parse(contents: bytes) -> dict[str, Any]:
+    """The JSON object in a frame."""
+    try:
+        document = json.loads(contents.decode())
+    except (ValueError, RecursionError):
+        raise MalformedError("a frame is not valid JSON") from None
+    return dict(_typed(document, dict, "a frame"))
+
+
+def _typed(value: Any, kind: type, what: str) -> Any:
+    _require(type(value) is kind, f"{what} is missing or of the wrong type")
+    return value
+
+
+def _text(value: Any, what: str) -> str:
+    _typed(value, str, what)
+    _require(len(value) <= layout.NAME_LENGTH, f"{what} is over the limit of {layout.NAME_LENGTH:,} characters")
+    _require(value.isprintable(), f"{what} has control characters")
+    return str(value)
+
+
+def _choice(value: Any, choices: Any, what: str) -> str:
+    _require(_text(value, what) in choices, f"{what} is unknown: {quoted(value)}")
+    return str(value)
+
+
+def _count(value: Any, what: str) -> int:
+    _require(type(value) is int and 0 <= value < 2**63, f"{what} is not a count")
+    return int(value)
+
+
+def _counts(value: Any, what: str) -> tuple[int, ...]:
+    _require(len(_typed(value, list, what)) <= layout.DIMENSIONS, f"{what} has over {layout.DIMENSIONS} dimensions")
+    return tuple(_count(item, what) for item in value)
+
+
+def _table(value: Any, check: Callable[[Any, str], Any], what: str) -> dict[str, Any]:
+    return {_text(name, what): check(item, what) for name, item in _typed(value, dict, what).items()}
+
+
+def _setting(value: Any, what: str) -> bool | int | str:
+    if isinstance(value, bool):
+        return value
+    return _count(value, what) if isinstance(value, int) else _text(value, what)
+
+
+def flags(document: dict[str, Any]) -> dict[str, Any]:
+    """The settings that hold from this frame on."""
+    return _table(document, _setting, "a flag")
+
+
+def summary(document: dict[str, Any]) -> dict[str, Any]:
+    """What is known of the whole run, by the names of the reader's attributes."""
+    return {
+        "versions": _table(document.get("versions"), _text, "the table of versions"),
+        "devices": _table(document.get("devices"), _text, "the table of devices"),
+        "skipped": _table(document.get("skipped"), _count, "the table of skipped operations"),
+        "notes": tuple(_text(note, "a note") for note in _typed(document.get("notes"), list, "the list of notes")),
+        "stopped": _text(document.get("stopped"), "the reason for stopping"),
+    }
+
+
+@dataclass(frozen=True)
+class RecordDecoder:
+    """Decodes record number `index`, whose frame is at `position`. It can refer only to what comes before it."""
+
+    index: int
+    position: int
+    read: Callable[[int, int], NDArray[np.uint8]]
+
+    def record(self, document: dict[str, Any], settings: Mapping[str, Any]) -> Record:
+        """The record that an operation's frame describes."""
+        return Record(
+            index=self.index,
+            op=_text(document.get("op"), "an operation's name"),
+            module=_text(document.get("module"), "a module's name"),
+            module_type=_text(document.get("module_type"), "a module's type"),
+            phase=_choice(document.get("phase"), PHASES, "a phase"),
+            step=_count(document.get("step"), "a step"),
+            args=self._values(document.get("args"), "a list of arguments"),
+            kwargs=_table(document.get("kwargs"), self._value, "a table of arguments"),
+            outputs=self._values(document.get("outputs"), "a list of outputs"),
+            mutated=_table(document.get("mutated"), self._value, "a table of changed arguments"),
+            flags=settings,
+        )
+
+    def _values(self, values: Any, what: str) -> tuple[Any, ...]:
+        return tuple(self._value(value, what) for value in _typed(values, list, what))
+
+    def _value(self, value: Any, what: str, depth: int = 0) -> Any:
+        if isinstance(value, list):
+            _require(depth < layout.NESTING, f"{what} is nested over {layout.NESTING} deep")
+            return [self._value(item, what, depth + 1) for item in value]
+        if isinstance(value, str):
+            return _text(value, what)
+        if isinstance(value, int):
+            _require(value in _INTEGERS, f"{what} has an integer of over 64 bits")
+        if not isinstance(value, dict):
+            return value
+        kind = _choice(value.get("kind"), ("tensor", "float", "complex", *SYMBOL_KINDS), "a kind of value")
+        if kind == "tensor":
+            return self._tensor(value)
+        name = _text(value.get("name"), what)
+        if kind in SYMBOL_KINDS:
+            return Symbol(kind, name)
+        try:
+            return float(name) if kind == "float" else complex(name)
+        except ValueError:
+            raise MalformedError(f"{quoted(name)} is not a number") from None
+
+    def _tensor(self, fields: dict[str, Any]) -> StoredTensor:
+        source = fields.get("source")
+        position = fields.get("position")
+        tensor = StoredTensor(
+            dtype=_choice(fields.get("dtype"), layout.ITEM_BYTES, "a dtype"),
+            shape=_counts(fields.get("shape"), "a shape"),
+            strides=_counts(fields.get("strides"), "a stride"),
+            device=_text(fields.get("device"), "a device"),
+            role=_choice(fields.get("role", ""), ROLES, "a tensor's role"),
+            name=_text(fields.get("name", ""), "a tensor's name"),
+            source=None if source is None else _count(source, "a tensor's source"),
+            position=None if position is None else _count(position, "a tensor's position"),
+            read=self.read,
+        )
+        _require(len(tensor.shape) == len(tensor.strides), "a tensor's shape and strides differ in length")
+        _require(source is None or source <= self.index, "a tensor comes from a later operation")
+        self._check_size(tensor)
+        return tensor
+
+    def _check_size(self, tensor: StoredTensor) -> None:
+        item_bytes = layout.ITEM_BYTES[tensor.dtype]
+        # An empty tensor's other axes count too, since a sum over the empty one has that many results.
+        elements = math.prod(size or 1 for size in tensor.shape)
+        stored_bytes = layout.span(tensor.shape, tensor.strides) * item_bytes
+        largest = max(elements * item_bytes, stored_bytes, *tensor.strides, 0)
+        _require(largest <= layout.TENSOR_BYTES, f"a tensor is over the limit of {layout.TENSOR_BYTES:,} bytes")
+        _require(elements <= max(layout.BROADCAST_ELEMENTS, self.position), "a tensor is larger than the file")
+        if tensor.position is None:
+            _require(tensor.role == "overwritten" or not tensor.size, "a tensor has no data")
+            _require(stored_bytes <= elements * item_bytes, "a tensor with no data has gaps")
+        else:
+            _require(tensor.position + stored_bytes <= self.position, "a tensor's data is not before its operation")

@@ -1,0 +1,73 @@
+"""The versions, devices and settings that decide which kernels PyTorch runs. None names a user or a path."""
+
+from __future__ import annotations
+
+import platform
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+import fpsim
+
+
+def versions() -> dict[str, str]:
+    """The libraries in use."""
+    found = {
+        "torch": torch.__version__,
+        "cuda": torch.version.cuda,
+        "hip": torch.version.hip,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "fpsim": fpsim.__version__,
+    }
+    return {name: str(version) for name, version in found.items() if version}
+
+
+def device_name(device: Any) -> str:
+    """The hardware behind a device that is already in use."""
+    backend = getattr(torch, device.type, None)
+    if hasattr(backend, "get_device_name"):
+        return str(backend.get_device_name(device))  # type: ignore[union-attr]
+    if backend is torch.cpu:
+        return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return f"{platform.machine()} {device.type}"
+
+
+def _allows_tf32(backend: Any, operation: str = "") -> bool:
+    """PyTorch 2.9 added `fp32_precision`, and reading `allow_tf32` fails once a script has set that."""
+    setting = getattr(backend, operation, backend)
+    if hasattr(setting, "fp32_precision"):
+        return bool(setting.fp32_precision == "tf32")
+    return bool(backend.allow_tf32)
+
+
+def _simulated_flags() -> dict[str, Any]:
+    """What a running `fpsim.torch.simulate` stands for, in place of PyTorch's own settings."""
+    for mode in _get_current_dispatch_mode_stack():
+        if hasattr(mode, "simulated"):
+            return {
+                "simulated": mode.simulated,
+                **dict.fromkeys(("matmul_tf32", "cudnn_tf32", "cudnn_rnn_tf32"), mode.tf32),
+            }
+    return {}
+
+
+def flags() -> dict[str, Any]:
+    """The settings at this moment. A script may change them at any time."""
+    backends = torch.backends
+    onednn_matmul = getattr(backends.mkldnn, "matmul", None)
+    return {
+        "matmul_tf32": _allows_tf32(backends.cuda.matmul),
+        "cudnn_tf32": _allows_tf32(backends.cudnn, "conv"),
+        "cudnn_rnn_tf32": _allows_tf32(backends.cudnn, "rnn"),
+        "cpu_matmul_precision": getattr(onednn_matmul, "fp32_precision", "none"),
+        "fp16_reduced_reduction": bool(backends.cuda.matmul.allow_fp16_reduced_precision_reduction),
+        "bf16_reduced_reduction": bool(backends.cuda.matmul.allow_bf16_reduced_precision_reduction),
+        "fp16_accumulation": bool(getattr(backends.cuda.matmul, "allow_fp16_accumulation", False)),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "cudnn_deterministic": backends.cudnn.deterministic,
+        "cudnn_benchmark": backends.cudnn.benchmark,
+        "threads": torch.get_num_threads(),
+        **_simulated_flags(),
+    }

@@ -1,0 +1,66 @@
+"""The bytes of a capture: a preamble, then frames, each with a checksum. docs/captures.md describes them.
+
+The writer only appends frames, and then rewrites the preamble to say how long the file is. So a writer that dies
+leaves a file at least as long as its preamble says, and a file that is shorter was cut afterwards.
+"""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections.abc import Sequence
+
+# As in PNG, the high bit and the line ending show up a transfer that treated the file as text.
+MAGIC = b"\x89FPSIM\r\n"
+VERSION = 1
+PREAMBLE = struct.Struct("<8sIQI")  # magic, version, length of the file, whether it is finished
+FRAME = struct.Struct("<4sQ")  # kind, length of the contents
+CHECKSUM = struct.Struct("<I")
+FIRST_FRAME = PREAMBLE.size + CHECKSUM.size
+FRAME_OVERHEAD = FRAME.size + CHECKSUM.size
+
+DATA = b"DATA"
+OPERATION = b"OPER"
+FLAGS = b"FLAG"
+SUMMARY = b"INFO"
+
+# Large contents are checked and compared a piece at a time, so that memory stays flat.
+CHUNK_BYTES = 2**20
+
+FILE_BYTES = 2**40
+# An optimiser's one call on every parameter of a large model describes some thousands of tensors.
+JSON_BYTES = 2**23
+# The float32 embedding of a model with 256,000 tokens and 4,096 features just fits.
+TENSOR_BYTES = 2**32
+DIMENSIONS = 32
+NESTING = 4
+NAME_LENGTH = 1_000
+# A broadcast tensor takes no room in the file. Past this size it must, so that a small file cannot ask for much memory.
+BROADCAST_ELEMENTS = 2**24
+
+ITEM_BYTES = {
+    **dict.fromkeys(("bool", "uint8", "int8"), 1),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"), 1),
+    **dict.fromkeys(("uint16", "int16", "float16", "bfloat16"), 2),
+    **dict.fromkeys(("uint32", "int32", "float32"), 4),
+    **dict.fromkeys(("uint64", "int64", "float64", "complex64"), 8),
+    "complex128": 16,
+}
+
+
+def preamble(length: int, finished: bool) -> bytes:
+    """The start of a file of `length` bytes."""
+    fields = PREAMBLE.pack(MAGIC, VERSION, length, finished)
+    return fields + CHECKSUM.pack(zlib.crc32(fields))
+
+
+def start_checksum(position: int, head: bytes) -> int:
+    """A frame's checksum before its contents. It covers the position, so that frames cannot change places."""
+    return zlib.crc32(position.to_bytes(8, "little") + head)
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie between a strided tensor's first and its last, inclusive."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

@@ -1,0 +1,230 @@
+"""The dispatch mode that writes each operation to a capture, and runs it unchanged."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from fpsim.errors import first_line
+from fpsim.files import StrPath
+from fpsim.torch.captures import environment, layout
+from fpsim.torch.captures.places import Place, Places
+from fpsim.torch.captures.schemas import effects
+from fpsim.torch.captures.selection import Selection
+from fpsim.torch.captures.storages import Storages, storable_text
+from fpsim.torch.captures.writing import FullError, UnstorableError, Writer
+
+# Under any dispatch mode, PyTorch differentiates these by a formula that does not look for zeros first.
+_OTHER_FORMULAS = ("ProdBackward0", "ProdBackward1", "CumprodBackward0")
+
+
+def _flattened(value: Any) -> list[Any]:
+    if isinstance(value, list | tuple):
+        return [leaf for item in value for leaf in _flattened(item)]
+    return [value]
+
+
+def _tensors(value: Any) -> list[Any]:
+    return [leaf for leaf in _flattened(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _is_view(result: Any, base: Any) -> bool:
+    return all(torch._C._is_alias_of(tensor, base) or not torch._C._has_storage(tensor) for tensor in _tensors(result))
+
+
+class Recorder(TorchDispatchMode):  # type: ignore[misc]
+    """Records while it is entered. A failure to record never reaches the model: it is noted in the file."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, path: StrPath, model: Any, selection: Selection) -> None:
+        super().__init__()
+        self._path = path
+        self._selection = selection
+        self._process = os.getpid()
+        # Each GPU has its own thread for the backward pass.
+        self._lock = threading.RLock()
+        self._count = 0
+        self._full = False
+        self._closed = False
+        self._flags: dict[str, Any] = {}
+        self._devices: dict[str, str] = {}
+        self._skipped: Counter[str] = Counter()
+        self._notes: list[str] = []
+        self._writer = Writer(path, self._summary(), selection.max_bytes)
+        self._storages = Storages(self._writer)
+        self.places = Places(model, self._storages, self._sees_module)
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self._is_recording():
+            return op(*args, **kwargs)
+        if not isinstance(op, torch._ops.OpOverload):
+            with self._guarded(op):
+                self._skip(f"{op} runs other operations out of sight")
+            return op(*args, **kwargs)
+        if not effects(op).has_values:
+            return op(*args, **kwargs)
+        if effects(op).may_be_view:
+            # Under inference_mode, `to` and `reshape` arrive whole, and only the result shows whether they copied.
+            result = op(*args, **kwargs)
+            if _is_view(result, args[0]):
+                return result
+            record = self._begin(op, args, kwargs)
+        else:
+            record = self._begin(op, args, kwargs)
+            result = op(*args, **kwargs)
+        if record is not None:
+            self._complete(record, op, args, kwargs, result)
+        return result
+
+    def close(self, stopped: str = "") -> None:
+        """Finish the file, or say in it what `stopped` the run."""
+        if not self._is_recording():
+            return
+        with self._guarded("the summary"):
+            self._writer.add_json(layout.SUMMARY, self._summary(stopped))
+            self._writer.commit(finished=not stopped)
+        self._closed = True
+        self._writer.close()
+        if self._full:
+            self._warn(f"reached its limit of {self._selection.max_bytes:,} bytes, and the rest was left out")
+        elif not self._count and not stopped:
+            self._warn(f"has no operations: {'; '.join(self._skipped) or 'none ran'}")
+
+    def _is_recording(self) -> bool:
+        """A forked data loader inherits the mode and the file, and must leave both alone."""
+        return not self._closed and os.getpid() == self._process
+
+    def _sees_module(self, module: Any) -> bool:
+        if torch.compiler.is_compiling() or not self._is_recording():
+            return False
+        sees = self in _get_current_dispatch_mode_stack()
+        if not sees:
+            with self._guarded("a note"):
+                self._note("modules also ran in other threads, whose operations were not captured")
+        elif hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None):
+            with self._guarded("a note"):
+                self._note("a compiled module ran uncompiled, so its bits may differ from those of a run with no capture")
+        return sees
+
+    @contextmanager
+    def _guarded(self, op: Any) -> Iterator[None]:
+        """Hide the recorder's own work from other modes and from autograd, and keep its failures from the model."""
+        with self._lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+            try:
+                try:
+                    yield
+                except FullError:
+                    self._full = True
+                    self._skip_for_size()
+                except UnstorableError as reason:
+                    self._skip(f"{op} has {reason}")
+                except (RuntimeError, MemoryError) as error:
+                    self._skip(f"{op} has a tensor that could not be read ({type(error).__name__})")
+            except OSError as error:
+                self._closed = True
+                self._writer.close()
+                self._warn(f"is unfinished, since writing failed: {error.strerror or first_line(error)}")
+
+    def _begin(self, op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+        """The record of an operation with its inputs saved, or None if it is left out."""
+        with self._guarded(op):
+            phase, places = self.places.locate(_tensors([args, *kwargs.values()]))
+            if not self._is_wanted(places):
+                return None
+            self._check_formula()
+            place = places[0] if len(places) == 1 else Place()
+            record: dict[str, Any] = {"op": str(op), **place._asdict(), "phase": phase, "step": self.places.step}
+            record["args"] = [self._input(op, *named) for named in zip(effects(op).names, args, strict=False)]
+            record["kwargs"] = {name: self._input(op, name, value) for name, value in kwargs.items()}
+            return record
+        return None
+
+    def _is_wanted(self, places: list[Place]) -> bool:
+        if not self._selection.has_step(self.places.step):
+            self._skip("outside the chosen steps")
+        elif not any(self._selection.has_module(place.module) for place in places):
+            self._skip("outside the chosen modules")
+        elif self._full:
+            self._skip_for_size()
+        elif torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            self._skip("inside a CUDA graph")
+        else:
+            return True
+        return False
+
+    def _check_formula(self) -> None:
+        node = torch._C._current_autograd_node()
+        if node is not None and node.name() in _OTHER_FORMULAS:
+            self._note(f"{node.name()} takes another formula under capture, so its last bits may differ without it")
+
+    def _input(self, op: Any, name: str, value: Any) -> Any:
+        if name in effects(op).overwritten:
+            return self._storages.encode_destination(value)
+        return self._storages.encode(value)
+
+    def _complete(self, record: dict[str, Any], op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if not self._is_recording():
+            return
+        with self._guarded(op):
+            given = dict(zip(effects(op).names, args, strict=False)) | kwargs
+            written = {name: given[name] for name in effects(op).written if given.get(name) is not None}
+            outputs = _flattened(list(written.values()) if result is None else result)
+            record["outputs"] = self._storages.encode(outputs, self._count)
+            record["mutated"] = {name: self._storages.encode(value, self._count) for name, value in written.items()}
+            self._note_environment(_tensors([outputs, args]))
+            self._writer.add_json(layout.OPERATION, record)
+            self._count += 1
+            self._writer.commit()
+
+    def _note_environment(self, tensors: list[Any]) -> None:
+        flags = environment.flags()
+        if flags != self._flags:
+            self._writer.add_json(layout.FLAGS, flags)
+            self._flags = flags
+            if "simulated" in flags:
+                self._note(storable_text(f"simulated by fpsim ({flags['simulated']}): these are not a real GPU's bits"))
+        for tensor in tensors:
+            if str(tensor.device) not in self._devices:
+                self._devices[str(tensor.device)] = storable_text(environment.device_name(tensor.device))
+                self._save_summary()
+
+    def _skip_for_size(self) -> None:
+        self._skip(f"past the size limit of {self._selection.max_bytes:,} bytes")
+
+    def _skip(self, reason: str) -> None:
+        reason = storable_text(reason)
+        self._skipped[reason] += 1
+        # A killed run keeps each reason, and at least half of its count.
+        if self._skipped[reason].bit_count() == 1:
+            self._save_summary()
+
+    def _note(self, note: str) -> None:
+        if note not in self._notes:
+            self._notes.append(note)
+            self._save_summary()
+
+    def _save_summary(self) -> None:
+        self._writer.add_json(layout.SUMMARY, self._summary())
+        self._writer.commit()
+
+    def _summary(self, stopped: str = "") -> dict[str, Any]:
+        return {
+            "versions": environment.versions(),
+            "devices": self._devices,
+            "skipped": self._skipped,
+            "notes": self._notes,
+            "stopped": storable_text(stopped),
+        }
+
+    def _warn(self, problem: str) -> None:
+        warnings.warn(f"the capture {self._path} {problem}", stacklevel=2)

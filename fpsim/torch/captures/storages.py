@@ -1,0 +1,197 @@
+"""Write live tensors and other arguments to a capture, each storage once until it changes.
+
+A storage can change unseen, through NumPy or an operation whose schema does not say so. So a copy in the file is used
+again only after comparing its bytes.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fpsim.files import plain_text
+from fpsim.torch.captures import layout
+from fpsim.torch.captures.writing import UnstorableError, Writer
+
+# A view is stored with its gaps, which keeps its strides, unless it is a thin slice of something large.
+_MOST_GAPS = 8
+_SMALL_SPAN = 2**12
+# A data set is one storage that gives a new slice at each step, so only the latest copies are remembered.
+_COPIES_REMEMBERED = 16
+_SYMBOLS = (torch.dtype, torch.layout, torch.memory_format, torch.device)
+
+
+def storable_text(text: str) -> str:
+    """A name as the format allows it."""
+    return plain_text(text)[: layout.NAME_LENGTH]
+
+
+class Label(NamedTuple):
+    """What a tensor is to the model."""
+
+    role: str = ""
+    name: str = ""
+
+
+class _Copy(NamedTuple):
+    """The bytes from `start` to `stop` of a storage were written at `position`."""
+
+    start: int
+    stop: int
+    position: int
+
+
+@dataclass
+class _History:
+    copies: deque[_Copy] = field(default_factory=lambda: deque(maxlen=_COPIES_REMEMBERED))
+    # By offset, because cuDNN keeps all of an RNN's weights in one storage.
+    labels: dict[int, Label] = field(default_factory=dict)
+    source: int | None = None
+
+
+def obstacle(tensor: Any) -> str:
+    """Why a tensor cannot be stored, if it cannot."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
+        return f"a tensor of the class {type(tensor).__name__}"
+    if tensor.is_nested:
+        return "a nested tensor"
+    if tensor.layout != torch.strided:
+        return f"a tensor of the layout {_short_name(tensor.layout)}"
+    if tensor.is_meta or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
+        return "a tensor with no data"
+    if _short_name(tensor.dtype) not in layout.ITEM_BYTES:
+        return f"a tensor of {_short_name(tensor.dtype)}"
+    elements = math.prod(size or 1 for size in tensor.shape)
+    if elements * tensor.element_size() > layout.TENSOR_BYTES or tensor.dim() > layout.DIMENSIONS:
+        return "a tensor over the format's limits"
+    if not tensor.numel() and elements > layout.BROADCAST_ELEMENTS:
+        return "an empty tensor over the format's limits"
+    return ""
+
+
+def _short_name(symbol: Any) -> str:
+    return str(symbol).removeprefix("torch.")
+
+
+def _memory(tensor: Any) -> memoryview:
+    """The bytes of a contiguous CPU tensor. Going through `numpy()` would forbid resizing its storage for good."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+def _needs_packing(tensor: Any) -> bool:
+    """Whether to store a contiguous copy of a tensor, and not the part of its storage that it spans."""
+    span = layout.span(tensor.shape, tensor.stride())
+    thin = span > max(_SMALL_SPAN, _MOST_GAPS * tensor.numel()) or span * tensor.element_size() > layout.TENSOR_BYTES
+    broadcast = tensor.numel() > max(span, layout.BROADCAST_ELEMENTS)
+    return bool(thin or broadcast or tensor.is_conj() or tensor.is_neg())
+
+
+class Storages:
+    """What the file holds of each live storage. It keeps none alive."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._histories = WeakIdKeyDictionary()
+
+    def set_label(self, tensor: Any, label: Label) -> None:
+        """Name a tensor, and the views that start where it does."""
+        if isinstance(tensor, torch.Tensor) and not obstacle(tensor):
+            self._history(tensor).labels[tensor.storage_offset()] = label
+
+    def label(self, tensor: Any) -> Label:
+        """The label of the tensor that this is a view of."""
+        if obstacle(tensor):
+            return Label()
+        labels = self._history(tensor).labels
+        starts = [start for start in labels if start <= tensor.storage_offset()]
+        return labels[max(starts)] if starts else Label()
+
+    def encode(self, value: Any, written_by: int | None = None) -> Any:
+        """An argument or a result as JSON, after writing the data of its tensors."""
+        if isinstance(value, torch.Tensor):
+            return self._encode_tensor(value, written_by)
+        if isinstance(value, list | tuple):
+            return [self.encode(item, written_by) for item in value]
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"kind": "float", "name": repr(float(value))}
+        if isinstance(value, complex):
+            return {"kind": "complex", "name": repr(complex(value))}
+        if isinstance(value, str):
+            return storable_text(value)
+        if value is None or isinstance(value, int | float):
+            return value
+        if isinstance(value, _SYMBOLS):
+            return {"kind": type(value).__name__, "name": _short_name(value)}
+        return {"kind": "object", "name": type(value).__name__}
+
+    def encode_destination(self, value: Any) -> Any:
+        """An argument that is about to be overwritten. It may be uninitialised memory, which must not be saved."""
+        if isinstance(value, list | tuple):
+            return [self.encode_destination(item) for item in value]
+        if not isinstance(value, torch.Tensor):
+            return self.encode(value)
+        return self._describe(value) | {"strides": _packed_strides(value.shape), "role": "overwritten"}
+
+    def _history(self, tensor: Any) -> _History:
+        storage = tensor.untyped_storage()
+        history: _History | None = self._histories.get(storage)
+        if history is None:
+            history = self._histories[storage] = _History()
+        return history
+
+    def _describe(self, tensor: Any) -> dict[str, Any]:
+        if reason := obstacle(tensor):
+            raise UnstorableError(reason)
+        fields = {
+            "kind": "tensor",
+            "dtype": _short_name(tensor.dtype),
+            "shape": list(tensor.shape),
+            "strides": list(tensor.stride()),
+            "device": str(tensor.device),
+        }
+        label = self.label(tensor)
+        return fields | label._asdict() if label.role else fields
+
+    def _encode_tensor(self, tensor: Any, written_by: int | None) -> dict[str, Any]:
+        fields = self._describe(tensor)
+        if not tensor.numel():
+            return fields
+        history = self._history(tensor)
+        if _needs_packing(tensor):
+            self._writer.check_room(tensor.nbytes)
+            packed = tensor.resolve_conj().resolve_neg().contiguous().cpu()
+            fields["strides"] = _packed_strides(tensor.shape)
+            fields["position"] = self._writer.add_data(_memory(packed))
+        else:
+            fields["position"] = self._store_span(tensor, history)
+        if written_by is not None:
+            history.source = written_by
+        return fields | {"source": history.source}
+
+    def _store_span(self, tensor: Any, history: _History) -> int:
+        flat = tensor.as_strided((layout.span(tensor.shape, tensor.stride()),), (1,)).cpu()
+        contents = _memory(flat)
+        start = tensor.storage_offset() * tensor.element_size()
+        stop = start + len(contents)
+        for copy in reversed(history.copies):
+            if copy.start <= start and stop <= copy.stop:
+                position = copy.position + start - copy.start
+                if self._writer.holds(position, contents):
+                    return position
+                if copy is history.copies[-1]:
+                    # It has changed since it was last seen, so the last record that wrote it is not its source.
+                    history.source = None
+                break
+        position = self._writer.add_data(contents)
+        history.copies.append(_Copy(start, stop, position))
+        return position
+
+
+def _packed_strides(shape: Any) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
