@@ -71,7 +71,7 @@ def settings_notes(record: Record, outcome: Outcome) -> list[str]:
     if outcome.kind != "unjudged" and record.op.startswith("aten."):
         name = record.op.split(".")[1]
         if name in RULES and RULES[name].from_source:
-            notes.append(f"the reference for {name} comes from PyTorch's source, and has never met a real capture")
+            notes.append(f"the reference for {name} comes from PyTorch's schemas, and has never met a real capture")
     if outcome.kind == "random":
         notes.append("operations that draw at random, such as dropout, are not checked; --against compares their draws")
     return notes

@@ -113,7 +113,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 self._note("modules also ran in other threads, whose operations were not captured")
         elif hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None):
             with self._guarded("a note"):
-                self._note("a compiled module ran uncompiled, so its bits may differ from those of a run with no capture")
+                self._note(
+                    "a compiled module ran uncompiled, so its bits may differ from those of a run with no capture"
+                )
         return sees
 
     @contextmanager

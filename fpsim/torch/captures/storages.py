@@ -183,7 +183,7 @@ class Storages:
             if copy.start <= start and stop <= copy.stop:
                 position = copy.position + start - copy.start
                 if self._writer.holds(position, contents):
-                    return position
+                    return int(position)
                 if copy is history.copies[-1]:
                     # It has changed since it was last seen, so the last record that wrote it is not its source.
                     history.source = None

@@ -1,0 +1,113 @@
+"""`fpsim capture`."""
+
+from __future__ import annotations
+
+import os
+import re
+import runpy
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from fpsim.cli import flags
+from fpsim.errors import InputError, quoted
+from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES
+from fpsim.torch.extra import needing_torch
+
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+
+
+def _bytes(size: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?([KMGT]?)B?", size.upper())
+    if found is None:
+        raise InputError(f"--max-size takes a size such as 500MB or 2GB, not {quoted(size)}")
+    return int(float(found[1]) * _UNITS[found[2]])
+
+
+def _check_script(script: str, output: str) -> None:
+    """Refuse before the capture replaces an earlier one."""
+    if not os.path.isfile(script) or not os.access(script, os.R_OK):
+        raise InputError(f"cannot read the script {script}")
+    if os.path.exists(output) and os.path.samefile(script, output):
+        raise InputError(f"the capture would overwrite the script {script}")
+
+
+@contextmanager
+def _as_main_program(script: str, arguments: tuple[str, ...]) -> Iterator[None]:
+    """What `python SCRIPT ARGUMENTS` would see."""
+    argv, path = sys.argv, list(sys.path)
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+    try:
+        with warnings.catch_warnings():
+            yield
+    finally:
+        sys.argv, sys.path[:] = argv, path
+
+
+def _exit_status(error: BaseException, script: str) -> int:
+    """Report how a script ended, as Python would."""
+    if isinstance(error, SystemExit):
+        if error.code is None or isinstance(error.code, int):
+            return error.code or 0
+        print(error.code, file=sys.stderr)
+        return 1
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename != script:
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)
+    return 1
+
+
+@click.command("capture", context_settings={"allow_interspersed_args": False})
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@flags.option("-o", "--output", metavar="FILE", default="run.fpsim", help="The capture to write.")
+@flags.option("--steps", type=int, metavar="N", help="Keep the first N steps. By default, all.")
+@flags.option("--step", "chosen", type=int, multiple=True, metavar="K", help="Keep step K, from 0. Repeatable.")
+@flags.option("--module", "modules", multiple=True, metavar="NAME", help="Keep this module or pattern. Repeatable.")
+@flags.option("--max-size", metavar="SIZE", help="Stop recording at this size, such as 500MB. By default, 10GB.")
+def command(
+    script: str,
+    arguments: tuple[str, ...],
+    output: str,
+    steps: int | None,
+    chosen: tuple[int, ...],
+    modules: tuple[str, ...],
+    max_size: str | None,
+) -> int:
+    """Run a PyTorch script unchanged, and save each operation for `fpsim audit`.
+
+    Flags go before SCRIPT, and all that follows it is the script's own. So is the exit status. If the script
+    crashes, what was captured still opens.
+
+    \b
+    Examples:
+      fpsim capture -o run.fpsim --steps 1 train.py --epochs 3
+      fpsim capture --module "layers.*.attention" --max-size 500MB predict.py
+    """
+    if steps is not None and chosen:
+        raise InputError("give --steps or --step, not both")
+    max_bytes = DEFAULT_MAX_BYTES if max_size is None else _bytes(max_size)
+    _check_script(script, output)
+    with needing_torch():
+        from fpsim.torch.captures.capturing import capture
+
+    # The script may change the working directory.
+    capturing = capture(os.path.abspath(output), steps=chosen or steps, modules=modules or None, max_bytes=max_bytes)
+    started = False
+    status = 0
+    try:
+        with capturing, _as_main_program(script, arguments):
+            started = True
+            runpy.run_path(script, run_name="__main__")
+    except (Exception, SystemExit) as error:
+        if not started:
+            raise
+        status = _exit_status(error, script)
+    click.echo(f"fpsim: saved the capture. Next: fpsim audit {output}", err=True)
+    return status

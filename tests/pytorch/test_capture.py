@@ -1,0 +1,187 @@
+import os
+import random
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fpsim
+from fpsim.cli.main import run
+from fpsim.errors import InputError
+from fpsim.torch.captures import layout
+from fpsim.torch.captures.reading import Capture
+from fpsim.torch.captures.writing import Writer
+
+SAMPLE = Path(__file__).parent.parent / "samples" / "capture-v1.fpsim"
+SCRIPT = """
+import os, sys, torch
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Tanh())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+if __name__ == "__main__":
+    for step in range(3):
+        optimizer.zero_grad()
+        model(torch.ones(1, 3)).sum().backward()
+        optimizer.step()
+    print(sys.argv[1:])
+"""
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def models(torch):
+    from tests import torch_models
+
+    return torch_models
+
+
+@pytest.fixture
+def script(torch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(ending=""):
+        Path("train.py").write_text(SCRIPT + ending)
+        return "train.py"
+
+    return write
+
+
+def test_importing_fpsim_and_reading_a_capture_import_no_torch():
+    code = (
+        f"import sys, fpsim.torch.captures.reading as r; r.Capture({str(SAMPLE)!r}); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=SAMPLE.parents[2])
+
+
+def test_the_version_1_sample_opens_whole():
+    capture = Capture(SAMPLE)
+    assert capture.finished and {record.phase for record in capture} == {"forward", "backward", "optimizer"}
+    product = next(record for record in capture if record.op == "aten.addmm.default")
+    bias, x, weight = (tensor.numpy() for tensor in product.args)
+    assert product.module == "0"
+    np.testing.assert_allclose(product.outputs[0].numpy(), x @ weight + bias, rtol=1e-6)
+
+
+def test_the_version_1_sample_audits(torch):
+    assert fpsim.torch.audit(SAMPLE).first is None
+
+
+def test_a_cut_or_damaged_file_is_refused(tmp_path):
+    whole, path, draw = SAMPLE.read_bytes(), tmp_path / "bad.fpsim", random.Random(0)
+    for at in [*range(40), *draw.sample(range(len(whole)), 150)]:
+        flipped = whole[:at] + bytes([whole[at] ^ 1 << draw.randrange(8)]) + whole[at + 1 :]
+        for contents in (whole[:at], flipped):
+            path.write_bytes(contents)
+            with pytest.raises(InputError, match=r"empty|truncated|damaged|not a capture"):
+                Capture(path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"shape": [2**40]},
+        {"shape": [2**30], "strides": [0]},
+        {"strides": [-1]},
+        {"position": 2**50},
+        {"dtype": "object"},
+    ],
+)
+def test_a_forged_tensor_is_refused_before_it_is_loaded(tmp_path, change):
+    def forged(fields):
+        summary = {"versions": {}, "devices": {}, "skipped": {}, "notes": [], "stopped": ""}
+        writer = Writer(tmp_path / "forged.fpsim", summary)
+        position = writer.add_data(memoryview(bytes(8)))
+        tensor = {"kind": "tensor", "dtype": "float32", "shape": [2], "strides": [1], "device": "cpu", "source": None}
+        place = {"module": "", "module_type": "", "phase": "forward", "step": 0}
+        values = {"args": [tensor | {"position": position} | fields], "kwargs": {}, "outputs": [], "mutated": {}}
+        writer.add_json(layout.OPERATION, {"op": "aten.neg.default", **place, **values})
+        writer.commit(finished=True)
+        writer.close()
+        return tmp_path / "forged.fpsim"
+
+    assert len(Capture(forged({}))) == 1
+    with pytest.raises(InputError, match="damaged"):
+        Capture(forged(change))
+
+
+@pytest.mark.parametrize("name", ["gpt", "resnet", "lstm", "encoder"])
+def test_capturing_changes_no_bit(torch, models, tmp_path, name):
+    def results():
+        model, x = models.build(name)
+        torch.manual_seed(1)
+        models.train_step(model, torch.dropout(x, 0.1, True) if x.is_floating_point() else x, models.adam(model))
+        with torch.no_grad():
+            return [model.eval()(x), *model.state_dict().values(), torch.rand(3)]
+
+    plain = results()
+    with fpsim.torch.capture(tmp_path / "run.fpsim"):
+        captured = results()
+    assert all(torch.equal(a, b) for a, b in zip(plain, captured, strict=True))
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_with_steps(models, tmp_path):
+    model, x = models.build("lstm")
+    optimizer, used = models.adam(model), []
+    tracemalloc.start()
+    try:
+        with fpsim.torch.capture(tmp_path / "run.fpsim", model):
+            for _ in range(40):
+                models.train_step(model, x, optimizer)
+                used.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    step_bytes = os.path.getsize(tmp_path / "run.fpsim") / 40
+    assert min(used[-10:]) - min(used[15:25]) < step_bytes
+
+
+def test_a_script_runs_as_it_would_alone(script, capsys):
+    assert run(["capture", "-o", "out.fpsim", script(), "--steps", "9", "-o"]) == 0
+    assert capsys.readouterr().out == "['--steps', '9', '-o']\n"
+    capture = Capture("out.fpsim")
+    assert capture.finished and {record.step for record in capture} == {0, 1, 2}
+    assert {("0", "forward"), ("1", "backward"), ("0", "optimizer")} <= {(r.module, r.phase) for r in capture}
+
+
+def test_limits_are_kept_and_noted(script):
+    assert run(["capture", "--step", "1", "--module", "1", script()]) == 0
+    capture = Capture("run.fpsim")
+    assert {(record.step, record.module) for record in capture} == {(1, "1")} and len(capture.skipped) == 2
+    with pytest.warns(UserWarning, match="limit"):
+        assert run(["capture", "--max-size", "4KB", script()]) == 0
+    assert "past the size limit of 4,000 bytes" in Capture("run.fpsim").skipped
+
+
+@pytest.mark.parametrize(("ending", "status", "said"), [("1 / 0", 1, "ZeroDivisionError"), ("sys.exit(7)", 7, "")])
+def test_a_failed_script_keeps_its_status_and_its_capture(script, capsys, ending, status, said):
+    assert run(["capture", script(ending)]) == status
+    errors = capsys.readouterr().err
+    assert said in errors and "runpy" not in errors
+    capture = Capture("run.fpsim")
+    assert not capture.finished and len(capture) > 10
+
+
+@pytest.mark.slow
+def test_a_killed_script_leaves_a_capture_that_is_not_called_passed(script):
+    command = [sys.executable, "-m", "fpsim", "capture", script("os.kill(os.getpid(), 9)")]
+    assert subprocess.run(command, env={**os.environ, "PYTHONPATH": str(SAMPLE.parents[2])}, check=False).returncode
+    assert "killed" in Capture("run.fpsim").stopped
+    assert fpsim.torch.audit("run.fpsim").verdict == "undecided"
+
+
+@pytest.mark.parametrize(
+    "line", ["absent.py", "--steps 0 train.py", "--max-size big train.py", "-o train.py train.py", "-o no/x train.py"]
+)
+def test_bad_input_is_one_line_and_loses_nothing(script, capsys, line):
+    script()
+    Path("run.fpsim").write_bytes(b"earlier")
+    assert run(["capture", *line.split()]) == 2
+    assert capsys.readouterr().err.count("\n") == 1
+    assert Path("run.fpsim").read_bytes() == b"earlier" and Path("train.py").read_text() == SCRIPT
