@@ -1,0 +1,1 @@
+"""The PTX front end: CUDA and Triton kernels on the simulated GPU."""
