@@ -1,0 +1,1 @@
+"""The instructions, by family. `base.py` says how a family is written."""

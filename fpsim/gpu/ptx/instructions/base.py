@@ -1,0 +1,267 @@
+"""How a family of instructions is written. Each instruction is decoded once, before anything runs, into a step:
+
+    @decodes("popc")
+    def population_count(op: Decoder) -> Step:
+        kind = op.type("b32", "b64")
+        return op.computes(count_ones, "u32", kind)
+
+A decoder takes the modifiers that it implements. If any is left over, the instruction is refused by name and line.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.errors import UnsupportedError
+from fpsim.gpu.devices import Device
+from fpsim.gpu.ptx import syntax
+from fpsim.gpu.ptx.specials import SPECIALS
+from fpsim.gpu.ptx.syntax import TYPE_BYTES, Operand
+from fpsim.gpu.ptx.threads import Threads
+
+Step = Callable[[Threads], None]
+Reader = Callable[[Threads], Array]
+Writer = Callable[[Threads, Array], None]
+
+# How a reader shows each type. Types that NumPy lacks, and packed ones, come as their bits.
+DTYPES: dict[str, np.dtype[Any]] = {
+    **{f"{kind}{8 * size}": np.dtype(f"u{size}") for kind in "bu" for size in (1, 2, 4, 8)},
+    **{f"s{8 * size}": np.dtype(f"i{size}") for size in (1, 2, 4, 8)},
+    **{name: np.dtype("u2") for name in ("f16", "bf16")},
+    **{name: np.dtype("u4") for name in ("f16x2", "bf16x2", "tf32")},
+    "f32": np.dtype("f4"),
+    "f64": np.dtype("f8"),
+    "pred": np.dtype(bool),
+}
+
+DECODERS: dict[str, Callable[[Decoder], Step]] = {}
+
+
+def decodes(*opcodes: str) -> Callable[[Callable[[Decoder], Step]], Callable[[Decoder], Step]]:
+    """Register a function as the decoder of some opcodes."""
+
+    def register(decoder: Callable[[Decoder], Step]) -> Callable[[Decoder], Step]:
+        DECODERS.update(dict.fromkeys(opcodes, decoder))
+        return decoder
+
+    return register
+
+
+def bits_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """How a register holds a type."""
+    return dtype if dtype.kind == "b" else np.dtype(f"u{dtype.itemsize}")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the names in a function mean.
+
+    `symbols` reads the address of each variable. A register among the `temporaries` is set and used within one basic
+    block, so what it holds in inactive threads does not matter.
+    """
+
+    module: syntax.Module
+    function: syntax.Function
+    device: Device
+    symbols: Mapping[str, Reader] = field(default_factory=dict)
+    temporaries: frozenset[str] = frozenset()
+
+
+class Decoder:
+    """One instruction while it is decoded. An operand is given by its position, or as a part of another."""
+
+    def __init__(self, instruction: syntax.Instruction, scope: Scope) -> None:
+        self.instruction = instruction
+        self.scope = scope
+        self.opcode = instruction.opcode
+        self.operands = instruction.operands
+        # Those not yet taken.
+        self.modifiers = list(instruction.modifiers)
+        self.approximated: str | None = None
+
+    def refuse(self, why: str = "") -> UnsupportedError:
+        """The error for an instruction that cannot be run."""
+        instruction = self.instruction
+        where = f"line {instruction.line} of the PTX"
+        if instruction.location is not None:
+            where = f"{source_line(instruction, self.scope.module)} ({where})"
+        return UnsupportedError(f"unsupported instruction {instruction.spelling} at {where}{': ' if why else ''}{why}")
+
+    def approximate(self, name: str | None = None) -> None:
+        """Declare that there is no bit-exact model. If the instruction runs, `Launch.approximate` lists it."""
+        self.approximated = name or self.instruction.spelling
+
+    # Modifiers
+
+    def take(self, *choices: str) -> str | None:
+        """Take the first modifier that is one of `choices`, if there is one."""
+        found = next((modifier for modifier in self.modifiers if modifier in choices), None)
+        if found is not None:
+            self.modifiers.remove(found)
+        return found
+
+    def flag(self, name: str) -> bool:
+        return self.take(name) is not None
+
+    def require(self, *choices: str) -> str:
+        found = self.take(*choices)
+        if found is None:
+            raise self.refuse(f"it needs one of .{', .'.join(choices)}")
+        return found
+
+    def type(self, *allowed: str) -> str:
+        """Take the next type, which must be one of `allowed`, or with none given any of DTYPES."""
+        return self.require(*(allowed or DTYPES))
+
+    # Operands
+
+    def expect(self, *counts: int) -> None:
+        """Refuse any other number of operands."""
+        if len(self.operands) not in counts:
+            raise self.refuse(f"it takes {' or '.join(map(str, counts))} operand(s), not {len(self.operands)}")
+
+    def operand(self, which: int | Operand) -> Operand:
+        """An operand, without the braces that may surround a single one."""
+        if isinstance(which, int):
+            if which >= len(self.operands):
+                raise self.refuse("it has too few operands")
+            which = self.operands[which]
+        return which.items[0] if isinstance(which, syntax.Vector) and len(which.items) == 1 else which
+
+    def items(self, which: int | Operand, count: int | None = None) -> tuple[Operand, ...]:
+        """The parts of `{a, b}` or `a|b`, or else the operand alone. If `count` is given there must be so many."""
+        operand = self.operand(which)
+        parts: tuple[Operand, ...] = (operand,)
+        if isinstance(operand, syntax.Vector):
+            parts = operand.items
+        elif isinstance(operand, syntax.Pair):
+            parts = operand.first, operand.second
+        if count is not None and len(parts) != count:
+            raise self.refuse(f"an operand has {len(parts)} part(s), not {count}")
+        return parts
+
+    def constant(self, which: int | Operand) -> int | None:
+        """An operand's value if it is an integer constant."""
+        operand = self.operand(which)
+        return operand.value if isinstance(operand, syntax.Integer) else None
+
+    def reader(self, which: int | Operand, kind: str) -> Reader:
+        """Reads an operand as an array of `DTYPES[kind]`. A wider register gives its low bits."""
+        operand, dtype = self.operand(which), DTYPES[kind]
+        if isinstance(operand, syntax.Register):
+            return self._register_reader(operand, dtype)
+        if isinstance(operand, syntax.Integer | syntax.Float):
+            value = encode_constant(operand, kind).reshape(1, 1)
+            return lambda threads: value
+        if isinstance(operand, syntax.Special) and operand.name in SPECIALS:
+            special, bits = SPECIALS[operand.name], bits_dtype(dtype)
+            return lambda threads: np.array(special(threads.group), ndmin=2).astype(bits).view(dtype)
+        if isinstance(operand, syntax.Symbol) and operand.name in self.scope.symbols:
+            address, offset = self.scope.symbols[operand.name], np.uint64(operand.offset % 2**64)
+            return lambda threads: (address(threads) + offset).astype(dtype)
+        raise self.refuse(f"it cannot read {getattr(operand, 'name', 'such an operand')}")
+
+    def writer(self, which: int | Operand, kind: str) -> Writer:
+        """Writes an operand in the active threads. A wider register is extended, by the sign if `kind` has one.
+
+        The array has two axes, and any dtype of the type's width: it is its bits that are written.
+        """
+        operand, dtype = self.operand(which), DTYPES[kind]
+        if isinstance(operand, syntax.Sink):
+            return lambda threads, values: None
+        if not isinstance(operand, syntax.Register):
+            raise self.refuse("its result must go to a register")
+        name, held = operand.name, self._held_as(operand, dtype)
+        extended = held.itemsize > dtype.itemsize
+        narrow = dtype if dtype.kind == "i" else bits_dtype(dtype)
+        unmasked = name in self.scope.temporaries and self.instruction.predicate is None
+
+        def write(threads: Threads, values: Array) -> None:
+            assert (values.ndim, values.itemsize) == (2, dtype.itemsize), self.instruction.spelling
+            bits = values.view(narrow).astype(held) if extended else values.view(held)
+            if unmasked:
+                threads.registers[name] = bits
+            else:
+                threads.assign(name, bits)
+
+        return write
+
+    def readers(self, which: int | Operand, kind: str, count: int | None = None) -> list[Reader]:
+        return [self.reader(item, kind) for item in self.items(which, count)]
+
+    def writers(self, which: int | Operand, kind: str, count: int | None = None) -> list[Writer]:
+        return [self.writer(item, kind) for item in self.items(which, count)]
+
+    def address(self, which: int | Operand) -> Reader:
+        """Reads `[base + offset]` as unsigned integers, of 32 bits if the base has no more and otherwise of 64."""
+        operand = self.operand(which)
+        if not isinstance(operand, syntax.Address):
+            raise self.refuse("it needs an address in brackets")
+        base = operand.base or syntax.Integer(0)
+        short = isinstance(base, syntax.Register) and TYPE_BYTES[self.scope.function.registers[base.name]] <= 4
+        kind = "u32" if short else "u64"
+        read = self.reader(base, kind)
+        if not operand.offset:
+            return read
+        offset = encode_constant(syntax.Integer(operand.offset), kind)
+        return lambda threads: read(threads) + offset
+
+    def computes(self, function: Callable[..., Array], result: str, *sources: str, flops: int = 0) -> Step:
+        """The step `d = function(a, b, ...)`, given the type of each operand."""
+        self.expect(1 + len(sources))
+        write = self.writer(0, result)
+        reads = [self.reader(position, kind) for position, kind in enumerate(sources, 1)]
+
+        def step(threads: Threads) -> None:
+            write(threads, function(*[read(threads) for read in reads]))
+            if flops:
+                threads.count(flops)
+
+        return step
+
+    def _held_as(self, register: syntax.Register, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """How a register is held. It must be able to hold a `dtype`."""
+        declared = self.scope.function.registers[register.name]
+        held = DTYPES.get(declared)
+        if held is None or held.itemsize < dtype.itemsize or (held.kind == "b") != (dtype.kind == "b"):
+            raise self.refuse(f"{register.name} is a .{declared} register")
+        return bits_dtype(held)
+
+    def _register_reader(self, register: syntax.Register, dtype: np.dtype[Any]) -> Reader:
+        name, held = register.name, self._held_as(register, dtype)
+        unset = np.zeros((1, 1), held)
+        if register.negated:
+            return lambda threads: ~threads.registers.get(name, unset)
+        if held == dtype:
+            return lambda threads: threads.registers.get(name, unset)
+        if held.itemsize == dtype.itemsize:
+            return lambda threads: threads.registers.get(name, unset).view(dtype)
+        low = bits_dtype(dtype)
+        return lambda threads: threads.registers.get(name, unset).astype(low).view(dtype)
+
+
+def encode_constant(constant: syntax.Integer | syntax.Float, kind: str) -> Array:
+    """A constant as one element of `DTYPES[kind]`."""
+    dtype = DTYPES[kind]
+    if isinstance(constant, syntax.Float):
+        bits = np.array([constant.bits], f"u{constant.width // 8}")
+        if dtype.kind != "f":
+            return bits.astype(dtype)
+        with np.errstate(all="ignore"):
+            return bits.view(f"f{bits.itemsize}").astype(dtype)
+    if dtype.kind in "fb":
+        return np.array([constant.value]).astype(dtype)
+    return np.array([constant.value % 2**64], np.uint64).astype(dtype)
+
+
+def source_line(instruction: syntax.Instruction, module: syntax.Module) -> str:
+    """Where an instruction comes from, such as "sum.cu:12", or else its line of the PTX."""
+    location = instruction.location or syntax.Location(module.name, instruction.line)
+    # A Windows path may have either kind of slash, so this finds the name in any path.
+    return f"{PureWindowsPath(location.file).name}:{location.line}"
