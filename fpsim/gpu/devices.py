@@ -73,6 +73,17 @@ _PRESETS = {
     "b200": _preset((148, 64, 32), (75e12, 7700e9, 1.98e9), _BLACKWELL, cub_tuning=CubTuning(512, 2)),
 }
 _CUSTOM = {**_PRESETS["h100"], "tensor_cores": ()}
+# Each preset's compute capability, and the most shared memory that one block can ask for, in KiB.
+_GENERATIONS = {
+    "v100": (70, 96),
+    "t4": (75, 64),
+    "a100": (80, 163),
+    "l40s": (89, 99),
+    "rtx4090": (89, 99),
+    "h100": (90, 227),
+    "h200": (90, 227),
+    "b200": (100, 227),
+}
 
 
 def _checked(fields: dict[str, Any]) -> dict[str, Any]:
@@ -189,6 +200,16 @@ class Device:
     def preset(self) -> bool:
         """Whether this is a real GPU's entry, unchanged."""
         return self == DEVICES.get(self.name)
+
+    @property
+    def capability(self) -> int:
+        """The compute capability that kernels are compiled for, such as 80 for sm_80."""
+        return _GENERATIONS.get(self.name, _GENERATIONS["h100"])[0]
+
+    @property
+    def shared_memory(self) -> int:
+        """The most bytes of shared memory that one block can ask for."""
+        return 1024 * _GENERATIONS.get(self.name, _GENERATIONS["h100"])[1]
 
     @property
     def ridge(self) -> float:

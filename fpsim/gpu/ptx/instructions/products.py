@@ -1,0 +1,110 @@
+"""D = A x B + C as `mma` and `wmma` compute it, on encodings shaped (rows, columns, warps)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.array.dispatch import operate
+from fpsim.array.tensor_core import TensorCore, chain, emulated_chain
+from fpsim.gpu.devices import Device
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, as_format
+from fpsim.ieee.numbers import to_float
+
+BITS = {"f16": 16, "bf16": 16, "tf32": 32, "e4m3": 8, "e5m2": 8, "s8": 8, "u8": 8, "f32": 32, "s32": 32, "f64": 64}
+_STORAGE = {"f16": "binary16", "bf16": "bfloat16", "tf32": "tf32", "e4m3": "e4m3", "e5m2": "e5m2"}
+_NATIVE = {"f16": "f2", "f32": "f4", "f64": "f8", "s8": "i1", "u8": "u1", "s32": "i4"}
+# The accumulators that each type of factor may have.
+_ACCUMULATORS = {
+    **dict.fromkeys(("f16", "e4m3", "e5m2"), ("f16", "f32")),
+    **dict.fromkeys(("bf16", "tf32"), ("f32",)),
+    **dict.fromkeys(("s8", "u8"), ("s32",)),
+    "f64": ("f64",),
+}
+# The instruction ignores the last 13 bits of a tf32 operand's register.
+_TF32_BITS = np.uint32(0xFFFFE000)
+# Products in one call of `chain`, so that its float64 temporaries stay in the processor's cache.
+_PRODUCTS_AT_ONCE = 2**18
+
+
+@dataclass(frozen=True)
+class Product:
+    """The PTX types of A and B, and that of both C and D. Only integers can `saturate`."""
+
+    a: str
+    b: str
+    accumulator: str
+    saturate: bool = False
+
+    @property
+    def modelled(self) -> bool:
+        """Whether PTX has these types together, and fpsim knows what a tensor core does with them."""
+        alike = self.a == self.b or {self.a, self.b} == {"s8", "u8"}
+        may_saturate = self.accumulator == "s32"
+        return alike and self.accumulator in _ACCUMULATORS.get(self.a, ()) and (may_saturate or not self.saturate)
+
+    def runs_on(self, device: Device) -> bool:
+        return self.a not in _STORAGE or _core(device, self.a) is not None
+
+    def compute(self, device: Device, a: Array, b: Array, c: Array) -> Array:
+        """The encodings of D."""
+        # The products of one element lie along the first axis.
+        left = _values(a, self.a).transpose(1, 0, 2)[:, :, None]
+        right = _values(b, self.b)[:, None]
+        start = _values(c, self.accumulator)
+        add_up = self._adder(device)
+        total = np.empty(start.shape, start.dtype)
+        step = max(_PRODUCTS_AT_ONCE // (len(left) * c.shape[0] * c.shape[1]), 1)
+        for first in range(0, c.shape[2], step):
+            warps = np.s_[..., first : first + step]
+            total[warps] = add_up(left[warps], right[warps], start[warps])
+        encodings = total.view(c.dtype)
+        if self.accumulator in ("f16", "f32"):
+            encodings[np.isnan(total)] = np.iinfo(c.dtype).max >> 1  # The GPU's one NaN.
+        return encodings
+
+    def _adder(self, device: Device) -> Callable[[Array, Array, Array], Array]:
+        if self.accumulator == "s32":
+            return self._integer_sum
+        if self.accumulator == "f64":
+            return _fused_chain
+        output = BINARY16 if self.accumulator == "f16" else BINARY32
+        own, half = _core(device, self.a), _core(device, "f16")
+        assert own is not None
+        if own.emulated_mma and half is not None:
+            return lambda a, b, c: emulated_chain(half, a, b, c, output)
+        return lambda a, b, c: chain(own, a, b, c, output)
+
+    def _integer_sum(self, a: Array, b: Array, c: Array) -> Array:
+        exact: Array = (a.astype(np.int64) * b).sum(axis=0) + c
+        limits = np.iinfo(np.int32)
+        return (exact.clip(limits.min, limits.max) if self.saturate else exact).astype(np.int32)
+
+
+def _core(device: Device, factor: str) -> TensorCore | None:
+    storage = as_format(_STORAGE[factor])
+    return next((core for core in device.tensor_cores if core.storage == storage), None)
+
+
+def _fused_chain(a: Array, b: Array, c: Array) -> Array:
+    """binary64 cores are IEEE 754's fused multiply-add, one product after another."""
+    for x, y in zip(a, b, strict=True):
+        c = operate("fma", tuple(np.broadcast_arrays(x, y, c)), Arithmetic(BINARY64))
+    return c
+
+
+_BYTE_VALUES = {name: np.array([to_float(bits, as_format(name)) for bits in range(256)]) for name in ("e4m3", "e5m2")}
+
+
+def _values(encodings: Array, type_name: str) -> Array:
+    if type_name in _BYTE_VALUES:
+        return _BYTE_VALUES[type_name].take(encodings)
+    if type_name == "bf16":
+        return (encodings.astype(np.uint32) << 16).view(np.float32)
+    if type_name == "tf32":
+        return np.asarray(encodings & _TF32_BITS).view(np.float32)
+    return encodings.view(_NATIVE[type_name])
