@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 if _typing.TYPE_CHECKING:
     from fpsim import array, ieee, testing
     from fpsim import torch as torch
+    from fpsim import triton as triton
     from fpsim.array.elementwise import quantize
     from fpsim.array.tensor_core import TensorCore
     from fpsim.compute.evaluation import evaluate
@@ -27,6 +28,7 @@ if _typing.TYPE_CHECKING:
     from fpsim.gpu.devices import Device
     from fpsim.gpu.launching import Launch, launch
     from fpsim.gpu.machine.schedule import Schedule
+    from fpsim.gpu.ptx.loading import load_kernel
     from fpsim.ieee import Arithmetic, Flags, Format
     from fpsim.report.plots import plot
     from fpsim.studies.ensembles import Ensemble, ensemble
@@ -49,6 +51,7 @@ _HOMES = {
     "gpu.devices": "Device",
     "gpu.launching": "Launch launch",
     "gpu.machine.schedule": "Schedule",
+    "gpu.ptx.loading": "load_kernel",
     "ieee": "Arithmetic Flags Format",
     "explaining.explanation": "Explanation explain",
     "trees.revealing": "reveal",
@@ -65,15 +68,14 @@ __all__ = [
     "Arithmetic", "Device", "Diagnosis", "Ensemble", "Explanation", "Flags", "Format", "FpsimError", "InputError",
     "KernelError", "Launch", "NoFixedOrderError", "RaceWarning", "Result", "Schedule", "SimulatedArray", "Sweep",
     "TensorCore", "Training", "Tree", "UnsupportedError", "array", "asarray", "diagnose", "dot", "ensemble", "evaluate",
-    "explain", "generate", "ieee", "launch", "matmul", "plot", "quantize", "reduce", "reveal", "scatter_add",
-    "sweep", "testing",
-    "trace", "train",
+    "explain", "generate", "ieee", "launch", "load_kernel", "matmul", "plot", "quantize", "reduce", "reveal",
+    "scatter_add", "sweep", "testing", "trace", "train",
 ]  # fmt: skip
 
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("array", "ieee", "testing", "torch"):
+        if name in ("array", "ieee", "testing", "torch", "triton"):
             return _importlib.import_module(f"fpsim.{name}")
         for module, names in _HOMES.items():
             if name in names.split():
