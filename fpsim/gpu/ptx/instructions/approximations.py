@@ -1,0 +1,113 @@
+"""The approximate instructions. A GPU's tables are not known, so a correctly rounded value stands in for each.
+
+The scaling and flushing around the tables are modelled. Each is declared approximate, so that a launch that used one
+never claims a GPU's exact bits.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.gpu.ptx.instructions.float_types import F32, F64, float_type
+from fpsim.gpu.ptx.instructions.floats import SINGLE, elementwise, rounded
+from fpsim.gpu.ptx.instructions.forms import Computation, Spelling, form
+from fpsim.ieee.arithmetic import Arithmetic
+
+_FUNCTIONS = {"ex2": "exp2", "lg2": "log2"}
+_MIN_EXPONENT = -126
+_MIN_NORMAL = 2.0**_MIN_EXPONENT
+# The upper word of a binary64, which is all that its approximate reciprocals read and write.
+_UPPER_WORD = Arithmetic("e11m20")
+_UPPER_MASK = np.uint64(0xFFFF_FFFF_0000_0000)
+_UPPER_NAN = np.uint64(0x7FFF_FFFF_0000_0000)
+
+
+@form("sqrt rsqrt sin cos lg2", "approx ftz?", "f32")
+@form("rsqrt", "approx", "f64")
+@form("tanh", "approx", "f32|f16|f16x2|bf16|bf16x2")
+@form("ex2", "approx", "f16|f16x2")
+@form("ex2", "approx ftz", "f32|bf16|bf16x2")
+def _function(spelling: Spelling) -> Computation:
+    kind = float_type(spelling.type)
+    arithmetic = kind.arithmetic(spelling)
+    name = _FUNCTIONS.get(spelling.opcode, spelling.opcode)
+    # The sine unit has no subnormals, whatever the instruction says.
+    ftz = "ftz" in spelling or name in ("sin", "cos")
+
+    def compute(a: Array) -> Array:
+        return kind.result(rounded(name, (kind.operand(a, ftz),), arithmetic), ftz, spelling)
+
+    return elementwise(compute, spelling, 1, flops=1, approximate=True)
+
+
+@form("ex2", "approx", "f32")
+def _power_of_two(spelling: Spelling) -> Computation:
+    """The unit gives no subnormals, so those are the square of the power of half the exponent."""
+
+    def compute(a: Array) -> Array:
+        exponent = F32.values(a)
+        tiny = exponent < _MIN_EXPONENT
+        if not tiny.any():
+            return F32.bits(rounded("exp2", (exponent,), SINGLE))
+        power = rounded("exp2", (np.where(tiny, exponent / 2, exponent),), SINGLE)
+        return F32.bits(np.where(tiny, power * power, power))
+
+    return elementwise(compute, spelling, 1, flops=1, approximate=True)
+
+
+def _scaled(operand: Array, b: Array, ftz: bool, full_range: bool) -> Array:
+    """Either operand of an approximate a / b, scaled for the unit that finds 1 / b.
+
+    The unit has no subnormals, so both operands are scaled up where b is one. With `full_range` they are also scaled
+    down where 1 / b would be one; otherwise that reciprocal is zero.
+    """
+    values, size = F32.operand(operand, ftz), np.abs(F32.operand(b, ftz))
+    small = (size < _MIN_NORMAL) & (not ftz)
+    large = (size > 1 / _MIN_NORMAL) & full_range
+    if small.any() or large.any():
+        values = values * np.select([small, large], [2.0**24, 0.25], 1.0).astype(np.float32)
+    bits = F32.bits(values)
+    return F32.flush(bits) if ftz else bits
+
+
+def _inverse(b: Array, ftz: bool, full_range: bool) -> Array:
+    divisor = F32.values(_scaled(b, b, ftz, full_range))
+    return F32.flush(F32.bits(rounded("rcp", (divisor,), SINGLE)))
+
+
+def _divide(a: Array, b: Array, spelling: Spelling, full_range: bool) -> Array:
+    ftz = "ftz" in spelling
+    factors = F32.values(_scaled(a, b, ftz, full_range)), F32.values(_inverse(b, ftz, full_range))
+    return F32.result(rounded("mul", factors, SINGLE), ftz, spelling)
+
+
+@form("div", "approx|full ftz?", "f32")
+def _division(spelling: Spelling) -> Computation:
+    return elementwise(lambda a, b: _divide(a, b, spelling, "full" in spelling), spelling, 2, flops=1, approximate=True)
+
+
+@form("div", "dividend|reciprocal approx|full ftz?", "f32")
+def _factor_of_division(spelling: Spelling) -> Computation:
+    """One factor of a division whose last multiplication is fused. It is not PTX: only contraction writes it."""
+    ftz = "ftz" in spelling
+    full_range = "full" in spelling
+    if "dividend" in spelling:
+        return Computation(lambda a, b: _scaled(a, b, ftz, full_range), "f32", ("f32", "f32"))
+    listed_as = spelling.text.replace(".reciprocal", "")
+    return Computation(lambda a, b: _inverse(b, ftz, full_range), "f32", ("f32", "f32"), 1, listed_as)
+
+
+@form("rcp", "approx ftz?", "f32")
+def _reciprocal(spelling: Spelling) -> Computation:
+    one = F32.bits(np.ones(1, np.float32))
+    return elementwise(lambda a: _divide(one, a, spelling, full_range=True), spelling, 1, flops=1, approximate=True)
+
+
+@form("rcp rsqrt", "approx ftz", "f64")
+def _on_upper_word(spelling: Spelling) -> Computation:
+    def compute(a: Array) -> Array:
+        values = rounded(spelling.opcode, (F64.operand(a & _UPPER_MASK, True),), _UPPER_WORD)
+        return np.where(np.isnan(values) | np.isnan(F64.values(a)), _UPPER_NAN, F64.flush(F64.bits(values)))
+
+    return elementwise(compute, spelling, 1, flops=1, approximate=True)

@@ -1,0 +1,110 @@
+"""The decoder of every instruction in `forms.FORMS`, and `mov`."""
+
+from __future__ import annotations
+
+from fpsim.array.containers import Array
+from fpsim.gpu.ptx import syntax
+from fpsim.gpu.ptx.instructions import approximations, bits, comparisons, conversions, floats, integers  # noqa: F401
+from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Reader, Step, decodes, encode_constant
+from fpsim.gpu.ptx.instructions.forms import (
+    BITS,
+    FORMS,
+    INTEGERS,
+    Computation,
+    computation_of,
+    dtype_of,
+    pack,
+    unpack,
+    width_of,
+)
+from fpsim.gpu.ptx.threads import Threads
+
+# The carry flag is kept among the registers, under a name that PTX cannot declare.
+CARRY = "carry flag"
+_NO_CARRY = encode_constant(syntax.Integer(0), "pred").reshape(1, 1)
+
+
+def _held_type(name: str) -> str:
+    """The type as which a function of `forms` gets an operand."""
+    return name if dtype_of(name).kind in "bi" else f"b{width_of(name)}"
+
+
+def _source(op: Decoder, position: int, name: str) -> Reader:
+    operand = op.operand(position)
+    if name in ("f32", "f64") and isinstance(operand, syntax.Integer | syntax.Float):
+        pattern = encode_constant(operand, name).view(dtype_of(name)).reshape(1, 1)
+        return lambda threads: pattern
+    return op.reader(operand, _held_type(name))
+
+
+def _carry(threads: Threads) -> Array:
+    return threads.registers.get(CARRY, _NO_CARRY)
+
+
+@decodes(*FORMS)
+def compute(op: Decoder) -> Step:
+    computation = computation_of(op.opcode, op.modifiers)
+    if computation is None:
+        raise op.refuse()
+    op.modifiers.clear()
+    op.expect(1 + len(computation.sources))
+    if computation.approximate:
+        op.approximate(computation.approximate)
+    reads = [_source(op, position, name) for position, name in enumerate(computation.sources, 1)]
+    if computation.carry_in:
+        reads.append(_carry)
+    if computation.carry_out or computation.second:
+        return _with_two_results(op, computation, reads)
+    write = op.writer(0, _held_type(computation.result))
+    function, flops = computation.function, computation.flops
+
+    def step(threads: Threads) -> None:
+        write(threads, function(*[read(threads) for read in reads]))
+        if flops:
+            threads.count(flops)
+
+    return step
+
+
+def _with_two_results(op: Decoder, computation: Computation, reads: list[Reader]) -> Step:
+    """An instruction that also sets the carry flag, or that may have a destination `p|q`."""
+    paired = computation.second is not None and isinstance(op.operand(0), syntax.Pair)
+    writes = op.writers(0, _held_type(computation.result), 2 if paired else 1)
+    functions = [computation.function]
+    if paired and computation.second:
+        functions.append(computation.second)
+    if computation.carry_out:
+        functions.append(computation.carry_out)
+        writes.append(lambda threads, flag: threads.assign(CARRY, flag))
+
+    def step(threads: Threads) -> None:
+        sources = [read(threads) for read in reads]
+        for write, function in zip(writes, functions, strict=True):
+            write(threads, function(*sources))
+
+    return step
+
+
+@decodes("mov")
+def move(op: Decoder) -> Step:
+    """A copy. With braces it packs parts into a word, or unpacks one, the first part lowest."""
+    kind = op.type("pred", "f32", "f64", *BITS.split("|"), *INTEGERS.split("|"))
+    op.expect(2)
+    results, sources = op.items(0), op.items(1)
+    count = max(len(results), len(sources))
+    if count == 1:
+        write, read = op.writer(0, _held_type(kind)), _source(op, 1, kind)
+        return lambda threads: write(threads, read(threads))
+    part = f"b{width_of(kind) // count}"
+    if not kind.startswith("b") or part not in DTYPES or min(len(results), len(sources)) != 1:
+        raise op.refuse("it packs or unpacks one word of 2 or 4 equal parts")
+    if len(sources) > 1:
+        write, reads = op.writer(0, kind), op.readers(1, part)
+        return lambda threads: write(threads, pack(*[read(threads) for read in reads]))
+    writes, read = op.writers(0, part), op.reader(1, kind)
+
+    def step(threads: Threads) -> None:
+        for write, value in zip(writes, unpack(read(threads), count), strict=True):
+            write(threads, value)
+
+    return step

@@ -1,0 +1,151 @@
+"""Correctly rounded floating-point arithmetic, signs, minima and maxima, in every width and in packed pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fpsim.array.containers import CHUNK, Array, pieces
+from fpsim.array.dispatch import operate
+from fpsim.gpu.ptx.instructions.float_types import F32, F64, ROUNDING, FloatType, float_type, has_nan
+from fpsim.gpu.ptx.instructions.forms import Computation, Spelling, form, on_halves
+from fpsim.ieee.arithmetic import Arithmetic
+
+SINGLE = Arithmetic(F32.format)
+_F16 = "f16|f16x2"
+_BF16 = "bf16|bf16x2"
+_SOURCES = {"add": 2, "sub": 2, "mul": 2, "div": 2, "fma": 3, "mad": 3, "sqrt": 1, "rcp": 1}
+# A float64 has 29 bits more than a binary32, and is halfway between two of those when only the first is set.
+_EXTRA_MASK = (1 << 29) - 1
+_HALFWAY = 1 << 28
+_QUIET = np.uint64(1 << 51)
+
+
+def elementwise(
+    function: Callable[..., Array], spelling: Spelling, sources: int, flops: int = 0, approximate: bool = False
+) -> Computation:
+    """An instruction whose operands all have its one type. For an x2 type, `function` is that of each half."""
+    if spelling.type.endswith("x2"):
+        function = on_halves(function)
+        flops *= 2
+    return Computation(function, spelling.type, spelling.types * sources, flops, spelling.text if approximate else None)
+
+
+def rounded(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic) -> Array:
+    """`operate`, with PTX's names and a shorter way to the commonest instruction of all."""
+    if name == "rcp":
+        return operate("div", (np.ones(1, operands[0].dtype), *operands), arithmetic)
+    if name in ("fma", "mad"):
+        return _single_fma(*operands) if arithmetic == SINGLE else operate("fma", operands, arithmetic)
+    return operate(name, operands, arithmetic)
+
+
+def _single_fma(a: Array, b: Array, c: Array) -> Array:
+    """a x b + c to the nearest binary32, a few rows at a time so that the float64 temporaries stay in cache."""
+    shape = np.broadcast(a, b, c).shape
+    out = np.empty(shape, np.float32)
+    for rows in pieces(len(out), max(2 * CHUNK * len(out) // out.size, 1)):
+        a_part, b_part, c_part = (x[rows] if x.ndim == out.ndim and len(x) > 1 else x for x in (a, b, c))
+        _fma_rows(a_part, b_part, c_part, out[rows])
+    return out
+
+
+def _fma_rows(a: Array, b: Array, c: Array, out: Array) -> None:
+    """The product is exact in float64. Rounding the sum twice can err only at a halfway point or below the normals."""
+    total = np.multiply(a, b, dtype=np.float64) + c
+    out[...] = total
+    doubtful = (total.view(np.uint64).astype(np.uint32) & _EXTRA_MASK) == _HALFWAY
+    # Subtracting one wraps the zeros out of the way. They are safe, since a sum near half a subnormal is exact.
+    doubtful |= (out.view(np.uint32) & ~F32.sign) - 1 < F32.min_normal_bits
+    if doubtful.any():
+        where = np.unravel_index(np.flatnonzero(doubtful), out.shape)
+        out[where] = operate("fma", tuple(np.broadcast_to(x, out.shape)[where] for x in (a, b, c)), SINGLE)
+
+
+def _with_payloads(result: Array, operands: tuple[Array, ...]) -> Array:
+    """The patterns of binary64 results. A NaN operand comes through, made quiet; of several, fpsim takes the first."""
+    bits = F64.bits(result)
+    if has_nan(result):
+        for operand in reversed(operands):
+            bits = np.where(np.isnan(F64.values(operand)), operand | _QUIET, bits)
+    return bits
+
+
+@form("add sub mul", f"{ROUNDING}? ftz? sat?", "f32")
+@form("add sub mul", f"{ROUNDING}?", "f64")
+@form("add sub mul", "rn? ftz? sat?", _F16)
+@form("add sub mul", "rn?", _BF16)
+@form("fma mad", f"{ROUNDING} ftz? sat?", "f32")
+@form("fma", "rn ftz? sat|relu?", _F16)
+@form("fma", "rn relu?", _BF16)
+@form("div sqrt rcp", f"{ROUNDING} ftz?", "f32")
+@form("fma mad div sqrt rcp", ROUNDING, "f64")
+def _arithmetic(spelling: Spelling) -> Computation:
+    kind = float_type(spelling.type)
+    arithmetic = kind.arithmetic(spelling)
+    ftz = "ftz" in spelling
+    sources = _SOURCES[spelling.opcode]
+
+    def compute(*operands: Array) -> Array:
+        values = tuple([kind.operand(bits, ftz) for bits in operands])
+        result = rounded(spelling.opcode, values, arithmetic)
+        return _with_payloads(result, operands) if kind is F64 else kind.result(result, ftz, spelling)
+
+    return elementwise(compute, spelling, sources, flops=2 if sources == 3 else 1)
+
+
+@form("neg abs", "ftz?", f"f32|{_F16}")
+@form("neg abs", "", f"f64|{_BF16}")
+def _sign(spelling: Spelling) -> Computation:
+    """Only the sign bit changes. The ISA does not say which NaN a NaN gives."""
+    kind = float_type(spelling.type)
+
+    def compute(a: Array) -> Array:
+        if "ftz" in spelling:
+            a = kind.flush(a)
+        return np.asarray(a ^ kind.sign if spelling.opcode == "neg" else a & ~kind.sign)
+
+    return elementwise(compute, spelling, 1)
+
+
+@form("copysign", "", "f32|f64")
+def _copy_sign(spelling: Spelling) -> Computation:
+    """The sign comes from the first source, unlike in C."""
+    sign = float_type(spelling.type).sign
+    return elementwise(lambda a, b: (a & sign) | (b & ~sign), spelling, 2)
+
+
+def _extreme(kind: FloatType, a: Array, b: Array, least: bool, keep_nan: bool) -> Array:
+    """The lesser or the greater, with -0 below +0. A NaN loses to a number, unless `keep_nan`."""
+    x, y = kind.values(a), kind.values(b)
+    values = np.minimum(x, y) if least else np.maximum(x, y)
+    bits = kind.bits(values)
+    # The host may pick either zero, so the sign is set here.
+    bits = bits | ((a | b) & kind.sign) if least else bits & ((a & b) | ~kind.sign)
+    if not has_nan(values):
+        return np.asarray(bits)
+    if keep_nan:
+        return np.where(np.isnan(values), kind.nan, bits)
+    return np.where(np.isnan(x), np.where(np.isnan(y), kind.nan, b), np.where(np.isnan(y), a, bits))
+
+
+@form("min max", "ftz? NaN?", f"f32|{_F16}")
+@form("min max", "ftz? NaN? xorsign abs", f"f32|{_F16}")
+@form("min max", "NaN?", _BF16)
+@form("min max", "NaN? xorsign abs", _BF16)
+@form("min max", "", "f64")
+def _minimum_or_maximum(spelling: Spelling) -> Computation:
+    kind = float_type(spelling.type)
+    least = spelling.opcode == "min"
+    keep_nan = "NaN" in spelling
+
+    def compute(a: Array, b: Array) -> Array:
+        if "ftz" in spelling:
+            a, b = kind.flush(a), kind.flush(b)
+        if "xorsign" not in spelling:
+            return _extreme(kind, a, b, least, keep_nan)
+        size = _extreme(kind, a & ~kind.sign, b & ~kind.sign, least, keep_nan)
+        return np.where(size == kind.nan, size, size | ((a ^ b) & kind.sign))
+
+    return elementwise(compute, spelling, 2, flops=1)
