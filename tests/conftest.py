@@ -11,7 +11,7 @@ settings.register_profile("fuzz", max_examples=5_000, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 ROOT = Path(__file__).resolve().parent.parent
-# Libraries whose tests may not skip. CI names the heavy ones that it installs.
+# Libraries whose tests may not skip, as a skip's reason spells them. CI names the heavy ones that it installs.
 REQUIRED = os.environ.get("FPSIM_TESTS_REQUIRE", "").split()
 
 
