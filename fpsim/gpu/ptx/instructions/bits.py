@@ -164,6 +164,25 @@ def _find_highest(spelling: Spelling) -> Computation:
     return Computation(compute, "u32", spelling.types)
 
 
+@form("fns", "", "b32")
+def _find_nth(spelling: Spelling) -> Computation:
+    """The place of the nth set bit, counted from `base` upward, or for a negative n downward. All ones for none."""
+
+    def compute(mask: Array, base: Array, n: Array) -> Array:
+        base = base & 31
+        wanted = np.maximum(unsigned(np.abs(n)), 1)
+        found = np.full(1, -1, np.int32)
+        seen = np.zeros(1, np.int32)
+        for distance in range(32):
+            place = base + np.sign(n) * distance
+            is_set = mask >> unsigned(place) & 1 != 0
+            seen = seen + is_set
+            found = select(is_set & (seen == wanted), place, found)
+        return found
+
+    return Computation(compute, "s32", ("b32", "s32", "s32"))
+
+
 @form("brev", "", "b32|b64")
 def _reverse(spelling: Spelling) -> Computation:
     def compute(a: Array) -> Array:

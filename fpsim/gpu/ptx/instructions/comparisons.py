@@ -104,17 +104,14 @@ def _set_predicate(spelling: Spelling) -> Computation:
     combine = spelling.choice(LOGIC)
     packed = spelling.type.endswith("x2")
 
-    def predicate(half: int) -> Test:
-        def compute(a: Array, b: Array, *other: Array) -> Array:
-            if packed:
-                holds = test(unpack(a, 2)[half], unpack(b, 2)[half])
-            else:
-                holds = ~test(a, b) if half else test(a, b)
-            return np.asarray(combine(holds, *other)) if combine else holds
+    def combined(holds: Test) -> Test:
+        return (lambda a, b, other: combine(holds(a, b), other)) if combine else holds
 
-        return compute
+    def on_half(half: int) -> Test:
+        return lambda a, b: test(unpack(a, 2)[half], unpack(b, 2)[half])
 
-    return Computation(predicate(0), "pred", _sources(spelling), second=predicate(1))
+    first, second = (on_half(0), on_half(1)) if packed else (test, lambda a, b: ~test(a, b))
+    return Computation(combined(first), "pred", _sources(spelling), second=combined(second))
 
 
 @_comparing("set", "u16|s16|u32|s32|f32|f16|bf16|f16x2|bf16x2")

@@ -11,7 +11,17 @@ from fpsim.array.dispatch import operate
 from fpsim.array.rounding import to_odd
 from fpsim.array.transforms import two_sum
 from fpsim.gpu.ptx.instructions.float_types import F16, F32, F64, ROUNDING, float_type
-from fpsim.gpu.ptx.instructions.forms import INTEGERS, Computation, Spelling, dtype_of, form, on_halves, pack
+from fpsim.gpu.ptx.instructions.forms import (
+    INTEGERS,
+    Computation,
+    Spelling,
+    dtype_of,
+    form,
+    on_halves,
+    pack,
+    unsigned,
+    width_of,
+)
 from fpsim.ieee.arithmetic import Arithmetic
 
 _INTEGERS = f"u8|s8|{INTEGERS}"
@@ -36,6 +46,23 @@ def _integer_to_integer(spelling: Spelling) -> Computation:
     if "sat" in spelling:
         return Computation(lambda a: np.clip(a, least, most).astype(dtype), result, (source,))
     return Computation(lambda a: a.astype(dtype), result, (source,))
+
+
+@form("cvt", "pack sat", "u16|s16 s32")
+@form("cvt", "pack sat", "u2|s2|u4|s4|u8|s8 s32 b32")
+def _saturate_and_pack(spelling: Spelling) -> Computation:
+    """Two integers, clamped to a narrow type, are shifted into a word from below. Its old bits are a third source."""
+    width = width_of(spelling.type)
+    least = -(1 << width - 1) if spelling.type.startswith("s") else 0
+    ones = (1 << width) - 1
+
+    def compute(a: Array, b: Array, *rest: Array) -> Array:
+        word = rest[0] if rest else np.zeros(1, np.uint32)
+        for integer in (a, b):
+            word = word << width | unsigned(np.clip(integer, least, least + ones)) & ones
+        return word
+
+    return Computation(compute, "b32", ("s32", *spelling.types[1:]))
 
 
 @form("cvt", f"{ROUNDING} ftz? sat?", f"{_FLOATS} {_INTEGERS}")
