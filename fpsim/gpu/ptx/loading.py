@@ -3,12 +3,38 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 
 from fpsim import files, limits
-from fpsim.errors import InputError, unknown
-from fpsim.gpu.ptx.kernel import Argument, Kernel
+from fpsim.errors import InputError, quoted
+from fpsim.gpu.ptx.compilers import CompileError, Source, compile_cuda
+from fpsim.gpu.ptx.contraction import contract
+from fpsim.gpu.ptx.kernel import Kernel
+from fpsim.gpu.ptx.mangling import Type, demangle, template_arguments
 from fpsim.gpu.ptx.parser import parse
+from fpsim.gpu.ptx.signatures import arguments, choose_kernel, definitions, plain_name
+
+_CUDA_TEXT = "<cuda>"
+_PTX_TEXT = "<ptx>"
+_NOT_A_PATH = re.compile(r"\n|__global__\s|\.version\s")
+_STARTS_AS_PTX = re.compile(r"(?:\s|//[^\n]*|/\*.*?\*/)*+\.(?:version|target)\b", re.DOTALL)
+_FMAD = re.compile(r"--?fmad[= ](true|false)")
+
+# Put after the source, this has the compiler find a kernel by its C++ name, and instantiate it if it is a template.
+# The PTX then has a variable whose value is the kernel's symbol and whose own mangled name spells the kernel's type,
+# even for an `extern "C"` kernel with typedefs and macros in its parameters.
+_REQUEST_FILE = "<name>"
+_REQUEST = """
+
+#line 1 "{file}"
+template <class fpsim_type> __device__ fpsim_type fpsim_kernel = &{name};
+template __device__ decltype(&{name}) fpsim_kernel<decltype(&{name})>;
+"""
+_ANSWER = re.compile(r"^.* (_Z12fpsim_kernel\w+) = ([\w$]+);", re.MULTILINE)
+_CPP_NAME = re.compile(r"[\w:]+\s*(<[^;{}#\n]*>)?")
 
 
 def load_kernel(
@@ -19,20 +45,125 @@ def load_kernel(
     include: Iterable[files.StrPath] = (),
     options: Iterable[str] = (),
 ) -> Kernel:
-    """The kernel called `name` in `source`, which is a path or the text itself."""
-    if isinstance(source, str) and "\n" in source:
-        text, label = source, "<ptx>"
+    """A kernel for `launch`, from CUDA C++ or PTX. `source` is a path or the text itself.
+
+    `name` may be left out where there is one kernel, and gives a template its arguments: `"sum<float, 256>"`.
+    `defines` are macros, `include` has folders to search after the file's own, and `options` go to the compiler.
+    """
+    if not (name is None or isinstance(name, str)):
+        raise InputError(f"a kernel's name must be a string, not {quoted(name)}")
+    text, path = _read(source)
+    macros = _macros(defines)
+    flags = _strings("options", options)
+    folders = _strings("include", include)
+    if _STARTS_AS_PTX.match(text) or (path or "").lower().endswith(".ptx"):
+        if macros or folders or _FMAD.sub("", " ".join(flags)).strip():
+            raise InputError("PTX is already compiled: it takes no defines, no include and no option but --fmad")
+        return _kernel(text, path or _PTX_TEXT, name, flags)
+    for folder in folders:
+        if not os.path.isdir(folder):
+            raise InputError(f"cannot include {folder}: it is not a folder")
+    beside = os.path.dirname(path or "") or os.curdir
+    return _compiled(Source(text, path or _CUDA_TEXT, macros, [beside, *folders], flags), name)
+
+
+def _read(source: files.StrPath) -> tuple[str, str | None]:
+    """The text, and its path if it has one."""
+    if isinstance(source, str) and _NOT_A_PATH.search(source):
+        limits.check("characters in a kernel's source", len(source), limits.KERNEL_SOURCE_BYTES)
+        text, path = source, None
+    elif isinstance(source, str | os.PathLike) and "\0" not in os.fspath(source):
+        path = os.fspath(source)
+        data = files.read_bytes(path, limits.KERNEL_SOURCE_BYTES)
+        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8", errors="replace")
     else:
-        label = os.fspath(source)
-        text = files.read_bytes(label, limits.KERNEL_SOURCE_BYTES).decode(errors="replace")
-    module = parse(text, label)
-    kernels = {function.name: function for function in module.kernels}
-    if name is None and len(kernels) != 1:
-        raise InputError(f"{label} has {len(kernels)} kernels; name one of {', '.join(kernels)}")
-    if name is not None and name not in kernels:
-        raise unknown("kernel", name, kernels)
-    function = kernels[name] if name else module.kernels[0]
-    arguments = tuple(
-        Argument(p.name, p.type, p.pointer or (None if p.size == 8 else False)) for p in function.parameters
-    )
-    return Kernel(function.name, arguments, module, function, text)
+        raise InputError(f"a kernel's source must be a path or text, not {quoted(source)}")
+    text = text.removeprefix("\ufeff").rstrip("\0")
+    if "\0" in text:
+        raise InputError(f"{path or 'the source'} is not text: fpsim reads CUDA C++ and PTX, and no compiled binary")
+    return re.sub(r"\r\n?", "\n", text), path
+
+
+def _strings(what: str, given: Iterable[files.StrPath]) -> list[str]:
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for item in items:
+        if not isinstance(item, str | os.PathLike) or "\0" in os.fspath(item):
+            raise InputError(f"{what} must be a list of strings, and has {quoted(item)}")
+    return [os.fspath(item) for item in items]
+
+
+def _macros(defines: Mapping[str, object] | None) -> dict[str, str]:
+    """Each macro's text. True and False are 1 and 0, and None is 1, as for a `-D` with no value."""
+    if not (defines is None or isinstance(defines, Mapping)):
+        raise InputError(f"defines must be a dict such as {{'TILE': 16}}, not {quoted(defines)}")
+    macros = {}
+    for macro, value in (defines or {}).items():
+        text = "1" if value is None else str(int(value) if isinstance(value, bool) else value)
+        if not (str(macro).isidentifier() and text.isprintable()):
+            raise InputError(f"cannot define {quoted(macro)} as {quoted(value)}")
+        macros[macro] = text
+    return macros
+
+
+def _compiled(source: Source, name: str | None) -> Kernel:
+    """Ask the compiler for the kernel by name. Where that name is not enough, choose among all that it compiles."""
+    written = list(dict.fromkeys(kernel for kernel, _ in definitions(source.text)))
+    wanted = written[0] if name is None and len(written) == 1 else name
+    refusal = None
+    if wanted is not None and _CPP_NAME.fullmatch(wanted):
+        try:
+            return _requested(source, wanted)
+        except CompileError as error:
+            if error.file != _REQUEST_FILE and "<" in wanted:
+                raise
+            refusal = error
+    ptx = compile_cuda(source)
+    module = parse(ptx, source.name)
+    compiled = {plain_name(demangle(kernel.name).name) for kernel in module.kernels}
+    left_out = [kernel for kernel in written if kernel not in compiled]
+    try:
+        symbol = choose_kernel(module, name).name
+    except InputError as error:
+        if refusal and name and "<" in name and plain_name(name) in written:
+            cause = str(refusal).partition(": ")[2]
+            raise InputError(f"{source.name}: cannot instantiate {name}: {cause}") from None
+        if left_out:
+            raise InputError(f"{error}; a template needs its arguments: {'<...>, '.join(left_out)}<...>") from None
+        raise
+    if symbol != wanted and demangle(symbol).parameters is None and symbol.isidentifier():
+        with suppress(CompileError):
+            return _requested(source, symbol)
+    return _kernel(_named_plainly(ptx), f"PTX of {source.name}", symbol, source.options, source.text)
+
+
+def _requested(source: Source, name: str) -> Kernel:
+    request = _REQUEST.format(file=_REQUEST_FILE, name=name)
+    ptx = compile_cuda(replace(source, text=source.text + request))
+    answer = _ANSWER.search(ptx)
+    if answer is None or not re.search(rf"\.entry {re.escape(answer[2])}\b", ptx):
+        raise CompileError(f"{source.name}: {name} is not a __global__ function")
+    pointer = next(iter(template_arguments(answer[1])), None)
+    types = pointer.inner.parts if pointer and pointer.inner else None
+    ptx = _named_plainly(ptx.replace(answer[0], ""))
+    return _kernel(ptx, f"PTX of {source.name}", answer[2], source.options, source.text, types)
+
+
+def _named_plainly(ptx: str) -> str:
+    """Compilers put the working folder before a name, even that of text which was never a file."""
+    return re.sub(rf'(\.file\s+\d+ ")[^"\n]*{_CUDA_TEXT}"', rf'\1{_CUDA_TEXT}"', ptx)
+
+
+def _kernel(
+    ptx: str,
+    label: str,
+    name: str | None,
+    options: Iterable[str],
+    cuda: str = "",
+    types: tuple[Type, ...] | None = None,
+) -> Kernel:
+    module = parse(ptx, label)
+    symbol = choose_kernel(module, name).name
+    if _FMAD.findall(" ".join(options))[-1:] != ["false"]:
+        module = replace(module, functions={key: contract(function) for key, function in module.functions.items()})
+    function = module.functions[symbol]
+    return Kernel(demangle(symbol).name, arguments(function, types, cuda), module, function, ptx)

@@ -9,7 +9,7 @@ from fpsim.gpu.ptx.tokens import Tokens
 
 # The headers of a CUDA toolkit or of its wheels, NVRTC's own, and Triton's standard library.
 _LIBRARY = re.compile(
-    r"/(cuda[-\w.]*|CUDA/v[\d.]+|cu\d+|targets/[-\w]+)/include/|/include/(cccl|cub|cuda|thrust|crt)/|^/usr/include/"
+    r"/(cuda(-[\d.]+)?|CUDA/v[\d.]+|cu\d+|targets/[-\w]+)/include/|/include/(cccl|cub|cuda|thrust|crt)/|^/usr/include/"
     r"|/triton/language/|__nv_nvrtc_builtin_header"
 )
 

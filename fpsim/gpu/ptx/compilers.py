@@ -1,0 +1,173 @@
+"""CUDA C++ to PTX, with no GPU and no driver: through NVRTC, or through nvcc for a file that has host code."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from fpsim import limits
+from fpsim.errors import InputError, UnsupportedError, first_line
+from fpsim.files import plain_text
+from fpsim.gpu.ptx.locations import is_library
+
+MISSING = "CUDA C++ needs a compiler: run pip install '.[cuda]' in the clone of fpsim, or put nvcc on the PATH"
+# The newest architecture for which headers choose no instruction that fpsim lacks.
+_ARCHITECTURE = "-arch=compute_80"
+_CHOOSES_ARCHITECTURE = ("-arch", "--gpu-architecture", "-gencode", "--generate-code")
+_LONGEST_MESSAGE = 300
+
+# NVRTC has no C library. Kernels include these headers for a few types and constants, which CUDA's own library has.
+_C_HEADERS = {
+    ("stdint.h", "cstdint"): "#include <cuda/std/cstdint>\n"
+    + "".join(f"using cuda::std::{sign}int{bits}_t;\n" for sign in ("", "u") for bits in (8, 16, 32, 64, "ptr")),
+    ("float.h", "cfloat"): "#include <cuda/std/cfloat>\n",
+    ("limits.h", "climits"): "#include <cuda/std/climits>\n",
+    ("math.h", "cmath"): "#ifndef INFINITY\n#define INFINITY __int_as_float(0x7f800000)\n#endif\n",
+    ("stdio.h", "cstdio", "stddef.h", "cstddef", "assert.h", "cassert"): "",
+}
+
+# `file(12): error: ...` from CUDA's front end, and `file:12:3: fatal error: ...` from a host's preprocessor.
+_LOCATED = re.compile(r"^(.+?)(?:\((\d+)\)|:(\d+)(?::\d+)?): (?:\w+ )?error[^:\n]*: (.*)", re.MULTILINE)
+_INSTANTIATED = re.compile(r" at line (\d+)(?: of (.+))?$", re.MULTILINE)
+_REDECLARED = re.compile(r"redeclar|already been")
+_HOST_CODE = re.compile(r"(could not|cannot) open source file|JIT mode|host (function|variable)")
+
+
+class CompileError(InputError):
+    """The compiler refused the source. `file` is where it found the first error, if it says."""
+
+    file: str | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """CUDA C++ that messages call `name`, with its macros, the folders of its includes and the compiler's options."""
+
+    text: str
+    name: str
+    macros: Mapping[str, str]
+    folders: Sequence[str]
+    options: Sequence[str]
+
+    @property
+    def flags(self) -> list[str]:
+        chosen = any(option.startswith(_CHOOSES_ARCHITECTURE) for option in self.options)
+        includes = [f"-I{folder}" for folder in self.folders]
+        return [*([] if chosen else [_ARCHITECTURE]), "-lineinfo", *includes, *self.options]
+
+
+def compile_cuda(source: Source) -> str:
+    """The PTX of `source`. NVRTC goes first, since it is faster and needs no host compiler."""
+    nvrtc, nvcc = _find_nvrtc(), shutil.which("nvcc")
+    if nvrtc is None:
+        if nvcc is None:
+            raise UnsupportedError(MISSING)
+        return _with_nvcc(nvcc, source)
+    try:
+        return _with_nvrtc(nvrtc, source)
+    except CompileError as error:
+        refusal = error
+    host_code = _HOST_CODE.search(str(refusal)) is not None
+    if nvcc is None:
+        hint = "; host code and its headers need nvcc, which is not on the PATH"
+        raise CompileError(f"{refusal}{hint}") if host_code else refusal
+    try:
+        return _with_nvcc(nvcc, source)
+    except CompileError as error:
+        # Text written for NVRTC can clash with the headers that nvcc adds, and such an error would mislead.
+        clash = error.file is None or is_library(error.file) or _REDECLARED.search(str(error))
+        raise (refusal if clash and not host_code else error) from None
+
+
+def _find_nvrtc() -> Any:
+    """The bindings, if they and the library behind them load."""
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError):
+        return None
+    return nvrtc
+
+
+def _toolkit_folders() -> list[str]:
+    """The headers that the `cuda` extra installs."""
+    package = find_spec("nvidia")
+    roots = package.submodule_search_locations if package else None
+    folders = [Path(root, "cu13", "include", part) for root in roots or () for part in ("", "cccl")]
+    return [str(folder) for folder in folders if folder.is_dir()]
+
+
+def _with_nvrtc(nvrtc: Any, source: Source) -> str:
+    headers = {name.encode(): text.encode() for names, text in _C_HEADERS.items() for name in names}
+    macros = [f"-D{macro}={value}" for macro, value in source.macros.items()]
+    toolkit = [f"-I{folder}" for folder in _toolkit_folders()]
+    flags = [os.fsencode(flag) for flag in (*source.flags, *macros, *toolkit)]
+    text, name = source.text.encode(errors="replace"), os.fsencode(source.name)
+    status, program = nvrtc.nvrtcCreateProgram(text, name, len(headers), list(headers.values()), list(headers))
+    if status:
+        raise CompileError(f"cannot compile {source.name}: {status.name}")
+
+    def fetched(size: Any, fill: Any) -> str:
+        buffer = bytearray(size(program)[1])
+        fill(program, buffer)
+        return buffer.rstrip(b"\0").decode(errors="replace")
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        if status:
+            raise _first_error(fetched(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog) or status.name, source)
+        return fetched(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _with_nvcc(nvcc: str, source: Source) -> str:
+    name = source.name.replace("\\", "\\\\").replace('"', '\\"')
+    # As options, macros such as `T` and `N` would also rewrite the headers that nvcc includes first.
+    macros = "".join(f"#define {macro} {value}\n" for macro, value in source.macros.items())
+    with tempfile.TemporaryDirectory() as folder:
+        code, ptx = Path(folder, "source.cu"), Path(folder, "source.ptx")
+        code.write_bytes(f'{macros}#line 1 "{name}"\n{source.text}'.encode(errors="replace"))
+        command = [nvcc, "-ptx", *source.flags, str(code), "-o", str(ptx)]
+        try:
+            done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=limits.NVCC_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise InputError(f"nvcc did not compile {source.name} in {limits.NVCC_SECONDS} seconds") from None
+        except OSError as error:
+            raise CompileError(f"cannot run {nvcc}: {first_line(error)}") from None
+        if done.returncode or not ptx.exists():
+            raise _first_error((done.stderr + done.stdout).decode(errors="replace"), source)
+        return ptx.read_bytes().decode(errors="replace")
+
+
+def _first_error(log: str, source: Source) -> CompileError:
+    """One line for a compiler's log. An error inside another file's template starts with the line that used it."""
+    last_line = source.text.rstrip().count("\n") + 1
+    log = log.replace("At end of source:", f"{source.name}({last_line}):")
+    found = _LOCATED.search(log)
+    if found is None:
+        lines = [line for line in log.splitlines() if line.strip()] or ["the compiler wrote no PTX"]
+        cause = next((line for line in lines if re.search("error|fatal", line, re.IGNORECASE)), lines[0])
+        return CompileError(f"cannot compile {source.name}: {_shortened(cause)}")
+    file, line = found[1], found[2] or found[3]
+    message = f"{file}:{line}: {_shortened(found[4])}"
+    details = log[found.end() :].partition("\n\n")[0]
+    uses = [number for number, where in _INSTANTIATED.findall(details) if where == source.name]
+    if uses and file != source.name:
+        message = f"{source.name}:{uses[0]}: in {message}"
+    error = CompileError(message)
+    error.file = file
+    return error
+
+
+def _shortened(message: str) -> str:
+    return plain_text(" ".join(message.split()))[:_LONGEST_MESSAGE]
