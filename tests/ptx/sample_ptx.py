@@ -30,7 +30,7 @@ def with_one_function_name(ptx):
 
 
 def compiled(source):
-    ptx = compile_cuda(Source(source.read_text(), source.name))
+    ptx = compile_cuda(Source(source.read_text(), source.name, macros={}, folders=(), options=()))
     release = re.search(r"release [\d.]+, V([\d.]+)", ptx)[1]
     header = f"// {source.name}, compiled by CUDA {release}. To compile it again: python -m tests.ptx.sample_ptx\n"
     return header + with_one_function_name(without_unused_variables(portable(ptx)))
