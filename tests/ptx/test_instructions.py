@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fpsim.errors import UnsupportedError
+from fpsim.gpu.ptx.instructions import rounding
 from fpsim.gpu.ptx.instructions.base import DECODERS
 from fpsim.gpu.ptx.instructions.computing import CARRY, compute
 from fpsim.gpu.ptx.instructions.forms import FORMS, computation_of
@@ -231,3 +232,24 @@ def test_inactive_threads_keep_their_result_and_their_carry():
 def test_other_spellings_are_refused_by_name_and_line(line):
     with pytest.raises(UnsupportedError, match=f"{line.split()[0]} at line 5"):
         decode(line)
+
+
+@pytest.mark.parametrize("text", ["ex2.approx.ftz.f32", "lg2.approx.f32", "tanh.approx.f32", "rsqrt.approx.f32"])
+def test_an_inaccurate_math_library_does_not_change_the_bits(text, monkeypatch):
+    name = {"ex2": "exp2", "lg2": "log2"}.get(text[:3], text.split(".")[0])
+    function, margin = rounding._ESTIMATES[name]
+    x = np.arange(0x3F000000, 0x3F000000 + 2**21, dtype=np.uint32)
+    extra_bits = function(x.view(np.float32).astype(np.float64)).view(np.int64) % 2**29
+    hard = x[np.abs(extra_bits - 2**28) < margin // 2].tolist()
+    assert hard
+    for error in (-margin // 2, margin // 2):
+        spoiled = lambda a, error=error: (function(a).view(np.int64) + error).view(np.float64)  # noqa: E731
+        monkeypatch.setitem(rounding._ESTIMATES, name, (spoiled, margin))
+        check(text, spellings(text.split(".")[0])[text], [(word,) for word in hard])
+
+
+def test_a_permutation_is_the_same_with_one_selector_for_all_threads():
+    rows = cases(("b32",) * 3, 20)
+    for text, computation in spellings("prmt").items():
+        for row in [*rows, (0x80017F02, 0x0304FF90, 0xCDBA)]:
+            check(text, computation, [row])

@@ -10,8 +10,9 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.gpu.ptx.instructions.float_types import F32, F64, float_type
-from fpsim.gpu.ptx.instructions.floats import SINGLE, elementwise, rounded
+from fpsim.gpu.ptx.instructions.floats import elementwise
 from fpsim.gpu.ptx.instructions.forms import Computation, Spelling, form
+from fpsim.gpu.ptx.instructions.rounding import SINGLE, rounded
 from fpsim.ieee.arithmetic import Arithmetic
 
 _FUNCTIONS = {"ex2": "exp2", "lg2": "log2"}
@@ -47,7 +48,8 @@ def _power_of_two(spelling: Spelling) -> Computation:
 
     def compute(a: Array) -> Array:
         exponent = F32.values(a)
-        tiny = exponent < _MIN_EXPONENT
+        # Masked elements of a softmax are minus infinity, which needs no such care.
+        tiny = (exponent < _MIN_EXPONENT) & (exponent > -np.inf)
         if not tiny.any():
             return F32.bits(rounded("exp2", (exponent,), SINGLE))
         power = rounded("exp2", (np.where(tiny, exponent / 2, exponent),), SINGLE)
@@ -62,13 +64,13 @@ def _scaled(operand: Array, b: Array, ftz: bool, full_range: bool) -> Array:
     The unit has no subnormals, so both operands are scaled up where b is one. With `full_range` they are also scaled
     down where 1 / b would be one; otherwise that reciprocal is zero.
     """
-    values, size = F32.operand(operand, ftz), np.abs(F32.operand(b, ftz))
+    size = np.abs(F32.values(b))
     small = (size < _MIN_NORMAL) & (not ftz)
     large = (size > 1 / _MIN_NORMAL) & full_range
     if small.any() or large.any():
-        values = values * np.select([small, large], [2.0**24, 0.25], 1.0).astype(np.float32)
-    bits = F32.bits(values)
-    return F32.flush(bits) if ftz else bits
+        scale = np.select([small, large], [2.0**24, 0.25], 1.0).astype(np.float32)
+        operand = (F32.values(operand) * scale).view(np.uint32)
+    return F32.flush(operand) if ftz else operand
 
 
 def _inverse(b: Array, ftz: bool, full_range: bool) -> Array:
@@ -93,7 +95,7 @@ def _factor_of_division(spelling: Spelling) -> Computation:
     ftz = "ftz" in spelling
     full_range = "full" in spelling
     if "dividend" in spelling:
-        return Computation(lambda a, b: _scaled(a, b, ftz, full_range), "f32", ("f32", "f32"))
+        return Computation(lambda a, b: F32.bits(F32.values(_scaled(a, b, ftz, full_range))), "f32", ("f32", "f32"))
     listed_as = spelling.text.replace(".reciprocal", "")
     return Computation(lambda a, b: _inverse(b, ftz, full_range), "f32", ("f32", "f32"), 1, listed_as)
 

@@ -52,7 +52,7 @@ def _logical_not(spelling: Spelling) -> Computation:
 @form("lop3", "", "b32")
 def _truth_table(spelling: Spelling) -> Computation:
     def compute(a: Array, b: Array, c: Array, table: Array) -> Array:
-        result = np.zeros(1, np.uint32)
+        result: Array = np.zeros(1, np.uint32)
         for row in range(8):
             wanted = (table >> row) & 1
             if wanted.any():
@@ -88,7 +88,7 @@ def _funnel_shift(spelling: Spelling) -> Computation:
     def compute(low: Array, high: Array, count: Array) -> Array:
         count = _limited(count, spelling)
         right = 32 - count if "l" in spelling else count
-        return (low >> right) | (high << (32 - right))
+        return np.asarray((low >> right) | (high << (32 - right)))
 
     return Computation(compute, "b32", ("b32", "b32", "u32"))
 
@@ -96,7 +96,7 @@ def _funnel_shift(spelling: Spelling) -> Computation:
 def _extend(field: Array, length: Array) -> Array:
     """The `length` low bits, extended as the type says. No bits give zero."""
     spare = 8 * field.itemsize - _amount(length, field)
-    return (field << spare) >> spare
+    return np.asarray((field << spare) >> spare)
 
 
 @form("bfe", "", "u32|u64|s32|s64")
@@ -197,6 +197,17 @@ def _pick_byte(source: Array, selector: Array) -> Array:
     return byte >> ((selector >> 3 & 1) * 7).astype(np.int8)
 
 
+def _permute_alike(a: Array, b: Array, selectors: int) -> Array:
+    """The usual case, in which all threads have the same selectors."""
+    result: Array = np.zeros(1, np.uint32)
+    for place in range(4):
+        selector = selectors >> 4 * place
+        at_top = (b if selector & 4 else a) << 8 * (3 - selector % 4)
+        byte = (at_top >> 31) * 0xFF if selector & 8 else at_top >> 24
+        result = result | byte << 8 * place
+    return result
+
+
 @form("prmt", f"{'|'.join(_PERMUTATIONS)}?", "b32")
 def _permute(spelling: Spelling) -> Computation:
     mode = spelling.choice(_PERMUTATIONS)
@@ -204,6 +215,8 @@ def _permute(spelling: Spelling) -> Computation:
     def compute(a: Array, b: Array, selectors: Array) -> Array:
         if mode:
             selectors = np.array(mode, np.uint32)[selectors & 3]
+        if selectors.size == 1:
+            return _permute_alike(a, b, selectors.item())
         source = pack(a, b)
         return pack(*(_pick_byte(source, selectors >> (4 * place)) for place in range(4)))
 

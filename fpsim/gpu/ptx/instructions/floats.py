@@ -6,19 +6,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fpsim.array.containers import CHUNK, Array, pieces
-from fpsim.array.dispatch import operate
-from fpsim.gpu.ptx.instructions.float_types import F32, F64, ROUNDING, FloatType, float_type, has_nan
+from fpsim.array.containers import Array
+from fpsim.gpu.ptx.instructions.float_types import F64, ROUNDING, FloatType, float_type, has_nan
 from fpsim.gpu.ptx.instructions.forms import Computation, Spelling, form, on_halves
-from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.gpu.ptx.instructions.rounding import rounded
 
-SINGLE = Arithmetic(F32.format)
 _F16 = "f16|f16x2"
 _BF16 = "bf16|bf16x2"
-_SOURCES = {"add": 2, "sub": 2, "mul": 2, "div": 2, "fma": 3, "mad": 3, "sqrt": 1, "rcp": 1}
-# A float64 has 29 bits more than a binary32, and is halfway between two of those when only the first is set.
-_EXTRA_MASK = (1 << 29) - 1
-_HALFWAY = 1 << 28
+_SOURCES = {"add": 2, "sub": 2, "mul": 2, "div": 2, "fma": 3, "sqrt": 1, "rcp": 1}
 _QUIET = np.uint64(1 << 51)
 
 
@@ -30,37 +25,6 @@ def elementwise(
         function = on_halves(function)
         flops *= 2
     return Computation(function, spelling.type, spelling.types * sources, flops, spelling.text if approximate else None)
-
-
-def rounded(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic) -> Array:
-    """`operate`, with PTX's names and a shorter way to the commonest instruction of all."""
-    if name == "rcp":
-        return operate("div", (np.ones(1, operands[0].dtype), *operands), arithmetic)
-    if name in ("fma", "mad"):
-        return _single_fma(*operands) if arithmetic == SINGLE else operate("fma", operands, arithmetic)
-    return operate(name, operands, arithmetic)
-
-
-def _single_fma(a: Array, b: Array, c: Array) -> Array:
-    """a x b + c to the nearest binary32, a few rows at a time so that the float64 temporaries stay in cache."""
-    shape = np.broadcast(a, b, c).shape
-    out = np.empty(shape, np.float32)
-    for rows in pieces(len(out), max(2 * CHUNK * len(out) // out.size, 1)):
-        a_part, b_part, c_part = (x[rows] if x.ndim == out.ndim and len(x) > 1 else x for x in (a, b, c))
-        _fma_rows(a_part, b_part, c_part, out[rows])
-    return out
-
-
-def _fma_rows(a: Array, b: Array, c: Array, out: Array) -> None:
-    """The product is exact in float64. Rounding the sum twice can err only at a halfway point or below the normals."""
-    total = np.multiply(a, b, dtype=np.float64) + c
-    out[...] = total
-    doubtful = (total.view(np.uint64).astype(np.uint32) & _EXTRA_MASK) == _HALFWAY
-    # Subtracting one wraps the zeros out of the way. They are safe, since a sum near half a subnormal is exact.
-    doubtful |= (out.view(np.uint32) & ~F32.sign) - 1 < F32.min_normal_bits
-    if doubtful.any():
-        where = np.unravel_index(np.flatnonzero(doubtful), out.shape)
-        out[where] = operate("fma", tuple(np.broadcast_to(x, out.shape)[where] for x in (a, b, c)), SINGLE)
 
 
 def _with_payloads(result: Array, operands: tuple[Array, ...]) -> Array:
@@ -85,11 +49,12 @@ def _arithmetic(spelling: Spelling) -> Computation:
     kind = float_type(spelling.type)
     arithmetic = kind.arithmetic(spelling)
     ftz = "ftz" in spelling
-    sources = _SOURCES[spelling.opcode]
+    name = "fma" if spelling.opcode == "mad" else spelling.opcode
+    sources = _SOURCES[name]
 
     def compute(*operands: Array) -> Array:
         values = tuple([kind.operand(bits, ftz) for bits in operands])
-        result = rounded(spelling.opcode, values, arithmetic)
+        result = rounded(name, values, arithmetic)
         return _with_payloads(result, operands) if kind is F64 else kind.result(result, ftz, spelling)
 
     return elementwise(compute, spelling, sources, flops=2 if sources == 3 else 1)
@@ -127,7 +92,7 @@ def _extreme(kind: FloatType, a: Array, b: Array, least: bool, keep_nan: bool) -
         return np.asarray(bits)
     if keep_nan:
         return np.where(np.isnan(values), kind.nan, bits)
-    return np.where(np.isnan(x), np.where(np.isnan(y), kind.nan, b), np.where(np.isnan(y), a, bits))
+    return np.asarray(np.where(np.isnan(x), np.where(np.isnan(y), kind.nan, b), np.where(np.isnan(y), a, bits)))
 
 
 @form("min max", "ftz? NaN?", f"f32|{_F16}")
@@ -146,6 +111,6 @@ def _minimum_or_maximum(spelling: Spelling) -> Computation:
         if "xorsign" not in spelling:
             return _extreme(kind, a, b, least, keep_nan)
         size = _extreme(kind, a & ~kind.sign, b & ~kind.sign, least, keep_nan)
-        return np.where(size == kind.nan, size, size | ((a ^ b) & kind.sign))
+        return np.asarray(np.where(size == kind.nan, size, size | ((a ^ b) & kind.sign)))
 
     return elementwise(compute, spelling, 2, flops=1)
