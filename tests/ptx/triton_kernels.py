@@ -89,3 +89,11 @@ def scale_unmasked(out, x, factor, TILE: tl.constexpr):
     place = tl.program_id(0) * TILE + tl.arange(0, TILE)
     values = tl.load(x + place)
     tl.store(out + place, values * factor)
+
+
+@triton.jit
+def racing_sum(out, x, TILE: tl.constexpr):
+    """Like `atomic_sum`, but its programs race."""
+    part = tl.sum(tl.load(x + tl.program_id(0) * TILE + tl.arange(0, TILE)), 0)
+    total = tl.load(out)
+    tl.store(out, total + part)

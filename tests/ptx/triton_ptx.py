@@ -10,6 +10,9 @@ STORED = {
     "layer_norm": ("*fp16 *fp16 *fp16 *fp16 i32 fp32", {"TILE": 128}, 2),
     "matmul": ("*fp32 *fp16 *fp16 i32:16 i32:16 i32:16", {"TILE": 32, "DEPTH": 32}, 4),
     "attention": ("*fp16 *fp16 *fp16 *fp16 i32:16 fp32", {"WIDTH": 16, "TILE": 32}, 2),
+    "atomic_sum": ("*fp32 *fp32 i32", {"TILE": 64}, 2),
+    "scale_unmasked": ("*fp32 *fp32 fp32", {"TILE": 64}, 2),
+    "racing_sum": ("*fp32 *fp32", {"TILE": 32}, 1),
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,6 +25,8 @@ _ACCUMULATORS = {
     **dict.fromkeys(("s8", "u8"), ("s32",)),
     "f64": ("f64",),
 }
+# The first GPUs whose tensor cores have the accumulators that need no model of their own.
+_FIRST_CAPABILITY = {"s32": 72, "f64": 80}
 # The instruction ignores the last 13 bits of a tf32 operand's register.
 _TF32_BITS = np.uint32(0xFFFFE000)
 # Products in one call of `chain`, so that its float64 temporaries stay in the processor's cache.
@@ -33,12 +35,16 @@ _PRODUCTS_AT_ONCE = 2**18
 
 @dataclass(frozen=True)
 class Product:
-    """The PTX types of A and B, and that of both C and D. Only integers can `saturate`."""
+    """The PTX types of A and B, and that of both C and D. Only integers can `saturate`.
+
+    `depth` is given where the hardware's instructions take fewer terms each than PTX's does.
+    """
 
     a: str
     b: str
     accumulator: str
     saturate: bool = False
+    depth: int | None = None
 
     @property
     def modelled(self) -> bool:
@@ -48,7 +54,9 @@ class Product:
         return alike and self.accumulator in _ACCUMULATORS.get(self.a, ()) and (may_saturate or not self.saturate)
 
     def runs_on(self, device: Device) -> bool:
-        return self.a not in _STORAGE or _core(device, self.a) is not None
+        if self.a in _STORAGE:
+            return _core(device, self.a) is not None
+        return bool(device.tensor_cores) and device.capability >= _FIRST_CAPABILITY[self.accumulator]
 
     def compute(self, device: Device, a: Array, b: Array, c: Array) -> Array:
         """The encodings of D."""
@@ -77,7 +85,8 @@ class Product:
         assert own is not None
         if own.emulated_mma and half is not None:
             return lambda a, b, c: emulated_chain(half, a, b, c, output)
-        return lambda a, b, c: chain(own, a, b, c, output)
+        core = own if self.depth is None else replace(own, k=min(own.k, self.depth))
+        return lambda a, b, c: chain(core, a, b, c, output)
 
     def _integer_sum(self, a: Array, b: Array, c: Array) -> Array:
         exact: Array = (a.astype(np.int64) * b).sum(axis=0) + c

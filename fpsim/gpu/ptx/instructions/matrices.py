@@ -1,0 +1,194 @@
+"""Instructions that a whole warp runs on matrices: `mma`, and `ldmatrix`, `stmatrix` and `movmatrix`, which feed it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.gpu.ptx.instructions import fragments
+from fpsim.gpu.ptx.instructions.base import Decoder, Reader, Step, decodes
+from fpsim.gpu.ptx.instructions.fragments import LANES_A_ROW, TILE_ROWS, Fragment
+from fpsim.gpu.ptx.instructions.memory import take_space
+from fpsim.gpu.ptx.instructions.products import BITS, Product
+from fpsim.gpu.ptx.threads import WARP_SIZE, Active, Threads
+
+Shape = tuple[int, int, int]
+
+# The shapes of `mma` for each type of factor. binary16's m8n8k4 is left out: it is four products by eight lanes each.
+_SHAPES = {
+    **dict.fromkeys(("f16", "bf16"), ("m16n8k8", "m16n8k16")),
+    **dict.fromkeys(("e4m3", "e5m2"), ("m16n8k32",)),
+    **dict.fromkeys(("s8", "u8"), ("m8n8k16", "m16n8k16", "m16n8k32")),
+    "tf32": ("m16n8k4", "m16n8k8"),
+    "f64": ("m8n8k4", "m16n8k4", "m16n8k8", "m16n8k16"),
+}
+_WORD = np.dtype("u4")
+
+
+def take_shape(op: Decoder, choices: Sequence[str]) -> Shape:
+    """m, n and k, from a modifier such as `.m16n8k16`."""
+    m, n, k = map(int, re.findall(r"\d+", op.require(*choices)))
+    return m, n, k
+
+
+def take_convergence(op: Decoder) -> None:
+    """`.sync.aligned`: the lanes of a warp must all be at the instruction."""
+    op.require("sync")
+    op.flag("aligned")
+    if op.scope.device.warp_size != WARP_SIZE:
+        raise op.refuse(f"it needs warps of {WARP_SIZE} threads")
+
+
+def whole_warps(threads: Threads) -> Array | None:
+    """The (blocks or 1, warps) mask of the active warps, or None for all. A warp that is partly active is a fault."""
+    lanes = threads.lanes
+    if lanes.mask is not None and lanes.count != lanes.warps * WARP_SIZE:
+        assert lanes.active is not None
+        missing = threads.from_warps(lanes.active[..., None]) & ~lanes.mask
+        row, column = threads.group.first_thread(missing)
+        what = f"a matrix instruction needs its whole warp, and lane {column % WARP_SIZE} is not at it"
+        raise threads.group.fault(what, row, column)
+    return lanes.active
+
+
+def register_kind(fragment: Fragment) -> str:
+    return f"b{8 * fragment.register_type.itemsize}"
+
+
+@decodes("mma")
+def multiply_accumulate(op: Decoder) -> Step:
+    take_convergence(op)
+    d, a, b, c = (op.type(*BITS) for _ in range(4))
+    if a not in _SHAPES or c != d:
+        raise op.refuse("fpsim has no model of a product of these types")
+    shape = take_shape(op, _SHAPES[a])
+    if (op.take("row", "col"), op.take("row", "col")) != ("row", "col"):
+        raise op.refuse("it needs .row.col")
+    return product_step(op, Product(a, b, c, op.flag("satfinite")), shape)
+
+
+def product_step(op: Decoder, product: Product, shape: Shape, factor_registers: int | None = None) -> Step:
+    """`d, a, b, c`. Given more `factor_registers` than a factor needs, the rest are copies, and are not read."""
+    device = op.scope.device
+    if not product.modelled:
+        raise op.refuse("fpsim has no model of a product of these types")
+    if not product.runs_on(device):
+        raise op.refuse(f"{device} has no tensor core for .{product.a}")
+    op.expect(4)
+    a, b, c = fragments.operands(*shape, BITS[product.a], BITS[product.accumulator])
+    writes = op.writers(0, register_kind(c), c.registers)
+    operands: list[tuple[Fragment, list[Reader]]] = []
+    for position, fragment, listed in ((1, a, factor_registers), (2, b, factor_registers), (3, c, None)):
+        reads = op.readers(position, register_kind(fragment), listed or fragment.registers)
+        operands.append((fragment, reads[: fragment.registers]))
+    m, n, k = shape
+    flops = 0 if product.accumulator == "s32" else 2 * m * n * k // WARP_SIZE
+
+    def step(threads: Threads) -> None:
+        blocks, width = threads.group.shape
+        grid = blocks, width // WARP_SIZE
+        active = whole_warps(threads)
+        chosen = slice(None) if active is None else np.flatnonzero(np.broadcast_to(active, grid))
+        matrices = [fragment.matrices(_by_warp(threads, reads)[:, chosen]) for fragment, reads in operands]
+        result = np.zeros((c.registers, grid[0] * grid[1], WARP_SIZE), c.register_type)
+        result[:, chosen] = c.in_registers(product.compute(device, *matrices))
+        for write, register in zip(writes, result, strict=True):
+            write(threads, register.reshape(blocks, width))
+        if flops:
+            threads.count(flops)
+
+    return step
+
+
+def _by_warp(threads: Threads, reads: Sequence[Reader]) -> Array:
+    """Operands, shaped (operands, all the group's warps, lanes)."""
+    return _stacked(threads, [read(threads) for read in reads], 0).reshape(len(reads), -1, WARP_SIZE)
+
+
+def _stacked(threads: Threads, registers: Sequence[Array], axis: int) -> Array:
+    """Registers at the group's whole size, along a new axis."""
+    shape = threads.group.shape
+    return np.stack([each if each.shape == shape else np.broadcast_to(each, shape) for each in registers], axis)
+
+
+# The other three move tiles of 8 x 8 values of 16 bits. In memory each row of a tile has an address of its own, which
+# lanes 0 to 7 give for the first tile, lanes 8 to 15 for the second, and so on. A register holds one tile in row-major
+# order, two values a lane.
+
+
+def _take_tiles(op: Decoder) -> bool:
+    """The modifiers that the three share. Returns whether tiles are transposed on the way."""
+    take_convergence(op)
+    op.expect(2)
+    op.require("m8n8")
+    op.type("b16")
+    return op.flag("trans")
+
+
+def _transposed(words: Array) -> Array:
+    """Transpose each tile. The last axis holds whole tiles, as words."""
+    values = np.ascontiguousarray(words).view(np.uint16).reshape(-1, TILE_ROWS, TILE_ROWS)
+    return np.ascontiguousarray(values.swapaxes(1, 2)).view(_WORD).reshape(words.shape)
+
+
+def _addressing(threads: Threads, tiles: int) -> Active:
+    """The active lanes that give a row's address. The others' addresses may be anything."""
+    whole_warps(threads)
+    if tiles * TILE_ROWS == WARP_SIZE:
+        return threads.active
+    return threads.active.where(threads.lane_id < tiles * TILE_ROWS)
+
+
+@decodes("ldmatrix")
+def load_tiles(op: Decoder) -> Step:
+    transpose = _take_tiles(op)
+    tiles = int(op.require("x1", "x2", "x4")[1])
+    space = take_space(op)
+    writes = op.writers(0, "b32", tiles)
+    address = op.address(1)
+
+    def step(threads: Threads) -> None:
+        rows = threads.memory.load(space, _addressing(threads, tiles), address(threads), _WORD, LANES_A_ROW)
+        blocks, width = threads.group.shape
+        words = _stacked(threads, rows, -1).reshape(blocks, width // WARP_SIZE, -1, WARP_SIZE)[:, :, :tiles]
+        if transpose:
+            words = _transposed(words)
+        for tile, write in enumerate(writes):
+            write(threads, words[:, :, tile].reshape(blocks, width))
+
+    return step
+
+
+@decodes("stmatrix")
+def store_tiles(op: Decoder) -> Step:
+    transpose = _take_tiles(op)
+    tiles = int(op.require("x1", "x2", "x4")[1])
+    space = take_space(op)
+    address = op.address(0)
+    reads = op.readers(1, "b32", tiles)
+
+    def step(threads: Threads) -> None:
+        held = _by_warp(threads, reads).swapaxes(0, 1)
+        words = np.zeros((len(held), WARP_SIZE // TILE_ROWS, WARP_SIZE), _WORD)
+        words[:, :tiles] = _transposed(held) if transpose else held
+        rows = np.moveaxis(words.reshape(*threads.group.shape, LANES_A_ROW), -1, 0)
+        threads.memory.store(space, _addressing(threads, tiles), address(threads), list(rows))
+
+    return step
+
+
+@decodes("movmatrix")
+def transpose_tile(op: Decoder) -> Step:
+    if not _take_tiles(op):
+        raise op.refuse("it needs .trans")
+    write = op.writer(0, "b32")
+    read = op.reader(1, "b32")
+
+    def step(threads: Threads) -> None:
+        whole_warps(threads)
+        write(threads, threads.from_warps(_transposed(threads.by_warp(read(threads)))))
+
+    return step

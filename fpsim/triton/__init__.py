@@ -1,0 +1,5 @@
+"""Triton kernels on the simulated GPU. Triton itself is imported only when `simulate` is entered."""
+
+from fpsim.triton.simulation import simulate
+
+__all__ = ["simulate"]

@@ -1,0 +1,53 @@
+"""What Triton, and the code around a kernel, ask of a GPU's driver."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from triton.backends.compiler import GPUTarget
+
+from fpsim.errors import UnsupportedError
+from fpsim.gpu.devices import Device
+
+# The same on every NVIDIA GPU since 2012.
+_REGISTERS_PER_SM = 65_536
+
+
+class Driver:
+    """Stands in for CUDA's driver. Kernels are compiled for `capability`, which starts as the device's own."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.capability = device.capability
+
+    @property
+    def utils(self) -> Driver:
+        return self
+
+    def get_current_target(self) -> Any:
+        return GPUTarget("cuda", self.capability, self.device.warp_size)
+
+    def get_current_device(self) -> str:
+        """Triton keeps compiled kernels under this key, so it is no real GPU's, and differs by target."""
+        return f"fpsim sm_{self.capability}"
+
+    def get_current_stream(self, device: object = None) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> Any:
+        import torch
+
+        return torch.device("cpu")
+
+    def get_device_properties(self, device: object = None) -> dict[str, int]:
+        return {
+            "max_shared_mem": self.device.shared_memory,
+            "max_num_regs": _REGISTERS_PER_SM,
+            "multiprocessor_count": self.device.sms,
+            "warpSize": self.device.warp_size,
+        }
+
+    def get_device_interface(self) -> Any:
+        raise UnsupportedError("a simulated kernel cannot be timed; its Launch.stats has the time on the model's clock")
+
+    get_benchmarker = get_device_interface

@@ -1,0 +1,94 @@
+"""The places where a simulation takes over from Triton, each put back when it ends."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from triton import knobs
+from triton.compiler import CompiledKernel
+from triton.runtime import Autotuner, JITFunction, driver
+
+from fpsim.errors import InputError
+from fpsim.triton.compiling import DoesNotFit
+from fpsim.triton.runner import Runner
+
+# Triton's own, which a nested simulation must not take from the one around it.
+_run_function = JITFunction.run
+_run_autotuner = Autotuner.run
+
+
+@contextmanager
+def hooked(runner: Runner) -> Iterator[None]:
+    """Send every launch to `runner`."""
+    if knobs.runtime.interpret:
+        raise InputError("TRITON_INTERPRET is set, so Triton compiles nothing to simulate: unset it")
+
+    def run_function(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        compiled = runner.compiler.compile(
+            function, partial(_run_function, function, *args, grid=grid, warmup=True, **kwargs)
+        )
+        if compiled is not None and not warmup:
+            named = _bound(function, args, kwargs)
+            runner.launch(compiled, grid(named) if callable(grid) else grid, list(named.values()))
+        return compiled
+
+    def run_autotuner(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        return _run_first_that_fits(runner, tuner, args, kwargs)
+
+    def with_grid(compiled: Any, grid: Any) -> Any:
+        return lambda *args, stream=None: runner.launch(compiled, grid, args)
+
+    def load(compiled: Any) -> None:
+        runner.compiler.load(compiled)
+
+    replacements = [
+        (driver, "_active", runner.compiler.driver),
+        (JITFunction, "run", run_function),
+        (Autotuner, "run", run_autotuner),
+        (CompiledKernel, "__getitem__", with_grid),
+        (CompiledKernel, "_init_handles", load),
+    ]
+    with ExitStack() as undo:
+        undo.callback(runner.compiler.forget)
+        for owner, name, replacement in replacements:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
+        yield
+
+
+def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The kernel's arguments by name, without options such as `num_warps`."""
+    bound = function.signature.bind(*args, **{name: kwargs[name] for name in function.arg_names if name in kwargs})
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def _run_first_that_fits(runner: Runner, tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Autotune with no timing. It works on a copy, so that a later run on a real GPU is still tuned."""
+    trial = copy.copy(tuner)
+    trial.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    candidates = trial.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
+    for config in candidates:
+        trial.configs = [config]
+        try:
+            with runner.noting(_choice(config, len(tuner.configs))):
+                compiled = _run_autotuner(trial, *args, **kwargs)
+        except DoesNotFit:
+            if config is candidates[-1]:
+                raise
+        else:
+            tuner.best_config = config
+            return compiled
+    raise InputError(f"pruning left {tuner.base_fn.__name__} with no configuration")
+
+
+def _choice(config: Any, count: int) -> str:
+    settings = ", ".join(f"{name}={value}" for name, value in config.all_kwargs().items())
+    if count == 1:
+        return f"autotune has one configuration: {settings}"
+    taken = f"the first of {count} configurations that fits: {settings}"
+    return f"autotune timed nothing and took {taken}; a GPU may take another"

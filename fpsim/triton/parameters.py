@@ -1,0 +1,63 @@
+"""From the arguments of a Triton function to the parameters of its PTX."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from triton.backends.driver import decompose_descriptor, expand_signature
+
+from fpsim.errors import InputError, quoted
+
+_FLOATS = {"fp16": "f2", "bf16": "f4", "fp32": "f4", "f32": "f4", "fp64": "f8"}
+
+
+class Parameter(NamedTuple):
+    """`type` is Triton's, such as "*fp16" or "i32"."""
+
+    name: str
+    type: str
+    value: Any
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.type.startswith("*") and self.value is not None
+
+
+def flattened(compiled: Any, args: Sequence[Any]) -> list[Parameter]:
+    """Tuples and tensor descriptors become their parts. What Triton made a constant of, such as a 1, is left out."""
+    signature = compiled.src.signature
+    if len(args) != len(signature):
+        raise InputError(f"{compiled.name} takes {len(signature)} argument(s), constants included, not {len(args)}")
+    return [part for (name, kind), arg in zip(signature.items(), args, strict=True) for part in _parts(name, kind, arg)]
+
+
+def _parts(name: str, kind: Any, value: Any) -> Iterator[Parameter]:
+    if isinstance(kind, str) and kind.startswith("tensordesc"):
+        kind = tuple(expand_signature([kind], None, "nvTmaDesc"))
+        value = decompose_descriptor(value)
+    if isinstance(kind, tuple):
+        for position, (part_kind, part) in enumerate(zip(kind, value, strict=True)):
+            yield from _parts(f"{name}[{position}]", part_kind, part)
+    elif kind != "constexpr":
+        yield Parameter(name, kind, value)
+
+
+def scalar_bits(parameter: Parameter) -> Any:
+    """The bits that Triton's launcher would pass, as an unsigned NumPy scalar. A null pointer stays None."""
+    name, kind, value = parameter
+    if kind.startswith("*"):
+        return None
+    try:
+        if kind not in _FLOATS:
+            width = max(int(kind[1:]), 8)
+            return np.dtype(f"u{width // 8}").type(operator.index(value) % 2**width)
+        with np.errstate(over="ignore"):
+            rounded = np.array(float(value)).astype(_FLOATS[kind])
+    except (TypeError, ValueError):
+        raise InputError(f"{name} was compiled as {kind}, and cannot be {quoted(value)}") from None
+    bits = rounded.view(f"u{rounded.itemsize}")[()]
+    # The launcher does not round to bfloat16: it keeps the upper half of a binary32.
+    return np.uint16(bits >> 16) if kind == "bf16" else bits

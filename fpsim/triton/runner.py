@@ -1,0 +1,86 @@
+"""One launch of a compiled Triton kernel, from Python's arguments to the changed tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fpsim.errors import InputError, UnsupportedError, quoted
+from fpsim.gpu.devices import Device
+from fpsim.gpu.launching import Launch, LaunchPlan
+from fpsim.gpu.machine.geometry import launch_extents
+from fpsim.gpu.ptx.arguments import Pointer
+from fpsim.triton.compiling import Compiler
+from fpsim.triton.parameters import Parameter, flattened, scalar_bits
+from fpsim.triton.tensors import address_of, allocations, host_tensor, values_of
+
+
+class Runner:
+    """Runs a simulation's launches, each under the seed after the last one's."""
+
+    def __init__(self, device: Device, seed: int, engine: str, max_steps: int) -> None:
+        self.compiler = Compiler(device)
+        self.launches: list[Launch] = []
+        self._options: dict[str, Any] = {"device": device, "engine": engine, "max_steps": max_steps}
+        self._seed = seed
+        self._notes: list[str] = []
+
+    @contextmanager
+    def noting(self, note: str) -> Iterator[None]:
+        """Add a note to the launches that are made inside."""
+        self._notes.append(note)
+        try:
+            yield
+        finally:
+            self._notes.pop()
+
+    def launch(self, compiled: Any, grid: Any, args: Sequence[Any]) -> None:
+        """`args` has every argument of the Python function, in order, constants among them."""
+        if not isinstance(grid, Sequence):
+            raise InputError(f"a Triton kernel's grid is a tuple, such as (4,), not {quoted(grid)}")
+        self.compiler.check_fit(compiled)
+        if any(extent == 0 for extent in grid):
+            return
+        parameters = flattened(compiled, args)
+        tensors = [host_tensor(p.name, p.value) if p.is_tensor else None for p in parameters]
+        launch = self._run(compiled, tuple(grid), parameters, tensors)
+        outputs = tuple(values_of(tensor) for tensor in tensors if tensor is not None)
+        notes = (self.compiler.evidence(compiled), *self._notes, *launch.notes)
+        self.launches.append(replace(launch, outputs=outputs, _as_launched=outputs, notes=notes))
+
+    def _run(self, compiled: Any, grid: tuple[int, ...], parameters: list[Parameter], tensors: list[Any]) -> Launch:
+        """Run on copies of the tensors' memory, and copy back once the launch has succeeded."""
+        named = [(p.name, tensor) for p, tensor in zip(parameters, tensors, strict=True) if tensor is not None]
+        homes = allocations(named)
+        copies = {home: home.copy() for home in set(homes.values())}
+        arguments: list[Any] = []
+        for parameter, tensor in zip(parameters, tensors, strict=True):
+            if tensor is None:
+                arguments.append(scalar_bits(parameter))
+            else:
+                home = homes[parameter.name]
+                arguments.append(Pointer(copies[home], address_of(tensor) - home.origin, home.name))
+        metadata = compiled.metadata
+        if metadata.num_ctas > 1:
+            raise UnsupportedError(f"{compiled.name} has num_ctas={metadata.num_ctas}, and fpsim has no clusters")
+        shape = {"grid": grid, "block": metadata.num_warps * metadata.warp_size}
+        launch_extents(**shape)
+        kernel = self.compiler.runnable(compiled)
+        arguments += _scratch(metadata, math.prod(grid))
+        launch = LaunchPlan(kernel, *arguments, shared=metadata.shared, **shape, **self._options).run(self._seed)
+        self._seed = (self._seed + 1) % 2**64
+        final = {homes[name]: memory for (name, _), memory in zip(named, launch.outputs, strict=False)}
+        for home, memory in final.items():
+            home.update(memory)
+        return launch
+
+
+def _scratch(metadata: Any, programs: int) -> list[Pointer | None]:
+    """Triton's last two parameters: memory for the kernel's own use, and for a profiler's. Most kernels need neither."""
+    sizes = metadata.global_scratch_size, metadata.profile_scratch_size
+    return [Pointer(np.zeros(size * programs, np.uint8), name="Triton's scratch") if size else None for size in sizes]

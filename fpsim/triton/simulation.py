@@ -1,0 +1,37 @@
+"""`simulate`: run unmodified Triton kernels on CPU tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fpsim import rng
+from fpsim.errors import InputError
+from fpsim.gpu.devices import as_device
+from fpsim.gpu.launching import Launch
+from fpsim.gpu.machine.interface import MAX_STEPS
+
+MISSING = "this needs Triton: run pip install '.[triton]' in the clone of fpsim"
+
+
+@contextmanager
+def simulate(
+    device: Any = "a100", seed: int = 0, *, engine: str = "auto", max_steps: int = MAX_STEPS
+) -> Iterator[list[Launch]]:
+    """Inside the block, `kernel[grid](...)` runs on the simulated `device` and changes CPU tensors in place.
+
+    Gives a list, to which each `Launch` is added. As on a GPU, each has a schedule of its own: the first that of
+    `seed`, the next that of `seed + 1`. An autotuned kernel takes its first configuration that fits the device.
+    Triton's driver is one for the process, so launches from other threads are simulated too.
+    """
+    try:
+        from fpsim.triton.hooks import hooked
+        from fpsim.triton.runner import Runner
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "triton":
+            raise
+        raise InputError(MISSING) from None
+    runner = Runner(as_device(device), rng.check_seed(seed), engine, max_steps)
+    with hooked(runner):
+        yield runner.launches
