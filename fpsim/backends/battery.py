@@ -10,6 +10,7 @@ from fpsim.backends.aten_checks import ENTRIES as ATEN_ENTRIES
 from fpsim.backends.atomic_checks import SPACES
 from fpsim.backends.checks import CheckCase
 from fpsim.backends.cuda_kernels import PTX_ROUNDINGS
+from fpsim.backends.sample_checks import ENTRIES as SAMPLE_ENTRIES
 from fpsim.backends.tensor_checks import MMA_ENTRIES, NATIVE_ENTRIES
 
 
@@ -110,6 +111,10 @@ BATTERY = {
                 {"order": order, "shape": [19, 150, 21], "fma": True}
                 for order in ("split-k", "split-k:deterministic=true")
             ],
+        ),
+        *(
+            Entry(f"interpreted PTX: {title}", "ptx", [{"kernel": name} for name in names])
+            for title, names in SAMPLE_ENTRIES.items()
         ),
         *(Entry(title, "tensor-core", cases) for title, cases in MMA_ENTRIES.items()),
         Entry("cuBLAS's rounding to tf32", "cublas-tf32", [{"n": 512}]),

@@ -15,7 +15,7 @@ import numpy as np
 from fpsim import limits
 from fpsim.array import elementwise
 from fpsim.array.containers import Array, from_bits, same_bits, spacing, to_bits
-from fpsim.backends import approximations, aten_checks, atomic_checks, tensor_checks
+from fpsim.backends import approximations, aten_checks, atomic_checks, sample_checks, tensor_checks
 from fpsim.backends.cuda_kernels import OPERATIONS, CudaKernels
 from fpsim.backends.inputs import LARGEST_INPUT, hard_values, plain_values
 from fpsim.backends.libraries import DTYPES, CuPyBackend, NumPyBackend, Unavailable, device_of
@@ -270,6 +270,11 @@ def _judge_aten(case: CheckCase, recorded: Array, setup: Setup) -> str | None:
     return f"{found}; torch:fma=false matches" if found and not difference(fma=False) else found
 
 
+def _judge_sample(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    expected = sample_checks.expected(case, real)
+    return _compare(real, expected, as_format(expected.dtype))
+
+
 CHECKS = {
     "aten": Check(aten_checks.observe, _judge_aten),
     "sum": Check(_observe_sum, _judge_sum),
@@ -283,5 +288,6 @@ CHECKS = {
     ),
     "tensor-core": Check(tensor_checks.observe, _judge_tensor_core),
     "cublas-tf32": Check(tensor_checks.observe_cublas, _judge_cublas),
+    "ptx": Check(sample_checks.observe, _judge_sample),
     "mma": Check(_replayed_only, _judge_mma),
 }

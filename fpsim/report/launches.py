@@ -14,7 +14,7 @@ from fpsim.report.layout import duration, labelled, number, plural
 _SHOWN = 6
 
 
-def _leading(values: Array) -> str:
+def leading(values: Array) -> str:
     first = ", ".join(map(str, values.flat[:_SHOWN]))
     return first + (", ..." if values.size > _SHOWN else "")
 
@@ -24,7 +24,7 @@ def _grid(schedule: Schedule) -> str:
 
 
 def _finishing_rows(schedule: Schedule) -> list[tuple[str, str]]:
-    return [("first blocks", _leading(schedule.block_order)), ("first warps", _leading(schedule.warp_order))]
+    return [("first blocks", leading(schedule.block_order)), ("first warps", leading(schedule.warp_order))]
 
 
 def _stats_rows(stats: Stats) -> list[tuple[str, str]]:
@@ -59,5 +59,5 @@ def launch_text(launch: Launch) -> str:
     """A launch's outputs, its schedule and its cost."""
     schedule = launch.schedule
     title = f"launch of {_grid(schedule)} on a simulated {launch.device}, seed {schedule.seed} ({launch.engine})"
-    outputs = [(f"outputs[{i}]", f"shape {out.shape}: {_leading(out)}") for i, out in enumerate(launch.outputs)]
+    outputs = [(f"outputs[{i}]", f"shape {out.shape}: {leading(out)}") for i, out in enumerate(launch.outputs)]
     return "\n".join([title, "", *labelled([*outputs, *_finishing_rows(schedule), *_stats_rows(launch.stats)])])
