@@ -239,11 +239,14 @@ def test_an_inaccurate_math_library_does_not_change_the_bits(text, monkeypatch):
     name = {"ex2": "exp2", "lg2": "log2"}.get(text[:3], text.split(".")[0])
     function, margin = rounding._ESTIMATES[name]
     x = np.arange(0x3F000000, 0x3F000000 + 2**21, dtype=np.uint32)
-    extra_bits = function(x.view(np.float32).astype(np.float64)).view(np.int64) % 2**29
+    extra_bits = function(x.view(np.float32).astype(np.float64), out=None).view(np.int64) % 2**29
     hard = x[np.abs(extra_bits - 2**28) < margin // 2].tolist()
     assert hard
     for error in (-margin // 2, margin // 2):
-        spoiled = lambda a, error=error: (function(a).view(np.int64) + error).view(np.float64)  # noqa: E731
+
+        def spoiled(a, out, error=error):
+            function(a, out=out).view(np.int64)[...] += error
+
         monkeypatch.setitem(rounding._ESTIMATES, name, (spoiled, margin))
         check(text, spellings(text.split(".")[0])[text], [(word,) for word in hard])
 

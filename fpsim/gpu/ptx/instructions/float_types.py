@@ -52,10 +52,12 @@ class FloatType:
 
     def flush(self, bits: Array) -> Array:
         """`.ftz`: subnormals become zeros of their sign."""
-        size = bits & ~self.sign
-        # Subtracting one wraps the zeros, which are common, out of the way.
-        subnormal = size - 1 < self.min_normal_bits - 1
-        return select(subnormal, bits & self.sign, bits) if subnormal.any() else bits
+        past_zero = bits & ~self.sign
+        # This wraps the zeros, which are common, out of the way.
+        past_zero -= 1
+        if past_zero.min() >= self.min_normal_bits - 1:
+            return bits
+        return select(past_zero < self.min_normal_bits - 1, bits & self.sign, bits)
 
     def operand(self, bits: Array, ftz: bool) -> Array:
         """The values that an instruction reads."""

@@ -23,9 +23,9 @@ _HALFWAY = 1 << 28
 _LIBRARY_ERROR = 1024
 
 
-def _multiply_add(a: Array, b: Array, c: Array) -> Array:
+def _multiply_add(a: Array, b: Array, c: Array, out: Array) -> Array:
     """The product is exact, so this rounds once, and never moves a sum past a halfway point."""
-    return np.asarray(a * b + c)
+    return np.asarray(np.add(np.multiply(a, b, out=out), c, out=out))
 
 
 # Each estimate, and how far from a halfway point it must be to decide the result.
@@ -34,7 +34,7 @@ _ESTIMATES: dict[str, tuple[Callable[..., Array], int]] = {
     "exp2": (np.exp2, _LIBRARY_ERROR),
     "log2": (np.log2, _LIBRARY_ERROR),
     "tanh": (np.tanh, _LIBRARY_ERROR),
-    "rsqrt": (lambda a: 1 / np.sqrt(a), _LIBRARY_ERROR),
+    "rsqrt": (lambda a, out: np.reciprocal(np.sqrt(a), out=out), _LIBRARY_ERROR),
 }
 
 
@@ -45,23 +45,25 @@ def rounded(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic) -> A
     if name not in _ESTIMATES or arithmetic != SINGLE:
         return operate(name, operands, arithmetic)
     out = np.empty(np.broadcast(*operands).shape, np.float32)
-    doubtful = np.empty(out.shape, bool)
     # A few rows at a time, so that the float64 temporaries stay in cache.
-    for rows in pieces(len(out), max(CHUNK // out.shape[1], 1)):
-        doubtful[rows] = _estimate(name, [x[rows] if len(x) > 1 else x for x in operands], out[rows])
-    if doubtful.any():
-        where = np.unravel_index(np.flatnonzero(doubtful), out.shape)
-        out[where] = operate(name, tuple(np.broadcast_to(x, out.shape)[where] for x in operands), SINGLE)
+    for rows in pieces(len(out), max(2 * CHUNK // out.shape[1], 1)):
+        _round_estimates(name, [x[rows] if len(x) > 1 else x for x in operands], out[rows])
     return out
 
 
-def _estimate(name: str, operands: list[Array], out: Array) -> Array:
-    """Put the rounded estimates in `out`, and return where they are in doubt."""
+def _round_estimates(name: str, operands: list[Array], out: Array) -> None:
     function, margin = _ESTIMATES[name]
-    estimate = function(*[x.astype(np.float64) for x in operands])
+    estimate = np.empty(out.shape)
+    estimate[...] = operands[0]
+    function(estimate, *operands[1:], out=estimate)
     out[...] = estimate
-    extra_bits = estimate.view(np.uint64).astype(np.uint32) & _EXTRA_MASK
-    near_halfway = extra_bits - (_HALFWAY - margin) <= 2 * margin if margin else extra_bits == _HALFWAY
-    # Subtracting one wraps the zeros out of the way. They are safe: a result near half the least subnormal is exact.
-    tiny = (out.view(np.uint32) & ~F32.sign) - 1 < F32.min_normal_bits
-    return np.asarray(near_halfway | tiny)
+    # Each test is a distance above some pattern. What lies below that pattern wraps around, far out of the way.
+    past_halfway = estimate.view(np.uint64).astype(np.uint32)
+    past_halfway -= _HALFWAY - margin
+    past_halfway &= _EXTRA_MASK
+    # Zeros are safe, since a result near half the least subnormal is exact.
+    past_zero = out.view(np.uint32) & ~F32.sign
+    past_zero -= 1
+    if past_halfway.min() <= 2 * margin or past_zero.min() < F32.min_normal_bits:
+        doubtful = (past_halfway <= 2 * margin) | (past_zero < F32.min_normal_bits)
+        out[doubtful] = operate(name, tuple(np.broadcast_to(x, out.shape)[doubtful] for x in operands), SINGLE)
