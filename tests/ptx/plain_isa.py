@@ -1,7 +1,8 @@
 """What the PTX ISA says each computing instruction does, for one thread, in Python integers and MPFR.
 
 It shares no code with fpsim. A rule gets the instruction's `Name` and its sources' patterns, and returns the result,
-which the caller cuts to the destination's width. A pair of results is a tuple.
+which the caller cuts to the destination's width. A pair of results is a tuple. Where the ISA leaves a NaN's pattern or
+an approximate instruction's scaling open, the rules follow the machine code that ptxas writes.
 """
 
 import operator
@@ -157,7 +158,7 @@ def float_extreme(name, a, b):
     operands = values(name, a & ~sign, b & ~sign) if "abs" in name else values(name, a, b)
     numbers = [x for x in operands if not gmpy2.is_nan(x)]
     if len(numbers) < (2 if "NaN" in name else 1):
-        return FORMATS[name.single][2]
+        return b | 1 << 51 if name.type == "f64" else FORMATS[name.single][2]
     choose = min if name.opcode == "min" else max
     return pattern(choose(numbers, key=lambda x: (x, not gmpy2.is_signed(x))), name.single) | signs
 
@@ -212,6 +213,8 @@ def convert(name, a):
     if given not in FORMATS and to not in FORMATS:
         return clamp(number(a, given), to) if "sat" in name else number(a, given)
     x = value(a, given, "ftz" in name and given == "f32") if given in FORMATS else mpfr(number(a, given), 64)
+    if gmpy2.is_nan(x) and name.words in (["f32", "f32"], ["f32", "bf16"], ["rna", "tf32", "f32"]):
+        return a >> 13 << 13 if to == "tf32" else a << 32 - width(given)
     mode = name.pick("rni", "rzi", "rmi", "rpi")
     if mode and gmpy2.is_regular(x):
         top, bottom = x.as_integer_ratio()
@@ -287,6 +290,8 @@ def _(name, a, b):
 def _(name, a):
     if name.single not in FORMATS:
         return getattr(operator, name.opcode)(number(a, name.type))
+    if gmpy2.is_nan(value(a, name.single)):
+        return float_arithmetic(Name(f"add.{name.single}"), a, a)
     sign = 1 << name.width - 1
     a = a & sign if values(name, a)[0] == 0 else a
     return a ^ sign if name.opcode == "neg" else a & ~sign
@@ -298,6 +303,16 @@ def _(name, a, b, c):
     xs = [number(a >> i * 32 // count, name.types[0], 32 // count) for i in range(count)]
     ys = [number(b >> 8 * (i + 2 * ("hi" in name)), name.types[1], 8) for i in range(count)]
     return c + sum(map(operator.mul, xs, ys))
+
+
+@rule("vabsdiff4")
+def _(name, a, b, c):
+    sizes = [abs(number(a >> i, name.types[1], 8) - number(b >> i, name.types[2], 8)) for i in (0, 8, 16, 24)]
+    if "add" in name:
+        return c + sum(sizes)
+    return int.from_bytes(
+        bytes(clamp(size, f"{name.type[0]}8") if "sat" in name else size % 256 for size in sizes), "little"
+    )
 
 
 # Comparison

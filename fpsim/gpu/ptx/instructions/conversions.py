@@ -10,7 +10,7 @@ from fpsim.array.containers import Array
 from fpsim.array.dispatch import operate
 from fpsim.array.rounding import to_odd
 from fpsim.array.transforms import two_sum
-from fpsim.gpu.ptx.instructions.float_types import F16, F32, F64, ROUNDING, float_type
+from fpsim.gpu.ptx.instructions.float_types import F16, F32, F64, ROUNDING, float_type, has_nan
 from fpsim.gpu.ptx.instructions.forms import (
     INTEGERS,
     Computation,
@@ -30,6 +30,7 @@ _FP8 = "e4m3x2|e5m2x2"
 _TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 _WHOLE = "|".join(_TO_WHOLE)
 _HALF = Arithmetic(F16.format)
+_TF32_MASK = np.uint32(0xFFFF_E000)
 
 
 def _misplaced_modifier(spelling: Spelling) -> bool:
@@ -147,13 +148,29 @@ def _float_to_float(spelling: Spelling) -> Computation | None:
         return None
     if spelling.choice(_TO_WHOLE) and result != source:
         return None
+    # ptxas makes these two a copy and a shift, so a NaN keeps its pattern.
+    if result == "f32" and source in ("f32", "bf16") and not spelling.modifiers:
+        return Computation(lambda a: float_type(source).values(a).view(np.uint32), result, (source,))
     return Computation(_converter(spelling), result, (source,))
 
 
 @form("cvt", "rn|rz relu? satfinite?", "f16|bf16|tf32 f32")
-@form("cvt", "rna satfinite?", "tf32 f32")
 def _narrow(spelling: Spelling) -> Computation:
     return Computation(_converter(spelling), spelling.type, ("f32",))
+
+
+@form("cvt", "rna satfinite?", "tf32 f32")
+def _to_tf32(spelling: Spelling) -> Computation:
+    """ptxas does this with integers, and only cuts a NaN short. One with no payload above the cut becomes infinite."""
+    convert = _converter(spelling)
+
+    def compute(a: Array) -> Array:
+        values = F32.values(a)
+        if "satfinite" in spelling or not has_nan(values):
+            return convert(a)
+        return np.where(np.isnan(values), a & _TF32_MASK, convert(a))
+
+    return Computation(compute, "tf32", ("f32",))
 
 
 @form("cvt", "rn|rz relu? satfinite?", "f16x2|bf16x2 f32")

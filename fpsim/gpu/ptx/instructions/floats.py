@@ -63,13 +63,13 @@ def _arithmetic(spelling: Spelling) -> Computation:
 @form("neg abs", "ftz?", f"f32|{_F16}")
 @form("neg abs", "", f"f64|{_BF16}")
 def _sign(spelling: Spelling) -> Computation:
-    """Only the sign bit changes. The ISA does not say which NaN a NaN gives."""
+    """The ISA does not say which NaN a NaN gives. ptxas makes these an addition of -0, so it is that of a sum."""
     kind = float_type(spelling.type)
 
     def compute(a: Array) -> Array:
-        if "ftz" in spelling:
-            a = kind.flush(a)
-        return np.asarray(a ^ kind.sign if spelling.opcode == "neg" else a & ~kind.sign)
+        bits = kind.flush(a) if "ftz" in spelling else a
+        values = kind.values(bits ^ kind.sign if spelling.opcode == "neg" else bits & ~kind.sign)
+        return _with_payloads(values, (a,)) if kind is F64 else kind.bits(values)
 
     return elementwise(compute, spelling, 1)
 
@@ -92,7 +92,8 @@ def _extreme(kind: FloatType, a: Array, b: Array, least: bool, keep_nan: bool) -
         return np.asarray(bits)
     if keep_nan:
         return np.where(np.isnan(values), kind.nan, bits)
-    return np.asarray(np.where(np.isnan(x), np.where(np.isnan(y), kind.nan, b), np.where(np.isnan(y), a, bits)))
+    of_two_nans = b | _QUIET if kind is F64 else kind.nan
+    return np.asarray(np.where(np.isnan(x), np.where(np.isnan(y), of_two_nans, b), np.where(np.isnan(y), a, bits)))
 
 
 @form("min max", "ftz? NaN?", f"f32|{_F16}")

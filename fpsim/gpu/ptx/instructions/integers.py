@@ -15,6 +15,7 @@ from fpsim.gpu.ptx.instructions.forms import (
     dtype_of,
     form,
     on_halves,
+    pack,
     unpack,
     unsigned,
     width_of,
@@ -151,6 +152,22 @@ def _dot_product(spelling: Spelling) -> Computation:
         return total
 
     return Computation(compute, "s32", (*spelling.types, "s32"))
+
+
+@form("vabsdiff4", "sat|add?", "u32|s32 u32|s32 u32|s32")
+def _byte_differences(spelling: Spelling) -> Computation:
+    """The absolute differences of four bytes, side by side, or with `.add` summed onto the third source."""
+    largest = np.iinfo(np.int8 if spelling.type == "s32" else np.uint8).max
+
+    def compute(a: Array, b: Array, total: Array) -> Array:
+        differences = [np.abs(x - y) for x, y in zip(_fields(a, 4), _fields(b, 4), strict=True)]
+        if "add" in spelling:
+            return np.asarray(total + sum(differences))
+        if "sat" in spelling:
+            differences = [np.minimum(difference, largest) for difference in differences]
+        return pack(*(difference.astype(np.uint8) for difference in differences))
+
+    return Computation(compute, "s32", (*spelling.types[1:], "s32"))
 
 
 def _carries(a: Array, b: Array, carry: Array) -> Array:
