@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -53,9 +53,9 @@ class Source:
 
     text: str
     name: str
-    macros: Mapping[str, str]
-    folders: Sequence[str]
-    options: Sequence[str]
+    macros: Mapping[str, str] = field(default_factory=dict)
+    folders: Sequence[str] = ()
+    options: Sequence[str] = ()
 
     @property
     def flags(self) -> list[str]:

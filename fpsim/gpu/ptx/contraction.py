@@ -1,45 +1,33 @@
 """Contraction: the multiplications and additions that ptxas joins into one fused multiply-add.
 
-PTX leaves this open wherever `mul`, `add` and `sub` state no rounding, and the choice changes the bits. The rule
-here is the one that ptxas's machine code shows:
+PTX leaves this open wherever `mul`, `add` and `sub` state no rounding, and the choice changes the bits. This is the
+rule that ptxas's machine code shows:
 
-- A product fuses when every use of it is an addition or subtraction in its own basic block, of the same type and with
-  the same `.ftz`. Copies and negations in between do not matter.
-- Where both operands are such products, the first fuses. A product added to itself does not.
-- `div.full` and `div.approx` end in a multiplication by a reciprocal, which fuses like any other.
+1. A product can fuse if every use of it is an addition or subtraction of the same type and `.ftz`, and no addition
+   uses it twice. Copies and negations in between do not matter. `div.full` and `div.approx` end in a multiplication
+   by a reciprocal, so they are products too.
+2. Those additions must be in the product's own basic block, unless a factor is a constant or a kernel's parameter.
+   The blocks are those of the machine code, which branches inside some single instructions of PTX.
+3. Products with one use fuse first, then the others, each time in the order of the additions. Of an addition's two
+   products it takes the one with fewer uses, or else the first. The other is now an addend, and fuses no further.
 
 So `mul.f32 p, a, b; sub.f32 d, c, p;` becomes `neg.f32 t, a; fma.rn.f32 d, t, b, c;`.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from fpsim.gpu.ptx.dataflow import Flow, reads, writes
-from fpsim.gpu.ptx.syntax import TYPE_BYTES, Function, Instruction, Operand, Register
+from fpsim.gpu.ptx.dataflow import Flow
+from fpsim.gpu.ptx.syntax import TYPE_BYTES, Address, Float, Function, Instruction, Integer, Operand, Register, Symbol
 
 _FLOAT_TYPES = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f64")
 _APPROXIMATE = ("full", "approx")
-
-
-@dataclass(eq=False)
-class _Product:
-    """The result of the instruction at `index`. `copies` are the moves and negations of it."""
-
-    index: int
-    fusable: bool = True
-    copies: list[int] = field(default_factory=list)
-    additions: list[int] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class _Term:
-    """A product as a register holds it."""
-
-    product: _Product
-    negated: bool = False
+_ALWAYS_BRANCH = ("call", "membar", "fence")
+_MOST_COPIES = 8  # between a constant and its use
 
 
 @dataclass(frozen=True)
@@ -51,6 +39,14 @@ class Fusion:
     negated: bool
 
 
+@dataclass
+class _Product:
+    """A product's `additions` by their index, and the indices of the `copies` and negations that lead to them."""
+
+    additions: dict[int, Fusion] = field(default_factory=dict)
+    copies: list[int] = field(default_factory=list)
+
+
 def contract(function: Function) -> Function:
     """`function` with ptxas's fused multiply-adds written out."""
     fusions, unused = find_fusions(function)
@@ -59,61 +55,118 @@ def contract(function: Function) -> Function:
 
 def find_fusions(function: Function) -> tuple[dict[int, Fusion], set[int]]:
     """The additions that fuse, by index, and the instructions whose results are then no longer needed."""
-    fusions: dict[int, Fusion] = {}
-    unused: set[int] = set()
-    if not any(map(_multiplies, function.body)):
-        return fusions, unused
-    flow = Flow(function)
-    for block in flow.blocks:
-        products, terms = _follow_products(function.body, block, flow)
-        for (index, side), term in terms.items():
-            if term.product.fusable and index not in fusions:
-                fusions[index] = Fusion(term.product.index, side, term.negated)
-        for product in products:
-            if product.additions and all(
-                i in fusions and fusions[i].product == product.index for i in product.additions
-            ):
-                unused.update([product.index, *product.copies] if product.fusable else [])
+    products = _Finder(function).products()
+    fusions = _choose(products)
+    unused = set()
+    for index, product in products.items():
+        if all(fusions.get(addition) == fusion for addition, fusion in product.additions.items()):
+            unused.update([index, *product.copies])
     return fusions, unused
 
 
-def _follow_products(
-    body: tuple[Instruction, ...], block: range, flow: Flow
-) -> tuple[list[_Product], dict[tuple[int, int], _Term]]:
-    """The products made in a block, and each that is an operand of an addition, by that one's index and side."""
-    products = []
-    terms: dict[tuple[int, int], _Term] = {}
-    held: dict[str, _Term] = {}
-    for index in block:
-        instruction = body[index]
-        operands = [held.get(x.name) if isinstance(x, Register) else None for x in instruction.operands]
-        result = None
-        if _copies(instruction) and (term := operands[1]):
-            term.product.copies.append(index)
-            result = _Term(term.product, term.negated != (instruction.opcode == "neg"))
-        elif _adds(instruction):
-            used = {side: term for side in (1, 2) if (term := operands[side])}
-            doubled = len(used) == 2 and used[1].product is used[2].product
-            for side, term in used.items():
-                term.product.additions.append(index)
-                term.product.fusable &= not doubled and _kind(body[term.product.index]) == _kind(instruction)
-                terms[index, side] = term
+def _choose(products: dict[int, _Product]) -> dict[int, Fusion]:
+    """Rule 3."""
+    candidates: dict[int, list[Fusion]] = defaultdict(list)
+    for product in products.values():
+        for index, fusion in product.additions.items():
+            candidates[index].append(fusion)
+
+    def uses(fusion: Fusion) -> int:
+        return len(products[fusion.product].additions)
+
+    fusions = {}
+    addends: set[int] = set()
+    for index in sorted(candidates, key=lambda index: (min(map(uses, candidates[index])) > 1, index)):
+        remaining = [fusion for fusion in candidates[index] if fusion.product not in addends]
+        if remaining:
+            fusions[index] = min(remaining, key=lambda fusion: (uses(fusion), fusion.side))
+            addends.update(fusion.product for fusion in remaining if fusion is not fusions[index])
+    return fusions
+
+
+class _Finder:
+    """Finds the products that rules 1 and 2 allow to fuse."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._body = function.body
+        self._flow = Flow(function)
+        starts = {*self._flow.starts, *(index + 1 for index, item in enumerate(self._body) if self._branches(item))}
+        self._block = list(accumulate(index in starts for index in range(len(self._body))))
+
+    def products(self) -> dict[int, _Product]:
+        found = {}
+        for index, instruction in enumerate(self._body):
+            product = self._follow(index) if _multiplies(instruction) else None
+            if product and product.additions and self._is_within_reach(index, product):
+                found[index] = product
+        return found
+
+    def _follow(self, origin: int) -> _Product | None:
+        """Rule 1."""
+        product = _Product()
+        waiting = [(origin, False)]
+        while waiting:
+            index, negated = waiting.pop()
+            register = self._body[index].operands[0]
+            uses = self._flow.uses(register, index) if isinstance(register, Register) else None
+            if uses is None:
+                return None
+            for use in uses:
+                user = self._body[use]
+                if _copies(user, self._body[origin]):
+                    product.copies.append(use)
+                    waiting.append((use, negated != (user.opcode == "neg")))
+                elif _adds(user, self._body[origin]) and use not in product.additions and register in user.operands[1:]:
+                    product.additions[use] = Fusion(origin, user.operands.index(register, 1), negated)
+                else:
+                    return None
+        return product
+
+    def _is_within_reach(self, index: int, product: _Product) -> bool:
+        """Rule 2. A product of two constants is rounded at compile time, and a dividend is not a factor as it is."""
+        instruction = self._body[index]
+        factors = [self._origin(operand) for operand in instruction.operands[1:]]
+        if all(isinstance(factor, Float | Integer) for factor in factors):
+            return False
+        if instruction.opcode == "div":
+            travels = isinstance(factors[1], Float)
         else:
-            for name in held.keys() & reads(instruction):
-                held[name].product.fusable = False
-        if _multiplies(instruction):
-            products.append(_Product(index))
-            result = _Term(products[-1])
-        for name in writes(instruction):
-            earlier = held.pop(name, None)
-            if earlier and instruction.predicate:  # The threads that skip the instruction keep the product.
-                earlier.product.fusable = False
-            if result:
-                held[name] = result
-    for name, term in held.items():
-        if term.product.fusable and term.product.additions and flow.is_read_after(block, name):
-            term.product.fusable = False
-    return products, terms
+            travels = not all(isinstance(factor, Register) for factor in factors)
+        return travels or all(self._block[addition] == self._block[index] for addition in product.additions)
+
+    def _origin(self, operand: Operand) -> Operand:
+        """The constant, or the address in constant memory, that a register always holds but for its sign, if any."""
+        for _ in range(_MOST_COPIES):
+            index = self._flow.only_write(operand) if isinstance(operand, Register) else None
+            if index is None or self._body[index].predicate or len(self._body[index].operands) != 2:
+                break
+            writer = self._body[index]
+            source = writer.operands[1]
+            if writer.opcode == "ld" and self._is_constant_memory(writer, source):
+                return source
+            if writer.opcode not in ("mov", "neg") or writer.operands[0] != operand:
+                break
+            if not isinstance(source, Register | Float | Integer):
+                break
+            operand = source
+        return operand
+
+    def _is_constant_memory(self, load: Instruction, address: Operand) -> bool:
+        if not (isinstance(address, Address) and isinstance(address.base, Symbol)):
+            return False
+        of_kernel = self._function.entry and address.base.name not in self._function.variables
+        return "const" in load.modifiers or ("param" in load.modifiers and of_kernel)
+
+    def _branches(self, instruction: Instruction) -> bool:
+        """Whether ptxas branches around an instruction, or to a subroutine for its rare cases."""
+        opcode, modifiers = instruction.opcode, instruction.modifiers
+        on_memory = any(isinstance(operand, Address) for operand in instruction.operands)
+        if instruction.predicate and (on_memory or "sync" in modifiers):
+            return not isinstance(self._origin(instruction.predicate), Integer)
+        if opcode in ("div", "rem", "sqrt", "rcp"):
+            return not {*_APPROXIMATE, "u32"} & set(modifiers)
+        return opcode in _ALWAYS_BRANCH or instruction.spelling == "rsqrt.approx.f64"
 
 
 def _is_plain(instruction: Instruction, sources: int, *allowed: str) -> bool:
@@ -131,16 +184,17 @@ def _multiplies(instruction: Instruction) -> bool:
     return instruction.opcode == "mul" and _is_plain(instruction, 2, "ftz")
 
 
-def _adds(instruction: Instruction) -> bool:
-    return instruction.opcode in ("add", "sub") and _is_plain(instruction, 2, "ftz", "sat")
+def _adds(instruction: Instruction, product: Instruction) -> bool:
+    plain = instruction.opcode in ("add", "sub") and _is_plain(instruction, 2, "ftz", "sat")
+    return plain and _kind(instruction) == _kind(product)
 
 
-def _copies(instruction: Instruction) -> bool:
-    if instruction.predicate:
+def _copies(instruction: Instruction, product: Instruction) -> bool:
+    if instruction.predicate or len(instruction.operands) != 2 or not isinstance(instruction.operands[1], Register):
         return False
-    if instruction.opcode == "mov":
-        return len(instruction.operands) == 2 and isinstance(instruction.operands[0], Register)
-    return instruction.opcode == "neg" and _is_plain(instruction, 1, "ftz")
+    if instruction.opcode == "neg":
+        return _is_plain(instruction, 1, "ftz") and _kind(instruction) in (_kind(product), (_kind(product)[0], False))
+    return instruction.opcode == "mov"
 
 
 def _kind(instruction: Instruction) -> tuple[str, bool]:
@@ -154,7 +208,7 @@ class _Rewriter:
         self._function = function
         self._registers = dict(function.registers)
         self._factors: dict[int, list[Operand]] = {}
-        self._last_write = {name: index for index, item in enumerate(function.body) for name in writes(item)}
+        self._flow = Flow(function)
 
     def rewritten(self, fusions: dict[int, Fusion], unused: set[int]) -> Function:
         fused_products = {fusion.product for fusion in fusions.values()}
@@ -185,7 +239,7 @@ class _Rewriter:
                 factors[side] = self._new_register(kind)
                 modifiers = (("dividend", "reciprocal")[side], *product.modifiers)
                 yield replace(product, modifiers=modifiers, operands=(factors[side], *product.operands[1:]))
-            elif isinstance(factor, Register) and self._last_write.get(factor.name, -1) >= index:
+            elif isinstance(factor, Register) and self._flow.only_write(factor) is None:
                 factors[side] = copy = self._new_register(kind)
                 yield replace(product, opcode="mov", modifiers=(self._registers[copy.name],), operands=(copy, factor))
 

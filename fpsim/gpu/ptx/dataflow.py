@@ -1,13 +1,16 @@
-"""Which registers an instruction reads and writes, and whether a value is read after its basic block."""
+"""Where a function's values go: its basic blocks, and the instructions that read each result."""
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
 
 from fpsim.gpu.ptx.syntax import Address, Arguments, Function, Instruction, Label, Operand, Pair, Register, Vector
 
 _LEAVES_BLOCK = ("bra", "brx", "ret", "exit", "trap")
+# How many blocks are searched for a read. Past that a value counts as read, which keeps hostile files quick.
+_MOST_SEARCHED = 64
 
 
 def _flattened(operands: Iterable[Operand | None]) -> Iterator[Operand]:
@@ -26,71 +29,78 @@ def _registers(operands: Iterable[Operand]) -> list[str]:
     return [operand.name for operand in _flattened(operands) if isinstance(operand, Register)]
 
 
-def _results(instruction: Instruction) -> int:
-    """1 if the first operand is a result, else 0. Good enough for floats: a barrier's number counts as a result."""
-    return int(bool(instruction.operands) and not isinstance(instruction.operands[0], Address))
-
-
-def writes(instruction: Instruction) -> list[str]:
-    return _registers(instruction.operands[: _results(instruction)])
-
-
-def reads(instruction: Instruction) -> list[str]:
-    return _registers(instruction.operands[_results(instruction) :])
-
-
 def _targets(instruction: Instruction) -> list[str]:
     if instruction.opcode not in _LEAVES_BLOCK:
         return []
     return [operand.name for operand in _flattened(instruction.operands) if isinstance(operand, Label)]
 
 
+def _following(indices: list[int], index: int, otherwise: int) -> int:
+    """The first of sorted `indices` that is past `index`."""
+    position = bisect_right(indices, index)
+    return indices[position] if position < len(indices) else otherwise
+
+
 class Flow:
-    """A function's basic blocks, as ranges of its body. A label that nothing branches to starts none."""
+    """Instructions are known by their index in the body. A label that nothing branches to starts no block.
+
+    A first operand that is not an address is taken for a result, which is true wherever it is a float.
+    """
 
     def __init__(self, function: Function) -> None:
-        body = function.body
-        starts = {0, len(body)}
-        for index, instruction in enumerate(body):
+        self._function = function
+        self._reads: dict[str, list[int]] = defaultdict(list)
+        self._writes: dict[str, list[int]] = defaultdict(list)
+        starts = {0, len(function.body)}
+        for index, instruction in enumerate(function.body):
+            results = 0 if instruction.operands and isinstance(instruction.operands[0], Address) else 1
+            for name in _registers(instruction.operands[:results]):
+                self._writes[name].append(index)
+            for name in _registers(instruction.operands[results:]):
+                self._reads[name].append(index)
             if instruction.opcode in _LEAVES_BLOCK:
                 starts.update([index + 1], (function.labels[name] for name in _targets(instruction)))
-        self.blocks = [range(start, stop) for start, stop in pairwise(sorted(starts))]
-        self._successors: dict[int, list[int]] = {len(body): []}
-        # For each register, the blocks that read it before they write it, and those that surely write it.
-        self._readers: dict[str, set[int]] = {}
-        self._writers: dict[str, set[int]] = {}
-        for block in self.blocks:
-            last = body[block[-1]]
-            falls_through = last.opcode not in _LEAVES_BLOCK or last.predicate is not None
-            self._successors[block.start] = [function.labels[name] for name in _targets(last)]
-            if falls_through:
-                self._successors[block.start].append(block.stop)
-            for index in block:
-                self._note(body[index], block.start)
-        self._returned = {result.name for result in function.results}
+        self.starts = sorted(starts)
+        self._passed = {parameter.name for parameter in (*function.parameters, *function.results)}
 
-    def _note(self, instruction: Instruction, start: int) -> None:
-        for name in reads(instruction):
-            if start not in self._writers.get(name, ()):
-                self._readers.setdefault(name, set()).add(start)
-        if instruction.predicate is None:
-            for name in writes(instruction):
-                self._writers.setdefault(name, set()).add(start)
+    def only_write(self, register: Register) -> int | None:
+        """The instruction that gives a register its value, if there is just one. Compilers write most that way."""
+        writes = self._writes[register.name]
+        return writes[0] if len(writes) == 1 and register.name not in self._passed else None
 
-    def is_read_after(self, block: range, register: str) -> bool:
-        """Whether some path from the end of `block` reads `register` before writing it."""
-        if register in self._returned:
-            return True
-        readers, writers = self._readers.get(register), self._writers.get(register, set())
-        if not readers or len(writers) == 1:
-            return bool(readers)
-        waiting = list(self._successors[block.start])
-        seen = set()
-        while waiting:
+    def uses(self, register: Register, index: int) -> list[int] | None:
+        """Who reads what `index` writes to `register`, once for each operand. None if it may mix with other values."""
+        reads = self._reads[register.name]
+        if self.only_write(register) is not None:
+            return reads
+        end = _following(self.starts, index, 0)
+        overwrite = _following(self._writes[register.name], index, end)
+        if overwrite < end:
+            mixes = self._function.body[overwrite].predicate is not None
+        else:
+            mixes = register.name in self._passed or self._is_read_after(end, register.name)
+        return None if mixes else reads[bisect_right(reads, index) : bisect_right(reads, min(overwrite, end - 1))]
+
+    def _successors(self, end: int) -> list[int]:
+        """The starts of the blocks that can follow the one that ends before `end`."""
+        last = self._function.body[end - 1]
+        targets = [self._function.labels[name] for name in _targets(last)]
+        return targets if last.opcode in _LEAVES_BLOCK and last.predicate is None else [*targets, end]
+
+    def _is_read_after(self, end: int, name: str) -> bool:
+        """Whether some path from the block that ends before `end` reads a register before overwriting it."""
+        body = self._function.body
+        waiting, seen = self._successors(end), {len(body)}
+        while waiting and len(seen) <= _MOST_SEARCHED:
             start = waiting.pop()
-            if start in readers:
+            if start in seen:
+                continue
+            seen.add(start)
+            stop = _following(self.starts, start, 0)
+            read = _following(self._reads[name], start - 1, stop)
+            write = _following(self._writes[name], start - 1, stop)
+            if read >= stop and write >= stop:
+                waiting.extend(self._successors(stop))
+            elif read <= write or body[write].predicate:
                 return True
-            if start not in seen and start not in writers:
-                seen.add(start)
-                waiting.extend(self._successors[start])
-        return False
+        return bool(waiting)
