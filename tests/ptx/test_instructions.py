@@ -132,6 +132,15 @@ def test_every_spelling_follows_the_isa(opcode):
     check_opcode(opcode)
 
 
+@pytest.mark.slow
+def test_each_rounding_conversion_on_every_tie_and_limit():
+    for text, computation in spellings("cvt").items():
+        name, source = isa.Name(text), computation.sources[0]
+        if name.words[0].startswith("r") and not name.pick("ftz", "sat") and not source.endswith("x2"):
+            words = {*special_values(source), *edge_values(source)}
+            check(text, computation, [(word,) * len(computation.sources) for word in words])
+
+
 def test_every_computing_opcode_has_a_plain_statement():
     assert {opcode for opcode, decoder in DECODERS.items() if decoder is compute} == set(FORMS) == set(isa.RULES)
 

@@ -65,10 +65,11 @@ class FloatType:
 
     def result(self, values: Array, ftz: bool, spelling: Spelling) -> Array:
         """The patterns that an instruction writes. `.sat` clamps to [0, 1], NaN to 0, and `.relu` only from below."""
+        if "sat" in spelling or "relu" in spelling:
+            # The host may leave -0 as it is.
+            values = np.abs(np.maximum(values, 0))
         if "sat" in spelling:
-            values = np.where(values > 0, np.minimum(values, 1), 0)
-        elif "relu" in spelling:
-            values = np.where(values <= 0, 0, values)
+            values = np.minimum(np.where(np.isnan(values), 0, values) if has_nan(values) else values, 1)
         bits = self.bits(values)
         return self.flush(bits) if ftz else bits
 

@@ -91,7 +91,7 @@ def _extreme(kind: FloatType, a: Array, b: Array, least: bool, keep_nan: bool) -
     if not has_nan(values):
         return np.asarray(bits)
     if keep_nan:
-        return np.where(np.isnan(values), kind.nan, bits)
+        return np.asarray(np.where(np.isnan(values), kind.nan, bits))
     of_two_nans = b | _QUIET if kind is F64 else kind.nan
     return np.asarray(np.where(np.isnan(x), np.where(np.isnan(y), of_two_nans, b), np.where(np.isnan(y), a, bits)))
 

@@ -44,7 +44,7 @@ def rounded(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic) -> A
         return operate("div", (np.ones(1, operands[0].dtype), *operands), arithmetic)
     if name not in _ESTIMATES or arithmetic != SINGLE:
         return operate(name, operands, arithmetic)
-    out = np.empty(np.broadcast(*operands).shape, np.float32)
+    out: Array = np.empty(np.broadcast(*operands).shape, np.float32)
     # A few rows at a time, so that the float64 temporaries stay in cache.
     for rows in pieces(len(out), max(2 * CHUNK // out.shape[1], 1)):
         _round_estimates(name, [x[rows] if len(x) > 1 else x for x in operands], out[rows])
