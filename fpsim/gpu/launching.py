@@ -6,7 +6,7 @@ import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,17 +17,21 @@ from fpsim.array.containers import Array, finish
 from fpsim.array.sources import Source, natural_format
 from fpsim.errors import InputError, RaceWarning, UnsupportedError, quoted, whole_number
 from fpsim.gpu.devices import Device, as_device
-from fpsim.gpu.machine.geometry import launch_extents
+from fpsim.gpu.machine.geometry import Dim3, launch_extents
 from fpsim.gpu.machine.interface import MAX_STEPS, Job
 from fpsim.gpu.machine.launcher import Launcher
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.machine.runs import Run
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Stats
+from fpsim.gpu.ptx.kernel import Approximation, Kernel
 from fpsim.gpu.python.front_end import GuardedFrontEnd
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, nested
+
+if TYPE_CHECKING:
+    from fpsim.gpu.ptx.jobs import LoadedKernel
 
 
 @prints_as("launches.launch_text")
@@ -35,7 +39,8 @@ from fpsim.strict_json import SCHEMA, nested
 class Launch:
     """A finished launch. `outputs` holds the final array for each array argument, in order: the caller's own copies.
 
-    `engine` is the driver that gave the result.
+    `engine` is the driver that gave the result. `approximate` has the instructions that ran with no bit-exact model,
+    each with its source line; if there are any, a GPU's last bits may differ. `notes` say what else to know of the run.
     """
 
     outputs: tuple[Array, ...]
@@ -43,6 +48,8 @@ class Launch:
     device: Device
     _run: Run = field(repr=False)
     _as_launched: tuple[Array, ...] = field(repr=False)
+    approximate: tuple[Approximation, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def schedule(self) -> Schedule:
@@ -60,10 +67,20 @@ class Launch:
             "schema": SCHEMA,
             "value": None,
             "bits": None,
-            "outputs": [nested(out) if out.dtype.kind not in "iub" else out.tolist() for out in self._as_launched],
+            "outputs": [_listed(out) for out in self._as_launched],
             "settings": {"engine": self.engine, "device": str(self.device), "seed": self.schedule.seed},
             "stats": self.stats.to_dict(),
+            "approximate": [each._asdict() for each in self.approximate],
+            "notes": list(self.notes),
         }
+
+
+def _listed(output: Array) -> Any:
+    if output.dtype.names:
+        return {name: _listed(output[name]) for name in output.dtype.names}
+    if output.dtype.kind == "c":
+        return {"real": nested(output.real), "imag": nested(output.imag)}
+    return output.tolist() if output.dtype.kind in "iub" else nested(output)
 
 
 @dataclass(frozen=True)
@@ -100,26 +117,20 @@ def _parameter_names(kernel: Callable[..., object], count: int) -> list[str]:
     return (names + [f"argument {i + 1}" for i in range(len(names), count)])[:count]
 
 
-class LaunchPlan:
-    """A launch with everything fixed but the seed. Runs share one lockstep pass where they can."""
+class _PythonKernel:
+    """A Python function with its arguments."""
 
     def __init__(
         self,
         kernel: Callable[..., object],
-        *args: Any,
-        grid: int | tuple[int, ...],
-        block: int | tuple[int, ...],
-        arithmetic: Any = None,
-        device: Any = "h100",
-        engine: str = "auto",
-        max_steps: int = MAX_STEPS,
+        args: tuple[Any, ...],
+        extents: tuple[Dim3, Dim3],
+        arithmetic: Any,
+        device: Device,
     ) -> None:
-        self._launcher = Launcher(engine)
         self.kernel = kernel
-        self.device = as_device(device)
-        self.extents = launch_extents(grid, block)
-        self.grid, self.block = (each.size for each in self.extents)
-        self.max_steps = whole_number("max_steps", max_steps, 1, 2**32)
+        self.extents = extents
+        self.device = device
         # An array that is passed twice is one buffer, as it would be on a GPU.
         seen: dict[int, _Argument | None] = {}
         for name, arg in zip(_parameter_names(kernel, len(args)), args, strict=True):
@@ -129,7 +140,7 @@ class LaunchPlan:
         floats = [a.content for a in seen.values() if a is not None and isinstance(a.content, Source)]
         self.arithmetic: Arithmetic = as_arithmetic(natural_format(floats) if arithmetic is None else arithmetic)
 
-    def _job(self, seed: int) -> Job:
+    def job(self, seed: int, max_steps: int) -> Job:
         calculator, fmt = Calculator(self.arithmetic, seed), self.arithmetic.format
         buffers: dict[int, Buffer] = {}
         for part, arg in enumerate(self.args):
@@ -146,20 +157,16 @@ class LaunchPlan:
             GuardedFrontEnd,
             self.kernel,
             args,
-            self.grid,
-            self.block,
+            self.extents[0].size,
+            self.extents[1].size,
             calculator,
             self.device,
             checked=True,
-            max_steps=self.max_steps,
+            max_steps=max_steps,
             extents=self.extents,
         )
 
-    def run(self, seed: int) -> Launch:
-        seed = rng.check_seed(seed)
-        run = self._launcher.run(lambda: self._job(seed), seed)
-        for race in run.races:
-            warnings.warn(str(race), RaceWarning, stacklevel=3)
+    def outputs(self, run: Run) -> list[Array]:
         arguments = [arg for arg in self.args if isinstance(arg, _Argument)]
         outputs = []
         for arg, data, written in zip(arguments, run.outputs, run.written, strict=True):
@@ -169,14 +176,64 @@ class LaunchPlan:
             elif isinstance(arg.content, Source):
                 data = finish(values_of(data), self.arithmetic.format)
             outputs.append(data.astype(arg.dtype).reshape(given.shape))
-        return Launch(tuple(out.copy() for out in outputs), run.engine, self.device, run, tuple(outputs))
+        return outputs
+
+
+class LaunchPlan:
+    """A launch with everything fixed but the seed. Runs share one lockstep pass where they can."""
+
+    def __init__(
+        self,
+        kernel: Callable[..., object] | Kernel,
+        *args: Any,
+        grid: int | tuple[int, ...],
+        block: int | tuple[int, ...],
+        shared: int = 0,
+        arithmetic: Any = None,
+        device: Any = "h100",
+        engine: str = "auto",
+        max_steps: int = MAX_STEPS,
+    ) -> None:
+        self._launcher = Launcher(engine)
+        self.device = as_device(device)
+        extents = launch_extents(grid, block)
+        self.max_steps = whole_number("max_steps", max_steps, 1, 2**32)
+        self._kernel: _PythonKernel | LoadedKernel
+        if isinstance(kernel, Kernel):
+            # The instruction set takes a while to import, and Python kernels do not need it.
+            from fpsim.gpu.ptx import jobs
+
+            if arithmetic is not None:
+                raise InputError("a loaded kernel's instructions fix its arithmetic, so it takes no arithmetic=")
+            self._kernel = jobs.LoadedKernel(kernel, args, extents, shared, self.device)
+        elif whole_number("shared", shared, 0, 2**32):
+            raise InputError("shared= is for a loaded kernel; a Python kernel asks for its own with w.shared")
+        else:
+            self._kernel = _PythonKernel(kernel, args, extents, arithmetic, self.device)
+
+    def run(self, seed: int) -> Launch:
+        seed = rng.check_seed(seed)
+        run = self._launcher.run(lambda: self._kernel.job(seed, self.max_steps), seed)
+        for race in run.races:
+            warnings.warn(str(race), RaceWarning, stacklevel=3)
+        outputs = tuple(self._kernel.outputs(run))
+        noted = run.counters.noted
+        approximate = tuple(sorted((each for each in noted if isinstance(each, Approximation)), key=_by_line))
+        notes = tuple(sorted(each for each in noted if isinstance(each, str)))
+        return Launch(tuple(out.copy() for out in outputs), run.engine, self.device, run, outputs, approximate, notes)
+
+
+def _by_line(approximation: Approximation) -> tuple[str, int, str]:
+    file, _, line = approximation.line.rpartition(":")
+    return file, int(line), approximation.instruction
 
 
 def launch(
-    kernel: Callable[..., object],
+    kernel: Callable[..., object] | Kernel,
     *args: Any,
     grid: int | tuple[int, ...],
     block: int | tuple[int, ...],
+    shared: int = 0,
     arithmetic: Any = None,
     device: Any = "h100",
     seed: int = 0,
@@ -188,8 +245,18 @@ def launch(
     `grid` and `block` may be tuples of up to three extents, with x first.
     Arrays and lists become buffers in global memory, and the caller's are untouched. Other arguments pass
     through. A data race is a RaceWarning, and shows in the result. `max_steps` bounds a warp's instructions.
+
+    A kernel from `load_kernel` takes an array for each pointer, and `shared` bytes of dynamic shared memory.
     """
     plan = LaunchPlan(
-        kernel, *args, grid=grid, block=block, arithmetic=arithmetic, device=device, engine=engine, max_steps=max_steps
+        kernel,
+        *args,
+        grid=grid,
+        block=block,
+        shared=shared,
+        arithmetic=arithmetic,
+        device=device,
+        engine=engine,
+        max_steps=max_steps,
     )
     return plan.run(seed)

@@ -39,6 +39,14 @@ def _stats_rows(stats: Stats) -> list[tuple[str, str]]:
     ]
 
 
+def caveat_rows(launch: Launch) -> list[tuple[str, str]]:
+    """The instructions that ran with no bit-exact model, and the launch's notes."""
+    rows = [("approximate", str(approximation)) for approximation in launch.approximate]
+    if rows:
+        rows.append(("bits", "not exact: these instructions have no bit-exact model, so a GPU's results may differ"))
+    return rows + [("note", note) for note in launch.notes]
+
+
 def stats_text(stats: Stats) -> str:
     """What a launch did, and what it would cost."""
     return "\n".join(["statistics of a simulated launch", *labelled(_stats_rows(stats))])
@@ -60,4 +68,5 @@ def launch_text(launch: Launch) -> str:
     schedule = launch.schedule
     title = f"launch of {_grid(schedule)} on a simulated {launch.device}, seed {schedule.seed} ({launch.engine})"
     outputs = [(f"outputs[{i}]", f"shape {out.shape}: {leading(out)}") for i, out in enumerate(launch.outputs)]
-    return "\n".join([title, "", *labelled([*outputs, *_finishing_rows(schedule), *_stats_rows(launch.stats)])])
+    rows = [*outputs, *caveat_rows(launch), *_finishing_rows(schedule), *_stats_rows(launch.stats)]
+    return "\n".join([title, "", *labelled(rows)])

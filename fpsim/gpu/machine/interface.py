@@ -89,6 +89,11 @@ class FrontEnd(ABC):
         return None
 
     @classmethod
+    def thread_weight(cls, job: Job) -> int:
+        """How many ordinary threads' room one of this kernel's takes. Lockstep makes its groups that much smaller."""
+        return 1
+
+    @classmethod
     def lockstep_guard(cls, job: Job) -> AbstractContextManager[None]:
         """Surrounds a whole lockstep pass, to undo effects outside the machine and raise NeedsStepping."""
         return nullcontext()
@@ -250,6 +255,18 @@ class Group(ABC):
         A block's warps must meet at barriers of one `identity`, which by default is the front end's location.
         In a group of many, call this once every warp of those blocks has either arrived or finished.
         """
+
+    def summing_barrier(self, lanes: Lanes, identity: Hashable, counts: Array) -> Array:
+        """A barrier that adds up a count over each block's warps. `counts` is a column of this group's share."""
+        self.barrier(lanes, identity)
+        return counts
+
+    def partial_barrier(self, identity: Hashable, warps: int, waits: bool, counts: Array) -> Array:
+        """Arrive at a barrier that opens once so many `warps` have, and give the sum of their `counts`.
+
+        A warp that does not wait goes straight on. This always needs the stepped driver.
+        """
+        raise NeedsStepping
 
     def step(self) -> None:
         """Count one instruction, or one basic block, and stop a loop that shows no sign of ending."""

@@ -50,6 +50,17 @@ XOR = IntegerReduction(np.bitwise_xor)
 
 
 @dataclass(frozen=True)
+class Exchange(Reduction):
+    """The last value stays."""
+
+    def apply(self, memory: Array, elements: Array, items: Array, adder: Adder) -> None:
+        memory[np.broadcast_to(elements, items.shape[:1])] = items
+
+
+EXCHANGE = Exchange()
+
+
+@dataclass(frozen=True)
 class FloatAdd(Reduction):
     """Addition of the launch's adder's items, in a typed buffer, rounded in `arithmetic`."""
 

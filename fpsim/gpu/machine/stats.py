@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Hashable
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,17 @@ ATOMIC_CYCLES = 2
 
 @dataclass
 class Counters:
-    """Totals that grow as a kernel runs. `issued` counts an instruction once a warp, and `lanes` once a lane."""
+    """Totals that grow as a kernel runs. `issued` counts an instruction once a warp, and `lanes` once a lane.
+
+    `noted` is for whatever a front end wants to tell of the run.
+    """
 
     issued: int = 0
     lanes: int = 0
     flops: int = 0
     bytes: float = 0
     atomics: int = 0
+    noted: set[Hashable] = field(default_factory=set)
 
     def issue(self, instructions: int, flops: int, lanes: int, warps: int) -> None:
         """Count `instructions`, worth `flops` in each lane, that served `lanes` lanes of `warps` warps."""

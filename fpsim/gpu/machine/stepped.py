@@ -37,6 +37,17 @@ _SHARED_POLLS_PERCENT = 25
 
 
 @dataclass
+class _Meeting:
+    """One use of a barrier for some of a block's warps. To the race tracker it is an atomic on `cell`."""
+
+    cell: Buffer = field(default_factory=lambda: Buffer("barrier", np.zeros(1), None))
+    arrived: int = 0
+    time: int = 0
+    total: int = 0
+    waiting: list[_OneWarp] = field(default_factory=list)
+
+
+@dataclass
 class _Block:
     slot: int
     shared: dict[str, Buffer] = field(default_factory=dict)
@@ -44,6 +55,8 @@ class _Block:
     finished: list[_OneWarp] = field(default_factory=list)
     # Reads of unwritten shared memory. Each is an error unless a late write shows it to be a race.
     early_reads: dict[Address, AccessEvent] = field(default_factory=dict)
+    # The barriers for some of the warps that are not yet open.
+    meetings: dict[Hashable, _Meeting] = field(default_factory=dict)
 
 
 class _OneWarp(Group):
@@ -59,6 +72,8 @@ class _OneWarp(Group):
         # The barrier that the warp last waited at, and its source line.
         self.barrier_identity: Hashable = None
         self.line = ""
+        # What the warp brings to a barrier that adds up, and then the sum.
+        self.count = 0
         self.task = greenlet(self.execute, driver.main)
 
     def _wait(self, access: Access, kind: str, reads: bool = False) -> None:
@@ -157,6 +172,36 @@ class _OneWarp(Group):
         self.driver.warp_stopped(self.block)
         self.driver.main.switch()
 
+    def summing_barrier(self, lanes: Lanes, identity: Hashable, counts: Array) -> Array:
+        self.count = counts.item()
+        self.barrier(lanes, identity)
+        return np.full((1, 1), self.count)
+
+    def partial_barrier(self, identity: Hashable, warps: int, waits: bool, counts: Array) -> Array:
+        driver, block = self.driver, self.block
+        self.line = self.front_end.location()
+        meeting = block.meetings.setdefault(identity, _Meeting())
+        meeting.arrived += 1
+        meeting.time = max(meeting.time, self.now)
+        meeting.total += counts.item()
+        self._signal(meeting, acquires=False)
+        if waits:
+            meeting.waiting.append(self)
+        if meeting.arrived >= warps:
+            del block.meetings[identity]
+            driver.wake(meeting.waiting, meeting.time)
+        elif waits:
+            driver.warp_stopped(block)
+        if waits:
+            driver.main.switch()
+            self._signal(meeting, acquires=True)
+        return np.full((1, 1), meeting.total)
+
+    def _signal(self, meeting: _Meeting, acquires: bool) -> None:
+        tracker = self.driver.tracker
+        tracker.moment += 1
+        tracker.order.atomic([(meeting.cell, 0)], self._event(ATOMIC), self.history, acquires)
+
     def poll(self) -> None:
         driver = self.driver
         driver.polls += 1
@@ -219,8 +264,12 @@ class _Driver:
 
     def warp_stopped(self, block: _Block) -> None:
         """Once no warp of a block is running, release its barrier or free its slot."""
-        if len(block.waiting) + len(block.finished) < self.job.warps:
+        stranded = [warp for meeting in block.meetings.values() for warp in meeting.waiting]
+        if len(block.waiting) + len(block.finished) + len(stranded) < self.job.warps:
             return
+        for warp in stranded:
+            what = "deadlock: a barrier waits for more warps than will reach it"
+            raise fault(what, warp.first_block, warp.first_warp, warp.line)
         time = max(warp.now for warp in block.waiting + block.finished)
         for (buffer, cell), read in block.early_reads.items():
             what = f"read of unwritten shared memory: {buffer.name}[{cell}]"
@@ -248,10 +297,16 @@ class _Driver:
             raise fault(what, first.first_block, first.first_warp, first.line)
         histories = [warp.history for warp in block.waiting + block.finished]
         self.tracker.order.barrier(histories, self.tracker.moment)
+        total = sum(warp.count for warp in block.waiting)
         for warp in block.waiting:
+            warp.count = total
+        self.wake(block.waiting, time)
+        block.waiting.clear()
+
+    def wake(self, warps: list[_OneWarp], time: int) -> None:
+        for warp in warps:
             warp.now = time
             heapq.heappush(self.queue, (time, _WARP, warp.id))
-        block.waiting.clear()
 
 
 def run_stepped(job: Job, seed: int) -> Run:

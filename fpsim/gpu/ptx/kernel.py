@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fpsim.gpu.ptx.syntax import Function, Module
 
@@ -39,3 +40,13 @@ class Kernel:
     def __repr__(self) -> str:
         listed = ", ".join(f"{argument.declaration} {argument.name}" for argument in self.arguments)
         return f"<kernel {self.name}({listed})>"
+
+
+class Approximation(NamedTuple):
+    """An instruction with no bit-exact model, and its line of the source."""
+
+    instruction: str
+    line: str
+
+    def __str__(self) -> str:
+        return f"{self.instruction} at {self.line}"

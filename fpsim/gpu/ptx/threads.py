@@ -17,20 +17,44 @@ WARP_SIZE = 32
 
 
 class Active:
-    """Some of a group's threads. `mask` broadcasts against the group, or is None for all of them."""
+    """Some of a group's threads. `mask` broadcasts against the group, or is None for all of them.
 
-    __slots__ = ("_group", "_lanes", "mask")
+    `any` is false if there are none. They are `alone` while all the group's other threads have finished.
+    """
+
+    __slots__ = ("_group", "_lanes", "alone", "any", "mask")
 
     def __init__(self, group: Group, mask: Array | None) -> None:
         self._group = group
         self._lanes: Lanes | None = None
         self.mask = mask
+        self.any = mask is None or bool(mask.any())
+        self.alone = False
 
     @property
     def lanes(self) -> Lanes:
         if self._lanes is None:
             self._lanes = self._group.lanes(self.mask)
         return self._lanes
+
+    @property
+    def as_array(self) -> Array:
+        return np.ones((1, 1), bool) if self.mask is None else self.mask
+
+    @property
+    def first(self) -> tuple[int, int]:
+        """The row and column of the first thread."""
+        return self._group.first_thread(self.as_array)
+
+    def where(self, condition: Array) -> Active:
+        """Those in which a predicate holds."""
+        if condition.all():
+            return self
+        return Active(self._group, condition if self.mask is None else self.mask & condition)
+
+    def union(self, other: Active) -> Active:
+        mask = self.as_array | other.as_array
+        return Active(self._group, None if mask.all() else mask)
 
 
 class Threads:
@@ -41,12 +65,13 @@ class Threads:
     is ever changed in place. Inactive threads compute too, on whatever they hold, and their results are dropped.
     """
 
-    def __init__(self, group: Group, memory: Memory, active: Active, depth: int = 0) -> None:
+    def __init__(self, group: Group, memory: Memory, active: Active, stack_offset: int = 0) -> None:
         self.group = group
         self.memory = memory
         self.active = active
-        # How many calls are under way.
-        self.depth = depth
+        # Where this call's variables start in each thread's local memory, and the addresses of its parameters.
+        self.stack_offset = stack_offset
+        self.parameters: dict[str, Array] = {}
         self.registers: dict[str, Array] = {}
 
     @property
@@ -67,7 +92,7 @@ class Threads:
     def assign(self, name: str, bits: Array) -> None:
         """Set a register in the active threads. One that was never set holds zero."""
         mask = self.active.mask
-        if mask is not None:
+        if mask is not None and not self.active.alone:
             bits = np.where(mask, bits, self.registers.get(name, bits.dtype.type(0)))
         self.registers[name] = bits
 

@@ -63,7 +63,8 @@ class Scope:
     """What the names in a function mean.
 
     `symbols` reads the address of each variable. A register among the `temporaries` is set and used within one basic
-    block, so what it holds in inactive threads does not matter.
+    block, so what it holds in inactive threads does not matter. No instruction reads one that is `unread`.
+    `copy_lines` gathers the source lines of the kernel's asynchronous copies.
     """
 
     module: syntax.Module
@@ -71,6 +72,8 @@ class Scope:
     device: Device
     symbols: Mapping[str, Reader] = field(default_factory=dict)
     temporaries: frozenset[str] = frozenset()
+    unread: frozenset[str] = frozenset()
+    copy_lines: list[str] = field(default_factory=list)
 
 
 class Decoder:

@@ -1,0 +1,152 @@
+"""`atom` and `red`. An `atom` whose result nothing reads is a `red`, which lockstep can run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.gpu.machine import reductions
+from fpsim.gpu.machine.raw_memory import WIDEST_ACCESS
+from fpsim.gpu.machine.reductions import Reduction
+from fpsim.gpu.ptx import syntax
+from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Step, bits_dtype, decodes
+from fpsim.gpu.ptx.instructions.memory import (
+    SCOPES,
+    address_in,
+    from_lane_order,
+    take_cache_hints,
+    take_space,
+    take_vector,
+)
+from fpsim.gpu.ptx.spaces import Part, picked
+from fpsim.gpu.ptx.threads import Threads
+from fpsim.ieee.arithmetic import Arithmetic
+
+_INTEGERS = ("u32", "s32", "u64", "s64")
+_WORDS = ("b32", "b64")
+_FORMATS = {
+    "f16": "binary16",
+    "f16x2": "binary16",
+    "bf16": "bfloat16",
+    "bf16x2": "bfloat16",
+    "f32": "binary32",
+    "f64": "binary64",
+}
+# Each operation on integers, and the types that it takes.
+_OPERATIONS: dict[str, tuple[Reduction, tuple[str, ...]]] = {
+    "add": (reductions.ADD, _INTEGERS),
+    "min": (reductions.MIN, _INTEGERS),
+    "max": (reductions.MAX, _INTEGERS),
+    "and": (reductions.AND, _WORDS),
+    "or": (reductions.OR, _WORDS),
+    "xor": (reductions.XOR, _WORDS),
+    "exch": (reductions.EXCHANGE, _WORDS),
+    "inc": (reductions.Sequential(lambda old, limit: np.where(old >= limit, 0, old + 1)), ("u32",)),
+    "dec": (reductions.Sequential(lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1)), ("u32",)),
+}
+_ONLY_ELEMENT = np.zeros(1, np.int64)
+
+# From the threads and their part of an instruction, to the values that memory held.
+Apply = Callable[[Threads, Part], Array | None]
+
+
+@decodes("atom", "red")
+def atomic(op: Decoder) -> Step:
+    op.take("relaxed", "acquire", "release", "acq_rel")
+    op.take(*SCOPES)
+    space, count = take_space(op), take_vector(op)
+    operation = op.require(*_OPERATIONS, "cas")
+    has_result = int(op.opcode == "atom")
+    op.expect(has_result + 2 + (operation == "cas") + take_cache_hints(op))
+    if operation == "cas":
+        kind = op.type("b16", *_WORDS)
+    else:
+        kind = op.type(*_OPERATIONS[operation][1], *(_FORMATS if operation == "add" else ()))
+    if (count > 1 and kind not in _FORMATS) or count * DTYPES[kind].itemsize > WIDEST_ACCESS:
+        raise op.refuse("it takes no such vector")
+    writes = op.writers(0, kind, count) if has_result else []
+    returns = bool(has_result) and any(_is_read(op, item) for item in op.items(0))
+    address = address_in(op, has_result, space)
+    # The halves of a packed pair are added separately, as a vector of two.
+    halves = 2 if kind.endswith("x2") else 1
+    dtype = np.dtype(f"u{DTYPES[kind].itemsize // halves}") if kind in _FORMATS else DTYPES[kind]
+    apply = (
+        _swapping(op, kind, has_result + 1) if operation == "cas" else _reducing(op, operation, kind, count, returns)
+    )
+
+    def step(threads: Threads) -> None:
+        memory, results = threads.memory, []
+        for part in memory.parts(space, threads.active, address(threads), dtype, count * halves):
+            if part.space not in ("global", "shared"):
+                raise memory.fault(f"an atomic cannot work on {part.space} memory", part.active)
+            old = apply(threads, part)
+            if old is not None:
+                results.append((part, from_lane_order(part, old)))
+        if returns:
+            registers = memory.registers(results)
+            for write, register in zip(writes, _joined(registers) if halves == 2 else registers, strict=True):
+                write(threads, register)
+
+    return step
+
+
+def _is_read(op: Decoder, result: syntax.Operand) -> bool:
+    return isinstance(result, syntax.Register) and result.name not in op.scope.unread
+
+
+def _swapping(op: Decoder, kind: str, position: int) -> Apply:
+    read_expected, read_new = op.reader(position, kind), op.reader(position + 1, kind)
+    name = op.instruction.spelling
+
+    def apply(threads: Threads, part: Part) -> Array:
+        expected = part.access.in_lane_order(picked(part, [read_expected(threads)]))
+        new = part.access.in_lane_order(picked(part, [read_new(threads)]))
+        return threads.group.atomic_update(name, part.access, lambda i, old: new[i] if old == expected[i] else old)
+
+    return apply
+
+
+def _reducing(op: Decoder, operation: str, kind: str, count: int, returns: bool) -> Apply:
+    reads = op.readers(2 if op.opcode == "atom" else 1, kind, count)
+    by_space = dict.fromkeys(("global", "shared"), _OPERATIONS[operation][0])
+    if kind in _FORMATS:
+        op.flag("noftz")
+        by_space = {space: _float_addition(kind, space) for space in by_space}
+    held: np.dtype[Any] = bits_dtype(DTYPES[kind]) if kind in _FORMATS else DTYPES[kind]
+    name = op.instruction.spelling
+
+    def apply(threads: Threads, part: Part) -> Array | None:
+        registers = [read(threads).view(held) for read in reads]
+        items = picked(part, _halved(registers) if kind.endswith("x2") else registers)
+        group, reduction = threads.group, by_space[part.space]
+        if not returns:
+            group.reduce(part.access, reduction, items)
+            return None
+        values = part.access.in_lane_order(items)
+
+        def update(position: int, old: Array) -> Array:
+            cell = old.reshape(1).copy()
+            reduction.apply(cell, _ONLY_ELEMENT, values[position : position + 1], group.job.adder)
+            return cell.reshape(())
+
+        group.counters.flops += len(values) * reduction.floating
+        return group.atomic_update(name, part.access, update)
+
+    return apply
+
+
+def _float_addition(kind: str, space: str) -> Reduction:
+    """It rounds to nearest. Only binary32 in global memory flushes subnormals."""
+    flushes = (kind, space) == ("f32", "global")
+    return reductions.EncodedAdd(Arithmetic(_FORMATS[kind], flush_subnormals=flushes))
+
+
+def _halved(registers: list[Array]) -> list[Array]:
+    return [half.astype(np.uint16) for register in registers for half in (register, register >> 16)]
+
+
+def _joined(halves: list[Array]) -> list[Array]:
+    return [high.astype(np.uint32) << 16 | low for low, high in zip(halves[::2], halves[1::2], strict=True)]
