@@ -243,14 +243,15 @@ def _(name, a, *others):
 
 
 @rule("add sub addc subc")
-def _(name, a, b, carry=0):
+def _(name, a, b, flag=None):
     if name.single in FORMATS:
         return float_arithmetic(name, a, b)
     sign = -1 if name.opcode.startswith("sub") else 1
     if "sat" in name:
         return clamp(number(a, "s32") + sign * number(b, "s32"), "s32")
-    total = a + sign * (b + carry)
-    return (total, total >> name.width != 0) if "cc" in name else total
+    # For a subtraction the flag is the opposite of the borrow, as in the machine code.
+    total = a + sign * (b + (flag is not None and flag != (sign < 0)))
+    return (total, (total >> name.width != 0) != (sign < 0)) if "cc" in name else total
 
 
 @rule("mul mad madc mul24 mad24 fma")

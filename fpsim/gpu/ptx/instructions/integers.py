@@ -175,30 +175,31 @@ def _carries(a: Array, b: Array, carry: Array) -> Array:
     return np.asarray((a > ~b) | ((a == ~b) & carry))
 
 
-def _borrows(a: Array, b: Array, borrow: Array) -> Array:
-    return np.asarray((a < b) | ((a == b) & borrow))
-
-
 @form("add sub", "cc", _WITH_CARRY)
 @form("addc subc", "cc?", _WITH_CARRY)
 @form("mad", "lo|hi cc", _WITH_CARRY)
 @form("madc", "lo|hi cc?", _WITH_CARRY)
 def _extended(spelling: Spelling) -> Computation:
+    """A GPU subtracts by adding ~b + 1, so after a subtraction the flag is set if there was *no* borrow.
+
+    The ISA calls the flag the borrow. That shows only where `addc` follows `sub.cc`, as in NVIDIA's 128-bit division.
+    """
     carry_in = spelling.opcode.endswith("c")
     product = spelling.choice(_PRODUCTS)
     subtracts = spelling.opcode.startswith("sub")
 
     def terms(operands: tuple[Array, ...]) -> tuple[Array, Array, Array]:
-        """The two numbers to add or subtract, and the flag."""
+        """The two numbers to add, and the carry into them."""
         a, b, *rest = (product(*operands[:2]), *operands[2:]) if product else operands
-        return unsigned(a), unsigned(b), rest[0] if carry_in else np.zeros(1, bool)
+        carry = rest[0] if carry_in else np.full(1, subtracts)
+        return unsigned(a), unsigned(~b if subtracts else b), carry
 
     def compute(*operands: Array) -> Array:
-        a, b, flag = terms(operands)
-        return np.asarray(a - b - flag if subtracts else a + b + flag)
+        a, b, carry = terms(operands)
+        return np.asarray(a + b + carry)
 
     def new_flag(*operands: Array) -> Array:
-        return (_borrows if subtracts else _carries)(*terms(operands))
+        return _carries(*terms(operands))
 
     sources = spelling.types * (3 if product else 2)
     carry_out = new_flag if "cc" in spelling else None
