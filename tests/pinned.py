@@ -30,6 +30,9 @@ JSON_COMMANDS = (
     "evaluate softmax x.txt",
     "diagnose sum x.txt --got 16777216",
     "reveal numpy:sum -n 4",
+    "launch "
+    + str(Path(fpsim.__file__).parent / "backends/samples/layers.ptx").replace(" ", "\0")
+    + " --kernel softmax --grid 1 --block 32 --arg normal@8 --arg 1 --arg 8 --arg zeros@8",
     "sweep -n 10",
     "train --steps 1",
     "verify --replay " + str(SAMPLES.parent / "recordings" / "numpy-1.26.json").replace(" ", "\0"),

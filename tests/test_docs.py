@@ -26,6 +26,8 @@ EXAMPLES = {
     "published_results": r"^.*\n(.*same\n){15}the same, stochastic",
     "same_sum_many_answers": r"random +\d\d distinct.*\nbinned +1 distinct",
     "tf32_against_binary32": r"as rounding\n.*as lower-precision",
+    "triton_split_k": r"(?s)^[2-8] distinct.*compiled by Triton",
+    "your_cuda_kernel": r"gives ([2-9]|\d\d) distinct.*\n.*by rounding\ndata race on .*partial.*<cuda>:8",
     "your_own_algorithm": r"compensated_pairwise.*at worst 0\.\d ULPs",
 }
 
@@ -43,6 +45,9 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     for name, matrix in zip("ABC", (a := normal((8, 64)), b := normal((64, 8), 1), a @ b), strict=True):
         np.save(name, matrix)
     Path("data.csv").write_text("id,price\n1,0.1\n2,19.99\n")
+    for code in blocks(page, "cuda"):  # Each starts with its file's name, in a comment.
+        pytest.importorskip("cuda.bindings.nvrtc")
+        Path(code.split()[1]).write_text(code)
     for line in "".join(blocks(page, "console")).splitlines():
         assert run(shlex.split(line.removeprefix("$ fpsim "), comments=True)) == 0, line
     for code in blocks(page, "python"):
@@ -62,7 +67,10 @@ def test_the_readme_shows_real_output(capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 def test_examples(path, capsys):
-    if "import torch" in path.read_text():
-        pytest.importorskip("torch")
+    for library in ("torch", "triton"):
+        if f"import {library}" in path.read_text():
+            pytest.importorskip(library)
+    if "__global__" in path.read_text():
+        pytest.importorskip("cuda.bindings.nvrtc")
     runpy.run_path(str(path), run_name="__main__")
     assert re.search(EXAMPLES[path.stem], capsys.readouterr().out)

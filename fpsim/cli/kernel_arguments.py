@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -89,7 +90,7 @@ def _in_order(kernel: Kernel, specs: list[_Spec]) -> list[_Spec]:
 
 def _has_names(kernel: Kernel) -> bool:
     """Whether the parameters are named as the author wrote them. A compiler's PTX only numbers them."""
-    return not any("_param_" in parameter.name for parameter in kernel.arguments)
+    return not all(re.fullmatch(r"param_\d+", parameter.name) for parameter in kernel.arguments)
 
 
 def _dtype(spec: _Spec, parameter: Argument) -> str | None:
@@ -206,8 +207,8 @@ def kernel_arguments(kernel: Kernel, given: Sequence[str], flags: inputs.OptionV
     loaded = {id(spec): contents for spec, contents in zip(in_files, read, strict=True)}
     seed = flags["data_seed"] or 0
     arguments = []
-    for position, (spec, parameter) in enumerate(zip(specs, kernel.arguments, strict=True)):
-        name = spec.name or (parameter.name if _has_names(kernel) else f"arg{position}")
+    for spec, parameter in zip(specs, kernel.arguments, strict=True):
+        name = spec.name or parameter.name
         try:
             if spec.is_scalar:
                 arguments.append(_scalar(spec, parameter, name))

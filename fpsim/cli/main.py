@@ -25,6 +25,7 @@ COMMANDS = {
     "matmul": "Multiply matrices, as a loop, a GPU kernel or a tensor core does.",
     "evaluate": "Simulate softmax, layer norm, attention or your own function.",
     "diagnose": "Say whether a result that disagrees is a bug or rounding.",
+    "launch": "Run a CUDA or PTX kernel on the simulated GPU.",
     "capture": "Run a PyTorch script, and save each operation.",
     "audit": "Find the first operation in a capture that is not rounding.",
     "reveal": "Recover the order of additions inside any function.",

@@ -51,7 +51,8 @@ class KernelReport:
             "spread": json_number(runs.spread),
             "seeds": list(runs.groups.values()),
             "races": [{"seed": seed, **asdict(race)} for seed, race in runs.races.values()],
-            "approximate": [instruction._asdict() for instruction in runs.approximate.values()],
+            "approximate": [instruction._asdict() for instruction in runs.approximate],
+            "notes": runs.notes,
             "stats": runs.first.stats.to_dict(),
             "diagnosis": None if self.comparison is None else self.comparison.diagnosis.to_dict(),
         }
@@ -94,7 +95,7 @@ def _findings_rows(runs: KernelRuns) -> list[tuple[str, str]]:
     rows = races or [("races", "none found")]
     if not runs.approximate:
         return [*rows, ("approximate", "none: every instruction that ran has a bit-exact model")]
-    rows += [("approximate" * (i == 0), text) for i, text in enumerate(runs.approximate)]
+    rows += [("approximate" * (i == 0), str(each)) for i, each in enumerate(runs.approximate)]
     return [*rows, ("", "These are correctly rounded here, so a GPU's last bits may differ.")]
 
 
@@ -109,6 +110,7 @@ def kernel_text(report: KernelReport) -> str:
         *([(output.argument.name, _values(output)) for output in written] or [("outputs", "no array changed")]),
         *_runs_rows(runs),
         *_findings_rows(runs),
+        *(("note", note) for note in runs.notes),
         ("time", f"{duration(stats.seconds)} on the model's clock, limited by {stats.limited_by}"),
     ]
     lines = [

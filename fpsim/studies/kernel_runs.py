@@ -16,7 +16,7 @@ from fpsim.errors import KernelError, RaceWarning
 from fpsim.gpu.launching import Launch, LaunchPlan
 from fpsim.gpu.machine.races import Race
 from fpsim.gpu.ptx.arguments import Pointer
-from fpsim.gpu.ptx.kernel import Kernel
+from fpsim.gpu.ptx.kernel import Approximation, Kernel
 from fpsim.ieee.formats import format_of_dtype
 from fpsim.strict_json import json_number, nested
 
@@ -126,14 +126,16 @@ class KernelRuns:
     outputs: list[Output]
     groups: dict[bytes, list[int]] = field(default_factory=dict)
     races: dict[tuple[str, ...], tuple[int, Race]] = field(default_factory=dict)
-    approximate: dict[str, Any] = field(default_factory=dict)
+    approximate: list[Approximation] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def include(self, seed: int, launch: Launch) -> None:
         digests = [output.include(contents) for output, contents in zip(self.outputs, launch.outputs, strict=True)]
         self.groups.setdefault(b"".join(digests), []).append(seed)
         for race in launch.stats.races:
             self.races.setdefault((race.buffer, *sorted(race.lines)), (seed, race))
-        self.approximate |= {str(instruction): instruction for instruction in launch.approximate}
+        self.approximate += [each for each in launch.approximate if each not in self.approximate]
+        self.notes += [note for note in launch.notes if note not in self.notes]
 
     @property
     def count(self) -> int:
