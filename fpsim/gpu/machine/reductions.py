@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -102,10 +102,14 @@ class FloatExtreme(Reduction):
 
 @dataclass(frozen=True)
 class EncodedAdd(Reduction):
-    """Addition in a raw buffer, whose bits are read as the format of `arithmetic`. That also says what flushes."""
+    """Addition in a raw buffer, whose bits are read as the format of `arithmetic`. That also says what flushes.
+
+    `nan` is the pattern of every NaN that it gives, if that is not the format's usual one.
+    """
 
     floating = True
     arithmetic: Arithmetic
+    nan: int | None = None
 
     def apply(self, memory: Array, elements: Array, items: Array, adder: Adder) -> None:
         fmt, calculator = self.arithmetic.format, Calculator(self.arithmetic)
@@ -114,13 +118,15 @@ class EncodedAdd(Reduction):
         values = from_bits(unsigned(items), fmt).astype(calculator.dtype)
         FloatAdd(self.arithmetic).apply(totals, positions, values, calculator)
         unsigned(memory)[touched] = to_bits(totals, fmt)
+        if self.nan is not None:
+            unsigned(memory)[touched[np.isnan(totals)]] = self.nan
 
 
 @dataclass(frozen=True)
 class Sequential(Reduction):
     """Any `combine(old, value)`, one value at a time, such as an increment that wraps around."""
 
-    combine: Callable[[Array, Array], Array]
+    combine: Callable[[Any, Any], Any]
 
     def apply(self, memory: Array, elements: Array, items: Array, adder: Adder) -> None:
         for element, item in zip(np.broadcast_to(elements, items.shape[:1]).tolist(), items, strict=True):

@@ -190,7 +190,7 @@ def _scalar_bytes(argument: Argument, parameter: Parameter, value: Any) -> bytes
         return _encoded(value, fmt).tobytes()
     is_struct = parameter.count > 1
     if isinstance(value, bytes) or (isinstance(value, np.generic) and (is_struct or argument.dtype is None)):
-        data = value if isinstance(value, bytes) else value.tobytes()
+        data: bytes = value if isinstance(value, bytes) else value.tobytes()
         if len(data) == size:
             return data
     if is_struct:

@@ -136,15 +136,15 @@ class Interpreter(FrontEnd):
     def _gather(self, strand: Strand, elsewhere: list[Strand]) -> None:
         """Hold the lanes whose instruction names some that are `elsewhere`, and let the others go on."""
         held = meetings.lacking_members(strand, elsewhere)
-        self._schedule(Strand(strand.frame, strand.index, strand.active.where(held)), self.gathering)
-        self._schedule(Strand(strand.frame, strand.index, strand.active.where(~held), gathered=True))
+        self._schedule(Strand(strand.frame, strand.number, strand.active.where(held)), self.gathering)
+        self._schedule(Strand(strand.frame, strand.number, strand.active.where(~held), gathered=True))
 
     def _join_gathering(self, strand: Strand) -> None:
         """Add a strand to the lanes of its own warps that are waiting at the same place."""
         if earlier := self.gathering.pop(strand.place, None):
             own_warps = meetings.warp_words(self.group, [strand]) != 0
-            self._schedule(Strand(strand.frame, strand.index, earlier.active.where(~own_warps)), self.gathering)
-            strand = joined(Strand(strand.frame, strand.index, earlier.active.where(own_warps)), strand)
+            self._schedule(Strand(strand.frame, strand.number, earlier.active.where(~own_warps)), self.gathering)
+            strand = joined(Strand(strand.frame, strand.number, earlier.active.where(own_warps)), strand)
         self._gather(strand, self._strands())
 
     def _pass_barrier(self) -> None:
@@ -179,7 +179,7 @@ class Interpreter(FrontEnd):
             self._schedule(Strand(strand.frame, block.following, active.where(~taken)))
             if (taking := active.where(taken)).any:
                 threads.active = self.active = taking
-                self._transfer(Strand(strand.frame, strand.index, taking), block.transfer)
+                self._transfer(Strand(strand.frame, strand.number, taking), block.transfer)
 
     def _run_statements(self, block: Block, threads: Threads, active: Active) -> None:
         registers, noted = threads.registers, self.group.counters.noted
@@ -243,7 +243,7 @@ class Interpreter(FrontEnd):
             raise self.memory.fault(
                 f"stack overflow: calls are nested over {limits.PTX_CALL_DEPTH} deep", strand.active
             )
-        frame = caller.callee(strand.index, call, self.program.routines[call.callee.name])
+        frame = caller.callee(strand.number, call, self.program.routines[call.callee.name])
         stack_end = frame.threads.stack_offset + frame.routine.frame_bytes
         if stack_end > STACK_BYTES:
             raise self.memory.fault(f"stack overflow: a thread has {STACK_BYTES:,} bytes", strand.active)

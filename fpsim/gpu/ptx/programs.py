@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from fpsim.gpu.ptx.flow import Latch, running_order
 from fpsim.gpu.ptx.instructions.base import Decoder, Reader, Scope, Step, source_line
 from fpsim.gpu.ptx.instructions.table import DECODERS
 from fpsim.gpu.ptx.kernel import Approximation, Kernel
+from fpsim.gpu.ptx.operands import flattened, registers_in
 from fpsim.gpu.ptx.syntax import Instruction
 from fpsim.gpu.ptx.threads import WARP_SIZE
 from fpsim.gpu.ptx.variables import STACK_BYTES, Variables, packed
@@ -103,30 +103,12 @@ def _check_target(kernel: Kernel, device: Device) -> None:
         )
 
 
-def _parts(operand: syntax.Operand | None) -> Iterator[syntax.Operand]:
-    """The names and constants in an operand."""
-    if isinstance(operand, syntax.Vector | syntax.Arguments):
-        for item in operand.items:
-            yield from _parts(item)
-    elif isinstance(operand, syntax.Pair):
-        yield from _parts(operand.first)
-        yield from _parts(operand.second)
-    elif isinstance(operand, syntax.Address):
-        yield from _parts(operand.base)
-    elif operand is not None:
-        yield operand
-
-
-def _registers(*operands: syntax.Operand | None) -> list[str]:
-    return [part.name for operand in operands for part in _parts(operand) if isinstance(part, syntax.Register)]
-
-
 def _results_and_sources(instruction: Instruction) -> tuple[list[str], list[str]]:
     """The registers that an instruction sets, and those that it reads. A transfer's all count as read."""
     operands = instruction.operands
     first_is_read = instruction.opcode in (*control.TRANSFERS, "nanosleep")
     results = 0 if first_is_read or not operands or isinstance(operands[0], syntax.Address) else 1
-    return _registers(*operands[:results]), _registers(*operands[results:], instruction.predicate)
+    return registers_in(operands[:results]), registers_in([*operands[results:], instruction.predicate])
 
 
 def _may_poll(instruction: Instruction) -> bool:
@@ -189,7 +171,7 @@ class _Builder:
     def _block_starts(self) -> list[int]:
         """A block also starts where lanes must be gathered: at a warp's instruction, unless the last named the same."""
         labels = self.function.labels
-        named = (part for each in self.body for operand in each.operands for part in _parts(operand))
+        named = (part for each in self.body for part in flattened(each.operands))
         starts = {0} | {labels[part.name] for part in named if isinstance(part, syntax.Label) and part.name in labels}
         gathered = None
         for index, instruction in enumerate(self.body):
@@ -224,7 +206,7 @@ class _Builder:
         return {name: index for name, index in last_uses.items() if users[name] == 1}
 
     def _symbols(self) -> dict[str, Reader]:
-        named = (part for each in self.body for operand in each.operands for part in _parts(operand))
+        named = (part for each in self.body for part in flattened(each.operands))
         names = dict.fromkeys(part.name for part in named if isinstance(part, syntax.Symbol))
         readers = {name: self._symbol(name) for name in names}
         return {name: reader for name, reader in readers.items() if reader is not None}

@@ -142,7 +142,7 @@ class Memory:
             return
         marks = self.in_flight(part.access).read()
         if marks.any():
-            early = _spread(part, marks).reshape(-1, *_spread(part, marks).shape[-2:]).any(axis=0)
+            early = np.asarray(np.any(self.registers([(part, marks)]), axis=0))
             source = self.group.job.kernel.program.copy_lines[int(marks.view(np.uint8).max()) - 1]
             what = f"missing cp.async wait: {buffer.name!r} is read while the copy at {source} may still be filling it"
             raise self.fault(what, part.active.where(early))

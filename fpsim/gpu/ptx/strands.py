@@ -41,24 +41,24 @@ class Frame:
 
 
 class Strand(NamedTuple):
-    """Threads at block `index` of a frame. If `gathered`, they need wait for no other lanes to start it."""
+    """Threads at block `number` of a frame. If `gathered`, they need wait for no other lanes to start it."""
 
     frame: Frame
-    index: int  # type: ignore[assignment]
+    number: int
     active: Active
     gathered: bool = False
 
     @property
     def block(self) -> Block:
-        return self.frame.routine.blocks[self.index]
+        return self.frame.routine.blocks[self.number]
 
     @property
     def place(self) -> Place:
         # Gathered threads come after those that are yet to be, and before any call that the block makes.
-        return (*self.frame.path, self.index, -1) if self.gathered else (*self.frame.path, self.index)
+        return (*self.frame.path, self.number, -1) if self.gathered else (*self.frame.path, self.number)
 
-    def at(self, index: int) -> Strand:
-        return Strand(self.frame, index, self.active)
+    def at(self, number: int) -> Strand:
+        return Strand(self.frame, number, self.active)
 
 
 def joined(earlier: Strand | None, strand: Strand) -> Strand:

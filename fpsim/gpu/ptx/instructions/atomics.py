@@ -13,6 +13,7 @@ from fpsim.gpu.machine.raw_memory import WIDEST_ACCESS
 from fpsim.gpu.machine.reductions import Reduction
 from fpsim.gpu.ptx import syntax
 from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Step, bits_dtype, decodes
+from fpsim.gpu.ptx.instructions.float_types import FLOAT_TYPES
 from fpsim.gpu.ptx.instructions.memory import (
     SCOPES,
     address_in,
@@ -27,14 +28,7 @@ from fpsim.ieee.arithmetic import Arithmetic
 
 _INTEGERS = ("u32", "s32", "u64", "s64")
 _WORDS = ("b32", "b64")
-_FORMATS = {
-    "f16": "binary16",
-    "f16x2": "binary16",
-    "bf16": "bfloat16",
-    "bf16x2": "bfloat16",
-    "f32": "binary32",
-    "f64": "binary64",
-}
+_FLOATS = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f64")
 # Each operation on integers, and the types that it takes.
 _OPERATIONS: dict[str, tuple[Reduction, tuple[str, ...]]] = {
     "add": (reductions.ADD, _INTEGERS),
@@ -44,8 +38,8 @@ _OPERATIONS: dict[str, tuple[Reduction, tuple[str, ...]]] = {
     "or": (reductions.OR, _WORDS),
     "xor": (reductions.XOR, _WORDS),
     "exch": (reductions.EXCHANGE, _WORDS),
-    "inc": (reductions.Sequential(lambda old, limit: np.where(old >= limit, 0, old + 1)), ("u32",)),
-    "dec": (reductions.Sequential(lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1)), ("u32",)),
+    "inc": (reductions.Sequential(lambda old, limit: 0 if old >= limit else old + 1), ("u32",)),
+    "dec": (reductions.Sequential(lambda old, limit: limit if old == 0 or old > limit else old - 1), ("u32",)),
 }
 _ONLY_ELEMENT = np.zeros(1, np.int64)
 
@@ -64,15 +58,15 @@ def atomic(op: Decoder) -> Step:
     if operation == "cas":
         kind = op.type("b16", *_WORDS)
     else:
-        kind = op.type(*_OPERATIONS[operation][1], *(_FORMATS if operation == "add" else ()))
-    if (count > 1 and kind not in _FORMATS) or count * DTYPES[kind].itemsize > WIDEST_ACCESS:
+        kind = op.type(*_OPERATIONS[operation][1], *(_FLOATS if operation == "add" else ()))
+    if (count > 1 and kind not in _FLOATS) or count * DTYPES[kind].itemsize > WIDEST_ACCESS:
         raise op.refuse("it takes no such vector")
     writes = op.writers(0, kind, count) if has_result else []
     returns = bool(has_result) and any(_is_read(op, item) for item in op.items(0))
     address = address_in(op, has_result, space)
     # The halves of a packed pair are added separately, as a vector of two.
     halves = 2 if kind.endswith("x2") else 1
-    dtype = np.dtype(f"u{DTYPES[kind].itemsize // halves}") if kind in _FORMATS else DTYPES[kind]
+    dtype = np.dtype(f"u{DTYPES[kind].itemsize // halves}") if kind in _FLOATS else DTYPES[kind]
     apply = (
         _swapping(op, kind, has_result + 1) if operation == "cas" else _reducing(op, operation, kind, count, returns)
     )
@@ -112,10 +106,10 @@ def _swapping(op: Decoder, kind: str, position: int) -> Apply:
 def _reducing(op: Decoder, operation: str, kind: str, count: int, returns: bool) -> Apply:
     reads = op.readers(2 if op.opcode == "atom" else 1, kind, count)
     by_space = dict.fromkeys(("global", "shared"), _OPERATIONS[operation][0])
-    if kind in _FORMATS:
+    if kind in _FLOATS:
         op.flag("noftz")
         by_space = {space: _float_addition(kind, space) for space in by_space}
-    held: np.dtype[Any] = bits_dtype(DTYPES[kind]) if kind in _FORMATS else DTYPES[kind]
+    held: np.dtype[Any] = bits_dtype(DTYPES[kind]) if kind in _FLOATS else DTYPES[kind]
     name = op.instruction.spelling
 
     def apply(threads: Threads, part: Part) -> Array | None:
@@ -140,8 +134,9 @@ def _reducing(op: Decoder, operation: str, kind: str, count: int, returns: bool)
 
 def _float_addition(kind: str, space: str) -> Reduction:
     """It rounds to nearest. Only binary32 in global memory flushes subnormals."""
+    element = FLOAT_TYPES[kind.removesuffix("x2")]
     flushes = (kind, space) == ("f32", "global")
-    return reductions.EncodedAdd(Arithmetic(_FORMATS[kind], flush_subnormals=flushes))
+    return reductions.EncodedAdd(Arithmetic(element.format, flush_subnormals=flushes), int(element.nan))
 
 
 def _halved(registers: list[Array]) -> list[Array]:

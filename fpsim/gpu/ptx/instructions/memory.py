@@ -125,8 +125,12 @@ def convert_address(op: Decoder) -> Step:
         raise op.refuse("it needs a state space")
     window = addresses.WINDOWS.get(take_space(op) or "", 0)
     op.type("u64")
-    shift = np.uint64(-window % 2**64 if from_generic else window)
-    return op.computes(lambda address: address + shift if window else address, "u64", "u64")
+    if not window:
+        return op.computes(lambda address: address, "u64", "u64")
+    if from_generic:
+        return op.computes(lambda address: address - np.uint64(window), "u64", "u64")
+    # A function's parameter has a generic address here, and compilers convert it as if it were a local one.
+    return op.computes(lambda address: address.astype(np.uint32).astype(np.uint64) + np.uint64(window), "u64", "u64")
 
 
 @decodes("isspacep")
