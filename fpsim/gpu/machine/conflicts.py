@@ -89,8 +89,11 @@ class Shadow:
         entries, now = self._entries(access, who)
         ordered = _ordered(self.writer[entries], now) & _ordered(self.reader[entries], now)
         self.writer[entries] = now
-        if not (ordered & (self.writer[entries] == now)).all():
+        alone = self.writer[entries] == now
+        if not (ordered if access.redundant else ordered & alone).all():
             raise NeedsStepping
+        if access.redundant:
+            self.writer[entries[~alone]] |= _SEVERAL_WARPS
 
     def require_ordered(self, access: Access, who: Array) -> None:
         """Before an atomic on shared memory: its cells are written, and no other warp is still using them."""

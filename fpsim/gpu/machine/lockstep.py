@@ -186,7 +186,9 @@ class _Blocks(Group):
         if shadow := self._shadow(buffer):
             shadow.write(access, self._stamps(buffer))
         access.write(items)
-        if self.job.checked and access.overwritten(items).any():
+        if not self.job.checked or not (lost := access.overwritten(items)).any():
+            return
+        if not access.redundant or lost[access.last_in_warp()].any():
             raise NeedsStepping
 
     def _reduce(self, access: Access, reduction: Reduction, items: Array) -> None:

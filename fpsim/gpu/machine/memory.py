@@ -162,6 +162,9 @@ class Access:
     dtype: np.dtype[Any] | None = None
     count = 1
     span = 1
+    # A compiler's store to shared memory of a value that several threads hold, with no mask to pick one of them.
+    # It is no race that its lanes share a cell, nor that its warps do where they leave the same bits.
+    redundant = False
 
     def __init__(self, buffer: Buffer, lanes: Lanes, index: Array) -> None:
         self.buffer = buffer
@@ -192,6 +195,12 @@ class Access:
     def write(self, items: Array) -> None:
         """Where lanes share a cell, the highest one wins."""
         self.writable()[..., self.in_lane_order(self.elements)] = self.in_lane_order(items)
+
+    def last_in_warp(self) -> Array:
+        """The positions among the active lanes of those that are their warp's highest to use a cell."""
+        warps, counts = self.lanes.per_warp()
+        keys = self.lanes.flat(self.cells) * (warps[-1] + 1) + np.repeat(warps, counts)
+        return np.asarray(len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1])
 
     def overwritten(self, items: Array) -> Array:
         """After a write: the active lanes whose cell holds another lane's different value."""

@@ -72,12 +72,14 @@ class Tracker:
                     accesses.update({cell: dict(by_warp) for cell in range(start + span, start + grain, span)})
         return starts
 
-    def access(self, buffer: Buffer, cells: list[int], now: AccessEvent, history: History) -> list[int]:
-        """Note an access, and return the cells in which it races."""
+    def access(
+        self, buffer: Buffer, cells: list[int], now: AccessEvent, history: History, repeats: bool = False
+    ) -> list[int]:
+        """Note an access, and return the cells in which it races. A store that `repeats` agrees with its own line."""
         sites = self._accesses.setdefault(buffer, {})
         raced = []
-        for (kind, _), accesses in sites.items():
-            if not _conflict(kind, now.kind):
+        for (kind, line), accesses in sites.items():
+            if not _conflict(kind, now.kind) or (repeats and (kind, line) == (WRITE, now.line)):
                 continue
             for cell in cells:
                 if any(self._races(buffer, cell, earlier, now, history) for earlier in accesses.get(cell, {}).values()):

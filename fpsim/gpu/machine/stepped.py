@@ -36,6 +36,11 @@ _WARP, _SLOT = 0, 1
 _SHARED_POLLS_PERCENT = 25
 
 
+def _changes_nothing(access: Access, items: Array) -> bool:
+    """Before a store: whether its cells already hold what it will leave in them."""
+    return not access.overwritten(items)[access.last_in_warp()].any()
+
+
 @dataclass
 class _Meeting:
     """One use of a barrier for some of a block's warps. To the race tracker it is an atomic on `cell`."""
@@ -76,8 +81,11 @@ class _OneWarp(Group):
         self.count = 0
         self.task = greenlet(self.execute, driver.main)
 
-    def _wait(self, access: Access, kind: str, reads: bool = False) -> None:
-        """Let time pass until this operation happens, and note it. An atomic that `reads` acquires."""
+    def _wait(self, access: Access, kind: str, reads: bool = False, items: Array | None = None) -> None:
+        """Let time pass until this operation happens, and note it. An atomic that `reads` acquires.
+
+        A store gives its `items`.
+        """
         driver, buffer, tracker = self.driver, access.buffer, self.driver.tracker
         word = rng.word(driver.key, clock.operation_index(self.id, self.operations))
         self.now += clock.latency(self.job.device.scheduler, clock.SHARED if buffer.shared else clock.GLOBAL, word)
@@ -91,21 +99,22 @@ class _OneWarp(Group):
             driver.contention.update((buffer, element * width) for element in elements)
         if self.job.checked:
             tracker.moment += 1
-            self._track(access, self._event(kind), reads)
+            repeats = items is not None and access.redundant and _changes_nothing(access, items)
+            self._track(access, self._event(kind), reads, repeats)
 
     def _event(self, kind: str) -> AccessEvent:
         return AccessEvent(
             kind, self.first_block, self.first_warp, self.driver.tracker.moment, self.front_end.location()
         )
 
-    def _track(self, access: Access, event: AccessEvent, reads: bool) -> None:
+    def _track(self, access: Access, event: AccessEvent, reads: bool, repeats: bool) -> None:
         """Look for races, and for reads of unwritten shared memory."""
         buffer, tracker, early_reads = access.buffer, self.driver.tracker, self.block.early_reads
         starts = list(dict.fromkeys(access.lanes.flat(access.cells).tolist()))
         if event.kind == ATOMIC:
             tracker.order.atomic([(buffer, start) for start in starts], event, self.history, reads)
         cells = tracker.covered(buffer, starts, access.span)
-        raced = tracker.access(buffer, cells, event, self.history)
+        raced = tracker.access(buffer, cells, event, self.history, repeats)
         if event.kind == WRITE:
             for cell in raced:
                 early_reads.pop((buffer, cell), None)
@@ -125,9 +134,9 @@ class _OneWarp(Group):
             self.driver.spins.memory_changed()
 
     def _store(self, access: Access, items: Array) -> None:
-        self._wait(access, WRITE)
+        self._wait(access, WRITE, items=items)
         self._changing(access, lambda: access.write(items))
-        if self.job.checked and (lost := access.overwritten(items)).any():
+        if self.job.checked and not access.redundant and (lost := access.overwritten(items)).any():
             self._report_lanes_race(access, int(lost.argmax()))
 
     def _report_lanes_race(self, access: Access, loser: int) -> None:

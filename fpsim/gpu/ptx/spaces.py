@@ -17,9 +17,13 @@ from fpsim.gpu.machine.interface import Group
 from fpsim.gpu.machine.memory import Access, Buffer
 from fpsim.gpu.machine.raw_memory import RawAccess, RawBuffer
 from fpsim.gpu.ptx import addresses
+from fpsim.gpu.ptx.kernel import Approximation
 from fpsim.gpu.ptx.threads import WARP_SIZE, Active
 
 _STACK = addresses.generic("local", addresses.STACK)
+# Triton's name for its one array of shared memory, in which it lets every thread that holds a value store it.
+_TRITON_SHARED = "global_smem"
+_UNEQUAL_COPIES = "st.shared of several lanes' unequal copies"
 
 
 @dataclass(frozen=True)
@@ -84,8 +88,17 @@ class Memory:
             raise self.fault(f"a store to {part.access.buffer.name!r}, which is read-only", part.active)
         if part.space == "local":
             part.access.write(items)
+        elif part.space == "shared" and part.access.buffer.name == _TRITON_SHARED:
+            self._write_redundantly(part.access, items)
         else:
             self.group.store(part.access, items)
+
+    def _write_redundantly(self, access: Access, items: Array) -> None:
+        """Lanes' copies of a sum can differ in the last bit, and PTX does not say whose a shared cell then keeps."""
+        access.redundant = True
+        self.group.store(access, items)
+        if access.overwritten(items).any():
+            self.group.counters.noted.add(Approximation(_UNEQUAL_COPIES, self.group.front_end.location()))
 
     def registers(self, results: Sequence[tuple[Part, Array]]) -> list[Array]:
         """The values that each part has read, put together."""
