@@ -45,19 +45,18 @@ def _parts(name: str, kind: Any, value: Any) -> Iterator[Parameter]:
         yield Parameter(name, kind, value)
 
 
-def scalar_bits(parameter: Parameter) -> Any:
-    """The bits that Triton's launcher would pass, as an unsigned NumPy scalar. A null pointer stays None."""
+def scalar_bytes(parameter: Parameter) -> bytes | None:
+    """What Triton's launcher would pass. A null pointer stays None."""
     name, kind, value = parameter
     if kind.startswith("*"):
         return None
     try:
         if kind not in _FLOATS:
             width = max(int(kind[1:]), 8)
-            return np.dtype(f"u{width // 8}").type(operator.index(value) % 2**width)
+            return (operator.index(value) % 2**width).to_bytes(width // 8, "little")
         with np.errstate(over="ignore"):
-            rounded = np.array(float(value)).astype(_FLOATS[kind])
+            encoded: bytes = np.array(float(value)).astype(_FLOATS[kind]).tobytes()
     except (TypeError, ValueError):
         raise InputError(f"{name} was compiled as {kind}, and cannot be {quoted(value)}") from None
-    bits = rounded.view(f"u{rounded.itemsize}")[()]
     # The launcher does not round to bfloat16: it keeps the upper half of a binary32.
-    return np.uint16(bits >> 16) if kind == "bf16" else bits
+    return encoded[2:] if kind == "bf16" else encoded

@@ -16,7 +16,7 @@ from fpsim.gpu.launching import Launch, LaunchPlan
 from fpsim.gpu.machine.geometry import launch_extents
 from fpsim.gpu.ptx.arguments import Pointer
 from fpsim.triton.compiling import Compiler
-from fpsim.triton.parameters import Parameter, flattened, scalar_bits
+from fpsim.triton.parameters import Parameter, flattened, scalar_bytes
 from fpsim.triton.tensors import address_of, allocations, host_tensor, values_of
 
 
@@ -61,7 +61,7 @@ class Runner:
         arguments: list[Any] = []
         for parameter, tensor in zip(parameters, tensors, strict=True):
             if tensor is None:
-                arguments.append(scalar_bits(parameter))
+                arguments.append(scalar_bytes(parameter))
             else:
                 home = homes[parameter.name]
                 arguments.append(Pointer(copies[home], address_of(tensor) - home.origin, home.name))
@@ -81,6 +81,6 @@ class Runner:
 
 
 def _scratch(metadata: Any, programs: int) -> list[Pointer | None]:
-    """Triton's last two parameters: memory for the kernel's own use, and for a profiler's. Most kernels need neither."""
+    """Triton's last two parameters: memory for the kernel's own use, and for a profiler's. Most need neither."""
     sizes = metadata.global_scratch_size, metadata.profile_scratch_size
     return [Pointer(np.zeros(size * programs, np.uint8), name="Triton's scratch") if size else None for size in sizes]

@@ -40,7 +40,8 @@ class Allocation:
             self._bytes()[:] = final
 
     def _bytes(self) -> Array:
-        return np.frombuffer((ctypes.c_uint8 * (self.end - self.start)).from_address(self.start), np.uint8)
+        memory = (ctypes.c_uint8 * (self.end - self.start)).from_address(self.start)
+        return np.frombuffer(memoryview(memory), np.uint8)
 
 
 def host_tensor(name: str, argument: Any) -> Any:

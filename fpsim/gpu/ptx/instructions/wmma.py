@@ -19,7 +19,7 @@ from fpsim.gpu.ptx.threads import Threads
 _DEPTH_16 = ("m16n16k16", "m32n8k16", "m8n32k16")
 _FACTOR_SHAPES = {**dict.fromkeys(("f16", "bf16", "s8", "u8"), _DEPTH_16), "tf32": ("m16n16k8",), "f64": ("m8n8k4",)}
 _ACCUMULATOR_SHAPES = {"f16": _DEPTH_16, "f32": (*_DEPTH_16, "m16n16k8"), "s32": _DEPTH_16, "f64": ("m8n8k4",)}
-# A binary16 factor always has the eight registers that it had on the first tensor cores. Those past its need are copies.
+# A binary16 factor always has the eight registers that the first tensor cores needed. The spare ones are copies.
 _HALF_REGISTERS = 8
 # ptxas makes a tf32 product of instructions with four terms each, even for a core that could take eight.
 _TF32_DEPTH = 4
