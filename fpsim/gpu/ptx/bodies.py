@@ -42,7 +42,7 @@ class BodyParser:
         self._locations = locations
         self._head = head
         self._outer = outer
-        self._room = room
+        self.room = room
         self._scopes = [_Scope()]
         self._declared: Counter[str] = Counter()
         self._body: list[Instruction] = []
@@ -116,7 +116,10 @@ class BodyParser:
             raise tokens.error(f"{quoted(name)} cannot be a label here")
         self._labels[label.name] = len(self._body)
         if tokens.accept(".branchtargets"):
-            names[name] = Vector(tokens.separated(self._named))
+            targets = tokens.separated(self._named)
+            if not all(isinstance(target, Label) for target in targets):
+                raise tokens.error("a branch's targets must be labels")
+            names[name] = Vector(targets)
             tokens.expect(";")
         elif tokens.peek() in (".callprototype", ".calltargets"):
             tokens.skip_past(";")
@@ -124,8 +127,6 @@ class BodyParser:
     def _instruction(self) -> None:
         tokens = self._tokens
         line = tokens.line
-        if len(self._body) >= self._room:
-            raise tokens.error(f"too many instructions: the limit is {limits.PTX_INSTRUCTIONS:,}")
         predicate = self._predicate() if tokens.accept("@") else None
         if not (tokens.peek()[:1].isalpha() and is_name(tokens.peek())):
             raise tokens.expected("an instruction")
@@ -135,6 +136,9 @@ class BodyParser:
         operands = () if tokens.peek() == ";" else tokens.separated(self._operand)
         if not tokens.accept(";"):
             raise tokens.error(f"expected ';' after the operands of {quoted(opcode)}", line)
+        self.room -= 1
+        if self.room < 0:
+            raise tokens.error(f"too many instructions: the limit is {limits.PTX_INSTRUCTIONS:,}", line)
         self._body.append(Instruction(opcode, tuple(modifiers), operands, predicate, line, self._locations.current))
 
     # Operands
@@ -189,6 +193,8 @@ class BodyParser:
         line = self._tokens.line
         name = self._tokens.name()
         if found := self._find(name):
+            if isinstance(found, Vector) and isinstance(found.items[0], Label):
+                self.room -= len(found.items)  # A table of branch targets counts as a branch to each.
             return found
         stem, _, lane = name.partition(".")
         vector = self._find(stem)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shutil
@@ -24,13 +25,23 @@ _ARCHITECTURE = "-arch=compute_80"
 _CHOOSES_ARCHITECTURE = ("-arch", "--gpu-architecture", "-gencode", "--generate-code")
 _LONGEST_MESSAGE = 300
 
-# NVRTC has no C library. Kernels include these headers for a few types and constants, which CUDA's own library has.
+
+def _defined(**macros: str) -> str:
+    return "".join(f"#ifndef {macro}\n#define {macro} {value}\n#endif\n" for macro, value in macros.items())
+
+
+_STDINT = "#include <cuda/std/cstdint>\n" + "".join(
+    f"using cuda::std::{sign}int{bits}_t;\n" for sign in ("", "u") for bits in (8, 16, 32, 64, "ptr")
+)
+_FLOAT = _defined(FLT_MAX="0x1.fffffep127f", FLT_MIN="0x1p-126f", FLT_EPSILON="0x1p-23f")
+_DOUBLE = _defined(DBL_MAX="0x1.fffffffffffffp1023", DBL_MIN="0x1p-1022", DBL_EPSILON="0x1p-52")
+_MATH = _defined(INFINITY="__int_as_float(0x7f800000)", NAN="__int_as_float(0x7fc00000)", M_PI=repr(math.pi))
+# NVRTC has no C library, and kernels include its headers for only a few types and constants. nvcc has the rest.
 _C_HEADERS = {
-    ("stdint.h", "cstdint"): "#include <cuda/std/cstdint>\n"
-    + "".join(f"using cuda::std::{sign}int{bits}_t;\n" for sign in ("", "u") for bits in (8, 16, 32, 64, "ptr")),
-    ("float.h", "cfloat"): "#include <cuda/std/cfloat>\n",
+    ("stdint.h", "cstdint"): _STDINT,
+    ("float.h", "cfloat"): _FLOAT + _DOUBLE,
     ("limits.h", "climits"): "#include <cuda/std/climits>\n",
-    ("math.h", "cmath"): "#ifndef INFINITY\n#define INFINITY __int_as_float(0x7f800000)\n#endif\n",
+    ("math.h", "cmath"): _MATH,
     ("stdio.h", "cstdio", "stddef.h", "cstddef", "assert.h", "cassert"): "",
 }
 
@@ -58,10 +69,18 @@ class Source:
     options: Sequence[str] = ()
 
     @property
+    def code(self) -> bytes:
+        """With the macros written in. As options, `T` or `N` would also rewrite the compiler's own first headers."""
+        macros = "".join(f"#define {macro} {value}\n" for macro, value in self.macros.items())
+        name = self.name.replace("\\", "\\\\").replace('"', '\\"')
+        return f'{macros}#line 1 "{name}"\n{self.text}'.encode(errors="replace")
+
+    @property
     def flags(self) -> list[str]:
         chosen = any(option.startswith(_CHOOSES_ARCHITECTURE) for option in self.options)
         includes = [f"-I{folder}" for folder in self.folders]
-        return [*([] if chosen else [_ARCHITECTURE]), "-lineinfo", *includes, *self.options]
+        asserts = ["-DNDEBUG=" + self.macros["NDEBUG"]] if "NDEBUG" in self.macros else []  # Those headers read it.
+        return [*([] if chosen else [_ARCHITECTURE]), "-lineinfo", *asserts, *includes, *self.options]
 
 
 def compile_cuda(source: Source) -> str:
@@ -108,10 +127,9 @@ def _toolkit_folders() -> list[str]:
 
 def _with_nvrtc(nvrtc: Any, source: Source) -> str:
     headers = {name.encode(): text.encode() for names, text in _C_HEADERS.items() for name in names}
-    macros = [f"-D{macro}={value}" for macro, value in source.macros.items()]
     toolkit = [f"-I{folder}" for folder in _toolkit_folders()]
-    flags = [os.fsencode(flag) for flag in (*source.flags, *macros, *toolkit)]
-    text, name = source.text.encode(errors="replace"), os.fsencode(source.name)
+    flags = [os.fsencode(flag) for flag in (*source.flags, *toolkit)]
+    text, name = source.code, os.fsencode(source.name)
     status, program = nvrtc.nvrtcCreateProgram(text, name, len(headers), list(headers.values()), list(headers))
     if status:
         raise CompileError(f"cannot compile {source.name}: {status.name}")
@@ -131,12 +149,9 @@ def _with_nvrtc(nvrtc: Any, source: Source) -> str:
 
 
 def _with_nvcc(nvcc: str, source: Source) -> str:
-    name = source.name.replace("\\", "\\\\").replace('"', '\\"')
-    # As options, macros such as `T` and `N` would also rewrite the headers that nvcc includes first.
-    macros = "".join(f"#define {macro} {value}\n" for macro, value in source.macros.items())
     with tempfile.TemporaryDirectory() as folder:
         code, ptx = Path(folder, "source.cu"), Path(folder, "source.ptx")
-        code.write_bytes(f'{macros}#line 1 "{name}"\n{source.text}'.encode(errors="replace"))
+        code.write_bytes(source.code)
         command = [nvcc, "-ptx", *source.flags, str(code), "-o", str(ptx)]
         try:
             done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=limits.NVCC_SECONDS)

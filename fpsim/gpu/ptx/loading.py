@@ -163,7 +163,7 @@ def _kernel(
 ) -> Kernel:
     module = parse(ptx, label)
     symbol = choose_kernel(module, name).name
-    if _FMAD.findall(" ".join(options))[-1:] != ["false"]:
+    if not module.debug and _FMAD.findall(" ".join(options))[-1:] != ["false"]:
         module = replace(module, functions={key: contract(function) for key, function in module.functions.items()})
     function = module.functions[symbol]
     return Kernel(demangle(symbol).name, arguments(function, types, cuda), module, function, ptx)

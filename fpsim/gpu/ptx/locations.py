@@ -47,6 +47,8 @@ class Locations:
 
     def read_loc(self) -> None:
         """`.loc file line column`, perhaps with `function_name label, inlined_at file line column`."""
+        # LLVM numbers the lines of inline assembly as if each were a line of the source.
+        in_asm = self._tokens.line in self._tokens.inline_asm
         position = self._position()
         caller = None
         while self._tokens.accept(","):
@@ -58,6 +60,8 @@ class Locations:
                 self._tokens.take()
                 if self._tokens.accept("+"):
                     self._tokens.count()
+        if in_asm:
+            return
         own = self._location(position)
         found = (caller or own) if position[0] in self._libraries else (own or caller)
         self._seen[position] = found

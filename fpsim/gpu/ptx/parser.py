@@ -38,23 +38,23 @@ class _ModuleParser:
         self._room = limits.PTX_INSTRUCTIONS
 
     def read(self) -> Module:
-        version, target = self._header()
+        version, (target, *features) = self._header()
         while self._tokens.peek() != END:
             self._statement()
         self._check_initial_values()
-        return Module(self._tokens.file, version, target, self._functions, self._variables)
+        return Module(self._tokens.file, version, target, self._functions, self._variables, "debug" in features)
 
-    def _header(self) -> tuple[str, str]:
+    def _header(self) -> tuple[str, tuple[str, ...]]:
         tokens = self._tokens
         tokens.expect(".version")
         if not re.fullmatch(r"[0-9]{1,2}\.[0-9]{1,2}", tokens.peek()):
             raise tokens.expected("a version such as 8.0")
         version = tokens.take()
         tokens.expect(".target")
-        target, *_ = tokens.separated(tokens.name)
+        targets = tokens.separated(tokens.name)
         if tokens.accept(".address_size") and not tokens.accept("64"):
             raise tokens.expected("an address size of 64")
-        return version, target
+        return version, targets
 
     def _statement(self) -> None:
         tokens = self._tokens
@@ -91,8 +91,9 @@ class _ModuleParser:
             return
         if earlier.defined or name in self._variables:
             raise tokens.error(f"{quoted(name)} is defined twice", line)
-        self._functions[name] = BodyParser(tokens, self._locations, head, self._names, self._room).read()
-        self._room -= len(self._functions[name].body)
+        body = BodyParser(tokens, self._locations, head, self._names, self._room)
+        self._functions[name] = body.read()
+        self._room = body.room
 
     def _parameters(self) -> tuple[Parameter, ...]:
         tokens = self._tokens
@@ -118,6 +119,8 @@ class _ModuleParser:
             raise tokens.expected("a function")
         self._functions[alias] = replace(self._functions[tokens.take()], name=alias)
         tokens.expect(";")
+        self._room -= len(self._functions[alias].body)
+        limits.check("instructions", limits.PTX_INSTRUCTIONS - self._room, limits.PTX_INSTRUCTIONS)
 
     def _check_initial_values(self) -> None:
         for variable in self._variables.values():

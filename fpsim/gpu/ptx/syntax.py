@@ -186,13 +186,14 @@ class Function:
 
 @dataclass(frozen=True)
 class Module:
-    """One PTX file. `name` is what messages call it, and `target` is like `sm_80`."""
+    """One PTX file. `name` is what messages call it, and `target` is like `sm_80`. `debug` is from `-G`."""
 
     name: str
     version: str
     target: str
     functions: Mapping[str, Function]
     variables: Mapping[str, Variable]
+    debug: bool = False
 
     @property
     def kernels(self) -> list[Function]:

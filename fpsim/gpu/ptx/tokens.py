@@ -21,7 +21,7 @@ _TOKEN = re.compile(
       //[^\n]* | /\*.*?(?:\*/|\Z) | \n                  # comments and line ends, which are dropped
     | [A-Za-z_$%][\w$]*(?:(?:\.|::)[\w$]+)*             # names, and opcodes with their modifiers
     | \.[A-Za-z_][\w$]*(?:::\w+)*                       # directives
-    | \d+\.?\d*[eE][+-]\d+ | \d[\w.]*                   # numbers
+    | \d++\.?\d*+[eE][+-]\d+ | \d[\w.]*                 # numbers
     | "[^"\n]*" | << | >> | \S
     """,
     re.VERBOSE | re.DOTALL | re.ASCII,
@@ -30,6 +30,7 @@ _NAME = re.compile(r"[A-Za-z][\w$.:]*|[_$%][\w$.:]+", re.ASCII)
 _INTEGER = re.compile(r"(0[xX][0-9a-fA-F]+|0[bB][01]+|0[0-7]*|[1-9][0-9]*)U?")
 _ENCODED_FLOAT = re.compile(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}")
 _DECIMAL_FLOAT = re.compile(r"[0-9]+(\.[0-9]*([eE][+-]?[0-9]+)?|[eE][+-]?[0-9]+)")
+_ASM_MARKS = {"// begin inline asm": True, "// end inline asm": False}
 _LONGEST_NUMBER = 100
 _WARP_SIZE = 32
 
@@ -72,10 +73,15 @@ class Tokens:
         self.lines: list[int] = []
         self.position = 0
         self._depth = 0
+        self.inline_asm: set[int] = set()  # the lines that a compiler marks as inline assembly
+        in_asm = False
         line = 1
         for token in _TOKEN.findall(text):
             if token == "\n" or token.startswith(("//", "/*")):
                 line += token.count("\n")
+                in_asm = _ASM_MARKS.get(token, in_asm)
+                if in_asm:
+                    self.inline_asm.add(line)
             else:
                 self.texts.append(token)
                 self.lines.append(line)
