@@ -18,9 +18,9 @@ from fpsim.array.sources import Source
 from fpsim.cli import inputs
 from fpsim.data.generators import GENERATORS, Generated, as_count
 from fpsim.data.options import Loaded
-from fpsim.errors import InputError, quoted, unknown
+from fpsim.errors import InputError, UnsupportedError, quoted, unknown
 from fpsim.gpu.ptx.kernel import Argument, Kernel
-from fpsim.ieee.formats import ALIASES, BINARY64, Format, as_format, format_of_dtype
+from fpsim.ieee.formats import ALIASES, BINARY64, as_format, format_of_dtype
 from fpsim.ieee.literals import match_literal
 from fpsim.studies.kernel_runs import KernelArgument
 
@@ -35,6 +35,8 @@ TYPES = {
 }
 ZEROS = "zeros"
 NULL = "null"
+# NumPy 1 has no more axes than this.
+_MOST_AXES = 32
 
 
 class _Spec(NamedTuple):
@@ -93,6 +95,19 @@ def _has_names(kernel: Kernel) -> bool:
     return not all(re.fullmatch(r"param_\d+", parameter.name) for parameter in kernel.arguments)
 
 
+def _check_kinds(kernel: Kernel, specs: list[_Spec]) -> None:
+    """Numbers go to scalars and arrays to pointers. This comes before any file is read."""
+    for spec, parameter, in_ptx in zip(specs, kernel.arguments, kernel.function.parameters, strict=True):
+        subject = f"argument {spec.name or parameter.name} of {kernel.name}"
+        is_number = spec.is_scalar and spec.text != NULL
+        if in_ptx.count > 1 and (spec.dtype or parameter.dtype) is None:
+            raise UnsupportedError(f"{subject} is a struct passed by value, which only fpsim.launch can give")
+        if parameter.pointer and is_number:
+            raise InputError(f"{subject} is a pointer, so give a file, zeros@SHAPE or the like, not {spec.text}")
+        if parameter.pointer is False and not is_number:
+            raise InputError(f"{subject} is declared {parameter.declaration}, so give a number, not {spec.text}")
+
+
 def _dtype(spec: _Spec, parameter: Argument) -> str | None:
     if spec.dtype is not None and parameter.dtype not in (None, spec.dtype):
         raise InputError(f"it is declared {parameter.declaration}, which is not {spec.dtype}")
@@ -136,11 +151,7 @@ def _stored(source: Source, dtype: str) -> Array:
 
 def _scalar(spec: _Spec, parameter: Argument, name: str) -> KernelArgument:
     if spec.text == NULL:
-        if parameter.pointer is False:
-            raise InputError(f"it is declared {parameter.declaration}, and null is for a pointer")
         return KernelArgument(name, None, NULL, None)
-    if parameter.pointer:
-        raise InputError(f"it is a pointer, so give a file, zeros@SHAPE or a generator@SHAPE, not {spec.text}")
     dtype = _dtype(spec, parameter)
     if dtype is None:
         try:
@@ -182,12 +193,13 @@ def _made(spec: _Spec, dtype: str, name: str, seed: int) -> KernelArgument:
     """Zeros or generated data. Integers are the generator's values, rounded down."""
     kind, _, extents = spec.text.rpartition("@")
     shape = tuple(as_count("a size after @", size, limits.ELEMENTS) for size in extents.lower().split("x"))
+    limits.check("axes", len(shape), _MOST_AXES)
     limits.check("elements", math.prod(shape), limits.ELEMENTS)
     if kind == ZEROS:
         return KernelArgument(name, dtype, ZEROS, np.zeros(shape, _stored(as_source([0.0]), dtype).dtype), blank=True)
     if kind.partition(":")[0].lower().replace("_", "-") not in GENERATORS:
         raise unknown("file, type or generator", kind.partition(":")[0], (ZEROS, *GENERATORS))
-    fmt: Format | None = format_of_dtype(dtype)
+    fmt = format_of_dtype(dtype)
     source = as_source(Generated(kind, shape, fmt or BINARY64, seed))
     if fmt is None:
         source = as_source(np.floor(source.values))
@@ -198,6 +210,7 @@ def kernel_arguments(kernel: Kernel, given: Sequence[str], flags: inputs.OptionV
     """An argument for each parameter. Generated arrays take consecutive data seeds, in the parameters' order."""
     typed = [_spec(text) for text in given]
     specs = _in_order(kernel, typed)
+    _check_kinds(kernel, specs)
     in_files = [spec for spec in typed if spec.is_file]
     if not in_files:
         inputs.refuse_reading_flags(flags)
@@ -212,8 +225,6 @@ def kernel_arguments(kernel: Kernel, given: Sequence[str], flags: inputs.OptionV
         try:
             if spec.is_scalar:
                 arguments.append(_scalar(spec, parameter, name))
-            elif parameter.pointer is False:
-                raise InputError(f"it is declared {parameter.declaration}, so give a number, not {spec.text}")
             elif spec.is_file:
                 arguments.append(_from_file(spec, _dtype(spec, parameter), name, loaded[id(spec)]))
             else:

@@ -73,7 +73,8 @@ def _result(runs: KernelRuns, name: str | None, needed_by: str | None) -> Output
         return candidates[0]
     if needed_by is not None:
         names = ", ".join(output.argument.name for output in candidates or runs.outputs)
-        raise InputError(f"{needed_by} needs one output, so name it with --result; the arrays to choose from: {names}")
+        advice = f"name one of {names} with --result" if names else "the kernel has no array"
+        raise InputError(f"{needed_by} needs one output: {advice}")
     return None
 
 
@@ -166,6 +167,8 @@ def command(path: str, compare: str | None, output: str | None, as_json: bool, *
         _array(given["result"], arguments)
     operands = [_array(name, arguments) for name in given["input"]]
     operands = operands or [argument for argument in arguments if argument.is_array and not argument.blank]
+    if compare is not None and not operands:
+        raise InputError(f"no array holds data for {compare} to work on; name its inputs with --input")
     with progress_bar("launch") as progress:
         runs = run_kernel(kernel, arguments, seeds, launch, progress)
 

@@ -138,7 +138,7 @@ def test_a_race_names_its_line_and_fails(nvrtc, line):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("--arg 0.5", "it is a pointer"),
+        ("--arg 0.5", "is a pointer"),
         ("--arg float32:zeros@64", "declared int*"),
         ("--arg const:3e9@64", "int32 holds whole numbers"),
         ("--arg y=zeros@64", "unknown parameter 'y'"),
@@ -150,6 +150,12 @@ def test_refusals_of_cuda(nvrtc, line, arguments, cause):
     Path("racing.cu").write_text(RACING)
     finished = line(f"launch racing.cu --grid 1 --block 64 {arguments}")
     assert finished.status == 2 and cause in finished.err and finished.err.count("\n") == 1 and not finished.out
+
+
+def test_a_struct_is_refused(line):
+    header = ".version 8.0\n.target sm_80\n.address_size 64\n"
+    Path("struct.ptx").write_text(header + ".visible .entry k(.param .align 4 .b8 pair[8]) { ret; }")
+    assert "of k is a struct" in line("launch struct.ptx --grid 1 --block 1 --arg 3").err
 
 
 @pytest.mark.parametrize(
@@ -167,9 +173,12 @@ def test_refusals_of_cuda(nvrtc, line, arguments, cause):
         ("--arg 1000", "", "takes 3 argument(s), and --arg gives 2"),
         ("--arg 1000", "--arg 1001", "sums.cu:25"),
         ("--arg 1000", "--arg 0.5", "0.5 is no integer"),
-        ("--arg 1000", "--arg 5e9", "5,000,000,000|5000000000"),
+        ("--arg 1000", "--arg 5e9", "not 5000000000"),
         ("--arg 1000", "--arg zeros@1", "give a number"),
-        ("--arg 1000", "--arg null", "null is for a pointer"),
+        ("--arg 1000", "--arg 1.5f", "give a number, not 1.5f"),
+        ("cancelling@1000", f"normal@{'1x' * 70}1000", "too many axes"),
+        ("cancelling@1000", "zeros@1000 --compare sum", "--input"),
+        ("--arg 1000", "--arg null", "give a number, not null"),
         ("--arg 1000", "--arg x=1000", "gives x twice"),
         ("--arg 1000", "--arg n=", "has no value"),
         ("cancelling@1000", "normal", "needs a shape"),
@@ -201,5 +210,5 @@ def test_a_refusal_is_one_line_and_saves_nothing(line, old, new, cause):
     Path("kept.npy").write_text("as it was")
     finished = line(f"{SUMMED} --output kept.npy".replace(old, new, 1))
     assert finished.status == 2 and finished.err.count("\n") == 1 and not finished.out
-    assert any(words in finished.err for words in cause.split("|")), finished.err
+    assert cause in finished.err
     assert Path("kept.npy").read_text() == "as it was"

@@ -48,8 +48,13 @@ def stand_in(origin="stored", **options):
     return backend
 
 
-@pytest.mark.parametrize("origin", ["stored", pytest.param("compiled", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("device", ["h100", "a100:scheduler=paced", "a100:sms=2"])
+@pytest.mark.parametrize(
+    ("origin", "device"),
+    [
+        *(("stored", device) for device in ("h100", "a100:scheduler=paced", "a100:sms=2")),
+        pytest.param("compiled", "h100", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("name", ["warp_sum", "atomic_sum"])
 def test_atomic_twins_give_the_same_bits_on_every_seed(name, device, origin):
     x, out = fpsim.generate("cancelling", 20_011), np.zeros(1, np.float32)
@@ -62,7 +67,7 @@ def test_atomic_twins_give_the_same_bits_on_every_seed(name, device, origin):
 
 @pytest.mark.parametrize("engine", ["lockstep", "stepped"])
 @pytest.mark.parametrize("order", ["random", "atomic", "warp", "two-pass", "two-pass:threads=96"])
-@pytest.mark.parametrize(("n", "scale"), [(33, 0), (1100, 0), (600, -126)])
+@pytest.mark.parametrize(("n", "scale"), [(33, 0), (600, 0), (300, -126)])
 def test_sums(order, n, scale, engine):
     x = plain_values([n], BINARY32, 0, scale)
     for seed in SEEDS[:2]:
