@@ -7,6 +7,8 @@ import numpy as np
 from fpsim.compute.attribution import Attribution
 from fpsim.compute.bounds import Bound, Bounds
 from fpsim.compute.result import Result, operation_of
+from fpsim.gpu.launching import Launch
+from fpsim.report.launches import caveat_rows
 from fpsim.report.layout import labelled, number, plural
 from fpsim.report.reductions import reduction_text, why_lines
 from fpsim.report.results import Study
@@ -41,6 +43,8 @@ def ensemble_text(runs: Ensemble) -> str:
     rows += [(plural(len(seeds), "run"), f"the same bits as seed {seeds[0]}") for seeds in groups[:_GROUPS]]
     if len(groups) > _GROUPS:
         rows.append(("...", f"{len(groups) - _GROUPS:,} more in .groups"))
+    if isinstance(runs.first, Launch):
+        rows += caveat_rows(runs.first)
     return "\n".join([f"{plural(len(runs), 'run')}: {plural(len(groups), 'distinct result')}", *labelled(rows)])
 
 

@@ -61,7 +61,7 @@ class Ensemble:
             return self.values.reshape(len(self), -1)
         members = (value if isinstance(value, tuple) else (value,) for value in self.values)
         return np.array(
-            [np.concatenate([np.zeros(0), *(np.ravel(x).astype(float) for x in member)]) for member in members]
+            [np.concatenate([np.zeros(0), *(_numbers(np.asarray(x)) for x in member)]) for member in members]
         )
 
     @property
@@ -143,6 +143,15 @@ class Ensemble:
             "highest_seed": self.highest_seed,
             "results": results,
         }
+
+
+def _numbers(values: Array) -> Array:
+    """An array's numbers along one axis. A kernel's array may hold records, or complex numbers."""
+    if values.dtype.names:
+        return np.concatenate([_numbers(values[name]) for name in values.dtype.names])
+    if values.dtype.kind == "c":
+        return _numbers(np.stack([values.real, values.imag]))
+    return values.ravel().astype(float)
 
 
 def _is_operation(function: Callable[..., Any]) -> bool:

@@ -25,6 +25,8 @@ class Buffer:
     __slots__ = ("data", "format", "initial", "itemsize", "name", "shape", "shared", "size")
     # The most cells that one lane's access covers.
     widest_span = 1
+    # Whether shared memory may be read before it is written.
+    zeroed = False
 
     def __init__(
         self, name: str, data: Array, fmt: Format | None, shape: tuple[int, ...] | None = None, shared: bool = False

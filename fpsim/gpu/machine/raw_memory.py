@@ -39,6 +39,13 @@ class RawBuffer(Buffer):
         return _padded(self.size)
 
 
+class ZeroedBuffer(RawBuffer):
+    """Shared memory that is cleared before each block starts."""
+
+    __slots__ = ()
+    zeroed = True
+
+
 def _padded(size: int) -> int:
     """A size rounded up, so that the next block's bytes are aligned for any access."""
     return -(-size // WIDEST_ACCESS) * WIDEST_ACCESS

@@ -118,7 +118,7 @@ class _OneWarp(Group):
         if event.kind == WRITE:
             for cell in raced:
                 early_reads.pop((buffer, cell), None)
-        elif buffer.shared:
+        elif buffer.shared and not buffer.zeroed:
             for cell in cells:
                 if not tracker.written(buffer, cell):
                     early_reads.setdefault((buffer, cell), event)

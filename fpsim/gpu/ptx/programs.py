@@ -16,6 +16,7 @@ from fpsim.gpu.devices import Device
 from fpsim.gpu.machine.raw_memory import WIDEST_ACCESS
 from fpsim.gpu.ptx import addresses, control, syntax
 from fpsim.gpu.ptx.flow import Latch, running_order
+from fpsim.gpu.ptx.guesses import with_relaxed_guesses
 from fpsim.gpu.ptx.instructions.base import Decoder, Reader, Scope, Step, source_line
 from fpsim.gpu.ptx.instructions.table import DECODERS
 from fpsim.gpu.ptx.kernel import Approximation, Kernel
@@ -125,7 +126,7 @@ class _Builder:
         self.program = program
         self.function = function
         last_line = function.body[-1].line if function.body else function.line
-        self.body = (*function.body, Instruction("ret", (), (), line=last_line))
+        self.body = (*with_relaxed_guesses(function.body), Instruction("ret", (), (), line=last_line))
         starts = self._block_starts()
         self.spans = {
             start: range(start, end) for start, end in zip(starts, [*starts[1:], len(self.body)], strict=True)

@@ -15,12 +15,14 @@ import numpy as np
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.interface import Group
 from fpsim.gpu.machine.memory import Access, Buffer
-from fpsim.gpu.machine.raw_memory import RawAccess, RawBuffer
+from fpsim.gpu.machine.raw_memory import RawAccess, RawBuffer, ZeroedBuffer
 from fpsim.gpu.ptx import addresses
 from fpsim.gpu.ptx.kernel import Approximation
 from fpsim.gpu.ptx.threads import WARP_SIZE, Active
 
 _STACK = addresses.generic("local", addresses.STACK)
+# Cooperative groups count on the driver to clear this part of shared memory.
+_RESERVED = addresses.generic("shared", addresses.RESERVED_SHARED)
 # Triton's name for its one array of shared memory, in which it lets every thread that holds a value store it.
 _TRITON_SHARED = "global_smem"
 _UNEQUAL_COPIES = "st.shared of several lanes' unequal copies"
@@ -162,21 +164,20 @@ class Memory:
 
     def _buffer(self, start: int) -> Buffer | None:
         if start in self.regions.shared:
-            return self.group.raw_shared(*self.regions.shared[start])
+            return self.group.raw_shared(*self.regions.shared[start], ZeroedBuffer if start == _RESERVED else RawBuffer)
         return self.stack if start == _STACK else self.regions.buffers.get(start)
 
     def _split(self, active: Active, address: Array, window: int) -> Iterator[tuple[int, Active]]:
         """The start of each region that is pointed into, lowest first, and the threads that point there."""
-        used = active.lanes.pick(address)
-        lowest, highest = int(used.min()) + window, int(used.max()) + window
-        start, reach = addresses.nearest_region(lowest)
-        if highest < start + reach:
-            yield start, active
-            return
-        near = address - np.uint64((start - window - reach) % 2**64) < 2 * reach
-        yield start, active.where(near)
-        if (rest := active.where(~near)).any:
-            yield from self._split(rest, address, window)
+        while True:
+            used = active.lanes.pick(address)
+            start, reach = addresses.nearest_region(int(used.min()) + window)
+            if int(used.max()) + window < start + reach:
+                yield start, active
+                return
+            near = address - np.uint64((start - window - reach) % 2**64) < 2 * reach
+            yield start, active.where(near)
+            active = active.where(~near)
 
     def _stray(self, space: str | None, active: Active, address: Array) -> Exception:
         row, column = active.first

@@ -47,12 +47,20 @@ class Variables:
         self.module = module
         self.placed: list[Placed] = []
         self.dynamic_name = "dynamic shared memory"
+        self._unfilled: list[tuple[Variable, Array]] = []
         self._addresses: dict[tuple[str, str], int] = {}
         # The dynamic and reserved parts of shared memory come first, as do the parameters in constant memory.
         self._regions = {"global": 0, "shared": 2, "const": 1}
 
     def address(self, variable: Variable, owner: str = "") -> int:
         """Within the variable's own space. `owner` is the function that declares it, if one does."""
+        address = self._address(variable, owner)
+        # Initial values may be the addresses of further variables.
+        while self._unfilled:
+            self._fill(*self._unfilled.pop())
+        return address
+
+    def _address(self, variable: Variable, owner: str = "") -> int:
         if variable.space == "shared" and not variable.count:
             self.dynamic_name = source_name(variable.name)
             return addresses.DYNAMIC_SHARED
@@ -75,18 +83,17 @@ class Variables:
         limits.check(f"{space} variables", self._regions[space], addresses.SHORT_REGIONS)
         most = CONSTANT_BYTES if space == "const" else limits.PTX_VARIABLE_BYTES
         limits.check(f"bytes of {space} variables", self.bytes_in(space) + variable.size, most)
-        initial = None if space == "shared" else self._initial(variable)
+        initial = None if space == "shared" else np.zeros(variable.size, np.uint8)
+        if initial is not None and variable.initial:
+            self._unfilled.append((variable, initial))
         self.placed.append(Placed(name, space, address, variable.size, initial))
 
-    def _initial(self, variable: Variable) -> Array:
-        data = np.zeros(variable.size, np.uint8)
-        if variable.initial:
-            kind = variable.type if variable.type in ("f32", "f64") else f"b{min(8 * TYPE_BYTES[variable.type], 64)}"
-            values = np.concatenate([encode_constant(self._resolved(value), kind) for value in variable.initial])
-            if values.itemsize != TYPE_BYTES[variable.type]:
-                raise UnsupportedError(f"the .{variable.type} variable {variable.name} cannot have initial values")
-            data[: values.nbytes] = values.view(np.uint8)
-        return data
+    def _fill(self, variable: Variable, data: Array) -> None:
+        if variable.type == "b128":
+            raise UnsupportedError(f"the .b128 variable {variable.name} cannot have initial values")
+        kind = variable.type if variable.type in ("f32", "f64") else f"b{8 * TYPE_BYTES[variable.type]}"
+        values = np.concatenate([encode_constant(self._resolved(value), kind) for value in variable.initial])
+        data[: values.nbytes] = values.view(np.uint8)
 
     def _resolved(self, value: syntax.Integer | syntax.Float | syntax.Symbol) -> syntax.Integer | syntax.Float:
         if not isinstance(value, syntax.Symbol):
@@ -94,7 +101,7 @@ class Variables:
         target = self.module.variables.get(value.name)
         if target is None:
             raise UnsupportedError(f"a variable holds the address of {value.name}; function pointers are not supported")
-        return syntax.Integer(addresses.generic(target.space, self.address(target)) + value.offset)
+        return syntax.Integer(addresses.generic(target.space, self._address(target)) + value.offset)
 
 
 def source_name(name: str) -> str:
