@@ -166,7 +166,9 @@ def test_list_and_verify(cli, cli_json):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_examples(cli, command):
     finished = cli(command, "--help")
-    assert finished.status == 0 and f"  fpsim {command}" in finished.out and "--json" in finished.out
+    assert finished.status == 0 and f"  fpsim {command}" in finished.out
+    # The output of `capture` is the script's own.
+    assert ("--json" in finished.out) == (command != "capture")
 
 
 @pytest.mark.parametrize(
