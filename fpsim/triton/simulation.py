@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from fpsim import rng
-from fpsim.errors import InputError
+from fpsim.errors import InputError, unknown, whole_number
 from fpsim.gpu.devices import as_device
 from fpsim.gpu.launching import Launch
 from fpsim.gpu.machine.interface import MAX_STEPS
+from fpsim.gpu.machine.launcher import ENGINES
 
 MISSING = "this needs Triton: run pip install '.[triton]' in the clone of fpsim"
 
@@ -25,6 +26,8 @@ def simulate(
     `seed`, the next that of `seed + 1`. An autotuned kernel takes its first configuration that fits the device.
     Triton's driver is one for the process, so launches from other threads are simulated too.
     """
+    if engine not in ENGINES:
+        raise unknown("engine", engine, ENGINES)
     try:
         from fpsim.triton.hooks import hooked
         from fpsim.triton.runner import Runner
@@ -32,6 +35,6 @@ def simulate(
         if (error.name or "").partition(".")[0] != "triton":
             raise
         raise InputError(MISSING) from None
-    runner = Runner(as_device(device), rng.check_seed(seed), engine, max_steps)
+    runner = Runner(as_device(device), rng.check_seed(seed), engine, whole_number("max_steps", max_steps, 1, 2**32))
     with hooked(runner):
         yield runner.launches

@@ -51,6 +51,9 @@ def host_tensor(name: str, argument: Any) -> Any:
         raise InputError(f"{name} must be a PyTorch tensor, not {quoted(argument)}")
     if tensor.device.type != "cpu":
         raise InputError(f"{name} is on {tensor.device}, and a simulated kernel takes CPU tensors")
+    storage = tensor.untyped_storage()
+    if storage.device.type != "cpu" or (storage.nbytes() and not storage.data_ptr()):
+        raise InputError(f"{name} is a {type(tensor).__name__} with no memory of its own")
     return tensor
 
 

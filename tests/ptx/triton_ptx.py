@@ -32,8 +32,8 @@ def compiled(name):
 
 
 def portable(ptx):
-    """The code and its line numbers, without comments, folders and the debugger's sections, which spell paths."""
-    code = re.sub(r"//.*", "", ptx.partition("\t.section")[0])
+    """The code and its line numbers, without the comments, folders and debugger's sections that spell paths."""
+    code = re.sub(r"//(?! (begin|end) inline asm).*", "", ptx.partition("\t.section")[0])
     code = re.sub(r'(\.file\s+\d+ ")[^"]*/', r"\1", code)
     return "".join(f"{' '.join(line.split())}\n" for line in code.splitlines() if line.strip())
 
