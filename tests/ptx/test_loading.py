@@ -150,6 +150,11 @@ def test_a_template_with_includes_and_defines(compiler, tmp_path):
     assert places["ld"] == (str(tmp_path / "near.cuh"), 2)
 
 
+def test_a_kernel_in_a_header_has_its_parameters_names(nvrtc, tmp_path):
+    (tmp_path / "fill.cuh").write_text(FILL)
+    assert repr(fpsim.load_kernel('#include "fill.cuh"\n', include=[tmp_path])) == "<kernel fill(float* out, int n)>"
+
+
 def test_a_wrong_array_is_refused_by_name(nvrtc):
     with pytest.raises(InputError, match="out"):
         fpsim.launch(fpsim.load_kernel('extern "C" ' + FILL), np.zeros(4), 1, grid=1, block=4)

@@ -16,6 +16,7 @@ from fpsim.gpu.ptx.kernel import Kernel
 from fpsim.gpu.ptx.mangling import Type, demangle, template_arguments
 from fpsim.gpu.ptx.parser import parse
 from fpsim.gpu.ptx.signatures import arguments, choose_kernel, definitions, plain_name
+from fpsim.gpu.ptx.syntax import Function
 
 _CUDA_TEXT = "<cuda>"
 _PTX_TEXT = "<ptx>"
@@ -148,6 +149,16 @@ def _requested(source: Source, name: str) -> Kernel:
     return _kernel(ptx, f"PTX of {source.name}", answer[2], source.options, source.text, types)
 
 
+def _header_of(kernel: Function) -> str:
+    """The text of the included file that defines a kernel, for its parameters' names."""
+    location = next((item.location for item in kernel.body if item.location), None)
+    if location is None or not os.path.isfile(location.file):
+        return ""
+    with suppress(InputError):
+        return files.read_bytes(location.file, limits.KERNEL_SOURCE_BYTES).decode(errors="replace")
+    return ""
+
+
 def _named_plainly(ptx: str) -> str:
     """Compilers put the working folder before a name, even that of text which was never a file."""
     return re.sub(rf'(\.file\s+\d+ ")[^"\n]*{_CUDA_TEXT}"', rf'\1{_CUDA_TEXT}"', ptx)
@@ -166,4 +177,6 @@ def _kernel(
     if not module.debug and _FMAD.findall(" ".join(options))[-1:] != ["false"]:
         module = replace(module, functions={key: contract(function) for key, function in module.functions.items()})
     function = module.functions[symbol]
+    if cuda and not any(written == plain_name(demangle(symbol).name) for written, _ in definitions(cuda)):
+        cuda = _header_of(function)
     return Kernel(demangle(symbol).name, arguments(function, types, cuda), module, function, ptx)

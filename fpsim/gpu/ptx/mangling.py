@@ -108,6 +108,8 @@ class _Reader:
 
     def symbol(self) -> Type:
         self._expect("_Z")
+        if len(self._text) > _LONGEST_TEXT:
+            raise _Unreadable
         name = self._name()
         # Later text can refer to the prefixes of a function's name, but not to the whole.
         del self._earlier[-1:]
