@@ -52,7 +52,8 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
         assert run(shlex.split(line.removeprefix("$ fpsim "), comments=True)) == 0, line
     for code in blocks(page, "python"):
         exec(code, {})
-    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / target if target else page
         headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
         assert linked.exists() and (not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]), target

@@ -52,8 +52,8 @@ def scalar_bytes(parameter: Parameter) -> bytes | None:
         return None
     try:
         if kind not in _FLOATS:
-            width = max(int(kind[1:]), 8)
-            return (operator.index(value) % 2**width).to_bytes(width // 8, "little")
+            size = max(int(kind[1:]) // 8, 1)
+            return (operator.index(value) % (1 << 8 * size)).to_bytes(size, "little")
         with np.errstate(over="ignore"):
             encoded: bytes = np.array(float(value)).astype(_FLOATS[kind]).tobytes()
     except (TypeError, ValueError):

@@ -105,6 +105,23 @@ def test_two_tensors_over_one_array_are_the_same_memory():
     assert (array[:32] == 1).all() and (array[32:64] == 2).all()
 
 
+@triton.jit
+def increment(x, BARRIER: tl.constexpr):
+    value = tl.load(x)
+    if BARRIER:
+        tl.debug_barrier()
+    tl.store(x, value + 1)
+
+
+def test_an_update_in_place_that_every_warp_loads_needs_a_barrier():
+    x = torch.zeros(1)
+    with simulate():
+        increment[(1,)](x, BARRIER=True)
+        with pytest.warns(RaceWarning, match="read by block 0"):
+            increment[(1,)](x, BARRIER=False)
+    assert x == 2
+
+
 @pytest.mark.parametrize(("n", "factor"), [(1, 1), (16, -3), (20, 2**40), (20, True), (20, 0.1), (20, 1e60)])
 def test_scalars_keep_their_types_however_triton_specialises_them(n, factor):
     x, out = torch.arange(1.0, 33), torch.zeros(32)
