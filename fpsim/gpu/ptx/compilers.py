@@ -21,7 +21,9 @@ from fpsim.gpu.ptx.locations import is_library
 
 MISSING = "CUDA C++ needs a compiler: run pip install '.[cuda]' in the clone of fpsim, or put nvcc on the PATH"
 # The newest architecture for which headers choose no instruction that fpsim lacks.
-_ARCHITECTURE = "-arch=compute_80"
+_NEWEST_CAPABILITY = 80
+# The oldest that CUDA 13 compiles for.
+_OLDEST_CAPABILITY = 75
 _CHOOSES_ARCHITECTURE = ("-arch", "--gpu-architecture", "-gencode", "--generate-code")
 _LONGEST_MESSAGE = 300
 
@@ -77,10 +79,17 @@ class Source:
 
     @property
     def flags(self) -> list[str]:
-        chosen = any(option.startswith(_CHOOSES_ARCHITECTURE) for option in self.options)
         includes = [f"-I{folder}" for folder in self.folders]
         asserts = ["-DNDEBUG=" + self.macros["NDEBUG"]] if "NDEBUG" in self.macros else []  # Those headers read it.
-        return [*([] if chosen else [_ARCHITECTURE]), "-lineinfo", *asserts, *includes, *self.options]
+        return ["-lineinfo", *asserts, *includes, *with_architecture(self.options)]
+
+
+def with_architecture(options: Sequence[str], capability: int = _NEWEST_CAPABILITY) -> list[str]:
+    """`options`, and unless they choose one, the nearest architecture to `capability` that can be compiled and run."""
+    if any(option.startswith(_CHOOSES_ARCHITECTURE) for option in options):
+        return list(options)
+    nearest = min(max(capability, _OLDEST_CAPABILITY), _NEWEST_CAPABILITY)
+    return [f"-arch=compute_{nearest}", *options]
 
 
 def compile_cuda(source: Source) -> str:
