@@ -72,6 +72,17 @@ def test_any_flow_gives_each_thread_its_own_result_and_both_drivers_one_schedule
     assert agreed(body, grid=2, block=40).tolist() == [alone(i) for i in range(80)]
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_a_warp_gathers_its_lanes_in_lockstep_as_it_does_alone(seed):
+    """The active masks show which lanes ran together."""
+    choose = random.Random(seed).choice
+    waits = ["", "bar.warp.sync -1;", "bar.warp.sync -1;", "barrier.sync 0;", "barrier.red.popc.u32 %r0, 0, %p1;"]
+    lines = random_flow(seed)[0].splitlines()
+    seen = "activemask.b32 %r3; add.u32 %r0, %r0, %r3;"
+    body = "\n".join(line.replace(": ", f": {choose(waits)} {seen}") for line in lines)
+    assert len(set(agreed(body, grid=2, block=40).tolist())) > 1
+
+
 def test_an_indexed_branch():
     body = """
         rem.u32 %r0, %t, %r9; T: .branchtargets A, B, C; brx.idx %r0, T;
@@ -221,6 +232,23 @@ def test_lanes_of_one_warp_take_a_lock_in_turn_and_then_shuffle_together():
 def test_a_lock_that_is_never_released_is_a_deadlock():
     with pytest.raises(KernelError, match=r"deadlock.*k.cu:1"):
         run(LOCK, grid=2, block=2)
+
+
+def test_a_barrier_across_the_grid_needs_every_block_to_be_resident():
+    body = """
+        setp.ne.u32 %p0, %t, 0; @%p0 bra rest; red.global.add.u32 [%x], 1; mov.u32 %r1, %nctaid.x;
+        spin: ld.volatile.global.u32 %r0, [%x]; setp.lt.u32 %p1, %r0, %r1; @%p1 bra spin;
+        rest: bar.sync 0; st.global.u32 [%at_out], 1;
+    """
+    assert agreed(body, grid=4, block=64, engine="stepped").all()
+    with pytest.raises(KernelError, match=r"deadlock.*k.cu:2"):
+        run(body, grid=5, block=64)
+
+
+def test_a_lone_warp_that_spins_on_shared_memory_is_a_deadlock():
+    body = "st.shared.u32 [tile], 0;\nspin: ld.volatile.shared.u32 %r0, [tile]; setp.eq.u32 %p0, %r0, 0; @%p0 bra spin;"
+    with pytest.raises(KernelError, match=r"deadlock.*k.cu:2"):
+        run(body, before=TILE)
 
 
 @pytest.mark.parametrize(

@@ -157,6 +157,8 @@ class Group(ABC):
     """
 
     front_end: FrontEnd
+    # Whether other warps run while this group waits for memory, as they do on the stepped driver.
+    interleaved: ClassVar[bool] = False
 
     def __init__(
         self, job: Job, counters: Counters, first_block: int, blocks: int, first_warp: int, warps: int

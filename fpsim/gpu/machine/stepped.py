@@ -65,6 +65,8 @@ class _Block:
 
 
 class _OneWarp(Group):
+    interleaved = True
+
     def __init__(self, driver: _Driver, block: _Block, block_id: int, warp: int, start: int) -> None:
         super().__init__(driver.job, driver.counters, block_id, 1, warp, 1)
         self.driver = driver

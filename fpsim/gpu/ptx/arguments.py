@@ -190,7 +190,7 @@ def _scalar_bytes(argument: Argument, parameter: Parameter, value: Any) -> bytes
         return _encoded(value, fmt).tobytes()
     is_struct = parameter.count > 1
     if isinstance(value, bytes) or (isinstance(value, np.generic) and (is_struct or argument.dtype is None)):
-        data: bytes = value if isinstance(value, bytes) else value.tobytes()
+        data = value if isinstance(value, bytes) else value.tobytes()
         if len(data) == size:
             return data
     if is_struct:
@@ -204,7 +204,7 @@ def _scalar_bytes(argument: Argument, parameter: Parameter, value: Any) -> bytes
     high = 1 if kind == "b" else 2 ** (8 * size - (kind == "i")) - 1
     if not low <= int(value) <= high:
         raise InputError(f"it takes a whole number from {low:,} to {high:,}, not {quoted(value)}")
-    return (int(value) % 2 ** (8 * size)).to_bytes(size, "little")
+    return int(value).to_bytes(size, "little", signed=int(value) < 0)
 
 
 def _described(value: Any) -> str:

@@ -4,35 +4,19 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 
-from fpsim.gpu.ptx.syntax import Address, Arguments, Function, Instruction, Label, Operand, Pair, Register, Vector
+from fpsim.gpu.ptx.operands import flattened, registers_in
+from fpsim.gpu.ptx.syntax import Address, Function, Instruction, Label, Register
 
 _LEAVES_BLOCK = ("bra", "brx", "ret", "exit", "trap")
 # How many blocks are searched for a read. Past that a value counts as read, which keeps hostile files quick.
 _MOST_SEARCHED = 64
 
 
-def _flattened(operands: Iterable[Operand | None]) -> Iterator[Operand]:
-    for operand in operands:
-        if isinstance(operand, Vector | Arguments):
-            yield from _flattened(operand.items)
-        elif isinstance(operand, Pair):
-            yield from (operand.first, operand.second)
-        elif isinstance(operand, Address):
-            yield from _flattened([operand.base])
-        elif operand is not None:
-            yield operand
-
-
-def _registers(operands: Iterable[Operand]) -> list[str]:
-    return [operand.name for operand in _flattened(operands) if isinstance(operand, Register)]
-
-
 def _targets(instruction: Instruction) -> list[str]:
     if instruction.opcode not in _LEAVES_BLOCK:
         return []
-    return [operand.name for operand in _flattened(instruction.operands) if isinstance(operand, Label)]
+    return [operand.name for operand in flattened(instruction.operands) if isinstance(operand, Label)]
 
 
 def _following(indices: list[int], index: int, otherwise: int) -> int:
@@ -54,9 +38,9 @@ class Flow:
         starts = {0, len(function.body)}
         for index, instruction in enumerate(function.body):
             results = 0 if instruction.operands and isinstance(instruction.operands[0], Address) else 1
-            for name in _registers(instruction.operands[:results]):
+            for name in registers_in(instruction.operands[:results]):
                 self._writes[name].append(index)
-            for name in _registers(instruction.operands[results:]):
+            for name in registers_in(instruction.operands[results:]):
                 self._reads[name].append(index)
             if instruction.opcode in _LEAVES_BLOCK:
                 starts.update([index + 1], (function.labels[name] for name in _targets(instruction)))

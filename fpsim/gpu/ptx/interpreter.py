@@ -31,6 +31,8 @@ from fpsim.gpu.ptx.variables import STACK_BYTES
 _TRIPS_A_TURN = 32
 # A thread with this much local memory takes about the room of two without.
 _STACK_BYTES_A_THREAD = 512
+# How many calls of a recursive function to leave room for.
+_USUAL_RECURSION = 16
 PRINTF_NOTE = "the kernel calls printf, whose output is not shown"
 
 
@@ -66,8 +68,9 @@ class Interpreter(FrontEnd):
 
     @classmethod
     def thread_weight(cls, job: Job) -> int:
-        stack = sum(routine.frame_bytes for routine in job.kernel.program.routines.values())
-        return int(1 + stack // _STACK_BYTES_A_THREAD)
+        program: Program = job.kernel.program
+        stack = sum(routine.frame_bytes for routine in program.routines.values())
+        return (1 + stack // _STACK_BYTES_A_THREAD) * (_USUAL_RECURSION if program.recursive else 1)
 
     def location(self) -> str:
         return source_line(self.instruction, self.program.module)
@@ -203,7 +206,7 @@ class Interpreter(FrontEnd):
         self.trips[strand.place] += 1
         if self.trips[strand.place] % _TRIPS_A_TURN:
             self._schedule(strand)
-        elif self.group.shape != (1, self.group.warp_size):
+        elif not self.group.interleaved:
             # The loop may be waiting for a warp that lockstep holds back.
             raise NeedsStepping
         else:

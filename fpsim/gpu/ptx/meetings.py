@@ -125,6 +125,6 @@ def _uniform(strand: Strand, read: Reader) -> int:
 
 
 def _disagreement(strand: Strand, what: str) -> BaseException:
-    """An error if it is within a warp, which only a group of one warp can tell."""
+    """An error if it is within a warp, which only the stepped driver can tell."""
     threads = strand.frame.threads
-    return threads.memory.fault(what, strand.active) if threads.group.shape == (1, WARP_SIZE) else NeedsStepping()
+    return threads.memory.fault(what, strand.active) if threads.group.interleaved else NeedsStepping()

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import lru_cache
+from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 import numpy as np
@@ -75,12 +76,16 @@ class Program:
         self.parameter_offsets, self.parameter_bytes = packed(kernel.function.parameters)
         self.copy_lines: list[str] = []
         self.routines: dict[str, Routine] = {}
+        callees: dict[str, list[str]] = {}
         reached = [kernel.function]
         while reached:
             function = reached.pop()
             if function.defined and function.name not in self.routines:
                 routine = self.routines[function.name] = _Builder(self, function).build()
-                reached += [each.transfer.callee for each in routine.blocks if isinstance(each.transfer, control.Call)]
+                called = [each.transfer.callee for each in routine.blocks if isinstance(each.transfer, control.Call)]
+                callees[function.name] = [callee.name for callee in called]
+                reached += called
+        self.recursive = _has_cycle(callees)
         transfers = (block.transfer for routine in self.routines.values() for block in routine.blocks)
         self.arrives_without_waiting = any(isinstance(each, control.Barrier) and not each.waits for each in transfers)
 
@@ -89,6 +94,14 @@ class Program:
 def decode(kernel: Kernel, device: Device) -> Program:
     """The kernel's program, or an UnsupportedError that names the first instruction that cannot run."""
     return Program(kernel, device)
+
+
+def _has_cycle(graph: dict[str, list[str]]) -> bool:
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError:
+        return True
+    return False
 
 
 def _check_target(kernel: Kernel, device: Device) -> None:

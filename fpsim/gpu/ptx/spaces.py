@@ -6,6 +6,7 @@ and local memory are no other warp's concern, so they are plain arrays.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -60,10 +61,13 @@ class Memory:
         """Give each thread at least `size` bytes of local memory."""
         if size <= self.stack.size:
             return
-        threads, old = self.group.shape[0] * self.group.shape[1], self.stack
-        stacks = np.zeros((threads, size), np.uint8)
-        stacks[:, : old.size] = old.data.reshape(threads, old.size)
-        self.stack = RawBuffer(old.name, stacks.ravel(), None, (size,))
+        stacks = self.stack.data.reshape(math.prod(self.group.shape), -1)
+        room = stacks.shape[1]
+        if size > room:
+            stacks = np.pad(stacks, [(0, 0), (0, max(size - room, room))])
+        self.stack = RawBuffer(self.stack.name, stacks.ravel(), None, (size,))
+        # No launch starts again from this memory, so it need not be copied when first written.
+        self.stack.initial = self.stack.data[:0]
 
     def load(
         self, space: str | None, active: Active, address: Array, dtype: np.dtype[Any], count: int = 1
@@ -126,7 +130,7 @@ class Memory:
             offset = address - np.uint64((start - window) % 2**64)
             access = self.group.raw_access(buffer, some.lanes, offset, dtype, count)
             if start == _STACK:
-                own_stack = np.arange(len(buffer.data), step=buffer.size).reshape(self.group.shape)
+                own_stack = self._stack_starts()
                 access = RawAccess(buffer, some.lanes, access.index + some.lanes.pick(own_stack), dtype, count)
             parts.append(Part(found, some, access))
         return parts
@@ -161,6 +165,10 @@ class Memory:
             source = self.group.job.kernel.program.copy_lines[int(marks.view(np.uint8).max()) - 1]
             what = f"missing cp.async wait: {buffer.name!r} is read while the copy at {source} may still be filling it"
             raise self.fault(what, part.active.where(early))
+
+    def _stack_starts(self) -> Array:
+        end = len(self.stack.data)
+        return np.arange(0, end, end // math.prod(self.group.shape)).reshape(self.group.shape)
 
     def _buffer(self, start: int) -> Buffer | None:
         if start in self.regions.shared:
