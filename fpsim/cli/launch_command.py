@@ -23,7 +23,6 @@ from fpsim.diagnosis.diagnosing import examine
 from fpsim.errors import InputError, quoted, unknown
 from fpsim.gpu.devices import as_device
 from fpsim.gpu.machine.geometry import launch_extents
-from fpsim.gpu.ptx.compilers import with_architecture
 from fpsim.gpu.ptx.loading import load_kernel
 from fpsim.report.kernel_runs import Comparison, KernelReport, kernel_text
 from fpsim.studies.kernel_runs import KernelArgument, KernelRuns, Output, run_kernel
@@ -161,9 +160,8 @@ def command(path: str, compare: str | None, output: str | None, as_json: bool, *
     elif options or given["input"]:
         raise InputError(f"{next(iter(options), '--input')} belongs to an operation, so name one with --compare")
 
-    compiler_options = with_architecture(given["compiler_option"], launch["device"].capability)
-    compiling = {"defines": _defines(given["define"]), "include": given["include"], "options": compiler_options}
-    kernel = load_kernel(Path(path), given["kernel"], **compiling)
+    compiling = {"defines": _defines(given["define"]), "include": given["include"], "options": given["compiler_option"]}
+    kernel = load_kernel(Path(path), given["kernel"], **compiling, device=launch["device"])
     arguments = kernel_arguments(kernel, given["arg"], given)
     if given["result"] is not None:
         _array(given["result"], arguments)

@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from fpsim import files, limits
 from fpsim.errors import InputError, quoted
-from fpsim.gpu.ptx.compilers import CompileError, Source, compile_cuda
+from fpsim.gpu.devices import Device, as_device
+from fpsim.gpu.ptx.compilers import CompileError, Source, compile_cuda, with_architecture
 from fpsim.gpu.ptx.contraction import contract
 from fpsim.gpu.ptx.kernel import Kernel
 from fpsim.gpu.ptx.mangling import Type, demangle, template_arguments
@@ -45,11 +46,13 @@ def load_kernel(
     defines: Mapping[str, object] | None = None,
     include: Iterable[files.StrPath] = (),
     options: Iterable[str] = (),
+    device: str | Device = "h100",
 ) -> Kernel:
     """A kernel for `launch`, from CUDA C++ or PTX. `source` is a path or the text itself.
 
     `name` may be left out where there is one kernel, and gives a template its arguments: `"sum<float, 256>"`.
     `defines` are macros, `include` has folders to search after the file's own, and `options` go to the compiler.
+    Unless they choose an architecture, CUDA C++ is compiled for sm_80, or for `device` if that is older.
     """
     if not (name is None or isinstance(name, str)):
         raise InputError(f"a kernel's name must be a string, not {quoted(name)}")
@@ -65,6 +68,7 @@ def load_kernel(
         if not os.path.isdir(folder):
             raise InputError(f"cannot include {folder}: it is not a folder")
     beside = os.path.dirname(path or "") or os.curdir
+    flags = with_architecture(flags, as_device(device).capability)
     return _compiled(Source(text, path or _CUDA_TEXT, macros, [beside, *folders], flags), name)
 
 
