@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from fpsim.array.blocks import Blocks
 from fpsim.array.containers import Array
 from fpsim.ieee.arithmetic import Arithmetic
 
@@ -22,12 +23,14 @@ from fpsim.ieee.arithmetic import Arithmetic
 class Products:
     """Terms a x b that are not formed until they are added. The factors broadcast over the batch axes.
 
-    If `fused`, a product that joins a running sum is not rounded first.
+    If `fused`, a product that joins a running sum is not rounded first. Factors in a block format come with
+    their elements and scales, as `blocks`. Only `picked` keeps those, since any other change may outdate them.
     """
 
     a: Array
     b: Array
     fused: bool
+    blocks: tuple[Blocks, Blocks] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,6 +51,14 @@ def rearranged(terms: Terms, change: Any) -> Terms:
     if isinstance(terms, Products):
         return Products(change(terms.a), change(terms.b), terms.fused)
     return np.asarray(change(terms))
+
+
+def picked(terms: Terms, pick: Any) -> Terms:
+    """The terms of some of the sums. `pick` chooses along the batch axes of an array, and keeps the first whole."""
+    if not isinstance(terms, Products) or terms.blocks is None:
+        return rearranged(terms, pick)
+    left, right = terms.blocks
+    return Products(pick(terms.a), pick(terms.b), terms.fused, (left.arranged(pick), right.arranged(pick)))
 
 
 def factors_of(terms: Terms) -> tuple[Array, ...]:

@@ -8,12 +8,14 @@ import numpy as np
 
 from fpsim import limits, rng
 from fpsim.array.adapters import as_source
+from fpsim.array.blocks import quantize_blocks
 from fpsim.array.containers import Array, finish
 from fpsim.array.dispatch import operate
 from fpsim.array.rounding import flush_below, rounder_for
 from fpsim.array.sources import natural_format
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import as_arithmetic
+from fpsim.ieee.blocks import block_format
 from fpsim.ieee.formats import BINARY64
 from fpsim.ieee.literals import as_literal, round_literal
 from fpsim.ieee.numbers import to_float
@@ -24,7 +26,10 @@ def quantize(values: Any, *, arithmetic: Any, seed: int | None = None) -> Array:
     """Round values once into an arithmetic's format, with its rounding mode.
 
     The result is float32 if that holds the format, else float64. Stochastic rounding needs a seed.
+    A block format, such as "mxfp4", takes its blocks along the last axis.
     """
+    if (blocks := block_format(arithmetic)) is not None:
+        return quantize_blocks(as_source(values), blocks)
     resolved = as_arithmetic(arithmetic)
     source = as_source(values)
     fmt = resolved.format

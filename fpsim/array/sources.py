@@ -14,6 +14,7 @@ import numpy as np
 from fpsim.array.containers import Array, finish, same_bits, spacing
 from fpsim.array.dispatch import operate
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.blocks import block_format
 from fpsim.ieee.formats import BINARY32, BINARY64, Format, as_format
 from fpsim.ieee.literals import as_literal, round_literal
 from fpsim.ieee.numbers import to_float
@@ -109,6 +110,11 @@ class Source:
         literals = None if self.literals is None else self.literals[piece]
         return Source(self.values[piece], self.format, Layout.of(self.values[piece]), literals, self.private)
 
+    def transposed(self) -> Source:
+        """The same numbers with their axes reversed."""
+        literals = None if self.literals is None else self.literals.T
+        return Source(self.values.T, self.format, Layout.of(self.values.T), literals, self.private)
+
     def store(self, fmt: Format, *, saturate: bool = False, rounding: str = "nearest-even") -> Array:
         """The numbers rounded once, to nearest, into `fmt`. It may be `values` itself."""
         if (one := self._repeated) is not None:
@@ -188,11 +194,16 @@ def widest(formats: Sequence[Format]) -> Format:
     return BINARY64
 
 
+def value_format(storage: Any) -> Format:
+    """The format of the values in a storage. A block format's are binary32."""
+    return BINARY32 if block_format(storage) else as_format(storage)
+
+
 def natural_format(sources: Sequence[Source], storage: Any = None) -> Format:
     """What `arithmetic=None` means: at least binary32 with a `storage`, and otherwise the inputs' format.
 
     Lists and scalars follow the arrays beside them.
     """
     if storage is not None:
-        return widest([BINARY32, as_format(storage)])
+        return widest([BINARY32, value_format(storage)])
     return widest([source.natural_format for source in sources if source.format is not None] or [BINARY32])

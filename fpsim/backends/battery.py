@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 from fpsim.backends.approximations import PUBLISHED, TABLES
 from fpsim.backends.aten_checks import ENTRIES as ATEN_ENTRIES
 from fpsim.backends.atomic_checks import SPACES
+from fpsim.backends.block_checks import ENTRIES as BLOCK_ENTRIES
 from fpsim.backends.checks import CheckCase
+from fpsim.backends.cublas_checks import CUPY_ENTRIES as CUPY_SPLITS
+from fpsim.backends.cublas_checks import TORCH_ENTRIES as TORCH_SPLITS
 from fpsim.backends.cuda_kernels import PTX_ROUNDINGS
 from fpsim.backends.sample_checks import ENTRIES as SAMPLE_ENTRIES
 from fpsim.backends.tensor_checks import MMA_ENTRIES, NATIVE_ENTRIES
@@ -118,6 +121,7 @@ BATTERY = {
         ),
         *(Entry(title, "tensor-core", cases) for title, cases in MMA_ENTRIES.items()),
         Entry("cuBLAS's rounding to tf32", "cublas-tf32", [{"n": 512}]),
+        *(Entry(title, "cublas-splits", cases) for title, cases in CUPY_SPLITS.items()),
         *(Entry(f"{op}.approx, by its published hash", "approximation", _tables([op])) for op in PUBLISHED),
         *(Entry(f"{op}.approx", "approximation", _tables([op])) for op in TABLES if op not in PUBLISHED),
         Entry("approximate instructions, across the format", "approximation", _tables(TABLES, "sample")),
@@ -132,5 +136,7 @@ BATTERY = {
         ),
         Entry("torch.sum on CUDA", "sum", _sums("torch", (*_GPU_SIZES, _PAST_THE_CAP))),
         *(Entry(f"{title}, on CUDA", "aten", cases) for title, cases in ATEN_ENTRIES.items()),
+        *(Entry(title, "cublas-splits", cases) for title, cases in TORCH_SPLITS.items()),
+        *(Entry(title, "block-scaled", cases) for title, cases in BLOCK_ENTRIES.items()),
     ],
 }

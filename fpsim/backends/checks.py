@@ -15,7 +15,15 @@ import numpy as np
 from fpsim import limits
 from fpsim.array import elementwise
 from fpsim.array.containers import Array, from_bits, same_bits, spacing, to_bits
-from fpsim.backends import approximations, aten_checks, atomic_checks, sample_checks, tensor_checks
+from fpsim.backends import (
+    approximations,
+    aten_checks,
+    atomic_checks,
+    block_checks,
+    cublas_checks,
+    sample_checks,
+    tensor_checks,
+)
 from fpsim.backends.cuda_kernels import OPERATIONS, CudaKernels
 from fpsim.backends.inputs import LARGEST_INPUT, hard_values, plain_values
 from fpsim.backends.libraries import DTYPES, CuPyBackend, NumPyBackend, Unavailable, device_of
@@ -36,7 +44,7 @@ Setup = dict[str, Any]
 
 
 class Check(NamedTuple):
-    """`judge` returns None for a pass, and otherwise what differs."""
+    """`judge` returns None or a `Remark` for a pass, and otherwise what differs."""
 
     observe: Callable[[NumPyBackend, CheckCase], Array | Measured]
     judge: Callable[[CheckCase, Array, Setup], str | None]
@@ -255,6 +263,10 @@ def _judge_tensor_core(case: CheckCase, real: Array, setup: Setup) -> str | None
     return _compare(real, tensor_checks.simulated(case, _device(setup)), as_format(case["output"]))
 
 
+def _judge_block_scaled(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    return _compare(real, block_checks.simulated(case, _device(setup)), BINARY32)
+
+
 def _judge_cublas(case: CheckCase, real: Array, setup: Setup) -> str | None:
     return _compare(real, tensor_checks.simulated_cublas(case, _device(setup)), BINARY32)
 
@@ -287,7 +299,11 @@ CHECKS = {
         lambda backend, case: CudaKernels(backend).matmul(*_matrices(case), case["order"], case["fma"]), _judge_matmul
     ),
     "tensor-core": Check(tensor_checks.observe, _judge_tensor_core),
+    "block-scaled": Check(block_checks.observe, _judge_block_scaled),
     "cublas-tf32": Check(tensor_checks.observe_cublas, _judge_cublas),
+    "cublas-splits": Check(
+        cublas_checks.observe, lambda case, real, setup: cublas_checks.judge(case, real, _device(setup))
+    ),
     "ptx": Check(sample_checks.observe, _judge_sample),
     "mma": Check(_replayed_only, _judge_mma),
 }

@@ -11,6 +11,7 @@ import numpy as np
 from fpsim.array.containers import Array, same_bits, to_bits
 from fpsim.array.sources import Source
 from fpsim.backends.libraries import CuPyBackend, NumPyBackend, Unavailable
+from fpsim.compute.operations.dot_product import Dot
 from fpsim.compute.result import Result, operation_of
 from fpsim.errors import first_line
 from fpsim.ieee.formats import BINARY32, Format, as_format
@@ -55,7 +56,11 @@ def _computation(result: Result, sources: list[Source]) -> Callable[[NumPyBacken
     settings, op = operation.settings, operation.numpy_name
     if op is None:
         return lambda backend: None
-    stored = [settings.store(source) for source in sources]
+    if isinstance(operation, Dot) and len(sources) == 2:
+        a, b = sources
+        stored = [settings.store_factor(a, -1), settings.store_factor(b, operation.depth_axis(b.values.shape))]
+    else:
+        stored = [settings.store(source) for source in sources]
     # For a format that the library lacks, such as bfloat16, it gets the same values in binary32.
     widened = settings.arithmetic.format == BINARY32 and BINARY32.holds(settings.storage)
     if len(stored) == 2:

@@ -3,20 +3,43 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from fpsim.cli import flags
 from fpsim.cli.terminal import show
-from fpsim.explaining.explanation import Explanation, explain
+from fpsim.errors import InputError, quoted
+from fpsim.explaining.explanation import explain
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.blocks import block_format
 from fpsim.report.explanations import comparison_text, explanation_text
 
 
-def _comparison(explanations: list[Explanation]) -> dict[str, Any]:
+def _comparison(explanations: Sequence[Any]) -> dict[str, Any]:
     documents = [each.to_dict() for each in explanations]
     return {**documents[0], "results": documents}
+
+
+def _explain_blocks(words: tuple[str, ...], as_json: bool, given: dict[str, Any]) -> None:
+    from fpsim.report.blocks import BlockExplanation
+
+    for name in ("bits", "plot", "flush_subnormals"):
+        if given[name]:
+            raise InputError(f"--{name.replace('_', '-')} is not for a block format")
+    if Arithmetic(rounding=given["rounding"]) != Arithmetic():
+        raise InputError("a block format rounds to nearest-even, so it takes no other --rounding")
+    numbers = " ".join(words).strip().strip("[]").replace(",", " ").split()
+    if not numbers:
+        raise InputError("give the numbers of a block, such as: fpsim explain 100 20 3 --format mxfp4")
+    explanations = []
+    for name in given["format"]:
+        if (fmt := block_format(name)) is None:
+            raise InputError(f"a block format can be compared only with others, and {quoted(name)} is not one")
+        explanations.append(BlockExplanation(numbers, fmt))
+    document = explanations[0].to_dict if len(explanations) == 1 else lambda: _comparison(explanations)
+    show(as_json, document, lambda: "\n\n".join(map(str, explanations)))
 
 
 class _Command(click.Command):
@@ -40,7 +63,7 @@ def command(words: tuple[str, ...], bits: str | None, as_json: bool, **given: An
 
     A number is decimal, a hex float, a fraction, pi, e, inf or nan; 0.1f is a binary32. An expression has
     + - * / **, parentheses, sqrt, fma, exp, exp2, expm1, log, log2, log1p, tanh, erf, sin, cos, rsqrt and pow.
-    Two may be compared.
+    Two may be compared. A block format takes several numbers, and shows what their shared scale costs each.
 
     \b
     Examples:
@@ -49,10 +72,14 @@ def command(words: tuple[str, ...], bits: str | None, as_json: bool, **given: An
       fpsim explain "(1e8 + 1) - 1e8"
       fpsim explain "0.1 + 0.2 == 0.3"
       fpsim explain --bits 0x3dcccccd
+      fpsim explain 100 20 3 0.5 --format mxfp4
     """
     for word in words:
         if word.startswith("--") and word[2:3].isalpha():
             raise click.NoSuchOption(word.partition("=")[0])
+    if any(map(block_format, given["format"])):
+        _explain_blocks(words, as_json, {**given, "bits": bits})
+        return
     edges = {name: given[name] for name in ("flush_subnormals", "saturate")}
     explanations = [
         explain(

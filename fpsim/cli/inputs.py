@@ -8,13 +8,13 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fpsim.array.sources import Source, natural_format
+from fpsim.array.sources import Source, natural_format, value_format
 from fpsim.data.generators import Generated
 from fpsim.data.options import Loaded, ReadOptions
 from fpsim.data.reading import read
 from fpsim.errors import InputError, first_line, quoted
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY32, as_format
+from fpsim.ieee.formats import BINARY32
 
 OptionValues = dict[str, Any]
 _PER_FILE = ("column", "key", "raw")
@@ -63,7 +63,7 @@ def arithmetic_from(flags: OptionValues, sources: Sequence[Source]) -> Arithmeti
 
 def generated(flags: OptionValues, shape: tuple[int, ...], offset: int = 0) -> Generated:
     """Data in the storage format. `offset` is added to the data's seed, to tell two inputs apart."""
-    fmt = as_format(flags["storage"] or flags["format"] or BINARY32)
+    fmt = value_format(flags["storage"] or flags["format"] or BINARY32)
     data = "normal" if flags["data"] is None else flags["data"]
     seed = (flags["data_seed"] or 0) + offset
     return Generated(data, shape, fmt, seed, flags["saturate"])

@@ -12,7 +12,7 @@ from fpsim.strict_json import SCHEMA
 
 
 @click.command("list")
-@click.argument("section", required=False, metavar="[formats|roundings|orders|devices|schedulers|generators]")
+@click.argument("section", required=False, metavar="[formats|blocks|roundings|orders|devices|schedulers|generators]")
 @flags.json
 def command(section: str | None, as_json: bool) -> None:
     """List everything that has a name, or one section of it.

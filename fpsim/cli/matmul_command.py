@@ -50,6 +50,7 @@ def command(paths: tuple[str, ...], no_fma: bool, output: str | None, as_json: b
     Examples:
       fpsim matmul --shape 64x256x64 --order tiled --order split-k --order tensor-core
       fpsim matmul --order tensor-core --storage fp16 --device v100 --device a100 --device h100
+      fpsim matmul --order tensor-core --storage mxfp4 --device b200
       fpsim matmul --order split-k --runs 20
       fpsim matmul A.npy B.npy --order tensor-core --output C.npy
     """

@@ -6,35 +6,52 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fpsim.array.blocks import encode_along, values_to_encode
 from fpsim.array.containers import Array, container
 from fpsim.array.sources import Source, natural_format
 from fpsim.gpu.devices import Device, as_device
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
-from fpsim.ieee.formats import Format, as_format
+from fpsim.ieee.blocks import BlockFormat, block_format
+from fpsim.ieee.formats import BINARY32, Format, as_format
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Inputs sit in `storage`, operations round in `arithmetic`, and the answer goes into `result_format`."""
+    """Inputs sit in `storage`, operations round in `arithmetic`, and the answer goes into `result_format`.
+
+    If a product's factors are in a block format, that is `blocks`, and `storage` holds their values.
+    """
 
     arithmetic: Arithmetic
     storage: Format
     result_format: Format
     order: Order
     device: Device
+    blocks: BlockFormat | None = None
+
+    @property
+    def input_format(self) -> Format | BlockFormat:
+        """What the caller named as the storage."""
+        return self.blocks or self.storage
 
     def store(self, source: Source) -> Array:
         """An input, rounded once into storage."""
-        rounding = self.order.storage_rounding(self.storage)
+        rounding = self.order.storage_rounding(self.storage, self.device)
         return source.store(self.storage, saturate=self.arithmetic.saturate, rounding=rounding)
+
+    def store_factor(self, source: Source, axis: int) -> Array:
+        """`store` for a factor of a product that runs along `axis`."""
+        if self.blocks is None:
+            return self.store(source)
+        return encode_along(values_to_encode(source, self.blocks), self.blocks, axis)[1]
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "order": str(self.order),
             **self.arithmetic.to_dict(),
-            "storage": self.storage.spelling,
+            "storage": self.input_format.spelling,
             "result_format": self.result_format.spelling,
             "device": str(self.device),
         }
@@ -42,6 +59,8 @@ class Settings:
 
 def resolve(
     sources: Sequence[Source],
+    takes_blocks: bool = False,
+    /,
     *,
     arithmetic: Any = None,
     storage: Any = None,
@@ -50,8 +69,12 @@ def resolve(
     device: Any = "h100",
 ) -> Settings:
     """Settings from a caller's options. With no arithmetic, it follows the storage or else the inputs."""
+    blocks = block_format(storage) if takes_blocks else None
+    if blocks is not None:
+        storage = BINARY32
     resolved = as_arithmetic(natural_format(sources, storage) if arithmetic is None else arithmetic)
     stored, result = (resolved.format if spec is None else as_format(spec) for spec in (storage, result_format))
     for fmt in (resolved.format, stored, result):
         container(fmt)
-    return Settings(resolved, stored, result, as_order(order), as_device(device))
+    chosen = as_order(order) if blocks is None else as_order(order).for_blocks(blocks)
+    return Settings(resolved, stored, result, chosen, as_device(device), blocks)

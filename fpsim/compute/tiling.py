@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders import Terms, rearranged
+from fpsim.array.adders import Terms, picked
 from fpsim.array.containers import Array
 
 Tile = tuple[slice, ...]
@@ -42,4 +42,4 @@ def cut_tile(x: Array, tile: Tile) -> Array:
 
 def cut_terms(terms: Terms, tile: Tile) -> Terms:
     """The terms of the sums in a tile."""
-    return rearranged(terms, lambda x: cut_tile(x, tile))
+    return picked(terms, lambda x: cut_tile(x, tile))

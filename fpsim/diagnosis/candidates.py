@@ -11,15 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fpsim.array.adders import factors_of, rearranged
+from fpsim.array.adders import factors_of
 from fpsim.array.containers import Array, spacing
 from fpsim.array.rounding import rounder_for
 from fpsim.backends.libraries import NumPyBackend
 from fpsim.compute.operations.summation import Summation
-from fpsim.compute.tiling import cut_tile, tiles
+from fpsim.compute.tiling import cut_terms, cut_tile, tiles
 from fpsim.diagnosis.fits import Fit, finite
 from fpsim.diagnosis.observations import Observation
 from fpsim.diagnosis.samples import selected, spread, varied
+from fpsim.diagnosis.splits import SPREAD_DEVIATIONS, SplitSearch
 from fpsim.diagnosis.subjects import Match, Matches
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES
@@ -40,8 +41,6 @@ _SAMPLE_TERMS = 100_000
 _COMPENSATED = ("kahan", "neumaier")
 # NumPy has no BLAS for 16-bit types, and takes seconds beyond this many products.
 _SLOW_NUMPY_TERMS = 20_000_000
-# An unrelated order lands on a given value about as often as if results were spread evenly over this many deviations.
-_SPREAD_DEVIATIONS = 2.5
 
 
 def _specifications(problem: Summation) -> Iterator[tuple[str, str | None, bool | None]]:
@@ -56,7 +55,7 @@ def _specifications(problem: Summation) -> Iterator[tuple[str, str | None, bool 
     yield from (("numpy:version=2.3", None, False), ("exact", None, True))
     yield from ((order, None, True) for order in _SPLITS if problem.takes_matrices and problem.task.n <= 4096)
     # On binary32 inputs a tensor core means tf32, which is a lower precision and not one more order.
-    for device in DEVICES if problem.task.n <= 100_000 and problem.settings.storage != BINARY32 else ():
+    for device in DEVICES if problem.task.n <= 100_000 and problem.settings.input_format != BINARY32 else ():
         yield "tensor-core", device, True
         if emulates_mma(DEVICES[device], problem.settings.storage):
             yield "tensor-core:instruction=mma", device, True
@@ -75,10 +74,11 @@ class Candidates:
         self.problem = problem
         self.outputs = math.prod(problem.batch)
         self.tile = next(tiles(problem.batch, _TRIAL_OUTPUTS), ())
+        self.splits = SplitSearch(problem)
 
     def _trial(self, run: Summation) -> Array:
         """What a model gives for the first few outputs."""
-        terms = rearranged(run.terms, lambda x: cut_tile(x, self.tile))
+        terms = cut_terms(run.terms, self.tile)
         start = None if run.start is None else cut_tile(run.start, self.tile)
         try:
             return replace(run, terms=terms, start=start, shape=terms.shape[1:]).solve(0)[0]
@@ -161,6 +161,6 @@ class Candidates:
         hypothesis = fit.hypothesis
         # Tensor cores err by more than the deviation of IEEE additions, and the errors themselves show how much.
         noise = np.maximum(np.asarray(hypothesis.deviation).flat[at], finite(fit.distance.flat[at]))
-        each = step / (step + _SPREAD_DEVIATIONS * noise)
+        each = step / (step + SPREAD_DEVIATIONS * noise)
         distinct = len({model.trial.tobytes() for model in self._usual})
         return float(min(distinct * np.prod(each), 1.0))

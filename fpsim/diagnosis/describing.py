@@ -33,12 +33,19 @@ def _fix(subject: Subject, judgement: Judgement, stall: Stall | None) -> str:
             'turn TF32 off: torch.set_float32_matmul_precision("highest") and torch.backends.cudnn.allow_tf32 = False, '
             'precision="highest" in JAX, or NVIDIA_TF32_OVERRIDE=0'
         )
+    if verdict == "lower-precision" and mechanism.blocks is not None:
+        return f"if that is meant, give the other side the same inputs: quantize both to {mechanism.blocks} along K"
     if verdict == "lower-precision":
         return "look for autocast or a stray cast, and pass the accumulator's dtype explicitly"
     if np.any(np.isinf(fit.hypothesis.answer) & np.isnan(fit.observation.values)):
         return "a compensated sum subtracts an infinite term from itself, which is NaN: add such data plainly"
     if not np.isfinite(fit.error).all():
         return "the result or a partial sum is beyond its format's range: use a wider format, or scale the inputs down"
+    if mechanism.cause is Cause.SPLIT:
+        return (
+            "have cuBLAS merge in binary32: in PyTorch, set torch.backends.cuda.matmul."
+            "allow_bf16_reduced_precision_reduction (or allow_fp16_...) to False"
+        )
     if stall is not None:
         return f"accumulate in {wider}, or add pairwise or in blocks, so that no running sum dwarfs its terms"
     return "compare with the tolerance below; for equal bits, fix the order or use a reproducible sum (binned)"

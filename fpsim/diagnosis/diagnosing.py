@@ -13,7 +13,7 @@ import numpy as np
 
 from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array
-from fpsim.array.sources import Source, natural_format, widest
+from fpsim.array.sources import Source, natural_format, value_format, widest
 from fpsim.compute.operations.base import Operation, Progress
 from fpsim.compute.operations.program import Program
 from fpsim.compute.operations.registry import operation_class, prepare
@@ -28,6 +28,7 @@ from fpsim.diagnosis.tolerances import tolerance
 from fpsim.diagnosis.verdicts import Judgement, decide
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import as_arithmetic
+from fpsim.ieee.blocks import block_format
 from fpsim.ieee.formats import BINARY32, BINARY64, Format, as_format
 
 Op = str | Callable[..., Any]
@@ -48,6 +49,8 @@ class _Case:
         operation = replace(self.operation, settings=replace(self.operation.settings, result_format=result_format))
         storage = operation.settings.storage
         inexact = not all(source.format is not None and storage.holds(source.format) for source in self.sources)
+        # What a block format loses is so much that, as slack, it would hide most bugs.
+        inexact = inexact and operation.settings.blocks is None
         if isinstance(sums := operation.as_sums(), Summation):
             return SumSubject(sums, self.own_format, input_widths, inexact)
         assert isinstance(operation, Program)
@@ -111,10 +114,10 @@ def _case(op: Op, inputs: Sequence[Any], got: Any, options: dict[str, Any]) -> _
     if not operation_class(op).diagnosable:
         raise InputError(f"diagnose has no model of the rounding noise of {op}")
     sources = _sources([*inputs, options.get("c")])
-    stored = _storage(sources, got, arithmetic) if storage is None else as_format(storage)
+    stored = _storage(sources, got, arithmetic) if storage is None else value_format(storage)
     working = as_arithmetic(natural_format(sources, stored) if arithmetic is None else arithmetic)
     own_format = stored if arithmetic is None and stored != working.format and stored.width == 16 else None
-    operation = prepare(op, *inputs, arithmetic=working, storage=stored, **options)
+    operation = prepare(op, *inputs, arithmetic=working, storage=block_format(storage) or stored, **options)
     if not math.prod(operation.shape):
         raise InputError("the inputs give an empty result, so there is nothing to judge")
     operation.storage_error = _Remembered(operation.storage_error)

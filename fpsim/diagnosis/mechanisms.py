@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import TF32, Format
 from fpsim.ieee.modes import MODES
 
@@ -15,6 +16,7 @@ class Cause(Enum):
 
     ORDER = "the order of additions in {format}"
     TENSOR_CORES = "the truncation inside tensor cores"
+    SPLIT = "a split product's partial sums, rounded to {format}"
     OWN_FORMAT = "additions in {format}"
     OWN_INTERMEDIATES = "intermediate values rounded to {format}"
     PRINTED_INPUTS = "the digits that printing took from the inputs"
@@ -23,6 +25,8 @@ class Cause(Enum):
     INFINITE_INPUT = "an infinite input"
     NARROW_INPUTS = "inputs {rounded} to {format}"
     NARROW_INPUTS_ON_CORES = "inputs {rounded} to {format}, on tensor cores"
+    BLOCK_INPUTS = "inputs quantized to {format}"
+    BLOCK_INPUTS_ON_CORES = "inputs quantized to {format}, on tensor cores"
     NARROW_RESULT = "a result rounded to {format}"
     NARROW_INPUTS_AND_RESULT = "inputs and result rounded to {format}"
     NARROW_INTERMEDIATES = "every step rounded to {format}"
@@ -31,19 +35,29 @@ class Cause(Enum):
 
 _NARROW_INPUTS = {Cause.NARROW_INPUTS, Cause.NARROW_INPUTS_ON_CORES, Cause.NARROW_INPUTS_AND_RESULT}
 _LOWER = {*_NARROW_INPUTS, Cause.NARROW_RESULT, Cause.NARROW_INTERMEDIATES, Cause.NARROW_ACCUMULATOR}
+_ON_CORES = {
+    Cause.TENSOR_CORES,
+    Cause.NARROW_INPUTS_ON_CORES,
+    Cause.NARROW_INPUTS_AND_RESULT,
+    Cause.BLOCK_INPUTS_ON_CORES,
+}
 
 
 @dataclass(frozen=True)
 class Mechanism:
-    """A cause, and the format that it works in. `rounding` is how inputs get into that format, if they do."""
+    """A cause, and the format that it works in. `rounding` is how inputs get into that format, if they do.
+
+    `blocks` is the block format that a product's factors are quantized to, if there is one.
+    """
 
     cause: Cause
     format: Format
     rounding: str = "nearest-even"
+    blocks: BlockFormat | None = None
 
     def __str__(self) -> str:
         rounded = "truncated" if MODES[self.rounding].truncates else "rounded"
-        return self.cause.value.format(format=self.format, rounded=rounded)
+        return self.cause.value.format(format=self.blocks or self.format, rounded=rounded)
 
     @property
     def inputs(self) -> Arithmetic | None:
@@ -53,12 +67,12 @@ class Mechanism:
     @property
     def on_cores(self) -> bool:
         """Whether products are added by tensor cores, which truncate."""
-        return self.cause in (Cause.TENSOR_CORES, Cause.NARROW_INPUTS_ON_CORES, Cause.NARROW_INPUTS_AND_RESULT)
+        return self.cause in _ON_CORES
 
     @property
     def lower(self) -> bool:
         """Whether it uses less precision than the user stated."""
-        return self.cause in _LOWER
+        return self.cause in _LOWER or self.blocks is not None
 
     @property
     def is_tf32(self) -> bool:

@@ -32,6 +32,7 @@ from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
+from fpsim.orders.block_scaled import devices_with
 
 STRETCHES = 8
 # Chains are run until about this many additions are spent, within these counts. One sum alone gets more of them,
@@ -164,7 +165,8 @@ def measure_noise(problem: Summation) -> Noise:
 def core_noise(problem: Summation, result: Format, required: Observation | None) -> Noise:
     """The truncation of the tensor cores that take these inputs, and that give the `required` bits if any are."""
     totals = []
-    for device in CORE_DEVICES:
+    blocks = problem.settings.blocks
+    for device in CORE_DEVICES if blocks is None else devices_with(blocks):
         with suppress(UnsupportedError):
             total = _unrounded(problem, order="tensor-core", fma=True, device=DEVICES[device])
             if required is None or required.agrees(_rounded([total], result)).all():

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from fpsim.array.adders import rearranged
+from fpsim.array.adders import picked, rearranged
 from fpsim.array.containers import Array
 from fpsim.array.dispatch import operate
 from fpsim.compute.operations.dot_product import Dot
@@ -24,7 +24,10 @@ def varied(problem: Summation, *, fma: bool | None = None, **changes: object) ->
     if "order" in changes:
         changes["order"] = as_order(changes["order"])
     settings = replace(problem.settings, **changes)  # type: ignore[arg-type]
+    if settings.blocks is not None:
+        settings = replace(settings, order=settings.order.for_blocks(settings.blocks))
     task = replace(problem.task, arithmetic=settings.arithmetic, storage=settings.storage, device=settings.device)
+    task = replace(task, result_format=settings.result_format)
     terms = problem.terms if fma is None or isinstance(problem.terms, np.ndarray) else replace(problem.terms, fused=fma)
     return replace(problem, settings=settings, task=task, terms=terms)
 
@@ -32,7 +35,7 @@ def varied(problem: Summation, *, fma: bool | None = None, **changes: object) ->
 def with_inputs_in(problem: Summation, rounding: Arithmetic) -> Summation:
     """The same computation on inputs that are first rounded to a narrower format."""
     terms = rearranged(problem.terms, lambda x: operate("convert", (x,), rounding))
-    return varied(replace(problem, terms=terms), storage=rounding.format)
+    return varied(replace(problem, terms=terms), storage=rounding.format, blocks=None)
 
 
 def spread(count: int, wanted: int) -> Array:
@@ -46,7 +49,7 @@ def selected(problem: Summation, at: Array) -> Summation:
     """Only the sums with these flat indices, side by side."""
     index = np.unravel_index(at, problem.batch) if problem.batch else (None,)
     every_term = (slice(None), *index)
-    terms = rearranged(problem.terms, lambda x: np.broadcast_to(x, problem.terms.shape)[every_term])
+    terms = picked(problem.terms, lambda x: np.broadcast_to(x, (len(x), *problem.batch))[every_term])
     start = None if problem.start is None else np.broadcast_to(problem.start, problem.batch)[index]
     # Scattered outputs of a matrix product are no matrix, but each is still a dot product.
     kind = Dot if problem.task.multiplies else type(problem)

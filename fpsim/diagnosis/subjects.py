@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +13,7 @@ from fpsim.array.containers import Array
 from fpsim.array.exact import Exact
 from fpsim.compute.operations.base import Operation, Shape
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
+from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY32, Format
 
 if TYPE_CHECKING:
@@ -132,6 +134,10 @@ class Subject(ABC):
     def matches(self, fit: Fit) -> Matches:
         """The known orders, libraries and devices that give the observed bits under the fit's mechanism."""
         return Matches()
+
+    def block_formats(self, stated: Fit) -> Iterable[BlockFormat]:
+        """The block formats that are worth trying on the inputs, where the stated formats fit this badly."""
+        return ()
 
     def suspects(self, fit: Fit) -> list[str]:
         """Bugs of this kind of operation that account for the fit's outliers, in words."""

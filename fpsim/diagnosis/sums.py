@@ -7,6 +7,7 @@ are then run only on the outputs that this leaves in doubt, or on a sample.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -19,6 +20,7 @@ from fpsim.array.exact import Exact
 from fpsim.array.transforms import two_sum
 from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis import moments
+from fpsim.diagnosis.block_inputs import likely_block_formats, with_inputs_in_blocks
 from fpsim.diagnosis.candidates import Candidates
 from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, finite, limits
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
@@ -28,6 +30,7 @@ from fpsim.diagnosis.samples import selected, spread, varied, with_inputs_in
 from fpsim.diagnosis.subjects import Hypothesis, Matches, Runs, Stall, Subject
 from fpsim.diagnosis.suspects import term_suspects
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY32, TF32
 
 # Real orders are run on outputs with about this many terms in all: for a sample, and for those in doubt.
@@ -42,15 +45,22 @@ PLAIN_PRECISION = 40
 # Multiplying by a rounded 1/n, as many libraries do for a mean, moves it by up to this many ULPs.
 DIVISION_ULPS = 1.5
 
+# What a mechanism rounds the inputs into.
+Narrowing = Arithmetic | BlockFormat
+
+
+def _narrowing(mechanism: Mechanism) -> Narrowing | None:
+    return mechanism.blocks or mechanism.inputs
+
 
 @dataclass(eq=False)
 class SumSubject(Subject):
     """An operation whose every output is one sum."""
 
     operation: Summation
-    _candidates: dict[tuple[Arithmetic | None, Arithmetic], Candidates] = field(default_factory=dict, init=False)
+    _candidates: dict[tuple[Narrowing | None, Arithmetic], Candidates] = field(default_factory=dict, init=False)
     # Only the latest is kept, since each is as large as the inputs.
-    _narrowed: tuple[Arithmetic, Summation, tuple[Array, Array | float]] | None = field(default=None, init=False)
+    _narrowed: tuple[Narrowing, Summation, tuple[Array, Array | float]] | None = field(default=None, init=False)
 
     # The cheap model
 
@@ -129,24 +139,28 @@ class SumSubject(Subject):
             deviation = np.hypot(deviation, printed_width(self.operation.start))
         return self._shaped(deviation / math.sqrt(3) / self.operation.task.divisor)
 
-    def _with_inputs_in(self, rounding: Arithmetic) -> tuple[Summation, tuple[Array, Array | float]]:
+    def _with_inputs_in(self, rounding: Narrowing) -> tuple[Summation, tuple[Array, Array | float]]:
         if self._narrowed is None or self._narrowed[0] != rounding:
-            problem = with_inputs_in(self.operation, rounding)
+            if isinstance(rounding, BlockFormat):
+                problem = with_inputs_in_blocks(self.operation, rounding)
+            else:
+                problem = with_inputs_in(self.operation, rounding)
             self._narrowed = rounding, problem, self._answer(problem)
         return self._narrowed[1:]
 
     def _problem(self, mechanism: Mechanism) -> Summation:
         """The computation that a mechanism stands for."""
-        if mechanism.inputs is not None:
-            return self._with_inputs_in(mechanism.inputs)[0]
+        if (narrowing := _narrowing(mechanism)) is not None:
+            return self._with_inputs_in(narrowing)[0]
         if mechanism.narrows_additions:
             return varied(self.operation, arithmetic=self.operation.working.replace(format=mechanism.format))
         return self.operation
 
     def _applies(self, mechanism: Mechanism) -> bool:
         multiplies = self.operation.task.multiplies
-        if mechanism.cause is Cause.TENSOR_CORES:
-            return multiplies and self.operation.settings.storage.precision < BINARY32.precision
+        if mechanism.cause in (Cause.TENSOR_CORES, Cause.SPLIT):
+            settings = self.operation.settings
+            return multiplies and (settings.blocks is not None or settings.storage.precision < BINARY32.precision)
         if mechanism.cause is Cause.NARROW_INPUTS_ON_CORES:
             return multiplies and mechanism.format != BINARY32
         if mechanism.inputs is not None and not multiplies:
@@ -162,8 +176,8 @@ class SumSubject(Subject):
         hypothesis = replace(self._stated_hypothesis, mechanism=mechanism)
         if mechanism.cause is Cause.PRINTED_INPUTS:
             return replace(hypothesis, deviation=np.hypot(hypothesis.deviation, self._printing_deviation()))
-        if mechanism.inputs is not None:
-            answer, remainder = self._with_inputs_in(mechanism.inputs)[1]
+        if (narrowing := _narrowing(mechanism)) is not None:
+            answer, remainder = self._with_inputs_in(narrowing)[1]
             return replace(hypothesis, answer=answer, remainder=remainder, runs=None)
         return hypothesis
 
@@ -174,6 +188,8 @@ class SumSubject(Subject):
 
     def refined(self, hypothesis: Hypothesis, doubted: Fit | None = None) -> Hypothesis:
         problem = self._problem(hypothesis.mechanism)
+        if doubted is not None and hypothesis.mechanism.cause is Cause.SPLIT:
+            return self._candidates_for(hypothesis.mechanism).splits.hypothesis(doubted)
         if doubted is not None:
             return self._refined_in_doubt(problem, doubted)
         if hypothesis.runs is not None or not problem.n:
@@ -248,13 +264,24 @@ class SumSubject(Subject):
         problem = self._problem(mechanism)
         if not fit.explains and np.any(finite(fit.distance) > self._worst_case(problem)):
             return Matches()
-        key = mechanism.inputs, problem.working
+        candidates = self._candidates_for(mechanism)
+        return candidates.splits.added_to(candidates.matching(fit), fit)
+
+    def _candidates_for(self, mechanism: Mechanism) -> Candidates:
+        problem = self._problem(mechanism)
+        key = _narrowing(mechanism), problem.working
         if key not in self._candidates:
             self._candidates[key] = Candidates(problem)
-        return self._candidates[key].matching(fit)
+        return self._candidates[key]
+
+    def block_formats(self, stated: Fit) -> Iterable[BlockFormat]:
+        return likely_block_formats(self.operation, stated, TENSOR_CORE_NOISE)
 
     def suspects(self, fit: Fit) -> list[str]:
-        return term_suspects(self._problem(fit.hypothesis.mechanism), fit)
+        found = term_suspects(self._problem(fit.hypothesis.mechanism), fit)
+        if not found and self.operation.settings.blocks is not None and not fit.explains_most:
+            return ["the inputs were quantized another way: leave out the storage, and every block format is tried"]
+        return found
 
     def _one(self, problem: Summation, at: tuple[int, ...]) -> Summation:
         return selected(problem, np.array([np.ravel_multi_index(at, self.shape) if at else 0]))

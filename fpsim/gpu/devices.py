@@ -5,19 +5,25 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from fpsim.array.block_units import BlockUnit
+from fpsim.array.matrix_cores import Cdna1, Cdna2, Cdna3, MatrixCore, Rdna3
 from fpsim.array.tensor_core import TensorCore
-from fpsim.errors import InputError, quoted, unknown, whole_number
-from fpsim.gpu.schedulers import SLOTS, Scheduler, as_scheduler
+from fpsim.errors import InputError, UnsupportedError, quoted, unknown, whole_number
+from fpsim.gpu.schedulers import PACED, SLOTS, Scheduler, as_scheduler
 
 # Threads in a warp of any NVIDIA GPU, and by default. The machine asks the device instead.
 WARP = 32
 # A warp's ballot is one machine word.
 WARP_SIZES = (32, 64)
 MAX_BLOCK = 1024
+# The compute capability of a device that does not run CUDA.
+NO_CUDA = 0
+
+MatrixUnit = TensorCore | MatrixCore
 
 
 class CubTuning(NamedTuple):
@@ -48,42 +54,69 @@ _HOPPER_WIDE = _cores("binary16 bfloat16", 16, 25, **_HOPPER_FLOORS) + _HOPPER_T
 _HOPPER_BYTES: dict[str, Any] = {"emulated_mma": True, "recorded_half": False, **_HOPPER_FLOORS}
 _HOPPER = _HOPPER_WIDE + _cores("e4m3 e5m2", 32, 13, precision=14, **_HOPPER_BYTES)
 _BLACKWELL = _HOPPER_WIDE + _cores("e4m3 e5m2", 32, 25, evidence="source", **_HOPPER_BYTES)
+# No RTX 3090 has been recorded.
+_AMPERE_UNRECORDED = tuple(replace(core, evidence="source") for core in _AMPERE)
+
+_CDNA1 = (Cdna1("binary16", 4), Cdna1("bfloat16", 2))
+# For bfloat16 these are the `_1k` instructions. The older ones, which it shares with the MI100, have blocks of 2.
+_CDNA2 = tuple(Cdna2(storage, 4, flushes_inputs=True) for storage in ("binary16", "bfloat16"))
+# AMD's name for tf32 is xf32.
+_CDNA3 = (
+    *(Cdna3(storage, k, "hardware") for storage, k in (("binary16", 8), ("bfloat16", 8), ("tf32", 4))),
+    *(Cdna3(storage, 16, "hardware", groups=2, accumulator_reach=25) for storage in ("e4m3fnuz", "e5m2fnuz")),
+)
+# The recordings are of one dot instruction, and not of the matrix instruction that chains it.
+_RDNA3 = (
+    Rdna3("binary16", 2, "hardware", recorded_depth=2),
+    Rdna3("bfloat16", 2, "hardware", recorded_depth=2, flushes_inputs=True),
+)
+
+# The units for block formats, by compute capability.
+_BLOCK_UNITS = {
+    100: (
+        BlockUnit(("mxfp8", "mxfp8-e5m2", "mxfp6", "mxfp6-e2m3"), k=32, group=1, fraction_bits=25, floor=-133),
+        BlockUnit(("mxfp4", "nvfp4"), k=64, group=16, fraction_bits=35, floor=-139),
+    )
+}
 
 _COUNTS = ("sms", "warps_per_sm", "blocks_per_sm")
 _RATES = ("peak_flops", "bandwidth", "clock")
 # What `name:key=value` can set.
-_OPTIONS = ("scheduler", *_COUNTS, *_RATES, "warp_size")
+_OPTIONS = ("scheduler", *_COUNTS, *_RATES, "warp_size", "capability", "shared_memory")
 
 
-def _preset(counts: tuple[int, ...], rates: tuple[float, ...], cores: Any, **rest: Any) -> dict[str, Any]:
+def _preset(
+    capability: int, shared_kib: int, counts: tuple[int, ...], rates: tuple[float, ...], cores: Any, **rest: Any
+) -> dict[str, Any]:
     numbers = dict(zip(_COUNTS + _RATES, counts + rates, strict=True))
+    numbers |= {"capability": capability, "shared_memory": 1024 * shared_kib}
     defaults = {"scheduler": SLOTS, "cub_tuning": CubTuning(), "warp_size": WARP}
     return {**numbers, "tensor_cores": cores, **defaults, **rest}
 
 
+def _amd(counts: tuple[int, ...], rates: tuple[float, ...], cores: Any, wave: int) -> dict[str, Any]:
+    """AMD calls an SM a compute unit, and a warp a wave."""
+    return _preset(NO_CUDA, 64, counts, rates, cores, scheduler=PACED, warp_size=wave)
+
+
 # The residency limits decide the schedule and are frozen. The three nominal rates affect only statistics.
 _PRESETS = {
-    "v100": _preset((80, 64, 32), (15.7e12, 900e9, 1.53e9), _VOLTA, cub_tuning=CubTuning(blocks_per_sm=6)),
-    "t4": _preset((40, 32, 16), (8.1e12, 320e9, 1.59e9), _TURING),
-    "a100": _preset((108, 64, 32), (19.5e12, 2039e9, 1.41e9), _AMPERE),
-    "l40s": _preset((142, 48, 24), (91.6e12, 864e9, 2.52e9), _ADA),
-    "rtx4090": _preset((128, 48, 24), (82.6e12, 1008e9, 2.52e9), _ADA),
-    "h100": _preset((132, 64, 32), (67e12, 3350e9, 1.98e9), _HOPPER),
-    "h200": _preset((132, 64, 32), (67e12, 4800e9, 1.98e9), _HOPPER),
-    "b200": _preset((148, 64, 32), (75e12, 7700e9, 1.98e9), _BLACKWELL, cub_tuning=CubTuning(512, 2)),
+    "v100": _preset(70, 96, (80, 64, 32), (15.7e12, 900e9, 1.53e9), _VOLTA, cub_tuning=CubTuning(blocks_per_sm=6)),
+    "t4": _preset(75, 64, (40, 32, 16), (8.1e12, 320e9, 1.59e9), _TURING),
+    "a100": _preset(80, 163, (108, 64, 32), (19.5e12, 2039e9, 1.41e9), _AMPERE),
+    "l40s": _preset(89, 99, (142, 48, 24), (91.6e12, 864e9, 2.52e9), _ADA),
+    "rtx4090": _preset(89, 99, (128, 48, 24), (82.6e12, 1008e9, 2.52e9), _ADA),
+    "h100": _preset(90, 227, (132, 64, 32), (67e12, 3350e9, 1.98e9), _HOPPER),
+    "h200": _preset(90, 227, (132, 64, 32), (67e12, 4800e9, 1.98e9), _HOPPER),
+    "b200": _preset(100, 227, (148, 64, 32), (75e12, 7700e9, 1.98e9), _BLACKWELL, cub_tuning=CubTuning(512, 2)),
+    "rtx3090": _preset(86, 99, (82, 48, 16), (35.6e12, 936e9, 1.695e9), _AMPERE_UNRECORDED, scheduler=PACED),
+    "mi100": _amd((120, 40, 16), (23.1e12, 1229e9, 1.502e9), _CDNA1, wave=64),
+    # One of the card's two dies, which is what a program sees as a device.
+    "mi250x": _amd((110, 32, 16), (23.9e12, 1638e9, 1.7e9), _CDNA2, wave=64),
+    "mi300x": _amd((304, 32, 16), (163.4e12, 5300e9, 2.1e9), _CDNA3, wave=64),
+    "w7900": _amd((96, 32, 16), (61.3e12, 864e9, 2.495e9), _RDNA3, wave=32),
 }
 _CUSTOM = {**_PRESETS["h100"], "tensor_cores": ()}
-# Each preset's compute capability, and the most shared memory that one block can ask for, in KiB.
-_GENERATIONS = {
-    "v100": (70, 96),
-    "t4": (75, 64),
-    "a100": (80, 163),
-    "l40s": (89, 99),
-    "rtx4090": (89, 99),
-    "h100": (90, 227),
-    "h200": (90, 227),
-    "b200": (100, 227),
-}
 
 
 def _checked(fields: dict[str, Any]) -> dict[str, Any]:
@@ -92,12 +125,14 @@ def _checked(fields: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(fields["warp_size"], Integral) or fields["warp_size"] not in WARP_SIZES:
         raise InputError(f"warp_size must be 32 or 64, not {quoted(fields['warp_size'])}")
     counts["warp_size"] = int(fields["warp_size"])
+    counts["capability"] = whole_number("capability", fields["capability"], NO_CUDA, 999)
+    counts["shared_memory"] = whole_number("shared_memory", fields["shared_memory"], 0, 2**24)
     for rate in _RATES:
         if not isinstance(fields[rate], int | float) or not 0 < fields[rate] < math.inf:
             raise InputError(f"{rate} must be a positive number, not {quoted(fields[rate])}")
     cores = tuple(fields["tensor_cores"])
-    if not all(isinstance(core, TensorCore) for core in cores):
-        raise InputError("tensor_cores must be a list of fpsim.TensorCore")
+    if not all(isinstance(core, MatrixUnit) for core in cores):
+        raise InputError("tensor_cores must be a list of fpsim.TensorCore, or another device's")
     if not isinstance(fields["cub_tuning"], CubTuning):
         raise InputError("cub_tuning must be another device's, such as Device('b200').cub_tuning")
     return {**fields, **counts, "tensor_cores": cores, "scheduler": as_scheduler(fields["scheduler"])}
@@ -126,7 +161,8 @@ class Device:
 
     A new name needs `sms`. It has an H100's other limits and no tensor cores unless they are given.
     `peak_flops` is binary32 FLOP/s, `bandwidth` is bytes/s and `clock` is Hz. `scheduler` is "slots" or "paced".
-    `warp_size` is 32 or 64.
+    `warp_size` is 32 or 64. `capability` is what kernels are compiled for, such as 80 for sm_80, and is 0 for a
+    device that does not run CUDA. `shared_memory` is the most bytes that one block can ask for.
     Options may also follow the name, as on the command line: `Device("v100:scheduler=paced")`.
     """
 
@@ -137,10 +173,12 @@ class Device:
     peak_flops: float
     bandwidth: float
     clock: float
-    tensor_cores: tuple[TensorCore, ...]
+    tensor_cores: tuple[MatrixUnit, ...]
     scheduler: Scheduler
     cub_tuning: CubTuning
     warp_size: int
+    capability: int
+    shared_memory: int
 
     def __init__(
         self,
@@ -152,10 +190,12 @@ class Device:
         peak_flops: float | None = None,
         bandwidth: float | None = None,
         clock: float | None = None,
-        tensor_cores: Iterable[TensorCore] | None = None,
+        tensor_cores: Iterable[MatrixUnit] | None = None,
         scheduler: Scheduler | str | None = None,
         cub_tuning: CubTuning | None = None,
         warp_size: int | None = None,
+        capability: int | None = None,
+        shared_memory: int | None = None,
     ) -> None:
         given: dict[str, Any] = {
             "sms": sms,
@@ -168,6 +208,8 @@ class Device:
             "scheduler": scheduler,
             "cub_tuning": cub_tuning,
             "warp_size": warp_size,
+            "capability": capability,
+            "shared_memory": shared_memory,
         }
         given = {field: value for field, value in given.items() if value is not None}
         if not isinstance(name, str):
@@ -202,14 +244,9 @@ class Device:
         return self == DEVICES.get(self.name)
 
     @property
-    def capability(self) -> int:
-        """The compute capability that kernels are compiled for, such as 80 for sm_80."""
-        return _GENERATIONS.get(self.name, _GENERATIONS["h100"])[0]
-
-    @property
-    def shared_memory(self) -> int:
-        """The most bytes of shared memory that one block can ask for."""
-        return 1024 * _GENERATIONS.get(self.name, _GENERATIONS["h100"])[1]
+    def block_units(self) -> tuple[BlockUnit, ...]:
+        """The tensor cores that take block formats."""
+        return _BLOCK_UNITS.get(self.capability, ())
 
     @property
     def ridge(self) -> float:
@@ -232,6 +269,12 @@ class Device:
 
 
 DEVICES = {name: Device(name) for name in _PRESETS}
+
+
+def require_cuda(device: Device, what: str) -> None:
+    """Refuse a device that does not run CUDA, for something that is modelled on CUDA's code."""
+    if device.capability == NO_CUDA:
+        raise UnsupportedError(f"{what} has no model for {device}: it covers only GPUs that run CUDA")
 
 
 def as_device(spec: Any) -> Device:

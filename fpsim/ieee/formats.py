@@ -9,17 +9,20 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-from fpsim.errors import InputError, unknown, whole_number
+from fpsim.errors import InputError, quoted, unknown, whole_number
 
-SPECIALS = ("ieee", "nan", "none")
+# The values besides finite numbers and +0 that each kind of format has.
+_SPECIAL_VALUES = {"ieee": {"inf", "nan", "-0"}, "nan": {"nan", "-0"}, "none": {"-0"}, "fnuz": {"nan"}}
+SPECIALS = tuple(_SPECIAL_VALUES)
 
 
 @dataclass(frozen=True, init=False)
 class Format:
-    """A sign bit, `exponent_bits` and `fraction_bits`, with subnormals and signed zero.
+    """A sign bit, `exponent_bits` and `fraction_bits`, with subnormals.
 
     `specials` says what the top exponent holds: "ieee" (infinities and NaNs), "nan" (numbers, except
-    that all ones is NaN, as in OCP e4m3) or "none" (numbers only). The name takes no part in equality.
+    that all ones is NaN, as in OCP e4m3) or "none" (numbers only). With "fnuz" it holds only numbers too, but
+    there is no negative zero: that pattern is the one NaN. The name takes no part in equality.
     """
 
     exponent_bits: int
@@ -82,13 +85,18 @@ class Format:
 
     @cached_property
     def sign_bit(self) -> int:
-        """The pattern with only the sign set, which is also negative zero."""
+        """The pattern with only the sign set."""
         return 1 << (self.width - 1)
+
+    @cached_property
+    def negative_zero_bits(self) -> int | None:
+        """The pattern of -0, if the format has one."""
+        return self.sign_bit if "-0" in _SPECIAL_VALUES[self.specials] else None
 
     @cached_property
     def max_finite_bits(self) -> int:
         """The pattern of the largest finite number."""
-        reserved = {"ieee": 1 << self.fraction_bits, "nan": 1, "none": 0}[self.specials]
+        reserved = {"ieee": 1 << self.fraction_bits, "nan": 1, "none": 0, "fnuz": 0}[self.specials]
         return self.sign_bit - 1 - reserved
 
     @cached_property
@@ -98,10 +106,10 @@ class Format:
 
     @cached_property
     def nan_bits(self) -> int | None:
-        """The positive quiet NaN with no payload, if the format has one."""
+        """The positive quiet NaN with no payload, or the only NaN, if the format has one."""
         if self.infinity_bits is not None:
             return self.infinity_bits | 1 << (self.fraction_bits - 1)
-        return self.sign_bit - 1 if self.specials == "nan" else None
+        return {"nan": self.sign_bit - 1, "fnuz": self.sign_bit}.get(self.specials)
 
     @cached_property
     def max_finite(self) -> Fraction:
@@ -130,6 +138,8 @@ class Format:
 
     def classify(self, bits: int) -> str:
         """One of zero, subnormal, normal, infinite and nan."""
+        if bits == self.nan_bits:
+            return "nan"
         magnitude = bits & (self.sign_bit - 1)
         if magnitude > self.max_finite_bits:
             return "infinite" if magnitude == self.infinity_bits else "nan"
@@ -156,14 +166,16 @@ class Format:
         """The pattern of the next value toward +infinity, or None where there is none."""
         if self.classify(check_bits(bits, self)) == "nan":
             return None
+        if bits == self.sign_bit + 1:
+            return self.negative_zero_bits or 0
         if bits & self.sign_bit:
             return 1 if bits == self.sign_bit else bits - 1
         return bits + 1 if bits < (self.infinity_bits or self.max_finite_bits) else None
 
     def next_down(self, bits: int) -> int | None:
         """The pattern of the next value toward -infinity, or None where there is none."""
-        mirrored = self.next_up(check_bits(bits, self) ^ self.sign_bit)
-        return None if mirrored is None else mirrored ^ self.sign_bit
+        mirrored = self.next_up(negated_bits(check_bits(bits, self), self))
+        return None if mirrored is None else negated_bits(mirrored, self)
 
     def holds(self, other: Format) -> bool:
         """Whether every value of `other` is also a value of this format."""
@@ -171,7 +183,7 @@ class Format:
             self.fraction_bits >= other.fraction_bits
             and self.min_subnormal <= other.min_subnormal
             and self.max_finite >= other.max_finite
-            and SPECIALS.index(self.specials) <= SPECIALS.index(other.specials)
+            and _SPECIAL_VALUES[self.specials] >= _SPECIAL_VALUES[other.specials]
         )
 
     def hex(self, bits: int) -> str:
@@ -184,6 +196,12 @@ def binade(value: Fraction) -> int:
     numerator, denominator = abs(value.numerator), value.denominator
     guess = numerator.bit_length() - denominator.bit_length()
     return guess - (numerator << max(-guess, 0) < denominator << max(guess, 0))
+
+
+def negated_bits(bits: int, fmt: Format) -> int:
+    """The pattern of -x. The NaN that operations give stays as it is, and so does a zero that has no sign."""
+    unsigned = bits == fmt.nan_bits or (bits == 0 and fmt.negative_zero_bits is None)
+    return bits if unsigned else bits ^ fmt.sign_bit
 
 
 def check_bits(bits: Any, fmt: Format) -> int:
@@ -202,6 +220,8 @@ _NAMED: dict[str, _Layout] = {
     "binary64": (11, 52, 1023, "ieee"),
     "e4m3": (4, 3, 7, "nan"),
     "e5m2": (5, 2, 15, "ieee"),
+    "e4m3fnuz": (4, 3, 8, "fnuz"),
+    "e5m2fnuz": (5, 2, 16, "fnuz"),
     "e3m2": (3, 2, 3, "none"),
     "e2m3": (2, 3, 1, "none"),
     "e2m1": (2, 1, 1, "none"),
@@ -214,10 +234,14 @@ ALIASES = {
     "binary64": ("fp64", "f64", "float64", "double"),
     "e4m3": ("float8_e4m3fn", "fp8_e4m3", "e4m3fn"),
     "e5m2": ("float8_e5m2", "fp8_e5m2"),
+    "e4m3fnuz": ("float8_e4m3fnuz",),
+    "e5m2fnuz": ("float8_e5m2fnuz",),
     "e3m2": ("float6_e3m2fn", "fp6_e3m2"),
     "e2m3": ("float6_e2m3fn", "fp6_e2m3"),
     "e2m1": ("float4_e2m1fn", "fp4_e2m1", "fp4"),
 }
+# How the names in blocks.py start.
+BLOCK_PREFIXES = ("mxfp", "mxint", "nvfp")
 _CUSTOM = re.compile(r"e([0-9]{1,4})m([0-9]{1,4})(?::bias=(-?[0-9]{1,6}))?(?:[:,]specials=(\w+))?")
 
 
@@ -270,6 +294,11 @@ def as_format(spec: Any) -> Format:
             )
         except InputError as error:
             raise InputError(f"format {spec.strip()[:40]}: {error}") from None
+    if found is None and str(spec).strip().lower().startswith(BLOCK_PREFIXES):
+        raise InputError(
+            f"{quoted(str(spec))} names a block format, which only quantize and the storage of dot, matmul and "
+            "linear can take"
+        )
     if found is None:
         raise unknown("format", spec, [*FORMATS, "eXmY"])
     return found

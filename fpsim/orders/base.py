@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from fpsim.gpu.machine.launcher import Launcher
 from fpsim.gpu.machine.runs import Run
 from fpsim.gpu.python.front_end import PythonFrontEnd
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import Format
 
 # The lockstep pass of each of an order's launches, kept so that another seed replays only the schedule.
@@ -31,7 +32,8 @@ class Task:
 
     `converted` means that the input's dtype was not `storage`, so a library would be given a copy of it.
     `op` names the operation in messages. Orders go by what it does: whether the terms are products
-    (`multiplies`), and whether the sum is then divided by n (`averages`).
+    (`multiplies`), and whether the sum is then divided by n (`averages`). If only some sums of a batch are wanted,
+    `picked` has their flat indices. A product has a `result_format`, in which a kernel may keep partial sums.
     """
 
     op: str
@@ -44,6 +46,16 @@ class Task:
     converted: bool = False
     multiplies: bool = False
     averages: bool = False
+    result_format: Format | None = None
+    picked: Array | None = field(default=None, compare=False, repr=False)
+
+    def positions(self, count: int) -> Array:
+        """Where in the whole batch the `count` sums at hand lie, for an order that is not `divisible`."""
+        return np.arange(count) if self.picked is None else self.picked
+
+    def only(self, at: Array) -> Task:
+        """The task of the sums with these flat indices."""
+        return replace(self, picked=at if self.picked is None else self.picked[at])
 
     @property
     def divisor(self) -> int:
@@ -138,6 +150,8 @@ class Order(ABC):
     scans_in_turn: ClassVar[bool] = False
     # Whether it stands for code on a GPU, so that reports name the device and call the result a prediction.
     on_gpu: ClassVar[bool] = False
+    # Whether it reads a block format's elements and scales, rather than the values that they stand for.
+    reads_scales: ClassVar[bool] = False
 
     text: str = field(default="", kw_only=True, compare=False)
 
@@ -163,7 +177,7 @@ class Order(ABC):
     def warn_of_inferred(self, fmt: Format) -> None:  # noqa: B027
         """Warn if `fmt`, the arithmetic taken from the inputs, is unlikely to be what the caller meant."""
 
-    def storage_rounding(self, storage: Format) -> str:
+    def storage_rounding(self, storage: Format, device: Device) -> str:
         """The mode that rounds inputs into storage."""
         return "nearest-even"
 
@@ -210,6 +224,10 @@ class Order(ABC):
     def kernel_evidence(self, call: Call) -> str:
         """How far this order's kernels are confirmed for the call."""
         return "model"
+
+    def for_blocks(self, fmt: BlockFormat) -> Order:
+        """What this order means for a product whose inputs are in a block format."""
+        return self
 
     def for_scatter(self) -> Order:
         """What this order means for a scatter."""

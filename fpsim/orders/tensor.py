@@ -10,14 +10,20 @@ import numpy as np
 from fpsim.array.adders import Adder, Terms, factors_of
 from fpsim.array.containers import Array
 from fpsim.array.exact import exact_dots
-from fpsim.array.tensor_core import TensorCore, chain, emulated_chain
-from fpsim.errors import UnsupportedError
-from fpsim.gpu.devices import Device
+from fpsim.array.matrix_cores import MatrixCore
+from fpsim.array.splits import MERGES
+from fpsim.array.tensor_core import TensorCore, emulated_chain
+from fpsim.errors import InputError, UnsupportedError
+from fpsim.gpu.devices import NO_CUDA, Device, MatrixUnit
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format
-from fpsim.orders.base import Context, Task, ValueOrder, option
+from fpsim.orders.base import Context, Order, Task, ValueOrder, option
+from fpsim.orders.block_scaled import BlockScaledOrder
+from fpsim.orders.cublas import SplitProduct, check_splits
 from fpsim.orders.growth import growth
 from fpsim.orders.matrix import ProductOrder
+from fpsim.orders.matrix_core_bound import matrix_core_bound
 
 
 def emulates_mma(device: Device, storage: Format) -> bool:
@@ -35,16 +41,22 @@ class TensorCoreOrder(ProductOrder, ValueOrder):
     k: int = option(0, range(1, 1025))
     fraction_bits: int = option(0, range(1, 41))
     precision: int = option(0, range(2, 25))
+    splits: int = option(0, range(1, 4097))
+    merge: str = option("wide", MERGES)
+    tile_depth: int = option(0, range(32, 129, 32))
 
-    @property
-    def input_rounding(self) -> str:
-        """How binary32 becomes tf32: cuBLAS rounds with ties away, and the bare instruction truncates."""
-        return "nearest-away" if self.tf32 == "round" else "toward-zero"
+    def __post_init__(self) -> None:
+        if not self.splits and (self.merge != "wide" or self.tile_depth):
+            raise InputError("order tensor-core: merge and tile_depth need splits, as in tensor-core:splits=4")
+
+    def _input_rounding(self, device: Device) -> str:
+        """How binary32 becomes tf32: cuBLAS rounds with ties away. A bare instruction truncates, as AMD's do."""
+        return "nearest-away" if self.tf32 == "round" and device.capability != NO_CUDA else "toward-zero"
 
     def _emulated(self, task: Task) -> bool:
         return self.instruction == "mma" and emulates_mma(task.device, task.storage)
 
-    def core(self, task: Task) -> TensorCore:
+    def core(self, task: Task) -> MatrixUnit:
         """The device's core for these inputs, with any parameters that the order sets."""
         cores = {core.storage: core for core in task.device.tensor_cores}
         wanted = TF32 if task.storage == BINARY32 else task.storage
@@ -57,19 +69,33 @@ class TensorCoreOrder(ProductOrder, ValueOrder):
             has = ", ".join(map(str, cores)) or "none"
             raise UnsupportedError(f"{task.device} has no tensor core for {wanted} inputs; its storage formats: {has}")
         core = cores[wanted]
+        if changes and isinstance(core, MatrixCore):
+            raise UnsupportedError(f"{', '.join(changes)} can be set for NVIDIA's tensor cores, not for {task.device}")
         return replace(core, **changes, evidence="model") if changes else core
+
+    def _split(self, task: Task) -> SplitProduct:
+        core = self.core(task)
+        assert isinstance(core, TensorCore)
+        return SplitProduct(task, core, self.splits, self.merge, self.tile_depth)
 
     def check(self, task: Task) -> None:
         super().check(task)
+        if self.splits:
+            check_splits(task, emulated=self._emulated(task))
         core, arithmetic = self.core(task), task.arithmetic
-        half_output = core.storage == BINARY16 or core.storage.width <= 8
+        half_output = isinstance(core, TensorCore) and (core.storage == BINARY16 or core.storage.width <= 8)
         if arithmetic.format != BINARY32 and not (arithmetic.format == BINARY16 and half_output):
             raise UnsupportedError(
-                f"a tensor core cannot accumulate {core.storage} products in {arithmetic.format}: "
+                f"a tensor core cannot accumulate {core.storage} products in {arithmetic.format} on {task.device}: "
                 f"use binary32 arithmetic, with {core.storage} as the storage"
             )
         if arithmetic.replace(tininess="after") != Arithmetic(arithmetic.format):
             raise UnsupportedError("a tensor core has its own fixed rounding, with no mode, flushing or saturation")
+
+    def for_blocks(self, fmt: BlockFormat) -> Order:
+        if self != TensorCoreOrder():
+            raise UnsupportedError(f"order {self} has no model for {fmt.name} inputs: use tensor-core with no options")
+        return BlockScaledOrder(fmt, text=self.text)
 
     def check_unfused(self) -> None:
         raise UnsupportedError("a tensor core never rounds its products, so it has no unfused form")
@@ -83,17 +109,24 @@ class TensorCoreOrder(ProductOrder, ValueOrder):
                 stacklevel=4,  # The caller of dot or matmul.
             )
 
-    def storage_rounding(self, storage: Format) -> str:
-        return self.input_rounding if storage == TF32 else super().storage_rounding(storage)
+    def storage_rounding(self, storage: Format, device: Device) -> str:
+        return self._input_rounding(device) if storage == TF32 else super().storage_rounding(storage, device)
 
     def evidence(self, task: Task) -> str:
+        if self.splits:
+            return self._split(task).evidence
         return self.core(task).evidence_for(task.n, task.arithmetic.format)
 
     def operand_arithmetic(self, task: Task) -> Arithmetic | None:
-        return Arithmetic(TF32, self.input_rounding) if task.storage == BINARY32 else None
+        return Arithmetic(TF32, self._input_rounding(task.device)) if task.storage == BINARY32 else None
 
     def own_bound(self, task: Task, terms: Terms, start: Array | None, magnitude: Array) -> Array:
+        if self.splits:
+            one_chain = replace(self, splits=0, merge="wide", tile_depth=0)
+            return self._split(task).bound(one_chain, terms, magnitude)
         core, output = self.core(task), task.arithmetic.format
+        if isinstance(core, MatrixCore):
+            return matrix_core_bound(core, terms, start)
         rounding = core.final_rounding(output)
         # A subnormal lines up as though it were the smallest normal number.
         smallest = float(core.storage.min_normal)
@@ -113,6 +146,10 @@ class TensorCoreOrder(ProductOrder, ValueOrder):
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         task = context.task
         a, b = factors_of(terms)
+        if self.splits:
+            return self._split(task).total(a, b, start)
         c = np.broadcast_to(0.0 if start is None else start, terms.shape[1:])
-        run = emulated_chain if self._emulated(task) else chain
-        return run(self.core(task), a, b, c, task.arithmetic.format)
+        core = self.core(task)
+        if self._emulated(task) and isinstance(core, TensorCore):
+            return emulated_chain(core, a, b, c, task.arithmetic.format)
+        return core.chain(a, b, c, task.arithmetic.format)

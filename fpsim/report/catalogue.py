@@ -8,8 +8,10 @@ from fpsim.data.generators import GENERATORS
 from fpsim.gpu.devices import DEVICES
 from fpsim.gpu.schedulers import SCHEDULERS
 from fpsim.ieee.arithmetic import ROUNDINGS
+from fpsim.ieee.blocks import BLOCK_FORMATS
 from fpsim.ieee.formats import ALIASES, FORMATS
 from fpsim.orders.registry import ORDERS, options_of
+from fpsim.report.blocks import block_entry, block_table
 from fpsim.report.layout import labelled, number, table
 
 Entries = list[dict[str, Any]]
@@ -27,6 +29,7 @@ def catalogue() -> dict[str, Entries]:
             }
             for name, fmt in FORMATS.items()
         ],
+        "blocks": [block_entry(fmt) for fmt in BLOCK_FORMATS.values()],
         "roundings": [{"name": name, "summary": summary} for name, summary in ROUNDINGS.items()],
         "orders": [
             {
@@ -54,11 +57,15 @@ def _formats(entries: Entries) -> list[str]:
     rows = [["name", "exponent", "fraction", "largest", "least normal", "ULP at 1", "specials", "also"]]
     for e in entries:
         sizes = (number(e[key]) for key in ("max_finite", "min_normal", "epsilon"))
-        specials = {"ieee": "inf, NaN", "nan": "NaN", "none": "none"}[e["specials"]]
+        specials = {"ieee": "inf, NaN", "nan": "NaN", "none": "none", "fnuz": "NaN, no -0"}[e["specials"]]
         rows.append(
             [e["name"], str(e["exponent_bits"]), str(e["fraction_bits"]), *sizes, specials, ", ".join(e["aliases"][:2])]
         )
-    return [*table(rows, "lrrrrr"), "  Any other eXmY is IEEE-style, with X exponent bits and Y fraction bits."]
+    return [
+        *table(rows, "lrrrrr"),
+        "  Any other eXmY is IEEE-style, with X exponent bits and Y fraction bits.",
+        f"  Block formats (`fpsim list blocks`): {', '.join(BLOCK_FORMATS)}.",
+    ]
 
 
 def _orders(entries: Entries) -> list[str]:
@@ -93,5 +100,5 @@ def _summaries(entries: Entries) -> list[str]:
 
 
 def catalogue_text(sections: dict[str, Entries]) -> str:
-    layouts = {"formats": _formats, "orders": _orders, "devices": _devices}
+    layouts = {"formats": _formats, "blocks": block_table, "orders": _orders, "devices": _devices}
     return "\n\n".join("\n".join([name, *layouts.get(name, _summaries)(entries)]) for name, entries in sections.items())

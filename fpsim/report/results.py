@@ -69,8 +69,8 @@ def device_phrase(result: Result) -> str:
 def formats_phrase(result: Result) -> str:
     settings = operation_of(result).settings
     parts = [str(settings.arithmetic)]
-    if settings.storage != settings.arithmetic.format:
-        parts.append(f"inputs in {settings.storage}")
+    if settings.input_format != settings.arithmetic.format:
+        parts.append(f"inputs in {settings.input_format}")
     if settings.result_format != settings.arithmetic.format:
         parts.append(f"result in {settings.result_format}")
     if "sum_order" in result.settings:
@@ -93,7 +93,7 @@ def real_label(output: RealOutput) -> str:
 
 def real_detail(output: RealOutput, result: Result) -> str:
     """The library, and its dtype if that is not the inputs' format."""
-    same = output.values is None or output.format == operation_of(result).settings.storage
+    same = output.values is None or output.format == operation_of(result).settings.input_format
     return real_label(output) + ("" if same else f" in {output.format}")
 
 

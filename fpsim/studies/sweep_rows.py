@@ -18,13 +18,14 @@ import numpy as np
 
 from fpsim import files, limits
 from fpsim.array.adapters import as_source
-from fpsim.array.sources import Layout, Source
+from fpsim.array.sources import Layout, Source, value_format
 from fpsim.compute.operations.registry import prepare
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.result import Result, operation_of, result_of, solve
 from fpsim.errors import InputError
 from fpsim.gpu.devices import WARP, Device
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
@@ -129,7 +130,7 @@ class SweepCase:
     data_seed: int
     op: NameOrFunction
     options: dict[str, Any]
-    storage: Format
+    storage: Format | BlockFormat
     device: Device
     mark: str = ""
 
@@ -141,6 +142,7 @@ class SweepCase:
             # Saved sweeps identify a device with the default warps by its other fields alone.
             if fields["warp_size"] == WARP:
                 del fields["warp_size"]
+            del fields["capability"], fields["shared_memory"]  # These change no row.
             parts.append(_hashed(fields))
         return " ".join([*parts, self.mark] if self.mark else parts)
 
@@ -154,13 +156,13 @@ class SweepCase:
 
     def input_key(self) -> tuple[Any, ...]:
         """Equal for the cases of one sweep that have the same inputs."""
-        return id(self.data), self.n, self.data_seed, self.storage, self.arithmetic.saturate
+        return id(self.data), self.n, self.data_seed, value_format(self.storage), self.arithmetic.saturate
 
     def inputs(self) -> list[Any]:
         if callable(self.data):
             return own_inputs(self.data, self.n, self.data_seed, self.op)
         shapes = input_shapes(self.op, self.n, self.options)
-        return generated_inputs(self.data, shapes, self.storage, self.data_seed, self.arithmetic.saturate)
+        return generated_inputs(self.data, shapes, value_format(self.storage), self.data_seed, self.arithmetic.saturate)
 
     def result(self, inputs: list[Any]) -> Result:
         options = {"arithmetic": self.arithmetic, "storage": self.storage, "device": self.device, **self.options}
@@ -169,7 +171,7 @@ class SweepCase:
         problem = prepare(self.op, *inputs, **options)
         assert isinstance(problem, Summation)
         stored = problem.settings.store(as_source(inputs[0]))
-        source = Source(stored, self.storage, Layout.of(stored))
+        source = Source(stored, problem.settings.storage, Layout.of(stored))
         total = total_of(self.order, source, self.arithmetic, self.seed)
         rounded = total.store(self.arithmetic.format).reshape(())
         return result_of(problem, self.seed, problem.round_result(rounded, self.seed), [])

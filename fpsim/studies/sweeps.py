@@ -25,6 +25,7 @@ from fpsim.data.generators import as_count, parse_generator
 from fpsim.errors import InputError, quoted, whole_number
 from fpsim.gpu.devices import as_device
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.blocks import BlockFormat, block_format
 from fpsim.ieee.formats import Format, as_format
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
@@ -196,12 +197,14 @@ def _run(
     return [done[key] for key in wanted], len(wanted) - len(missing)
 
 
-def _formats(format: Any, rounding: Any, storage: Any, edges: dict[str, Any]) -> list[tuple[Arithmetic, Format]]:
+def _formats(
+    format: Any, rounding: Any, storage: Any, edges: dict[str, Any]
+) -> list[tuple[Arithmetic, Format | BlockFormat]]:
     """Each arithmetic, with each storage. Either format, if it is not given, follows the other."""
     pairs = []
     for stored, fmt, mode in itertools.product(_several(storage), _several(format), _several(rounding)):
         arithmetic = Arithmetic(natural_format([], stored) if fmt is None else fmt, mode, **edges)
-        pairs.append((arithmetic, as_format(stored or arithmetic.format)))
+        pairs.append((arithmetic, block_format(stored) or as_format(stored or arithmetic.format)))
     return pairs
 
 
@@ -223,6 +226,8 @@ def _check_early(op: NameOrFunction, order: Any, sizes: list[int], options: dict
     if not issubclass(kind, Summation):
         return
     problem = prepare(op, *map(np.zeros, kind.input_shapes(1)), **options)
+    if problem.settings.blocks is not None:
+        order = order.for_blocks(problem.settings.blocks)
     assert isinstance(problem, Summation)
     for size in sizes:
         order.check(replace(problem.task, n=size))

@@ -45,6 +45,8 @@ class Operation(ABC):
     scale_name: ClassVar[str] = "scale"
     # Whether `diagnose` has a model of its rounding noise.
     diagnosable: ClassVar[bool] = True
+    # Whether it is a product, whose factors may be stored in a block format.
+    takes_blocks: ClassVar[bool] = False
 
     settings: Settings
     shape: Shape

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ import numpy as np
 from fpsim import limits
 from fpsim.array.adapters import as_source
 from fpsim.array.adders import Products, Terms, factors_of
+from fpsim.array.blocks import Blocks, encode_along, values_to_encode
 from fpsim.array.containers import Array
 from fpsim.array.exact import Exact, exact_dots
 from fpsim.array.sources import Source
@@ -19,6 +21,7 @@ from fpsim.compute.operations.summation import Summation
 from fpsim.compute.settings import resolve
 from fpsim.errors import InputError, quoted
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.blocks import BlockFormat
 from fpsim.orders.base import Task
 
 
@@ -48,6 +51,7 @@ def _depth_first(x: Array, batch: Shape) -> Array:
 class Dot(Summation):
     name = "dot"
     scale_name = "|A||B|"
+    takes_blocks = True
 
     @classmethod
     def prepare(cls, a: Any, b: Any, c: Any = None, *, fma: bool = True, **options: Any) -> Self:
@@ -58,23 +62,47 @@ class Dot(Summation):
         batch, shape = cls.checked_shapes(left.values.shape, right.values.shape)
         # A single number for c has no say in the format.
         typed = [left, right] if addend is None or not addend.values.ndim else [left, right, addend]
-        settings = resolve(typed, **options)
+        settings = resolve(typed, cls.takes_blocks, **options)
         if not fma:
             settings.order.check_unfused()
         depth = left.values.shape[-1]
         task = Task(cls.name, settings.arithmetic, settings.storage, settings.device, depth, multiplies=True)
+        task = replace(task, result_format=settings.result_format)
         settings.order.check(task)
         if options.get("arithmetic") is None:
             settings.order.warn_of_inferred(settings.arithmetic.format)
 
         given = left.snapshot(), right.snapshot()
-        stored = settings.store(given[0]), settings.store(given[1])
-        terms = Products(*cls.factors(*stored, batch), fused=bool(fma))
+        blocks = None
+        if settings.blocks is None:
+            stored = settings.store(given[0]), settings.store(given[1])
+        else:
+            stored, blocks = cls._encoded(given, settings.blocks, batch)
+        terms = Products(*cls.factors(*stored, batch), bool(fma), blocks)
         start, start_loss = None, np.zeros(())
         if addend is not None:
             start, start_loss = _start(addend.snapshot(), settings.arithmetic, shape, batch)
         storage_error = partial(cls._storage_error, given, stored, batch, start_loss)
         return cls(settings, shape, {"fma": bool(fma)}, storage_error, task, terms, start)
+
+    @classmethod
+    def depth_axis(cls, b: Shape) -> int:
+        """The axis of the second input that the products run along. It is the last one of the first input."""
+        return -1
+
+    @classmethod
+    def _encoded(
+        cls, given: tuple[Source, Source], fmt: BlockFormat, batch: Shape
+    ) -> tuple[tuple[Array, Array], tuple[Blocks, Blocks]]:
+        """Both inputs in blocks along K: their values, and their elements and scales laid out as `factors`."""
+        a, b = (values_to_encode(source, fmt) for source in given)
+        left, stored_a = encode_along(a, fmt, -1)
+        right, stored_b = encode_along(b, fmt, cls.depth_axis(b.shape))
+        elements = cls.factors(left.elements, right.elements, batch)
+        scales = cls.factors(left.scales, right.scales, batch)
+        left = Blocks(elements[0], scales[0], left.tensor_scale)
+        right = Blocks(elements[1], scales[1], right.tensor_scale)
+        return (stored_a, stored_b), (left, right)
 
     @classmethod
     def input_shapes(cls, n: int) -> list[Shape]:

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from fpsim.compute.operations.base import SWEEP_SIDE, Operation, Shape
+from fpsim.array.adapters import as_source
+from fpsim.array.containers import Array
+from fpsim.array.sources import Source
+from fpsim.compute.operations.base import SWEEP_SIDE, Operation, Progress, Shape
 from fpsim.compute.operations.matrix_product import Matmul
 from fpsim.compute.operations.program import Program, check_fits
+from fpsim.compute.settings import Settings
 from fpsim.errors import InputError
+from fpsim.gpu.machine.runs import Run
+from fpsim.orders.base import PassCache
 
 
 class Linear(Program):
     name = "linear"
     rounds_intermediates = True
+    takes_blocks = True
 
     @staticmethod
     def program(x: Any, weight: Any, bias: Any = None) -> Any:
@@ -23,14 +30,32 @@ class Linear(Program):
         """n input features."""
         return [(SWEEP_SIDE, n), (SWEEP_SIDE, n)]
 
-    def as_sums(self) -> Operation:
-        x, weight, bias = self.inputs
-        assert weight is not None
+    @classmethod
+    def store(cls, sources: tuple[Source | None, ...], settings: Settings) -> tuple[Array | None, ...]:
+        x, weight, bias = sources
+        assert x is not None and weight is not None
+        factors = settings.store_factor(x, -1), settings.store_factor(weight, -1)
+        return (*factors, None if bias is None else settings.store(bias))
+
+    def _product(self, **options: Any) -> Matmul:
         settings = self.settings
-        formats: dict[str, Any] = {"storage": settings.storage, "result_format": settings.result_format}
-        product = Matmul.prepare(x, weight.T, bias, arithmetic=settings.arithmetic, **formats)
+        # Rounding into a block format can change values that it has rounded before, so it starts from the sources.
+        x, weight, _ = self.sources if settings.blocks else self.inputs
+        formats: dict[str, Any] = {"storage": settings.input_format, "result_format": settings.result_format}
+        columns = as_source(weight).transposed()
+        return Matmul.prepare(x, columns, self.inputs[2], arithmetic=settings.arithmetic, **formats, **options)
+
+    def as_sums(self) -> Operation:
+        product = self._product()
         product.storage_error = lambda: self.storage_error().reshape(product.batch)
         return product
+
+    def solve(
+        self, seed: int, progress: Progress | None = None, cache: PassCache | None = None
+    ) -> tuple[Array, list[Run]]:
+        if not self.settings.order.reads_scales:
+            return super().solve(seed, progress, cache)
+        return self._product(order=self.settings.order, device=self.settings.device).solve(seed, progress, cache)
 
     @classmethod
     def check(cls, x: Shape, weight: Shape, bias: Shape | None) -> dict[str, Any]:

@@ -35,6 +35,10 @@ class Matmul(Dot):
         return leading + (rows or (1,)) + (columns or (1,)), leading + rows + columns
 
     @classmethod
+    def depth_axis(cls, b: Shape) -> int:
+        return -2 if len(b) > 1 else -1
+
+    @classmethod
     def factors(cls, a: Array, b: Array, batch: Shape) -> tuple[Array, Array]:
         rows = np.atleast_2d(a)
         columns = b.swapaxes(-1, -2) if b.ndim > 1 else b[None]
@@ -45,6 +49,8 @@ class Matmul(Dot):
         return "matmul"
 
     def run_order(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        if self.settings.order.reads_scales:
+            return super().run_order(terms, adder, context, start)
         rows, columns = factors_of(terms)
         a = np.moveaxis(rows[..., 0], 0, -1)
         b = np.moveaxis(columns[..., 0, :], 0, -2)

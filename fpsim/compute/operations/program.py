@@ -23,7 +23,7 @@ from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.programs.double import DoubleArray
 from fpsim.compute.programs.reference import Lift
 from fpsim.compute.programs.rounding import Simulation, order_for_sums
-from fpsim.compute.settings import resolve
+from fpsim.compute.settings import Settings, resolve
 from fpsim.errors import InputError, UnsupportedError, quoted
 from fpsim.gpu.machine.runs import Run
 from fpsim.orders.base import Call, PassCache
@@ -70,13 +70,18 @@ class Program(Operation):
 
     @classmethod
     def _made(cls, sources: tuple[Source | None, ...], shared: dict[str, Any], options: Any, *more: Any) -> Self:
-        settings = resolve([source for source in sources if source is not None], **shared)
-        stored = tuple(None if source is None else settings.store(source) for source in sources)
+        settings = resolve([source for source in sources if source is not None], cls.takes_blocks, **shared)
+        stored = cls.store(sources, settings)
         if shared.get("arithmetic") is None:
             settings.order.warn_of_inferred(settings.arithmetic.format)
         operation = cls(settings, (), options, lambda: operation.moved_by_storage(), sources, stored, *more)
         operation.shape = operation.approximate.shape
         return operation
+
+    @classmethod
+    def store(cls, sources: tuple[Source | None, ...], settings: Settings) -> tuple[Array | None, ...]:
+        """The inputs, rounded into storage."""
+        return tuple(None if source is None else settings.store(source) for source in sources)
 
     def call(self, *arrays: ProgramArray | None) -> ProgramArray:
         """The program's result for these inputs."""

@@ -152,7 +152,7 @@ class Summation(Operation):
         """Run the order over any adder, a tile of the batch at a time. The launches are the first tile's."""
         values, start = self.operands(seed)
         inputs = itertools.count()
-        terms = rearranged(values, lambda x: items(x, next(inputs)))
+        terms = values if self.settings.order.reads_scales else rearranged(values, lambda x: items(x, next(inputs)))
         start = None if start is None else items(start, START)
         batch = terms.shape[1:]
         budget = outputs_per_tile(len(terms)) if self.settings.order.divisible else math.prod(batch)
