@@ -172,7 +172,7 @@ def test_the_inputs_tell_every_contraction_from_none():
 
 @pytest.mark.parametrize("stored", sample_ptx.STORED, ids=lambda path: path.name)
 def test_stored_ptx_has_no_paths(stored):
-    assert not re.search(r'"[^"]*[/\\]', stored.read_text())
+    assert not re.search(r'"[^"\n]*[/\\]', stored.read_text())
 
 
 def test_every_sample_is_checked_here_and_by_verify():
