@@ -36,7 +36,7 @@ def json_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
 def json_value(bits: int, fmt: Format) -> float | str | None:
     """The value of a pattern for strict JSON, keeping the sign of zero."""
-    return -0.0 if bits == fmt.sign_bit else json_number(fmt.decode(bits))
+    return -0.0 if bits == fmt.negative_zero_bits else json_number(fmt.decode(bits))
 
 
 def nested(values: Any, convert: Callable[[Any], Any] = json_number) -> Any:

@@ -17,7 +17,7 @@ import numpy as np
 from fpsim import rng
 from fpsim.array.adders import Adder, Products, Terms, factors_of, rearranged
 from fpsim.array.chains import fused_scan, run_chain
-from fpsim.array.containers import CHUNK, Array, container, pieces
+from fpsim.array.containers import CHUNK, Array, container, pieces, with_own_zeros
 from fpsim.array.dispatch import operate
 from fpsim.array.exact import exact_dots, exact_sums
 from fpsim.array.rounding import rounder_for
@@ -137,7 +137,7 @@ class Calculator(Adder):
             # IEEE 754's rule for the sign of an exact zero, extended to many terms.
             signs = reduce(np.logical_xor, map(np.signbit, factors_of(values)))
             minus = signs.any(axis=0) if self.arithmetic.mode.downward else signs.all(axis=0)
-            total = np.where(zero & minus, -total, total)
+            total = with_own_zeros(np.where(zero & minus, -total, total), self.arithmetic.format)
         return total if tags is None else _tagged(total, tags)
 
     def scan(self, rows: Terms, start: Array, length: int = 0) -> Array:

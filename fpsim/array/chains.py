@@ -207,6 +207,11 @@ def run_chain(name: str, terms: Array, words: Array | None, state: Array, arithm
     else:
         views = terms.data, randoms.data, state.data
         _loops(add)[name](*views, rule, table.tolist(), real.data)
+    if arithmetic.format.negative_zero_bits is None:
+        # The sign of a zero changes no later sum but a zero, so it can be dropped afterwards.
+        state += 0.0
+        if name == "scan":
+            terms += 0.0
 
 
 def kahan_rows(values: Array, words: Array | None, state: Array, arithmetic: Arithmetic) -> None:

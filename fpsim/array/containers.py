@@ -32,10 +32,17 @@ def item_bytes(fmt: Format) -> int:
     return 1 << max((fmt.width - 1).bit_length() - 3, 0)
 
 
+def with_own_zeros(values: Array, fmt: Format) -> Array:
+    """`values`, with +0 for each -0 if the format has no negative zero."""
+    if fmt.negative_zero_bits is not None:
+        return values
+    return np.where(values == 0, values.dtype.type(0), values)
+
+
 def finish(values: Array, fmt: Format) -> Array:
     """Values of `fmt` as a user gets them: in its container, with every NaN the positive quiet one."""
     with np.errstate(invalid="ignore"):  # Widening a signalling NaN would warn.
-        values = np.asarray(values, dtype=container(fmt))
+        values = with_own_zeros(np.asarray(values, dtype=container(fmt)), fmt)
     if values.size and np.isnan(values.max()):
         if fmt.nan_bits is None:
             raise no_nan(fmt)
@@ -64,7 +71,7 @@ def freeze_arrays(record: Any) -> None:
 
 def to_bits(values: Array, fmt: Format) -> Array:
     """The patterns of values of `fmt`, in the narrowest unsigned type that holds them."""
-    flat = np.asarray(values, dtype=np.float64).reshape(-1)
+    flat = with_own_zeros(np.asarray(values, dtype=np.float64).reshape(-1), fmt)
     size = np.where(np.isfinite(flat), np.abs(flat), 0.0)
     scale = np.where(size < float(fmt.min_normal), fmt.min_exponent, np.frexp(size)[1] - 1).astype(np.int32)
     significand = np.ldexp(size, fmt.fraction_bits - scale).astype(np.uint64)
@@ -87,6 +94,8 @@ def from_bits(bits: Array, fmt: Format) -> Array:
     if fmt.infinity_bits is not None:
         values[magnitude == fmt.infinity_bits] = np.inf
     values = np.where(flat >= np.uint64(fmt.sign_bit), -values, values)
+    if fmt.negative_zero_bits is None:
+        values[flat == np.uint64(fmt.sign_bit)] = np.nan
     return np.asarray(values, dtype=container(fmt)).reshape(np.shape(bits))
 
 

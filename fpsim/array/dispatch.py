@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.containers import CHUNK, Array, pieces
+from fpsim.array.containers import CHUNK, Array, pieces, with_own_zeros
 from fpsim.array.rounding import Rounder, in_safe_range, rounder_for, to_odd
 from fpsim.array.transforms import Pair, two_fma, two_product, two_quotient, two_root, two_sum
 from fpsim.array.words import word_range
@@ -66,7 +66,7 @@ def operate(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, word
                 chunk_words = word_range(words, count, start)
             _round_chunk(name, parts, rounder, chunk_words, flat[start : start + count])
             start += count
-        return out
+        return with_own_zeros(out, arithmetic.format)
 
 
 def _chunk_length(name: str, inputs: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from fpsim.array.adapters import as_source
 from fpsim.array.adders import Adder
 from fpsim.array.calculator import Calculator, values_of, with_values
-from fpsim.array.containers import Array
+from fpsim.array.containers import Array, with_own_zeros
 from fpsim.errors import UnsupportedError
 from fpsim.ieee.elementary import FUNCTIONS
 
@@ -108,7 +108,9 @@ class Operand(ABC):
         result = np.asarray(getattr(np, name)(*values))
         if name in INTEGRAL:
             return self._adder.apply("convert", with_values(items[0], result))
-        return with_values(items[0], result) if name in EXACT else result
+        if name in EXACT:
+            return with_values(items[0], with_own_zeros(result, self._adder.arithmetic.format))
+        return result
 
     def _select(self, mask: Array, a: Any, b: Any) -> tuple[Array, bool]:
         """The data of `a` where the mask holds and of `b` elsewhere, and whether it is floating."""

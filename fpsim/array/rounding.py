@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.containers import Array, container
+from fpsim.array.containers import Array, container, with_own_zeros
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, BINARY64
 from fpsim.ieee.numbers import to_float
@@ -56,7 +56,7 @@ class Rounder:
         """Operands as the arithmetic reads them."""
         if not self.arithmetic.flush_subnormals:
             return values
-        return flush_below(values, self.min_normal)
+        return with_own_zeros(flush_below(values, self.min_normal), self.arithmetic.format)
 
     def _increment(self, significand: Array, dropped: int, signed: Array, words: Array | None) -> Any:
         mode = self.arithmetic.mode

@@ -37,6 +37,8 @@ _SAFETENSORS_FLOATS = {
     "BF16": "bfloat16",
     "F8_E4M3": "e4m3",
     "F8_E5M2": "e5m2",
+    "F8_E4M3FNUZ": "e4m3fnuz",
+    "F8_E5M2FNUZ": "e5m2fnuz",
 }
 _SAFETENSORS_INTEGERS = {"BOOL": "?", **{f"{k}{8 * b}": f"<{k.lower()}{b}" for k in "IU" for b in (1, 2, 4, 8)}}
 

@@ -108,7 +108,7 @@ class Explanation:
             "class": fmt.classify(self.bits),
             "fields": {"sign": sign, "exponent": exponent, "fraction": fraction},
             "flags": flag_names(self.flags),
-            "stored": "-0" if self.bits == fmt.sign_bit else exact_text(self.value),
+            "stored": "-0" if self.bits == fmt.negative_zero_bits else exact_text(self.value),
             "exact": exact,
             "error": json_number(self.error),
             "relative_error": json_number(self.relative_error),

@@ -10,7 +10,7 @@ from fpsim.explaining.expressions import CONSTANTS, Instruction
 from fpsim.explaining.true_values import IRRATIONAL, held_value, pop_operands, real_result, too_close_to_tell
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.decimals import exact_text
-from fpsim.ieee.formats import BINARY32, Format, binade
+from fpsim.ieee.formats import BINARY32, Format, binade, negated_bits
 from fpsim.ieee.literals import Literal, as_literal, round_literal
 from fpsim.ieee.operations import convert, operate, random_word
 from fpsim.ieee.rounding import NO_FLAGS, Flags
@@ -119,7 +119,7 @@ def _operation_step(
     fmt = arithmetic.format
     patterns = tuple(step.bits for step in inputs)
     if operation == "neg":
-        bits = patterns[0] if patterns[0] == fmt.nan_bits else patterns[0] ^ fmt.sign_bit
+        bits = negated_bits(patterns[0], fmt)
         flags = NO_FLAGS
     elif operation == "convert":
         bits, flags = convert(patterns[0], inputs[0].format, arithmetic=arithmetic, seed=seed, index=index)

@@ -46,7 +46,7 @@ def shortest(bits: int, fmt: Format) -> str:
     value = fmt.decode(bits)
     if isinstance(value, float):
         return repr(value)
-    if bits == fmt.sign_bit:
+    if bits == fmt.negative_zero_bits:
         return "-0"
     if fmt.width <= 8 or (value.denominator == 1 and abs(value) < 10**16):
         return exact_text(value)

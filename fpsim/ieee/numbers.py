@@ -36,6 +36,8 @@ class Number(NamedTuple):
 
 def unpack(bits: int, fmt: Format, flush: bool = False) -> Number:
     """The number that a pattern holds. With `flush`, a subnormal reads as zero."""
+    if bits == fmt.nan_bits:
+        return Number(QUIET_NAN, 0)
     negative, magnitude = divmod(bits, fmt.sign_bit)
     biased, fraction = divmod(magnitude, 1 << fmt.fraction_bits)
     if magnitude > fmt.max_finite_bits:
@@ -44,6 +46,8 @@ def unpack(bits: int, fmt: Format, flush: bool = False) -> Number:
         return Number(QUIET_NAN if fraction >> (fmt.fraction_bits - 1) else SIGNALLING_NAN, negative)
     if biased:
         return Number(FINITE, negative, fraction | 1 << fmt.fraction_bits, biased - fmt.bias - fmt.fraction_bits)
+    if flush and fmt.negative_zero_bits is None:
+        negative = 0
     return Number(FINITE, negative, 0 if flush else fraction, fmt.min_exponent - fmt.fraction_bits)
 
 

@@ -26,7 +26,8 @@ This file is the specification. The array path calls the same `increment` and is
 - tininess, which is being smaller than every normal number, is judged after rounding unless the
   `Arithmetic` (a format, a rounding mode and their options) says "before";
 - flush-to-zero acts on the rounded result, so a value that rounds up to a normal number survives;
-- a format with no infinity overflows to NaN if it has one, and saturates if it has not.
+- a format with no infinity overflows to NaN if it has one, and saturates if it has not;
+- a format with no negative zero gives +0 in its place.
 """
 
 from __future__ import annotations
@@ -115,8 +116,9 @@ def round_exact(negative: int, significand: int, exponent: int, arithmetic: Arit
     """
     fmt = arithmetic.format
     sign = fmt.sign_bit if negative else 0
+    zero = sign if fmt.negative_zero_bits else 0
     if not significand:
-        return Outcome(sign, NO_FLAGS)
+        return Outcome(zero, NO_FLAGS)
 
     # Find the last bit to keep. It lies `fraction_bits` below the leading bit. A subnormal result, one below
     # 2**min_exponent, has the spacing of the smallest normal numbers instead, and so keeps fewer bits.
@@ -138,15 +140,16 @@ def round_exact(negative: int, significand: int, exponent: int, arithmetic: Arit
         magnitude = overflow_bits(negative, arithmetic)
         return Outcome(sign_unless_nan(magnitude, sign, fmt), _OVERFLOWED)
     if arithmetic.flush_subnormals and magnitude < (1 << fmt.fraction_bits):  # Subnormal even after rounding.
-        return Outcome(sign, _UNDERFLOWED)
+        return Outcome(zero, _UNDERFLOWED)
 
     # The bits are final. What remains is to choose the flags.
+    bits = sign | magnitude if magnitude else zero
     guard_or_sticky = dropped > 0 and significand & ((1 << dropped) - 1)
     if not guard_or_sticky:
-        return Outcome(sign | magnitude, NO_FLAGS)
+        return Outcome(bits, NO_FLAGS)
     if subnormal and _is_tiny(negative, significand, leading_exponent, arithmetic, word):
-        return Outcome(sign | magnitude, _UNDERFLOWED)
-    return Outcome(sign | magnitude, Flags.INEXACT)
+        return Outcome(bits, _UNDERFLOWED)
+    return Outcome(bits, Flags.INEXACT)
 
 
 def _is_tiny(negative: int, significand: int, leading_exponent: int, arithmetic: Arithmetic, word: int) -> bool:

@@ -29,7 +29,8 @@ def _meaning(bits: int, fmt: Format) -> str:
     sign, exponent, fraction = fmt.fields(bits)
     kind = fmt.classify(bits)
     if kind == "nan":
-        return "nan (quiet)" if fraction >> (fmt.fraction_bits - 1) else "nan (signalling)"
+        quiet = bits == fmt.nan_bits or fraction >> (fmt.fraction_bits - 1)
+        return "nan (quiet)" if quiet else "nan (signalling)"
     if kind in ("zero", "infinite"):
         return f"{kind} ({'negative' if sign else 'positive'})"
     significand = approximate((exponent > 0) + fraction * fmt.epsilon, 17)
@@ -38,7 +39,8 @@ def _meaning(bits: int, fmt: Format) -> str:
 
 
 def _stored(explanation: Explanation) -> str:
-    return "-0" if explanation.bits == explanation.arithmetic.format.sign_bit else exact_text(explanation.value)
+    negative_zero = explanation.bits == explanation.arithmetic.format.negative_zero_bits
+    return "-0" if negative_zero else exact_text(explanation.value)
 
 
 def _pattern(bits: int | None, explanation: Explanation) -> str:
@@ -239,7 +241,7 @@ def comparison_text(explanations: Sequence[Explanation]) -> str:
     rows = [["format", "hex", "value", "class", "error", "ULPs", "spacing", "flags"]]
     for each in explanations:
         fmt = each.arithmetic.format
-        value = shortest(each.bits, fmt) if each.bits == fmt.sign_bit else approximate(each.value, 17)
+        value = shortest(each.bits, fmt) if each.bits == fmt.negative_zero_bits else approximate(each.value, 17)
         errors = number(each.error, signed=True), number(each.ulps, signed=True), number(each.spacing)
         rows.append(
             [fmt.name, fmt.hex(each.bits), value, fmt.classify(each.bits), *errors, ",".join(flag_names(each.flags))]

@@ -32,9 +32,8 @@ def _label(result: Result) -> str:
 
 
 def _number_line(axes: Any, fmt: Format, stored: int, exact: Fraction | None, title: str) -> None:
-    patterns = [
-        stored if fmt.classify(stored) not in ("nan", "infinite") else fmt.max_finite_bits | stored & fmt.sign_bit
-    ]
+    sign = 0 if stored == fmt.nan_bits else stored & fmt.sign_bit
+    patterns = [stored if fmt.classify(stored) not in ("nan", "infinite") else fmt.max_finite_bits | sign]
     for _ in range(2):
         reach = fmt.next_down(patterns[0]), *patterns, fmt.next_up(patterns[-1])
         patterns = [bits for bits in reach if bits is not None and fmt.classify(bits) != "infinite"]

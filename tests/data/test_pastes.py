@@ -96,7 +96,7 @@ def test_matrices(load, text):
         ("x=1.5, 2\nx=2.5, 4", "stuck"),
         ("x: 1, 2, 4", "not a number$"),
         ("tensor([1., 2.], size=(2,), dtype=torch.quint8, scale=0.1)", "scale="),
-        ("tensor([1., 2.], dtype=torch.float8_e4m3fnuz)", "type"),
+        ("tensor([1., 2.], dtype=torch.float8_e8m0fnu)", "type"),
         ("tf.Tensor([1. 2.], shape=(3,), dtype=float32)", "states 3"),
         ("masked_array(data=[1.0, --],\n mask=[False,  True],\n fill_value=1e+20)", "masked_array"),
         ("[1] 1 2\n[1] 4", "line 2.*place 3"),

@@ -10,7 +10,7 @@ import numpy as np
 from fpsim import limits, rng
 from fpsim.array.adapters import as_source
 from fpsim.array.calculator import Calculator, values_of
-from fpsim.array.containers import Array, container, finish
+from fpsim.array.containers import Array, container, finish, with_own_zeros
 from fpsim.array.dispatch import operate
 from fpsim.array.sources import Layout, Source
 from fpsim.compute.operations.array_mean import Mean
@@ -127,6 +127,9 @@ class RoundingArray(ProgramArray):
     def apply(self, name: str, *operands: Self) -> Self:
         return self.with_parts(self.simulation.operate(name, *(operand.parts[0] for operand in operands)))
 
+    def negated(self) -> Self:
+        return self.with_parts(with_own_zeros(np.asarray(-self.parts[0]), self._settings.arithmetic.format))
+
     def over(self, count: float) -> Self:
         return self.with_parts(self.simulation.operate("div", self.parts[0], np.array(count, dtype=np.float64)))
 
@@ -178,7 +181,11 @@ class RoundingArray(ProgramArray):
         # A tensor core reads only the storage format, so computed factors are rounded back into it.
         storage = self._settings.storage if isinstance(order, TensorCoreOrder) else None
         inputs = (None if x is None else x._source() for x in (self, b, c))
-        return self.with_parts(self.simulation.add_up(Matmul, *inputs, order=order, storage=storage))
+        # A merge that is not wide keeps its partial sums in the result's format, so the product is written in that.
+        narrow = isinstance(order, TensorCoreOrder) and order.merge != "wide"
+        written = self._settings.result_format if narrow else None
+        values = self.simulation.add_up(Matmul, *inputs, order=order, storage=storage, result_format=written)
+        return self.with_parts(values.astype(self.parts[0].dtype, copy=False))
 
     def scattered(self, index: Array, terms: Self) -> Self:
         """What an element already holds is the first term of its sum."""
