@@ -101,6 +101,10 @@ class TensorCore:
             return Arithmetic(BINARY16, "nearest-even")
         return Arithmetic(Format(8, self.precision - 1), "toward-zero")
 
+    def chain(self, a: Array, b: Array, c: Array, output: Format) -> Array:
+        """c plus the dot products along the first axis. Every kind of matrix unit has this method."""
+        return chain(self, a, b, c, output)
+
 
 def _floor(core: TensorCore, output: Format) -> int:
     """The lowest exponent that a block lines up under."""

@@ -12,13 +12,10 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.gpu.devices import WARP, Device
+from fpsim.gpu.devices import DEVICES, NO_CUDA, WARP, Device
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, Format
 
 DTYPES: dict[Format, Any] = {BINARY16: np.float16, BINARY32: np.float32, BINARY64: np.float64}
-# The preset whose tensor cores and CUB tuning each compute capability has. A higher number is no promise of the same
-# arithmetic: 12.0 has a native 8-bit mma.sync, which 10.0 emulates.
-_GENERATIONS = {70: "v100", 75: "t4", 80: "a100", 86: "a100", 89: "l40s", 90: "h100", 100: "b200"}
 
 
 class Unavailable(Exception):
@@ -40,7 +37,8 @@ def import_library(module: str, name: str) -> Any:
 
 def device_of(gpu: dict[str, Any]) -> Device:
     """The model of a real GPU: its generation's preset, with its own limits and the scheduler that fits."""
-    preset = _GENERATIONS.get(gpu["capability"])
+    # A higher capability is no promise of the same arithmetic: 12.0 has a native 8-bit mma.sync, which 10.0 emulates.
+    preset = next((name for name, each in DEVICES.items() if each.capability == gpu["capability"] != NO_CUDA), None)
     if preset is None:
         major, minor = divmod(gpu["capability"], 10)
         raise Unavailable(f"measured, but there is no model of compute capability {major}.{minor} to judge it against")
@@ -181,6 +179,14 @@ class TorchBackend(NumPyBackend):
     def function(self, name: str, arguments: Array) -> Array:
         """The device's own binary32 exp, log or rsqrt."""
         return self.download(getattr(self.xp, name)(self._tensor(arguments, BINARY32)))
+
+    def matrix_product(self, a: Array, b: Array, storage: Format, output: Format) -> Array:
+        """cuBLAS's a @ b. An 8-bit `storage` is e4m3, which has a function of its own, and takes b by columns."""
+        if storage == output:
+            return self.download(self._tensor(a, storage) @ self._tensor(b, storage))
+        left, right = (self._tensor(x, BINARY32).to(self.xp.float8_e4m3fn) for x in (a, b.T))
+        one = self.xp.ones((), device=self.device)
+        return self.download(self.xp._scaled_mm(left, right.T, scale_a=one, scale_b=one, out_dtype=self._dtype(output)))
 
     def operation(self, op: str, inputs: list[Array], fmt: Format, axis: Any, offset: int, eps: float) -> list[Array]:
         """An operation's result on the device. layer_norm also gives the mean and the scale of each row."""

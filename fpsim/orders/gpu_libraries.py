@@ -10,7 +10,7 @@ import numpy as np
 from fpsim.array.adders import Adder, Terms
 from fpsim.array.containers import Array
 from fpsim.errors import InputError, UnsupportedError
-from fpsim.gpu.devices import WARP, CubTuning, Device
+from fpsim.gpu.devices import WARP, CubTuning, Device, require_cuda
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
 from fpsim.orders.base import Context, Task, TreeOrder, option, parse_version
@@ -85,6 +85,7 @@ class CuPySum(TreeOrder):
             raise InputError(f"order cupy has no model for version {self.version}: it covers 11 to 14")
 
     def check(self, task: Task) -> None:
+        require_cuda(task.device, f"order {self.name}")
         layout = task.layout
         problem = None
         if task.averages or layout is None:

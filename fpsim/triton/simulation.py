@@ -8,7 +8,7 @@ from typing import Any
 
 from fpsim import rng
 from fpsim.errors import InputError, unknown, whole_number
-from fpsim.gpu.devices import as_device
+from fpsim.gpu.devices import as_device, require_cuda
 from fpsim.gpu.launching import Launch
 from fpsim.gpu.machine.interface import MAX_STEPS
 from fpsim.gpu.machine.launcher import ENGINES
@@ -28,6 +28,8 @@ def simulate(
     """
     if engine not in ENGINES:
         raise unknown("engine", engine, ENGINES)
+    gpu = as_device(device)
+    require_cuda(gpu, "fpsim.triton.simulate")
     try:
         from fpsim.triton.hooks import hooked
         from fpsim.triton.runner import Runner
@@ -35,6 +37,6 @@ def simulate(
         if (error.name or "").partition(".")[0] != "triton":
             raise
         raise InputError(MISSING) from None
-    runner = Runner(as_device(device), rng.check_seed(seed), engine, whole_number("max_steps", max_steps, 1, 2**32))
+    runner = Runner(gpu, rng.check_seed(seed), engine, whole_number("max_steps", max_steps, 1, 2**32))
     with hooked(runner):
         yield runner.launches

@@ -25,7 +25,7 @@ from fpsim.backends.verification import replay, verify
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.formats import BINARY32, as_format
 from tests.backends import stand_in
-from tests.orders.tensor_oracle import GPUS, mmasim_dots
+from tests.orders.tensor_oracle import AMD_GPUS, GPUS, mmasim_dots
 
 DIGESTS = Path(__file__).parents[1] / "samples/mmasim-tensor-cores.json"
 ENTRIES = [entry for entry in battery.BATTERY["cupy"] if entry.check in ("tensor-core", "cublas-tf32")]
@@ -70,7 +70,9 @@ def test_the_saved_digests_are_mmasim_s():
 
 def test_the_oracle_covers_every_tensor_core():
     storages = {name: {core.storage.name for core in device.tensor_cores} for name, device in DEVICES.items()}
-    assert {name: found for name, found in storages.items() if found} == {name: set(GPUS[name][2]) for name in GPUS}
+    covered = {name: set(gpu[-1]) for name, gpu in (GPUS | AMD_GPUS).items()}
+    # RDNA3 is held to its recordings instead.
+    assert storages == covered | {"w7900": {"binary16", "bfloat16"}}
 
 
 @pytest.mark.slow
@@ -80,7 +82,8 @@ def test_each_model_equals_mmasim(name):
 
 
 # What no output can show is held to these figures instead. -400 stands for no floor.
-FLOORS = {70: (-400, -19), 75: (-400, -20), 80: (-132, -20), 89: (-132, -20), 90: (-133, -21), 100: (-133, -21)}
+FLOORS = {70: (-400, -19), 75: (-400, -20), 90: (-133, -21), 100: (-133, -21)}
+FLOORS |= dict.fromkeys((80, 86, 89), (-132, -20))
 
 
 @pytest.mark.parametrize("name", GPUS)

@@ -1,4 +1,4 @@
-"""NVIDIA's tensor cores as MMA-Sim computes them. Nothing here reads fpsim's table of devices."""
+"""Tensor cores and matrix cores as MMA-Sim computes them. Nothing here reads fpsim's table of devices."""
 
 import numpy as np
 import pytest
@@ -9,11 +9,27 @@ GPUS = {
     "v100": ("Volta", 70, ("binary16",)),
     "t4": ("Turing", 75, ("binary16",)),
     "a100": ("Ampere", 80, WIDE),
+    "rtx3090": ("Ampere", 86, WIDE),
     "l40s": ("Ada Lovelace", 89, WIDE + BYTES),
     "rtx4090": ("Ada Lovelace", 89, WIDE + BYTES),
     "h100": ("Hopper", 90, WIDE + BYTES),
     "h200": ("Hopper", 90, WIDE + BYTES),
     "b200": ("Blackwell", 100, WIDE + BYTES),
+}
+# Each AMD device's architecture, and an instruction for each of its input formats. MMA-Sim has no RDNA3.
+AMD_GPUS = {
+    "mi100": ("CDNA1", {"binary16": "f32_16x16x16f16", "bfloat16": "f32_16x16x8bf16"}),
+    "mi250x": ("CDNA2", {"binary16": "f32_16x16x16f16", "bfloat16": "f32_16x16x16bf16_1k"}),
+    "mi300x": (
+        "CDNA3",
+        {
+            "binary16": "f32_16x16x16_f16",
+            "bfloat16": "f32_16x16x16_bf16",
+            "tf32": "f32_16x16x8_xf32",
+            "e4m3fnuz": "f32_16x16x32_fp8_fp8",
+            "e5m2fnuz": "f32_16x16x32_bf8_bf8",
+        },
+    ),
 }
 _PTX = {"binary16": "f16", "bfloat16": "bf16", "binary32": "f32", "tf32": "tf32", "e4m3": "e4m3", "e5m2": "e5m2"}
 
@@ -31,6 +47,18 @@ def _instruction(architecture, storage, output):
     shape = "m16n8k32" if storage in BYTES else "m16n8k8" if storage == "tf32" else "m16n8k16"
     shape = {"Volta": "m8n8k4", "Turing": "m16n8k8"}.get(architecture, shape)
     return sim.MMA(architecture, f"{shape}.{d}.{ab}.{ab}.{d}")
+
+
+def mmasim_amd_dots(device, storage, a, b, c):
+    """c plus the dot products over the last axis, which holds a whole number of instructions."""
+    torch = pytest.importorskip("torch")
+    architecture, instructions = AMD_GPUS[device]
+    unit = pytest.importorskip("mmasim.amd.sim").MFMA(architecture, instructions[storage])
+    a, b = (torch.tensor(x).to(unit.a_type) for x in (a, b))
+    total = torch.tensor(c).float()
+    for left, right in zip(a.split(unit.k, -1), b.split(unit.k, -1), strict=True):
+        total = unit.dpa(left, right, total)
+    return total.numpy()
 
 
 def mmasim_dots(architecture, instruction, storage, output, a, b, c):

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from fpsim import files, limits
 from fpsim.errors import InputError, quoted
-from fpsim.gpu.devices import Device, as_device
+from fpsim.gpu.devices import Device, as_device, require_cuda
 from fpsim.gpu.ptx.compilers import CompileError, Source, compile_cuda, with_architecture
 from fpsim.gpu.ptx.contraction import contract
 from fpsim.gpu.ptx.kernel import Kernel
@@ -68,7 +68,9 @@ def load_kernel(
         if not os.path.isdir(folder):
             raise InputError(f"cannot include {folder}: it is not a folder")
     beside = os.path.dirname(path or "") or os.curdir
-    flags = with_architecture(flags, as_device(device).capability)
+    target = as_device(device)
+    require_cuda(target, "CUDA C++")
+    flags = with_architecture(flags, target.capability)
     return _compiled(Source(text, path or _CUDA_TEXT, macros, [beside, *folders], flags), name)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.errors import UnsupportedError
-from fpsim.gpu.devices import Device
+from fpsim.gpu.devices import Device, require_cuda
 from fpsim.gpu.machine.raw_memory import WIDEST_ACCESS
 from fpsim.gpu.ptx import addresses, control, syntax
 from fpsim.gpu.ptx.flow import Latch, running_order
@@ -105,6 +105,7 @@ def _has_cycle(graph: dict[str, list[str]]) -> bool:
 
 
 def _check_target(kernel: Kernel, device: Device) -> None:
+    require_cuda(device, "PTX")
     if device.warp_size != WARP_SIZE:
         raise UnsupportedError(
             f"PTX runs in warps of {WARP_SIZE} threads, and those of {device} have {device.warp_size}"

@@ -14,6 +14,7 @@ from fpsim.array.calculator import Calculator
 from fpsim.array.containers import Array, container
 from fpsim.array.sources import Layout
 from fpsim.errors import InputError, UnsupportedError
+from fpsim.gpu.devices import require_cuda
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
 from fpsim.orders.aten.context import HALVES, KernelContext, check_formats, refusal, widened
@@ -78,6 +79,7 @@ class TorchOrder(TreeOrder):
         return Iteration(task.layout, reduced_axes(task.axis, len(task.layout.shape)), self._offset(task.layout))
 
     def check(self, task: Task) -> None:
+        require_cuda(task.device, f"order {self.name}")
         iteration = self._iteration(task)
         check_formats(task.storage, task.arithmetic)
         iteration.check(task.storage)
@@ -130,6 +132,7 @@ class TorchOrder(TreeOrder):
 
     def launch(self, name: str, call: Call) -> KernelContext:
         """What the kernel `name` runs with."""
+        require_cuda(call.device, f"order {self.name}")
         if name not in KERNELS:
             raise refusal(name, COVERED)
         self._check_recent(name)

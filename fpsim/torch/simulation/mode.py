@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fpsim import rng
 from fpsim.errors import InputError, first_line, quoted
-from fpsim.gpu.devices import Device, as_device
+from fpsim.gpu.devices import Device, as_device, require_cuda
 from fpsim.ieee.formats import TF32
 from fpsim.torch.lowering import Lowering, lower
 from fpsim.torch.lowering.schemas import bound, tensors_in
@@ -134,6 +134,7 @@ def simulate(device: Any = "h100", *, tf32: bool = False, seed: int = 0) -> Abst
     CUDA's orders, and `seed` decides the order of atomics. It is one plausible run, not a real GPU's bits.
     """
     gpu = as_device(device)
+    require_cuda(gpu, "fpsim.torch.simulate")
     if not isinstance(tf32, bool):
         raise InputError(f"tf32 must be True or False, not {quoted(tf32)}")
     if tf32:

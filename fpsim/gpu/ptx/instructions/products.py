@@ -96,7 +96,7 @@ class Product:
 
 def _core(device: Device, factor: str) -> TensorCore | None:
     storage = as_format(_STORAGE[factor])
-    return next((core for core in device.tensor_cores if core.storage == storage), None)
+    return next((x for x in device.tensor_cores if isinstance(x, TensorCore) and x.storage == storage), None)
 
 
 def _fused_chain(a: Array, b: Array, c: Array) -> Array:
