@@ -18,6 +18,7 @@ from fpsim.cli.main import fpsim as group
 from fpsim.data.generators import GENERATORS, synthetic_temperatures
 from fpsim.gpu.devices import DEVICES
 from fpsim.gpu.python.warp import Warp
+from fpsim.ieee.blocks import BLOCK_FORMATS
 from fpsim.orders.registry import ORDERS, options_of
 from tests.gpu import kernels
 from tests.oracles import MODES
@@ -117,10 +118,24 @@ def golden():
         mean = fpsim.reduce(a, axis=1, op="mean", arithmetic=narrow, storage="binary32", result_format="e5m2", seed=3)
         array = fpsim.asarray(a, arithmetic=narrow, seed=3)
         bits[f"mean and asarray {mode}"] = _digest(mean.value, (np.sqrt(abs(array * 0.3 - 1)) / array + array) @ b)
+    for fmt in BLOCK_FORMATS.values():
+        bits[f"quantize {fmt}"] = _digest(*(fpsim.quantize(x, arithmetic=str(each)) for each in fmt.under_each_rule()))
+        unit = {"order": "tensor-core", "device": "b200"} if not fmt.integers else {}
+        bits[f"matmul in {fmt}"] = _digest(fpsim.matmul(a * a * a, b * b * b, 0.1, storage=fmt.name, **unit).value)
+    deep = fpsim.generate("normal", (9, 403)), fpsim.generate("normal", (403, 5), seed=1)
+    for options in ("splits=3", "splits=3,merge=partials", "splits=3,merge=running,tile_depth=32"):
+        for storage in ("bfloat16", "e4m3"):
+            split = fpsim.matmul(*deep, 0.1, order=f"tensor-core:{options}", storage=storage, result_format="binary16")
+            bits[f"matmul tensor-core:{options} {storage}"] = _digest(split.value)
     long = np.tile(x, 40)
     for device in DEVICES:
         runs = [fpsim.reduce(long, order=order, device=device, seed=3) for order in ("random", "block")]
         bits[f"schedule {device}"] = _digest(*(r.value for r in runs), *(r.schedule.warp_order for r in runs))
+    for device, storage in ((name, core.storage) for name, each in DEVICES.items() for core in each.tensor_cores):
+        product = fpsim.matmul(a, b, 0.1, storage=storage, order="tensor-core", device=device)
+        bits[f"tensor-core {device} {storage}"] = _digest(product.value)
+    for fmt in ("e4m3fnuz", "e5m2fnuz"):
+        bits[f"quantize {fmt}"] = _digest(fpsim.quantize(a / 100, arithmetic=Arithmetic(fmt, "stochastic"), seed=3))
     bits["scatter_add atomic"] = _digest(
         fpsim.scatter_add(x, np.arange(len(x)) % 7, size=7, order="atomic", seed=3).value
     )

@@ -65,7 +65,7 @@ def _ceil_log2(x: Array) -> Array:
 
 def _mx_scales(largest: Array, fmt: BlockFormat) -> Array:
     """The power of two for blocks with these largest magnitudes."""
-    finite = np.where(np.isfinite(largest), largest, _INFINITY_AS).astype(np.float64)
+    finite = np.where(np.isfinite(largest), largest.astype(np.float64), _INFINITY_AS)
     if fmt.rule == "floor":
         exponent = _floor_log2(finite) - fmt.max_exponent
     elif fmt.rule == "ceil":

@@ -13,8 +13,10 @@ from fpsim.backends.checks import CheckCase
 from fpsim.backends.cublas_checks import CUPY_ENTRIES as CUPY_SPLITS
 from fpsim.backends.cublas_checks import TORCH_ENTRIES as TORCH_SPLITS
 from fpsim.backends.cuda_kernels import PTX_ROUNDINGS
+from fpsim.backends.matrix_core_checks import ENTRIES as MATRIX_CORE_ENTRIES
 from fpsim.backends.sample_checks import ENTRIES as SAMPLE_ENTRIES
 from fpsim.backends.tensor_checks import MMA_ENTRIES, NATIVE_ENTRIES
+from fpsim.backends.torch_cpu_checks import ENTRIES as TORCH_CPU_ENTRIES
 
 
 class Entry(NamedTuple):
@@ -89,6 +91,14 @@ BATTERY = {
             "warp, with flushing atomics", "sum", _sums("warp", (33, 20_011)) + _sums("warp", (5000,), scale=_SUBNORMAL)
         ),
         Entry("two-pass", "sum", _sums("two-pass", (33, 300_007)) + _sums("two-pass:threads=96", (20_011,))),
+        Entry(
+            "grid-stride",
+            "sum",
+            # The atomics of two blocks give the same sum in either order.
+            _sums("grid-stride:blocks=2,threads=96", (33, 5003))
+            + _sums("grid-stride:blocks=70,threads=64,deterministic=true", (20_011,))
+            + _sums("grid-stride:deterministic=true", (300_007,)),
+        ),
         *(
             Entry(f"{fmt} atomics in {space} memory", "atomics", [{"format": fmt, "space": space, "blocks": 1}])
             for fmt in ("binary32", "binary16", "bfloat16")
@@ -128,12 +138,14 @@ BATTERY = {
         # Last, because a fault in one of these intricate kernels would spoil every launch after it.
         *(Entry(title, "tensor-core", cases) for title, cases in NATIVE_ENTRIES.items()),
     ],
+    "rocm": [Entry(title, "matrix-core", cases) for title, cases in MATRIX_CORE_ENTRIES.items()],
     "torch": [
         Entry(
             "CPU arithmetic and casts",
             "arithmetic",
             _arithmetic(("bfloat16", "binary16"), ("add", "sub", "mul", "div", "convert")),
         ),
+        *(Entry(title, "torch-cpu", cases) for title, cases in TORCH_CPU_ENTRIES.items()),
         Entry("torch.sum on CUDA", "sum", _sums("torch", (*_GPU_SIZES, _PAST_THE_CAP))),
         *(Entry(f"{title}, on CUDA", "aten", cases) for title, cases in ATEN_ENTRIES.items()),
         *(Entry(title, "cublas-splits", cases) for title, cases in TORCH_SPLITS.items()),

@@ -2,7 +2,8 @@
 
 A case names a block format as its `storage`, and how many binades its scales `spread` over. Elements and scales are
 drawn directly, so no quantizer takes part. Their signs and sizes vary enough that terms are cut and sums are inexact,
-which tells the unit from one with another depth, grouping, width or rounding. K is too short for cuBLAS to split.
+which tells the unit from one with another depth, grouping, width or rounding. With `cancelling`, the first block
+has large products that sum to zero, and shows what they cut from the rest. K is too short for cuBLAS to split.
 """
 
 from __future__ import annotations
@@ -39,10 +40,15 @@ _DTYPES = {
 # e4m3 scales have only this many whole binades.
 _NVFP4_SPREAD = 14
 # The cases under each title of the battery.
-ENTRIES = {
-    f"block-scaled core, {name}": [{"storage": name, "spread": spread} for spread in spreads]
-    for name, spreads in (("mxfp8", (1, 8)), ("mxfp4", (16, 32)), ("nvfp4", (8, _NVFP4_SPREAD)))
+ENTRIES: dict[str, list[CheckCase]] = {
+    f"block-scaled core, {name}": [
+        *({"storage": name, "spread": spread, "cancelling": False} for spread in spreads),
+        {"storage": name, "spread": 1, "cancelling": True},
+    ]
+    for name, spreads in (("mxfp8", (1, 8)), ("mxfp4", (16, 32)), ("nvfp4", (_NVFP4_SPREAD,)))
 }
+# The scale of a cancelling block: enough to push the last bits of its neighbours' products past those that are kept.
+_LOUD_SCALES = {"mxfp8": 2.0**4, "mxfp4": 2.0**17, "nvfp4": 448.0}
 
 
 def _format(case: CheckCase) -> BlockFormat:
@@ -67,6 +73,9 @@ def operand(case: CheckCase, side: int) -> Blocks:
     else:
         per_binade = 2**fmt.scale_format.fraction_bits
         scales = from_bits(per_binade + _drawn(shape, spread * per_binade, 2 * side + 1), fmt.scale_format)
+    if case["cancelling"]:
+        scales[:, 0] = _LOUD_SCALES[fmt.name]
+        elements[:, : fmt.size] = fmt.largest * (-1) ** (side * np.arange(fmt.size))
     return Blocks(np.nan_to_num(elements), scales)
 
 

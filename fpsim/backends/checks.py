@@ -21,8 +21,10 @@ from fpsim.backends import (
     atomic_checks,
     block_checks,
     cublas_checks,
+    matrix_core_checks,
     sample_checks,
     tensor_checks,
+    torch_cpu_checks,
 )
 from fpsim.backends.cuda_kernels import OPERATIONS, CudaKernels
 from fpsim.backends.inputs import LARGEST_INPUT, hard_values, plain_values
@@ -267,6 +269,10 @@ def _judge_block_scaled(case: CheckCase, real: Array, setup: Setup) -> str | Non
     return _compare(real, block_checks.simulated(case, _device(setup)), BINARY32)
 
 
+def _judge_matrix_core(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    return _compare(real, matrix_core_checks.simulated(case, matrix_core_checks.device_of(setup["gpu"])), BINARY32)
+
+
 def _judge_cublas(case: CheckCase, real: Array, setup: Setup) -> str | None:
     return _compare(real, tensor_checks.simulated_cublas(case, _device(setup)), BINARY32)
 
@@ -282,6 +288,10 @@ def _judge_aten(case: CheckCase, recorded: Array, setup: Setup) -> str | None:
     return f"{found}; torch:fma=false matches" if found and not difference(fma=False) else found
 
 
+def _judge_torch_cpu(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    return _compare(real, torch_cpu_checks.simulated(case, setup["machine"]), as_format(case["format"]))
+
+
 def _judge_sample(case: CheckCase, real: Array, setup: Setup) -> str | None:
     expected = sample_checks.expected(case, real)
     return _compare(real, expected, as_format(expected.dtype))
@@ -289,6 +299,7 @@ def _judge_sample(case: CheckCase, real: Array, setup: Setup) -> str | None:
 
 CHECKS = {
     "aten": Check(aten_checks.observe, _judge_aten),
+    "torch-cpu": Check(torch_cpu_checks.observe, _judge_torch_cpu),
     "sum": Check(_observe_sum, _judge_sum),
     "arithmetic": Check(_observe_arithmetic, _judge_arithmetic),
     "distribution": Check(lambda backend, case: _observe_runs(backend, case)[0], _judge_distribution),
@@ -300,6 +311,7 @@ CHECKS = {
     ),
     "tensor-core": Check(tensor_checks.observe, _judge_tensor_core),
     "block-scaled": Check(block_checks.observe, _judge_block_scaled),
+    "matrix-core": Check(matrix_core_checks.observe, _judge_matrix_core),
     "cublas-tf32": Check(tensor_checks.observe_cublas, _judge_cublas),
     "cublas-splits": Check(
         cublas_checks.observe, lambda case, real, setup: cublas_checks.judge(case, real, _device(setup))

@@ -56,14 +56,20 @@ def likely_block_formats(problem: Summation, stated: Fit, core_noise: float) -> 
     if not doubts.size or stated.explains_most:
         return
     at = doubts[spread(len(doubts), min(SAMPLE_OUTPUTS, max(SAMPLE_TERMS // problem.n, 2)))]
-    sample = selected(problem, at)
     got, error = stated.observation.values.flat[at], np.abs(stated.error.flat[at])
     usual, slack = stated.limits[0].flat[at], stated.slack.flat[at]
-    peaks = [float(np.abs(x).max()) for x in factors_of(problem.terms)]
     # Equal outputs, as of constant data, are one piece of evidence.
     distinct = np.unique(got, return_index=True)[1]
+
+    def is_telling(gap: Array) -> bool:
+        nearness = np.minimum(np.maximum(gap, slack) / error, 1)
+        return bool(len(CANDIDATES) * math.prod(nearness[distinct]) < CHANCE)
+
+    if not is_telling(np.zeros(len(at))):
+        return
+    sample = selected(problem, at)
+    peaks = [float(np.abs(x).max()) for x in factors_of(problem.terms)]
     for fmt in CANDIDATES:
         gap = np.abs(got - _totals(sample, fmt, peaks))
-        nearness = np.minimum(np.maximum(gap, slack) / error, 1)[distinct]
-        if np.all(gap <= core_noise * usual + slack) and len(CANDIDATES) * math.prod(nearness) < CHANCE:
+        if np.all(gap <= core_noise * usual + slack) and is_telling(gap):
             yield fmt

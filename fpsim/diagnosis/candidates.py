@@ -19,8 +19,9 @@ from fpsim.compute.operations.summation import Summation
 from fpsim.compute.tiling import cut_terms, cut_tile, tiles
 from fpsim.diagnosis.fits import Fit, finite
 from fpsim.diagnosis.observations import Observation
+from fpsim.diagnosis.parallel_sums import parallel_orders, searched_rings
 from fpsim.diagnosis.samples import selected, spread, varied
-from fpsim.diagnosis.splits import SPREAD_DEVIATIONS, SplitSearch
+from fpsim.diagnosis.splits import SPREAD_DEVIATIONS, SplitSearch, most_telling
 from fpsim.diagnosis.subjects import Match, Matches
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES
@@ -50,6 +51,7 @@ def _specifications(problem: Summation) -> Iterator[tuple[str, str | None, bool 
         devices = list(DEVICES) if problem.task.n > _DEVICE_FREE_TERMS else [None, "b200"]
         for order in _LIBRARIES:
             yield from ((order, d, None) for d in devices if len(devices) > 2 or d is None or order.endswith("=14"))
+        yield from ((order, None, None) for order in parallel_orders(problem))
         return
     yield from ((order, None, fma) for order in _SIMPLE for fma in (True, False) if fma or order != "pairwise")
     yield from (("numpy:version=2.3", None, False), ("exact", None, True))
@@ -74,14 +76,16 @@ class Candidates:
         self.problem = problem
         self.outputs = math.prod(problem.batch)
         self.tile = next(tiles(problem.batch, _TRIAL_OUTPUTS), ())
+        self.in_trial = cut_tile(np.arange(self.outputs).reshape(problem.batch), self.tile).ravel().copy()
         self.splits = SplitSearch(problem)
 
     def _trial(self, run: Summation) -> Array:
         """What a model gives for the first few outputs."""
         terms = cut_terms(run.terms, self.tile)
         start = None if run.start is None else cut_tile(run.start, self.tile)
+        task = run.task.only(self.in_trial)
         try:
-            return replace(run, terms=terms, start=start, shape=terms.shape[1:]).solve(0)[0]
+            return replace(run, task=task, terms=terms, start=start, shape=terms.shape[1:]).solve(0)[0]
         except UnsupportedError:
             # A library's order may depend on the whole batch.
             if self.outputs * run.n > _WHOLE_TERMS:
@@ -117,7 +121,9 @@ class Candidates:
         if self.outputs <= _TRIAL_OUTPUTS or self.outputs * self.problem.n <= _WHOLE_TERMS:
             return np.arange(self.outputs)
         count = max(_SAMPLE_TERMS // self.problem.n, _TRIAL_OUTPUTS)
-        return np.union1d(spread(self.outputs, count), fit.in_doubt[:count])
+        # Most outputs of a narrow format come out alike in every order.
+        narrow = not fit.observation.format.holds(BINARY32)
+        return np.union1d(spread(self.outputs, count), most_telling(fit, count) if narrow else fit.in_doubt[:count])
 
     def _results(self, model: _Model, at: Array) -> Array:
         if self.outputs <= _TRIAL_OUTPUTS:
@@ -140,14 +146,19 @@ class Candidates:
         label = Match(f"NumPy {backend.version} and its BLAS", "this machine", None, storage.name, "hardware")
         return None if real is None else (label, np.reshape(real, problem.shape))
 
+    def _agreeing(self, models: list[_Model], observation: Observation, at: Array) -> list[Match]:
+        trial, compared = observation.at(self.in_trial), observation.at(at)
+        passed = [model for model in models if trial.agrees(model.trial.ravel()).all()]
+        return [model.match for model in passed if compared.agrees(self._results(model, at)).all()]
+
     def matching(self, fit: Fit) -> Matches:
         observation, at = fit.observation, self._compared(fit)
-        in_trial = cut_tile(np.arange(self.outputs).reshape(self.problem.batch), self.tile).ravel()
-        trial, compared = observation.at(in_trial), observation.at(at)
         models = self._usual if fit.explains else [*self._usual, *self._unusual(observation)]
-        passed = [model for model in models if trial.agrees(model.trial.ravel()).all()]
-        agreement = [compared.agrees(self._results(model, at)) for model in passed]
-        found = [model.match for model, agrees in zip(passed, agreement, strict=True) if agrees.all()]
+        found = self._agreeing(models, observation, at)
+        if not found:
+            rings = searched_rings(self.problem, observation)
+            models = [model for order in rings for model in self._model(self.problem, order, None, None)]
+            found = self._agreeing(models, observation, at)
         if self._real_numpy is not None and observation.agrees(self._real_numpy[1]).all():
             found.append(self._real_numpy[0])
         if not found:

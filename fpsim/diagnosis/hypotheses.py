@@ -41,6 +41,13 @@ def fitted(subject: Subject, mechanism: Mechanism, observation: Observation) -> 
     return fit if refined is fit.hypothesis else Fit(refined, observation)
 
 
+def block_alternatives(subject: Subject, first: Fit) -> Iterator[Mechanism]:
+    """The block formats that a sample singles out. A 16-bit accumulator's noise would hide them, so they go first."""
+    for blocks in subject.block_formats(first):
+        yield Mechanism(Cause.BLOCK_INPUTS, subject.stated.format, blocks=blocks)
+        yield Mechanism(Cause.BLOCK_INPUTS_ON_CORES, subject.stated.format, blocks=blocks)
+
+
 def stated_alternatives(subject: Subject, observation: Observation) -> Iterator[Mechanism]:
     """The mechanisms besides the first that keep to the stated formats, the least noisy first."""
     yield Mechanism(Cause.TENSOR_CORES, subject.stated.format)
@@ -66,10 +73,6 @@ def lower_alternatives(subject: Subject, first: Fit) -> Iterator[Mechanism]:
     """The mechanisms that use a narrower format than was stated, the least noisy first."""
     observation, storage = first.observation, subject.operation.settings.storage
     lower = [fmt for fmt in LOWER_FORMATS if fmt.precision < subject.stated.format.precision]
-    # These are noisy, but come first because a sample has already singled them out.
-    for blocks in subject.block_formats(first):
-        yield Mechanism(Cause.BLOCK_INPUTS, subject.stated.format, blocks=blocks)
-        yield Mechanism(Cause.BLOCK_INPUTS_ON_CORES, subject.stated.format, blocks=blocks)
     # binary16 and tf32 round alike, so the one that the result is in is the likelier.
     for fmt in sorted(lower, key=lambda fmt: fmt != observation.format):
         if not fmt.holds(storage):

@@ -54,4 +54,4 @@ def selected(problem: Summation, at: Array) -> Summation:
     # Scattered outputs of a matrix product are no matrix, but each is still a dot product.
     kind = Dot if problem.task.multiplies else type(problem)
     no_loss = partial(np.zeros, len(at))
-    return kind(problem.settings, (len(at),), problem.options, no_loss, problem.task, terms, start)
+    return kind(problem.settings, (len(at),), problem.options, no_loss, problem.task.only(at), terms, start)

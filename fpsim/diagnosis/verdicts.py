@@ -13,6 +13,9 @@ inputs, the accumulator and the result, as the user gave them or as the dtypes i
   show it;
 - `not-rounding` otherwise.
 
+Inputs in a block format are `lower-precision` too. Only a very close fit counts (block_inputs.py), so they are tried
+as soon as the first hypothesis fails.
+
 A 16-bit accumulator makes so much noise that most bugs fit inside it, so it has to earn its place. It is not tried
 once a quieter hypothesis fits most outputs, since it would have moved them all. Many outputs must also look like its
 work (patterns.py), and a few must be what a known order gives.
@@ -26,7 +29,7 @@ import numpy as np
 
 from fpsim.compute.operations.base import Progress
 from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit
-from fpsim.diagnosis.hypotheses import fitted, lower_alternatives, shows_format, stated_alternatives
+from fpsim.diagnosis.hypotheses import block_alternatives, fitted, lower_alternatives, shows_format, stated_alternatives
 from fpsim.diagnosis.mechanisms import Cause
 from fpsim.diagnosis.observations import Observation
 from fpsim.diagnosis.patterns import unlike_rounding
@@ -60,6 +63,15 @@ def decide(subject: Subject, observation: Observation, progress: Progress = lamb
 
     progress(STATED_SHARE)
     tried = [first]
+    nearest_blocks = first
+    for mechanism in block_alternatives(subject, first):
+        if fit := fitted(subject, mechanism, observation):
+            if fit.explains and not unlike_rounding(subject, fit):
+                return Judgement("lower-precision", fit)
+            nearest_blocks = _closer(nearest_blocks, fit)
+    if nearest_blocks is not first:
+        return Judgement("not-rounding", nearest_blocks)
+
     for mechanism in stated_alternatives(subject, observation):
         if fit := fitted(subject, mechanism, observation):
             swallows_outliers = mechanism.narrows_additions and any(each.explains_most for each in tried)
