@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # What each example must print.
 EXAMPLES = {
     "autotuning": r"(?s)gave (\S+)\n.*gave (?!\1\n)\S+\n",
-    "batch_invariance": r"follow the batch.*2: [1-9].*\nfixed.*\{2: 0, 8: 0, 64: 0\}",
+    "batch_invariance": r"follow the batch.*2: [1-9].*\nfixed.*\{2: 0, 8: 0, 64: 0\}\n.*splits=8,merge=partials",
     "block_reduction": r"^([2-9]|\d\d) distinct",
     "divergence": r"by lane: lane utilisation 5\d%.*\n.*100%",
     "forecaster": r"(?s)part in dropout: their random.*comes earlier.*e-0\d degrees apart\nWhat remains is arithmetic",

@@ -96,7 +96,7 @@ class NumPyBackend:
 
 
 class CuPyBackend(NumPyBackend):
-    """CuPy on the current CUDA device."""
+    """CuPy on the current device, under CUDA or ROCm."""
 
     name = "cupy"
 
@@ -107,9 +107,11 @@ class CuPyBackend(NumPyBackend):
             runtime = cupy.cuda.runtime
             device = cupy.cuda.Device()
             properties = runtime.getDeviceProperties(device.id)
+            # ROCm reports a compute capability too, and an MI250X's is an H100's.
+            rocm = getattr(runtime, "is_hip", False)
             self.gpu = {
                 "name": properties["name"].decode(),
-                "capability": int(device.compute_capability),
+                "capability": NO_CUDA if rocm else int(device.compute_capability),
                 "sms": properties["multiProcessorCount"],
                 "threads_per_sm": properties["maxThreadsPerMultiProcessor"],
                 "blocks_per_sm": properties.get("maxBlocksPerMultiProcessor"),
@@ -117,6 +119,8 @@ class CuPyBackend(NumPyBackend):
                 "driver": runtime.driverGetVersion(),
                 "runtime": runtime.runtimeGetVersion(),
             }
+            if rocm:
+                self.gpu["architecture"] = properties["gcnArchName"].decode().partition(":")[0]
         except Exception as error:
             raise Unavailable("CuPy is installed but finds no CUDA driver or device") from error
 
@@ -139,6 +143,26 @@ class CuPyBackend(NumPyBackend):
         finally:
             for kind, accelerators in zip(kinds, before, strict=True):
                 getattr(core, f"set_{kind}_accelerators")(accelerators)
+
+
+class CudaBackend(CuPyBackend):
+    """CuPy on an NVIDIA GPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        if self.gpu and self.gpu["capability"] == NO_CUDA:
+            raise Unavailable("this CuPy is built for ROCm, and these checks are of NVIDIA's GPUs")
+
+
+class RocmBackend(CuPyBackend):
+    """CuPy on an AMD GPU."""
+
+    name = "rocm"
+
+    def __init__(self) -> None:
+        super().__init__()
+        if self.gpu and self.gpu["capability"] != NO_CUDA:
+            raise Unavailable("this CuPy is built for CUDA, and these checks are of AMD's GPUs")
 
 
 class TorchBackend(NumPyBackend):
@@ -206,4 +230,6 @@ class TorchBackend(NumPyBackend):
         return np.asarray((tensors[0] if op == "convert" else getattr(self.xp, op)(*tensors)).float().numpy())
 
 
-BACKENDS: dict[str, type[NumPyBackend]] = {"numpy": NumPyBackend, "cupy": CuPyBackend, "torch": TorchBackend}
+BACKENDS: dict[str, type[NumPyBackend]] = {
+    backend.name: backend for backend in (NumPyBackend, CudaBackend, RocmBackend, TorchBackend)
+}

@@ -35,6 +35,10 @@ Record = dict[str, Any]
 Evidence = Callable[[], dict[str, Array]]
 
 
+class Remark(str):
+    """What a check found out about a case that passed. Any other text that it returns is a difference."""
+
+
 class Measured(NamedTuple):
     """A case's outputs, and a function that gives its evidence. That is called only if there is a file for it."""
 

@@ -20,6 +20,7 @@ from fpsim.backends.recording import (
     VERSION,
     Record,
     Recorder,
+    Remark,
     decode,
     failure,
     recording_to,
@@ -118,6 +119,7 @@ def _judge(setup: Record, observed: Record, live: bool) -> CheckResult:
     name = str(setup["name"])
     title = str(observed["title"])
     reason = _UNFINISHED if observed.get("unfinished") else observed.get("skipped")
+    remarks = []
     for recorded in observed.get("cases", []):
         try:
             with np.errstate(invalid="ignore"):
@@ -125,7 +127,9 @@ def _judge(setup: Record, observed: Record, live: bool) -> CheckResult:
         except Unavailable as unjudged:
             reason = reason or unjudged
             continue
-        if difference is not None:
+        if isinstance(difference, Remark):
+            remarks.append(difference)
+        elif difference is not None:
             case = ", ".join(f"{key}={value}" for key, value in recorded["case"].items())
             return CheckResult(name, title, FAIL, f"{difference} ({case})")
     if "error" in observed:
@@ -134,7 +138,7 @@ def _judge(setup: Record, observed: Record, live: bool) -> CheckResult:
         return CheckResult(name, title, NOT_RUN, str(reason))
     if not observed["cases"]:
         raise InputError(f"its entry {title!r} has no cases, and no reason for that")
-    return CheckResult(name, title, PASS)
+    return CheckResult(name, title, PASS, "; ".join(remarks))
 
 
 def _judge_live(setup: Record, observed: Record) -> CheckResult:

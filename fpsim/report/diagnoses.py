@@ -16,6 +16,8 @@ MEANINGS = {
 }
 # More matches than this, if they are as likely as not to be chance, say nothing about how a result was computed.
 _FEW_MATCHES = 3
+# Hundreds of splits are searched, so the text lists only this many matches.
+_LISTED_SPLITS = 6
 
 
 def _matches(finding: Finding, outputs: int) -> str:
@@ -23,12 +25,17 @@ def _matches(finding: Finding, outputs: int) -> str:
         return "no known order gives these bits" + (
             ", as is usual for atomics or an unlisted kernel" if finding.verdict == "rounding" else ""
         )
-    if finding.chance > 0.5 and len(finding.matches) > _FEW_MATCHES:
+    splits = any(match.order.startswith("tensor-core:splits") for match in finding.matches)
+    if finding.chance > 0.5 and len(finding.matches) > _FEW_MATCHES and not splits:
         return "many known orders give these bits, so they single out none"
     devices: dict[str, list[str]] = {}
     for match in finding.matches:
         devices.setdefault(match.order + (" unfused" if match.fma is False else ""), []).append(match.device or "")
-    listed = "; ".join(order + (f" on {', '.join(names)}" if all(names) else "") for order, names in devices.items())
+    models = [order + (f" on {', '.join(names)}" if all(names) else "") for order, names in devices.items()]
+    listed = "; ".join(models)
+    if splits and len(models) > 1:
+        more = f"; and {len(models) - _LISTED_SPLITS} more" * (len(models) > _LISTED_SPLITS)
+        listed = f"{len(models)} orders that cannot be told apart here: {'; '.join(models[:_LISTED_SPLITS])}{more}"
     if finding.compared < outputs:
         listed += f"  (on a sample of {finding.compared:,} outputs)"
     if finding.at and finding.chance < 1e-4:

@@ -1,0 +1,134 @@
+"""Was a product split as cuBLAS splits it? Only its very bits can say so.
+
+Partial sums that are rounded to 16 bits make noise enough to hide a bug. So that noise is allowed only once one split
+has reproduced the result, on outputs too many for chance.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from fpsim.array.adders import factors_of
+from fpsim.array.containers import Array, spacing
+from fpsim.compute.operations.summation import Summation
+from fpsim.diagnosis import moments
+from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, finite
+from fpsim.diagnosis.observations import Observation
+from fpsim.diagnosis.samples import selected
+from fpsim.diagnosis.subjects import Hypothesis, Match, Matches
+from fpsim.gpu.devices import DEVICES
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BINARY32
+from fpsim.orders.registry import as_order
+from fpsim.orders.split_search import Kernel, kernels, reproducing
+
+LONGEST_SEARCHED = 100_000
+# A match that is less likely than this to be chance can clear a result by itself.
+CONVINCING = 1e-4
+# An unrelated order lands on a given value about as often as if results were spread evenly over this many deviations.
+SPREAD_DEVIATIONS = 2.5
+# Whether a search is worth making is judged on this many of the most telling outputs.
+TELLING_OUTPUTS = 256
+MOST_COMPARED = 2**18
+
+
+def most_telling(fit: Fit, count: int) -> Array:
+    """The outputs that best tell orders apart: those rounded the wrong way, and then those that nearly were."""
+    excess = np.nan_to_num((np.abs(fit.error) - fit.slack) / fit.hypothesis.deviation, nan=-np.inf).ravel()
+    best = np.argpartition(-excess, count)[:count] if count < excess.size else np.arange(excess.size)
+    return np.asarray(best[np.argsort(-excess[best], kind="stable")])
+
+
+class SplitSearch:
+    """The splits that give a result of one problem. The last search is remembered."""
+
+    def __init__(self, problem: Summation) -> None:
+        self.problem = problem
+        self._last: tuple[Observation, list[Kernel], Array, float] | None = None
+
+    @cached_property
+    def _kernels(self) -> list[Kernel]:
+        problem, settings = self.problem, self.problem.settings
+        plain = problem.working == Arithmetic(BINARY32)
+        if not (plain and problem.task.multiplies and 0 < problem.n <= LONGEST_SEARCHED):
+            return []
+        every = kernels(DEVICES.values(), settings.storage, settings.result_format, problem.n)
+        # One plain chain is among the usual models, unless c is added after it.
+        return [kernel for kernel in every if problem.start is not None or not kernel.is_one_chain]
+
+    def _inputs(self, at: Array) -> tuple[Array, Array, Array | None]:
+        some = selected(self.problem, at)
+        a, b = factors_of(some.terms)
+        return a, b, some.start
+
+    def _chance(self, fit: Fit, at: Array) -> float:
+        """Roughly how likely an unrelated result is to match some split on these outputs. Equal ones count once."""
+        at = at[np.unique(np.asarray(fit.hypothesis.answer).flat[at], return_index=True)[1]]
+        observation, distance = fit.observation.at(at), finite(fit.distance.flat[at])
+        step = np.maximum(spacing(finite(observation.values), observation.format), 2 * observation.width)
+        noise = np.maximum(np.asarray(fit.hypothesis.deviation).flat[at], distance)
+        each = step / (step + SPREAD_DEVIATIONS * noise)
+        # An output is no more likely to be rounded the wrong way than the right way.
+        each = np.where(distance > 0, np.minimum(each, 1 / 2), each)
+        return float(min(len(self._kernels) * np.prod(each), 1.0))
+
+    def _search(self, fit: Fit, matched: bool) -> tuple[list[Kernel], Array, float]:
+        """The kernels found, the outputs compared, and the chance. `matched` means that a usual model is sure."""
+        observation = fit.observation
+        if self._last is not None and self._last[0] is observation:
+            return self._last[1:]
+        nothing: tuple[list[Kernel], Array, float] = [], np.zeros(0, np.intp), 1.0
+        if not self._kernels:
+            return nothing
+        ranked = most_telling(fit, MOST_COMPARED)
+        convincing = self._chance(fit, ranked[:TELLING_OUTPUTS]) < CONVINCING
+        suggestive = fit.explains and fit.outputs >= MANY_OUTPUTS and bool(np.any(fit.distance > 0))
+        if matched or not (convincing or suggestive):
+            return nothing
+
+        def agrees(at: Array, values: Array) -> Array:
+            return observation.at(at).agrees(values)
+
+        found, at = reproducing(self._kernels, observation.format, ranked, self._inputs, agrees)
+        chance = self._chance(fit, at)
+        self._last = observation, found if fit.explains or chance < CONVINCING else [], at, chance
+        return self._last[1:]
+
+    def added_to(self, usual: Matches, fit: Fit) -> Matches:
+        """The usual models that match a result, and the splits that do."""
+        found, at, chance = self._search(fit, matched=bool(usual.models) and usual.chance < CONVINCING)
+        if not found:
+            return usual
+        models = list(usual.models)
+        for kernel in found:
+            order = as_order(kernel.order)
+            for device in kernel.devices:
+                evidence = order.evidence(replace(self.problem.task, device=device))
+                models.append(Match(kernel.order, device.name, True, BINARY32.name, evidence))
+        return Matches(tuple(models), max(chance, usual.chance), min(len(at), usual.compared or len(at)))
+
+    def hypothesis(self, fit: Fit) -> Hypothesis:
+        """The fit's hypothesis, with the noise of the split that gives its result, if one rounds its partial sums."""
+        found, at, _ = self._search(fit, matched=False)
+        if not found or any(kernel.merge == "wide" for kernel in found):
+            return fit.hypothesis
+        deviation = np.hypot(fit.hypothesis.deviation, self._merge_deviation(found[0]))
+        # What the compared outputs show, such as a core's truncation, is allowed to the others too.
+        drift = finite(fit.distance / deviation).flat[at].max() * deviation
+        return replace(fit.hypothesis, deviation=deviation, drift=drift)
+
+    def _merge_deviation(self, kernel: Kernel) -> Array:
+        """Each rounding of a merge errs evenly, by up to half the spacing of what it rounds."""
+        problem, length = self.problem, kernel.split.slice_length
+        running = variance = np.zeros(problem.batch)
+        for start in range(0, problem.n, length):
+            partial = moments.totals([x[start : start + length] for x in factors_of(problem.terms)], wide=False)[0]
+            running = running + partial
+            if problem.start is not None and not start:
+                running = running + problem.start
+            rounded = running if kernel.merge == "running" else partial
+            variance = variance + spacing(finite(rounded), problem.settings.result_format) ** 2 / 12
+        return np.asarray(np.sqrt(variance).reshape(problem.shape))

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+import fpsim
+from tests.diagnosis.hidden_splits import hidden, names_it
+from tests.oracles import normal
+
+HALVES = {"storage": "bfloat16", "result_format": "bfloat16"}
+A, B = (fpsim.quantize(x, arithmetic="bfloat16") for x in (normal((16, 640)), normal((640, 16), 1)))
+
+
+def product(order, a=A, b=B, c=None):
+    return np.array(fpsim.matmul(a, b, c, order=f"tensor-core:{order}", **HALVES).value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(16))
+def test_a_hidden_split_is_named_unless_it_left_no_trace(seed):
+    inputs, formats, result = hidden(seed, longest=1200)
+    (finding,) = fpsim.diagnose("matmul", *inputs, got=result.value, **formats).findings
+    assert finding.verdict == "rounding"
+    assert names_it(finding, inputs, result) or "exact" in {match.order for match in finding.matches}
+
+
+@pytest.mark.parametrize("merge", ["partials", "running"])
+def test_a_narrow_merge_is_the_mechanism_and_sets_the_tolerance(merge):
+    bias = fpsim.quantize(normal(16, 2), arithmetic="bfloat16")
+    got = product(f"splits=5,merge={merge}", c=bias)
+    diagnosis = fpsim.diagnose("linear", A, B.T, bias, got=got, **HALVES)
+    (finding,) = diagnosis.findings
+    assert {match.order for match in finding.matches} == {f"tensor-core:splits=5,merge={merge}"}
+    assert finding.mechanism == "a split product's partial sums, rounded to bfloat16"
+    assert "reduced_precision_reduction" in finding.fix and finding.chance < 1e-4
+    assert np.all(np.abs(got - (A.astype(float) @ B + bias)) <= diagnosis.tolerance.elementwise)
+
+
+def test_several_splits_that_reproduce_a_result_are_all_reported():
+    # Products that are all in the first 64 and the last 64 come out alike wherever K is cut between them.
+    a = A.copy()
+    a[:, 64:-64] = 0
+    diagnosis = fpsim.diagnose("matmul", a, B, got=product("splits=2,merge=partials", a), **HALVES)
+    orders = {match.order for match in diagnosis.findings[0].matches}
+    assert {f"tensor-core:splits={splits},merge=partials" for splits in (2, 3, 4, 5, 10)} <= orders
+    assert "cannot be told apart" in " ".join(str(diagnosis).split())
+
+
+@pytest.mark.parametrize("bug", ["last term", "one output", "scale"])
+def test_a_split_s_noise_hides_no_bug(bug):
+    order = "splits=5,merge=running"
+    got = product(order, A[:, :-1], B[:-1]) if bug == "last term" else product(order)
+    if bug == "one output":
+        got[3, 4] += 4
+    if bug == "scale":
+        got *= 1.02
+    got = fpsim.quantize(got, arithmetic="bfloat16")
+    assert fpsim.diagnose("matmul", A, B, got=got, **HALVES).verdict == "not-rounding"
+
+
+def test_one_value_is_too_little_to_name_a_split():
+    got = product("splits=5,merge=running")[0, 0]
+    (finding,) = fpsim.diagnose("dot", A[0], B[:, 0], got=got, **HALVES).findings
+    assert not any("splits=5,merge" in match.order for match in finding.matches)
