@@ -110,7 +110,7 @@ def golden():
             options = {"order": order, "arithmetic": Arithmetic("binary32", mode), "seed": 3}
             if cls.family != "matmul":
                 bits[f"reduce {order} {mode}"] = hex(fpsim.reduce(x, **options).bits)
-            if order not in ("cupy", "torch"):
+            if order not in ("cupy", "torch", "torch-cpu", "gloo", "nccl"):
                 bits[f"matmul {order} {mode}"] = _digest(fpsim.matmul(a, b, 0.1, **options).value)
     for mode in MODES:
         narrow = Arithmetic("bfloat16", mode)
@@ -136,6 +136,10 @@ def golden():
         bits[f"tensor-core {device} {storage}"] = _digest(product.value)
     for fmt in ("e4m3fnuz", "e5m2fnuz"):
         bits[f"quantize {fmt}"] = _digest(fpsim.quantize(a / 100, arithmetic=Arithmetic(fmt, "stochastic"), seed=3))
+    for order in ("torch-cpu:threads=6", "grid-stride:blocks=40", "grid-stride:blocks=40,deterministic=true"):
+        bits[f"reduce {order}"] = hex(fpsim.reduce(long, order=order, seed=3).bits)
+    for order in ("torch-cpu", "gloo", "nccl", "nccl:algorithm=tree"):
+        bits[f"reduce {order} along axis 0"] = _digest(fpsim.reduce(a, axis=0, order=order).value)
     bits["scatter_add atomic"] = _digest(
         fpsim.scatter_add(x, np.arange(len(x)) % 7, size=7, order="atomic", seed=3).value
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +11,22 @@ import numpy as np
 from fpsim.array.containers import Array, same_bits, to_bits
 from fpsim.array.sources import Source
 from fpsim.backends.libraries import CuPyBackend, NumPyBackend, Unavailable
+from fpsim.backends.torch_cpu import CpuTorch
 from fpsim.compute.operations.dot_product import Dot
 from fpsim.compute.result import Result, operation_of
 from fpsim.errors import first_line
 from fpsim.ieee.formats import BINARY32, Format, as_format
+from fpsim.orders.torch_cpu import TorchCpu
 from fpsim.strict_json import nested
 
 
 @dataclass(frozen=True)
 class RealOutput:
-    """A library's own answer, or with `values` None, the reason that there is none."""
+    """A library's own answer, or with `values` None, the reason that there is none.
+
+    `threads` is how many CPU threads it ran on, where its bits depend on that. `dtype` is its format, where NumPy
+    may have none for it.
+    """
 
     library: str
     version: str | None = None
@@ -28,11 +34,17 @@ class RealOutput:
     values: Array | None = None
     ulps: Array | None = None
     reason: str | None = None
+    threads: int | None = None
+    dtype: Format | None = None
+
+    def belongs_with(self, result: Result) -> bool:
+        """Whether it ran on as many threads as the result stands for."""
+        return self.threads in (None, _cpu_threads(result))
 
     @property
     def format(self) -> Format:
         assert self.values is not None
-        return as_format(self.values.dtype)
+        return self.dtype or as_format(self.values.dtype)
 
     def equal(self, result: Result) -> int:
         """How many elements of a result have this output's value."""
@@ -49,6 +61,35 @@ class RealOutput:
             "equal": self.equal(result) if ran else None,
             "reason": self.reason,
         }
+
+
+def _cpu_threads(result: Result) -> int | None:
+    order = operation_of(result).settings.order
+    return order.threads if isinstance(order, TorchCpu) else None
+
+
+def real_torch_outputs(results: Sequence[Result], source: Source) -> list[RealOutput]:
+    """PyTorch's answer on this CPU, for each thread count that a result in order torch-cpu stands for."""
+    by_threads = {threads: result for result in results if (threads := _cpu_threads(result))}
+    return [_real_torch(result, source, threads) for threads, result in by_threads.items()]
+
+
+def _real_torch(result: Result, source: Source, threads: int) -> RealOutput:
+    operation = operation_of(result)
+    settings = operation.settings
+    try:
+        torch = CpuTorch()
+    except Unavailable as reason:
+        return RealOutput("PyTorch", reason=str(reason), threads=threads)
+    formats = settings.storage, settings.arithmetic.format
+    try:
+        axis = operation.options["axis"]
+        values = torch.reduce(settings.store(source), operation.name, axis, *formats, source.layout, threads)
+    except Exception as error:  # The simulation still stands.
+        return RealOutput("PyTorch", torch.version, reason=first_line(error), threads=threads)
+    dtype = settings.arithmetic.format
+    ulps = operation.errors(values, dtype)[1]
+    return RealOutput("PyTorch", torch.version, values=values, ulps=ulps, threads=threads, dtype=dtype)
 
 
 def _computation(result: Result, sources: list[Source]) -> Callable[[NumPyBackend], Array | None]:

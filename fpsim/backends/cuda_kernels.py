@@ -66,6 +66,12 @@ class CudaKernels:
                 orders.append(self.backend.download(finished)[1:])
             elif spec.name in ("random", "atomic"):
                 self._launch("warp_sum" if spec.name == "random" else "atomic_sum", grid, threads, x, n, out)
+            elif spec.name == "grid-stride" and spec.deterministic:
+                partials = self._zeros(grid)
+                self._launch("grid_stride_partials", grid, threads, x, n, partials)
+                self._launch("grid_stride_partials", 1, threads, partials, grid, out)
+            elif spec.name == "grid-stride":
+                self._launch("grid_stride_sum", grid, threads, x, n, out)
             elif spec.name == "warp":
                 partials = self._zeros(-(-n // WARP))
                 self._launch("warp_partials", grid, threads, x, n, partials)

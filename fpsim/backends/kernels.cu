@@ -160,6 +160,26 @@ KERNEL final_sum(const float* partials, int n, float* out) {
     if (threadIdx.x == 0) out[0] = total;
 }
 
+// grid-stride
+__device__ float grid_stride_total(const float* x, int n) {
+    __shared__ float partial[32];
+    int thread = threadIdx.x, warps = blockDim.x / 32;
+    float total = 0.0f;
+    for (int i = global_id(); i < n; i += gridDim.x * blockDim.x) total = add_rn(total, x[i]);
+    total = warp_total(total);
+    if (thread % 32 == 0) partial[thread / 32] = total;
+    __syncthreads();
+    return warp_total(thread < warps ? partial[thread] : 0.0f);
+}
+KERNEL grid_stride_sum(const float* x, int n, float* out) {
+    float total = grid_stride_total(x, n);
+    if (threadIdx.x == 0) atomicAdd(out, total);
+}
+KERNEL grid_stride_partials(const float* x, int n, float* partials) {
+    float total = grid_stride_total(x, n);
+    if (threadIdx.x == 0) partials[blockIdx.x] = total;
+}
+
 // tiled and split-k. Each slice of K is added to `out` by an atomic, or stored in its own plane of it.
 KERNEL tile_product(const float* a, const float* b, float* out, int rows, int depth, int columns, int tile,
                     int splits, int fused, int atomic) {

@@ -12,7 +12,7 @@ import numpy as np
 from fpsim import files, limits
 from fpsim.array.adapters import as_source
 from fpsim.array.sources import Source
-from fpsim.backends.comparison import real_outputs
+from fpsim.backends.comparison import real_outputs, real_torch_outputs
 from fpsim.cli.inputs import OptionValues, arithmetic_from
 from fpsim.cli.terminal import progress_bar
 from fpsim.cli.workers import executor_from
@@ -114,4 +114,5 @@ def run_study(
                 results.append(members.first)
     # A library is asked only for what it has a function for.
     comparable = not leading or (operation_of(results[0]).numpy_name is not None and len(sources) <= 2)
-    return Study(description, results, ensembles, real_outputs(results[0], sources) if comparable else [])
+    real = [*real_outputs(results[0], sources), *real_torch_outputs(results, sources[0])] if comparable else []
+    return Study(description, results, ensembles, real)

@@ -24,9 +24,9 @@ from fpsim.diagnosis.samples import selected, spread, varied
 from fpsim.diagnosis.splits import SPREAD_DEVIATIONS, SplitSearch, most_telling
 from fpsim.diagnosis.subjects import Match, Matches
 from fpsim.errors import UnsupportedError
-from fpsim.gpu.devices import DEVICES
+from fpsim.gpu.devices import DEVICES, NO_CUDA, MatrixUnit
 from fpsim.ieee.formats import BINARY32
-from fpsim.orders.tensor import emulates_mma
+from fpsim.orders.tensor import TensorCoreOrder, emulates_mma
 
 _SIMPLE = ("sequential", "reverse", "pairwise", "simd:lanes=4", "simd:lanes=8", "simd:lanes=16", "simd:lanes=32")
 _SUMS = ("numpy:version=2.3", "numpy:version=2.2", "sorted", "warp", "two-pass", "exact")
@@ -34,6 +34,8 @@ _LIBRARIES = ("cupy:version=14", "cupy:version=13.6", "cupy:version=13.3", "torc
 _SPLITS = tuple(f"split-k:splits={splits},deterministic=true" for splits in (2, 4, 8))
 # Below this many terms, no library's order depends on the number of SMs.
 _DEVICE_FREE_TERMS = 500_000
+# AMD's blocks are short, so a longer chain takes seconds. The products in a model's layers are within this.
+_MATRIX_CORE_TERMS = 32_768
 # Every model is tried on this many outputs. One that passes is run on all, or on a sample with this many terms.
 _TRIAL_OUTPUTS = 8
 _WHOLE_TERMS = 1_000_000
@@ -58,6 +60,8 @@ def _specifications(problem: Summation) -> Iterator[tuple[str, str | None, bool 
     yield from ((order, None, True) for order in _SPLITS if problem.takes_matrices and problem.task.n <= 4096)
     # On binary32 inputs a tensor core means tf32, which is a lower precision and not one more order.
     for device in DEVICES if problem.task.n <= 100_000 and problem.settings.input_format != BINARY32 else ():
+        if DEVICES[device].capability == NO_CUDA and problem.task.n > _MATRIX_CORE_TERMS:
+            continue
         yield "tensor-core", device, True
         if emulates_mma(DEVICES[device], problem.settings.storage):
             yield "tensor-core:instruction=mma", device, True
@@ -78,6 +82,7 @@ class Candidates:
         self.tile = next(tiles(problem.batch, _TRIAL_OUTPUTS), ())
         self.in_trial = cut_tile(np.arange(self.outputs).reshape(problem.batch), self.tile).ravel().copy()
         self.splits = SplitSearch(problem)
+        self._unit_trials: dict[tuple[str, MatrixUnit], Array] = {}
 
     def _trial(self, run: Summation) -> Array:
         """What a model gives for the first few outputs."""
@@ -92,10 +97,21 @@ class Candidates:
                 raise
             return cut_tile(run.solve(0)[0].reshape(run.batch), self.tile)
 
+    def _shared_trial(self, run: Summation) -> Array:
+        """`_trial`, run once for all the devices that have the same matrix unit."""
+        order = run.settings.order
+        if not isinstance(order, TensorCoreOrder):
+            return self._trial(run)
+        order.check(run.task)
+        key = str(order), replace(order.core(run.task), evidence="model")
+        if key not in self._unit_trials:
+            self._unit_trials[key] = self._trial(run)
+        return self._unit_trials[key]
+
     def _model(self, problem: Summation, order: str, device: str | None, fma: bool | None) -> Iterator[_Model]:
         with suppress(UnsupportedError):
             run = varied(problem, order=order, device=DEVICES[device or "h100"], fma=fma)
-            trial = self._trial(run)
+            trial = self._shared_trial(run)
             yield _Model(Match(order, device, fma, run.working.format.name, run.evidence), run, trial)
 
     @cached_property

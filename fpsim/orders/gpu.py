@@ -19,6 +19,8 @@ from fpsim.gpu.machine.memory import Buffer
 from fpsim.orders import kernels
 from fpsim.orders.base import Context, Order, TreeOrder, option
 
+Kernel = Callable[..., None]
+
 
 def buffer_of(name: str, items: Array, adder: Adder) -> Buffer:
     """Items with terms on the first axis, as a float buffer."""
@@ -34,13 +36,23 @@ class GpuOrder(TreeOrder):
         """Blocks for one thread an element."""
         return -(-n // self.threads)
 
+    def in_two_launches(self, first: Kernel, second: Kernel, terms: Terms, adder: Adder, context: Context) -> Array:
+        """The first kernel stores a sum for each block, and one block of the second adds those up."""
+        batch = terms.shape[1:]
+        items = buffer_of("x", adder.round_products(terms), adder)
+        for kernel, grid in ((first, self.grid(len(terms))), (second, 1)):
+            out = buffer_of("out", adder.zeros((grid, *batch)), adder)
+            cells = context.launch(kernel, items, out, adder=adder, grid=grid, block=self.threads, batch=batch)[-1]
+            items = Buffer("partials", cells, out.format)
+        return items.data[..., 0]
+
 
 @dataclass(frozen=True)
 class AtomicOrder(GpuOrder):
     """An order that ends in atomic additions to one cell."""
 
     chained = True
-    kernel: ClassVar[Callable[..., None]]
+    kernel: ClassVar[Kernel]
     in_launch_order: ClassVar[bool] = False
 
     @property
@@ -137,10 +149,29 @@ class TwoPass(GpuOrder):
     name = "two-pass"
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        batch = terms.shape[1:]
-        items = buffer_of("x", adder.round_products(terms), adder)
-        for kernel, grid in ((kernels.block_partials, self.grid(len(terms))), (kernels.final_sum, 1)):
-            out = buffer_of("out", adder.zeros((grid, *batch)), adder)
-            cells = context.launch(kernel, items, out, adder=adder, grid=grid, block=self.threads, batch=batch)[-1]
-            items = Buffer("partials", cells, out.format)
-        return items.data[..., 0]
+        return self.in_two_launches(kernels.block_partials, kernels.final_sum, terms, adder, context)
+
+
+@dataclass(frozen=True)
+class GridStride(AtomicOrder):
+    """A fixed grid strides over the data, then shuffles, then one atomic add a block."""
+
+    name, kernel = "grid-stride", kernels.grid_stride_sum
+    blocks: int = option(128, range(1, 2**16 + 1))
+    deterministic: bool = option(False)
+
+    @property
+    def seeded(self) -> bool:
+        return not self.deterministic and self.blocks > 1
+
+    def grid(self, n: int) -> int:
+        return self.blocks
+
+    def for_scatter(self) -> Order:
+        return self  # A thread's running sum needs all its terms to be of one bin.
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        if not self.deterministic:
+            return super().add_up(terms, adder, context, start)
+        total = self.in_two_launches(kernels.grid_stride_partials, kernels.grid_stride_partials, terms, adder, context)
+        return total if start is None else adder.add(total, start)

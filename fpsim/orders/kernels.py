@@ -73,6 +73,34 @@ def final_sum(w: Warp, partials: Buffer, out: Buffer) -> None:
     w.store(out, 0, block_total(w, total), mask=w.thread_id == 0)
 
 
+def shuffled_block_total(w: Warp, value: Any) -> Any:
+    """Shuffles in each warp, and then in the first warp over the warps' sums. Thread 0 ends with the block's sum."""
+    warps = -(-w.block // w.warp_size)
+    partial = w.shared("partial", warps)
+    w.store(partial, w.thread_id // w.warp_size, warp_total(w, value), mask=w.lane == 0)
+    w.barrier()
+    return warp_total(w, w.load(partial, w.thread_id, mask=w.thread_id < warps))
+
+
+def strided_total(w: Warp, x: Buffer) -> Any:
+    """Each thread starts from zero, and adds its own element and every one that is a whole grid further on."""
+    total = w.load(x, 0, mask=False)
+    for first in range(0, len(x), w.grid * w.block):
+        index = w.global_id + first
+        total = total + w.load(x, index, mask=index < len(x))
+    return total
+
+
+def grid_stride_sum(w: Warp, x: Buffer, out: Buffer) -> None:
+    """One atomic for each block of a grid whose size does not depend on the data's."""
+    w.atomic_add(out, 0, shuffled_block_total(w, strided_total(w, x)), mask=w.thread_id == 0)
+
+
+def grid_stride_partials(w: Warp, x: Buffer, partials: Buffer) -> None:
+    """Each block stores its sum. Launched again with one block, it adds those up."""
+    w.store(partials, w.block_id, shuffled_block_total(w, strided_total(w, x)), mask=w.thread_id == 0)
+
+
 def scatter(w: Warp, x: Buffer, target: Buffer, out: Buffer) -> None:
     """One atomic for each element, at the cell that `target` gives it."""
     w.atomic_add(out, own_element(w, target), own_element(w, x), mask=w.global_id < len(x))

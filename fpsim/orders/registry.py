@@ -8,6 +8,7 @@ from typing import Any
 
 from fpsim.errors import InputError, quoted, unknown
 from fpsim.orders import accurate, cpu, gpu
+from fpsim.orders.all_reduce import Gloo, Nccl
 from fpsim.orders.aten.order import TorchOrder
 from fpsim.orders.base import Order
 from fpsim.orders.binned import Binned
@@ -16,12 +17,13 @@ from fpsim.orders.matrix import SplitK, Tiled
 from fpsim.orders.numpy_sum import NumPySum
 from fpsim.orders.replay import SavedTree
 from fpsim.orders.tensor import TensorCoreOrder
+from fpsim.orders.torch_cpu import TorchCpu
 from fpsim.trees.tree import Tree
 
 _CLASSES: tuple[type[Order], ...] = (
     *(cpu.Sequential, cpu.Reverse, cpu.Sorted, cpu.Pairwise, cpu.Shuffle, cpu.Simd),
-    *(gpu.Random, gpu.WarpOrder, gpu.Atomic, gpu.Block, gpu.TwoPass),
-    *(NumPySum, CuPySum, TorchOrder),
+    *(gpu.Random, gpu.WarpOrder, gpu.Atomic, gpu.Block, gpu.TwoPass, gpu.GridStride),
+    *(NumPySum, CuPySum, TorchOrder, TorchCpu, Gloo, Nccl),
     *(accurate.Kahan, accurate.Neumaier, accurate.FabSum, Binned, accurate.ExactSum),
     *(Tiled, SplitK, TensorCoreOrder),
 )

@@ -111,6 +111,10 @@ def _single(study: Study, unit: str) -> list[str]:
     return labelled(rows)
 
 
+def _threads_heading(output: RealOutput) -> str:
+    return "" if output.threads is None else f"{output.threads}-thread"
+
+
 def _several(study: Study, unit: str) -> list[str]:
     ran = [output for output in study.real if output.values is not None]
     first = study.results[0]
@@ -118,7 +122,7 @@ def _several(study: Study, unit: str) -> list[str]:
     columns = [("", "order"), ("ULPs", "median"), ("", "max")]
     if has_scale(first):
         columns += [(unit, "median"), ("", "max"), ("", "bound")]
-    columns += [("equal to", "first"), *(("", output.library) for output in ran)]
+    columns += [("equal to", "first"), *((_threads_heading(output), output.library) for output in ran)]
     columns += [("", "distinct"), ("", "spread")] * repeated + [("", "evidence")]
     rows = [list(heading) for heading in zip(*columns, strict=True)]
     for label, result, runs in zip(study.labels(), study.results, study.ensembles, strict=True):

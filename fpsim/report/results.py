@@ -14,7 +14,7 @@ from fpsim.compute.bounds import Bound
 from fpsim.compute.result import Result, operation_of
 from fpsim.ieee.decimals import shortest
 from fpsim.ieee.formats import Format
-from fpsim.report.layout import paragraph
+from fpsim.report.layout import paragraph, plural
 from fpsim.studies.ensembles import Ensemble
 
 _EVIDENCE = {
@@ -45,7 +45,7 @@ class Study:
             {
                 **result.to_dict(),
                 "input": self.input,
-                "real": {output.library.lower(): output.to_dict(result) for output in self.real},
+                "real": {each.library.lower(): each.to_dict(result) for each in self.real if each.belongs_with(result)},
                 "ensemble": None if runs is None else runs.to_dict(),
             }
             for result, runs in zip(self.results, self.ensembles, strict=True)
@@ -88,7 +88,8 @@ def probabilistic_caveat(bound: Bound) -> str:
 
 
 def real_label(output: RealOutput) -> str:
-    return f"{output.library} {output.version}" + (f" on {output.gpu}" if output.gpu else "")
+    place = output.gpu if output.threads is None else plural(output.threads, "thread")
+    return f"{output.library} {output.version}" + (f" on {place}" if place else "")
 
 
 def real_detail(output: RealOutput, result: Result) -> str:
@@ -104,7 +105,7 @@ def evidence_rows(study: Study, compare: Callable[[RealOutput], str]) -> list[tu
     for output in study.real:
         if output.values is not None:
             rows.append((f"real {output.library}", f"{compare(output)}  ({real_detail(output, result)})"))
-        elif output.version is not None:
+        elif output.version is not None or output.threads is not None:
             rows.append((f"real {output.library}", f"not run: {output.reason}"))
     return rows
 

@@ -107,6 +107,7 @@ def test_the_kernels_on_a_stand_in(no_gpu_libraries, monkeypatch, tmp_path, host
     found = statuses(live, "cupy")
     for title in ("arithmetic in four modes", "warp, with flushing atomics", "two-pass", "tiled", "split-k"):
         assert found[title] == "pass", title
+    assert found["grid-stride"] == "pass"
     # The stand-in sums as NumPy does and runs blocks in order, which the checks must tell from a GPU.
     for title in ("cupy.sum", "cupy.sum, unaligned", "atomic, by distribution", "block completion order, 64 threads"):
         assert found[title] == "fail", title

@@ -12,7 +12,7 @@ from fpsim.orders.registry import ORDERS
 from tests.oracles import MODES, exact_sum, mpfr, normal, same
 
 SUM_ORDERS = [name for name, cls in ORDERS.items() if cls.family != "matmul"]
-GENERAL = [name for name in SUM_ORDERS if name not in ("cupy", "torch")]
+GENERAL = [name for name in SUM_ORDERS if name not in ("cupy", "torch", "torch-cpu", "gloo", "nccl")]
 ZERO = np.float32(0)
 
 
@@ -120,7 +120,8 @@ def test_only_seeded_orders_vary():
     x = normal(10_000)
     for order in SUM_ORDERS:
         distinct = len({fpsim.reduce(x, order=order, seed=seed).bits for seed in range(12)})
-        assert (distinct > 2) if order in ("shuffle", "random", "atomic", "block") else distinct == 1, order
+        seeded = order in ("shuffle", "random", "atomic", "block", "grid-stride")
+        assert (distinct > 2) if seeded else distinct == 1, order
 
 
 def test_global_atomics_flush_subnormals_in_binary32_only():

@@ -1,0 +1,88 @@
+"""The checks of `torch-cpu` and `gloo`, which need PyTorch but no GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fpsim import limits
+from fpsim.array.containers import Array
+from fpsim.array.sources import Layout
+from fpsim.backends.inputs import LARGEST_INPUT, plain_values
+from fpsim.backends.libraries import NumPyBackend, Unavailable
+from fpsim.backends.torch_cpu import CpuTorch
+from fpsim.compute.reductions import reduce
+from fpsim.errors import whole_number
+from fpsim.ieee.formats import as_format
+from fpsim.orders.registry import as_order
+
+FORMATS = ("binary16", "bfloat16", "binary32", "binary64")
+X86 = ("x86_64", "amd64")
+# A half type's last rounding hides the order of its binary32 additions, unless terms this large come and go.
+SPIKE = 2.0**14
+# The other terms are then made small, by this power of two.
+BESIDE_SPIKES = -8
+# An all-reduce is recorded at about this many places, evenly spaced.
+RECORDED_OUTPUTS = 256
+
+
+def _sums(threads: int, shape: list[int], formats: tuple[str, ...] = FORMATS, **more: Any) -> list[dict[str, Any]]:
+    inputs = 1 if "axis" in more else 3
+    order = f"torch-cpu:threads={threads}"
+    return [{"order": order, "format": fmt, "shape": shape, "inputs": inputs, **more} for fmt in formats]
+
+
+ENTRIES = {
+    "torch.sum on one CPU thread": [case for n in (7, 100, 20_011) for case in _sums(1, [n])],
+    "torch.sum on several CPU threads": [
+        *_sums(2, [40_009]),
+        *_sums(16, [100_003], ("bfloat16", "binary32")),
+        *_sums(9, [300_007], ("binary32",)),
+    ],
+    "torch.sum and mean along an axis, on a CPU": [
+        *_sums(1, [9, 300], axis=1),
+        *_sums(1, [300, 45], axis=0),
+        *_sums(2, [1000, 38], ("binary32",), axis=0),
+        *_sums(1, [300, 7], axis=0, op="mean"),
+    ],
+    "Gloo's all-reduce, on loopback": [
+        {"order": "gloo", "format": fmt, "shape": [ranks, n], "inputs": 1, "axis": 0}
+        for fmt, ranks, n in zip(FORMATS, (3, 4, 5, 3), (101, 250, 203, 800_011), strict=True)
+    ],
+}
+
+
+def _inputs(case: dict[str, Any]) -> list[Array]:
+    fmt = as_format(case["format"])
+    count = whole_number("inputs", case["inputs"], 1, 64)
+    limits.check("elements in a recorded case", count * int(np.prod(case["shape"], dtype=object)), LARGEST_INPUT)
+    spiked = fmt.width == 16 and case["order"] != "gloo"
+    arrays = [np.array(plain_values(case["shape"], fmt, part, BESIDE_SPIKES * spiked)) for part in range(count)]
+    for x in arrays if spiked else ():
+        terms = np.moveaxis(x, case.get("axis", 0), 0)
+        terms[1] = SPIKE
+        terms[len(terms) // 3] = -SPIKE
+    return arrays
+
+
+def _recorded(outputs: list[Any]) -> Array:
+    flat = np.ravel(outputs)
+    return flat[:: max(len(flat) // RECORDED_OUTPUTS, 1)]
+
+
+def observe(backend: NumPyBackend, case: dict[str, Any]) -> Array:
+    fmt = as_format(case["format"])
+    order: Any = as_order(case["order"])
+    torch = CpuTorch()
+    if order.name == "gloo":
+        return _recorded([torch.all_reduce(x, fmt) for x in _inputs(case)])
+    op, axis = case.get("op", "sum"), case.get("axis")
+    return _recorded([torch.reduce(x, op, axis, fmt, fmt, Layout.of(x), order.threads) for x in _inputs(case)])
+
+
+def simulated(case: dict[str, Any], machine: str) -> Array:
+    if case["order"] != "gloo" and machine.lower() not in X86:
+        raise Unavailable(f"measured, but order torch-cpu is a model of x86, not of {machine}")
+    options = {"op": case.get("op", "sum"), "axis": case.get("axis"), "arithmetic": case["format"]}
+    return _recorded([reduce(x, order=case["order"], **options).value for x in _inputs(case)])
