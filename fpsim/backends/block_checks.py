@@ -91,7 +91,7 @@ def scale_bytes(blocks: Blocks, fmt: BlockFormat) -> Array:
         bits = (np.frexp(blocks.scales)[1] - 1 + MX_EXPONENT_LIMIT).astype(np.uint8)
     else:
         bits = to_bits(blocks.scales, fmt.scale_format)
-    return bits.reshape(4, 32, -1, _TILE_BLOCKS).transpose(2, 1, 0, 3).ravel()
+    return np.ravel(bits.reshape(4, 32, -1, _TILE_BLOCKS).transpose(2, 1, 0, 3))
 
 
 def observe(backend: NumPyBackend, case: CheckCase) -> Array:

@@ -28,6 +28,10 @@ _SUM_LEGEND = (
     "Backward error is relative to the sum of the terms' sizes. The running and worst-case bounds assume no overflow; "
     "the 99% bound assumes independent errors with mean zero."
 )
+_BLOCK_LEGEND = (
+    ' "Quantizing" is how far the block format moved the exact answer, relative to the largest output. The other '
+    "errors come on top of that."
+)
 
 
 def fixed_settings(sweep: Sweep) -> str:
@@ -71,6 +75,9 @@ def sweep_text(sweep: Sweep) -> str:
     of_sums = has_backward_error(sweep)
     fits = ("absolute", "forward", "backward") if of_sums else ("absolute", "forward")
     columns = _SUM_COLUMNS if of_sums else _OTHER_COLUMNS
+    quantized = any(row["quantization_error"] is not None for row in sweep.rows)
+    if quantized:
+        columns = {"quantization_error": "quantizing", **columns}
     rows = [
         ["", "exponent p", *[""] * (len(fits) - 1), f"n = {max(sizes):,}", *[""] * (len(columns) - 1)],
         ["series", *fits, *columns.values()],
@@ -83,6 +90,8 @@ def sweep_text(sweep: Sweep) -> str:
         rows.append([series_label(label, members, 36), *exponents, *figures])
         notes += _series_notes(label, members)
     legend = _LEGEND + (_SUM_LEGEND if of_sums else "Only sums and products have a backward error and bounds.")
+    if quantized:
+        legend += _BLOCK_LEGEND
     return "\n".join(
         [*paragraph(title), "", *table(rows, "l" + "r" * (len(rows[0]) - 1)), "", *paragraph(legend), *notes]
     )

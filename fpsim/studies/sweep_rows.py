@@ -8,7 +8,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,7 +63,10 @@ COLUMNS: dict[str, Any] = {
     "running_bound": float,
     "probabilistic_bound": float,
     "bound_notes": str,
+    "quantization_error": float,
 }
+# Only a block format has the last column, so a file with no such row goes without it.
+_PLAIN_COLUMNS = list(COLUMNS)[:-1]
 _BOUND_COLUMNS = {"worst_case": "bound", "running": "running_bound", "probabilistic": "probabilistic_bound"}
 # Starts the mark of a function that has no fingerprint. A number follows, which no earlier sweep in the file used.
 UNIDENTIFIED = "#unidentified-"
@@ -188,11 +191,11 @@ def _note_on_function(case: SweepCase, forward_error: float, checked: dict[Any, 
     return note or "a function of your own has no bound"
 
 
-def _forward_error(result: Result) -> float:
-    """The largest error over the largest exact output, so that an output near zero does not decide it."""
-    error = np.abs(result.error).max()
+def _relative(errors: Any, answers: Any) -> float:
+    """The largest error over the largest answer, so that an output near zero does not decide it."""
+    error = np.abs(errors).max()
     with np.errstate(all="ignore"):
-        return float(error / np.abs(operation_of(result).exact.floats()).max()) if error else 0.0
+        return float(error / np.abs(answers).max()) if error else 0.0
 
 
 def _measure(case: SweepCase, inputs: list[Any], checked: dict[Any, str | None]) -> SweepRow:
@@ -210,7 +213,12 @@ def _measure(case: SweepCase, inputs: list[Any], checked: dict[Any, str | None])
     row.update(zip(KEY_COLUMNS, case.key(), strict=True))
     row["bits"] = result.format.hex(int(np.ravel(result.bits)[worst]))
     row.update({name: at_worst(getattr(result, name)) for name in ("value", "error", "ulps")})
-    row["forward_error"] = _forward_error(result)
+    exact = operation_of(result).exact.floats()
+    row["forward_error"] = _relative(result.error, exact)
+    if isinstance(case.storage, BlockFormat):
+        moved = np.ravel(result.storage_error)
+        with np.errstate(all="ignore"):
+            row["quantization_error"] = _relative(moved, exact.ravel() - moved)
     if not is_sum:
         return {**row, "bound_notes": ""}
     row.update({name: at_worst(getattr(result, name)) for name in ("backward_error", "condition", "magnitude")})
@@ -242,13 +250,14 @@ def _inert(text: str) -> str:
     return f"'{plain}" if plain.lstrip().startswith(_FORMULA_STARTS) else plain
 
 
-def write_rows(path: files.StrPath, rows: Iterable[SweepRow]) -> None:
+def write_rows(path: files.StrPath, rows: list[SweepRow]) -> None:
     """Replace a CSV file. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(COLUMNS)
+    columns = list(COLUMNS) if any(row["quantization_error"] is not None for row in rows) else _PLAIN_COLUMNS
+    writer.writerow(columns)
     for row in rows:
-        writer.writerow(_inert(x) if isinstance(x, str) else x for x in row.values())
+        writer.writerow(_inert(x) if isinstance(x, str) else x for x in map(row.get, columns))
     files.write_text(path, text.getvalue())
 
 
@@ -265,16 +274,21 @@ def read_rows(path: files.StrPath) -> list[SweepRow]:
     data = files.read_bytes(path, 4 * limits.TEXT_BYTES)
     try:
         contents = data.decode("utf-8-sig")
-        if contents.startswith(",".join(COLUMNS) + "\n"):
+        if contents.startswith(",".join(_PLAIN_COLUMNS) + "\n"):
             # Lines end in a line feed, so a lone carriage return is part of a name that version 0.1.0 left unquoted.
             contents = re.sub(r"\r(?!\n)", r"\\r", contents)
         lines = [cells for cells in csv.reader(io.StringIO(contents, newline="")) if cells]
-        if lines and lines[0] != list(COLUMNS):
+        columns = lines[0] if lines else _PLAIN_COLUMNS
+        if columns not in (list(COLUMNS), _PLAIN_COLUMNS):
             raise ValueError
-        if not data.endswith(b"\n") and len(lines[-1:] and lines[-1]) < len(COLUMNS):
+        # A number that was cut short would still be read, as another number.
+        ends_in_number = len(columns) == len(COLUMNS)
+        if not data.endswith(b"\n") and (ends_in_number or len(lines[-1:] and lines[-1]) < len(columns)):
             del lines[-1:]  # A copy that was cut off in its last row.
         return [
-            {name: _cell(text, COLUMNS[name]) for name, text in zip(COLUMNS, cells, strict=True)} for cells in lines[1:]
+            dict.fromkeys(COLUMNS)
+            | {name: _cell(text, COLUMNS[name]) for name, text in zip(columns, cells, strict=True)}
+            for cells in lines[1:]
         ]
     except (ValueError, csv.Error):
         raise InputError(f"{path} exists and is not a sweep's CSV file; choose another name or remove it") from None

@@ -10,6 +10,7 @@ from fpsim.array.containers import from_bits, same_bits, to_bits
 from fpsim.compute import tiling
 from fpsim.ieee.blocks import BLOCK_FORMATS
 from fpsim.orders.block_scaled import unit_for
+from tests.conftest import ROOT
 
 B200 = fpsim.Device("b200")
 ON_CORES = [name for name in BLOCK_FORMATS if name != "mxint8"]
@@ -203,3 +204,15 @@ def test_a_sweep_varies_block_formats_and_resumes(tmp_path):
     assert all(abs(row["error"]) <= row["bound"] for row in first.rows)
     with pytest.raises(fpsim.UnsupportedError, match="a100 has no tensor core for mxfp8"):
         fpsim.sweep(40, op="dot", storage="mxfp8", order="tensor-core", device="a100")
+
+
+def test_a_sweep_measures_what_quantizing_cost_and_extends_a_released_file(tmp_path):
+    path = tmp_path / "rows.csv"
+    path.write_bytes((ROOT / "tests/samples/sweep-v1.csv").read_bytes())
+    study = fpsim.sweep(64, op="matmul", storage="mxfp4", csv=path)
+    a, b = (np.float64(fpsim.generate("normal", shape, seed=i)) for i, shape in enumerate([(8, 64), (64, 8)]))
+    moved = np.float64(fpsim.quantize(a, arithmetic="mxfp4")) @ fpsim.quantize(b.T, arithmetic="mxfp4").T - a @ b
+    assert study.rows[0]["quantization_error"] == pytest.approx(abs(moved).max() / abs(a @ b).max())
+    assert "quantizing" in str(study)
+    assert fpsim.sweep(100, order=["random", "kahan"], csv=path).resumed == 2
+    assert fpsim.sweep(64, op="matmul", storage="mxfp4", csv=path).rows == study.rows
