@@ -110,22 +110,30 @@ def _words(values: Array, fmt: Format) -> Array:
 def observe(backend: NumPyBackend, case: CheckCase) -> Array:
     """The real outputs of a chain of instructions, one launch each."""
     _require(backend, case)
-    a, b, c = dots(case)
-    kernel = _kernel(backend, case)
-    register = register_format(as_format(case["storage"]))
-    output = as_format(case["output"])
+    inputs = dots(case)
+    storage, output = as_format(case["storage"]), as_format(case["output"])
+    return run_instructions(backend, _kernel(backend, case), _THREADS[case["instruction"]], inputs, storage, output)
+
+
+def run_instructions(
+    backend: NumPyBackend, kernel: Any, threads: int, inputs: Dots, storage: Format, output: Format
+) -> Array:
+    """Launch a kernel of one instruction over the depth of the inputs, with a block for each dot product."""
+    a, b, c = inputs
+    register = register_format(storage)
     left, right = _words(a, register), _words(b, register)
     # A binary16 accumulator goes in twice, to fill its word, and comes out in the low half.
     copies = 32 // output.width
     for first in range(0, left.shape[1], _WORDS):
         vectors = [backend.upload(np.ascontiguousarray(x[:, first : first + _WORDS])) for x in (left, right)]
         total = backend.upload(_words(np.repeat(c, copies), output))
-        kernel((len(c),), (_THREADS[case["instruction"]],), (*vectors, total))
+        kernel((len(c),), (threads,), (*vectors, total))
         c = backend.download(total).view(np.float16 if output == BINARY16 else np.float32)[::copies]
     return np.asarray(c)
 
 
-def _modelled(a: Any, b: Any, c: Any, **options: Any) -> Array:
+def modelled(a: Any, b: Any, c: Any, **options: Any) -> Array:
+    """A simulated dot product. One that has no model is not judged."""
     try:
         return np.asarray(dot(a, b, c, **options).value)
     except UnsupportedError as error:
@@ -137,7 +145,7 @@ def simulated(case: CheckCase, device: Device) -> Array:
     a, b, c = dots(case)
     order = f"tensor-core:instruction={case['instruction']},tf32=truncate"
     storage = as_format(case["storage"])
-    return _modelled(a, b, c, order=order, storage=register_format(storage), arithmetic=case["output"], device=device)
+    return modelled(a, b, c, order=order, storage=register_format(storage), arithmetic=case["output"], device=device)
 
 
 def _cublas_input(case: CheckCase) -> Array:
@@ -164,4 +172,4 @@ def observe_cublas(backend: NumPyBackend, case: CheckCase) -> Array:
 
 def simulated_cublas(case: CheckCase, device: Device) -> Array:
     a = _cublas_input(case)[:_CUBLAS_ROWS, :, None]
-    return _modelled(a, [1.0], None, order="tensor-core", arithmetic=BINARY32, device=device)
+    return modelled(a, [1.0], None, order="tensor-core", arithmetic=BINARY32, device=device)

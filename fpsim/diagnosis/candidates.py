@@ -34,8 +34,8 @@ _LIBRARIES = ("cupy:version=14", "cupy:version=13.6", "cupy:version=13.3", "torc
 _SPLITS = tuple(f"split-k:splits={splits},deterministic=true" for splits in (2, 4, 8))
 # Below this many terms, no library's order depends on the number of SMs.
 _DEVICE_FREE_TERMS = 500_000
-# AMD's blocks are short, so a longer chain takes seconds. The products in a model's layers are within this.
-_MATRIX_CORE_TERMS = 32_768
+# AMD's blocks are short, so a longer chain takes seconds. Most layers of a model are within this.
+_MATRIX_CORE_TERMS = 16_384
 # Every model is tried on this many outputs. One that passes is run on all, or on a sample with this many terms.
 _TRIAL_OUTPUTS = 8
 _WHOLE_TERMS = 1_000_000

@@ -35,6 +35,8 @@ def _fix(subject: Subject, judgement: Judgement, stall: Stall | None) -> str:
         )
     if verdict == "lower-precision" and mechanism.blocks is not None:
         return f"if that is meant, give the other side the same inputs: quantize both to {mechanism.blocks} along K"
+    if mechanism.cause is Cause.FLUSHED_INPUTS:
+        return "the matrix cores of AMD's MI200 series do this: scale the inputs up, or use bfloat16"
     if verdict == "lower-precision":
         return "look for autocast or a stray cast, and pass the accumulator's dtype explicitly"
     if np.any(np.isinf(fit.hypothesis.answer) & np.isnan(fit.observation.values)):

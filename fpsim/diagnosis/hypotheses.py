@@ -35,6 +35,10 @@ def fitted(subject: Subject, mechanism: Mechanism, observation: Observation) -> 
     if mechanism.cause is Cause.PRINTED_INPUTS and not observation.width.any():
         slack = slack + printed_width(observation.values)
     fit = Fit(replace(hypothesis, mechanism=mechanism, result=result, slack=slack), observation)
+    if mechanism.cause is Cause.SPLIT:
+        # It is a hypothesis only if some split gives the very bits.
+        with_split = subject.refined(fit.hypothesis, fit)
+        return None if with_split is fit.hypothesis else Fit(with_split, observation)
     if fit.explains:
         return fit
     refined = subject.refined(fit.hypothesis, fit)
@@ -54,6 +58,8 @@ def stated_alternatives(subject: Subject, observation: Observation) -> Iterator[
     if observation.format.precision < subject.stated.format.precision:
         yield Mechanism(Cause.SPLIT, observation.format)
     if subject.own_format is not None and observation.fits(subject.own_format):
+        if observation.format.precision >= subject.stated.format.precision:
+            yield Mechanism(Cause.SPLIT, subject.own_format)  # NumPy holds bfloat16 in float32 arrays.
         yield Mechanism(Cause.OWN_INTERMEDIATES, subject.own_format)
         yield Mechanism(Cause.OWN_FORMAT, subject.own_format)
     if subject.input_widths:
@@ -73,6 +79,8 @@ def lower_alternatives(subject: Subject, first: Fit) -> Iterator[Mechanism]:
     """The mechanisms that use a narrower format than was stated, the least noisy first."""
     observation, storage = first.observation, subject.operation.settings.storage
     lower = [fmt for fmt in LOWER_FORMATS if fmt.precision < subject.stated.format.precision]
+    if storage == BINARY16:  # Wider formats' subnormals are too small to be met.
+        yield Mechanism(Cause.FLUSHED_INPUTS, storage)
     # binary16 and tf32 round alike, so the one that the result is in is the likelier.
     for fmt in sorted(lower, key=lambda fmt: fmt != observation.format):
         if not fmt.holds(storage):

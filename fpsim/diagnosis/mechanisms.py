@@ -27,13 +27,19 @@ class Cause(Enum):
     NARROW_INPUTS_ON_CORES = "inputs {rounded} to {format}, on tensor cores"
     BLOCK_INPUTS = "inputs quantized to {format}"
     BLOCK_INPUTS_ON_CORES = "inputs quantized to {format}, on tensor cores"
+    FLUSHED_INPUTS = "subnormal {format} inputs flushed to zero"
     NARROW_RESULT = "a result rounded to {format}"
     NARROW_INPUTS_AND_RESULT = "inputs and result rounded to {format}"
     NARROW_INTERMEDIATES = "every step rounded to {format}"
     NARROW_ACCUMULATOR = "a {format} accumulator"
 
 
-_NARROW_INPUTS = {Cause.NARROW_INPUTS, Cause.NARROW_INPUTS_ON_CORES, Cause.NARROW_INPUTS_AND_RESULT}
+_NARROW_INPUTS = {
+    Cause.NARROW_INPUTS,
+    Cause.NARROW_INPUTS_ON_CORES,
+    Cause.NARROW_INPUTS_AND_RESULT,
+    Cause.FLUSHED_INPUTS,
+}
 _LOWER = {*_NARROW_INPUTS, Cause.NARROW_RESULT, Cause.NARROW_INTERMEDIATES, Cause.NARROW_ACCUMULATOR}
 _ON_CORES = {
     Cause.TENSOR_CORES,
@@ -62,7 +68,9 @@ class Mechanism:
     @property
     def inputs(self) -> Arithmetic | None:
         """What the inputs are first rounded into, if anything."""
-        return Arithmetic(self.format, self.rounding) if self.cause in _NARROW_INPUTS else None
+        if self.cause not in _NARROW_INPUTS:
+            return None
+        return Arithmetic(self.format, self.rounding, flush_subnormals=self.cause is Cause.FLUSHED_INPUTS)
 
     @property
     def on_cores(self) -> bool:
@@ -84,4 +92,4 @@ class Mechanism:
 
     @property
     def narrows_result(self) -> bool:
-        return self.cause in (Cause.NARROW_RESULT, Cause.NARROW_INPUTS_AND_RESULT)
+        return self.cause in (Cause.NARROW_RESULT, Cause.NARROW_INPUTS_AND_RESULT, Cause.SPLIT)

@@ -104,6 +104,8 @@ class ProgramSubject(Subject):
         stated, counted = self._first_run
         if mechanism == self.stated:
             return stated
+        if mechanism.cause is Cause.FLUSHED_INPUTS:
+            return None  # As noise, it would be wide enough to hide a bug.
         conditions = Conditions(self._arithmetic, on_cores=mechanism.on_cores)
         if mechanism.inputs is not None:
             return self._with_narrow_inputs(mechanism, conditions, mechanism.inputs)

@@ -161,6 +161,9 @@ class SumSubject(Subject):
         if mechanism.cause in (Cause.TENSOR_CORES, Cause.SPLIT):
             settings = self.operation.settings
             return multiplies and (settings.blocks is not None or settings.storage.precision < BINARY32.precision)
+        if mechanism.cause is Cause.FLUSHED_INPUTS:
+            sizes = map(np.abs, factors_of(self.operation.terms))
+            return multiplies and any(np.any((x > 0) & (x < float(mechanism.format.min_normal))) for x in sizes)
         if mechanism.cause is Cause.NARROW_INPUTS_ON_CORES:
             return multiplies and mechanism.format != BINARY32
         if mechanism.inputs is not None and not multiplies:

@@ -9,7 +9,8 @@ import fpsim
 from fpsim import Arithmetic, Device, Format, UnsupportedError
 from fpsim.array.containers import from_bits, same_bits
 from fpsim.backends.inputs import hard_values
-from fpsim.backends.tensor_inputs import DATA, register_format
+from fpsim.backends.matrix_core_checks import DATA
+from fpsim.backends.tensor_inputs import register_format
 from fpsim.ieee.formats import BINARY32, as_format
 from tests.orders.tensor_oracle import AMD_GPUS, mmasim_amd_dots
 
@@ -31,6 +32,8 @@ def edge_cases(storage, rows):
     fmt = as_format(storage)
     parts = [DATA[kind](fmt, BINARY32) for kind in ("cancelling", "mixed", "floor", "tiny", "special")]
     shape = (rows, parts[0][0].shape[1])
+    for a, b, c in (DATA[kind](fmt, BINARY32) for kind in ("apart", "ties")):
+        parts.append((np.hstack([a, 0 * a]), np.hstack([b, 0 * b]), c))
     random = np.random.default_rng(7)
 
     def sparse(x):
