@@ -7,7 +7,7 @@ has reproduced the result, on outputs too many for chance.
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from fpsim.diagnosis.samples import selected
 from fpsim.diagnosis.subjects import Hypothesis, Match, Matches
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY32
+from fpsim.ieee.formats import BINARY32, Format
 from fpsim.orders.registry import as_order
 from fpsim.orders.split_search import Kernel, kernels, reproducing
 
@@ -42,20 +42,42 @@ def most_telling(fit: Fit, count: int) -> Array:
     return np.asarray(best[np.argsort(-excess[best], kind="stable")])
 
 
+class Found(NamedTuple):
+    """The kernels that agree on the outputs `at`, and how likely an unrelated result is to agree with one."""
+
+    kernels: list[Kernel]
+    at: Array
+    chance: float
+
+
+NOTHING = Found([], np.zeros(0, np.intp), 1.0)
+
+
+def _chance(fit: Fit, at: Array, tried: int) -> float:
+    """Roughly how likely an unrelated result is to match one of `tried` on these outputs. Equal ones count once."""
+    at = at[np.unique(np.asarray(fit.hypothesis.answer).flat[at], return_index=True)[1]]
+    observation, distance = fit.observation.at(at), finite(fit.distance.flat[at])
+    step = np.maximum(spacing(finite(observation.values), fit.hypothesis.result), 2 * observation.width)
+    noise = np.maximum(np.asarray(fit.hypothesis.deviation).flat[at], distance)
+    each = step / (step + SPREAD_DEVIATIONS * noise)
+    # An output is no more likely to be rounded the wrong way than the right way.
+    each = np.where(distance > 0, np.minimum(each, 1 / 2), each)
+    return float(min(tried * np.prod(each), 1.0))
+
+
 class SplitSearch:
     """The splits that give a result of one problem. The last search is remembered."""
 
     def __init__(self, problem: Summation) -> None:
         self.problem = problem
-        self._last: tuple[Observation, list[Kernel], Array, float] | None = None
+        self._last: tuple[Observation, Format, Found] | None = None
 
-    @cached_property
-    def _kernels(self) -> list[Kernel]:
-        problem, settings = self.problem, self.problem.settings
+    def _kernels(self, output: Format) -> list[Kernel]:
+        problem = self.problem
         plain = problem.working == Arithmetic(BINARY32)
         if not (plain and problem.task.multiplies and 0 < problem.n <= LONGEST_SEARCHED):
             return []
-        every = kernels(DEVICES.values(), settings.storage, settings.result_format, problem.n)
+        every = kernels(DEVICES.values(), problem.settings.storage, output, problem.n)
         # One plain chain is among the usual models, unless c is added after it.
         return [kernel for kernel in every if problem.start is not None or not kernel.is_one_chain]
 
@@ -64,42 +86,34 @@ class SplitSearch:
         a, b = factors_of(some.terms)
         return a, b, some.start
 
-    def _chance(self, fit: Fit, at: Array) -> float:
-        """Roughly how likely an unrelated result is to match some split on these outputs. Equal ones count once."""
-        at = at[np.unique(np.asarray(fit.hypothesis.answer).flat[at], return_index=True)[1]]
-        observation, distance = fit.observation.at(at), finite(fit.distance.flat[at])
-        step = np.maximum(spacing(finite(observation.values), observation.format), 2 * observation.width)
-        noise = np.maximum(np.asarray(fit.hypothesis.deviation).flat[at], distance)
-        each = step / (step + SPREAD_DEVIATIONS * noise)
-        # An output is no more likely to be rounded the wrong way than the right way.
-        each = np.where(distance > 0, np.minimum(each, 1 / 2), each)
-        return float(min(len(self._kernels) * np.prod(each), 1.0))
-
-    def _search(self, fit: Fit, matched: bool) -> tuple[list[Kernel], Array, float]:
-        """The kernels found, the outputs compared, and the chance. `matched` means that a usual model is sure."""
-        observation = fit.observation
-        if self._last is not None and self._last[0] is observation:
-            return self._last[1:]
-        nothing: tuple[list[Kernel], Array, float] = [], np.zeros(0, np.intp), 1.0
-        if not self._kernels:
-            return nothing
+    def _search(self, fit: Fit) -> Found:
+        observation, output = fit.observation, fit.hypothesis.result
+        tried = self._kernels(output)
+        if not tried:
+            return NOTHING
         ranked = most_telling(fit, MOST_COMPARED)
-        convincing = self._chance(fit, ranked[:TELLING_OUTPUTS]) < CONVINCING
+        convincing = _chance(fit, ranked[:TELLING_OUTPUTS], len(tried)) < CONVINCING
         suggestive = fit.explains and fit.outputs >= MANY_OUTPUTS and bool(np.any(fit.distance > 0))
-        if matched or not (convincing or suggestive):
-            return nothing
+        if not (convincing or suggestive):
+            return NOTHING
 
         def agrees(at: Array, values: Array) -> Array:
             return observation.at(at).agrees(values)
 
-        found, at = reproducing(self._kernels, observation.format, ranked, self._inputs, agrees)
-        chance = self._chance(fit, at)
-        self._last = observation, found if fit.explains or chance < CONVINCING else [], at, chance
-        return self._last[1:]
+        found, at = reproducing(tried, output, ranked, self._inputs, agrees)
+        chance = _chance(fit, at, len(tried))
+        return Found(found, at, chance) if fit.explains or chance < CONVINCING else NOTHING
+
+    def _found(self, fit: Fit) -> Found:
+        if self._last is None or self._last[0] is not fit.observation or self._last[1] != fit.hypothesis.result:
+            self._last = fit.observation, fit.hypothesis.result, self._search(fit)
+        return self._last[2]
 
     def added_to(self, usual: Matches, fit: Fit) -> Matches:
         """The usual models that match a result, and the splits that do."""
-        found, at, chance = self._search(fit, matched=bool(usual.models) and usual.chance < CONVINCING)
+        if usual.models and usual.chance < CONVINCING:
+            return usual
+        found, at, chance = self._found(fit)
         if not found:
             return usual
         models = list(usual.models)
@@ -112,15 +126,15 @@ class SplitSearch:
 
     def hypothesis(self, fit: Fit) -> Hypothesis:
         """The fit's hypothesis, with the noise of the split that gives its result, if one rounds its partial sums."""
-        found, at, _ = self._search(fit, matched=False)
+        found, at, _ = NOTHING if fit.explains else self._found(fit)
         if not found or any(kernel.merge == "wide" for kernel in found):
             return fit.hypothesis
-        deviation = np.hypot(fit.hypothesis.deviation, self._merge_deviation(found[0]))
+        deviation = np.hypot(fit.hypothesis.deviation, self._merge_deviation(found[0], fit.hypothesis.result))
         # What the compared outputs show, such as a core's truncation, is allowed to the others too.
         drift = finite(fit.distance / deviation).flat[at].max() * deviation
         return replace(fit.hypothesis, deviation=deviation, drift=drift)
 
-    def _merge_deviation(self, kernel: Kernel) -> Array:
+    def _merge_deviation(self, kernel: Kernel, output: Format) -> Array:
         """Each rounding of a merge errs evenly, by up to half the spacing of what it rounds."""
         problem, length = self.problem, kernel.split.slice_length
         running = variance = np.zeros(problem.batch)
@@ -130,5 +144,5 @@ class SplitSearch:
             if problem.start is not None and not start:
                 running = running + problem.start
             rounded = running if kernel.merge == "running" else partial
-            variance = variance + spacing(finite(rounded), problem.settings.result_format) ** 2 / 12
+            variance = variance + spacing(finite(rounded), output) ** 2 / 12
         return np.asarray(np.sqrt(variance).reshape(problem.shape))

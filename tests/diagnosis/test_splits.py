@@ -34,6 +34,13 @@ def test_a_narrow_merge_is_the_mechanism_and_sets_the_tolerance(merge):
     assert np.all(np.abs(got - (A.astype(float) @ B + bias)) <= diagnosis.tolerance.elementwise)
 
 
+def test_a_bfloat16_result_in_a_float32_array_needs_no_result_format():
+    (finding,) = fpsim.diagnose("matmul", A, B, got=product("splits=4,merge=running"), storage="bfloat16").findings
+    assert {match.order for match in finding.matches} == {"tensor-core:splits=4,merge=running"}
+    (finding,) = fpsim.diagnose("matmul", A, B, got=product("splits=1"), storage="bfloat16").findings
+    assert "split" not in finding.mechanism
+
+
 def test_several_splits_that_reproduce_a_result_are_all_reported():
     # Products that are all in the first 64 and the last 64 come out alike wherever K is cut between them.
     a = A.copy()
@@ -53,7 +60,10 @@ def test_a_split_s_noise_hides_no_bug(bug):
     if bug == "scale":
         got *= 1.02
     got = fpsim.quantize(got, arithmetic="bfloat16")
-    assert fpsim.diagnose("matmul", A, B, got=got, **HALVES).verdict == "not-rounding"
+    (finding,) = fpsim.diagnose("matmul", A, B, got=got, arithmetic="binary32", **HALVES).findings
+    # An error of 2% is within what a bfloat16 accumulator does.
+    assert finding.verdict == ("lower-precision" if bug == "scale" else "not-rounding")
+    assert "split" not in finding.mechanism and not finding.matches
 
 
 def test_one_value_is_too_little_to_name_a_split():
