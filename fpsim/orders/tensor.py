@@ -14,7 +14,7 @@ from fpsim.array.matrix_cores import MatrixCore
 from fpsim.array.splits import MERGES
 from fpsim.array.tensor_core import TensorCore, emulated_chain
 from fpsim.errors import InputError, UnsupportedError
-from fpsim.gpu.devices import NO_CUDA, Device, MatrixUnit
+from fpsim.gpu.devices import Device, MatrixUnit
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format
@@ -51,7 +51,8 @@ class TensorCoreOrder(ProductOrder, ValueOrder):
 
     def _input_rounding(self, device: Device) -> str:
         """How binary32 becomes tf32: cuBLAS rounds with ties away. A bare instruction truncates, as AMD's do."""
-        return "nearest-away" if self.tf32 == "round" and device.capability != NO_CUDA else "toward-zero"
+        amd = any(isinstance(core, MatrixCore) for core in device.tensor_cores)
+        return "nearest-away" if self.tf32 == "round" and not amd else "toward-zero"
 
     def _emulated(self, task: Task) -> bool:
         return self.instruction == "mma" and emulates_mma(task.device, task.storage)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import fpsim
 from fpsim import TensorCore
 from fpsim.array.containers import from_bits
 from fpsim.array.tensor_core import chain, plain_chain
@@ -12,6 +13,7 @@ from tests.array.test_elementwise import hard_patterns
 from tests.oracles import same
 
 CORES = list(dict.fromkeys(core for name in DEVICES for core in Device(name).tensor_cores))
+CORES = [core for core in CORES if isinstance(core, fpsim.TensorCore)]
 CORES.append(TensorCore("binary32", k=3, fraction_bits=40, precision=11, floor=-120, half_floor=-10))
 
 

@@ -155,7 +155,8 @@ def test_a_name_decides_neither_bits_nor_evidence(device, order):
     a, b, cores = normal((200, 70)), normal((200, 70), 1), DEVICES[device].tensor_cores
     renamed = [Device(name, sms=1, tensor_cores=cores) for name in ("mine", "h100", "l40s")]
     for core in cores:
-        for output in (BINARY32, BINARY16)[: 1 + (core.storage.exponent_bits < 8)]:
+        into_half = core.storage.exponent_bits < 8 and isinstance(core, fpsim.TensorCore)
+        for output in (BINARY32, BINARY16)[: 1 + into_half]:
             options = {"order": order, "storage": core.storage, "arithmetic": output}
             preset = fpsim.dot(a, b, device=device, **options)
             for other in (fpsim.dot(a, b, device=each, **options) for each in renamed):
