@@ -23,8 +23,8 @@ X86 = ("x86_64", "amd64")
 SPIKE = 2.0**14
 # The other terms are then made small, by this power of two.
 BESIDE_SPIKES = -8
-# An all-reduce is recorded at about this many places, evenly spaced.
-RECORDED_OUTPUTS = 256
+# A long all-reduce is recorded only within this many elements of where its chunks meet.
+NEAR_CUTS = 32
 
 
 def _sums(threads: int, shape: list[int], formats: tuple[str, ...] = FORMATS, **more: Any) -> list[dict[str, Any]]:
@@ -48,7 +48,7 @@ ENTRIES = {
     ],
     "Gloo's all-reduce, on loopback": [
         {"order": "gloo", "format": fmt, "shape": [ranks, n], "inputs": 1, "axis": 0}
-        for fmt, ranks, n in zip(FORMATS, (3, 4, 5, 3), (101, 250, 203, 800_011), strict=True)
+        for fmt, ranks, n in zip(FORMATS, (3, 4, 5, 3), (101, 250, 203, 800_020), strict=True)
     ],
 }
 
@@ -59,16 +59,25 @@ def _inputs(case: dict[str, Any]) -> list[Array]:
     limits.check("elements in a recorded case", count * int(np.prod(case["shape"], dtype=object)), LARGEST_INPUT)
     spiked = fmt.width == 16 and case["order"] != "gloo"
     arrays = [np.array(plain_values(case["shape"], fmt, part, BESIDE_SPIKES * spiked)) for part in range(count)]
-    for x in arrays if spiked else ():
+    if fmt.width == 64:
+        # Thirds use every bit, so that even a sum of a few terms has to round.
+        return [x / 3 for x in arrays]
+    if not spiked:
+        return arrays
+    for x in arrays:
         terms = np.moveaxis(x, case.get("axis", 0), 0)
         terms[1] = SPIKE
         terms[len(terms) // 3] = -SPIKE
     return arrays
 
 
-def _recorded(outputs: list[Any]) -> Array:
-    flat = np.ravel(outputs)
-    return flat[:: max(len(flat) // RECORDED_OUTPUTS, 1)]
+def _recorded(case: dict[str, Any], outputs: list[Any]) -> Array:
+    if case["order"] != "gloo":
+        return np.ravel(outputs)
+    ranks, length = case["shape"]
+    cuts = np.arange(ranks + 1) * length // ranks
+    near = np.add.outer(cuts, np.arange(-NEAR_CUTS, NEAR_CUTS))
+    return np.asarray(outputs)[:, np.unique(near % length)].ravel()
 
 
 def observe(backend: NumPyBackend, case: dict[str, Any]) -> Array:
@@ -76,13 +85,14 @@ def observe(backend: NumPyBackend, case: dict[str, Any]) -> Array:
     order: Any = as_order(case["order"])
     torch = CpuTorch()
     if order.name == "gloo":
-        return _recorded([torch.all_reduce(x, fmt) for x in _inputs(case)])
+        return _recorded(case, [torch.all_reduce(x, fmt) for x in _inputs(case)])
     op, axis = case.get("op", "sum"), case.get("axis")
-    return _recorded([torch.reduce(x, op, axis, fmt, fmt, Layout.of(x), order.threads) for x in _inputs(case)])
+    sums = [torch.reduce(x, op, axis, fmt, fmt, Layout.of(x), order.threads) for x in _inputs(case)]
+    return _recorded(case, sums)
 
 
 def simulated(case: dict[str, Any], machine: str) -> Array:
     if case["order"] != "gloo" and machine.lower() not in X86:
         raise Unavailable(f"measured, but order torch-cpu is a model of x86, not of {machine}")
     options = {"op": case.get("op", "sum"), "axis": case.get("axis"), "arithmetic": case["format"]}
-    return _recorded([reduce(x, order=case["order"], **options).value for x in _inputs(case)])
+    return _recorded(case, [reduce(x, order=case["order"], **options).value for x in _inputs(case)])

@@ -13,6 +13,7 @@ from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.observations import Observation
 from fpsim.diagnosis.samples import selected, spread, varied
 from fpsim.errors import UnsupportedError
+from fpsim.ieee.formats import BINARY32
 from fpsim.orders.all_reduce import Nccl
 from fpsim.orders.base import Task
 from fpsim.orders.torch_cpu import GRAIN, TorchCpu
@@ -59,7 +60,8 @@ def parallel_orders(problem: Summation) -> Iterator[str]:
     """Orders for a sum that is shared among a CPU's threads, a fixed grid's, or ranks."""
     task = problem.task
     yield from (f"torch-cpu:threads={count}" for count in _thread_counts(problem))
-    if task.n * math.prod(problem.batch) <= MOST_GRID_TERMS:
+    # Hand-written kernels add in binary32 or wider.
+    if problem.working.format.holds(BINARY32) and task.n * math.prod(problem.batch) <= MOST_GRID_TERMS:
         for blocks, threads in GRIDS:
             if 1 < task.n / (blocks * threads) <= LONGEST_LOOP:
                 yield f"grid-stride:blocks={blocks},threads={threads},deterministic=true"

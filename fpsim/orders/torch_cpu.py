@@ -54,7 +54,7 @@ def _chain(adder: Adder, items: Array) -> Array:
 def cascade_sum(adder: Adder, items: Array) -> Array:
     """Each level adds a short chain, and hands its total to the next level. What the levels hold is joined last."""
     length = max(SHORTEST_CHAIN, 1 << (len(items) - 1).bit_length() // LEVELS)
-    held = []
+    held: list[Array] = []
     while len(held) < LEVELS - 1 and len(items) >= length:
         chains, unfinished = _grouped(items, length)
         held.append(_chain(adder, unfinished))
@@ -83,7 +83,7 @@ def contiguous_sum(adder: Adder, items: Array, dtype: Format) -> Array:
 
 @dataclass(frozen=True)
 class TorchCpu(TreeOrder):
-    """PyTorch on an x86 CPU: cascades of vectors, and a long sum is cut up among the threads."""
+    """PyTorch on an x86 CPU: cascades of vectors, in a chunk for each thread."""
 
     name, family = "torch-cpu", "library"
     from_zero, follows_memory = True, True

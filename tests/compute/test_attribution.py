@@ -8,8 +8,11 @@ from fpsim import Arithmetic
 from tests.oracles import normal
 from tests.trees.test_trees import TRACEABLE
 
+# Library orders that refuse some of these formats, or a mean.
+REFUSING = ("cupy", "torch", "torch-cpu", "gloo", "nccl")
 
-@pytest.mark.parametrize("order", [name for name in TRACEABLE if name not in ("cupy", "torch")])
+
+@pytest.mark.parametrize("order", [name for name in TRACEABLE if name not in REFUSING])
 @pytest.mark.parametrize(
     "options",
     [

@@ -31,21 +31,15 @@ def test_gloo_equals_real_processes(tmp_path):
         for shape in ((1,), (3,), (10,), (11,), (257,), (7, 33), (20_011,))
     ]
     # Past two segments of 1 MiB a rank, the chunks' lengths change.
-    cases += [("float64", (3, 786_439)), ("float32", (3, 1_572_871))]
+    cases += [("float64", (3, 786_448)), ("float32", (3, 1_572_868))]
     inputs = {
         f"{dtype} {shape}": fpsim.quantize(normal(shape, seed, dtype=np.float64), arithmetic=dtype)
         for seed, (dtype, shape) in enumerate(cases)
     }
     np.savez(tmp_path / "inputs.npz", **inputs)
-    script = Path(__file__).with_name("gloo_rank.py")
+    script = Path(__file__).with_name("gloo_ranks.py")
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    commands = [[sys.executable, script, str(rank), str(RANKS), tmp_path] for rank in range(RANKS)]
-    processes = [subprocess.Popen(command, env=environment) for command in commands]
-    try:
-        assert [process.wait(timeout=180) for process in processes] == [0] * RANKS
-    finally:
-        for process in processes:
-            process.kill()
+    subprocess.run([sys.executable, script, str(RANKS), tmp_path], env=environment, check=True, timeout=300)
     real = [dict(np.load(tmp_path / f"rank{rank}.npz")) for rank in range(RANKS)]
     for name, buffers in inputs.items():
         simulated = all_reduce(buffers, "gloo", arithmetic=name.split()[0])
@@ -113,6 +107,8 @@ def test_bounds_and_evidence(order, depth):
     assert np.all(np.abs(result.error) <= np.minimum(result.bound, result.bounds.running.value))
     assert result.evidence == ("hardware" if order == "gloo" else "source")
     assert all_reduce(np.zeros((8, 0)), order).value.shape == (0,)
+    one = fpsim.reduce(normal(8), order=order, arithmetic="bfloat16")
+    assert one.error != 0 and float(one.why.total) == pytest.approx(one.error)
 
 
 @pytest.mark.parametrize(
