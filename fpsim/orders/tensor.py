@@ -33,7 +33,7 @@ def emulates_mma(device: Device, storage: Format) -> bool:
 
 @dataclass(frozen=True)
 class TensorCoreOrder(ProductOrder, ValueOrder):
-    """A chain of tensor-core instructions, as the device computes them."""
+    """A chain of tensor-core instructions, as the device computes them. K is whole unless splits is given."""
 
     name = "tensor-core"
     instruction: str = option("native", ("native", "mma"))
