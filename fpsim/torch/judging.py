@@ -73,8 +73,8 @@ def _attempts(piece: Piece, which: int) -> Iterator[tuple[Subject, Judgement]]:
     if which == 0 and (named := part.named) is not None:
         op: Op = named.name
         inputs, options = named.inputs, named.options
-        if op != "matmul" and got.numel() == inputs[0].numel():
-            got = got.reshape(inputs[0].shape)
+        if named.shape is not None:
+            got = got.reshape(named.shape)
     else:
         op, inputs, options = part.function(which), part.inputs, {}
     yield judge(op, *inputs, got=got, **options)

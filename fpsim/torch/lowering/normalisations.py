@@ -52,7 +52,7 @@ def _as_rows(x: Any, normalized_shape: Any, *parameters: Any) -> tuple[Any, ...]
 
 def _as_layer_norm(given: Arguments) -> Named:
     inputs = _as_rows(given["x"], given["normalized_shape"], given["weight"], given["bias"])
-    return Named("layer_norm", inputs, {"eps": given["eps"]})
+    return Named("layer_norm", inputs, {"eps": given["eps"]}, tuple(inputs[0].shape))
 
 
 @lowers("layer_norm", named=_as_layer_norm, ignores="cudnn_enable")

@@ -21,11 +21,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Named:
-    """One of fpsim's own operations, on tensors. It gives an op's first result, though perhaps in another shape."""
+    """One of fpsim's own operations, on tensors. It gives an op's first result, in `shape` if that is set."""
 
     name: str
     inputs: tuple[Any, ...]
     options: dict[str, Any]
+    shape: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
