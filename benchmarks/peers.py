@@ -18,7 +18,6 @@ import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import apytypes
 import gfloat
@@ -31,6 +30,7 @@ from numba import cuda
 
 import fpsim
 from fpsim import Arithmetic
+from fpsim.array.compiled.loader import forced
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 from block_reduction import kernel as block_reduction
@@ -196,7 +196,7 @@ def rows():
             "the same without it",
             "a gfloat loop",
             5,
-            in_context(lambda: mock.patch("fpsim.array.chains.COMPILE_FROM", math.inf), truncated_sum),
+            in_context(lambda: forced(False), truncated_sum),
             lambda: gfloat_sum(x[:50_000]),
             lambda _, theirs: theirs == truncated_sum(x[:50_000]),
             scale=20,

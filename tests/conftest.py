@@ -44,3 +44,14 @@ def reference_data():
         return path
 
     return folder
+
+
+@pytest.fixture(params=["plain", "numba"])
+def loops(request):
+    """Runs a test twice: with no loop compiled, and with every one."""
+    from fpsim.array.compiled.loader import forced
+
+    if request.param == "numba":
+        pytest.importorskip("numba")
+    with forced(request.param == "numba"):
+        yield request.param

@@ -16,7 +16,7 @@ import numpy as np
 
 from fpsim import rng
 from fpsim.array.adders import Adder, Products, Terms, factors_of, rearranged
-from fpsim.array.chains import fused_scan, run_chain
+from fpsim.array.compiled.chains import fused_scan, run_chain
 from fpsim.array.containers import CHUNK, Array, container, pieces, with_own_zeros
 from fpsim.array.dispatch import operate
 from fpsim.array.exact import exact_dots, exact_sums

@@ -10,7 +10,7 @@ import numpy as np
 from fpsim import rng
 from fpsim.array.adders import Adder, Products, Terms, factors_of, in_rows, is_fused, rearranged
 from fpsim.array.calculator import WIDE_BATCH, Calculator, values_of, with_values
-from fpsim.array.chains import kahan_rows, run_chain
+from fpsim.array.compiled.chains import kahan_rows, run_chain
 from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.rounding import rounder_for
 from fpsim.array.words import mix

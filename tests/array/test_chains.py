@@ -5,19 +5,11 @@ import pytest
 
 import fpsim
 from fpsim import Arithmetic, ieee
-from fpsim.array import chains
 from fpsim.array.calculator import WIDE_BATCH, Calculator, values_of
 from fpsim.array.containers import from_bits, to_bits
 from fpsim.ieee.formats import as_format
 from tests.array.test_elementwise import hard_patterns
 from tests.oracles import MODES, normal, same
-
-
-@pytest.fixture(params=["plain", "numba"])
-def loops(request, monkeypatch):
-    if request.param == "numba":
-        pytest.importorskip("numba")
-    monkeypatch.setattr(chains, "COMPILE_FROM", 0 if request.param == "numba" else 2**62)
 
 
 @pytest.mark.slow

@@ -1,0 +1,50 @@
+"""Single machine instructions that Python has no word for: each in plain Python, and then as Numba emits it."""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from fpsim.ieee import numbers
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BINARY32, BINARY64
+
+_pack_float, _unpack_float = struct.Struct("d").pack, struct.Struct("d").unpack
+_pack_bits, _unpack_bits = struct.Struct("q").pack, struct.Struct("q").unpack
+
+
+def bits_of(value: float) -> int:
+    """A float64's pattern, as a signed integer."""
+    bits: int = _unpack_bits(_pack_float(value))[0]
+    return bits
+
+
+def float_of(bits: int) -> float:
+    """The float64 with a pattern, given as a signed integer."""
+    value: float = _unpack_float(_pack_bits(bits))[0]
+    return value
+
+
+def fma(a: Any, b: Any, c: Any) -> Any:
+    """a x b + c with one rounding, to nearest-even. All three are float32, or all are float64."""
+    fmt = BINARY32 if isinstance(c, np.float32) else BINARY64
+    operands = (numbers.from_float(float(x)) for x in (a, b, c))
+    return type(c)(numbers.to_float(numbers.OPERATIONS["fma"](*operands, Arithmetic(fmt), 0).bits, fmt))
+
+
+def teach(numba: Any) -> None:
+    """Give Numba its form of each function here."""
+
+    def emit_fma(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        return builder.fma(*operands)
+
+    fused = numba.extending.intrinsic(lambda context, a, b, c: (c(c, c, c), emit_fma))
+    forms: dict[Any, Any] = {
+        bits_of: lambda value: lambda value: np.float64(value).view(np.int64),
+        float_of: lambda bits: lambda bits: np.int64(bits).view(np.float64),
+        fma: lambda a, b, c: lambda a, b, c: fused(a, b, c),
+    }
+    for function, form in forms.items():
+        numba.extending.overload(function, jit_options={"_nrt": False, "forceinline": True})(form)

@@ -1,0 +1,118 @@
+"""Rounding one number, in plain Python that Numba can compile. `array/rounding.py` explains the carrier.
+
+Subnormals and overflow are handled here, from the constants of a `Rounder`. Numba can compile neither
+`round_exact`'s unbounded integers nor the rounder's array calls, and leaving a loop for them would cost a
+hundred additions each time, in formats where a sum can stay subnormal or saturated throughout.
+
+Only `rule_for` and `randoms_for` run outside the loops. They take each mode from `ieee.rounding.increment`.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from fpsim.array.compiled.intrinsics import bits_of, float_of
+from fpsim.array.containers import Array
+from fpsim.array.rounding import rounder_for
+from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.rounding import increment
+
+
+class Rule(NamedTuple):
+    """An arithmetic, in the plain numbers that a compiled loop can take."""
+
+    dropped: int
+    keep: int
+    # The increment of a positive number whose last bit is 0, and what a last bit of 1 and a minus sign add to it.
+    usual: int
+    if_odd: int
+    if_negative: int
+    min_normal: float
+    max_finite: float
+    overflowed_up: float
+    overflowed_down: float
+    infinite: float
+    flush: bool
+    # -1.0 if x + -x is -0, and 1.0 if it is +0.
+    zero_sign: float
+
+
+@cache
+def rule_for(arithmetic: Arithmetic) -> Rule:
+    """The rule of a narrow arithmetic."""
+    rounder = rounder_for(arithmetic)
+    dropped = rounder.dropped
+    usual = increment(arithmetic.rounding, 0, dropped, 0, 0)
+    return Rule(
+        dropped=dropped,
+        keep=-(1 << dropped),
+        usual=usual,
+        if_odd=increment(arithmetic.rounding, 1 << dropped, dropped, 0, 0) - usual,
+        if_negative=increment(arithmetic.rounding, 0, dropped, 1, 0) - usual,
+        min_normal=rounder.min_normal,
+        max_finite=rounder.max_finite,
+        overflowed_up=rounder.overflowed[0],
+        overflowed_down=rounder.overflowed[1],
+        infinite=rounder.infinite,
+        flush=arithmetic.flush_subnormals,
+        zero_sign=-1.0 if arithmetic.mode.downward else 1.0,
+    )
+
+
+def randoms_for(arithmetic: Arithmetic, words: Array) -> Array:
+    """Stochastic rounding's increment for each random word. Other modes round with a `random` of 0."""
+    randoms: Array = increment(arithmetic.rounding, 0, rule_for(arithmetic).dropped, 0, words)
+    return randoms.view(np.int64)
+
+
+def round_bits(bits: int, random: int, rule: Rule) -> int:
+    """A signed pattern with its dropped bits rounded off. It does not branch on the value, so loops of it vectorise."""
+    if rule.if_odd:
+        bits += -((bits >> rule.dropped) & 1) & rule.if_odd
+    elif rule.if_negative:
+        bits += (bits >> 63) & rule.if_negative
+    return (bits + (rule.usual + random)) & rule.keep
+
+
+def round_carrier(carrier: float, random: int, rule: Rule) -> float:
+    """A float64 that is exact or rounded to odd, in a narrow arithmetic, as `Rounder.round` gives it.
+
+    A zero keeps its sign, even in a format that has no negative zero.
+    """
+    size = abs(carrier)
+    if rule.min_normal <= size <= rule.max_finite:
+        return float_of(round_bits(bits_of(carrier), random, rule))
+    if size < rule.min_normal:
+        # The spacing is fixed here, so round a fixed-point number. Its sign goes where a float64 has it.
+        scaled = size / rule.min_normal * 2.0**52
+        fixed = int(scaled)
+        fixed |= fixed != scaled
+        sign = bits_of(math.copysign(0.0, carrier))
+        size = (round_bits(fixed | sign, random, rule) ^ sign) * 2.0**-52 * rule.min_normal
+        if rule.flush and size < rule.min_normal:
+            size = 0.0
+    elif size < math.inf:
+        size = abs(float_of(round_bits(bits_of(carrier), random, rule)))
+        if size > rule.max_finite:
+            size = rule.overflowed_down if carrier < 0 else rule.overflowed_up
+    elif size == math.inf:
+        size = rule.infinite
+    return math.copysign(size, carrier) if size == size else math.nan
+
+
+def narrow_add(a: float, b: float, random: int, rule: Rule) -> float:
+    """a + b, rounded once. With an exact product for `b`, it is a fused multiply-add."""
+    total = a + b
+    # TwoSum: `low` is what the float64 addition lost. It is NaN if the total is not finite.
+    b_part = total - a
+    low = (a - (total - b_part)) + (b - b_part)
+    if abs(low) > 0.0:  # Round to odd, which makes the lowest bit a sticky bit.
+        inward = (low < 0.0) != (total < 0.0)
+        total = float_of((bits_of(total) - inward) | 1)
+    elif total == 0.0:
+        return rule.zero_sign * (rule.zero_sign * a + rule.zero_sign * b)
+    return round_carrier(total, random, rule)
