@@ -81,8 +81,8 @@ def _attempts(piece: Piece, which: int) -> Iterator[tuple[Subject, Judgement]]:
     dtype = part.inputs[0].dtype
     if dtype not in _HALF_FORMATS:
         return
-    if part.rule.rounds_intermediates and which > 0 and got.dtype == torch.float32:
-        # A statistic that is saved in float32, such as attention's normaliser, is no better than the steps to it.
+    if part.rule.rounds_intermediates and (which > 0 or part.rule.widens_results) and got.dtype == torch.float32:
+        # A result that is saved in float32, such as attention's normaliser, is no better than the steps to it.
         yield judge(op, *inputs, got=got.to(dtype), **options)
     if part.rule.accumulates_narrowly:
         yield judge(op, *inputs, got=got, arithmetic=_HALF_FORMATS[dtype], **options)

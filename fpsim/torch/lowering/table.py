@@ -45,6 +45,8 @@ class Rule:
     elementwise: bool = False
     rounds_intermediates: bool = False
     accumulates_narrowly: bool = False
+    # On 16-bit data even its first result is float32, though the steps to it were kept in 16 bits.
+    widens_results: bool = False
     # Written from PyTorch's source for a GPU's kernel, and never checked against a real capture of it.
     from_source: bool = False
 
