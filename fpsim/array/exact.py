@@ -7,7 +7,7 @@ resulting totals are then combined as Python integers.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -18,9 +18,12 @@ import numpy as np
 from fpsim.array.containers import CHUNK, Array, container, pieces
 from fpsim.array.dispatch import operate
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import Format
+from fpsim.ieee.formats import BINARY32, BINARY64, Format
 from fpsim.ieee.numbers import to_float
 from fpsim.ieee.rounding import round_ratio
+
+# float64's least normal exponent. Scaling by a power of two is exact down to there.
+_LOWEST_NORMAL = -1022
 
 
 def _ratio(numerator: int, denominator: int, exponent: int) -> float:
@@ -29,6 +32,21 @@ def _ratio(numerator: int, denominator: int, exponent: int) -> float:
         return (numerator << max(exponent, 0)) / (denominator << max(-exponent, 0))
     except OverflowError:
         return math.inf if numerator > 0 else -math.inf
+
+
+def _shifted(integers: Array, places: int) -> Array:
+    """Python integers x 2**places. Each operation on them makes new objects, so none is done for nothing."""
+    return integers << places if places else integers
+
+
+def _ratios(numerators: Array, denominator: int, exponent: int) -> Array:
+    """`_ratio` of each of a row of Python integers."""
+    try:
+        if denominator == 1 and _LOWEST_NORMAL <= exponent <= 0:
+            return numerators.astype(np.float64) * 2.0**exponent
+        return (_shifted(numerators, max(exponent, 0)) / (denominator << max(-exponent, 0))).astype(np.float64)
+    except OverflowError:
+        return np.array([_ratio(numerator, denominator, exponent) for numerator in numerators.tolist()])
 
 
 @dataclass(frozen=True)
@@ -50,15 +68,33 @@ class Exact:
     @classmethod
     def of(cls, values: Array) -> Exact:
         """Floats, as they are."""
-        return exact_sums(np.asarray(values)[None])
+        values = np.asarray(values)
+        finite = np.isfinite(values)
+        fractions, exponents = np.frexp(np.where(finite, values, 0).astype(np.float64).ravel())
+        bits = (BINARY32 if values.dtype == np.float32 else BINARY64).precision
+        significands = (fractions * 2.0**bits).astype(np.int64)
+        low = int(exponents.min(where=significands != 0, initial=bits))
+        numerators = significands.astype(object) << np.maximum(exponents - low, 0)
+        return cls(numerators.reshape(values.shape), low - bits, np.where(finite, 0.0, values).astype(np.float64))
+
+    def _part(self, piece: slice) -> Exact:
+        """Some of the numbers, as a row. A Python integer takes 40 bytes or more, so long work goes in pieces."""
+        return Exact(self.numerators.flat[piece], self.exponent, self.special.flat[piece], self.denominator)
 
     def plus(self, integers: Array, exponent: int, special: Array | float = 0.0) -> Exact:
         """These numbers plus integers x 2**exponent."""
         low = min(self.exponent, exponent)
         scale = self.denominator << (exponent - low)
-        total = self.numerators * (1 << (self.exponent - low)) + np.asarray(integers).astype(object) * scale
+        ours, theirs = np.broadcast_arrays(self.numerators, integers)
+        total = np.empty(ours.shape, dtype=object)
+        for piece in pieces(total.size, CHUNK):
+            part = _shifted(ours.flat[piece], self.exponent - low)
+            added = theirs.flat[piece]
+            if added.any():
+                part = part + (added.astype(object) * scale if scale > 1 else added)
+            total.reshape(-1)[piece] = part
         with np.errstate(invalid="ignore"):
-            return Exact(np.asarray(total, dtype=object), low, np.asarray(self.special + special), self.denominator)
+            return Exact(total, low, np.asarray(self.special + special), self.denominator)
 
     def plus_floats(self, values: Array) -> Exact:
         other = Exact.of(values)
@@ -69,24 +105,25 @@ class Exact:
         special = self.special if count else np.full(self.special.shape, np.nan)
         return Exact(self.numerators, self.exponent, special, self.denominator * max(count, 1))
 
-    def _each(self, function: Callable[[int], Any], dtype: Any) -> Array:
-        pairs = zip(self.numerators.ravel().tolist(), self.special.ravel().tolist(), strict=True)
-        items = [special or function(numerator) for numerator, special in pairs]
-        return np.array(items, dtype=dtype).reshape(self.special.shape)
-
     def fractions(self) -> Array:
         """An object array of Fractions, with floats for infinities and NaN."""
         unit = Fraction(2) ** self.exponent / self.denominator
-        return self._each(lambda numerator: numerator * unit, object)
+        pairs = zip(self.numerators.ravel().tolist(), self.special.ravel().tolist(), strict=True)
+        items = [special or numerator * unit for numerator, special in pairs]
+        return np.array(items, dtype=object).reshape(self.special.shape)
 
     @cached_property
     def _floats(self) -> Array:
-        values = self._each(lambda numerator: _ratio(numerator, self.denominator, self.exponent), np.float64)
+        values = np.empty(self.special.shape)
+        for piece in pieces(values.size, CHUNK):
+            part = self._part(piece)
+            finite = _ratios(part.numerators, self.denominator, self.exponent)
+            values.reshape(-1)[piece] = np.where(part.special == 0, finite, part.special)
         values.flags.writeable = False
         return values
 
     def floats(self) -> Array:
-        """The nearest float64 to each number, read-only. It takes a big division each, so it is done once."""
+        """The nearest float64 to each number, read-only. It is worked out once."""
         return self._floats
 
     def rounded(self, arithmetic: Arithmetic, words: Array | None = None) -> Array:
@@ -105,18 +142,37 @@ class Exact:
 
     def errors(self, values: Array, fmt: Format) -> tuple[Array, Array]:
         """values minus these numbers: absolutely, and in units of `fmt`'s spacing at the exact number."""
-        values = np.asarray(values, dtype=np.float64)
+        given = np.asarray(values)
+        errors = np.empty((2, given.size))
+        for piece in pieces(given.size, CHUNK):
+            errors[:, piece] = self._part(piece)._row_errors(given.flat[piece], fmt)
+        return errors[0].reshape(given.shape), errors[1].reshape(given.shape)
+
+    def _ulp_exponents(self, fmt: Format) -> Array:
+        """For a row of numbers, the exponent of `fmt`'s spacing at each."""
+        sizes = self.numerators
+        extra_bits = 0
+        if self.denominator > 1:
+            extra_bits = self.denominator.bit_length()
+            sizes = (np.abs(sizes) << extra_bits) // self.denominator
+        lengths = np.fromiter(map(int.bit_length, sizes.tolist()), np.int64, len(sizes))
+        binades = np.where(lengths > 0, lengths - 1 - extra_bits + self.exponent, fmt.min_exponent)
+        return np.asarray(np.maximum(binades, fmt.min_exponent) - fmt.fraction_bits)
+
+    def _row_errors(self, values: Array, fmt: Format) -> tuple[Array, Array]:
         gap = self.plus_floats(-values)
-        units = []
-        for exact, difference in zip(self.numerators.ravel().tolist(), gap.numerators.ravel().tolist(), strict=True):
-            size = (abs(exact) << self.denominator.bit_length()) // self.denominator
-            binade = size.bit_length() - 1 - self.denominator.bit_length() + self.exponent
-            ulp = (max(binade, fmt.min_exponent) if exact else fmt.min_exponent) - fmt.fraction_bits
-            units.append(_ratio(-difference, gap.denominator, gap.exponent - ulp))
+        absolute = 0.0 - gap.floats()
+        spacings = self._ulp_exponents(fmt)
+        with np.errstate(all="ignore"):
+            ulps = np.ldexp(absolute, -spacings)
+        # Scaling the rounded error is as good as rounding the scaled one, unless either left the normal range.
+        normal = np.isfinite(absolute) & (np.minimum(np.abs(absolute), np.abs(ulps)) > 2.0**_LOWEST_NORMAL)
+        doubtful = np.flatnonzero(~normal & (gap.special == 0))
+        for i in doubtful[gap.numerators[doubtful] != 0].tolist():
+            ulps[i] = _ratio(-gap.numerators[i], gap.denominator, gap.exponent - int(spacings[i]))
         # An infinity or NaN that IEEE 754 calls for is no error.
         agreed = (self.special != 0) & ((values == self.special) | (np.isnan(values) & np.isnan(self.special)))
-        ulps = np.where(gap.special != 0, -gap.special, np.reshape(units, values.shape))
-        return np.where(agreed, 0.0, 0.0 - gap.floats()), np.where(agreed, 0.0, ulps)
+        return np.where(agreed, 0.0, absolute), np.where(agreed, 0.0, ulps)
 
 
 def scaled(values: Array, exponent: int) -> Array:

@@ -52,3 +52,12 @@ def uniform(key: int, count: int, start: int = 0) -> Array:
 def permutation(key: int, count: int) -> Array:
     """A uniform shuffle of range(count). A stream never repeats a word, so any sort gives this order."""
     return np.argsort(word_range(key, count))
+
+
+def sampled(key: int, count: int, size: int) -> Array:
+    """The first `size` of `permutation(key, count)`, without sorting the rest."""
+    if size >= count:
+        return permutation(key, count)
+    drawn = word_range(key, count)
+    first = np.argpartition(drawn, size)[:size]
+    return first[np.argsort(drawn[first])]

@@ -12,7 +12,7 @@ import numpy as np
 from fpsim import rng
 from fpsim.array.containers import Array
 from fpsim.array.exact import Exact
-from fpsim.array.words import permutation
+from fpsim.array.words import sampled
 
 # mpmath takes a microsecond or two a term, so it checks as many outputs as fit in this many terms.
 MPMATH_TERMS = 250_000
@@ -57,7 +57,7 @@ def confirm_sample(exact: Exact, n: int, recompute: Callable[[tuple[Any, ...]], 
     """Compare a fixed random sample of exact results, of n terms each, with what `recompute` gives at an index."""
     outputs = exact.special.size
     count = min(outputs, MPMATH_OUTPUTS, MPMATH_TERMS // max(n, 1))
-    sample = permutation(rng.stream(0, rng.Purpose.SAMPLE), outputs)[:count]
+    sample = sampled(rng.stream(0, rng.Purpose.SAMPLE), outputs, count)
     unit = Fraction(2) ** exact.exponent / exact.denominator
     agrees = True
     for flat in sample.tolist():

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from fpsim.array.exact import exact_dots, exact_sums
+from fpsim.array.exact import Exact, exact_dots, exact_sums
+from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64
 from tests.oracles import exact_sum, normal, same
 
 finite = st.floats(allow_nan=False, allow_infinity=False)
@@ -58,3 +59,31 @@ def test_infinities_and_nan_follow_ieee():
     assert same(exact_sums(np.array([[inf, inf, nan, 1], [1, -inf, 1, 2]])).floats(), [inf, nan, nan, 3])
     a, b = np.array([[0.0, -1], [1, 1]]), np.array([[inf], [1]])
     assert same(exact_dots(a[:, :, None], b[:, None, :]).floats(), [[nan], [-inf]])
+
+
+def nearest(fraction):
+    try:
+        return float(fraction)
+    except OverflowError:
+        return np.inf if fraction > 0 else -np.inf
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("fmt", [BINARY16, BINARY32, BINARY64])
+@pytest.mark.parametrize("binades", [(-3, 3), (-1074, -1000), (-560, -500), (500, 1023), (-1074, 1023)])
+def test_floats_errors_and_ulps_of_many_outputs_are_correctly_rounded(binades, fmt, count):
+    draw = np.random.default_rng(0)
+    a, b = np.ldexp(draw.uniform(-1, 1, (2, 2, 60)), draw.integers(*binades, (2, 2, 60)))
+    a[:, :3] = 0
+    b[:, 20:] = 1
+    exact = exact_dots(a, b).over(count)
+    want = exact.fractions().tolist()
+    assert exact.floats().tolist() == list(map(nearest, want))
+    values = np.nan_to_num(exact.floats() * draw.choice([2.0**-40, 1, 1, 1 - 2.0**-30], 60))
+    assert Exact.of(values).fractions().tolist() == list(map(Fraction, values))
+    for number, value, error, ulps in zip(want, values, *exact.errors(values, fmt), strict=True):
+        binade = abs(number.numerator).bit_length() - number.denominator.bit_length()
+        binade -= Fraction(2) ** binade > abs(number)
+        binade = max(binade, fmt.min_exponent) if number else fmt.min_exponent
+        assert error == nearest(Fraction(value) - number)
+        assert ulps == nearest((Fraction(value) - number) / Fraction(2) ** (binade - fmt.fraction_bits))

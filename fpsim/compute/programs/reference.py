@@ -10,7 +10,7 @@ import numpy as np
 from fpsim import rng
 from fpsim.array.containers import Array, spacing
 from fpsim.array.exact import Exact
-from fpsim.array.words import permutation
+from fpsim.array.words import sampled
 from fpsim.compute.confirmation import MPMATH_OUTPUTS, MPMATH_TERMS, Confirmation
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.programs.precise import PreciseArray
@@ -47,7 +47,7 @@ def confirm(run: Runner, reference: Exact, fmt: Format) -> Confirmation:
     """Compute a fixed random sample of outputs again, in mpmath at twice the precision of any reference."""
     trace = Trace()
     numbers = run(trace.array).parts[1].ravel()
-    sample = permutation(rng.stream(0, rng.Purpose.SAMPLE), numbers.size)[:MPMATH_OUTPUTS]
+    sample = sampled(rng.stream(0, rng.Purpose.SAMPLE), numbers.size, MPMATH_OUTPUTS)
     while len(sample):
         theirs = trace.replay(numbers[sample], 2 * PRECISE_BITS, MPMATH_TERMS)
         if theirs is not None:
