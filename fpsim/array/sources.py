@@ -148,8 +148,8 @@ class Source:
         with np.errstate(all="ignore"):
             loss = np.where(same_bits(stored, self.values), 0.0, np.subtract(stored, self.values, dtype=np.float64))
         if self.literals is not None:
-            pairs = zip(self.values.ravel().tolist(), self.literals.ravel().tolist(), strict=True)
-            loss += np.array([_excess(value, literal) for value, literal in pairs]).reshape(loss.shape)
+            excess = map(_excess, map(float, self.values.flat), self.literals.flat)
+            loss += np.fromiter(excess, np.float64, loss.size).reshape(loss.shape)
         return loss
 
 
@@ -181,7 +181,7 @@ def nearest_double(item: Any) -> float:
 
 def from_literals(literals: Array) -> Source:
     """A source from an object array of text or exact numbers."""
-    values = np.array([nearest_double(item) for item in literals.ravel().tolist()], dtype=np.float64)
+    values = np.fromiter(map(nearest_double, literals.flat), np.float64, literals.size)
     values = values.reshape(literals.shape)
     return Source(values, None, Layout.of(values), literals, private=True)
 

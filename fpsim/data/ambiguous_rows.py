@@ -11,7 +11,8 @@ from fpsim.data.options import ReadOptions
 from fpsim.data.rows import Table, TableRow
 from fpsim.errors import InputError, quoted
 
-_SUMMARY = re.compile(r"(?:grand |sub-?)?(?:totals?|sum|mean|average|summe|gesamt)\b(?P<more>.*\w)?", re.IGNORECASE)
+SUMMARY_WORDS = r"(?:grand |sub-?)?(?:totals?|sum|mean|average|summe|gesamt)\b"
+_SUMMARY = re.compile(rf"{SUMMARY_WORDS}(?P<more>.*\w)?", re.IGNORECASE)
 # Rows enough to show how a text was written.
 _SAMPLE = 200
 _YEARS = range(1900, 2101)

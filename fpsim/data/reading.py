@@ -8,18 +8,20 @@ import os
 import re
 import sys
 from dataclasses import replace
+from functools import partial
 from typing import IO
 
 from fpsim import limits
 from fpsim.array.sources import Layout, Source
 from fpsim.data import binary
 from fpsim.data.json_objects import read_json_objects
+from fpsim.data.long_tables import read_long_table
 from fpsim.data.options import Loaded, ReadOptions
 from fpsim.data.pastes import output_lines, read_paste
 from fpsim.data.pastes.matlab import FACTOR
 from fpsim.data.pastes.pandas import frame_table
 from fpsim.data.pastes.printed import Line, joined
-from fpsim.data.rows import COMMENT, read_table
+from fpsim.data.rows import COMMENT, Table, read_table
 from fpsim.data.tables import choose_column, clean_column, read_columns
 from fpsim.errors import InputError
 
@@ -94,6 +96,13 @@ def _read_text(text: str, options: ReadOptions) -> Loaded:
     table_options = replace(options, key=None)
     if table_options == ReadOptions() and (source := clean_column(text)) is not None:
         return Loaded(source)
+    parse = partial(_parse, options=options)
+    found = read_long_table(text, table_options, parse) or parse(text)
+    return found if isinstance(found, Loaded) else read_columns(found, table_options)
+
+
+def _parse(text: str, options: ReadOptions) -> Table | Loaded:
+    """A printed array's numbers, or else the text as a table of cells."""
     raw = re.split(r"\r\n|\r|\n", text.rstrip())
     for number, line in enumerate(raw[: options.skip_rows or 0], 1):
         if FACTOR.fullmatch(line):
@@ -106,7 +115,8 @@ def _read_text(text: str, options: ReadOptions) -> Loaded:
     if (paste := read_paste(lines, options)) is not None:
         return _one_column(Loaded(paste), options.column)
     frame = frame_table(lines) if options.delimiter is None else None
-    return read_columns(frame or read_table(text, table_options), table_options)
+    del raw, lines  # They take several times the memory of the text.
+    return frame or read_table(text, replace(options, key=None))
 
 
 def read(path: str, options: ReadOptions) -> Loaded:

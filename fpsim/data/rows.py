@@ -43,9 +43,10 @@ class Table(NamedTuple):
 
 
 def _delimiter(lines: list[str], options: ReadOptions) -> str:
-    sample = [_QUOTED.sub("q", line) for line in lines if line.strip()]
-    top = sample[:20]
-    sample = sample[-_SAMPLE:][len(sample[-_SAMPLE:]) // 2 :]
+    filled = list(filter(str.strip, lines))
+    top = [_QUOTED.sub("q", line) for line in filled[:20]]
+    last = filled[-_SAMPLE:]
+    sample = [_QUOTED.sub("q", line) for line in last[len(last) // 2 :]]
     for candidate in "\t;|":
         if 2 * sum(candidate in line for line in sample) > len(sample):
             return candidate
@@ -73,11 +74,11 @@ def _split(lines: list[str], delimiter: str) -> list[TableRow]:
         for cells in reader:
             if len(cells) == 1 and reader.line_num > line + 20:
                 raise csv.Error
-            rows.append(TableRow(line, [tidy(cell) for cell in cells]))
+            rows.append(TableRow(line, list(map(tidy, cells))))
             line = reader.line_num + 1
     except csv.Error:
         raise InputError(f"line {line}: a quote is never closed, or a cell is far too long") from None
-    for row in rows:
+    for row in filter(lambda row: '"' in lines[row.line - 1], rows):
         if any("\n" in cell and any(is_number(part) for part in re.split(r"[\n,;\t]", cell)[1:]) for cell in row.cells):
             raise InputError(f"line {row.line}: a quote is left open, and takes in numbers from the lines below")
     # A lone "" is how a CSV writer marks an empty cell in a single column, as against a blank line.
@@ -135,7 +136,7 @@ def read_table(text: str, options: ReadOptions) -> Table:
     """The rows of data in a text, without its comments, blank rows, titles and header."""
     lines = options.unskipped(re.split(r"\r\n|\r|\n", text.rstrip().removesuffix("\x1a")))
     comments = {i: line for i, line in enumerate(lines) if options.comments != "none" and COMMENT.match(line)}
-    if options.comments != "none":
+    if options.comments != "none" and (comments or "#" in text):
         lines = ["" if i in comments else _TRAILING_COMMENT.sub("", line) for i, line in enumerate(lines)]
     delimiter = DELIMITERS.get(options.delimiter or "", options.delimiter)
     if lines and re.fullmatch(r"sep=[,;\t|]", lines[0]):

@@ -56,7 +56,7 @@ def _numeric(cell: str) -> bool:
     return is_number(cell) or _AMOUNT.fullmatch(cell) is not None
 
 
-def _columns(table: Table, options: ReadOptions) -> list[int] | None:
+def chosen_columns(table: Table, options: ReadOptions) -> list[int] | None:
     """The columns to read, or None for every cell in reading order."""
     rows = table.rows
     width = max(len(row.cells) for row in rows)
@@ -103,12 +103,14 @@ def _check_rows(table: Table) -> None:
 
 def clean_column(text: str) -> Source | None:
     """The usual file, one plain number a line, at the speed of `float`."""
-    if not text.isascii() or any(character in text for character in "_,") or not (cells := text.split()):
+    if not text.isascii() or any(character in text for character in "_,"):
         return None
-    if re.search(r"\S[ \t]+\S", text) or max(map(len, cells)) > 400:
+    if (" " in text or "\t" in text) and re.search(r"\S[ \t]+\S", text):
+        return None
+    if not (cells := text.split()) or max(map(len, cells)) > 400:
         return None
     try:
-        values = np.array(list(map(float, cells)))
+        values = np.fromiter(map(float, cells), np.float64, len(cells))
     except ValueError:
         return None
     return Source(values, None, Layout.of(values), np.array(cells, dtype=object), private=True)
@@ -118,7 +120,7 @@ def read_columns(table: Table, options: ReadOptions) -> Loaded:
     """One column, or with `options.table` a matrix. What is ambiguous is an error that names the line."""
     if not table.rows:
         return Loaded(from_literals(np.empty(0, dtype=object)))
-    columns = _columns(table, options)
+    columns = chosen_columns(table, options)
     if columns is None:
         used = [(row.line, cell) for row in table.rows for cell in (row.cells if row.cells[-1] else row.cells[:-1])]
     else:
