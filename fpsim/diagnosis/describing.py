@@ -26,6 +26,8 @@ def _fix(subject: Subject, judgement: Judgement, stall: Stall | None) -> str:
         return "look for a bug: check loop bounds, indexing, masks and races, and that both sides get the same inputs"
     if mechanism.cause is Cause.PRINTED_INPUTS:
         return "the inputs look printed with fewer digits than they had: save them as .npy, and diagnose those"
+    if mechanism.cause is Cause.POSSIBLE_SPLIT:
+        return "rerun it with a binary32 result, or binary32 merges: a split's error will vanish, and a bug's will not"
     if verdict == "undecided":
         return f"rerun the computation in {wider}: rounding error will all but vanish, and a bug will not"
     if verdict == "lower-precision" and mechanism.is_tf32:

@@ -17,6 +17,7 @@ class Cause(Enum):
     ORDER = "the order of additions in {format}"
     TENSOR_CORES = "the truncation inside tensor cores"
     SPLIT = "a split product's partial sums, rounded to {format}"
+    POSSIBLE_SPLIT = "partial sums rounded to {format}, if a product was split"
     OWN_FORMAT = "additions in {format}"
     OWN_INTERMEDIATES = "intermediate values rounded to {format}"
     PRINTED_INPUTS = "the digits that printing took from the inputs"
@@ -88,7 +89,7 @@ class Mechanism:
 
     @property
     def narrows_additions(self) -> bool:
-        return self.cause in (Cause.OWN_FORMAT, Cause.NARROW_ACCUMULATOR)
+        return self.cause in (Cause.OWN_FORMAT, Cause.NARROW_ACCUMULATOR, Cause.POSSIBLE_SPLIT)
 
     @property
     def narrows_result(self) -> bool:

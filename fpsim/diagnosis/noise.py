@@ -85,7 +85,7 @@ def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
     calculator, batch, n = Calculator(problem.working, seed), terms.shape[1:], len(terms)
     narrow = rounder_for(problem.working).narrow
     terms = rearranged(terms, calculator.leaves)
-    total, squares, drift = calculator.zeros(batch), np.zeros(batch), np.zeros(batch)
+    total, squares, nets = calculator.zeros(batch), np.zeros(batch), np.zeros((STRETCHES, *batch))
 
     if problem.start is not None:
         total = calculator.leaves(
@@ -95,26 +95,25 @@ def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
     def values(items: Array) -> Array:
         return np.asarray(values_of(items), dtype=np.float64)
 
-    for stretch in pieces(n, max(-(-n // STRETCHES), 1)):
-        net, rows = np.zeros(batch), terms[stretch]
-        for piece in pieces(len(rows), max(2 * CHUNK // max(total.size, 1), 1)):
-            part = rows[piece]
-            addends = calculator.round_products(part)
-            totals = calculator.scan(addends, total, n)
-            after, added = values(totals), values(addends)
-            high, low = two_sum(np.concatenate([values(total)[None], after[:-1]]), added)
-            errors = [(after - high) - low]
-            if problem.task.multiplies:
-                a, b = map(values, factors_of(part))
-                high, low = (a * b, np.zeros(())) if narrow else two_product(a, b)
-                errors.append(np.nan_to_num((added - high) - low) if not narrow else added - high)
-            for error in errors:
-                error /= unit
-                squares += np.einsum("k...,k...->...", error, error)
-                net += error.sum(axis=0)
-            total = totals[-1, ...]
-        drift += np.abs(net)
-    return _Chain(values(total), np.sqrt(squares), drift)
+    stretch = max(-(-n // STRETCHES), 1)
+    for piece in pieces(n, max(2 * CHUNK // max(total.size, 1), 1)):
+        part = terms[piece]
+        addends = calculator.round_products(part)
+        totals = calculator.scan(addends, total, n)
+        after, added = values(totals), values(addends)
+        high, low = two_sum(np.concatenate([values(total)[None], after[:-1]]), added)
+        errors = [(after - high) - low]
+        if problem.task.multiplies:
+            a, b = map(values, factors_of(part))
+            high, low = (a * b, np.zeros(())) if narrow else two_product(a, b)
+            errors.append(np.nan_to_num((added - high) - low) if not narrow else added - high)
+        stretches = np.arange(piece.start // stretch, (piece.stop - 1) // stretch + 1)
+        for error in errors:
+            error /= unit
+            squares += np.einsum("k...,k...->...", error, error)
+            nets[stretches] += np.add.reduceat(error, np.maximum(stretches * stretch - piece.start, 0))
+        total = totals[-1, ...]
+    return _Chain(values(total), np.sqrt(squares), np.abs(nets).sum(axis=0))
 
 
 def _chain_count(problem: Summation) -> int:
@@ -138,13 +137,13 @@ def _rounded(totals: list[Array], fmt: Format) -> Array:
     return operate("convert", (np.array(totals),), Arithmetic(fmt)).astype(np.float64)
 
 
-def measure_noise(problem: Summation) -> Noise:
+def measure_noise(problem: Summation, most_chains: int = MOST) -> Noise:
     """The rounding noise of a row of sums, in the units of their result."""
     problem = varied(problem, fma=False)
     terms = problem.operands(0)[0]
     unit = np.where(np.isfinite(problem.magnitude) & (problem.magnitude > 0), problem.magnitude, 1.0)
     chains = [_chain(problem, terms, 0, unit), _chain(problem, terms[::-1], 1, unit)]
-    for seed in range(2, _chain_count(problem)):
+    for seed in range(2, min(_chain_count(problem), most_chains)):
         shuffle = permutation(rng.stream(seed, rng.Purpose.SHUFFLE), problem.n)
         chains.append(_chain(problem, terms[shuffle], seed, unit))
     deviations = finite(np.array([chain.deviation for chain in chains]))

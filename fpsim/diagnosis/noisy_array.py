@@ -18,7 +18,15 @@ from fpsim.array.dispatch import operate
 from fpsim.compute.programs.axes import Shape, count_along, merged
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.programs.double import on_host
-from fpsim.diagnosis.sum_noise import EVEN, addition_errors, product_terms, root_sum_square, summed_terms, unit_of
+from fpsim.diagnosis.sum_noise import (
+    EVEN,
+    addition_errors,
+    merge_deviation,
+    product_terms,
+    root_sum_square,
+    summed_terms,
+    unit_of,
+)
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 
@@ -42,18 +50,21 @@ class Conditions:
     """How a program is taken to be computed, and what one run of it came across.
 
     Every step rounds in `arithmetic`. With `intermediates`, its result is then kept in that narrower format, though
-    a sum still accumulates in `arithmetic`. With `factors`, a matrix product first rounds its factors so. A choice
-    that rounding could decide either way is a *near tie*: `lean` is 1 or -1 to push all those up or down.
+    a sum still accumulates in `arithmetic`. With `factors`, a matrix product first rounds its factors so, and
+    with `merges` it is cut into slices, whose sums are merged in that format. A choice that rounding could decide
+    either way is a *near tie*: `lean` is 1 or -1 to push all those up or down.
     """
 
     arithmetic: Arithmetic
     intermediates: Format | None = None
     factors: Arithmetic | None = None
+    merges: Format | None = None
     on_cores: bool = False
     lean: int = 0
 
     near_ties: int = 0
     products: int = 0
+    longest_product: int = 0
     terms: int = 0
 
     def array(self, values: Array, deviation: Array | float = 0.0, drift: Array | float = 0.0) -> NoisyArray:
@@ -301,6 +312,7 @@ class NoisyArray(ProgramArray):
 
     def product(self, b: Self, c: Self | None) -> Self:
         self.conditions.products += 1
+        self.conditions.longest_product = max(self.conditions.longest_product, self.shape[-1])
         a = self._as_factor()
         columns = max(TILE_ELEMENTS * b.shape[-1] // max(b.size, 1), 1)
         tiles = [
@@ -330,6 +342,8 @@ class NoisyArray(ProgramArray):
         values = self.values @ b.values
         self.conditions.terms += values.size * terms.length
         deviation, drift = (error * unit for error in addition_errors(terms, arithmetic, self.conditions.on_cores))
+        if self.conditions.merges is not None:
+            deviation = np.hypot(deviation, merge_deviation(terms, self.conditions.merges) * unit)
         # Products that underflow may all round the same way.
         drift = drift + terms.length * _underflow(arithmetic) / 2
         from_a = self._passed_on(b.values)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fpsim.diagnosis.factors import common_factor
 from fpsim.diagnosis.fits import INNER_DRIFT, MANY_OUTPUTS, Fit, finite
 from fpsim.diagnosis.subjects import Subject
 from fpsim.diagnosis.suspects import simple_bugs
@@ -57,4 +58,4 @@ def unlike_rounding(subject: Subject, fit: Fit) -> bool:
     """Whether many outputs, each within a narrow accumulator's limits, together show that it was not the cause."""
     if not subject.adds_narrowly(fit.hypothesis.mechanism) or fit.outputs < MANY_OUTPUTS:
         return False
-    return _too_noisy(fit) or _rank_one(fit) or _is_simple_bug(subject, fit)
+    return _too_noisy(fit) or _rank_one(fit) or common_factor(fit) is not None or _is_simple_bug(subject, fit)

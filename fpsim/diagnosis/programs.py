@@ -18,7 +18,7 @@ from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.mistakes import likely_mistakes
 from fpsim.diagnosis.noisy_array import Conditions, NoisyArray
 from fpsim.diagnosis.subjects import Hypothesis, Match, Matches, Subject
-from fpsim.diagnosis.sum_noise import EVEN
+from fpsim.diagnosis.sum_noise import EVEN, most_slices
 from fpsim.errors import FpsimError, UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
@@ -115,6 +115,10 @@ class ProgramSubject(Subject):
             return self._modelled(mechanism, conditions)
         if mechanism.cause == Cause.PRINTED_INPUTS and self.input_widths:
             return self._modelled(mechanism, conditions, self._as_printed)
+        if mechanism.cause == Cause.POSSIBLE_SPLIT and most_slices(counted.longest_product) > 1 and narrow_storage:
+            # A split product is written in that format, so the steps after it start from there.
+            kept = mechanism.format
+            return self._modelled(mechanism, replace(conditions, intermediates=kept, merges=kept, on_cores=True))
         declared = self.operation.rounds_intermediates
         if mechanism.cause == Cause.NARROW_INTERMEDIATES or (mechanism.cause == Cause.OWN_INTERMEDIATES and declared):
             return self._modelled(mechanism, replace(conditions, intermediates=mechanism.format, on_cores=True))
@@ -170,7 +174,7 @@ class ProgramSubject(Subject):
 
     def matches(self, fit: Fit) -> Matches:
         mechanism, observation = fit.hypothesis.mechanism, fit.observation
-        if mechanism.inputs is not None:
+        if mechanism.inputs is not None or mechanism.cause is Cause.POSSIBLE_SPLIT:
             return Matches()
         narrow = self._arithmetic.replace(format=mechanism.format)
         simulations = self._simulated(narrow if mechanism.narrows_additions else self._arithmetic)

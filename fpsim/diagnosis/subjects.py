@@ -127,6 +127,10 @@ class Subject(ABC):
     def hypothesis(self, mechanism: Mechanism) -> Hypothesis | None:
         """A cheap model of every output, or None if the mechanism cannot apply. The stated one always does."""
 
+    def would_move_most(self, mechanism: Mechanism, fit: Fit) -> bool:
+        """Whether a quick look shows that a mechanism puts most outputs beyond the fit's limits."""
+        return False
+
     def refined(self, hypothesis: Hypothesis, doubted: Fit | None = None) -> Hypothesis:
         """The hypothesis after a closer look: at the outputs that a fit leaves in doubt, or else at a sample."""
         return hypothesis

@@ -15,6 +15,8 @@ import numpy as np
 
 from fpsim.array.containers import Array, pieces
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import Format
+from fpsim.orders.split_search import MOST_SPLITS_SEARCHED
 
 # A number drawn evenly from -1 to 1 has this standard deviation.
 EVEN = 1 / math.sqrt(3)
@@ -32,6 +34,8 @@ SAMPLED_TERMS = 2**16
 # A tensor core loses up to a unit in the last place for each term, which is up to two unit roundoffs. On average it
 # loses half of that, and this leaves room for constant data.
 CORE_DRIFT = 1.5
+# A library cuts a product into slices of about this many terms or more.
+SHORTEST_SLICE = 64
 # A prime step visits rows and columns that lie far apart, and all of them before any twice.
 _STEP = 1_000_003
 
@@ -137,3 +141,15 @@ def addition_errors(terms: Terms, arithmetic: Arithmetic, on_cores: bool = False
     directed = not arithmetic.mode.nearest and not arithmetic.stochastic
     bias = CORE_DRIFT if on_cores else 1.0 if directed else terms.bias
     return deviation, bias * terms.length * arithmetic.unit_roundoff * size
+
+
+def most_slices(depth: int) -> int:
+    """The most slices that a product with `depth` terms is likely to be cut into."""
+    return min(-(-depth // SHORTEST_SLICE), MOST_SPLITS_SEARCHED)
+
+
+def merge_deviation(terms: Terms, fmt: Format) -> Array:
+    """The deviation of rounding a product's running sum into `fmt` between its slices, in the terms' unit."""
+    roundings = max(most_slices(terms.length - 1) - 1, 0)  # One of the terms is the start.
+    size = _running_size(terms.total, terms.squares, terms.running)
+    return np.asarray(EVEN * Arithmetic(fmt).unit_roundoff * math.sqrt(roundings) * size)

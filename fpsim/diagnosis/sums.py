@@ -24,7 +24,7 @@ from fpsim.diagnosis.block_inputs import likely_block_formats, with_inputs_in_bl
 from fpsim.diagnosis.candidates import Candidates
 from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, finite, limits
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
-from fpsim.diagnosis.noise import Noise, core_noise, find_stall, joined, measure_noise
+from fpsim.diagnosis.noise import FEWEST, MOST, Noise, core_noise, find_stall, joined, measure_noise
 from fpsim.diagnosis.observations import printed_width
 from fpsim.diagnosis.samples import selected, spread, varied, with_inputs_in
 from fpsim.diagnosis.subjects import Hypothesis, Matches, Runs, Stall, Subject
@@ -38,6 +38,8 @@ SAMPLE_TERMS = 50_000
 DOUBT_TERMS = 1_000_000
 # The outputs in doubt that are tried first. If real orders clear under half of them, the rest are not worth trying.
 TRIAL_OUTPUTS = 16
+# Whether narrower inputs would have moved most outputs is judged on this many.
+SCREENED_OUTPUTS = 32
 # On inputs of 16 bits or more, a tensor core's truncation stays under this many times the limit for IEEE additions.
 TENSOR_CORE_NOISE = 50
 # Up to this precision, the errors of float64 additions are too small to matter.
@@ -53,12 +55,26 @@ def _narrowing(mechanism: Mechanism) -> Narrowing | None:
     return mechanism.blocks or mechanism.inputs
 
 
+def _sums(problem: Summation) -> tuple[Array, Array | None]:
+    """Each answer as a float64, and the rest of it if the working format is wide enough for that to matter."""
+    wide = problem.working.format.precision > PLAIN_PRECISION
+    total, remainder = moments.totals(factors_of(problem.terms), wide=wide)
+    if problem.start is not None and wide:
+        total, lost = two_sum(total, problem.start.astype(np.float64))
+        remainder = remainder + finite(lost)
+    elif problem.start is not None:
+        total = total + problem.start
+    count = problem.task.divisor if problem.n or not problem.task.averages else np.nan
+    return total / count, finite(remainder / count) if wide else None
+
+
 @dataclass(eq=False)
 class SumSubject(Subject):
     """An operation whose every output is one sum."""
 
     operation: Summation
     _candidates: dict[tuple[Narrowing | None, Arithmetic], Candidates] = field(default_factory=dict, init=False)
+    _measured: dict[tuple[Narrowing | None, Arithmetic, bytes], Noise] = field(default_factory=dict, init=False)
     # Only the latest is kept, since each is as large as the inputs.
     _narrowed: tuple[Narrowing, Summation, tuple[Array, Array | float]] | None = field(default=None, init=False)
 
@@ -69,15 +85,8 @@ class SumSubject(Subject):
         return np.broadcast_to(values, self.operation.batch).reshape(self.shape)
 
     def _answer(self, problem: Summation) -> tuple[Array, Array | float]:
-        wide = problem.working.format.precision > PLAIN_PRECISION
-        total, remainder = moments.totals(factors_of(problem.terms), wide=wide)
-        if problem.start is not None and wide:
-            total, lost = two_sum(total, problem.start.astype(np.float64))
-            remainder = remainder + finite(lost)
-        elif problem.start is not None:
-            total = total + problem.start
-        count = problem.task.divisor if problem.n or not problem.task.averages else np.nan
-        return self._shaped(total / count), self._shaped(finite(remainder / count)) if wide else 0.0
+        answer, remainder = _sums(problem)
+        return self._shaped(answer), 0.0 if remainder is None else self._shaped(remainder)
 
     @cached_property
     def _stated_answer(self) -> tuple[Array, Array | float]:
@@ -169,7 +178,7 @@ class SumSubject(Subject):
         if mechanism.inputs is not None and not multiplies:
             # Only matrix units use tf32 or truncate their inputs.
             return mechanism.format != TF32 and mechanism.inputs.mode.ties_to_even
-        return mechanism.cause not in (Cause.OWN_INTERMEDIATES, Cause.NARROW_INTERMEDIATES)
+        return mechanism.cause not in (Cause.OWN_INTERMEDIATES, Cause.NARROW_INTERMEDIATES, Cause.POSSIBLE_SPLIT)
 
     def hypothesis(self, mechanism: Mechanism) -> Hypothesis | None:
         if not self._applies(mechanism):
@@ -184,10 +193,27 @@ class SumSubject(Subject):
             return replace(hypothesis, answer=answer, remainder=remainder, runs=None)
         return hypothesis
 
+    def would_move_most(self, mechanism: Mechanism, fit: Fit) -> bool:
+        if mechanism.inputs is None or mechanism.narrows_result:
+            return False
+        at = spread(fit.outputs, SCREENED_OUTPUTS)
+        sample = with_inputs_in(selected(self.operation, at), mechanism.inputs)
+        moved = np.abs(_sums(sample)[0] - np.asarray(fit.hypothesis.answer).flat[at])
+        return bool(np.mean(moved > fit.limits[1].flat[at] + fit.slack.flat[at]) > 1 / 2)
+
     # Real orders
 
     def _outputs_within(self, terms: int) -> int:
         return max(terms // max(self.operation.n, 1), MANY_OUTPUTS)
+
+    def _noise(self, mechanism: Mechanism, at: Array) -> Noise:
+        """What real chains show at some outputs. Several results of one sum all ask the same."""
+        problem, narrowing = self._problem(mechanism), _narrowing(mechanism)
+        key = narrowing, problem.working, at.tobytes()
+        if key not in self._measured:
+            # Narrower inputs leave the additions as wide as they were, and the formula stands for the shuffles.
+            self._measured[key] = measure_noise(selected(problem, at), MOST if narrowing is None else FEWEST)
+        return self._measured[key]
 
     def refined(self, hypothesis: Hypothesis, doubted: Fit | None = None) -> Hypothesis:
         problem = self._problem(hypothesis.mechanism)
@@ -198,7 +224,7 @@ class SumSubject(Subject):
         if hypothesis.runs is not None or not problem.n:
             return hypothesis
         at = spread(math.prod(self.shape), self._outputs_within(SAMPLE_TERMS))
-        noise = measure_noise(selected(problem, at))
+        noise = self._noise(hypothesis.mechanism, at)
         # What most of the sample shows is taken to hold for the other outputs, as on constant data.
         typical = np.median(finite(noise.drift / np.asarray(hypothesis.deviation).flat[at]))
         return _with_noise(replace(hypothesis, drift=typical * hypothesis.deviation), at, noise)
@@ -232,7 +258,7 @@ class SumSubject(Subject):
 
         def measure(at: Array) -> Noise:
             if not on_cores:
-                return measure_noise(selected(problem, at))
+                return self._noise(hypothesis.mechanism, at)
             # Truncation is so wide that a few outputs could fall inside by chance, so they must match a device.
             required = fit.observation.at(at) if fit.outputs < MANY_OUTPUTS else None
             return core_noise(selected(problem, at), hypothesis.result, required)

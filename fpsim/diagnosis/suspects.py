@@ -7,6 +7,7 @@ import numpy as np
 from fpsim.array.adders import factors_of
 from fpsim.array.containers import Array
 from fpsim.compute.operations.summation import Summation
+from fpsim.diagnosis.factors import common_factor
 from fpsim.diagnosis.fits import Fit, finite
 from fpsim.diagnosis.samples import selected, spread
 from fpsim.diagnosis.subjects import Subject
@@ -149,4 +150,7 @@ def suspects(subject: Subject, fit: Fit) -> list[str]:
     """All that can be said of the bug behind a fit's outliers."""
     if not np.isfinite(fit.error[fit.worst]):
         return ["no order of these inputs gives that value: look for uninitialised memory, or a division by zero"]
-    return [*simple_bugs(subject, fit), *_confined(fit)]
+    found = simple_bugs(subject, fit)
+    if not found and (factor := common_factor(fit)) is not None:
+        found = [f"on the whole, it is too {'large' if factor > 1 else 'small'} by {100 * abs(factor - 1):.2g}%"]
+    return [*found, *_confined(fit)]

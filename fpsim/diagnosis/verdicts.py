@@ -72,9 +72,9 @@ def decide(subject: Subject, observation: Observation, progress: Progress = lamb
     if nearest_blocks is not first:
         return Judgement("not-rounding", nearest_blocks)
 
-    for mechanism in stated_alternatives(subject, observation):
+    for mechanism in stated_alternatives(subject, first):
         if fit := fitted(subject, mechanism, observation):
-            swallows_outliers = mechanism.narrows_additions and any(each.explains_most for each in tried)
+            swallows_outliers = mechanism.cause is Cause.OWN_FORMAT and any(each.explains_most for each in tried)
             if swallows_outliers or unlike_rounding(subject, fit):
                 if fit.explains and subject.matches(fit).models:
                     return Judgement("rounding", fit)
@@ -107,6 +107,8 @@ def _is_convincing(fit: Fit) -> bool:
     mechanism = fit.hypothesis.mechanism
     if mechanism.cause is Cause.PRINTED_INPUTS:
         return False  # Only the user knows whether digits were lost.
+    if mechanism.cause is Cause.POSSIBLE_SPLIT:
+        return False  # Its noise could hide a bug, and no bits vouch for it.
     if mechanism.narrows_additions and fit.outputs < MANY_OUTPUTS:
         return fit.explains and bool(np.all(fit.distance <= SMALL_ERROR * fit.slack))
     return fit.explains
@@ -123,6 +125,8 @@ def _lower_precision_or_bug(subject: Subject, first: Fit, closest: Fit, progress
         progress(STATED_SHARE + (1 - STATED_SHARE) * done / len(mechanisms))
         if mechanism.narrows_additions and closest.explains_most:
             break
+        if closest.explains_most and subject.would_move_most(mechanism, closest):
+            continue
         fit = fitted(subject, mechanism, observation)
         if fit is None or (mechanism.narrows_additions and not _shows_accumulator(first, fit)):
             continue

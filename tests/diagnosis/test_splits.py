@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import fpsim
+from fpsim.diagnosis.diagnosing import judge
+from fpsim.diagnosis.factors import common_factor
 from tests.diagnosis.hidden_splits import hidden, names_it
 from tests.oracles import normal
 
@@ -61,9 +63,44 @@ def test_a_split_s_noise_hides_no_bug(bug):
         got *= 1.02
     got = fpsim.quantize(got, arithmetic="bfloat16")
     (finding,) = fpsim.diagnose("matmul", A, B, got=got, arithmetic="binary32", **HALVES).findings
-    # An error of 2% is within what a bfloat16 accumulator does.
-    assert finding.verdict == ("lower-precision" if bug == "scale" else "not-rounding")
+    assert finding.verdict == "not-rounding"
     assert "split" not in finding.mechanism and not finding.matches
+
+
+@pytest.mark.parametrize(("factor", "words"), [(1.02, "too large by 2"), (0.98, "too small by 2")])
+def test_a_factor_within_a_narrow_accumulator_s_noise_shows_in_many_outputs(factor, words):
+    got = fpsim.quantize(product("splits=5,merge=running") * factor, arithmetic="bfloat16")
+    (finding,) = fpsim.diagnose("matmul", A, B, got=got, **HALVES).findings
+    assert finding.verdict == "not-rounding" and words in finding.suspects[0]
+
+
+@pytest.mark.parametrize("order", ["sequential", "reverse"])
+def test_a_narrow_accumulator_that_shrinks_its_large_sums_is_no_wrong_factor(order):
+    random = np.random.RandomState(0)
+    a = random.lognormal(0, 2, (16, 1500))
+    b = random.standard_normal((1500, 16)) + np.linspace(-1, 1, 16) * (np.arange(16) % 2)
+    a, b = (x.astype(np.float16) for x in (a, b))
+    got = fpsim.matmul(a, b, order=order, arithmetic="binary16").value
+    assert common_factor(judge("matmul", a, b, got=got, arithmetic="binary16")[1].fit) is None
+
+
+def two_products(x, weight):
+    return np.tanh(x @ weight / 16) @ weight.T
+
+
+@pytest.mark.parametrize("order", ["splits=2,merge=running", "splits=9,merge=running", "splits=5,merge=partials"])
+@pytest.mark.parametrize(
+    ("op", "shapes"), [("conv2d", [(1, 64, 6, 6), (8, 64, 3, 3)]), (two_products, [(4, 576), (576, 16)])]
+)
+def test_a_split_inside_a_program_is_undecided(op, shapes, order):
+    inputs = [fpsim.quantize(normal(shape, seed), arithmetic="bfloat16") for seed, shape in enumerate(shapes)]
+    got = np.array(fpsim.evaluate(op, *inputs, order=f"tensor-core:{order}", **HALVES).value)
+    one_wrong = got.copy()
+    one_wrong.flat[5] += 2 * got.std()
+    results = [fpsim.quantize(x, arithmetic="bfloat16") for x in (got, one_wrong, got * 1.05)]
+    correct, *bugs = fpsim.diagnose(op, *inputs, got=results, **HALVES).findings
+    assert correct.verdict == "undecided" and "if a product was split" in correct.mechanism
+    assert [bug.verdict for bug in bugs] == ["not-rounding"] * 2
 
 
 def test_one_value_is_too_little_to_name_a_split():
