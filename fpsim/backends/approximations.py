@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fpsim.array.containers import Array
+from fpsim.backends.cases import CheckCase, Setup
 from fpsim.backends.cuda_kernels import CudaKernels
 from fpsim.backends.inputs import hard_values
 from fpsim.backends.libraries import NumPyBackend, Unavailable
@@ -91,7 +92,7 @@ def restored(op: str, evidence: Mapping[str, Array]) -> Array:
     return results
 
 
-def observe(backend: NumPyBackend, case: dict[str, Any]) -> Measured:
+def observe(backend: NumPyBackend, case: CheckCase) -> Measured:
     op = case["op"]
     exhaustive = case["inputs"] == "exhaustive"
     inputs = TABLES[op].inputs() if exhaustive else sample_inputs()
@@ -100,7 +101,7 @@ def observe(backend: NumPyBackend, case: dict[str, Any]) -> Measured:
     return Measured(digest, lambda: _as_offsets(op, results) if exhaustive else {"results": results})
 
 
-def judge(case: dict[str, Any], real: Array, setup: dict[str, Any]) -> str | None:
+def judge(case: CheckCase, real: Array, setup: Setup) -> str | None:
     if real.nbytes != hashlib.sha256().digest_size:
         raise InputError(f"it has {real.nbytes} bytes where its case gives a SHA-256")
     if case["inputs"] != "exhaustive" or case["op"] not in PUBLISHED:

@@ -16,6 +16,7 @@ import numpy as np
 from fpsim.array import elementwise
 from fpsim.array.calculator import Calculator
 from fpsim.array.containers import Array
+from fpsim.backends.cases import CheckCase, Setup, compare, recorded_device
 from fpsim.backends.inputs import plain_values
 from fpsim.backends.libraries import NumPyBackend, TorchBackend, Unavailable
 from fpsim.compute.reductions import reduce
@@ -27,7 +28,6 @@ from fpsim.orders.aten.layer_norm import statistics
 from fpsim.orders.aten.order import KERNELS, TorchOrder
 from fpsim.orders.base import Call
 
-Case = dict[str, Any]
 SOFTMAXES = ("softmax", "log_softmax")
 FUNCTIONS = {"softmax": ("exp",), "log_softmax": ("exp", "log"), "layer_norm": ("rsqrt",)}
 EPS = 1e-5
@@ -40,7 +40,7 @@ REACH = 24
 KEPT = 6
 
 
-def _cases(op: str, fmt: str, *shapes: tuple[int, ...], axis: Any = -1, offset: int = 0) -> list[Case]:
+def _cases(op: str, fmt: str, *shapes: tuple[int, ...], axis: Any = -1, offset: int = 0) -> list[CheckCase]:
     return [{"op": op, "format": fmt, "shape": list(shape), "axis": axis, "offset": offset} for shape in shapes]
 
 
@@ -80,23 +80,23 @@ ENTRIES = {
 }
 
 
-def axis_of(case: Case) -> Any:
+def axis_of(case: CheckCase) -> Any:
     return tuple(case["axis"]) if isinstance(case["axis"], list) else case["axis"]
 
 
-def _integers(case: Case, largest: int) -> Array:
+def _integers(case: CheckCase, largest: int) -> Array:
     """Whole numbers from 0 to `largest`."""
     return np.asarray(np.floor(np.abs(plain_values(case["shape"], BINARY32, 1)) * 2**16) % (largest + 1))
 
 
-def _cancelling(case: Case) -> Array:
+def _cancelling(case: CheckCase) -> Array:
     """Terms spread over 20 binades whose exact sum is 0, so that even a half result shows binary32's roundings."""
     spread = np.ldexp(plain_values(case["shape"], BINARY32, 0), 10 - _integers(case, 20).astype(np.int32))
     half = np.split(spread, 2, axis=case["axis"])[0]
     return np.concatenate([half, -np.roll(half, 3, axis=case["axis"])], axis=case["axis"])
 
 
-def _logits(case: Case) -> Array:
+def _logits(case: CheckCase) -> Array:
     """Each row starts with its largest, 0. A half result shows the sum's last bits only if the sum is close to 1."""
     n = case["shape"][case["axis"]]
     drop = 0 if case["op"] == "softmax" else 2 * n.bit_length() // 3 + (0 if case["format"] == "binary32" else 11)
@@ -105,7 +105,7 @@ def _logits(case: Case) -> Array:
     return np.asarray(logits)
 
 
-def inputs(case: Case) -> list[Array]:
+def inputs(case: CheckCase) -> list[Array]:
     fmt = as_format(case["format"])
     if case["op"] in SOFTMAXES:
         return [elementwise.quantize(_logits(case), arithmetic=fmt)]
@@ -123,7 +123,7 @@ def _around(centres: Array) -> Array:
     return np.asarray(np.add.outer(bits, np.arange(-REACH, REACH + 1, dtype=np.int32)).view(np.float32).ravel())
 
 
-def _arguments(case: Case, function: str, x: Array) -> Array:
+def _arguments(case: CheckCase, function: str, x: Array) -> Array:
     """Where the kernel may call `function`, whatever its order. They are recorded, so need not be reproducible."""
     wide = x.astype(np.float64)
     if function == "log":
@@ -131,7 +131,7 @@ def _arguments(case: Case, function: str, x: Array) -> Array:
     return LOGITS if function == "exp" else _around(wide.var(axis=-1) + EPS)
 
 
-def _kept(case: Case, result: Array) -> Array:
+def _kept(case: CheckCase, result: Array) -> Array:
     """A sample of a result that has the input's shape: a few places, first and last among them, of up to 48 rows."""
     if list(result.shape) != case["shape"]:
         return result.ravel()
@@ -139,7 +139,7 @@ def _kept(case: Case, result: Array) -> Array:
     return np.asarray(rows[:48, np.arange(KEPT) * (rows.shape[1] - 1) // (KEPT - 1)].ravel())
 
 
-def observe(backend: NumPyBackend, case: Case) -> Array:
+def observe(backend: NumPyBackend, case: CheckCase) -> Array:
     """For each function that the kernel calls: a count, that many arguments, and their values. Then the results."""
     assert isinstance(backend, TorchBackend)
     backend.require_gpu()
@@ -167,7 +167,7 @@ class TableCalculator(Calculator):
         return np.where(arguments[places] == operands[0], values[places], np.float32(math.nan))
 
 
-def split(case: Case, recorded: Array) -> tuple[dict[str, tuple[Array, Array]], Array]:
+def split(case: CheckCase, recorded: Array) -> tuple[dict[str, tuple[Array, Array]], Array]:
     """The tables that `observe` gave, and its results."""
     tables = {}
     for function in FUNCTIONS.get(case["op"], ()):
@@ -178,7 +178,7 @@ def split(case: Case, recorded: Array) -> tuple[dict[str, tuple[Array, Array]], 
 
 
 def modelled(
-    case: Case, arrays: list[Array], order: TorchOrder, device: Device, calculator: Calculator | None = None
+    case: CheckCase, arrays: list[Array], order: TorchOrder, device: Device, calculator: Calculator | None = None
 ) -> list[Array]:
     """What `TorchBackend.operation` should give."""
     op, fmt = case["op"], as_format(case["format"])
@@ -193,7 +193,7 @@ def modelled(
 
 
 def simulated(
-    case: Case, tables: dict[str, tuple[Array, Array]], version: str, device: Device, fma: bool = True
+    case: CheckCase, tables: dict[str, tuple[Array, Array]], version: str, device: Device, fma: bool = True
 ) -> Array:
     """The results that `observe` should have recorded, from a GPU with these functions."""
     offset = whole_number("offset", case["offset"], 0, 64)
@@ -207,3 +207,14 @@ def simulated(
     except UnsupportedError as error:
         raise Unavailable(str(error)) from None
     return np.concatenate([_kept(case, result) for result in results])
+
+
+def judge(case: CheckCase, recorded: Array, setup: Setup) -> str | None:
+    tables, real = split(case, recorded)
+
+    def difference(fma: bool) -> str | None:
+        results = simulated(case, tables, setup["version"], recorded_device(setup), fma)
+        return compare(real, results, as_format(real.dtype))
+
+    found = difference(fma=True)
+    return f"{found}; torch:fma=false matches" if found and not difference(fma=False) else found

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from fpsim.array.containers import Array, from_bits, to_bits
+from fpsim.backends.cases import CheckCase, Setup, compare
+from fpsim.backends.cuda_kernels import CudaKernels
 from fpsim.backends.inputs import hard_values, plain_values
+from fpsim.backends.libraries import NumPyBackend
 from fpsim.errors import unknown, whole_number
 from fpsim.gpu.launching import launch
 from fpsim.gpu.machine.memory import Buffer
@@ -19,7 +20,7 @@ SPACES = ("global", "shared")
 THREADS = 256
 
 
-def operands(case: dict[str, Any]) -> tuple[Array, Array]:
+def operands(case: CheckCase) -> tuple[Array, Array]:
     """The cells, and what is added to each.
 
     Values near 1 tell the roundings apart, ties included, and values near the largest show overflow. Those about
@@ -60,7 +61,7 @@ def _add_in_shared(w: Warp, cells: Buffer, addends: Buffer) -> None:
     w.store(cells, w.global_id, w.load(own, w.thread_id))
 
 
-def simulated(case: dict[str, Any]) -> Array:
+def simulated(case: CheckCase) -> Array:
     """The cells after the simulated kernel."""
     if case["space"] not in SPACES:
         raise unknown("memory space", case["space"], SPACES)
@@ -68,3 +69,13 @@ def simulated(case: dict[str, Any]) -> Array:
     cells, addends = operands(case)
     run = launch(kernel, cells, addends, grid=len(cells) // THREADS, block=THREADS, arithmetic=case["format"])
     return np.asarray(run.outputs[0])
+
+
+def observe(backend: NumPyBackend, case: CheckCase) -> Array:
+    fmt = as_format(case["format"])
+    return CudaKernels(backend).atomics(*operands(case), fmt, case["space"], THREADS)
+
+
+def judge(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    fmt = as_format(case["format"])
+    return compare(from_bits(real, fmt), simulated(case), fmt)

@@ -9,7 +9,7 @@ from fpsim.backends.approximations import PUBLISHED, TABLES
 from fpsim.backends.aten_checks import ENTRIES as ATEN_ENTRIES
 from fpsim.backends.atomic_checks import SPACES
 from fpsim.backends.block_checks import ENTRIES as BLOCK_ENTRIES
-from fpsim.backends.checks import CheckCase
+from fpsim.backends.cases import CheckCase
 from fpsim.backends.cublas_checks import CUPY_ENTRIES as CUPY_SPLITS
 from fpsim.backends.cublas_checks import TORCH_ENTRIES as TORCH_SPLITS
 from fpsim.backends.cuda_kernels import PTX_ROUNDINGS

@@ -17,13 +17,13 @@ from fpsim.array.block_units import scaled_chain
 from fpsim.array.blocks import Blocks
 from fpsim.array.containers import Array, from_bits, to_bits
 from fpsim.array.words import word_range
+from fpsim.backends.cases import CheckCase, Setup, compare, recorded_device
 from fpsim.backends.libraries import NumPyBackend, TorchBackend, Unavailable
 from fpsim.errors import first_line, unknown, whole_number
 from fpsim.gpu.devices import Device
 from fpsim.ieee.blocks import BLOCK_FORMATS, MX_EXPONENT_LIMIT, BlockFormat
+from fpsim.ieee.formats import BINARY32
 from fpsim.orders.block_scaled import unit_for
-
-CheckCase = dict[str, Any]
 
 # cuBLAS reads scales in tiles of 128 rows and 4 blocks, so these sizes need no padding.
 _SIDE = 128
@@ -124,3 +124,7 @@ def simulated(case: CheckCase, device: Device) -> Array:
     rows = operand(case, 0).arranged(lambda x: x[:_RECORDED_ROWS].T[:, :, None])
     columns = operand(case, 1).arranged(lambda x: x.T[:, None, :])
     return scaled_chain(unit, fmt, rows, columns, np.zeros((_RECORDED_ROWS, _SIDE))).astype(np.float32)
+
+
+def judge(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    return compare(real, simulated(case, recorded_device(setup)), BINARY32)

@@ -5,20 +5,16 @@ A case has the inputs' `storage`, the `output` format and the `shape`, as M, K a
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from fpsim.array.containers import Array, same_bits, spacing
+from fpsim.backends.cases import CheckCase, Setup, recorded_device
 from fpsim.backends.inputs import plain_values
 from fpsim.backends.libraries import NumPyBackend, TorchBackend, Unavailable
 from fpsim.backends.recording import Remark
 from fpsim.errors import InputError, whole_number
-from fpsim.gpu.devices import Device
 from fpsim.ieee.formats import as_format
 from fpsim.orders.split_search import kernels, reproducing
-
-CheckCase = dict[str, Any]
 
 CORNER_ROWS = 32
 CORNER_COLUMNS = 64
@@ -80,8 +76,9 @@ def observe(backend: NumPyBackend, case: CheckCase) -> Array:
     return np.asarray(product)[:CORNER_ROWS, :CORNER_COLUMNS]
 
 
-def judge(case: CheckCase, real: Array, device: Device) -> str:
+def judge(case: CheckCase, real: Array, setup: Setup) -> str:
     """A remark that names the splits that give the real outputs, or else what is wrong."""
+    device = recorded_device(setup)
     a, b = matrices(case)
     a, b = a[:CORNER_ROWS].astype(np.float64), b[:, :CORNER_COLUMNS].astype(np.float64)
     exact, real = (a @ b).ravel(), np.ravel(real).astype(np.float64)

@@ -15,6 +15,7 @@ import numpy as np
 from fpsim.array.containers import Array
 from fpsim.array.elementwise import quantize
 from fpsim.backends import tensor_inputs
+from fpsim.backends.cases import CheckCase, Setup, compare
 from fpsim.backends.inputs import plain_values
 from fpsim.backends.libraries import NumPyBackend, Unavailable
 from fpsim.backends.tensor_checks import modelled, run_instructions
@@ -23,8 +24,6 @@ from fpsim.errors import unknown
 from fpsim.gpu.devices import DEVICES, Device
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, BINARY64, Format, as_format
-
-CheckCase = dict[str, Any]
 
 # The preset that has the matrix cores of each of ROCm's architectures.
 ARCHITECTURES = {
@@ -113,3 +112,7 @@ def simulated(case: CheckCase, device: Device) -> Array:
     """The model's outputs."""
     storage = register_format(as_format(case["storage"]))
     return modelled(*dots(case), order="tensor-core", storage=storage, arithmetic=BINARY32, device=device)
+
+
+def judge(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    return compare(real, simulated(case, device_of(setup["gpu"])), BINARY32)

@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim.array.containers import Array
+from fpsim.backends.cases import CheckCase, Setup, compare
 from fpsim.backends.inputs import plain_values
 from fpsim.backends.libraries import NumPyBackend, Unavailable
 from fpsim.errors import unknown
 from fpsim.gpu.launching import Launch, launch
 from fpsim.gpu.ptx.loading import load_kernel
-from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64
+from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, as_format
 
 LEAST_CAPABILITY = 80
 # A driver refuses PTX that states a later version than its own. The samples need nothing after CUDA 11.8's.
@@ -102,7 +103,7 @@ ENTRIES = {
 }
 
 
-def sample_of(case: dict[str, Any]) -> Sample:
+def sample_of(case: CheckCase) -> Sample:
     if case["kernel"] not in SAMPLES:
         raise unknown("sample kernel", case["kernel"], SAMPLES)
     return SAMPLES[case["kernel"]]
@@ -114,7 +115,7 @@ def ptx(file: str) -> str:
     return re.sub(r"(?m)^\.version .*", _VERSION, text, count=1)
 
 
-def observe(backend: NumPyBackend, case: dict[str, Any]) -> Array:
+def observe(backend: NumPyBackend, case: CheckCase) -> Array:
     """The output of a sample on the backend's GPU."""
     sample = sample_of(case)
     gpu = backend.gpu or {}
@@ -143,7 +144,7 @@ def _possible_totals(sample: Sample) -> Array:
     return np.add.accumulate(orders, axis=1)[:, -1]
 
 
-def expected(case: dict[str, Any], real: Array) -> Array:
+def expected(case: CheckCase, real: Array) -> Array:
     """The interpreter's output. Where a GPU has a choice, and made one that is allowed, that choice stands."""
     sample = sample_of(case)
     run = interpreted(sample)
@@ -155,3 +156,8 @@ def expected(case: dict[str, Any], real: Array) -> Array:
     if run.approximate:
         return np.where(np.abs(real - simulated) <= APPROXIMATE_TOLERANCE * np.abs(simulated).max(), real, simulated)
     return simulated
+
+
+def judge(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    allowed = expected(case, real)
+    return compare(real, allowed, as_format(allowed.dtype))

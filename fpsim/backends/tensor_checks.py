@@ -16,14 +16,13 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array, to_bits
+from fpsim.backends.cases import CheckCase, Setup, compare, recorded_device
 from fpsim.backends.libraries import NumPyBackend, Unavailable
 from fpsim.backends.tensor_inputs import DATA, INSTRUCTION_BITS, Dots, register_format, unrounded_tf32
 from fpsim.compute.products import dot
 from fpsim.errors import UnsupportedError, first_line, unknown, whole_number
 from fpsim.gpu.devices import WARP, Device
 from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format, as_format
-
-CheckCase = dict[str, Any]
 
 # The least compute capability with an `mma.sync` for each input format.
 _MMA_CAPABILITY = {"binary16": 70, "bfloat16": 80, "tf32": 80, "e4m3": 89, "e5m2": 89}
@@ -148,6 +147,10 @@ def simulated(case: CheckCase, device: Device) -> Array:
     return modelled(a, b, c, order=order, storage=register_format(storage), arithmetic=case["output"], device=device)
 
 
+def judge(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    return compare(real, simulated(case, recorded_device(setup)), as_format(case["output"]))
+
+
 def _cublas_input(case: CheckCase) -> Array:
     return unrounded_tf32([whole_number("n", case["n"], _CUBLAS_ROWS, 1024)] * 2, 29)
 
@@ -173,3 +176,7 @@ def observe_cublas(backend: NumPyBackend, case: CheckCase) -> Array:
 def simulated_cublas(case: CheckCase, device: Device) -> Array:
     a = _cublas_input(case)[:_CUBLAS_ROWS, :, None]
     return modelled(a, [1.0], None, order="tensor-core", arithmetic=BINARY32, device=device)
+
+
+def judge_cublas(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    return compare(real, simulated_cublas(case, recorded_device(setup)), BINARY32)

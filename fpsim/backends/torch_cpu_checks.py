@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from fpsim import limits
 from fpsim.array.containers import Array
 from fpsim.array.sources import Layout
-from fpsim.backends.inputs import LARGEST_INPUT, plain_values
+from fpsim.backends.cases import CheckCase, Setup, compare, summed_inputs
 from fpsim.backends.libraries import NumPyBackend, Unavailable
 from fpsim.backends.torch_cpu import CpuTorch
 from fpsim.compute.reductions import reduce
-from fpsim.errors import whole_number
 from fpsim.ieee.formats import as_format
 from fpsim.orders.registry import as_order
 
@@ -27,7 +25,7 @@ BESIDE_SPIKES = -8
 NEAR_CUTS = 32
 
 
-def _sums(threads: int, shape: list[int], formats: tuple[str, ...] = FORMATS, **more: Any) -> list[dict[str, Any]]:
+def _sums(threads: int, shape: list[int], formats: tuple[str, ...] = FORMATS, **more: Any) -> list[CheckCase]:
     inputs = 1 if "axis" in more else 3
     order = f"torch-cpu:threads={threads}"
     return [{"order": order, "format": fmt, "shape": shape, "inputs": inputs, **more} for fmt in formats]
@@ -53,12 +51,10 @@ ENTRIES = {
 }
 
 
-def _inputs(case: dict[str, Any]) -> list[Array]:
+def _inputs(case: CheckCase) -> list[Array]:
     fmt = as_format(case["format"])
-    count = whole_number("inputs", case["inputs"], 1, 64)
-    limits.check("elements in a recorded case", count * int(np.prod(case["shape"], dtype=object)), LARGEST_INPUT)
     spiked = fmt.width == 16 and case["order"] != "gloo"
-    arrays = [np.array(plain_values(case["shape"], fmt, part, BESIDE_SPIKES * spiked)) for part in range(count)]
+    arrays = [np.array(x) for x in summed_inputs(case, BESIDE_SPIKES * spiked)]
     if fmt.width == 64:
         # Thirds use every bit, so that even a sum of a few terms has to round.
         return [x / 3 for x in arrays]
@@ -71,7 +67,7 @@ def _inputs(case: dict[str, Any]) -> list[Array]:
     return arrays
 
 
-def _recorded(case: dict[str, Any], outputs: list[Any]) -> Array:
+def _recorded(case: CheckCase, outputs: list[Any]) -> Array:
     if case["order"] != "gloo":
         return np.ravel(outputs)
     ranks, length = case["shape"]
@@ -80,7 +76,7 @@ def _recorded(case: dict[str, Any], outputs: list[Any]) -> Array:
     return np.asarray(outputs)[:, np.unique(near % length)].ravel()
 
 
-def observe(backend: NumPyBackend, case: dict[str, Any]) -> Array:
+def observe(backend: NumPyBackend, case: CheckCase) -> Array:
     fmt = as_format(case["format"])
     order: Any = as_order(case["order"])
     torch = CpuTorch()
@@ -91,8 +87,12 @@ def observe(backend: NumPyBackend, case: dict[str, Any]) -> Array:
     return _recorded(case, sums)
 
 
-def simulated(case: dict[str, Any], machine: str) -> Array:
+def simulated(case: CheckCase, machine: str) -> Array:
     if case["order"] != "gloo" and machine.lower() not in X86:
         raise Unavailable(f"measured, but order torch-cpu is a model of x86, not of {machine}")
     options = {"op": case.get("op", "sum"), "axis": case.get("axis"), "arithmetic": case["format"]}
     return _recorded(case, [reduce(x, order=case["order"], **options).value for x in _inputs(case)])
+
+
+def judge(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    return compare(real, simulated(case, setup["machine"]), as_format(case["format"]))

@@ -44,3 +44,7 @@ def stand_in_cupy(library=None, capability=61):
         asnumpy=np.asarray,
         **{name: getattr(np, name) for name in ("zeros", "sum", "mean", "dot", "matmul")},
     )
+
+
+def titles(verification, status):
+    return {outcome.check for outcome in verification.outcomes if outcome.status == status}

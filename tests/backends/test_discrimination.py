@@ -10,8 +10,9 @@ import pytest
 import fpsim
 from fpsim.array.containers import to_bits
 from fpsim.array.elementwise import add
-from fpsim.backends import approximations, atomic_checks, battery, checks
+from fpsim.backends import approximations, atomic_checks, battery, checks, schedule_checks
 from fpsim.backends.libraries import CuPyBackend, Unavailable, device_of
+from fpsim.gpu.machine.schedule import completion_statistics
 from fpsim.ieee.formats import as_format
 from tests.backends import stand_in
 
@@ -30,7 +31,7 @@ def name_of(case):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", cases_of("distribution"), ids=name_of)
 def test_a_distribution_tells_the_model_from_a_uniform_shuffle_and_from_launch_order(case):
-    case, x = case | {"runs": 20}, checks._run_input(case)
+    case, x = case | {"runs": 20}, schedule_checks.run_input(case)
     runs = fpsim.ensemble(fpsim.reduce, x, order=case["order"], device=device_of(GPU), seeds=range(500, 520))
     # What each block of 256 threads adds to the total: halving trees over warps or the block, or its elements.
     atomics = {"random": 8, "atomic": 256, "block": 1}[case["order"]]
@@ -56,7 +57,7 @@ def test_the_recorded_v100_passes_the_completion_check_and_other_orders_fail():
     values = np.ones(case["n"], np.float32)
     slots = [fpsim.reduce(values, order=case["order"], device="v100", seed=s).schedule.block_order for s in range(3)]
     for orders in (slots, [blocks] * 3, [generator.permutation(blocks) for _ in range(3)]):
-        assert "mean is really" in judge(case, np.array(list(checks.completion_statistics(orders).values())), V100)
+        assert "mean is really" in judge(case, np.array(list(completion_statistics(orders).values())), V100)
 
 
 def neighbours(case):

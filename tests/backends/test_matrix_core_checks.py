@@ -18,6 +18,7 @@ from fpsim.backends.tensor_inputs import register_format
 from fpsim.backends.verification import replay, verify
 from fpsim.ieee.formats import as_format
 from tests.backends import stand_in
+from tests.backends.stand_in import titles
 
 DEVICES = {"mi100": "gfx908", "mi250x": "gfx90a", "mi300x": "gfx942", "w7900": "gfx1100"}
 
@@ -51,10 +52,6 @@ def run(monkeypatch):
         return verify()
 
     return verified
-
-
-def titles(verification, status):
-    return {outcome.check for outcome in verification.outcomes if outcome.status == status}
 
 
 @pytest.mark.parametrize("name", DEVICES)

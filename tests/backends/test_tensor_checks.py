@@ -20,11 +20,12 @@ import pytest
 import fpsim
 from fpsim import Device, InputError
 from fpsim.array.containers import from_bits, to_bits
-from fpsim.backends import battery, checks, libraries, tensor_checks
+from fpsim.backends import battery, checks, libraries, mma_checks, tensor_checks
 from fpsim.backends.verification import replay, verify
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.formats import BINARY32, as_format
 from tests.backends import stand_in
+from tests.backends.stand_in import titles
 from tests.orders.tensor_oracle import AMD_GPUS, GPUS, mmasim_dots
 
 DIGESTS = Path(__file__).parents[1] / "samples/mmasim-tensor-cores.json"
@@ -147,10 +148,6 @@ def run_battery(cupy):
         return verify()
 
 
-def titles(verification, status):
-    return {outcome.check for outcome in verification.outcomes if outcome.status == status}
-
-
 @cache
 def true_run(name):
     return run_battery(stand_in_cupy(GPUS[name][1], computing(name)))
@@ -198,7 +195,7 @@ def test_every_step_in_a_parameter_fails_against_mmasim_and_fails_the_battery(na
     (core,) = (each for each in cores if each.storage.name == storage)
     for field, other in neighbours(core):
         mutant = Device(name, tensor_cores=[other if each is core else each for each in cores])
-        monkeypatch.setattr(checks, "device_of", lambda gpu, mutant=mutant: mutant)
+        monkeypatch.setattr("fpsim.backends.cases.device_of", lambda gpu, mutant=mutant: mutant)
         unlike_mmasim = not all(equals_mmasim(name, mutant, case) for case in cases)
         fails_the_battery = replay(tmp_path / "stand-in.json").count("fail") > 0
         assert unlike_mmasim == fails_the_battery == can_show(field, core, other), other
@@ -238,7 +235,7 @@ def test_a_gpu_with_no_model_is_recorded_and_not_judged():
 @pytest.mark.parametrize("data", ["ordinary", "tiny", "special"])
 def test_a_version_1_case_accepts_mmasim_s_outputs(storage, data):
     case = {"storage": storage, "data": data, "tiles": 2}
-    a, b, c, _ = checks._tiles(case)
+    a, b, c, _ = mma_checks.whole_tiles(case)
     real = mmasim_dots("Hopper", "mma", storage, "binary32", a[:, :, None], b[:, None], c)
     assert checks.CHECKS["mma"].judge(case, real, true_run("h100").setups[0]) is None
 
