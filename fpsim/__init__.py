@@ -28,6 +28,7 @@ if _typing.TYPE_CHECKING:
     from fpsim.gpu.devices import Device
     from fpsim.gpu.launching import Launch, launch
     from fpsim.gpu.machine.schedule import Schedule
+    from fpsim.gpu.ptx.kernel import Kernel
     from fpsim.gpu.ptx.loading import load_kernel
     from fpsim.ieee import Arithmetic, Flags, Format
     from fpsim.report.plots import plot
@@ -51,6 +52,7 @@ _HOMES = {
     "gpu.devices": "Device",
     "gpu.launching": "Launch launch",
     "gpu.machine.schedule": "Schedule",
+    "gpu.ptx.kernel": "Kernel",
     "gpu.ptx.loading": "load_kernel",
     "ieee": "Arithmetic Flags Format",
     "explaining.explanation": "Explanation explain",
@@ -66,10 +68,10 @@ _HOMES = {
 
 __all__ = [
     "Arithmetic", "Device", "Diagnosis", "Ensemble", "Explanation", "Flags", "Format", "FpsimError", "InputError",
-    "KernelError", "Launch", "NoFixedOrderError", "RaceWarning", "Result", "Schedule", "SimulatedArray", "Sweep",
-    "TensorCore", "Training", "Tree", "UnsupportedError", "array", "asarray", "diagnose", "dot", "ensemble", "evaluate",
-    "explain", "generate", "ieee", "launch", "load_kernel", "matmul", "plot", "quantize", "reduce", "reveal",
-    "scatter_add", "sweep", "testing", "trace", "train",
+    "Kernel", "KernelError", "Launch", "NoFixedOrderError", "RaceWarning", "Result", "Schedule", "SimulatedArray",
+    "Sweep", "TensorCore", "Training", "Tree", "UnsupportedError", "array", "asarray", "diagnose", "dot", "ensemble",
+    "evaluate", "explain", "generate", "ieee", "launch", "load_kernel", "matmul", "plot", "quantize", "reduce",
+    "reveal", "scatter_add", "sweep", "testing", "trace", "train",
 ]  # fmt: skip
 
 if not _typing.TYPE_CHECKING:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import click
 
 from fpsim.cli import flags
+from fpsim.cli.sections import Command
 from fpsim.cli.terminal import progress_bar, show
 from fpsim.errors import InputError
 from fpsim.report import plots
@@ -12,14 +13,14 @@ from fpsim.report.audits import audit_text
 from fpsim.torch.extra import needing_torch
 
 
-@click.command("audit")
+@click.command("audit", cls=Command)
 @click.argument("path", metavar="CAPTURE")
 @flags.option("--against", metavar="CAPTURE", help="Another run of the model: find where the two part, and why.")
 @flags.option("--whole", is_flag=True, help="Judge every result of a large operation, not a sample. Slower.")
 @flags.plot
 @flags.json
 def command(path: str, against: str | None, whole: bool, plot: str | None, as_json: bool) -> int:
-    """Judge each operation of a captured PyTorch run, and name the first that is not rounding.
+    """Find the first operation of a PyTorch run that is not rounding, or where two runs part.
 
     CAPTURE is a file from `fpsim capture`. No GPU is needed. Each operation is judged from its own inputs, as
     `fpsim diagnose` would. The exit status is 0 only if every one was judged, and is rounding, as is any

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import click
 
 from fpsim.cli import flags
+from fpsim.cli.sections import Command
 from fpsim.errors import InputError, quoted
 from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES
 from fpsim.torch.extra import needing_torch
@@ -24,7 +25,7 @@ _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 def _bytes(size: str) -> int:
     found = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?([KMGT]?)B?", size.upper())
     if found is None:
-        raise InputError(f"--max-size takes a size such as 500MB or 2GB, not {quoted(size)}")
+        raise InputError(f"--max-bytes takes a size such as 500MB or 2GB, not {quoted(size)}")
     return int(float(found[1]) * _UNITS[found[2]])
 
 
@@ -63,14 +64,16 @@ def _exit_status(error: BaseException, script: str) -> int:
     return 1
 
 
-@click.command("capture", context_settings={"allow_interspersed_args": False})
+@click.command("capture", cls=Command, context_settings={"allow_interspersed_args": False})
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 @flags.option("-o", "--output", metavar="FILE", default="run.fpsim", help="The capture to write.")
 @flags.option("--steps", type=int, metavar="N", help="Keep the first N steps. By default, all.")
 @flags.option("--step", "chosen", type=int, multiple=True, metavar="K", help="Keep step K, from 0. Repeatable.")
 @flags.option("--module", "modules", multiple=True, metavar="NAME", help="Keep this module or pattern. Repeatable.")
-@flags.option("--max-size", metavar="SIZE", help="Stop recording at this size, such as 500MB. By default, 10GB.")
+@flags.option(
+    "--max-bytes", "size", metavar="SIZE", help="Stop recording at this size, such as 500MB. By default, 10GB."
+)
 def command(
     script: str,
     arguments: tuple[str, ...],
@@ -78,7 +81,7 @@ def command(
     steps: int | None,
     chosen: tuple[int, ...],
     modules: tuple[str, ...],
-    max_size: str | None,
+    size: str | None,
 ) -> int:
     """Run a PyTorch script unchanged, and save each operation for `fpsim audit`.
 
@@ -88,11 +91,11 @@ def command(
     \b
     Examples:
       fpsim capture -o run.fpsim --steps 1 train.py --epochs 3
-      fpsim capture --module "layers.*.attention" --max-size 500MB predict.py
+      fpsim capture --module "layers.*.attention" --max-bytes 500MB predict.py
     """
     if steps is not None and chosen:
         raise InputError("give --steps or --step, not both")
-    max_bytes = DEFAULT_MAX_BYTES if max_size is None else _bytes(max_size)
+    max_bytes = DEFAULT_MAX_BYTES if size is None else _bytes(size)
     _check_script(script, output)
     with needing_torch():
         from fpsim.torch.captures.capturing import capture

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from fpsim.cli import flags, inputs, operation_options
+from fpsim.cli.sections import Command
 from fpsim.cli.terminal import progress_bar, show
 from fpsim.compute.operations.registry import OPERATIONS, operation_class
 from fpsim.data.cells import reading, tidy
@@ -30,7 +31,9 @@ def _typed(text: str, decimal: str | None) -> str | None:
     return literal
 
 
-@click.command("diagnose", epilog=f"Operations: {', '.join(n for n, op in OPERATIONS.items() if op.diagnosable)}.")
+@click.command(
+    "diagnose", cls=Command, epilog=f"Operations: {', '.join(n for n, op in OPERATIONS.items() if op.diagnosable)}."
+)
 @click.argument("op")
 @click.argument("paths", nargs=-1, metavar="FILE...")
 @flags.option("--got", multiple=True, required=True, metavar="NUMBER|FILE", help="A result to judge; repeat for more.")
@@ -40,7 +43,7 @@ def _typed(text: str, decimal: str | None) -> str | None:
 @flags.reading
 @flags.json
 def command(op: str, paths: tuple[str, ...], got: tuple[str, ...], as_json: bool, **given: Any) -> int:
-    """Say whether rounding explains a result, by which mechanism, and what to do.
+    """Say whether a result that disagrees is a bug or rounding, why, and what to do.
 
     OP is an operation or your own module:function, with a FILE for each input.
     The verdict is rounding, lower-precision, not-rounding or undecided. The exit status is 0 only for

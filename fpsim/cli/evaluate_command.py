@@ -9,6 +9,7 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.cli import flags, inputs, operation_options
+from fpsim.cli.sections import Command
 from fpsim.cli.studies import check_flags, check_output, run_study, save_output
 from fpsim.cli.terminal import show
 from fpsim.compute.evaluation import evaluate
@@ -44,7 +45,9 @@ def _read(paths: tuple[str, ...], given: inputs.OptionValues, table: bool) -> tu
     return [x.source for x in loaded], ", ".join(names)
 
 
-@click.command("evaluate", epilog=f"Operations: {', '.join(name for name in OPERATIONS if name != 'scatter_add')}.")
+@click.command(
+    "evaluate", cls=Command, epilog=f"Operations: {', '.join(name for name in OPERATIONS if name != 'scatter_add')}."
+)
 @click.argument("op")
 @click.argument("paths", nargs=-1, metavar="[FILE]...")
 @flags.orders
@@ -58,8 +61,9 @@ def _read(paths: tuple[str, ...], given: inputs.OptionValues, table: bool) -> tu
 @flags.plot
 @flags.json
 def command(op: str, paths: tuple[str, ...], output: str | None, as_json: bool, **given: Any) -> None:
-    """Simulate operation OP, or your own module:function, on a FILE for each input.
+    """Simulate softmax, layer norm, attention or your own function, and see the error.
 
+    OP is an operation (listed at the end) or your own module:function, with a FILE or a --shape for each input.
     The result is compared with a high-precision one, which mpmath confirms on a sample.
 
     \b

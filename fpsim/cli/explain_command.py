@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from fpsim.cli import flags
+from fpsim.cli.sections import Command
 from fpsim.cli.terminal import show
 from fpsim.errors import InputError, quoted
 from fpsim.explaining.explanation import explain
@@ -42,7 +43,7 @@ def _explain_blocks(words: tuple[str, ...], as_json: bool, given: dict[str, Any]
     show(as_json, document, lambda: "\n\n".join(map(str, explanations)))
 
 
-class _Command(click.Command):
+class _Command(Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Click would find the flag -h inside a word such as -tanh(1), unless a space comes first."""
         return super().parse_args(ctx, [f" {word}" if re.match("-[^-].*h", word) else word for word in args])

@@ -78,7 +78,10 @@ def _in_order(kernel: Kernel, specs: list[_Spec]) -> list[_Spec]:
     names = [parameter.name for parameter in kernel.arguments]
     if len(specs) != len(names):
         listed = ", ".join(f"{p.declaration} {p.name}" for p in kernel.arguments)
-        raise InputError(f"{kernel.name}({listed}) takes {len(names)} argument(s), and --arg gives {len(specs)}")
+        raise InputError(
+            f"{kernel.name}({listed}) takes {len(names)} argument(s), and --arg gives {len(specs)}; "
+            "each is a number, a file, normal@SHAPE or zeros@SHAPE"
+        )
     given = [spec.name for spec in specs if spec.name is not None]
     for name in given:
         if given.count(name) > 1:

@@ -16,6 +16,7 @@ import numpy as np
 from fpsim import files, limits, rng
 from fpsim.cli import flags, inputs, operation_options
 from fpsim.cli.kernel_arguments import kernel_arguments
+from fpsim.cli.sections import Command
 from fpsim.cli.terminal import progress_bar, show
 from fpsim.compute.operations.registry import operation_class, prepare
 from fpsim.data.generators import as_count
@@ -108,7 +109,7 @@ def _save(path: str, runs: KernelRuns, result: Output | None) -> None:
                     np.save(member, output.numbers)
 
 
-@click.command("launch")
+@click.command("launch", cls=Command)
 @click.argument("path", metavar="FILE")
 @flags.option("--kernel", metavar="NAME", help="Which kernel, such as total or 'total<float, 4>', if FILE has several.")
 @flags.option("--grid", required=True, metavar="X[xYxZ]", help="Blocks in the grid.")
@@ -121,7 +122,9 @@ def _save(path: str, runs: KernelRuns, result: Output | None) -> None:
 @flags.device
 @flags.option("--seed", type=int, default=0, metavar="N", help="Picks the schedule.")
 @flags.option("--runs", default="1", metavar="N", help="Run this many seeds, from --seed upward, and show the spread.")
-@flags.option("--max-steps", metavar="N", help="The most instructions of one warp, past which a loop is runaway.")
+@flags.option(
+    "--max-steps", metavar="N", help="The most basic blocks that a warp may run, past which a loop is runaway."
+)
 @flags.option("--output", metavar="FILE", help="Save the result as .npy, or every array as .npz.")
 @flags.option("--result", metavar="NAME", help="The array to compare or save.  [default: the one of zeros]")
 @flags.option("--compare", metavar="OP", help="Diagnose the result as that of an operation or a module:function.")
@@ -131,7 +134,7 @@ def _save(path: str, runs: KernelRuns, result: Output | None) -> None:
 @flags.reading
 @flags.json
 def command(path: str, compare: str | None, output: str | None, as_json: bool, **given: Any) -> int:
-    """Run a kernel from a CUDA C++ or PTX FILE on the simulated GPU.
+    """Run a CUDA C++ or PTX kernel with no GPU, to see its bits, races, determinism and accuracy.
 
     The VALUE of an --arg is a number, a file, zeros@SHAPE, a generator@SHAPE, or null. It takes the type of its
     parameter. PTX does not say what a pointer points at, so there a TYPE such as int32 or bf16 may be needed.

@@ -5,13 +5,14 @@ from __future__ import annotations
 import click
 
 from fpsim.cli import flags
+from fpsim.cli.sections import Command
 from fpsim.cli.terminal import show
 from fpsim.errors import unknown
 from fpsim.report.catalogue import catalogue, catalogue_text
 from fpsim.strict_json import SCHEMA
 
 
-@click.command("list")
+@click.command("list", cls=Command)
 @click.argument("section", required=False, metavar="[formats|blocks|roundings|orders|devices|schedulers|generators]")
 @flags.json
 def command(section: str | None, as_json: bool) -> None:

@@ -18,22 +18,34 @@ from fpsim import __version__
 from fpsim.errors import FpsimError, NoFixedOrderError, unknown
 from fpsim.printing import printable
 
-# A command's module loads only when it runs, which keeps NumPy out of `fpsim explain`.
-COMMANDS = {
-    "explain": "Show what a number or an expression becomes, and why.",
-    "reduce": "Sum values in a CPU, GPU or library order.",
-    "matmul": "Multiply matrices, as a loop, a GPU kernel or a tensor core does.",
-    "evaluate": "Simulate softmax, layer norm, attention or your own function.",
-    "diagnose": "Say whether a result that disagrees is a bug or rounding.",
-    "launch": "Run a CUDA or PTX kernel on the simulated GPU.",
-    "capture": "Run a PyTorch script, and save each operation.",
-    "audit": "Find the first operation in a capture that is not rounding.",
-    "reveal": "Recover the order of additions inside any function.",
-    "sweep": "Measure how error grows with size.",
-    "train": "Watch two training runs diverge from one rounding.",
-    "verify": "Check the simulator against mpmath, NumPy and any GPU.",
-    "list": "List formats, rounding modes, orders, devices and generators.",
+# The commands, under what their user came to do. A command's module loads only when it runs, which keeps NumPy out of
+# `fpsim explain`.
+_BY_PURPOSE = {
+    "See how results come to differ": {
+        "explain": "Show what a number or an expression becomes, and why.",
+        "reduce": "Sum values in a CPU, GPU or library order.",
+        "matmul": "Multiply matrices, as a loop, a GPU kernel or a tensor core does.",
+        "evaluate": "Simulate softmax, layer norm, attention or your own function.",
+    },
+    "Debug a result or a PyTorch model": {
+        "diagnose": "Say whether a result that disagrees is a bug or rounding.",
+        "capture": "Run a PyTorch script, and save each operation.",
+        "audit": "Find the layer that is wrong, or where two captures part.",
+    },
+    "Check a kernel": {
+        "launch": "Run a CUDA or PTX kernel: its bits, races and accuracy.",
+        "reveal": "Recover the order of additions inside any function.",
+    },
+    "Study rounding error": {
+        "sweep": "Measure how error grows with size, format and order.",
+        "train": "Watch two training runs diverge from one rounding.",
+    },
+    "About the simulator": {
+        "list": "List formats, rounding modes, orders, devices and generators.",
+        "verify": "Check the simulator against mpmath, NumPy and any GPU.",
+    },
 }
+COMMANDS = [name for commands in _BY_PURPOSE.values() for name in commands]
 BAD_INPUT = 2
 INTERRUPTED = 130
 PIPE_CLOSED = 141
@@ -50,13 +62,16 @@ class _Commands(click.Group):
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+        width = max(map(len, COMMANDS))
+        for purpose, commands in _BY_PURPOSE.items():
+            with formatter.section(purpose):
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in commands.items()])
 
 
 @click.group(
     cls=_Commands,
     invoke_without_command=True,
+    epilog="`fpsim COMMAND --help` has its flags and examples. Triton kernels run from Python: fpsim.triton.simulate.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="fpsim", message="%(prog)s %(version)s")
@@ -69,6 +84,9 @@ def fpsim(context: click.Context) -> None:
       fpsim explain 0.1
       fpsim reduce --order random --seed 3
       fpsim diagnose sum x.npy --got 63.11888 --got 63.11896
+      fpsim audit mac.fpsim --against nvidia.fpsim
+      fpsim launch sum.cu --grid 40 --block 256 --arg x.npy --arg 10000 --arg zeros@1
+      fpsim sweep --order sequential --order pairwise
     """
     if context.invoked_subcommand is None:
         click.echo(context.get_help())
@@ -88,12 +106,16 @@ def _discard_output() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit status."""
+    if list(arguments[:1]) == ["help"]:
+        arguments = [*arguments[1:2], "--help"]
     try:
         try:
             with fpsim.make_context("fpsim", list(arguments)) as context:
                 return int(fpsim.invoke(context) or 0)
         except click.exceptions.Exit as done:
             return done.exit_code
+    except click.MissingParameter as error:
+        return _complain(f"{error.format_message()} `fpsim {arguments[0]} --help` has examples.", BAD_INPUT)
     except click.ClickException as error:
         return _complain(error.format_message(), BAD_INPUT)
     except FpsimError as error:

@@ -8,6 +8,7 @@ import click
 
 from fpsim import limits
 from fpsim.cli import flags, inputs
+from fpsim.cli.sections import Command
 from fpsim.cli.studies import check_flags, check_output, run_study, save_output
 from fpsim.cli.terminal import show
 from fpsim.compute.operations.dot_product import check_size
@@ -29,7 +30,7 @@ def _generated(given: inputs.OptionValues) -> tuple[list[Any], str]:
     return [a, b], f"{rows:,} x {depth:,} by {depth:,} x {columns:,}, generated as {a.data} (data seed {a.seed})"
 
 
-@click.command("matmul")
+@click.command("matmul", cls=Command)
 @click.argument("paths", nargs=-1, metavar="[A B]")
 @flags.orders
 @flags.switch("--no-fma", help="Round each product before adding it.")
@@ -42,9 +43,10 @@ def _generated(given: inputs.OptionValues) -> tuple[list[Any], str]:
 @flags.plot
 @flags.json
 def command(paths: tuple[str, ...], no_fma: bool, output: str | None, as_json: bool, **given: Any) -> None:
-    """Multiply the matrices in files A and B, or generated ones, in a simulated order.
+    """Multiply matrices as a loop, a GPU kernel or a tensor core does, and see the error.
 
-    The product is compared with the exact one, and with real NumPy and CuPy.
+    The product is compared with the exact one, and with real NumPy and CuPy. With no files A and B, the matrices are
+    generated.
 
     \b
     Examples:

@@ -9,6 +9,7 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.cli import flags, inputs
+from fpsim.cli.sections import Command
 from fpsim.cli.studies import check_flags, run_study
 from fpsim.cli.terminal import show
 from fpsim.compute.reductions import reduce
@@ -22,7 +23,7 @@ TABLE_RUNS = 20
 TABLE_TERMS = 20_000_000
 
 
-@click.command("reduce")
+@click.command("reduce", cls=Command)
 @click.argument("file", required=False)
 @flags.orders
 @flags.op
@@ -36,10 +37,11 @@ TABLE_TERMS = 20_000_000
 @flags.plot
 @flags.json
 def command(file: str | None, op: str, axis: int | None, why: bool, as_json: bool, **given: Any) -> None:
-    """Sum FILE (or - for standard input, or generated data) in a simulated order.
+    """Sum values in a CPU's, a GPU's or a library's order, and see the error.
 
     The result is compared with the exact sum, and with real NumPy and CuPy. FILE may be .npy, .npz,
-    safetensors, raw binary, JSON, text, CSV or a pasted array.
+    safetensors, raw binary, JSON, text, CSV, a pasted array, or - for standard input. With no FILE, the values are
+    generated. `fpsim list orders` describes the orders.
 
     \b
     Examples:

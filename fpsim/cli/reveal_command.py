@@ -14,6 +14,7 @@ import numpy as np
 from fpsim import files, limits
 from fpsim.cli import flags
 from fpsim.cli.inputs import import_function
+from fpsim.cli.sections import Command
 from fpsim.cli.terminal import show
 from fpsim.compute.reductions import trace
 from fpsim.data.generators import as_count
@@ -73,7 +74,7 @@ def _known_orders(tree: Tree, given: dict[str, Any]) -> list[str]:
     return known
 
 
-@click.command("reveal")
+@click.command("reveal", cls=Command)
 @click.argument("target", required=False, metavar="[MODULE:FUNCTION|TREE.json]")
 @flags.option("-n", default="64", metavar="COUNT", help="The number of terms.")
 @flags.option("--format", default="binary32", metavar="NAME", help="The format of the arrays that it is called with.")

@@ -12,6 +12,7 @@ import click
 from fpsim import limits
 from fpsim.cli import flags, operation_options
 from fpsim.cli.inputs import import_function
+from fpsim.cli.sections import Command
 from fpsim.cli.terminal import progress_bar, show
 from fpsim.cli.workers import executor_from
 from fpsim.data.generators import GENERATORS, as_count
@@ -32,7 +33,7 @@ def _name_or_function(spec: str, names: Container[str]) -> Any:
     return spec if known else import_function(spec)
 
 
-@click.command("sweep")
+@click.command("sweep", cls=Command)
 @flags.option(
     "-n", multiple=True, metavar="SIZES", help="LOW:HIGH (two a decade), LOW:HIGH:COUNT or a list.  [default: 1e2:1e5]"
 )
@@ -57,7 +58,7 @@ def _name_or_function(spec: str, names: Container[str]) -> Any:
 @flags.plot
 @flags.json
 def command(runs: str, jobs: int | None, dask: str | None, as_json: bool, **given: Any) -> None:
-    """Measure how error grows, over every combination of the options.
+    """Measure how error grows with size, for every combination of orders, formats and data.
 
     -n, --order, --format, --rounding, --data, --storage and --device may each be repeated.
 

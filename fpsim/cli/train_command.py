@@ -8,6 +8,7 @@ import click
 
 from fpsim import limits
 from fpsim.cli import flags, inputs
+from fpsim.cli.sections import Command
 from fpsim.cli.terminal import progress_bar, show
 from fpsim.data.generators import as_count
 from fpsim.ieee.arithmetic import Arithmetic
@@ -16,7 +17,7 @@ from fpsim.report.research import training_text
 from fpsim.studies.training import pair, train
 
 
-@click.command("train")
+@click.command("train", cls=Command)
 @click.argument("file", required=False)
 @flags.option(
     "--order", multiple=True, metavar="ORDER", help="The batch sum's order.  [default: sequential, then warp]"

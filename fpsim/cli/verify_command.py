@@ -6,12 +6,13 @@ import click
 
 from fpsim.backends import verification
 from fpsim.cli import flags
+from fpsim.cli.sections import Command
 from fpsim.cli.terminal import progress_bar, show
 from fpsim.errors import InputError
 from fpsim.report.checks import verification_text
 
 
-@click.command("verify")
+@click.command("verify", cls=Command)
 @flags.option("--record", metavar="FILE", help="Save the real outputs as they arrive, and raw data in FILE.evidence.")
 @flags.option("--replay", metavar="FILE", help="Check against a recording instead of this machine.")
 @flags.json

@@ -124,9 +124,9 @@ class Call:
 LibraryKernel = Callable[..., Array]
 
 
-def option(default: Any, allowed: Any = None) -> Any:
-    """An order's option. `allowed` is a range of integers or a tuple of words."""
-    return field(default=default, metadata={"allowed": allowed})
+def option(default: Any, allowed: Any = None, *, unset: str = "auto") -> Any:
+    """An order's option. `allowed` is a range of integers or a tuple of words. `unset` names a default of 0 or None."""
+    return field(default=default, metadata={"allowed": allowed, "unset": unset})
 
 
 @dataclass(frozen=True)
@@ -217,6 +217,10 @@ class Order(ABC):
         """a @ b + start. Unless the order has a matrix kernel, each output is a sum of its own."""
         return self.run(matrices.products(), adder, context, start)
 
+    def runs_compiled(self, terms: Terms, adder: Adder, task: Task) -> bool:
+        """Whether a compiled loop would take these terms. It holds no term for long, so tiles can be large."""
+        return False
+
     def library_kernel(self, name: str) -> LibraryKernel | None:
         """The library's kernel for the operation `name`, to be simulated in place of its generic program."""
         return None
@@ -232,6 +236,10 @@ class Order(ABC):
     def for_scatter(self) -> Order:
         """What this order means for a scatter."""
         return self
+
+    def padded_length(self, n: int, device: Device) -> int:
+        """A length that n terms can be padded to with the adder's zeros, changing nothing, so that sums share a run."""
+        return n
 
     def scatter(self, rows: Array, index: Array, out: Array, adder: Adder, context: Context) -> Array | None:
         """`out` after out[index[i]] += rows[i]. None means that each bin is a sum of its own."""

@@ -42,6 +42,8 @@ def _option_value(order: str, option: Field[Any], text: str) -> Any:
         if text in ("true", "false"):
             return text == "true"
         wanted = "true or false"
+    elif not option.default and text == option.metadata["unset"]:
+        return option.default
     elif isinstance(allowed, range):
         if text.isascii() and text.isdigit() and len(text) < 20 and int(text) in allowed:
             return int(text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fpsim.report.comparisons import comparison_text
+from fpsim.report.comparisons import comparison_text, module_name
 from fpsim.report.diagnoses import MEANINGS
 from fpsim.report.layout import elided, labelled, number, paragraph, plural, table
 
@@ -28,7 +28,7 @@ _OUTCOMES = {
 
 
 def _place(place: Place) -> str:
-    module = f" in {place.module}" if place.module else ""
+    module = f" in {module_name(place.module)}" if place.module else ""
     return f"{place.op}{module} ({place.phase}, step {place.step}, operation {place.index:,})"
 
 
@@ -69,7 +69,7 @@ def _listed(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def _other_lines(others: Sequence[OpFinding]) -> list[str]:
     rows = [
-        (each.verdict, each.op, elided(each.module, MODULE_WIDTH), each.phase, plural(each.calls, "call"))
+        (each.verdict, each.op, elided(module_name(each.module), MODULE_WIDTH), each.phase, plural(each.calls, "call"))
         for each in others
     ]
     return ["", "Also not rounding", *_listed(rows)] if rows else []
@@ -83,7 +83,7 @@ def _unjudged_lines(title: str, unjudged: Sequence[Unjudged]) -> list[str]:
     lines = []
     for (op, reason), group in groups.items():
         calls = plural(sum(each.calls for each in group), "call")
-        module = f", first in {group[0].module}" if group[0].module else ""
+        module = f", first in {module_name(group[0].module)}" if group[0].module else ""
         least = min(each.share for each in group)
         share = f"; at least {number(100 * least, 2)}% of each was judged" if least else ""
         lines += [*paragraph(f"{op} ({calls}{module})", "  "), *paragraph(reason + share, "      ")]

@@ -71,8 +71,10 @@ def _formats(entries: Entries) -> list[str]:
 def _orders(entries: Entries) -> list[str]:
     rows = []
     for e in entries:
+        fields = options_of(ORDERS[e["name"]])
         options = ", ".join(
-            f"{key}={'auto' if value is None else str(value).lower()}" for key, value in e["options"].items()
+            f"{key}={fields[key].metadata['unset'] if value is None else str(value).lower()}"
+            for key, value in e["options"].items()
         )
         rows += [(e["name"], e["summary"])] + [("", f"[{options}]")] * bool(options)
     return [*labelled(rows), "  Write options as name:key=value,key=value. A saved tree (tree.json) is an order too."]

@@ -22,7 +22,8 @@ _CAUSES = {
 
 
 def module_name(module: str) -> str:
-    return module or "(top level)"
+    """A bare number, as `nn.Sequential` names its layers, would not read as a name."""
+    return f"module {module}" if module.isdigit() else module or "(top level)"
 
 
 def headline(comparison: Comparison) -> str:
@@ -31,16 +32,16 @@ def headline(comparison: Comparison) -> str:
     if leading is None:
         apart = any(gap.size for gap in comparison.gaps)
         return "The runs differ, for no cause that was captured" if apart else "Every result compared has the same bits"
-    where = f"in {leading.module}" if leading.module else "at the top level"
+    where = f"in {module_name(leading.module)}" if leading.module else "at the top level"
     if leading.harmless:
         return f"The runs part only by rounding, first {where}"
     return f"The runs part {where}: {_CAUSES[leading.cause]}"
 
 
-def _size(difference: Difference) -> str:
-    if difference.size is None:
+def _gap(difference: Difference) -> str:
+    if difference.gap is None:
         return "not measured"
-    return number(difference.size, 2) + (", which is rounding" if difference.harmless else "")
+    return number(difference.gap, 2) + (", which is rounding" if difference.harmless else "")
 
 
 def _where(difference: Difference) -> str:
@@ -53,7 +54,7 @@ def difference_text(difference: Difference) -> str:
     rows = [
         ("cause", f"{difference.cause}. {difference.detail}"),
         ("where", _where(difference)),
-        ("gap", _size(difference)),
+        ("gap", _gap(difference)),
         ("fix", difference.fix),
     ]
     return "\n".join(labelled(rows))
@@ -65,12 +66,12 @@ def _other_lines(comparison: Comparison) -> list[str]:
     lines = []
     if first is not leading:
         lines += ["", "The first difference comes earlier, and matters less"]
-        rows = [("cause", f"{first.cause}. {first.detail}"), ("where", _where(first)), ("gap", _size(first))]
+        rows = [("cause", f"{first.cause}. {first.detail}"), ("where", _where(first)), ("gap", _gap(first))]
         lines += labelled(rows)
     others = [each for each in comparison.differences if each is not first and each is not leading]
     others.sort(key=lambda each: each.harmless)
     listed = [
-        (each.cause, elided(module_name(each.module), _MODULE_WIDTH), each.phase, f"gap {_size(each)}")
+        (each.cause, elided(module_name(each.module), _MODULE_WIDTH), each.phase, f"gap {_gap(each)}")
         for each in others[:_LISTED]
     ]
     if listed:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -71,12 +72,13 @@ def examine(
     path: StrPath, *, against: StrPath | None = None, whole: bool = False, progress: Progress | None = None
 ) -> Audit:
     """`audit`, which tells `progress` what share of its work is done."""
-    if against is None:
-        return _judge_capture(Capture(path), whole, progress)
-    first, second = Capture(path), Capture(against)
+    first, second = Capture(path), None if against is None else Capture(against)
+    settings = {"path": os.fspath(path), "against": None if against is None else os.fspath(against), "whole": whole}
+    if second is None:
+        return replace(_judge_capture(first, whole, progress), settings=settings)
     ours = _judge_capture(first, whole, progress and (lambda share: progress(share / 2)))
     theirs = _judge_capture(second, whole, progress and (lambda share: progress((1 + share) / 2)))
-    return replace(ours, comparison=compare(first, second, (ours, theirs)))
+    return replace(ours, comparison=compare(first, second, (ours, theirs)), settings=settings)
 
 
 def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> Audit:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fpsim.diagnosis.findings import VERDICTS, Finding
@@ -73,6 +73,7 @@ class Audit:
     `findings` holds those with a verdict, and `unjudged` those that could not be judged or were only sampled.
     `overflow` is the first to make an infinity or a NaN. `incomplete` says why the capture is not all of what was
     asked for, if it is not. `counts` has the number of calls of each outcome, and `run` how they were captured.
+    `settings` has the audit's own arguments.
     """
 
     findings: tuple[OpFinding, ...]
@@ -83,6 +84,7 @@ class Audit:
     run: dict[str, Any]
     notes: tuple[str, ...] = ()
     comparison: Comparison | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
 
     @property
     def difference(self) -> Difference | None:
@@ -104,6 +106,9 @@ class Audit:
         """The audit as strict JSON."""
         return {
             "schema": SCHEMA,
+            "value": None,
+            "bits": None,
+            "settings": self.settings,
             "verdict": self.verdict,
             "first": None if self.first is None else self.first.to_dict(),
             "overflow": None if self.overflow is None else self.overflow.to_dict(),

@@ -169,6 +169,15 @@ def test_help_has_examples(cli, command):
     assert finished.status == 0 and f"  fpsim {command}" in finished.out
     # The output of `capture` is the script's own.
     assert ("--json" in finished.out) == (command != "capture")
+    before, _, reading = finished.out.partition("How to read a file:")
+    assert "--delimiter" not in before and "--json" not in reading
+    assert cli("help", command).out == finished.out
+
+
+def test_a_listed_default_can_be_typed(cli_json, cli):
+    assert "splits=none" in cli("list", "orders").out
+    product = ("matmul", "--shape", "2x40x2", "--storage", "fp16", "--order")
+    assert cli_json(*product, "tensor-core:splits=none,k=auto")["bits"] == cli_json(*product, "tensor-core")["bits"]
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def test_limits_are_kept_and_noted(script):
     capture = Capture("run.fpsim")
     assert {(record.step, record.module) for record in capture} == {(1, "1")} and len(capture.skipped) == 2
     with pytest.warns(UserWarning, match="limit"):
-        assert run(["capture", "--max-size", "4KB", script()]) == 0
+        assert run(["capture", "--max-bytes", "4KB", script()]) == 0
     assert "past the size limit of 4,000 bytes" in Capture("run.fpsim").skipped
 
 
@@ -177,7 +177,7 @@ def test_a_killed_script_leaves_a_capture_that_is_not_called_passed(script):
 
 
 @pytest.mark.parametrize(
-    "line", ["absent.py", "--steps 0 train.py", "--max-size big train.py", "-o train.py train.py", "-o no/x train.py"]
+    "line", ["absent.py", "--steps 0 train.py", "--max-bytes big train.py", "-o train.py train.py", "-o no/x train.py"]
 )
 def test_bad_input_is_one_line_and_loses_nothing(script, capsys, line):
     script()

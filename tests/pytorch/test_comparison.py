@@ -106,7 +106,7 @@ def test_each_cause_leads_whatever_the_kernels(tmp_path, case, kernels, swap):
     comparison = unjudged_comparison(*runs[:: -1 if swap else 1])
     found = comparison.difference
     assert (found.cause, found.module, found.step, found.harmless) == (cause, module, 0, False)
-    assert found.size > 1e-3 and found.fix
+    assert found.gap > 1e-3 and found.fix
     # In eval mode the LSTM's kernel is also told that it is not training.
     also = {"arguments"} if case == "eval mode" else set()
     assert {each.cause for each in comparison.differences if not each.harmless} - also == {cause}

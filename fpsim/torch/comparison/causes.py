@@ -65,7 +65,7 @@ class Tracker:
     def _note(self, stretch: Stretch, cause: str, size: float | None, detail: str, **more: Any) -> None:
         record = next((call for call in stretch.calls if call.is_kernel), stretch.calls[0]).record
         fields: dict[str, Any] = {"module": stretch.module, "fix": FIXES[cause], "op": record.op} | more
-        found = Difference(stretch.index, record.step, record.phase, cause=cause, size=size, detail=detail, **fields)
+        found = Difference(stretch.index, record.step, record.phase, cause=cause, gap=size, detail=detail, **fields)
         self._found.setdefault((found.cause, found.module, found.harmless), found)
 
     def _compare_weights(self, stretches: list[Stretch]) -> set[Stretch | None]:

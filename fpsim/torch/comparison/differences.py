@@ -27,7 +27,7 @@ _NEGLIGIBLE = 100
 class Difference:
     """A place where two runs part for a reason of its own, and not because they had parted before.
 
-    `cause` is a key of `FIXES`. `size` is the gap there: the norm of the difference over the larger of the two
+    `cause` is a key of `FIXES`. `gap` is, at that place, the norm of the difference over the larger of the two
     norms. It is None if nothing was there to measure. `harmless` says that it is no more than rounding.
     """
 
@@ -37,7 +37,7 @@ class Difference:
     module: str
     op: str
     cause: str
-    size: float | None
+    gap: float | None
     detail: str
     fix: str
     harmless: bool = False
@@ -75,11 +75,11 @@ class Comparison:
     def difference(self) -> Difference | None:
         """The difference that matters: the first that is neither rounding nor dwarfed by another."""
         harmful = [each for each in self.differences if not each.harmless]
-        # Extra ops whose results nothing reads, such as those of logging, have no size.
-        felt = [each for each in harmful if each.size is not None or each.cause != "program"]
+        # Extra ops whose results nothing reads, such as those of logging, have no gap.
+        felt = [each for each in harmful if each.gap is not None or each.cause != "program"]
         serious = felt or harmful or self.differences
-        largest = max((each.size or 0 for each in serious), default=0)
-        return next((each for each in serious if each.size is None or each.size * _NEGLIGIBLE >= largest), None)
+        largest = max((each.gap or 0 for each in serious), default=0)
+        return next((each for each in serious if each.gap is None or each.gap * _NEGLIGIBLE >= largest), None)
 
     def to_dict(self) -> dict[str, Any]:
         return {
