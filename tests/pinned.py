@@ -1,8 +1,12 @@
-"""The released surface and the seeded bits, as data. Run as a module, it pins new entries and changes no old one."""
+"""The released surface and the seeded bits, as data. Run as a module, it pins new entries and changes no old one.
+
+Entries that need PyTorch or Triton are made in `pinned_extras.py`.
+"""
 
 import contextlib
 import dataclasses
 import hashlib
+import importlib.util
 import inspect
 import io
 import json
@@ -15,10 +19,15 @@ import fpsim
 from fpsim import Arithmetic
 from fpsim.cli.main import COMMANDS, run
 from fpsim.cli.main import fpsim as group
+from fpsim.compute.operations.registry import OPERATIONS
 from fpsim.data.generators import GENERATORS, synthetic_temperatures
+from fpsim.diagnosis.findings import Finding, Tolerance
 from fpsim.gpu.devices import DEVICES
+from fpsim.gpu.ptx.kernel import Approximation, Argument
 from fpsim.gpu.python.warp import Warp
+from fpsim.gpu.schedulers import SCHEDULERS
 from fpsim.ieee.blocks import BLOCK_FORMATS
+from fpsim.ieee.formats import FORMATS
 from fpsim.orders.registry import ORDERS, options_of
 from tests.gpu import kernels
 from tests.oracles import MODES
@@ -39,45 +48,69 @@ JSON_COMMANDS = (
     "verify --replay " + str(SAMPLES.parent / "recordings" / "numpy-1.26.json").replace(" ", "\0"),
     "list",
 )
+# Members that other layers of fpsim use, but that no page names. They are not promised.
+INTERNAL = (
+    "fpsim.Arithmetic.mode",
+    "fpsim.Device.block_units",
+    "fpsim.Device.real",
+    "fpsim.Format.negative_zero_bits",
+    "fpsim.Kernel.function",
+    "fpsim.Kernel.module",
+    "fpsim.TensorCore.chain",
+    "fpsim.TensorCore.evidence_for",
+    "fpsim.torch.simulate().setting",
+)
+# Types that have no public name, by the way that a user reaches them.
+REACHED = {
+    "fpsim.Diagnosis.findings[]": Finding,
+    "fpsim.Diagnosis.tolerance": Tolerance,
+    "fpsim.Kernel.arguments[]": Argument,
+    "fpsim.Launch.approximate[]": Approximation,
+}
 
 
-def _parameters(name, function):
+def parameters(name, function):
     for position, p in enumerate(inspect.signature(function).parameters.values()):
         default = "" if p.default is p.empty else f"={p.default!r}"
         yield f"{name}({p.name}{default})" + (" keyword" if p.kind == p.KEYWORD_ONLY else f" at {position}")
 
 
-def _members(name, cls):
+def members(name, cls):
     fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     for member in sorted({*vars(cls), *fields}):
-        if not member.startswith("_"):
+        if not member.startswith("_") and f"{name}.{member}" not in INTERNAL:
             yield f"{name}.{member}"
             if inspect.isfunction(vars(cls).get(member)):
-                yield from _parameters(f"{name}.{member}", getattr(cls, member))
+                yield from parameters(f"{name}.{member}", getattr(cls, member))
 
 
-def _keys(path, document):
+def json_keys(path, document):
     if isinstance(document, dict):
         for key, value in document.items():
             yield f"{path}.{key}"
             if not (key == "results" and "." not in path):
-                yield from _keys(f"{path}.{key}", value)
+                yield from json_keys(f"{path}.{key}", value)
     elif isinstance(document, list):
         for item in document:
-            yield from _keys(f"{path}[]", item)
+            yield from json_keys(f"{path}[]", item)
 
 
 def surface():
     """One line for each public name, parameter, flag, order option and JSON key."""
-    entries = set(_members("w", Warp))
+    entries = set(members("w", Warp))
     for module in (fpsim, fpsim.ieee, fpsim.array, fpsim.testing):
         for short in module.__all__:
             name, value = f"{module.__name__}.{short}", getattr(module, short)
             entries.add(name)
             if inspect.isfunction(value) or short in ("Format", "Arithmetic", "Device", "TensorCore"):
-                entries.update(_parameters(name, value))
+                entries.update(parameters(name, value))
             if inspect.isclass(value) and module is fpsim and short != "Flags":
-                entries.update(_members(name, value))
+                entries.update(members(name, value))
+    entries.update(["fpsim.triton.simulate", *parameters("fpsim.triton.simulate", fpsim.triton.simulate)])
+    for name, cls in REACHED.items():
+        entries.update(members(name, cls))
+    named = {"device": DEVICES, "format": FORMATS | BLOCK_FORMATS, "operation": OPERATIONS, "scheduler": SCHEDULERS}
+    entries.update(f"{kind} {name}" for kind, names in named.items() for name in names)
     for command in COMMANDS:
         entries.update(
             f"{command} {flag}" for p in group.get_command(None, command).params for flag in p.opts if flag[0] == "-"
@@ -89,12 +122,58 @@ def surface():
         for line in JSON_COMMANDS:
             with contextlib.redirect_stdout(io.StringIO()) as out:
                 run([*(word.replace("\0", " ") for word in line.split()), "--json"])
-            entries.update(_keys(f"json {line.split()[0]}", json.loads(out.getvalue())))
+            entries.update(json_keys(f"json {line.split()[0]}", json.loads(out.getvalue())))
     return dict.fromkeys(sorted(entries), True)
 
 
-def _digest(*arrays):
+def digest(*arrays):
     return hashlib.sha256(b"".join(np.asarray(a, dtype="<f8").tobytes() for a in arrays)).hexdigest()[:16]
+
+
+def _operation_bits():
+    def normal(*shapes):
+        return [fpsim.generate("normal", shape, seed=seed) for seed, shape in enumerate(shapes)]
+
+    rows = normal((6, 300))
+    cases = {op: (rows, {"axis": 1}) for op in ("sum", "mean", "norm", "var", "std", "softmax", "log_softmax")}
+    cases |= {
+        "cumsum": (normal((6, 40)), {}),
+        "layer_norm": (normal((6, 300), 300, 300), {}),
+        "rms_norm": (normal((6, 300), 300), {}),
+        "linear": (normal((6, 70), (5, 70), 5), {}),
+        "conv2d": (normal((2, 4, 6, 6), (6, 2, 3, 3), 6), {"stride": 2, "padding": 1, "groups": 2}),
+        "attention": (normal((2, 9, 16), (2, 9, 16), (2, 9, 16)), {"causal": True}),
+    }
+    ways = {
+        "sequential": {},
+        "random": {"order": "random"},
+        "stochastic": {"order": "pairwise", "arithmetic": Arithmetic("bfloat16", "stochastic")},
+    }
+    products = {"tensor-core": {"order": "tensor-core", "storage": "binary16", "result_format": "binary16"}}
+    kernels = {"torch": {"order": "torch"}, "torch in bfloat16": {"order": "torch", "arithmetic": "bfloat16"}}
+    more = dict.fromkeys(("linear", "conv2d", "attention"), products) | {"norm": {}, "rms_norm": {}}
+    bits = {}
+    for op, (inputs, options) in cases.items():
+        for way, settings in (ways | more.get(op, kernels)).items():
+            bits[f"evaluate {op} {way}"] = digest(fpsim.evaluate(op, *inputs, seed=3, **options, **settings).value)
+    for way, settings in ways.items():
+        own = fpsim.evaluate(lambda x: x * np.tanh(np.log1p(np.exp(x))) - x.mean(), *rows, seed=3, **settings)
+        bits[f"evaluate a function {way}"] = digest(own.value)
+    return bits
+
+
+def _schedule_bits():
+    """A PTX kernel, with a shuffle, a barrier, a product that ptxas fuses and an atomic; and the paced scheduler."""
+    kernel = fpsim.load_kernel(SAMPLES / "pinned.ptx")
+    x = fpsim.generate("normal", 20_011)
+    bits = {}
+    for device in ("h100", "a100:sms=2", "v100:scheduler=paced", "rtx3090"):
+        launch = fpsim.launch(kernel, x, len(x), np.zeros(2, np.float32), grid=313, block=64, device=device, seed=3)
+        bits[f"launch PTX {device}"] = digest(launch.outputs[1], launch.schedule.warp_order)
+    for order in ("random", "block:threads=64"):
+        paced = fpsim.reduce(np.tile(x, 10), order=order, device="v100:scheduler=paced", seed=3)
+        bits[f"schedule paced {order}"] = digest(paced.value, paced.schedule.warp_order)
+    return bits
 
 
 def golden():
@@ -104,58 +183,72 @@ def golden():
         fpsim.generate("normal", (9, 70)),
         fpsim.generate("normal", (70, 5), seed=1),
     )
-    bits = {f"generate {name}": _digest(fpsim.generate(name, 1001, format="binary64", seed=3)) for name in GENERATORS}
+    bits = {f"generate {name}": digest(fpsim.generate(name, 1001, format="binary64", seed=3)) for name in GENERATORS}
     for order, cls in ORDERS.items():
         for mode in ("nearest-even", "stochastic")[: 1 + (order != "tensor-core")]:
             options = {"order": order, "arithmetic": Arithmetic("binary32", mode), "seed": 3}
             if cls.family != "matmul":
                 bits[f"reduce {order} {mode}"] = hex(fpsim.reduce(x, **options).bits)
             if order not in ("cupy", "torch", "torch-cpu", "gloo", "nccl"):
-                bits[f"matmul {order} {mode}"] = _digest(fpsim.matmul(a, b, 0.1, **options).value)
+                bits[f"matmul {order} {mode}"] = digest(fpsim.matmul(a, b, 0.1, **options).value)
     for mode in MODES:
         narrow = Arithmetic("bfloat16", mode)
-        bits[f"quantize {mode}"] = _digest(fpsim.quantize(x, arithmetic=narrow, seed=3))
+        bits[f"quantize {mode}"] = digest(fpsim.quantize(x, arithmetic=narrow, seed=3))
         mean = fpsim.reduce(a, axis=1, op="mean", arithmetic=narrow, storage="binary32", result_format="e5m2", seed=3)
         array = fpsim.asarray(a, arithmetic=narrow, seed=3)
-        bits[f"mean and asarray {mode}"] = _digest(mean.value, (np.sqrt(abs(array * 0.3 - 1)) / array + array) @ b)
+        bits[f"mean and asarray {mode}"] = digest(mean.value, (np.sqrt(abs(array * 0.3 - 1)) / array + array) @ b)
     for fmt in BLOCK_FORMATS.values():
-        bits[f"quantize {fmt}"] = _digest(*(fpsim.quantize(x, arithmetic=str(each)) for each in fmt.under_each_rule()))
+        bits[f"quantize {fmt}"] = digest(*(fpsim.quantize(x, arithmetic=str(each)) for each in fmt.under_each_rule()))
         unit = {"order": "tensor-core", "device": "b200"} if not fmt.integers else {}
-        bits[f"matmul in {fmt}"] = _digest(fpsim.matmul(a * a * a, b * b * b, 0.1, storage=fmt.name, **unit).value)
+        bits[f"matmul in {fmt}"] = digest(fpsim.matmul(a * a * a, b * b * b, 0.1, storage=fmt.name, **unit).value)
     deep = fpsim.generate("normal", (9, 403)), fpsim.generate("normal", (403, 5), seed=1)
     for options in ("splits=3", "splits=3,merge=partials", "splits=3,merge=running,tile_depth=32"):
         for storage in ("bfloat16", "e4m3"):
             split = fpsim.matmul(*deep, 0.1, order=f"tensor-core:{options}", storage=storage, result_format="binary16")
-            bits[f"matmul tensor-core:{options} {storage}"] = _digest(split.value)
+            bits[f"matmul tensor-core:{options} {storage}"] = digest(split.value)
     long = np.tile(x, 40)
     for device in DEVICES:
         runs = [fpsim.reduce(long, order=order, device=device, seed=3) for order in ("random", "block")]
-        bits[f"schedule {device}"] = _digest(*(r.value for r in runs), *(r.schedule.warp_order for r in runs))
+        bits[f"schedule {device}"] = digest(*(r.value for r in runs), *(r.schedule.warp_order for r in runs))
     for device, storage in ((name, core.storage) for name, each in DEVICES.items() for core in each.tensor_cores):
         product = fpsim.matmul(a, b, 0.1, storage=storage, order="tensor-core", device=device)
-        bits[f"tensor-core {device} {storage}"] = _digest(product.value)
+        bits[f"tensor-core {device} {storage}"] = digest(product.value)
     for fmt in ("e4m3fnuz", "e5m2fnuz"):
-        bits[f"quantize {fmt}"] = _digest(fpsim.quantize(a / 100, arithmetic=Arithmetic(fmt, "stochastic"), seed=3))
+        bits[f"quantize {fmt}"] = digest(fpsim.quantize(a / 100, arithmetic=Arithmetic(fmt, "stochastic"), seed=3))
     for order in ("torch-cpu:threads=6", "grid-stride:blocks=40", "grid-stride:blocks=40,deterministic=true"):
         bits[f"reduce {order}"] = hex(fpsim.reduce(long, order=order, seed=3).bits)
     for order in ("torch-cpu", "gloo", "nccl", "nccl:algorithm=tree"):
-        bits[f"reduce {order} along axis 0"] = _digest(fpsim.reduce(a, axis=0, order=order).value)
-    bits["scatter_add atomic"] = _digest(
+        bits[f"reduce {order} along axis 0"] = digest(fpsim.reduce(a, axis=0, order=order).value)
+    bits["scatter_add atomic"] = digest(
         fpsim.scatter_add(x, np.arange(len(x)) % 7, size=7, order="atomic", seed=3).value
     )
     for kernel in (kernels.histogram, kernels.in_place, kernels.counting_loop):
         options = {"grid": 5, "block": 100, "arithmetic": Arithmetic("binary32", "stochastic"), "seed": 3}
-        bits[f"launch {kernel.__name__}"] = _digest(*fpsim.launch(kernel, a.ravel(), np.zeros(4), **options).outputs)
-    bits["train"] = _digest(synthetic_temperatures(1461), fpsim.train(seed=(1, 2), steps=10).weights)
-    return bits
+        bits[f"launch {kernel.__name__}"] = digest(*fpsim.launch(kernel, a.ravel(), np.zeros(4), **options).outputs)
+    bits["train"] = digest(synthetic_temperatures(1461), fpsim.train(seed=(1, 2), steps=10).weights)
+    return bits | _operation_bits() | _schedule_bits()
 
 
-def pinned(name):
+def _library(entry):
+    """The optional library that an entry needs, or None."""
+    if entry.startswith(("fpsim.torch", "json audit", "torch.simulate")):
+        return "torch"
+    return "triton" if entry.startswith("triton.simulate") else None
+
+
+def _stored(name):
     return json.loads((SAMPLES / f"{name}.json").read_text())
 
 
+def pinned(name, library=None):
+    return {entry: value for entry, value in _stored(name).items() if _library(entry) == library}
+
+
 if __name__ == "__main__":
-    for current in (surface, golden):
-        path = SAMPLES / f"{current.__name__}.json"
-        old = pinned(current.__name__) if path.exists() else {}
-        path.write_text(json.dumps(current() | old, indent=0) + "\n")
+    from tests.pinned_extras import PARTS
+
+    for name, current in {"surface": surface(), "golden": golden()}.items():
+        for (library, file), part in PARTS.items():
+            if file == name and importlib.util.find_spec(library):
+                current |= part()
+        (SAMPLES / f"{name}.json").write_text(json.dumps(current | _stored(name), indent=0) + "\n")

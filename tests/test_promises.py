@@ -7,6 +7,7 @@ import pytest
 
 import fpsim
 from tests.pinned import golden, pinned, surface
+from tests.pinned_extras import PARTS
 
 
 def test_the_public_surface():
@@ -16,6 +17,13 @@ def test_the_public_surface():
 @pytest.mark.slow
 def test_seeds_give_the_same_bits():
     assert golden() == pinned("golden")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("library", "name"), PARTS)
+def test_what_needs_an_optional_library(library, name):
+    pytest.importorskip(library)
+    assert PARTS[library, name]() == pinned(name, library)
 
 
 def test_the_package_is_typed_and_no_module_shadows_a_function():
