@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -37,9 +38,17 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def skip_without_libraries(code):
+    for library in ("torch", "triton"):
+        if f"import {library}" in code:
+            pytest.importorskip(library)
+    if re.search(r"__global__|\.cu\b", code):
+        pytest.importorskip("cuda.bindings.nvrtc")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
+def test_a_page_runs(page, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
     np.save("x.npy", np.random.default_rng(0).normal(size=10000).astype("float32"))
@@ -47,12 +56,18 @@ def test_a_page_runs_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
         np.save(name, matrix)
     Path("data.csv").write_text("id,price\n1,0.1\n2,19.99\n")
     for code in blocks(page, "cuda"):  # Each starts with its file's name, in a comment.
-        pytest.importorskip("cuda.bindings.nvrtc")
         Path(code.split()[1]).write_text(code)
     for line in "".join(blocks(page, "console")).splitlines():
+        skip_without_libraries(line)
         assert run(shlex.split(line.removeprefix("$ fpsim "), comments=True)) == 0, line
     for code in blocks(page, "python"):
+        skip_without_libraries(code)
         exec(code, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    assert page == PAGES[0] or f"](docs/{page.name}) |" in PAGES[0].read_text()
     prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / target if target else page
@@ -67,12 +82,31 @@ def test_the_readme_shows_real_output(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("way", ["Learn", "Debug", "Check", "Study"])
+def test_the_readme_quotes_real_output(way, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    example = PAGES[0].read_text().partition(f"\n**{way}")[2].partition("\n**")[0]
+    code = dict(re.findall(r"(?ms)^```(\w+)\n(.*?)^```", example))
+    if script := re.search(r"`python (examples/\S+)`", example):
+        code["python"] = (ROOT / script[1]).read_text()
+    skip_without_libraries("".join(code.values()))
+    Path("total.cu").write_text(code.get("cuda", ""))
+    if "console" in code:
+        run(shlex.split(code["console"].removeprefix("$ fpsim ")))
+    else:
+        exec(code["python"], {"__name__": "__main__"})
+    assert set(code["text"].splitlines()) <= set(capsys.readouterr().out.splitlines())
+
+
+def test_the_readme_lists_every_extra():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    table = "".join(line for line in PAGES[0].read_text().splitlines() if line.startswith("| `"))
+    assert all(f"`{extra}`" in table for extra in extras)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
 def test_examples(path, capsys):
-    for library in ("torch", "triton"):
-        if f"import {library}" in path.read_text():
-            pytest.importorskip(library)
-    if "__global__" in path.read_text():
-        pytest.importorskip("cuda.bindings.nvrtc")
+    skip_without_libraries(path.read_text())
     runpy.run_path(str(path), run_name="__main__")
     assert re.search(EXAMPLES[path.stem], capsys.readouterr().out)
