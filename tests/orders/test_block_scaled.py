@@ -132,7 +132,7 @@ def test_dot_linear_and_batches_agree_with_matmul(name, options):
     options = {"storage": name, **options}
     want = fpsim.matmul(a, b, c[0], **options)
     linear = fpsim.evaluate("linear", a, b.T, c[0], **options)
-    assert same_bits(linear.value, want.value).all()
+    assert same_bits(linear.value, want.value).all() and linear.evidence == want.evidence
     np.testing.assert_allclose(linear.error, want.error, atol=1e-9)
     assert same_bits(fpsim.dot(a[:, None], b.T, c[0], **options).value, want.value).all()
     assert same_bits(fpsim.matmul(np.stack([a, a]), b, c[0], **options).value[1], want.value).all()

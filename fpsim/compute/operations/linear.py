@@ -50,12 +50,21 @@ class Linear(Program):
         product.storage_error = lambda: self.storage_error().reshape(product.batch)
         return product
 
+    def _scaled_product(self) -> Matmul | None:
+        """The whole layer as one product, if the order reads the inputs' scales, which a program's arrays lack."""
+        order = self.settings.order
+        return self._product(order=order, device=self.settings.device) if order.reads_scales else None
+
+    @property
+    def evidence(self) -> str:
+        product = self._scaled_product()
+        return super().evidence if product is None else product.evidence
+
     def solve(
         self, seed: int, progress: Progress | None = None, cache: PassCache | None = None
     ) -> tuple[Array, list[Run]]:
-        if not self.settings.order.reads_scales:
-            return super().solve(seed, progress, cache)
-        return self._product(order=self.settings.order, device=self.settings.device).solve(seed, progress, cache)
+        product = self._scaled_product()
+        return super().solve(seed, progress, cache) if product is None else product.solve(seed, progress, cache)
 
     @classmethod
     def check(cls, x: Shape, weight: Shape, bias: Shape | None) -> dict[str, Any]:
