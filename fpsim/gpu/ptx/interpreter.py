@@ -1,7 +1,7 @@
 """Run a PTX kernel on a group of threads.
 
 Threads at one place form a *strand*, and the earliest strand always runs next, so strands that have parted meet again
-(see `flow.py`). A place inside a call is the call's place followed by the callee's block, which keeps that order.
+(see `ordering.py`). A place inside a call is the call's place followed by the callee's block, which keeps that order.
 
 A strand is set aside when it reaches a barrier, when a warp's instruction names lanes that are elsewhere, and when it
 has polled memory for long. It goes on once nothing else can run. Each of these rules looks only within a warp, so a

@@ -16,12 +16,12 @@ from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import Device, require_cuda
 from fpsim.gpu.machine.raw_memory import WIDEST_ACCESS
 from fpsim.gpu.ptx import addresses, control, syntax
-from fpsim.gpu.ptx.flow import Latch, running_order
 from fpsim.gpu.ptx.guesses import with_relaxed_guesses
 from fpsim.gpu.ptx.instructions.base import Decoder, Reader, Scope, Step, source_line
 from fpsim.gpu.ptx.instructions.table import DECODERS
 from fpsim.gpu.ptx.kernel import Approximation, Kernel
 from fpsim.gpu.ptx.operands import flattened, registers_in
+from fpsim.gpu.ptx.ordering import Latch, running_order
 from fpsim.gpu.ptx.syntax import Instruction
 from fpsim.gpu.ptx.threads import WARP_SIZE
 from fpsim.gpu.ptx.variables import STACK_BYTES, Variables, packed

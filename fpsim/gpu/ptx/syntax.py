@@ -6,7 +6,6 @@ or label whose name is declared twice gets a suffix (`t`, `t#2`). Types, spaces 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -183,12 +182,6 @@ class Function:
     directives: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     defined: bool = True
     line: int = 0
-
-    @property
-    def max_threads(self) -> int | None:
-        """The largest block that the kernel was compiled for, where it says."""
-        extents = self.directives.get("reqntid") or self.directives.get("maxntid")
-        return math.prod(extents) if extents else None
 
 
 @dataclass(frozen=True)
