@@ -104,6 +104,10 @@ class Adder(ABC):
     def fuse(self, rows: Terms) -> Array:
         """Add all the rows exactly, and round once."""
 
+    def folds_compiled(self, rows: Terms) -> bool:
+        """Whether `fold` would give these rows to a compiled loop."""
+        return False
+
     def ones(self, shape: tuple[int, ...]) -> Array:
         """Items that are an exact factor of 1, for an adder that multiplies."""
         raise NotImplementedError

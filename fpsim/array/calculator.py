@@ -17,6 +17,7 @@ import numpy as np
 from fpsim import rng
 from fpsim.array.adders import Adder, Products, Terms, factors_of, rearranged
 from fpsim.array.compiled.chains import fused_scan, run_chain
+from fpsim.array.compiled.products import chain_loop, fold_products
 from fpsim.array.containers import CHUNK, Array, container, pieces, with_own_zeros
 from fpsim.array.dispatch import operate
 from fpsim.array.exact import exact_dots, exact_sums
@@ -118,6 +119,8 @@ class Calculator(Adder):
 
     def fold(self, rows: Terms, start: Array | None = None) -> Array:
         total, rows = self._begin(rows, start)
+        if isinstance(rows, Products) and (loop := chain_loop(rows, self.arithmetic)) is not None:
+            return fold_products(loop, rows, total, self.arithmetic)
         if total.size >= WIDE_BATCH or len(rows) < 3:
             for i in range(len(rows)):
                 total = self.join(total, rows[i, ...])
@@ -125,6 +128,9 @@ class Calculator(Adder):
         for piece in pieces(len(rows), 4 * CHUNK):
             total = self.scan(rows[piece], total, len(rows))[-1, ...]
         return total
+
+    def folds_compiled(self, rows: Terms) -> bool:
+        return isinstance(rows, Products) and chain_loop(rows, self.arithmetic) is not None
 
     def fuse(self, rows: Terms) -> Array:
         rows = self.unless_fused(rows)

@@ -14,20 +14,22 @@ to an accumulator of 1, it cuts each to a multiple of 2**-23, which is 0. It giv
 exact 1 + 2**-22.
 
 `plain_chain` is the specification, in exact arithmetic on one dot product. `chain` is what runs: the same
-steps on arrays, tested against it bit for bit.
+steps on arrays, or in the loop of `compiled/tensor_cores.py`. Both are tested against it bit for bit.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from fpsim.array.containers import Array
+from fpsim.array.compiled.rounding import rule_for
+from fpsim.array.compiled.tensor_cores import ABSENT, OVERFLOW, Unit, block_loop, chain_blocks
+from fpsim.array.containers import Array, container
 from fpsim.array.dispatch import operate
 from fpsim.errors import InputError, quoted, unknown, whole_number
 from fpsim.ieee.arithmetic import Arithmetic
@@ -38,10 +40,6 @@ from fpsim.ieee.rounding import round_fraction
 # How a model is known, weakest first: it is fpsim's own statement, was read in source or documentation, equals the
 # vendor's compiled code, or equals results recorded on a real GPU.
 EVIDENCE = ("model", "source", "compiled-code", "hardware")
-# An exponent for a value that takes no part in lining up, so low that a product with it is never the largest.
-_ABSENT = -1000
-# A sum this large gives infinity, even though cutting toward zero would give the largest finite number.
-_OVERFLOW = 2.0**128
 # The products in one 8-bit `mma.sync`, NVIDIA's instruction that multiplies matrices and accumulates.
 _MMA_DEPTH = 32
 
@@ -66,6 +64,7 @@ class TensorCore:
     floor: int = -400
     half_floor: int = -400
     evidence: str = "model"
+    _: KW_ONLY
     emulated_mma: bool = False
     recorded_depth: int | None = None
     recorded_half: bool = True
@@ -141,7 +140,7 @@ def _plain_block(core: TensorCore, factors: list[tuple[float, float]], accumulat
     exact = sum(units) * unit
 
     # 5. Round.
-    if abs(exact) >= _OVERFLOW:
+    if abs(exact) >= OVERFLOW:
         return math.copysign(math.inf, exact)
     rounding = core.final_rounding(output)
     rounded = to_float(round_fraction(exact, rounding).bits, rounding.format)
@@ -156,7 +155,7 @@ def _exponent(value: float, fmt: Format) -> int:
 def exponents(values: Array, fmt: Format) -> Array:
     """`_exponent` of each value. Zeros, infinities and NaN take no part."""
     exponent = np.maximum(np.frexp(values)[1] - 1, fmt.min_exponent)
-    return np.where((values == 0) | ~np.isfinite(values), _ABSENT, exponent).astype(np.int16)
+    return np.where((values == 0) | ~np.isfinite(values), ABSENT, exponent).astype(np.int16)
 
 
 def chain(core: TensorCore, a: Array, b: Array, c: Array, output: Format) -> Array:
@@ -164,11 +163,14 @@ def chain(core: TensorCore, a: Array, b: Array, c: Array, output: Format) -> Arr
 
     float64 is exact here: a cut term has at most 42 bits, and a block has at most 1,025 terms.
     """
-    a, b, total = (np.asarray(x, dtype=np.float64) for x in (a, b, c))
-    a_exponents = exponents(a, core.storage)
-    b_exponents = exponents(b, core.storage)
     floor = _floor(core, output)
     rounding = core.final_rounding(output)
+    if (loop := block_loop(np.broadcast_shapes(a.shape, b.shape))) is not None:
+        unit = Unit(core.k, core.fraction_bits, floor, core.storage.min_exponent, output.min_exponent)
+        return chain_blocks(loop, a, b, c, container(core.storage), unit, rule_for(rounding))
+    a, b, total = (np.asarray(x, dtype=np.float64, order="C") for x in (a, b, c))
+    a_exponents = exponents(a, core.storage)
+    b_exponents = exponents(b, core.storage)
     with np.errstate(all="ignore"):
         for start in range(0, len(a), core.k):
             block = slice(start, start + core.k)
@@ -186,7 +188,7 @@ def chain(core: TensorCore, a: Array, b: Array, c: Array, output: Format) -> Arr
             # 4. Add.
             exact = (products.sum(axis=0) + accumulator) / scale
             # 5. Round.
-            exact = np.where(np.abs(exact) >= _OVERFLOW, exact * np.inf, exact)
+            exact = np.where(np.abs(exact) >= OVERFLOW, exact * np.inf, exact)
             rounded = operate("convert", (exact,), rounding)
             total = rounded.astype(np.float64) + 0.0  # A zero result is +0.
     return total

@@ -15,11 +15,15 @@ Tile = tuple[slice, ...]
 # A tile has at most this many outputs, and this many terms in all.
 TILE_OUTPUTS = 16_384
 TILE_TERMS = 2**22
+# A compiled loop cuts up its own work. Its tile takes under a second, so that progress still shows.
+COMPILED_OUTPUTS = 2**21
+COMPILED_TERMS = 2**30
 
 
-def outputs_per_tile(n: int) -> int:
+def outputs_per_tile(n: int, compiled: bool = False) -> int:
     """How many sums of n terms make a tile."""
-    return max(min(TILE_OUTPUTS, TILE_TERMS // max(n, 1)), 1)
+    outputs, terms = (COMPILED_OUTPUTS, COMPILED_TERMS) if compiled else (TILE_OUTPUTS, TILE_TERMS)
+    return max(min(outputs, terms // max(n, 1)), 1)
 
 
 def tiles(shape: tuple[int, ...], budget: int) -> Iterator[Tile]:

@@ -10,7 +10,7 @@ from fpsim import rng
 from fpsim.array.adders import Adder, Terms, rearranged
 from fpsim.array.containers import Array
 from fpsim.array.words import permutation
-from fpsim.orders.base import Context, TreeOrder, option
+from fpsim.orders.base import Context, Task, TreeOrder, option
 from fpsim.orders.shapes import adjacent_tree, halving_tree, lane_sums
 
 
@@ -27,6 +27,9 @@ class Sequential(TreeOrder):
 
     def depth(self, n: int) -> int | None:
         return n - 1
+
+    def runs_compiled(self, terms: Terms, adder: Adder, task: Task) -> bool:
+        return adder.folds_compiled(terms)
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         return adder.fold(self.arrange(terms, context), start)
@@ -47,6 +50,9 @@ class Sorted(Sequential):
     """Smallest magnitude first; equal ones keep their order."""
 
     name = "sorted"
+
+    def runs_compiled(self, terms: Terms, adder: Adder, task: Task) -> bool:
+        return False  # Sorting holds every term.
 
     def arrange(self, terms: Terms, context: Context) -> Terms:
         if context.sizes is None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fpsim.array.adders import Adder, Terms, factors_of
+from fpsim.array.compiled.tensor_cores import block_loop
 from fpsim.array.containers import Array
 from fpsim.array.exact import exact_dots
 from fpsim.array.matrix_cores import MatrixCore
@@ -41,9 +42,9 @@ class TensorCoreOrder(ProductOrder, ValueOrder):
     k: int = option(0, range(1, 1025))
     fraction_bits: int = option(0, range(1, 41))
     precision: int = option(0, range(2, 25))
-    splits: int = option(0, range(1, 4097))
+    splits: int = option(0, range(1, 4097), unset="none")
     merge: str = option("wide", MERGES)
-    tile_depth: int = option(0, range(32, 129, 32))
+    tile_depth: int = option(0, range(32, 129, 32), unset="none")
 
     def __post_init__(self) -> None:
         if not self.splits and (self.merge != "wide" or self.tile_depth):
@@ -143,6 +144,9 @@ class TensorCoreOrder(ProductOrder, ValueOrder):
         truncations = (min(core.k, task.n) + 1) * 2.0**-core.fraction_bits
         per_block = truncations + 2 * rounding.unit_roundoff
         return np.asarray(growth(blocks * per_block) * reach)
+
+    def runs_compiled(self, terms: Terms, adder: Adder, task: Task) -> bool:
+        return isinstance(self.core(task), TensorCore) and block_loop(terms.shape) is not None
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         task = context.task

@@ -34,12 +34,23 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     return type(c)(numbers.to_float(numbers.OPERATIONS["fma"](*operands, Arithmetic(fmt), 0).bits, fmt))
 
 
+def prefer_wide_vectors() -> None:
+    """Let the loops in the function that calls this use 512-bit vectors. LLVM holds them back even on a CPU that has them."""
+
+
 def teach(numba: Any) -> None:
     """Give Numba its form of each function here."""
 
     def emit_fma(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         return builder.fma(*operands)
 
+    def emit_preference(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        # llvmlite's own `add` takes only the attributes that have no value.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+        return context.get_dummy_value()
+
+    prefer = numba.extending.intrinsic(lambda context: (numba.types.none(), emit_preference))
+    numba.extending.overload(prefer_wide_vectors, inline="always")(lambda: lambda: prefer())
     fused = numba.extending.intrinsic(lambda context, a, b, c: (c(c, c, c), emit_fma))
     forms: dict[Any, Any] = {
         bits_of: lambda value: lambda value: np.float64(value).view(np.int64),

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fpsim.array.compiled.intrinsics import bits_of, float_of
+from fpsim.array.compiled.intrinsics import bits_of, float_of, prefer_wide_vectors
 from fpsim.array.containers import Array
 from fpsim.array.rounding import rounder_for
 from fpsim.ieee.arithmetic import Arithmetic
@@ -104,8 +104,23 @@ def round_carrier(carrier: float, random: int, rule: Rule) -> float:
     return math.copysign(size, carrier) if size == size else math.nan
 
 
-def narrow_add(a: float, b: float, random: int, rule: Rule) -> float:
-    """a + b, rounded once. With an exact product for `b`, it is a fused multiply-add."""
+def round_row(carriers: Array, rule: Rule) -> None:
+    """`round_carrier` in place, with no random bits. A vector pays for every branch, so the usual case goes apart."""
+    prefer_wide_vectors()
+    unusual = 0
+    for j in range(len(carriers)):
+        size = abs(carriers[j])
+        unusual |= (size != 0.0) & ((size < rule.min_normal) | (not size <= rule.max_finite))
+    if unusual:
+        for j in range(len(carriers)):
+            carriers[j] = round_carrier(carriers[j], 0, rule)
+    else:
+        for j in range(len(carriers)):
+            carriers[j] = float_of(round_bits(bits_of(carriers[j]), 0, rule))
+
+
+def odd_sum(a: float, b: float, rule: Rule) -> float:
+    """The carrier of a + b."""
     total = a + b
     # TwoSum: `low` is what the float64 addition lost. It is NaN if the total is not finite.
     b_part = total - a
@@ -114,5 +129,10 @@ def narrow_add(a: float, b: float, random: int, rule: Rule) -> float:
         inward = (low < 0.0) != (total < 0.0)
         total = float_of((bits_of(total) - inward) | 1)
     elif total == 0.0:
-        return rule.zero_sign * (rule.zero_sign * a + rule.zero_sign * b)
-    return round_carrier(total, random, rule)
+        total = rule.zero_sign * (rule.zero_sign * a + rule.zero_sign * b)
+    return total
+
+
+def narrow_add(a: float, b: float, random: int, rule: Rule) -> float:
+    """a + b, rounded once. With an exact product for `b`, it is a fused multiply-add."""
+    return round_carrier(odd_sum(a, b, rule), random, rule)

@@ -41,11 +41,11 @@ def _start(c: Source, arithmetic: Arithmetic, shape: Shape, batch: Shape) -> tup
     return start, loss
 
 
-def _depth_first(x: Array, batch: Shape) -> Array:
-    """An input with its last axis first, and the others lined up to broadcast over the batch."""
+def depth_first(x: Array, batch: Shape) -> Array:
+    """A view of an input with its last axis first, and the others lined up to broadcast over the batch."""
     missing = len(batch) + 1 - x.ndim
     padded = x.reshape((1,) * missing + x.shape)
-    return np.ascontiguousarray(np.moveaxis(padded, -1, 0))
+    return np.moveaxis(padded, -1, 0)
 
 
 class Dot(Summation):
@@ -134,7 +134,7 @@ class Dot(Summation):
     @classmethod
     def factors(cls, a: Array, b: Array, batch: Shape) -> tuple[Array, Array]:
         """Both inputs with K first. Stochastic rounding numbers their elements in this layout."""
-        return _depth_first(a, batch), _depth_first(b, batch)
+        return np.ascontiguousarray(depth_first(a, batch)), np.ascontiguousarray(depth_first(b, batch))
 
     @classmethod
     def _storage_error(

@@ -9,7 +9,7 @@ import numpy as np
 from fpsim.array.adders import Adder, Terms, factors_of, is_fused
 from fpsim.array.containers import Array
 from fpsim.compute.operations.base import SWEEP_SIDE, Shape
-from fpsim.compute.operations.dot_product import Dot
+from fpsim.compute.operations.dot_product import Dot, depth_first
 from fpsim.errors import InputError
 from fpsim.orders.base import Context, Matrices
 
@@ -42,7 +42,8 @@ class Matmul(Dot):
     def factors(cls, a: Array, b: Array, batch: Shape) -> tuple[Array, Array]:
         rows = np.atleast_2d(a)
         columns = b.swapaxes(-1, -2) if b.ndim > 1 else b[None]
-        return super().factors(rows[..., :, None, :], columns[..., None, :, :], batch)
+        # These stay views: to transpose a layer's weights would take as long as to multiply by them.
+        return depth_first(rows[..., :, None, :], batch), depth_first(columns[..., None, :, :], batch)
 
     @property
     def numpy_name(self) -> str | None:

@@ -155,7 +155,9 @@ class Summation(Operation):
         terms = values if self.settings.order.reads_scales else rearranged(values, lambda x: items(x, next(inputs)))
         start = None if start is None else items(start, START)
         batch = terms.shape[1:]
-        budget = outputs_per_tile(len(terms)) if self.settings.order.divisible else math.prod(batch)
+        budget = math.prod(batch)
+        if self.settings.order.divisible and budget > outputs_per_tile(len(terms)):
+            budget = outputs_per_tile(len(terms), self.settings.order.runs_compiled(terms, adder, self.task))
         parts = list(tiles(batch, budget))
 
         def sizes_in(tile: Tile) -> Array:
