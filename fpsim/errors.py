@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -54,6 +55,17 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     close = get_close_matches(name[:40].lower(), names, n=1) if isinstance(name, str) else []
     hint = f" (did you mean {close[0]}?)" if close else ""
     return InputError(f"unknown {kind} {quoted(name)}{hint}; choose from {', '.join(names)}")
+
+
+@contextmanager
+def needing_extra(package: str, title: str) -> Iterator[None]:
+    """Surround imports that lead to an optional package, which the extra of the same name installs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != package:
+            raise
+        raise InputError(f"this needs {title}: run pip install '.[{package}]' in the clone of fpsim") from None
 
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:

@@ -7,13 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from fpsim import rng
-from fpsim.errors import InputError, unknown, whole_number
+from fpsim.errors import needing_extra, unknown, whole_number
 from fpsim.gpu.devices import as_device, require_cuda
 from fpsim.gpu.launching import Launch
 from fpsim.gpu.machine.interface import MAX_STEPS
 from fpsim.gpu.machine.launcher import ENGINES
-
-MISSING = "this needs Triton: run pip install '.[triton]' in the clone of fpsim"
 
 
 @contextmanager
@@ -30,13 +28,9 @@ def simulate(
         raise unknown("engine", engine, ENGINES)
     gpu = as_device(device)
     require_cuda(gpu, "fpsim.triton.simulate")
-    try:
+    with needing_extra("triton", "Triton"):
         from fpsim.triton.hooks import hooked
         from fpsim.triton.runner import Runner
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != "triton":
-            raise
-        raise InputError(MISSING) from None
     runner = Runner(gpu, rng.check_seed(seed), engine, whole_number("max_steps", max_steps, 1, 2**32))
     with hooked(runner):
         yield runner.launches

@@ -15,7 +15,7 @@ from fpsim.array.containers import Array
 from fpsim.errors import InputError
 from fpsim.torch.captures.records import Record, StoredTensor, Symbol, tensors_in
 from fpsim.torch.lowering.schemas import bound, listed_overload, split_name
-from fpsim.torch.lowering.unrounded import DROPOUTS, RANDOM
+from fpsim.torch.lowering.unrounded import DROPOUTS, RANDOM, applies_dropout
 
 WEIGHT_ROLES = ("parameter", "buffer")
 # Each device moves and packs data in its own way. Such a call's result stands for the argument at this position.
@@ -65,8 +65,7 @@ class Call:
     @property
     def draws_inside(self) -> bool:
         """Whether it applies a dropout mask that it does not show."""
-        given = self.settings
-        return bool(given.get("dropout_p") or (given.get("train") and (given.get("dropout") or given.get("p"))))
+        return applies_dropout(self.settings)
 
     def drawn(self) -> Array:
         """What it drew. One device's dropout returns a mask of booleans beside its result, another's of floats."""

@@ -141,7 +141,7 @@ def _lower(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lowering:
         return Lowering("random" if name in unrounded.RANDOM else "valueless")
     schema = listed_overload(op)._schema
     given = bound(schema, args, kwargs)
-    if given.get("dropout_p") or (given.get("train") and (given.get("dropout") or given.get("p"))):
+    if unrounded.applies_dropout(given):
         return Lowering("random")
     tensors = tensors_in([given[each.name] for each in schema.arguments if not _is_out(each)])
     if any(x.is_nested or x.layout != torch.strided for x in tensors):

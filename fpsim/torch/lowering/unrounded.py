@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -51,3 +54,8 @@ VALUELESS = _names("""
     is_pinned _pin_memory is_same_size _has_compatible_shallow_copy_type _assert_async _assert_scalar
     _reshape_alias _assert_tensor_metadata _fused_sdp_choice sym_size sym_stride sym_numel sym_storage_offset
 """)
+
+
+def applies_dropout(given: Mapping[str, Any]) -> bool:
+    """Whether a call with these named arguments drops elements at random."""
+    return bool(given.get("dropout_p") or (given.get("train") and (given.get("dropout") or given.get("p"))))
