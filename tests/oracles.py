@@ -89,5 +89,12 @@ def normal(shape, seed=0, dtype=np.float32):
     return np.random.RandomState(seed).standard_normal(shape).astype(dtype)
 
 
+def normal_tensor(*shape, dtype=None, seed=0):
+    """Test data from PyTorch's generator, in float32 unless `dtype` is given."""
+    import torch
+
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype or torch.float32)
+
+
 def f32(*patterns):
     return np.array(patterns, dtype=np.uint32).view(np.float32)

@@ -8,6 +8,7 @@ import pytest
 
 import fpsim
 from fpsim.errors import InputError, KernelError, RaceWarning, UnsupportedError
+from tests.oracles import normal_tensor as normal
 from tests.ptx import triton_ptx
 from tests.ptx.test_triton_ptx import line_of
 
@@ -17,10 +18,6 @@ tl = triton.language
 kernels = pytest.importorskip("tests.ptx.triton_kernels")
 simulate = fpsim.triton.simulate
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::fpsim.errors.RaceWarning")]
-
-
-def normal(*shape, dtype=torch.float32, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
 @triton.jit

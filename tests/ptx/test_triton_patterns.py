@@ -3,15 +3,12 @@
 import pytest
 
 import fpsim
+from tests.oracles import normal_tensor as normal
 
 triton = pytest.importorskip("triton")
 torch = pytest.importorskip("torch")
 tl = triton.language
 pytestmark = pytest.mark.slow
-
-
-def normal(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def simulated(kernel, grid, *args, seed=0, **constants):

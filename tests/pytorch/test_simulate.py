@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fpsim
+from tests.oracles import normal_tensor as normal
 
 torch = pytest.importorskip("torch")
 
@@ -18,10 +19,6 @@ from fpsim.torch import simulate  # noqa: E402
 from tests import torch_models  # noqa: E402
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-
-
-def normal(*shape, dtype=F32, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
 def same(tensor, expected):
