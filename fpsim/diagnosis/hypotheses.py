@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from fpsim.array.containers import spacing
 from fpsim.array.dispatch import operate
 from fpsim.diagnosis.fits import Fit, finite
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.observations import Observation, printed_width
+from fpsim.diagnosis.samples import spread
 from fpsim.diagnosis.subjects import Subject
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BFLOAT16, BINARY16, BINARY32, TF32, Format
@@ -21,6 +24,8 @@ LOWER_FORMATS = {
     BINARY16: ("nearest-even",),
     BFLOAT16: ("nearest-even", "toward-zero"),
 }
+# Narrower inputs are first tried on this many outputs.
+SCREENED_OUTPUTS = 32
 
 
 def fitted(subject: Subject, mechanism: Mechanism, observation: Observation) -> Fit | None:
@@ -43,6 +48,18 @@ def fitted(subject: Subject, mechanism: Mechanism, observation: Observation) -> 
         return fit
     refined = subject.refined(fit.hypothesis, fit)
     return fit if refined is fit.hypothesis else Fit(refined, observation)
+
+
+def would_move_most(subject: Subject, mechanism: Mechanism, fit: Fit) -> bool:
+    """Whether a mechanism's narrower inputs put most of a sample beyond the fit's limits."""
+    if mechanism.inputs is None or mechanism.narrows_result:
+        return False
+    at = spread(fit.outputs, SCREENED_OUTPUTS)
+    answers = subject.answers_from(mechanism.inputs, at)
+    if answers is None:
+        return False
+    moved = np.abs(answers - np.asarray(fit.hypothesis.answer).flat[at])
+    return bool(np.mean(moved > fit.limits[1].flat[at] + fit.slack.flat[at]) > 1 / 2)
 
 
 def block_alternatives(subject: Subject, first: Fit) -> Iterator[Mechanism]:

@@ -17,7 +17,8 @@ import numpy as np
 
 from fpsim import rng
 from fpsim.array.adders import Terms, factors_of, rearranged
-from fpsim.array.calculator import WIDE_BATCH, Calculator, values_of
+from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.compiled.chains import WIDE_BATCH
 from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.dispatch import operate
 from fpsim.array.rounding import rounder_for
@@ -43,6 +44,8 @@ SINGLE_BUDGET = 6e7
 STEP_COST = 400
 FEWEST = 3
 MOST = 48
+# Sorting random keys, as a full shuffle does, takes longer than the chain itself beyond this many terms.
+LONGEST_SHUFFLE = 2**17
 # Where errors lean one way, how far depends on the order, so these are run too.
 OTHER_ORDERS = ("pairwise", *(f"simd:lanes={lanes}" for lanes in (2, 4, 8, 16, 32)))
 # A chain has stalled if it loses this share of the terms' total size.
@@ -116,6 +119,17 @@ def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
     return _Chain(values(total), np.sqrt(squares), np.abs(nets).sum(axis=0))
 
 
+def _shuffle(count: int, seed: int) -> Array:
+    """An order of the terms. A long sum is cut into equal stretches, and visits one random place in each in turn."""
+    key = rng.stream(seed, rng.Purpose.SHUFFLE)
+    if count <= LONGEST_SHUFFLE:
+        return permutation(key, count)
+    side = math.isqrt(count - 1) + 1
+    places = permutation(key, side)
+    order = (places[:, None] + side * places).ravel()
+    return np.asarray(order[order < count])
+
+
 def _chain_count(problem: Summation) -> int:
     outputs = math.prod(problem.batch)
     slowdown = 1 if rounder_for(problem.working).native else 2 if outputs >= WIDE_BATCH else 30
@@ -144,8 +158,7 @@ def measure_noise(problem: Summation, most_chains: int = MOST) -> Noise:
     unit = np.where(np.isfinite(problem.magnitude) & (problem.magnitude > 0), problem.magnitude, 1.0)
     chains = [_chain(problem, terms, 0, unit), _chain(problem, terms[::-1], 1, unit)]
     for seed in range(2, min(_chain_count(problem), most_chains)):
-        shuffle = permutation(rng.stream(seed, rng.Purpose.SHUFFLE), problem.n)
-        chains.append(_chain(problem, terms[shuffle], seed, unit))
+        chains.append(_chain(problem, terms[_shuffle(problem.n, seed)], seed, unit))
     deviations = finite(np.array([chain.deviation for chain in chains]))
     drifts = finite(np.array([chain.drift for chain in chains]))
     size = unit / problem.task.divisor

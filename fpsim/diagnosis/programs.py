@@ -128,6 +128,13 @@ class ProgramSubject(Subject):
             return self._as_loop(mechanism)
         return None
 
+    def answers_from(self, inputs: Arithmetic, at: Array) -> Array | None:
+        rounded = tuple(None if x is None else operate("convert", (x,), inputs) for x in self.operation.inputs)
+        with suppress(FpsimError):
+            answer = replace(self.operation, inputs=rounded).approximate
+            return np.asarray(answer.flat[at]) if answer.shape == self.shape else None
+        return None
+
     def _as_printed(self, conditions: Conditions, number: int, values: Array) -> NoisyArray:
         given = sum(x is not None for x in self.operation.inputs[:number])
         complete = len(self.input_widths) == len(self.operation.inputs)

@@ -13,6 +13,7 @@ from fpsim.array.containers import Array
 from fpsim.array.exact import Exact
 from fpsim.compute.operations.base import Operation, Shape
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
+from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY32, Format
 
@@ -127,9 +128,9 @@ class Subject(ABC):
     def hypothesis(self, mechanism: Mechanism) -> Hypothesis | None:
         """A cheap model of every output, or None if the mechanism cannot apply. The stated one always does."""
 
-    def would_move_most(self, mechanism: Mechanism, fit: Fit) -> bool:
-        """Whether a quick look shows that a mechanism puts most outputs beyond the fit's limits."""
-        return False
+    def answers_from(self, inputs: Arithmetic, at: Array) -> Array | None:
+        """The answers at some flat indices, for inputs rounded so, if they cost far less than a hypothesis."""
+        return None
 
     def refined(self, hypothesis: Hypothesis, doubted: Fit | None = None) -> Hypothesis:
         """The hypothesis after a closer look: at the outputs that a fit leaves in doubt, or else at a sample."""

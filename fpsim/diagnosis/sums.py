@@ -38,8 +38,6 @@ SAMPLE_TERMS = 50_000
 DOUBT_TERMS = 1_000_000
 # The outputs in doubt that are tried first. If real orders clear under half of them, the rest are not worth trying.
 TRIAL_OUTPUTS = 16
-# Whether narrower inputs would have moved most outputs is judged on this many.
-SCREENED_OUTPUTS = 32
 # On inputs of 16 bits or more, a tensor core's truncation stays under this many times the limit for IEEE additions.
 TENSOR_CORE_NOISE = 50
 # Up to this precision, the errors of float64 additions are too small to matter.
@@ -193,13 +191,8 @@ class SumSubject(Subject):
             return replace(hypothesis, answer=answer, remainder=remainder, runs=None)
         return hypothesis
 
-    def would_move_most(self, mechanism: Mechanism, fit: Fit) -> bool:
-        if mechanism.inputs is None or mechanism.narrows_result:
-            return False
-        at = spread(fit.outputs, SCREENED_OUTPUTS)
-        sample = with_inputs_in(selected(self.operation, at), mechanism.inputs)
-        moved = np.abs(_sums(sample)[0] - np.asarray(fit.hypothesis.answer).flat[at])
-        return bool(np.mean(moved > fit.limits[1].flat[at] + fit.slack.flat[at]) > 1 / 2)
+    def answers_from(self, inputs: Arithmetic, at: Array) -> Array:
+        return _sums(with_inputs_in(selected(self.operation, at), inputs))[0]
 
     # Real orders
 

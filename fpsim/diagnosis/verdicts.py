@@ -29,7 +29,14 @@ import numpy as np
 
 from fpsim.compute.operations.base import Progress
 from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit
-from fpsim.diagnosis.hypotheses import block_alternatives, fitted, lower_alternatives, shows_format, stated_alternatives
+from fpsim.diagnosis.hypotheses import (
+    block_alternatives,
+    fitted,
+    lower_alternatives,
+    shows_format,
+    stated_alternatives,
+    would_move_most,
+)
 from fpsim.diagnosis.mechanisms import Cause
 from fpsim.diagnosis.observations import Observation
 from fpsim.diagnosis.patterns import unlike_rounding
@@ -125,7 +132,7 @@ def _lower_precision_or_bug(subject: Subject, first: Fit, closest: Fit, progress
         progress(STATED_SHARE + (1 - STATED_SHARE) * done / len(mechanisms))
         if mechanism.narrows_additions and closest.explains_most:
             break
-        if closest.explains_most and subject.would_move_most(mechanism, closest):
+        if closest.explains_most and would_move_most(subject, mechanism, closest):
             continue
         fit = fitted(subject, mechanism, observation)
         if fit is None or (mechanism.narrows_additions and not _shows_accumulator(first, fit)):

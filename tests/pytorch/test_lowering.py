@@ -235,6 +235,17 @@ def test_real_results_are_rounding(case, dtype):
     assert not list(alarms(calls_of(case, dtype)))
 
 
+@pytest.mark.slow
+def test_float32_gradients_of_a_bfloat16_lstm_still_show_a_fault():
+    layers = [each for each in parts_of(calls_of("bare lstm", torch.bfloat16)) if each[0].rule.widens_results]
+    if not layers:
+        pytest.skip("on this CPU, PyTorch does not give oneDNN a bfloat16 LSTM")
+    ((part, (grad_x, *_)),) = layers
+    wrong = grad_x.clone()
+    wrong[2, 1, 0] += grad_x.std() / 4
+    assert judge_piece(Piece.whole(part, wrong), 0).kind == "not-rounding"
+
+
 def test_the_wrong_gelu_is_not_rounding():
     x = torch.linspace(-4, 4, 200)
     (part,) = lower("aten.gelu.default", [x]).parts
