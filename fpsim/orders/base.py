@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,7 +17,8 @@ from fpsim.errors import InputError, quoted
 from fpsim.gpu.devices import Device
 from fpsim.gpu.machine.interface import Job
 from fpsim.gpu.machine.launcher import Launcher
-from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.machine.memory import Buffer
+from fpsim.gpu.machine.runs import DeferredRun, Run
 from fpsim.gpu.python.front_end import PythonFrontEnd
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
@@ -81,13 +83,33 @@ class Context:
 
     def launch(self, kernel: Callable[..., object], *args: Any, adder: Adder, **options: Any) -> list[Array]:
         """Run one of the built-in kernels, and return its buffers' final cells."""
-        job = Job(PythonFrontEnd, kernel, args, adder=adder, device=self.task.device, max_steps=np.inf, **options)
-        launcher = Launcher("stepped" if self.stepped else "auto")
-        if self.cache is not None:
-            launcher = self.cache.setdefault(len(self.runs), launcher)
-        run = launcher.run(lambda: job, self.seed)
+        run = _launch(kernel, args, adder, self.task.device, options, self._launcher(), self.seed)
         self.runs.append(run)
         return run.outputs
+
+    def rehearse(self, kernel: Callable[..., object], *args: Any, adder: Adder, **options: Any) -> None:
+        """Note a launch whose values are found another way, and whose timing does not depend on them.
+
+        It runs only if its schedule or statistics are asked for, and then on a batch of no problems.
+        """
+
+        def emptied(buffer: Buffer) -> Buffer:
+            return Buffer(buffer.name, adder.zeros((0, buffer.size)), buffer.format, buffer.shape)
+
+        args = tuple(emptied(arg) if isinstance(arg, Buffer) else arg for arg in args)
+        launch = partial(_launch, kernel, args, adder, self.task.device, {**options, "batch": (0,)})
+        self.runs.append(DeferredRun(partial(launch, self._launcher(), self.seed)))
+
+    def _launcher(self) -> Launcher:
+        launcher = Launcher("stepped" if self.stepped else "auto")
+        return launcher if self.cache is None else self.cache.setdefault(len(self.runs), launcher)
+
+
+def _launch(
+    kernel: Any, args: tuple[Any, ...], adder: Adder, device: Device, options: Any, launcher: Launcher, seed: int
+) -> Run:
+    job = Job(PythonFrontEnd, kernel, args, adder=adder, device=device, max_steps=np.inf, **options)
+    return launcher.run(lambda: job, seed)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""Matrix products as a GPU kernel computes them: tiles in shared memory, with or without splitting K."""
+"""Matrix products as a GPU kernel computes them: tiles in shared memory, with or without splitting K.
+
+The kernels are the definition. A thread's sum is one chain, though, which a calculator folds far sooner than the
+simulated GPU runs it. So where the items are plain values they are folded, and the kernel gives only its schedule.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Terms, factors_of, is_fused
+from fpsim.array.adders import Adder, Terms, factors_of, is_fused, rearranged
+from fpsim.array.calculator import Calculator
 from fpsim.array.containers import Array, pieces
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.machine.memory import Buffer
+from fpsim.gpu.machine.runs import Run
 from fpsim.gpu.python.warp import Warp
 from fpsim.orders.base import Context, Matrices, Order, Task, TreeOrder, option
 from fpsim.orders.kernels import own_element
@@ -19,6 +25,9 @@ from fpsim.orders.kernels import own_element
 # A batch of matrices is launched this many at a time, which limits the memory that a lockstep pass holds.
 MATRICES_PER_PASS = 256
 ADD_PLANES_THREADS = 256
+# A fold reports its progress after this many products, but takes at least a few for each output.
+PRODUCTS_PER_STEP = 2**27
+LEAST_STEP = 32
 
 
 def tile_product(w: Warp, a: Buffer, b: Buffer, out: Buffer, tile: int, splits: int, fused: bool, mode: str) -> None:
@@ -64,6 +73,31 @@ def add_planes(w: Warp, workspace: Buffer, out: Buffer) -> None:
     w.store(out, w.global_id, total, mask=inside)
 
 
+def _folds(adder: Adder, context: Context) -> bool:
+    """Whether the values can be found without running the kernel."""
+    return isinstance(adder, Calculator) and not adder.arithmetic.stochastic and not context.stepped
+
+
+def _thread_sums(a: Buffer, b: Buffer, splits: int, fused: bool, start: Array, adder: Adder, context: Context) -> Array:
+    """What the threads of `tile_product` add onto `start`: (splits, matrices, outputs)."""
+    depth = a.shape[1]
+    span = -(-depth // splits)
+
+    def sliced(factor: Array) -> Array:
+        if span * splits > depth:  # Masked loads fill the last slices with zeros.
+            factor = np.concatenate([factor, adder.zeros((span * splits - depth, *factor.shape[1:]))])
+        return factor.reshape(splits, span, *factor.shape[1:]).swapaxes(0, 1)
+
+    products = Matrices(a.data.reshape(-1, *a.shape), b.data.reshape(-1, *b.shape), fused).products()
+    terms = rearranged(products, sliced)
+    total = start
+    for piece in pieces(span, max(PRODUCTS_PER_STEP // math.prod(terms.shape[1:]), LEAST_STEP)):
+        total = adder.fold(terms[piece], total)
+        if context.progress is not None:
+            context.progress(piece.stop / span)
+    return total.reshape(splits, len(a.data), -1)
+
+
 @dataclass(frozen=True)
 class ProductOrder(Order):
     family, from_zero, chained, on_gpu = "matmul", True, True, True
@@ -84,13 +118,25 @@ class Tiled(ProductOrder, TreeOrder):
         return n
 
     def _product(self, a: Buffer, b: Buffer, out: Buffer, fused: bool, adder: Adder, context: Context) -> Array:
-        return self._launch(a, b, out, 1, fused, "continues", adder, context)
+        if not _folds(adder, context):
+            return self._launch(a, b, out, 1, fused, "continues", adder, context)
+        self._rehearse(a, b, out, 1, fused, "continues", adder, context)
+        return _thread_sums(a, b, 1, fused, out.data.reshape(-1, a.shape[0], b.shape[1]), adder, context)[0]
+
+    def _geometry(self, a: Buffer, b: Buffer, splits: int) -> dict[str, int]:
+        tiles = -(-a.shape[0] // self.tile) * -(-b.shape[1] // self.tile)
+        return {"grid": tiles * splits, "block": self.tile**2}
+
+    def _rehearse(
+        self, a: Buffer, b: Buffer, out: Buffer, splits: int, fused: bool, mode: str, adder: Adder, context: Context
+    ) -> None:
+        geometry = self._geometry(a, b, splits)
+        context.rehearse(tile_product, a, b, out, self.tile, splits, fused, mode, adder=adder, **geometry)
 
     def _launch(
         self, a: Buffer, b: Buffer, out: Buffer, splits: int, fused: bool, mode: str, adder: Adder, context: Context
     ) -> Array:
-        grid = -(-a.shape[0] // self.tile) * -(-b.shape[1] // self.tile) * splits
-        shape = {"grid": grid, "block": self.tile**2, "batch": out.data.shape[:-1], "progress": context.progress}
+        shape = {**self._geometry(a, b, splits), "batch": out.data.shape[:-1], "progress": context.progress}
         return context.launch(tile_product, a, b, out, self.tile, splits, fused, mode, adder=adder, **shape)[-1]
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
@@ -142,12 +188,38 @@ class SplitK(Tiled):
         return -(-n // self.splits) + self.splits
 
     def _product(self, a: Buffer, b: Buffer, out: Buffer, fused: bool, adder: Adder, context: Context) -> Array:
-        if not self.deterministic:
-            return self._launch(a, b, out, self.splits, fused, "atomic", adder, context)
+        product = self._in_order if self.deterministic else self._by_atomics
+        return product(a, b, out, fused, adder, context)
+
+    def _in_order(self, a: Buffer, b: Buffer, out: Buffer, fused: bool, adder: Adder, context: Context) -> Array:
         batch = out.data.shape[:-1]
         empty = Buffer("workspace", adder.zeros((*batch, self.splits * out.size)), out.format)
+        geometry = {"grid": -(-out.size // ADD_PLANES_THREADS), "block": ADD_PLANES_THREADS}
+        if _folds(adder, context):
+            self._rehearse(a, b, empty, self.splits, fused, "workspace", adder, context)
+            context.rehearse(add_planes, empty, out, adder=adder, **geometry)
+            return adder.fold(_thread_sums(a, b, self.splits, fused, adder.zeros(()), adder, context), out.data)
         partial_sums = self._launch(a, b, empty, self.splits, fused, "workspace", adder, context)
         planes = Buffer("workspace", partial_sums, out.format)
-        grid = -(-out.size // ADD_PLANES_THREADS)
-        outputs = context.launch(add_planes, planes, out, adder=adder, grid=grid, block=ADD_PLANES_THREADS, batch=batch)
-        return outputs[-1]
+        return context.launch(add_planes, planes, out, adder=adder, batch=batch, **geometry)[-1]
+
+    def _by_atomics(self, a: Buffer, b: Buffer, out: Buffer, fused: bool, adder: Adder, context: Context) -> Array:
+        if not _folds(adder, context):
+            return self._launch(a, b, out, self.splits, fused, "atomic", adder, context)
+        self._rehearse(a, b, out, self.splits, fused, "atomic", adder, context)
+        sums = _thread_sums(a, b, self.splits, fused, adder.zeros(()), adder, context)
+        turns = self._turns(a.shape[0], b.shape[1], context.runs[-1])
+        atomics = adder.within(out.atomic_arithmetic(adder.arithmetic))
+        return atomics.fold(np.take_along_axis(sums, turns[:, None], axis=0), out.data)
+
+    def _turns(self, rows: int, columns: int, run: Run) -> Array:
+        """For each output, its slices in the order that their atomics reach it: (splits, outputs)."""
+        schedule, tile = run.schedule, self.tile
+        times = np.zeros_like(schedule.warp_end)
+        times[schedule.atomic_warp] = schedule.atomic_time
+        row, column = np.divmod(np.arange(rows * columns), columns)
+        block = row // tile * -(-columns // tile) + column // tile
+        thread = row % tile * tile + column % tile
+        warp = block * schedule.warps_per_block + thread // run.device.warp_size
+        # At one time the lower warp goes first, and that is the earlier slice's.
+        return np.argsort(times.reshape(self.splits, -1)[:, warp], axis=0, kind="stable")

@@ -272,7 +272,7 @@ def _run_groups(whole: LockstepPass, seed: int) -> None:
     job = whole.job
     for buffer in job.buffers:
         buffer.data = buffer.initial
-    block_lanes = job.warps * job.device.warp_size * math.prod(job.batch) * job.front_end.thread_weight(job)
+    block_lanes = job.warps * job.device.warp_size * max(math.prod(job.batch), 1) * job.front_end.thread_weight(job)
     per_group = max(GROUP_LANES // block_lanes, 1)
     for first in range(0, job.grid, per_group):
         blocks = min(per_group, job.grid - first)

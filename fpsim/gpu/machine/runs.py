@@ -64,3 +64,21 @@ class Run:
     @cached_property
     def stats(self) -> Stats:
         return summarise(self.counters, self._free_schedule, self.schedule, self.device, self.contention, self.races)
+
+
+class DeferredRun(Run):
+    """A launch that is made only if one of its fields is read."""
+
+    _launch: Callable[[], Run]
+
+    def __init__(self, launch: Callable[[], Run]) -> None:
+        vars(self)["_launch"] = launch
+
+    def __getattr__(self, name: str) -> object:
+        if name not in self.__dataclass_fields__:
+            raise AttributeError(name)
+        vars(self).update(vars(self._launch()))
+        return vars(self)[name]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "_launch": None} if "engine" in vars(self) else vars(self)
