@@ -251,6 +251,28 @@ def rows():
     ]
 
 
+def diagnosis_rows():
+    a, b = fpsim.generate("normal", (256, 768)), fpsim.generate("normal", (768, 1024), seed=1)
+    wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
+    right, wrong = a @ b, a @ b
+    wrong[5, 77] += 0.01
+
+    def row(work, got, verdict):
+        return Row(
+            work,
+            "a float64 `np.matmul`",
+            1 / 100,
+            lambda: fpsim.diagnose("matmul", a, b, got=got).verdict,
+            lambda: wide_a @ wide_b,
+            lambda ours, _: ours == verdict,
+        )
+
+    return [
+        row("`diagnose` of 256 x 768 x 1024", right, "rounding"),
+        row("`diagnose` of that with one wrong element", wrong, "not-rounding"),
+    ]
+
+
 def best_times(*works):
     """The sides take turns, so that a slow spell of the machine falls on both."""
     rounds = [[timeit.timeit(work, number=1) for work in works]]
@@ -266,7 +288,7 @@ def ratio(speedup):
 def main(word=""):
     print("| Work | Against | fpsim, ms | Peer, ms | Result | Target |\n|---|---|---:|---:|---|---|")
     missed = False
-    for row in rows():
+    for row in [*rows(), *diagnosis_rows()]:
         if word not in row.work:
             continue
         results = row.ours(), row.theirs()
