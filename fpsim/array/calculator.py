@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.adders import Adder, Products, Terms, factors_of, rearranged
-from fpsim.array.compiled.chains import fused_scan, run_chain
+from fpsim.array.adders import Adder, Products, Terms, factors_of, is_fused, rearranged
+from fpsim.array.compiled.chains import by_columns, chain_pieces, fused_scans, run_chains
 from fpsim.array.compiled.products import chain_loop, fold_products
-from fpsim.array.containers import CHUNK, Array, container, pieces, with_own_zeros
+from fpsim.array.containers import Array, container, with_own_zeros
 from fpsim.array.dispatch import operate
 from fpsim.array.exact import exact_dots, exact_sums
 from fpsim.array.rounding import rounder_for
@@ -27,8 +27,6 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.elementary import FUNCTIONS
 
 TAGGED = np.dtype([("value", np.float64), ("tag", np.uint64)])
-# A batch narrower than this is quicker one column at a time than one row at a time.
-WIDE_BATCH = 48
 _SALTS = {name: np.uint64(rng.word(0, i)) for i, name in enumerate(("mul", "div", "sqrt", "convert", *FUNCTIONS))}
 
 
@@ -121,13 +119,16 @@ class Calculator(Adder):
         total, rows = self._begin(rows, start)
         if isinstance(rows, Products) and (loop := chain_loop(rows, self.arithmetic)) is not None:
             return fold_products(loop, rows, total, self.arithmetic)
-        if total.size >= WIDE_BATCH or len(rows) < 3:
+        if len(rows) < 3 or not self._by_columns(rows):
             for i in range(len(rows)):
                 total = self.join(total, rows[i, ...])
             return total
-        for piece in pieces(len(rows), 4 * CHUNK):
-            total = self.scan(rows[piece], total, len(rows))[-1, ...]
+        for piece in chain_pieces(len(rows), total.size):
+            total = self.scan(rows[piece], total, 0 if piece.start else len(rows) - piece.stop)[-1, ...]
         return total
+
+    def _by_columns(self, rows: Terms) -> bool:
+        return by_columns("fused" if is_fused(rows) else "scan", self.arithmetic, len(rows), math.prod(rows.shape[1:]))
 
     def folds_compiled(self, rows: Terms) -> bool:
         return isinstance(rows, Products) and chain_loop(rows, self.arithmetic) is not None
@@ -146,11 +147,11 @@ class Calculator(Adder):
             total = with_own_zeros(np.where(zero & minus, -total, total), self.arithmetic.format)
         return total if tags is None else _tagged(total, tags)
 
-    def scan(self, rows: Terms, start: Array, length: int = 0) -> Array:
-        """Every running total of `fold(rows, start)`. `length` is that of the whole chain, if longer."""
+    def scan(self, rows: Terms, start: Array, ahead: int = 0) -> Array:
+        """Every running total of `fold(rows, start)`. `ahead` counts the rows that later calls will bring."""
         start = np.broadcast_to(start, rows.shape[1:])
         rows = self.unless_fused(rows)
-        if start.size >= WIDE_BATCH:
+        if not self._by_columns(rows):
             out = np.empty(rows.shape, dtype=self.dtype)
             for i in range(len(rows)):
                 start = out[i] = self.join(start, rows[i, ...])
@@ -158,9 +159,9 @@ class Calculator(Adder):
         if isinstance(rows, np.ndarray) and (accumulated := self._host_scan(rows, start)) is not None:
             return accumulated
         if not self.arithmetic.stochastic:
-            return self._chains(rows, start, None, length).astype(self.dtype)
+            return self._chains(rows, start, None, ahead).astype(self.dtype)
         tags = np.cumsum(_term_tags(rows), axis=0, dtype=np.uint64) + start["tag"]
-        return _tagged(self._chains(rows, start, _mixed(tags), length), tags)
+        return _tagged(self._chains(rows, start, _mixed(tags), ahead), tags)
 
     def _host_scan(self, rows: Array, start: Array) -> Array | None:
         """The chain by the host's own additions, if they are this arithmetic's on these values."""
@@ -178,8 +179,8 @@ class Calculator(Adder):
                         return None
         return totals[1:]
 
-    def _chains(self, rows: Terms, start: Array, random: Array | None, length: int) -> Array:
-        """The running totals, one column of the batch at a time."""
+    def _chains(self, rows: Terms, start: Array, random: Array | None, ahead: int) -> Array:
+        """The running totals, one column of the batch after another."""
         rounder = rounder_for(self.arithmetic)
         count = len(rows)
         width = math.prod(rows.shape[1:])
@@ -188,18 +189,14 @@ class Calculator(Adder):
             values = np.broadcast_to(rounder.flush(values_of(items)), rows.shape).reshape(count, width)
             return np.array(values.T, dtype=np.float64, order="C")
 
+        words = None if random is None else random.reshape(count, width).T
         with np.errstate(all="ignore"):
-            state = np.array(rounder.flush(values_of(start)), dtype=np.float64).reshape(width, 1)
-            if isinstance(rows, Products):
-                factors = (columns(rows.a), columns(rows.b))
-                out: Array = factors[0] * factors[1]
+            state = np.array(rounder.flush(values_of(start)), dtype=np.float64).reshape(width)
+            out, *others = map(columns, factors_of(rows))
+            if others and not rounder.narrow:
+                fused_scans(out, others[0], words, state, self.arithmetic, ahead * width)
             else:
-                factors = None
-                out = columns(rows)
-        for j in range(width):
-            column = None if random is None else np.ascontiguousarray(random.reshape(count, width)[:, j])
-            if factors is not None and not rounder.narrow:
-                out[j] = fused_scan(factors[0][j], factors[1][j], column, float(state[j, 0]), self.arithmetic)
-            else:
-                run_chain("scan", out[j], column, state[j], self.arithmetic, max(length, count) * width)
+                if others:
+                    out *= others[0]
+                run_chains("scan", out, words, state, self.arithmetic, ahead * width)
         return out.T.reshape(rows.shape)

@@ -50,6 +50,11 @@ def finish(values: Array, fmt: Format) -> Array:
     return values
 
 
+def is_plain(values: Array) -> bool:
+    """Whether an array is one aligned run of the host's float32 or float64, in C order."""
+    return values.dtype in (np.float32, np.float64) and values.flags.c_contiguous and values.flags.aligned
+
+
 def read_only(values: Array) -> Array:
     """A view that refuses writes, for an array that a result keeps and also hands out."""
     view = values.view()

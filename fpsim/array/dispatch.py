@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from fpsim.array.compiled.conversions import converted
 from fpsim.array.containers import CHUNK, Array, pieces, with_own_zeros
 from fpsim.array.rounding import Rounder, in_safe_range, rounder_for, to_odd
 from fpsim.array.transforms import Pair, two_fma, two_product, two_quotient, two_root, two_sum
@@ -55,6 +56,8 @@ def operate(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, word
             return np.asarray(operands[0], dtype=rounder.dtype)
         if rounder.native and name in _NATIVE:
             return np.asarray(_NATIVE[name](*operands, dtype=rounder.dtype))
+        if name == "convert" and (rounded := converted(operands[0], rounder)) is not None:
+            return with_own_zeros(rounded, arithmetic.format)
         given = [*operands, words] if isinstance(words, np.ndarray) else list(operands)
         out = np.empty(np.broadcast(*given).shape, dtype=rounder.dtype)
         flat = out.reshape(-1)

@@ -7,14 +7,15 @@ resulting totals are then combined as Python integers.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from fpsim.array.compiled.exact_sums import scaled_sum
 from fpsim.array.containers import CHUNK, Array, container, pieces
 from fpsim.array.dispatch import operate
 from fpsim.ieee.arithmetic import Arithmetic
@@ -24,6 +25,8 @@ from fpsim.ieee.rounding import round_ratio
 
 # float64's least normal exponent. Scaling by a power of two is exact down to there.
 _LOWEST_NORMAL = -1022
+# A sum takes a few hundred bytes while its digits are combined, so at most this many are worked on at once.
+_SLAB_OUTPUTS = 2**19
 
 
 def _ratio(numerator: int, denominator: int, exponent: int) -> float:
@@ -77,6 +80,17 @@ class Exact:
         numerators = significands.astype(object) << np.maximum(exponents - low, 0)
         return cls(numerators.reshape(values.shape), low - bits, np.where(finite, 0.0, values).astype(np.float64))
 
+    @classmethod
+    def joined(cls, shape: tuple[int, ...], parts: list[tuple[Any, Exact]]) -> Exact:
+        """Zeros, with each part at its index. The list is emptied on the way, to free its memory."""
+        exponent = min((part.exponent for _, part in parts), default=0)
+        whole = cls(np.zeros(shape, dtype=object), exponent, np.zeros(shape))
+        while parts:
+            index, part = parts.pop()
+            whole.numerators[index] = _shifted(part.numerators, part.exponent - exponent)
+            whole.special[index] = part.special
+        return whole
+
     def _part(self, piece: slice) -> Exact:
         """Some of the numbers, as a row. A Python integer takes 40 bytes or more, so long work goes in pieces."""
         return Exact(self.numerators.flat[piece], self.exponent, self.special.flat[piece], self.denominator)
@@ -99,6 +113,15 @@ class Exact:
     def plus_floats(self, values: Array) -> Exact:
         other = Exact.of(values)
         return self.plus(other.numerators, other.exponent, other.special)
+
+    def gaps(self, other: Exact) -> Array:
+        """These numbers minus others of the same shape, which have no denominator, as the nearest floats."""
+        gaps = np.empty(self.special.shape)
+        for piece in pieces(gaps.size, CHUNK):
+            theirs = other._part(piece)
+            gap = self._part(piece).plus(-theirs.numerators, theirs.exponent, -theirs.special)
+            gaps.reshape(-1)[piece] = gap.floats()
+        return gaps
 
     def over(self, count: int) -> Exact:
         """These numbers divided by a count. The mean of nothing is NaN."""
@@ -239,9 +262,27 @@ def _condensed(parts: Iterable[Array]) -> Iterator[Array]:
     yield np.concatenate(left)
 
 
+def _in_slabs(sums: Callable[..., Exact], *arrays: Array) -> Exact:
+    """`sums` along the first axis of arrays that broadcast, for a part of their longest other axis at a time."""
+    shape = np.broadcast_shapes(*(x.shape for x in arrays))[1:]
+    arrays = tuple(x.reshape((1,) * (len(shape) + 1 - x.ndim) + x.shape) for x in arrays)
+    axis = shape.index(max(shape))
+    parts = []
+    for piece in pieces(shape[axis], max(shape[axis] * _SLAB_OUTPUTS // math.prod(shape), 1)):
+        index = (slice(None),) * axis + (piece,)
+        slabs = (x[:, *index] if x.shape[axis + 1] > 1 else x for x in arrays)
+        parts.append((index, sums(*slabs)))
+    return Exact.joined(shape, parts)
+
+
 def exact_sums(values: Array, *, absolute: bool = False) -> Exact:
     """The sums along the first axis, of the values or of their magnitudes."""
     batch = values.shape[1:]
+    if math.prod(batch) > _SLAB_OUTPUTS:
+        return _in_slabs(partial(exact_sums, absolute=absolute), values)
+    if not batch and (found := scaled_sum(values, absolute)) is not None:
+        numerator, exponent = found
+        return Exact.zeros(()).plus(np.asarray(numerator, dtype=object), exponent)
     special = np.zeros(batch)
     totals: dict[int, Any] = {}
     rows = max(2 * CHUNK // max(math.prod(batch), 1), 256)
@@ -274,7 +315,10 @@ def _contract(a: Array, b: Array) -> Array:
 
 def exact_dots(a: Array, b: Array) -> Exact:
     """The sums along the first axis of a x b. The other axes broadcast."""
-    result = Exact.zeros(np.broadcast_shapes(a.shape, b.shape)[1:])
+    batch = np.broadcast_shapes(a.shape, b.shape)[1:]
+    if math.prod(batch) > _SLAB_OUTPUTS:
+        return _in_slabs(exact_dots, a, b)
+    result = Exact.zeros(batch)
     with np.errstate(invalid="ignore", under="ignore"):
         for piece in pieces(len(a), 4 * CHUNK):
             left, left_special = _finite_part(a[piece])

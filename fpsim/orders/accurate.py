@@ -9,8 +9,8 @@ import numpy as np
 
 from fpsim import rng
 from fpsim.array.adders import Adder, Products, Terms, factors_of, in_rows, is_fused, rearranged
-from fpsim.array.calculator import WIDE_BATCH, Calculator, values_of, with_values
-from fpsim.array.compiled.chains import kahan_rows, run_chain
+from fpsim.array.calculator import Calculator, values_of, with_values
+from fpsim.array.compiled.chains import by_columns, chain_pieces, kahan_rows, run_chains
 from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.rounding import rounder_for
 from fpsim.array.words import mix
@@ -73,17 +73,18 @@ class Kahan(Compensated):
         arithmetic = adder.arithmetic
         rows = items.reshape(len(items), -1)
         state = np.zeros((rows.shape[1], 2))
-        for piece in pieces(len(rows), 4 * CHUNK):
+        in_columns = by_columns("kahan", arithmetic, *rows.shape)
+        for piece in chain_pieces(*rows.shape) if in_columns else pieces(len(rows), 4 * CHUNK):
             values = rounder_for(arithmetic).flush(values_of(rows[piece]))
             words = None
             if arithmetic.stochastic:
                 words = mix(rows[piece]["tag"][..., None] + np.arange(1, 5, dtype=np.uint64) * np.uint64(rng.GOLDEN))
-            if rows.shape[1] >= WIDE_BATCH:
+            if in_columns:
+                columns = np.array(values.T, dtype=np.float64, order="C")
+                words = None if words is None else words.swapaxes(0, 1)
+                run_chains("kahan", columns, words, state, arithmetic, 0 if piece.start else rows.size - values.size)
+            else:
                 kahan_rows(values, words, state, arithmetic)
-                continue
-            for j in range(rows.shape[1]):
-                column = None if words is None else words[:, j].ravel()
-                run_chain("kahan", values[:, j].astype(np.float64), column, state[j], arithmetic, 4 * rows.size)
         return with_values(items[-1, ...], state[:, 0].reshape(items.shape[1:]))
 
 
@@ -104,7 +105,7 @@ class Neumaier(Compensated):
         total = lost = adder.zeros(items.shape[1:])
         for piece in pieces(len(items), 4 * CHUNK):
             rows = items[piece]
-            totals = adder.scan(rows, total, len(items))
+            totals = adder.scan(rows, total, 0 if piece.start else len(items) - piece.stop)
             before = np.concatenate([total[None], totals[:-1]])
             total_larger = np.abs(values_of(before)) >= np.abs(values_of(rows))
             larger, smaller = np.where(total_larger, before, rows), np.where(total_larger, rows, before)

@@ -5,7 +5,8 @@ import pytest
 
 import fpsim
 from fpsim import Arithmetic, ieee
-from fpsim.array.calculator import WIDE_BATCH, Calculator, values_of
+from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.compiled.chains import WIDE_BATCH
 from fpsim.array.containers import from_bits, to_bits
 from fpsim.ieee.formats import as_format
 from tests.array.test_elementwise import hard_patterns
@@ -45,7 +46,7 @@ def test_kahan_loop_equals_its_array_form(name, mode, loops):
     wide = fpsim.reduce(x, axis=0, order="kahan", arithmetic=arithmetic).value
     if mode == "stochastic":
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("fpsim.orders.accurate.WIDE_BATCH", 10**6)
+            patch.setattr("fpsim.array.compiled.chains.WIDE_BATCH", 10**6)
             assert same(fpsim.reduce(x, axis=0, order="kahan", arithmetic=arithmetic).value, wide)
     else:
         assert same(fpsim.reduce(x[:, 0], order="kahan", arithmetic=arithmetic).value, wide[0])

@@ -6,26 +6,35 @@ Without Numba, or for short inputs, the same loops run as plain Python over memo
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from fpsim.array.compiled.loader import compiled
+from fpsim.array.compiled.intrinsics import fma
+from fpsim.array.compiled.loader import Loop, compiled
 from fpsim.array.compiled.rounding import narrow_add, randoms_for, rule_for
+from fpsim.array.compiled.wide import wide_add, wide_fma
 from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.dispatch import operate, scalar
-from fpsim.array.rounding import SAFE_HIGH, in_safe_range, rounder_for
+from fpsim.array.rounding import SAFE_HIGH, Rounder, in_safe_range, rounder_for
 from fpsim.array.transforms import two_product
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import BINARY64
 
-# What one addition takes in plain Python.
-_SECONDS_EACH = 7e-7
+# A batch narrower than this is quicker one column at a time in plain Python than one row at a time in NumPy.
+WIDE_BATCH = 48
+# The same, where the columns' loop is compiled, or is NumPy's own running sum.
+_WIDE_WHEN_COMPILED = 512
 
 
 def _host_add(a: float, b: float, random: int, rule: Any) -> float:
     return a + b
+
+
+def _host_fma(a: float, b: float, c: float, random: int, rule: Any) -> Any:
+    return fma(a, b, c)
 
 
 def _scalar_add(a: float, b: float, random: int, rule: Any) -> float:
@@ -36,53 +45,113 @@ def _array_add(a: Array, b: Array, random: Array | None, rule: Any) -> Array:
     return operate("add", (a, b), rule, random)
 
 
+# What a step takes without Numba. Those that are not listed cannot be compiled.
+_SECONDS: dict[Any, float] = {_host_add: 1e-7, narrow_add: 7e-7, wide_add: 2e-6, _host_fma: 4e-7, wide_fma: 5e-6}
+_STEPS_PER_TERM = {"scan": 1, "fused": 1, "kahan": 4}
+
+
 @cache
-def _loops(add: Callable[..., Any]) -> dict[str, Callable[..., None]]:
-    """The loops, around one way to add. `state` carries their running values from one call to the next."""
+def _loop(name: str, add: Callable[..., Any]) -> Loop:
+    """A loop around one way to add.
 
-    def scan(terms: Any, randoms: Any, state: Any, rule: Any) -> None:
-        total = state[0]
-        for i in range(len(terms)):
-            total = terms[i] = add(total, terms[i], randoms[i], rule)
-        state[0] = total
+    `terms` holds chains of one `length`, end to end. `state` has the running values that each starts from.
+    """
 
-    def kahan(terms: Any, randoms: Any, state: Any, rule: Any) -> None:
-        total = state[0]
-        excess = state[1]  # How much more the last addition gained than it should have.
-        for i in range(len(terms)):
-            term = add(terms[i], -excess, randoms[4 * i], rule)
-            after = add(total, term, randoms[4 * i + 1], rule)
-            gained = add(after, -total, randoms[4 * i + 2], rule)
-            excess = add(gained, -term, randoms[4 * i + 3], rule)
-            total = after
-        state[0], state[1] = total, excess
+    def scan(terms: Any, randoms: Any, state: Any, length: int, rule: Any) -> None:
+        for chain in range(len(state)):
+            total = state[chain]
+            for i in range(chain * length, (chain + 1) * length):
+                total = terms[i] = add(total, terms[i], randoms[i], rule)
 
-    return {"scan": scan, "kahan": kahan}
+    def fused(terms: Any, factors: Any, randoms: Any, state: Any, length: int, rule: Any) -> None:
+        for chain in range(len(state)):
+            total = state[chain]
+            for i in range(chain * length, (chain + 1) * length):
+                total = terms[i] = add(terms[i], factors[i], total, randoms[i], rule)
+
+    def kahan(terms: Any, randoms: Any, state: Any, length: int, rule: Any) -> None:
+        for chain in range(len(state) // 2):
+            total = state[2 * chain]
+            excess = state[2 * chain + 1]  # How much more the last addition gained than it should have.
+            for i in range(chain * length, (chain + 1) * length):
+                term = add(terms[i], -excess, randoms[4 * i], rule)
+                after = add(total, term, randoms[4 * i + 1], rule)
+                gained = add(after, -total, randoms[4 * i + 2], rule)
+                excess = add(gained, -term, randoms[4 * i + 3], rule)
+                total = after
+            state[2 * chain], state[2 * chain + 1] = total, excess
+
+    loops: dict[str, Loop] = {"scan": scan, "fused": fused, "kahan": kahan}
+    return loops[name]
 
 
-def run_chain(name: str, terms: Array, words: Array | None, state: Array, arithmetic: Arithmetic, length: int) -> None:
-    """Run the loop `name` over contiguous float64 `terms`, a piece of a chain with `length` additions.
+def _step(name: str, rounder: Rounder) -> Callable[..., Any]:
+    """The quickest way to take one step of a loop in the rounder's arithmetic."""
+    # A narrow "scan" is also given exact products, which the host's float32 cannot take.
+    if rounder.native and (name == "kahan" or not rounder.narrow):
+        return _host_fma if name == "fused" else _host_add
+    if rounder.narrow:
+        return narrow_add
+    if rounder.arithmetic.format.min_exponent < BINARY64.min_exponent:  # Its normal numbers are not all float64's.
+        return _scalar_add
+    return wide_fma if name == "fused" else wide_add
 
-    Operands are already flushed. "scan" overwrites each term with the running sum. `words` has one
-    random word for each addition, or is None.
+
+def _compiled(name: str, rounder: Rounder, terms: int) -> Loop | None:
+    step = _step(name, rounder)
+    if step not in _SECONDS:
+        return None
+    return compiled(_loop(name, step), terms * _STEPS_PER_TERM[name] * _SECONDS[step])
+
+
+def _randoms(arithmetic: Arithmetic, words: Array | None, count: int) -> Array:
+    # Zeros that are only read take no memory, and they have the type of real increments, so one loop serves both.
+    return np.zeros(count, dtype=np.int64) if words is None else randoms_for(arithmetic, words.ravel())
+
+
+def by_columns(name: str, arithmetic: Arithmetic, length: int, width: int) -> bool:
+    """Whether a batch of `width` chains is quicker in the loop `name` than a row at a time in NumPy."""
+    if not WIDE_BATCH <= width < _WIDE_WHEN_COMPILED:
+        return width < WIDE_BATCH
+    rounder = rounder_for(arithmetic)
+    if rounder.native and name == "scan":
+        return True
+    # A row in NumPy takes as long as WIDE_BATCH steps in plain Python.
+    return _compiled("scan" if name == "fused" and rounder.narrow else name, rounder, length * WIDE_BATCH) is not None
+
+
+def chain_pieces(length: int, width: int) -> Iterator[slice]:
+    """The rows of a batch of chains, a cache's worth at a time."""
+    return pieces(length, max(4 * CHUNK // max(width, 1), 1))
+
+
+def run_chains(name: str, terms: Array, words: Array | None, state: Array, arithmetic: Arithmetic, ahead: int) -> None:
+    """Run the loop "scan" or "kahan" along each row of `terms`, which is contiguous float64 and already flushed.
+
+    "scan" overwrites each term with the running sum, and "kahan" updates `state`. `words` has a random word for each
+    addition, or is None. `ahead` counts the terms that later calls will bring, which helps to decide on compiling.
     """
     rounder = rounder_for(arithmetic)
-    add: Any = narrow_add if rounder.narrow else _host_add if rounder.native else _scalar_add
-    rule: Any = rule_for(arithmetic) if rounder.narrow else 0 if rounder.native else rounder
-    if words is None:
-        randoms = np.broadcast_to(np.int64(0), 4 * len(terms))
+    step = _step(name, rounder)
+    rule: Any = rounder if step is _scalar_add else rule_for(arithmetic)
+    randoms = _randoms(arithmetic, words, terms.size * _STEPS_PER_TERM[name])
+    if step is _scalar_add and words is not None:
+        randoms = words.ravel()
+    dtype = rounder.dtype if step is _host_add else np.float64
+    flat = terms.reshape(-1).astype(dtype, copy=False)
+    running = state.reshape(-1).astype(dtype)
+    if (loop := _compiled(name, rounder, terms.size + ahead)) is not None:
+        loop(flat, randoms, running, terms.shape[1], rule)
+    elif dtype == np.float32:  # NumPy's own scalars add in binary32. A memoryview would give Python's floats.
+        with np.errstate(all="ignore"):
+            _loop(name, step)(flat, randoms.data, running, terms.shape[1], rule)
     else:
-        randoms = randoms_for(arithmetic, words) if rounder.narrow else words
-    loop = _loops(add)[name]
-    if add is not _scalar_add and (fast := compiled(loop, length * _SECONDS_EACH)) is not None:
-        fast(terms, randoms, state, rule)
-    else:
-        loop(terms.data, randoms.data, state.data, rule)
+        _loop(name, step)(flat.data, randoms.data, running.data, terms.shape[1], rule)
+    state[...] = running.reshape(state.shape)
     if arithmetic.format.negative_zero_bits is None:
         # The sign of a zero changes no later sum but a zero, so it can be dropped afterwards.
         state += 0.0
-        if name == "scan":
-            terms += 0.0
+        terms += 0.0
 
 
 def kahan_rows(values: Array, words: Array | None, state: Array, arithmetic: Arithmetic) -> None:
@@ -91,7 +160,7 @@ def kahan_rows(values: Array, words: Array | None, state: Array, arithmetic: Ari
     `words` has four random words for each value. `state` has a total and an excess for each column.
     """
     rounder = rounder_for(arithmetic)
-    kahan = _loops(_host_add if rounder.native else _array_add)["kahan"]
+    kahan = _loop("kahan", _host_add if rounder.native else _array_add)
     dtype = rounder.dtype if rounder.native else values.dtype
     for columns in pieces(values.shape[1], CHUNK):
         terms = values[:, columns].astype(dtype, copy=False)
@@ -100,25 +169,38 @@ def kahan_rows(values: Array, words: Array | None, state: Array, arithmetic: Ari
         if words is not None:
             randoms = [word for row in words[:, columns] for word in row.T]
         with np.errstate(all="ignore"):
-            kahan(terms, randoms, running, arithmetic)
+            kahan(terms, randoms, running, len(terms), arithmetic)
         state[columns, 0], state[columns, 1] = running
 
 
-def fused_scan(a: Array, b: Array, words: Array | None, total: float, arithmetic: Arithmetic) -> Array:
-    """The running sums of a chain of fused multiply-adds, where float64 cannot hold the products."""
+def fused_scans(a: Array, b: Array, words: Array | None, starts: Array, arithmetic: Arithmetic, ahead: int) -> None:
+    """Overwrite each row of `a` with the running sums of a x b, fused, where float64 cannot hold the products."""
     rounder = rounder_for(arithmetic)
+    if (loop := _compiled("fused", rounder, a.size + ahead)) is not None:
+        loop(a.reshape(-1), b.ravel(), _randoms(arithmetic, words, a.size), starts, a.shape[1], rule_for(arithmetic))
+    else:
+        for j, start in enumerate(starts.tolist()):
+            a[j] = _plain_fused_scan(a[j], b[j], None if words is None else words[j], start, rounder)
+    if arithmetic.format.negative_zero_bits is None:
+        a += 0.0
+
+
+def _plain_fused_scan(a: Array, b: Array, words: Array | None, total: float, rounder: Rounder) -> Array:
     out = np.empty(len(a))
     randoms = [0] * len(a) if words is None else words.tolist()
     with np.errstate(all="ignore"):
         high, low = two_product(a, b)
-        safe = in_safe_range(a) & in_safe_range(b) & in_safe_range(high)
-    rows = zip(high.tolist(), low.tolist(), (safe & rounder.native).tolist(), randoms, strict=True)
-    for i, (product, rest, split, word) in enumerate(rows):
-        # fsum rounds the exact sum once, to nearest-even, but it knows nothing of signed zero or overflow.
-        result = 0.0
-        if split and abs(total) < SAFE_HIGH:
-            result = math.fsum((total, product, rest))
-        if result == 0.0:
-            result = scalar("fma", (float(a[i]), float(b[i]), total), rounder, word)
-        total = out[i] = result
+    safe = in_safe_range(a) & in_safe_range(b) & in_safe_range(high) & rounder.native
+    # A zero factor, an infinity or a NaN leaves nothing to round.
+    trivial = ((a == 0) | (b == 0) | ~(np.isfinite(a) & np.isfinite(b))) & rounder.native
+    rows = zip(high.tolist(), low.tolist(), safe.tolist(), trivial.tolist(), randoms, strict=True)
+    for i, (product, rest, split, exact, word) in enumerate(rows):
+        if exact:
+            total += product
+        elif split and not SAFE_HIGH <= abs(total) < math.inf:
+            # fsum rounds the exact sum once, to nearest-even. A product that cancels gives +0, as it should.
+            total = math.fsum((total, product, rest))
+        else:
+            total = scalar("fma", (float(a[i]), float(b[i]), total), rounder, word)
+        out[i] = total
     return out

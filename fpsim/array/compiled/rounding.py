@@ -19,12 +19,13 @@ from fpsim.array.compiled.intrinsics import bits_of, float_of, prefer_wide_vecto
 from fpsim.array.containers import Array
 from fpsim.array.rounding import rounder_for
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.rounding import increment
+from fpsim.ieee.rounding import EXTRA_BITS, increment
 
 
 class Rule(NamedTuple):
     """An arithmetic, in the plain numbers that a compiled loop can take."""
 
+    # The bits that `round_bits` drops, and the mask of the others. A wide format drops the extra bits of a pair.
     dropped: int
     keep: int
     # The increment of a positive number whose last bit is 0, and what a last bit of 1 and a minus sign add to it.
@@ -39,13 +40,16 @@ class Rule(NamedTuple):
     flush: bool
     # -1.0 if x + -x is -0, and 1.0 if it is +0.
     zero_sign: float
+    # How many more bits a float64 has than the format.
+    spare: int
+    min_exponent: int
 
 
 @cache
 def rule_for(arithmetic: Arithmetic) -> Rule:
-    """The rule of a narrow arithmetic."""
+    """The rule of an arithmetic, built once."""
     rounder = rounder_for(arithmetic)
-    dropped = rounder.dropped
+    dropped = rounder.dropped if rounder.narrow else EXTRA_BITS
     usual = increment(arithmetic.rounding, 0, dropped, 0, 0)
     return Rule(
         dropped=dropped,
@@ -60,6 +64,8 @@ def rule_for(arithmetic: Arithmetic) -> Rule:
         infinite=rounder.infinite,
         flush=arithmetic.flush_subnormals,
         zero_sign=-1.0 if arithmetic.mode.downward else 1.0,
+        spare=rounder.dropped,
+        min_exponent=arithmetic.format.min_exponent,
     )
 
 
@@ -119,20 +125,33 @@ def round_row(carriers: Array, rule: Rule) -> None:
             carriers[j] = float_of(round_bits(bits_of(carriers[j]), 0, rule))
 
 
+def round_to_odd(high: float, low: float) -> float:
+    """high + low, where `low` is not zero, as a float64 whose lowest bit is a sticky bit."""
+    inward = (low < 0.0) != (high < 0.0)
+    return float_of((bits_of(high) - inward) | 1)
+
+
+def zero_sum(a: float, b: float, rule: Rule) -> float:
+    """a + b where that is zero, with the sign that the mode gives it."""
+    return rule.zero_sign * (rule.zero_sign * a + rule.zero_sign * b)
+
+
 def odd_sum(a: float, b: float, rule: Rule) -> float:
     """The carrier of a + b."""
     total = a + b
     # TwoSum: `low` is what the float64 addition lost. It is NaN if the total is not finite.
     b_part = total - a
     low = (a - (total - b_part)) + (b - b_part)
-    if abs(low) > 0.0:  # Round to odd, which makes the lowest bit a sticky bit.
-        inward = (low < 0.0) != (total < 0.0)
-        total = float_of((bits_of(total) - inward) | 1)
+    if abs(low) > 0.0:
+        total = round_to_odd(total, low)
     elif total == 0.0:
-        total = rule.zero_sign * (rule.zero_sign * a + rule.zero_sign * b)
+        total = zero_sum(a, b, rule)
     return total
 
 
 def narrow_add(a: float, b: float, random: int, rule: Rule) -> float:
     """a + b, rounded once. With an exact product for `b`, it is a fused multiply-add."""
+    total = a + b
+    if total - a == b and total - b == a and rule.min_normal <= abs(total) <= rule.max_finite:
+        return float_of(round_bits(bits_of(total), random, rule))  # Nearly always the sum is exact and normal.
     return round_carrier(odd_sum(a, b, rule), random, rule)
