@@ -57,6 +57,11 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     return InputError(f"unknown {kind} {quoted(name)}{hint}; choose from {', '.join(names)}")
 
 
+def no_model(order: str, case: str, reason: str) -> UnsupportedError:
+    """The error for a case that the model of a library's order does not cover."""
+    return UnsupportedError(f"order {order} has no model for {case}: {reason}")
+
+
 @contextmanager
 def needing_extra(package: str, title: str) -> Iterator[None]:
     """Surround imports that lead to an optional package, which the extra of the same name installs."""

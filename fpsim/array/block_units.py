@@ -18,18 +18,17 @@ from fractions import Fraction
 import numpy as np
 
 from fpsim.array.blocks import Blocks
+from fpsim.array.compiled.tensor_cores import OVERFLOW
 from fpsim.array.containers import Array
 from fpsim.array.dispatch import operate
-from fpsim.array.tensor_core import exponents
+from fpsim.array.tensor_core import exponent_of, exponents
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
-from fpsim.ieee.formats import BINARY32, BINARY64, Format
+from fpsim.ieee.formats import BINARY32, BINARY64
 from fpsim.ieee.numbers import to_float
 from fpsim.ieee.rounding import round_fraction
 
 _CUT = Arithmetic(BINARY32, "toward-zero")
-# A sum this large gives infinity, even though cutting toward zero would give the largest finite number.
-_OVERFLOW = 2.0**128
 
 
 @dataclass(frozen=True)
@@ -48,17 +47,13 @@ class BlockUnit:
     evidence: str = "source"
 
 
-def _exponent(value: float, fmt: Format) -> int:
-    return max(math.frexp(value)[1] - 1, fmt.min_exponent)
-
-
 def plain_scaled_chain(unit: BlockUnit, fmt: BlockFormat, a: Blocks, b: Blocks, c: float) -> float:
     """c plus the dot product of two vectors, leaving out their tensor scales."""
     left, right = a.elements.tolist(), b.elements.tolist()
     accumulator = c
     for start in range(0, len(left), unit.k):
         terms = [accumulator]
-        term_exponents = [_exponent(accumulator, BINARY32)] if accumulator else []
+        term_exponents = [exponent_of(accumulator, BINARY32)] if accumulator else []
         for first in range(start, min(start + unit.k, len(left)), unit.group):
             # 1. Multiply. A float holds each term exactly.
             group = slice(first, first + unit.group)
@@ -66,9 +61,9 @@ def plain_scaled_chain(unit: BlockUnit, fmt: BlockFormat, a: Blocks, b: Blocks, 
             scales = [float(side.scales[first // fmt.size]) for side in (a, b)]
             terms.append(sum(products) * math.prod(scales))
             # 2. Line up. Zeros take no part, but a group whose products cancel does.
-            exponent = sum(_exponent(scale, fmt.scale_format or BINARY64) for scale in scales)
+            exponent = sum(exponent_of(scale, fmt.scale_format or BINARY64) for scale in scales)
             if unit.group == 1:
-                exponent += _exponent(left[first], fmt.element) + _exponent(right[first], fmt.element)
+                exponent += exponent_of(left[first], fmt.element) + exponent_of(right[first], fmt.element)
             if any(products) and all(scales):
                 term_exponents.append(exponent)
         accumulator = _plain_sum(terms, max([unit.floor, *term_exponents]) - unit.fraction_bits)
@@ -81,7 +76,7 @@ def _plain_sum(terms: list[float], last_bit: int) -> float:
         return sum(terms)
     step = Fraction(2) ** last_bit
     exact = sum(math.trunc(Fraction(term) / step) for term in terms) * step
-    if abs(exact) >= _OVERFLOW:
+    if abs(exact) >= OVERFLOW:
         return math.copysign(math.inf, exact)
     return to_float(round_fraction(exact, _CUT).bits, BINARY32) + 0.0
 
@@ -119,6 +114,6 @@ def scaled_chain(unit: BlockUnit, fmt: BlockFormat, a: Blocks, b: Blocks, c: Arr
         # 3. Cut, and 4. add.
         exact = (np.trunc(terms * scale).sum(axis=0) + np.trunc(total * scale)) / scale
         # 5. Round.
-        exact = np.where(np.abs(exact) >= _OVERFLOW, exact * np.inf, exact)
+        exact = np.where(np.abs(exact) >= OVERFLOW, exact * np.inf, exact)
         total = operate("convert", (exact,), _CUT).astype(np.float64) + 0.0  # A zero result is +0.
     return total

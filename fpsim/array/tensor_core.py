@@ -27,7 +27,6 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.compiled.rounding import rule_for
 from fpsim.array.compiled.tensor_cores import ABSENT, OVERFLOW, Unit, block_loop, chain_blocks
 from fpsim.array.containers import Array, container
 from fpsim.array.dispatch import operate
@@ -127,9 +126,9 @@ def _plain_block(core: TensorCore, factors: list[tuple[float, float]], accumulat
         return sum(terms)  # Infinities and NaN follow IEEE 754.
 
     # 2. Line up. Zeros take no part.
-    term_exponents = [_exponent(x, core.storage) + _exponent(y, core.storage) for x, y in factors if x and y]
+    term_exponents = [exponent_of(x, core.storage) + exponent_of(y, core.storage) for x, y in factors if x and y]
     if accumulator:
-        term_exponents.append(_exponent(accumulator, output))
+        term_exponents.append(exponent_of(accumulator, output))
     largest = max([_floor(core, output), *term_exponents])
 
     # 3. Cut each term to a whole number of units.
@@ -147,19 +146,19 @@ def _plain_block(core: TensorCore, factors: list[tuple[float, float]], accumulat
     return rounded + 0.0  # A zero result is +0.
 
 
-def _exponent(value: float, fmt: Format) -> int:
+def exponent_of(value: float, fmt: Format) -> int:
     """The exponent of a value's leading bit. A subnormal has that of the smallest normal number."""
     return max(math.frexp(value)[1] - 1, fmt.min_exponent)
 
 
 def exponents(values: Array, fmt: Format) -> Array:
-    """`_exponent` of each value. Zeros, infinities and NaN take no part."""
+    """`exponent_of` of each value. Zeros, infinities and NaN take no part."""
     exponent = np.maximum(np.frexp(values)[1] - 1, fmt.min_exponent)
     return np.where((values == 0) | ~np.isfinite(values), ABSENT, exponent).astype(np.int16)
 
 
-def chain(core: TensorCore, a: Array, b: Array, c: Array, output: Format) -> Array:
-    """`plain_chain` along the first axis of a and b. The other axes broadcast.
+def chain(core: TensorCore, a: Array, b: Array, c: Array, output: Format, reading: Arithmetic | None = None) -> Array:
+    """`plain_chain` along the first axis of a and b. The other axes broadcast. `reading` first rounds the factors.
 
     float64 is exact here: a cut term has at most 42 bits, and a block has at most 1,025 terms.
     """
@@ -167,7 +166,9 @@ def chain(core: TensorCore, a: Array, b: Array, c: Array, output: Format) -> Arr
     rounding = core.final_rounding(output)
     if (loop := block_loop(np.broadcast_shapes(a.shape, b.shape))) is not None:
         unit = Unit(core.k, core.fraction_bits, floor, core.storage.min_exponent, output.min_exponent)
-        return chain_blocks(loop, a, b, c, container(core.storage), unit, rule_for(rounding))
+        return chain_blocks(loop, a, b, c, unit, rounding, container(core.storage), reading)
+    if reading is not None:
+        a, b = (operate("convert", (x,), reading) for x in (a, b))
     a, b, total = (np.asarray(x, dtype=np.float64, order="C") for x in (a, b, c))
     a_exponents = exponents(a, core.storage)
     b_exponents = exponents(b, core.storage)

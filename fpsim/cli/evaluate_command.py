@@ -16,12 +16,9 @@ from fpsim.compute.evaluation import evaluate
 from fpsim.compute.operations.registry import OPERATIONS, operation_class
 from fpsim.data.generators import as_count
 from fpsim.errors import InputError
+from fpsim.report.layout import extents
 from fpsim.report.plots import plot
 from fpsim.report.reductions import reduction_text
-
-
-def _shape_text(shape: tuple[int, ...]) -> str:
-    return " x ".join(f"{size:,}" for size in shape) or "1"
 
 
 def _generated(shapes: tuple[str, ...], given: inputs.OptionValues) -> tuple[list[Any], str]:
@@ -33,15 +30,13 @@ def _generated(shapes: tuple[str, ...], given: inputs.OptionValues) -> tuple[lis
     ]
     arrays = [inputs.generated(given, shape, offset) for offset, shape in enumerate(sizes)]
     origin = f"generated as {arrays[0].data} (data seed {arrays[0].seed})"
-    return arrays, f"{', '.join(map(_shape_text, sizes))} values {origin}"
+    return arrays, f"{', '.join(map(extents, sizes))} values {origin}"
 
 
 def _read(paths: tuple[str, ...], given: inputs.OptionValues, table: bool) -> tuple[list[Any], str]:
     inputs.refuse_unused(given, ("data", "data_seed", "shape"), "is for generated data, and files are given")
     loaded = inputs.read_files(paths, given, table=table)
-    names = (
-        f"{inputs.describe(p, x)} ({_shape_text(x.source.values.shape)})" for p, x in zip(paths, loaded, strict=True)
-    )
+    names = (f"{inputs.describe(p, x)} ({extents(x.source.values.shape)})" for p, x in zip(paths, loaded, strict=True))
     return [x.source for x in loaded], ", ".join(names)
 
 

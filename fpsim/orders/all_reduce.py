@@ -16,10 +16,10 @@ import numpy as np
 from fpsim import limits
 from fpsim.array.adders import Adder, Terms
 from fpsim.array.containers import Array
-from fpsim.errors import InputError, UnsupportedError, quoted
+from fpsim.errors import InputError, no_model, quoted
 from fpsim.gpu.devices import require_cuda
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.orders.aten.context import DTYPES
+from fpsim.orders.aten.context import check_dtypes
 from fpsim.orders.base import Context, Task, TreeOrder, option
 from fpsim.orders.shapes import power_of_two_below
 
@@ -80,18 +80,14 @@ class AllReduce(TreeOrder):
     family = "library"
     divisible = False
 
-    def _refusal(self, case: str, reason: str) -> UnsupportedError:
-        return UnsupportedError(f"order {self.name} has no model for {case}: {reason}")
-
     def check(self, task: Task) -> None:
         if task.layout is None:
-            raise self._refusal(task.op, "it covers the sum of the ranks' buffers")
+            raise no_model(self.name, task.op, "it covers the sum of the ranks' buffers")
         if task.averages:
-            raise self._refusal(task.op, "scale the buffers as your framework does, and take their sum")
+            raise no_model(self.name, task.op, "scale the buffers as your framework does, and take their sum")
         if task.axis != 0 and len(task.layout.shape) > 1:
-            raise self._refusal("this sum", "the ranks lie along axis 0, so sum along that axis alone")
-        if task.arithmetic.format not in DTYPES:
-            raise self._refusal(str(task.arithmetic.format), "it covers binary16, bfloat16, binary32 and binary64")
+            raise no_model(self.name, "this sum", "the ranks lie along axis 0, so sum along that axis alone")
+        check_dtypes(self.name, task.arithmetic.format)
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         if not _elements(context.task):
@@ -151,11 +147,11 @@ class Nccl(AllReduce):
         if self.algorithm == "tree":
             limits.check("ranks in a tree", task.n, MOST_TREE_RANKS)
             if self.channels > 2:
-                raise self._refusal("a tree on over 2 channels", "which tree each takes depends on the machines")
+                raise no_model(self.name, "a tree on over 2 channels", "which tree each takes depends on the machines")
         size = _elements(task) * _item_bytes(task)
         if self.channels > 1 and size % (self.channels * NCCL_CELL_BYTES):
             reason = "only equal shares of whole 16 KiB cells are known to be the same in every protocol"
-            raise self._refusal(f"{size:,} bytes on {self.channels} channels", reason)
+            raise no_model(self.name, f"{size:,} bytes on {self.channels} channels", reason)
 
     def evidence(self, task: Task) -> str:
         return "source" if task.arithmetic == Arithmetic(task.arithmetic.format) else "model"

@@ -9,7 +9,7 @@ import numpy as np
 
 from fpsim.array.adders import Adder, Terms
 from fpsim.array.containers import Array
-from fpsim.errors import InputError, UnsupportedError
+from fpsim.errors import InputError, no_model
 from fpsim.gpu.devices import WARP, CubTuning, Device, require_cuda
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
@@ -97,9 +97,7 @@ class CuPySum(TreeOrder):
         elif not layout.contiguous:
             problem = "a strided or reversed view (copy it first)"
         if problem:
-            raise UnsupportedError(
-                f"order {self.name} has no model for {problem}: it covers the sum of a whole contiguous binary32 array"
-            )
+            raise no_model(self.name, problem, "it covers the sum of a whole contiguous binary32 array")
 
     def _policy(self, device: Device, aligned: bool) -> _CubPolicy:
         version = parse_version(self.name, self.version)

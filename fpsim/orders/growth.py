@@ -5,7 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.array.exact import exact_dots
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import Format
 
 
 def growth(roundoff: float) -> float:
@@ -21,3 +26,10 @@ def underflow_allowance(arithmetics: Iterable[Arithmetic], multiplies: bool) -> 
     return max(
         float(a.format.min_normal if a.flush_subnormals else a.format.min_subnormal * multiplies) for a in arithmetics
     )
+
+
+def lined_up_size(a: Array, b: Array, storage: Format, start: Array | None) -> Array:
+    """|start| plus the sum of |a b| as a matrix unit lines it up, with a subnormal as the smallest normal number."""
+    smallest = float(storage.min_normal)
+    lifted = [np.where(x == 0, 0, np.maximum(np.abs(x), smallest)) for x in (a, b)]
+    return np.asarray(exact_dots(*lifted).floats() + (0 if start is None else np.abs(start)))

@@ -8,7 +8,7 @@ from fpsim.array.adders import Terms, factors_of
 from fpsim.array.containers import Array
 from fpsim.array.exact import exact_dots
 from fpsim.array.matrix_cores.base import MIN_NORMAL, MatrixCore
-from fpsim.orders.growth import growth
+from fpsim.orders.growth import growth, lined_up_size
 
 _UNIT_ROUNDOFF = 2.0**-24
 
@@ -17,13 +17,11 @@ def matrix_core_bound(core: MatrixCore, terms: Terms, start: Array | None) -> Ar
     """What the blocks' roundings can lose, and what flushing can."""
     a, b = (np.abs(x) for x in factors_of(terms))
     blocks = -(-len(a) // core.k)
-    # A subnormal lines up as though it were the smallest normal number.
-    smallest = float(core.storage.min_normal)
-    lifted = [np.where(x == 0, 0, np.maximum(x, smallest)) for x in (a, b)]
-    reach = exact_dots(*lifted).floats() + (0 if start is None else np.abs(start))
+    reach = lined_up_size(a, b, core.storage, start)
     # Each product, each addition and the accumulator may underflow.
     lost = np.asarray(blocks * (2 * core.k + 1) * MIN_NORMAL)
     if core.flushes_inputs:
+        smallest = float(core.storage.min_normal)
         for factor, other in ((a, b), (b, a)):
             lost = lost + exact_dots(np.where(factor < smallest, factor, 0), other).floats()
     return np.asarray(growth(blocks * core.roundings * _UNIT_ROUNDOFF) * (reach + lost) + lost)

@@ -10,10 +10,9 @@ import numpy as np
 from fpsim.array.adders import Adder, Terms, factors_of
 from fpsim.array.compiled.tensor_cores import block_loop
 from fpsim.array.containers import Array
-from fpsim.array.exact import exact_dots
 from fpsim.array.matrix_cores import MatrixCore
 from fpsim.array.splits import MERGES
-from fpsim.array.tensor_core import TensorCore, emulated_chain
+from fpsim.array.tensor_core import TensorCore, chain, emulated_chain
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.gpu.devices import Device, MatrixUnit
 from fpsim.ieee.arithmetic import Arithmetic
@@ -22,7 +21,7 @@ from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format
 from fpsim.orders.base import Context, Order, Task, ValueOrder, option
 from fpsim.orders.block_scaled import BlockScaledOrder
 from fpsim.orders.cublas import SplitProduct, check_splits
-from fpsim.orders.growth import growth
+from fpsim.orders.growth import growth, lined_up_size
 from fpsim.orders.matrix import ProductOrder
 from fpsim.orders.matrix_core_bound import matrix_core_bound
 
@@ -130,10 +129,8 @@ class TensorCoreOrder(ProductOrder, ValueOrder):
         if isinstance(core, MatrixCore):
             return matrix_core_bound(core, terms, start)
         rounding = core.final_rounding(output)
-        # A subnormal lines up as though it were the smallest normal number.
-        smallest = float(core.storage.min_normal)
-        lifted = [np.where(x == 0, 0, np.maximum(np.abs(x), smallest)) for x in factors_of(terms)]
-        reach = exact_dots(*lifted).floats() + (0 if start is None else np.abs(start))
+        a, b = factors_of(terms)
+        reach = lined_up_size(a, b, core.storage, start)
         floor = core.half_floor if output == BINARY16 else core.floor
         reach += max(2.0**floor, float(output.min_normal))
         blocks = -(-task.n // core.k)
@@ -148,6 +145,10 @@ class TensorCoreOrder(ProductOrder, ValueOrder):
     def runs_compiled(self, terms: Terms, adder: Adder, task: Task) -> bool:
         return isinstance(self.core(task), TensorCore) and block_loop(terms.shape) is not None
 
+    @property
+    def rounds_as_it_reads(self) -> bool:
+        return not self.splits
+
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         task = context.task
         a, b = factors_of(terms)
@@ -157,4 +158,6 @@ class TensorCoreOrder(ProductOrder, ValueOrder):
         core = self.core(task)
         if self._emulated(task) and isinstance(core, TensorCore):
             return emulated_chain(core, a, b, c, task.arithmetic.format)
+        if context.unrounded and isinstance(core, TensorCore):
+            return chain(core, a, b, c, task.arithmetic.format, self.operand_arithmetic(task))
         return core.chain(a, b, c, task.arithmetic.format)

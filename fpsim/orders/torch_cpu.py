@@ -8,16 +8,17 @@ each goes to one thread, and its loop depends on the strides and on its place am
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from fpsim.array.adders import Adder, Terms
 from fpsim.array.containers import Array
-from fpsim.errors import UnsupportedError
+from fpsim.errors import no_model
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, Format
-from fpsim.orders.aten.context import DTYPES, widened
+from fpsim.orders.aten.context import accumulating, check_dtypes, widened
 from fpsim.orders.aten.iteration import Iteration, reduced_axes
 from fpsim.orders.base import Context, Task, TreeOrder, option
 
@@ -32,9 +33,7 @@ GRAIN = 32_768
 # Threads share adjacent columns out in whole multiples of this.
 COLUMN_BYTES = 128
 
-
-def _refusal(case: str, reason: str) -> UnsupportedError:
-    return UnsupportedError(f"order torch-cpu has no model for {case}: {reason}")
+_refusal = partial(no_model, "torch-cpu")
 
 
 def _lanes(fmt: Format) -> int:
@@ -99,9 +98,7 @@ class TorchCpu(TreeOrder):
     def check(self, task: Task) -> None:
         iteration = self._iteration(task)
         layout = iteration.layout
-        for fmt in (task.storage, task.arithmetic.format):
-            if fmt not in DTYPES:
-                raise _refusal(str(fmt), "it covers binary16, bfloat16, binary32 and binary64")
+        check_dtypes(self.name, task.storage, task.arithmetic.format)
         if not task.arithmetic.format.holds(task.storage):
             raise _refusal(f"{task.arithmetic.format} arithmetic on {task.storage} inputs", "store them in it too")
         if 0 in layout.shape:
@@ -125,15 +122,14 @@ class TorchCpu(TreeOrder):
 
     def working_arithmetic(self, task: Task) -> Arithmetic:
         # For a mean, a half type is first copied into binary32.
-        fmt = task.arithmetic.format
-        return task.arithmetic.replace(format=widened(fmt) if task.averages else fmt)
+        return accumulating(task.arithmetic) if task.averages else task.arithmetic
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         task = context.task
         iteration = self._iteration(task)
         if not iteration.outputs:
             return adder.zeros(terms.shape[1:])
-        wide = adder.within(adder.arithmetic.replace(format=widened(adder.arithmetic.format)))
+        wide = adder.within(accumulating(adder.arithmetic))
         items = adder.round_products(terms).reshape(len(terms), -1)
         if task.axis is not None:
             items = iteration.as_read(items)

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fpsim.report.comparisons import comparison_text, module_name
+from fpsim.report.comparisons import MODULE_WIDTH, comparison_text, module_name
 from fpsim.report.diagnoses import MEANINGS
-from fpsim.report.layout import elided, labelled, number, paragraph, plural, table
+from fpsim.report.layout import elided, first_rows, labelled, number, paragraph, plural
 
 if TYPE_CHECKING:
     from fpsim.torch.audits import Audit, OpFinding, Overflow, Place, Unjudged
 
-# A list in the report stops after this many rows. The JSON has them all.
 LISTED = 10
-MODULE_WIDTH = 44
 _OUTCOMES = {
     "rounding": "within rounding",
     "exact": "exact",
@@ -62,17 +60,12 @@ def _overflow_lines(overflow: Overflow) -> list[str]:
     return ["", *paragraph(f"First overflow or NaN: {_place(overflow)}"), *labelled([*rows, ("fix", overflow.fix)])]
 
 
-def _listed(rows: Sequence[Sequence[str]]) -> list[str]:
-    more = [f"  and {len(rows) - LISTED:,} more, which --json lists"] if len(rows) > LISTED else []
-    return [*table(rows[:LISTED]), *more]
-
-
 def _other_lines(others: Sequence[OpFinding]) -> list[str]:
     rows = [
         (each.verdict, each.op, elided(module_name(each.module), MODULE_WIDTH), each.phase, plural(each.calls, "call"))
         for each in others
     ]
-    return ["", "Also not rounding", *_listed(rows)] if rows else []
+    return ["", "Also not rounding", *first_rows(rows, LISTED)] if rows else []
 
 
 def _unjudged_lines(title: str, unjudged: Sequence[Unjudged]) -> list[str]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fpsim.report.layout import elided, labelled, number, paragraph, plural, table
+from fpsim.report.layout import elided, first_rows, labelled, number, paragraph, plural
 
 if TYPE_CHECKING:
     from fpsim.torch.comparison.differences import Comparison, Difference
 
 _LISTED = 8
-_MODULE_WIDTH = 44
+MODULE_WIDTH = 44
 _CAUSES = {
     "weights": "their weights differ",
     "inputs": "their inputs differ",
@@ -71,13 +71,10 @@ def _other_lines(comparison: Comparison) -> list[str]:
     others = [each for each in comparison.differences if each is not first and each is not leading]
     others.sort(key=lambda each: each.harmless)
     listed = [
-        (each.cause, elided(module_name(each.module), _MODULE_WIDTH), each.phase, f"gap {_gap(each)}")
-        for each in others[:_LISTED]
+        (each.cause, elided(module_name(each.module), MODULE_WIDTH), each.phase, f"gap {_gap(each)}") for each in others
     ]
     if listed:
-        lines += ["", "Other differences, whose gaps include what came before", *table(listed)]
-    if len(others) > _LISTED:
-        lines.append(f"  and {len(others) - _LISTED:,} more, which --json lists")
+        lines += ["", "Other differences, whose gaps include what came before", *first_rows(listed, _LISTED)]
     return lines
 
 

@@ -9,7 +9,7 @@ from fpsim.diagnosis.findings import Diagnosis
 from fpsim.ieee.formats import format_of_dtype
 from fpsim.report.diagnoses import diagnosis_text
 from fpsim.report.launches import leading
-from fpsim.report.layout import duration, labelled, number, paragraph, plural
+from fpsim.report.layout import duration, extents, labelled, number, paragraph, plural
 from fpsim.strict_json import SCHEMA, json_number
 from fpsim.studies.kernel_runs import KernelArgument, KernelRuns, Output
 
@@ -58,12 +58,8 @@ class KernelReport:
         }
 
 
-def _extents(sizes: Any) -> str:
-    return " x ".join(f"{size:,}" for size in sizes) or "1"
-
-
 def _given(argument: KernelArgument) -> str:
-    shape = _extents(argument.value.shape) if argument.is_array else None
+    shape = extents(argument.value.shape) if argument.is_array else None
     return " ".join(filter(None, (shape, argument.dtype, argument.origin)))
 
 
@@ -103,7 +99,7 @@ def kernel_text(report: KernelReport) -> str:
     """The arguments, the outputs, what varied or raced, and any diagnosis."""
     runs, settings = report.runs, report.settings
     shared = f", {plural(settings['shared'], 'byte')} of dynamic shared memory" if settings["shared"] else ""
-    shape = f"grid {_extents(settings['grid'])}, block {_extents(settings['block'])}{shared}"
+    shape = f"grid {extents(settings['grid'])}, block {extents(settings['block'])}{shared}"
     stats = runs.first.stats
     written = [output for output in runs.outputs if output.changed or output.argument.blank]
     rows = [

@@ -29,6 +29,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def extents(sizes: Iterable[int]) -> str:
+    return " x ".join(f"{size:,}" for size in sizes) or "1"
+
+
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
@@ -65,6 +69,12 @@ def table(rows: Sequence[Sequence[str]], align: str = "", indent: str = "  ") ->
         ).rstrip()
         for row in rows
     ]
+
+
+def first_rows(rows: Sequence[Sequence[str]], most: int) -> list[str]:
+    """A table that stops after `most` rows. The JSON has them all."""
+    more = [f"  and {len(rows) - most:,} more, which --json lists"] if len(rows) > most else []
+    return [*table(rows[:most]), *more]
 
 
 def paragraph(text: str, indent: str = "") -> list[str]:

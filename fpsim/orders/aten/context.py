@@ -10,7 +10,7 @@ import numpy as np
 from fpsim.array.calculator import Calculator, values_of
 from fpsim.array.containers import Array, finish
 from fpsim.array.sources import Layout
-from fpsim.errors import UnsupportedError
+from fpsim.errors import UnsupportedError, no_model
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BFLOAT16, BINARY16, BINARY32, BINARY64, Format
 from fpsim.orders.base import Call
@@ -20,14 +20,19 @@ DTYPES = (*HALVES, BINARY32, BINARY64)
 
 
 def refusal(case: str, reason: str) -> UnsupportedError:
-    return UnsupportedError(f"order torch has no model for {case}: {reason}")
+    return no_model("torch", case, reason)
+
+
+def check_dtypes(order: str, *formats: Format) -> None:
+    """Refuse a format in which PyTorch does not add."""
+    for fmt in formats:
+        if fmt not in DTYPES:
+            raise no_model(order, str(fmt), "it covers binary16, bfloat16, binary32 and binary64")
 
 
 def check_formats(storage: Format, arithmetic: Arithmetic) -> None:
     """Refuse what no call of PyTorch does. binary32 arithmetic on a half type is its `dtype=torch.float32`."""
-    for fmt in (storage, arithmetic.format):
-        if fmt not in DTYPES:
-            raise refusal(str(fmt), "it covers binary16, bfloat16, binary32 and binary64")
+    check_dtypes("torch", storage, arithmetic.format)
     if arithmetic.format not in (storage, widened(storage)):
         raise refusal(f"{arithmetic.format} arithmetic on {storage} inputs", "store them in that format too")
 
@@ -35,6 +40,10 @@ def check_formats(storage: Format, arithmetic: Arithmetic) -> None:
 def widened(fmt: Format) -> Format:
     """What a kernel computes in, for a tensor of this type."""
     return BINARY32 if fmt in HALVES else fmt
+
+
+def accumulating(arithmetic: Arithmetic) -> Arithmetic:
+    return arithmetic.replace(format=widened(arithmetic.format))
 
 
 def c_layout(shape: tuple[int, ...]) -> Layout:

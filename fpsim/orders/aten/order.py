@@ -17,7 +17,7 @@ from fpsim.errors import InputError, UnsupportedError
 from fpsim.gpu.devices import require_cuda
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
-from fpsim.orders.aten.context import HALVES, KernelContext, check_formats, refusal, widened
+from fpsim.orders.aten.context import HALVES, KernelContext, accumulating, check_formats, refusal, widened
 from fpsim.orders.aten.cumsum import cumsum
 from fpsim.orders.aten.iteration import Iteration, reduced_axes
 from fpsim.orders.aten.layer_norm import layer_norm
@@ -36,10 +36,6 @@ COVERED = f"it covers sum, mean, {', '.join(KERNELS)}"
 RECENT = (2, 10)
 HALF_TUNING = Tuning(vector=8)
 OLD_TUNING = Tuning(shortest_vectorised=129, halving_warps=False)
-
-
-def _accumulating(arithmetic: Arithmetic) -> Arithmetic:
-    return arithmetic.replace(format=widened(arithmetic.format))
 
 
 @dataclass(frozen=True)
@@ -92,7 +88,7 @@ class TorchOrder(TreeOrder):
 
     def working_arithmetic(self, task: Task) -> Arithmetic:
         # A half mean is not rounded to its type until it has been scaled.
-        return _accumulating(task.arithmetic) if task.averages else task.arithmetic
+        return accumulating(task.arithmetic) if task.averages else task.arithmetic
 
     def mean_factor(self, task: Task) -> float:
         """The number of outputs over the number of inputs, each of which is rounded first."""
@@ -117,7 +113,7 @@ class TorchOrder(TreeOrder):
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         if not self._iteration(context.task).outputs:
             return adder.zeros(terms.shape[1:])
-        wide = adder.within(_accumulating(adder.arithmetic))
+        wide = adder.within(accumulating(adder.arithmetic))
         items = wide.convert(adder.round_products(terms), adder.arithmetic)
         sums = self._sums(wide, items.reshape(len(items), -1), context.task)
         return adder.convert(sums.reshape(terms.shape[1:]), wide.arithmetic)
@@ -138,7 +134,7 @@ class TorchOrder(TreeOrder):
         self._check_recent(name)
         check_formats(call.storage, call.arithmetic)
         return KernelContext(
-            call, Calculator(_accumulating(call.arithmetic), call.seed), self._offset(call.layout), self.fma
+            call, Calculator(accumulating(call.arithmetic), call.seed), self._offset(call.layout), self.fma
         )
 
     def _run_kernel(self, name: str, call: Call, *inputs: Array | None, **options: Any) -> Array:
