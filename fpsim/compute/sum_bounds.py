@@ -66,11 +66,9 @@ class _SumBounds(Bounds):
         if not operation.converts:
             return _Operands(operation.terms, operation.start, operation.magnitude, 0.0)
         terms, start = operation.operands(self._seed)
-        read = operation.exact_total(terms, start)
+        magnitude = operation.exact_total(terms, start, absolute=True).floats()
         stored = operation.exact_total(operation.terms, operation.start)
-        moved = read.plus(-stored.numerators, stored.exponent, -stored.special)
-        magnitude = operation.exact_total(terms, start, absolute=True)
-        return _Operands(terms, start, magnitude.floats(), np.abs(moved.floats()))
+        return _Operands(terms, start, magnitude, np.abs(operation.exact_total(terms, start).gaps(stored)))
 
     def _hidden_overflow(self, on_sum: Array) -> Array:
         """Where a partial sum may have left the format's range without making the result infinite."""

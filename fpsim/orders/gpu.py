@@ -14,10 +14,11 @@ import numpy as np
 
 from fpsim.array.adders import Adder, Terms
 from fpsim.array.containers import Array
-from fpsim.gpu.devices import MAX_BLOCK, WARP
+from fpsim.gpu.devices import MAX_BLOCK, WARP, Device
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.orders import kernels
 from fpsim.orders.base import Context, Order, TreeOrder, option
+from fpsim.orders.shapes import halving_tree
 
 Kernel = Callable[..., None]
 
@@ -35,6 +36,11 @@ class GpuOrder(TreeOrder):
     def grid(self, n: int) -> int:
         """Blocks for one thread an element."""
         return -(-n // self.threads)
+
+    def in_whole_warps(self, n: int, device: Device) -> int:
+        """n, and the idle lanes of its last warp. Those read zero anyway, and only whole warps move the clock."""
+        blocks, rest = divmod(n, self.threads)
+        return blocks * self.threads + min(-(-rest // device.warp_size) * device.warp_size, self.threads)
 
     def in_two_launches(self, first: Kernel, second: Kernel, terms: Terms, adder: Adder, context: Context) -> Array:
         """The first kernel stores a sum for each block, and one block of the second adds those up."""
@@ -108,7 +114,25 @@ class Block(AtomicOrder):
     name, kernel = "block", kernels.block_sum
 
     def for_scatter(self) -> Order:
-        return self  # A block's tree needs all its terms to be of one bin.
+        return BlockScatter(self.threads, text=str(self))
+
+
+@dataclass(frozen=True)
+class BlockScatter(Block):
+    """A block's tree needs all its terms to be of one bin, so each bin is a sum of its own."""
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        if len(terms) > self.threads:
+            return super().add_up(terms, adder, context, start)
+        # Most bins fit in one block. Then no schedule matters, and the kernel's tree needs no launch.
+        items = adder.round_products(terms)
+        idle = adder.zeros((self.threads - len(items), *items.shape[1:]))
+        total = halving_tree(adder, np.concatenate([items, idle]))
+        atomic = adder.within(buffer_of("out", total, adder).atomic_arithmetic(adder.arithmetic))
+        return atomic.fold(total, adder.zeros(items.shape[1:]) if start is None else start)
+
+    def padded_length(self, n: int, device: Device) -> int:
+        return self.threads if n <= self.threads else self.in_whole_warps(n, device)
 
 
 @dataclass(frozen=True)
@@ -148,6 +172,9 @@ class TwoPass(GpuOrder):
 
     name = "two-pass"
 
+    def padded_length(self, n: int, device: Device) -> int:
+        return self.grid(n) * self.threads
+
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         return self.in_two_launches(kernels.block_partials, kernels.final_sum, terms, adder, context)
 
@@ -169,6 +196,9 @@ class GridStride(AtomicOrder):
 
     def for_scatter(self) -> Order:
         return self  # A thread's running sum needs all its terms to be of one bin.
+
+    def padded_length(self, n: int, device: Device) -> int:
+        return self.in_whole_warps(n, device)
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         if not self.deterministic:

@@ -87,3 +87,13 @@ def test_floats_errors_and_ulps_of_many_outputs_are_correctly_rounded(binades, f
         binade = max(binade, fmt.min_exponent) if number else fmt.min_exponent
         assert error == nearest(Fraction(value) - number)
         assert ulps == nearest((Fraction(value) - number) / Fraction(2) ** (binade - fmt.fraction_bits))
+
+
+def test_many_sums_go_in_slabs_with_their_own_exponents(monkeypatch):
+    a = normal((3, 7, 1)) * 2.0 ** np.arange(-30, 40, 10)[:, None]
+    b = normal((3, 1, 5))
+    a[0, 2] = np.inf
+    whole = exact_dots(a, b), exact_sums(a * b, absolute=True)
+    monkeypatch.setattr("fpsim.array.exact._SLAB_OUTPUTS", 4)
+    for want, got in zip(whole, (exact_dots(a, b), exact_sums(a * b, absolute=True)), strict=True):
+        assert got.fractions().tolist() == want.fractions().tolist()

@@ -100,6 +100,20 @@ def test_scatter_add():
     assert fpsim.scatter_add([], [], size=2, order="atomic").to_dict()["value"] == [0, 0]
 
 
+@pytest.mark.parametrize("device", ["h100", "mi300x"])
+@pytest.mark.parametrize("order", ["block:threads=96", "two-pass:threads=32", "grid-stride:blocks=3,threads=64"])
+def test_bins_that_share_a_launch_are_each_their_own_sum(order, device):
+    counts = [1, 2, 31, 33, 96, 97, 120, 128, 129, 300, 310]
+    index = np.random.RandomState(0).permutation(np.repeat(np.arange(len(counts)), counts))
+    x = np.where(index == 0, np.float32(1e-40), normal(len(index)))
+    options = {"order": order, "device": device, "seed": 5}
+    result = fpsim.scatter_add(x, index, size=len(counts), **options)
+    alone = [fpsim.reduce(x[index == i], **options) for i in range(len(counts))]
+    assert same(result.value, np.array([each.value for each in alone]))
+    assert result.exact.tolist() == [each.exact for each in alone]
+    assert result.bounds.depth == max(each.bounds.depth for each in alone)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

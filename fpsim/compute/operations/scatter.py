@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
@@ -13,12 +14,13 @@ import numpy as np
 from fpsim import limits
 from fpsim.array.adapters import as_source, integer_array
 from fpsim.array.adders import Adder, Terms
-from fpsim.array.containers import Array
+from fpsim.array.containers import Array, pieces
 from fpsim.array.exact import Exact, exact_sums
 from fpsim.array.sources import Source
 from fpsim.compute.operations.base import Progress, Shape
 from fpsim.compute.operations.summation import Summation, ToItems
 from fpsim.compute.settings import resolve
+from fpsim.compute.tiling import outputs_per_tile
 from fpsim.errors import InputError, UnsupportedError, whole_number
 from fpsim.gpu.machine.runs import Run
 from fpsim.orders.base import Context, PassCache, Task
@@ -89,23 +91,28 @@ class ScatterAdd(Summation):
     def lengths(self) -> list[int]:
         return list(np.unique(self._counts[self._counts > 0]).tolist())
 
-    def _groups(self) -> Iterator[tuple[Array, Array]]:
-        """Bins with the same number of rows, and those rows: (count, bins)."""
-        for count in self.lengths:
-            bins = np.flatnonzero(self._counts == count)
-            yield bins, self._rows_by_bin[np.arange(count)[:, None] + self._first_row[bins]]
+    def _groups(self, padded_length: Callable[[int], int] = int) -> Iterator[tuple[Array, Array, Array]]:
+        """Bins whose numbers of rows are padded alike, their rows as (count, bins), and which of those are real."""
+        filled = np.flatnonzero(self._counts)
+        filled = filled[np.argsort(self._counts[filled], kind="stable")]
+        counts = self._counts[filled]
+        for padded, alike in groupby(self.lengths, padded_length):
+            lengths = list(alike)
+            bins = filled[np.searchsorted(counts, lengths[0]) : np.searchsorted(counts, lengths[-1], "right")]
+            divisible = self.settings.order.divisible
+            step = outputs_per_tile(padded * math.prod(self.shape[1:])) if divisible else len(bins)
+            for piece in pieces(len(bins), step):
+                some = bins[piece]
+                places = np.arange(lengths[-1])[:, None]
+                present = places < self._counts[some]
+                yield some, self._rows_by_bin[np.where(present, places, 0) + self._first_row[some]], present
 
     def factors_at(self, at: tuple[Any, ...]) -> list[Array]:
         return [np.asarray(self.terms)[(self.index == at[0], *at[1:])]]
 
     def exact_total(self, terms: Terms, start: Array | None, *, absolute: bool = False) -> Exact:
-        parts = [(bins, exact_sums(np.asarray(terms)[rows], absolute=absolute)) for bins, rows in self._groups()]
-        exponent = min((part.exponent for _, part in parts), default=0)
-        total = replace(Exact.zeros(self.shape), exponent=exponent)
-        for bins, part in parts:
-            total.numerators[bins] = part.numerators * 2 ** (part.exponent - exponent)
-            total.special[bins] = part.special
-        return total
+        parts = [(bins, exact_sums(np.asarray(terms)[rows], absolute=absolute)) for bins, rows, _ in self._groups()]
+        return Exact.joined(self.shape, parts)
 
     def add_up(
         self, adder: Adder, items: ToItems, seed: int, progress: Progress | None = None, cache: PassCache | None = None
@@ -124,9 +131,11 @@ class ScatterAdd(Summation):
         def sizes_of(rows: Array) -> Array:
             return self.sizes(values[rows])
 
-        for bins, rows in self._groups():
+        for bins, rows, present in self._groups(partial(order.padded_length, device=self.task.device)):
+            padded = terms[rows]
+            padded[~present] = adder.zeros(())
             context = Context(replace(self.task, n=len(rows)), seed, partial(sizes_of, rows))
-            out[bins] = order.run(terms[rows], adder, context, out[bins] if order.chained else None)
+            out[bins] = order.run(padded, adder, context, out[bins] if order.chained else None)
         return out, []
 
     def warps_with_data(self, warps: Array) -> Array:
