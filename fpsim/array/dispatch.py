@@ -1,7 +1,7 @@
 """Correctly rounded array operations, each by the fastest of three methods that is provably right.
 
 1. The host's float32 or float64 instruction, where that is the arithmetic.
-2. A float64 carrier with error-free transformations, a cache-sized chunk at a time.
+2. A float64 carrier with error-free transformations, a cache-sized chunk at a time, rescaled if need be.
 3. The scalar model, for the elements that the carrier cannot prove.
 
 Elementary functions have a method of their own, in `elementary.py`.
@@ -18,6 +18,7 @@ import numpy as np
 
 from fpsim.array.compiled.conversions import converted
 from fpsim.array.containers import CHUNK, Array, pieces, with_own_zeros
+from fpsim.array.rescaling import rescaled_fma
 from fpsim.array.rounding import Rounder, in_safe_range, rounder_for, to_odd
 from fpsim.array.transforms import Pair, two_fma, two_product, two_quotient, two_root, two_sum
 from fpsim.array.words import word_range
@@ -42,6 +43,14 @@ _PAIRS: dict[str, Callable[..., Pair]] = {
     "sqrt": two_root,
     "fma": two_fma,
 }
+# The operations that are a x b + c for some a, b and c.
+_AS_FMA: dict[str, Callable[..., tuple[Any, ...]]] = {
+    "add": lambda a, c: (a, 1.0, c),
+    "mul": lambda a, b: (a, b, 0.0),
+    "fma": lambda a, b, c: (a, b, c),
+}
+# The scalar model is the quicker for fewer elements than this.
+_RESCALE_FROM = 16
 
 
 def operate(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, words: Array | int | None = None) -> Array:
@@ -171,6 +180,10 @@ def _wide(name: str, operands: list[Array], rounder: Rounder, words: Array | Non
     host = np.where(np.isinf(host), np.copysign(rounder.infinite, host), host)
     rounded[needs_no_rounding] = host[needs_no_rounding]
     where = np.flatnonzero(unproven & ~needs_no_rounding)
+    if name in _AS_FMA and len(where) >= _RESCALE_FROM:
+        a, b, c = np.broadcast_arrays(*_AS_FMA[name](*(x[where] for x in operands)))
+        rounded[where] = rescaled_fma(a, b, c, rounder, None if words is None else words[where])
+        return rounded
     word_list = [0] * len(where) if words is None else words[where].tolist()
     rows = zip(*(x[where].tolist() for x in operands), strict=True)
     rounded[where] = [scalar(name, row, rounder, word) for row, word in zip(rows, word_list, strict=True)]

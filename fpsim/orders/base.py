@@ -70,7 +70,8 @@ class Context:
     """One run of an order.
 
     `sizes` gives the terms' magnitudes, where they are known. `runs` collects the launches. `cache`,
-    if given, lets a later run with another seed reuse this one's lockstep passes.
+    if given, lets a later run with another seed reuse this one's lockstep passes. `unrounded` means that the terms have yet
+    to be converted, by an order that `rounds_as_it_reads`.
     """
 
     task: Task
@@ -79,6 +80,7 @@ class Context:
     cache: PassCache | None = None
     progress: Callable[[float], None] | None = None
     stepped: bool = False
+    unrounded: bool = False
     runs: list[Run] = field(default_factory=list)
 
     def launch(self, kernel: Callable[..., object], *args: Any, adder: Adder, **options: Any) -> list[Array]:
@@ -241,6 +243,11 @@ class Order(ABC):
 
     def runs_compiled(self, terms: Terms, adder: Adder, task: Task) -> bool:
         """Whether a compiled loop would take these terms. It holds no term for long, so tiles can be large."""
+        return False
+
+    @property
+    def rounds_as_it_reads(self) -> bool:
+        """Whether its compiled loop can apply `operand_arithmetic`, which spares a converted copy of the inputs."""
         return False
 
     def library_kernel(self, name: str) -> LibraryKernel | None:

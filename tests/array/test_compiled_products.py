@@ -13,6 +13,7 @@ from fpsim.array.compiled import panels, threads
 from fpsim.array.compiled.loader import forced
 from fpsim.array.containers import from_bits, same_bits
 from fpsim.array.tensor_core import TensorCore, plain_chain
+from fpsim.compute import tiling
 from fpsim.gpu.devices import _PRESETS
 from fpsim.ieee.formats import BINARY16, BINARY32, as_format
 
@@ -84,7 +85,8 @@ def test_every_nvidia_unit_on_awkward_values(core, output):
     ],
 )
 def test_the_tensor_core_order_s_options(storage, options):
-    assert_same_both_ways(*operands(storage, "binary32", depth=300), storage=storage, order="tensor-core" + options)
+    with mock.patch.object(tiling, "TILE_OUTPUTS", 500):  # Only a product of several tiles is rounded as it is read.
+        assert_same_both_ways(*operands(storage, "binary32", depth=300), storage=storage, order="tensor-core" + options)
 
 
 @pytest.mark.parametrize("fma", [True, False])
@@ -96,6 +98,8 @@ def test_the_tensor_core_order_s_options(storage, options):
         Arithmetic("binary32", flush_subnormals=True),
         Arithmetic("e4m3fnuz", "down", flush_subnormals=True, saturate=True),
         Arithmetic("binary16", saturate=True),
+        Arithmetic("binary64", "down"),
+        Arithmetic(fpsim.Format(6, 40), flush_subnormals=True, saturate=True),
     ],
     ids=str,
 )

@@ -14,6 +14,7 @@ from fpsim.array.compiled.intrinsics import fma, prefer_wide_vectors
 from fpsim.array.compiled.loader import Loop, compiled
 from fpsim.array.compiled.panels import add_products, aligned
 from fpsim.array.compiled.rounding import odd_sum, round_row, rule_for
+from fpsim.array.compiled.wide import wide_add, wide_fma
 from fpsim.array.containers import Array, with_own_zeros
 from fpsim.array.rounding import rounder_for
 from fpsim.ieee.arithmetic import Arithmetic
@@ -69,9 +70,28 @@ def _narrow_block(fused: bool) -> Callable[..., None]:
     return add_block
 
 
+def _wide_block(fused: bool) -> Callable[..., None]:
+    """The same in any other arithmetic, one output at a time."""
+
+    def add_block(x: Array, y: Array, row: Array, spare: Array, rule: Any) -> None:
+        for k in range(len(x)):
+            for j in range(len(row)):
+                if fused:
+                    row[j] = wide_fma(x[k], y[k, j], row[j], 0, rule)
+                else:
+                    # Adding this zero leaves a product as it is, even one that is zero itself.
+                    product = wide_fma(x[k], y[k, j], -rule.zero_sign * 0.0, 0, rule)
+                    row[j] = wide_add(row[j], product, 0, rule)
+
+    return add_block
+
+
 @cache
-def _loop(native: bool, fused: bool) -> Loop:
-    add_block = _host_block(fma if fused else _unfused) if native else _narrow_block(fused)
+def _loop(native: bool, narrow: bool, fused: bool) -> Loop:
+    if native:
+        add_block = _host_block(fma if fused else _unfused)
+    else:
+        add_block = _narrow_block(fused) if narrow else _wide_block(fused)
 
     def multiply(a: Array, b: Array, totals: Array, spare: Array, rule: Any) -> None:
         matrices, rows, depth = a.shape
@@ -88,9 +108,10 @@ def chain_loop(rows: Products, arithmetic: Arithmetic) -> Loop | None:
     """The compiled loop for these products, if the arithmetic has one and it is worth loading."""
     rounder = rounder_for(arithmetic)
     count = math.prod(rows.shape)
-    if not count or arithmetic.stochastic or not (rounder.native or rounder.narrow):
+    if not count or arithmetic.stochastic:
         return None
-    return compiled(_loop(rounder.native, rows.fused), count * _SECONDS_EACH + len(rows) * _SECONDS_A_ROW)
+    loop = _loop(rounder.native, rounder.narrow and not rounder.native, rows.fused)
+    return compiled(loop, count * _SECONDS_EACH + len(rows) * _SECONDS_A_ROW)
 
 
 def fold_products(loop: Loop, rows: Products, start: Array, arithmetic: Arithmetic) -> Array:

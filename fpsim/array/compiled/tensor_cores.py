@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fpsim.array.compiled.intrinsics import bits_of, float_of, prefer_wide_vectors
 from fpsim.array.compiled.loader import Loop, compiled
 from fpsim.array.compiled.panels import add_products, aligned
-from fpsim.array.compiled.rounding import Rule, round_row
+from fpsim.array.compiled.rounding import Rule, round_row, rule_for
 from fpsim.array.containers import Array
+from fpsim.array.dispatch import operate
+from fpsim.ieee.arithmetic import Arithmetic
 
 # An exponent for a value that takes no part in lining up, so low that a product with it is never the largest.
 ABSENT = -1000
@@ -100,10 +102,15 @@ def block_loop(shape: tuple[int, ...]) -> Loop | None:
     return compiled(_multiply, count * _SECONDS_EACH + shape[0] * _SECONDS_A_ROW) if count else None
 
 
-def chain_blocks(loop: Loop, a: Array, b: Array, c: Array, dtype: np.dtype, unit: Unit, rule: Rule) -> Array:
-    """c plus the dot products along the first axis, with their `block_loop`. `dtype` holds the factors."""
+def chain_blocks(
+    loop: Loop, a: Array, b: Array, c: Array, unit: Unit, rounding: Arithmetic, dtype: Any, reading: Arithmetic | None
+) -> Array:
+    """`tensor_core.chain`, with its `block_loop`. `dtype` holds the factors."""
+    rule = rule_for(rounding)
 
     def add_panel(left: Array, right: Array, totals: Array) -> None:
+        if reading is not None:
+            left, right = (operate("convert", (x,), reading) for x in (left, right))
         width = totals.shape[-1]
         block = aligned((unit.k, width), np.float64), aligned((unit.k, width), np.int16)
         loop(left, right, totals, *block, aligned((width,), np.int16), aligned((width,), np.float64), unit, rule)

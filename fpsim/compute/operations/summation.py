@@ -150,14 +150,16 @@ class Summation(Operation):
         self, adder: Adder, items: ToItems, seed: int, progress: Progress | None = None, cache: PassCache | None = None
     ) -> tuple[Array, list[Run]]:
         """Run the order over any adder, a tile of the batch at a time. The launches are the first tile's."""
-        values, start = self.operands(seed)
+        order = self.settings.order
+        outputs, n = math.prod(self.batch), len(self.terms)
+        compiled = outputs > outputs_per_tile(n) and order.runs_compiled(self.terms, adder, self.task)
+        unrounded = compiled and order.rounds_as_it_reads
+        values, start = (self.terms, self.start) if unrounded else self.operands(seed)
         inputs = itertools.count()
-        terms = values if self.settings.order.reads_scales else rearranged(values, lambda x: items(x, next(inputs)))
+        terms = values if order.reads_scales else rearranged(values, lambda x: items(x, next(inputs)))
         start = None if start is None else items(start, START)
         batch = terms.shape[1:]
-        budget = math.prod(batch)
-        if self.settings.order.divisible and budget > outputs_per_tile(len(terms)):
-            budget = outputs_per_tile(len(terms), self.settings.order.runs_compiled(terms, adder, self.task))
+        budget = outputs_per_tile(n, compiled) if order.divisible else math.prod(batch)
         parts = list(tiles(batch, budget))
 
         def sizes_in(tile: Tile) -> Array:
@@ -166,7 +168,7 @@ class Summation(Operation):
         out = adder.zeros(batch)
         runs: list[Run] = []
         for done, tile in enumerate(parts, 1):
-            context = Context(self.task, seed, sizes=partial(sizes_in, tile))
+            context = Context(self.task, seed, sizes=partial(sizes_in, tile), unrounded=unrounded)
             if len(parts) == 1:
                 context.cache = cache
                 context.progress = progress
