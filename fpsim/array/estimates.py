@@ -278,11 +278,3 @@ ESTIMATES: dict[str, Callable[..., Estimate]] = {
     "rsqrt": _rsqrt,
     "pow": _pow,
 }
-
-
-def erf64(values: Array) -> Array:
-    """erf to within a few ULPs of float64, for references and error estimates. NumPy has none."""
-    x = np.asarray(values, dtype=np.float64)
-    anchor, correction, scale, _ = _erf(x.ravel(), wide=False)
-    result = np.ldexp(anchor + correction.high, scale).reshape(x.shape)
-    return np.where(np.isnan(x), x, result)

@@ -9,7 +9,7 @@ import pytest
 
 import fpsim
 from fpsim import Arithmetic, Flags, Format, ieee
-from fpsim.array.estimates import ERROR, ESTIMATES, erf64
+from fpsim.array.estimates import ERROR, ESTIMATES
 from fpsim.ieee.elementary import FUNCTIONS, POLES
 from fpsim.ieee.formats import as_format
 from fpsim.ieee.numbers import to_float
@@ -94,7 +94,7 @@ def test_hard_cases_in_binary32(name):
     """Of a million values, those whose results lie nearest a boundary, as binary64 shows it."""
     x = np.random.RandomState(0).randint(0x38000000, 0x42000000, 2**20).astype(np.uint32).view(np.float32)
     x = x.astype(np.float64)
-    host = {"erf": erf64, "rsqrt": lambda x: x**-0.5}.get(name) or getattr(np, name)
+    host = {"erf": np.vectorize(math.erf), "rsqrt": lambda x: x**-0.5}.get(name) or getattr(np, name)
     tail = (host(x).view(np.int64) + 2**27) % 2**28 - 2**27
     published = [float.fromhex(h) for h in ("0x1.f37c8ap+95", "0x1.47d0fep+34", "0x1.2f1fd6p+3", "-0x1.d2259ap+3")]
     hardest = x[np.argsort(np.where(tail == 0, 2**28, np.abs(tail)))[:100]]
@@ -162,11 +162,6 @@ def test_stochastic_rounding_is_unbiased():
     results = fpsim.array.exp(np.ones(40_000), arithmetic=Arithmetic("bfloat16", "stochastic"), seed=1)
     assert len(set(results.tolist())) == 2
     assert abs(results.mean(dtype=np.float64) - math.e) < 2e-4
-
-
-def test_erf_in_float64():
-    x = np.concatenate([SPECIAL, np.linspace(-7, 7, 1001), [1e-300]])
-    np.testing.assert_allclose(erf64(x), [math.erf(value) for value in x], rtol=1e-15)
 
 
 def test_simulated_arrays():
