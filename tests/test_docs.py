@@ -75,6 +75,12 @@ def test_links_lead_somewhere(page):
         assert linked.exists() and (not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]), target
 
 
+def test_the_architecture_names_files_that_exist():
+    paths = [path.as_posix() for top in ("fpsim", "tests") for path in (ROOT / top).rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+    assert [name for name in named if not any(path.endswith(f"/{name}") for path in paths)] == []
+
+
 def test_the_readme_shows_real_output(capsys):
     run(shlex.split(blocks(PAGES[0], "sh")[0].partition("bin/fpsim ")[2]))
     simulated = capsys.readouterr().out.partition("  real NumPy")[0]

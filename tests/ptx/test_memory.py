@@ -78,6 +78,8 @@ def test_dynamic_shared_memory_has_the_size_that_the_launch_gives():
     assert agreed(body, before=before, shared=128).tolist() == [128] * 32
     with pytest.raises(KernelError, match=r"out-of-bounds.*lane 31 .*'tile', which has 124 bytes.*k.cu:2"):
         run(body, before=before, shared=124)
+    with pytest.raises(KernelError, match="0 bytes; set its size with --shared"):
+        run(body, before=before)
 
 
 @BOTH

@@ -279,6 +279,9 @@ class Group(ABC):
     def poll(self) -> None:  # noqa: B027
         """Call this at each test of a loop that may be waiting for another warp, so that a deadlock is found."""
 
+    def glance(self) -> None:  # noqa: B027
+        """A front end that polls only every so many trips may call this between, to find a deadlock sooner."""
+
     def fault(self, what: str, row: int = 0, column: int = 0) -> KernelError:
         """An error at the running instruction, in the thread at that row and column of the group."""
         warp = self.first_warp + column // self.warp_size
@@ -306,7 +309,8 @@ class Group(ABC):
         row, column = self.first_thread(wrong if lanes.mask is None else wrong & lanes.mask)
         bad = np.broadcast_to(offset.view(np.int64), self.shape)[row, column]
         use = f"lane {column % self.warp_size} uses {width} byte(s) at offset {bad} of {buffer.name!r}"
-        return self.fault(f"{kind} access: {use}, which has {buffer.size} bytes", row, column)
+        hint = "; set its size with --shared or shared=" if buffer.shared and not buffer.size else ""
+        return self.fault(f"{kind} access: {use}, which has {buffer.size} bytes{hint}", row, column)
 
     def _runaway(self, row: int = 0, warp: int = 0) -> BaseException:
         what = f"runaway loop: still running at max_steps={self.job.max_steps:,}; raise that if the loop does end"
