@@ -17,8 +17,8 @@ class SpinWatch:
     """Which warps are known to spin, as of the last change to memory."""
 
     def __init__(self) -> None:
-        self._polls: dict[int, int] = {}
-        self._states: dict[int, Hashable] = {}
+        self._polls: dict[tuple[int, str], int] = {}
+        self._states: dict[tuple[int, str], Hashable] = {}
         self._spinning: set[int] = set()
 
     @property
@@ -33,9 +33,10 @@ class SpinWatch:
         self._states.clear()
         self._spinning.clear()
 
-    def observe(self, warp: int, fingerprint: Callable[[], Hashable | None]) -> None:
-        """Note the running warp's state at a loop's test."""
-        polls = self._polls[warp] = self._polls.get(warp, 0) + 1
+    def observe(self, warp: int, series: str, fingerprint: Callable[[], Hashable | None]) -> None:
+        """Note the running warp's state at a loop's test. It is compared only with others of the same `series`."""
+        key = warp, series
+        polls = self._polls[key] = self._polls.get(key, 0) + 1
         # The state is kept at each power of two (Brent's method), and compared for a few polls after it.
         last_power = 1 << (polls.bit_length() - 1)
         since = polls - last_power
@@ -44,7 +45,7 @@ class SpinWatch:
         state = fingerprint()
         if state is None:
             return
-        if self._states.get(warp) == state:
+        if self._states.get(key) == state:
             self._spinning.add(warp)
         elif not since:
-            self._states[warp] = state
+            self._states[key] = state

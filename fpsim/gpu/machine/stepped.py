@@ -218,7 +218,14 @@ class _OneWarp(Group):
         driver.polls += 1
         if driver.polls > self.job.max_steps * (_SHARED_POLLS_PERCENT + len(driver.live)) / 100:
             raise self._runaway()
-        driver.spins.observe(self.id, self.front_end.fingerprint)
+        self._watch("polls")
+
+    def glance(self) -> None:
+        self._watch("glances")
+
+    def _watch(self, series: str) -> None:
+        driver = self.driver
+        driver.spins.observe(self.id, series, self.front_end.fingerprint)
         if driver.spins.spinning(self.id) and driver.stuck():
             raise self.fault("deadlock: every resident warp waits for memory that no running warp will change")
 

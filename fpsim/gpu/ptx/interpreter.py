@@ -205,7 +205,11 @@ class Interpreter(FrontEnd):
     def _end_trip(self, strand: Strand) -> None:
         self.trips[strand.place] += 1
         if self.trips[strand.place] % _TRIPS_A_TURN:
+            alone = not (self.ready or self.gathering or self.polling)
             self._schedule(strand)
+            if alone and strand.active.any:
+                self._stand_at(strand)
+                self.group.glance()
         elif not self.group.interleaved:
             # The loop may be waiting for a warp that lockstep holds back.
             raise NeedsStepping
