@@ -1,6 +1,7 @@
 """Awkward cases beside their usual neighbours. None should cost ten times as much for each term.
 
 python benchmarks/cliffs.py [WORD ...]    # only the rows whose names hold every word; exits 1 if one is past the limit
+python benchmarks/cliffs.py --plain       # with no loop compiled, as without the fast extra
 """
 
 import sys
@@ -11,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 import fpsim
+from fpsim.array.compiled.loader import forced
+from fpsim.array.compiled.loader import forced
 
 LIMIT = 10
 REPEATS = 3
@@ -50,8 +53,117 @@ def normal(*shape, dtype=np.float32, seed=0):
 
 # Sums and dot products
 
+TERMS = 200_000
+
+
+def summed(order, fmt, rounding="nearest-even", *, shape=(TERMS,), scale=1.0):
+    values = normal(*shape, dtype=np.float64) * scale
+    values = fpsim.quantize(values, arithmetic=fmt)
+    arithmetic = fpsim.Arithmetic(fmt, rounding)
+    return Work(lambda: fpsim.reduce(values, axis=0, order=order, arithmetic=arithmetic).value, values.size)
+
+
+def dotted(rounding="nearest-even", *, scale=1.0):
+    a, b = (normal(TERMS, dtype=np.float64, seed=seed) * scale for seed in (0, 1))
+    return Work(lambda: fpsim.dot(a, b, arithmetic=fpsim.Arithmetic("binary64", rounding)).value, TERMS)
+
+
+def evaluated(name, shape, **options):
+    values = normal(*shape, dtype=np.float64)
+    return Work(lambda: fpsim.evaluate(name, values, **options).value, values.size)
+
+
+@row("binary64 dot, half the factors zero", "none zero")
+def dot_of_zeros():
+    return dotted(scale=np.arange(TERMS) % 2), dotted()
+
+
+@row("binary64 dot, factors near 1e-160", "near 1")
+def dot_of_tiny_values():
+    return dotted(scale=1e-160), dotted()
+
+
+@row("binary64 dot, toward zero", "nearest-even")
+def directed_dot():
+    return dotted("toward-zero"), dotted()
+
+
+@row("binary64 sum, sequential, toward zero", "binary32")
+def directed_wide_sum():
+    return summed("sequential", "binary64", "toward-zero"), summed("sequential", "binary32", "toward-zero")
+
+
+@row("binary64 sum, kahan, toward zero", "binary32")
+def directed_wide_kahan():
+    return summed("kahan", "binary64", "toward-zero"), summed("kahan", "binary32", "toward-zero")
+
+
+@row("binary64 sum, pairwise, toward zero, subnormals", "near 1")
+def directed_tiny_sum():
+    return summed("pairwise", "binary64", "toward-zero", scale=1e-310), summed("pairwise", "binary64", "toward-zero")
+
+
+@row("binary32 sum, sequential, toward zero", "nearest-even")
+def directed_sum():
+    return summed("sequential", "binary32", "toward-zero"), summed("sequential", "binary32")
+
+
+@row("binary32 sum, kahan, short", "neumaier")
+def short_kahan():
+    return summed("kahan", "binary32", shape=(5000,)), summed("neumaier", "binary32", shape=(5000,))
+
+
+@row("binary32 sum, kahan, along an axis", "neumaier")
+def kahan_along_an_axis():
+    return summed("kahan", "binary32", shape=(10_000, 20)), summed("neumaier", "binary32", shape=(10_000, 20))
+
+
+@row("bfloat16 sum, sequential, 50 columns", "5,000 columns")
+def few_columns():
+    return summed("sequential", "bfloat16", shape=(4000, 50)), summed("sequential", "bfloat16", shape=(40, 5000))
+
+
+@row("cumsum, pairwise", "sequential")
+def pairwise_cumsum():
+    return evaluated("cumsum", (TERMS,), order="pairwise"), evaluated("cumsum", (TERMS,))
+
+
+@row("binary64 softmax, toward zero", "nearest-even")
+def directed_softmax():
+    cut = fpsim.Arithmetic("binary64", "toward-zero")
+    return evaluated("softmax", (200, 1000), arithmetic=cut), evaluated("softmax", (200, 1000))
+
 
 # Matrix products
+
+
+def matmul(rows, depth, columns, scale=1, dtype=np.float32, kept=-np.inf, **options):
+    a, b = normal(rows, depth, dtype=dtype), normal(depth, columns, dtype=dtype, seed=1)
+    a, b = np.where(a > kept, a, 0) * dtype(scale), b * dtype(scale)
+    return Work(lambda: fpsim.matmul(a, b, **options).value, rows * depth * columns)
+
+
+def matmul_row(awkward, usual, build):
+    """A row with Numba, and one without it."""
+    for compiling, how in ((True, "compiled"), (False, "NumPy")):
+
+        def both(compiling=compiling):
+            return [work._replace(call=forced(compiling)(work.call)) for work in build()]
+
+        row(f"matmul, {awkward}, {how}", usual)(both)
+
+
+USUAL = (32, 256, 256)
+CORES = {"order": "tensor-core", "storage": "bfloat16"}
+matmul_row("binary64 near 1e-160", "near 1", lambda: [matmul(*USUAL, s, np.float64) for s in (1e-160, 1)])
+matmul_row("binary32 near 1e-21", "near 1", lambda: [matmul(*USUAL, s) for s in (1e-21, 1)])
+matmul_row("tensor cores near 1e-21", "near 1", lambda: [matmul(*USUAL, s, **CORES) for s in (1e-21, 1)])
+matmul_row("tensor cores after ReLU", "no zeros", lambda: [matmul(*USUAL, kept=k, **CORES) for k in (0, -np.inf)])
+matmul_row("`tiled`", "`sequential`", lambda: [matmul(*USUAL, order=o) for o in ("tiled", "sequential")])
+matmul_row("`split-k`", "`sequential`", lambda: [matmul(*USUAL, order=o) for o in ("split-k", "sequential")])
+# A thin product must still read or write 600,000 to 1,000,000 numbers, so its neighbour has about as many.
+for thin in ((1, 768, 768), (768, 768, 1), (1000, 1, 1000)):
+    matmul_row(" x ".join(map(str, thin)), "8 x 768 x 768", lambda thin=thin: [matmul(*thin), matmul(8, 768, 768)])
 
 
 # Scatters, readers and whole commands
@@ -98,4 +210,5 @@ def main(words):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    with forced("--plain" not in sys.argv):
+        sys.exit(main([word for word in sys.argv[1:] if word != "--plain"]))

@@ -1,7 +1,8 @@
 """Time fpsim's public calls beside each peer, in one run and on one thread.
 
 Where two sides should give the same bits, that is checked before either is timed. Each time is the best of
-several. It needs the bench extra, and exits with 1 if a target is missed.
+several. Compiled loops are loaded from the start, as they are in a process that has
+already done some work. It needs the bench extra, and exits with 1 if a target is missed.
 
     python benchmarks/peers.py [WORD]    # only the rows that contain WORD
 """
@@ -11,6 +12,8 @@ import os
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS", "NUMBA_ENABLE_CUDASIM"):
     os.environ[name] = "1"
 
+import functools
+import importlib.util
 import math
 import subprocess
 import sys
@@ -46,6 +49,7 @@ class Row(NamedTuple):
     theirs: Callable
     agree: Callable | None = None
     scale: float = 1
+    needs: tuple[str, ...] = ()
 
 
 def same_values(ours, theirs):
@@ -99,6 +103,7 @@ def rows():
     apytypes.reset_thread_pool(1)
     doubles = fpsim.generate("normal", 10**6, format="binary64")
     x, y, long = doubles.astype(np.float32), fpsim.generate("normal", 10**6, seed=1), fpsim.generate("normal", 10**7)
+    long_doubles = fpsim.generate("normal", 10**7, format="binary64")
     apy_doubles, apy_x, apy_y = (
         APyFloatArray.from_array(doubles, 11, 52),
         *(APyFloatArray.from_array(v, 8, 23) for v in (x, y)),
@@ -204,7 +209,7 @@ def rows():
         Row(
             "`random` order, 1e7 values",
             "`np.sum`",
-            1 / 100,
+            1 / 35,
             lambda: fpsim.reduce(long, order="random").value,
             lambda: np.sum(long),
         ),
@@ -248,6 +253,94 @@ def rows():
             lambda: xsum_total(doubles),
             same_values,
         ),
+        Row(
+            "1e7 binary32 values to bfloat16, as float32",
+            "ml_dtypes, there and back",
+            1,
+            lambda: fpsim.quantize(long, arithmetic="bfloat16"),
+            lambda: long.astype(ml_dtypes.bfloat16).astype(np.float32),
+            same_values,
+        ),
+        Row(
+            "exact sum of 1e7 binary64 values",
+            "xsum",
+            1 / 1.5,
+            lambda: fpsim.reduce(long_doubles, order="exact").value,
+            lambda: xsum_total(long_doubles),
+            same_values,
+        ),
+    ]
+
+
+def mmasim_product(a, b):
+    """a @ b by MMA-Sim's H100 instruction for bfloat16, with many outputs in each call."""
+    import torch
+    from mmasim.nv_ptx.sim import MMA
+
+    unit = MMA("Hopper", "m16n8k16.f32.bf16.bf16.f32")
+    rows, columns = torch.broadcast_tensors(*(torch.tensor(x).bfloat16() for x in (a[:, None], b.T[None])))
+    total = torch.zeros(rows.shape[:-1])
+    for left, right in zip(rows.split(unit.k, -1), columns.split(unit.k, -1), strict=True):
+        total = unit.dpa(left, right, total)
+    return total.numpy()
+
+
+@functools.cache
+def distilgpt2():
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval().requires_grad_(False)
+    tokens = torch.randint(1000, 20000, (1, 16), generator=torch.Generator().manual_seed(0))
+    return lambda: model(tokens).logits.numpy()
+
+
+def simulated_distilgpt2():
+    import fpsim.torch
+
+    forward = distilgpt2()
+    with fpsim.torch.simulate(tf32=True):
+        return forward()
+
+
+def product_rows():
+    """Compiled code is loaded at once, as it would be after the first few such products."""
+    a, b = fpsim.generate("normal", (64, 768)), fpsim.generate("normal", (768, 768), seed=1)
+
+    def matmul(**options):
+        return lambda: fpsim.matmul(a, b, **options).value
+
+    def compiled_row(work, slowdown, product):
+        def as_without_numba(ours, _):
+            return same_values(ours, in_context(lambda: forced(False), product)())
+
+        ours = in_context(lambda: forced(True), product)
+        return Row(work, "`np.matmul`", 1 / slowdown, ours, lambda: a @ b, as_without_numba)
+
+    on_cores = matmul(order="tensor-core", storage="bfloat16")
+    return [
+        compiled_row("64 x 768 x 768 matmul, binary32, `sequential`", 10, matmul()),
+        compiled_row("that matmul, `tiled`", 10, matmul(order="tiled")),
+        compiled_row("that matmul on H100 tensor cores, bfloat16", 30, on_cores),
+        Row(
+            "that matmul on tensor cores",
+            "MMA-Sim",
+            70,
+            in_context(lambda: forced(True), on_cores),
+            lambda: mmasim_product(a[:8], b),
+            lambda ours, theirs: same_values(ours[:8], theirs),
+            scale=8,
+            needs=("mmasim",),
+        ),
+        Row(
+            "distilgpt2, 16 tokens, under `simulate` with tf32",
+            "PyTorch",
+            1 / 15,
+            simulated_distilgpt2,
+            lambda: distilgpt2()(),
+            lambda ours, theirs: np.allclose(ours, theirs, rtol=0.01),
+            needs=("torch", "transformers"),
+        ),
     ]
 
 
@@ -288,8 +381,11 @@ def ratio(speedup):
 def main(word=""):
     print("| Work | Against | fpsim, ms | Peer, ms | Result | Target |\n|---|---|---:|---:|---|---|")
     missed = False
-    for row in [*rows(), *diagnosis_rows()]:
+    for row in [*rows(), *product_rows(), *diagnosis_rows()]:
         if word not in row.work:
+            continue
+        if missing := [name for name in row.needs if importlib.util.find_spec(name) is None]:
+            print(f"| {row.work} | {row.peer} | | | skipped: needs {' and '.join(missing)} | |")
             continue
         results = row.ours(), row.theirs()
         assert row.agree is None or row.agree(*results), f"different bits: {row.work}"
@@ -306,4 +402,5 @@ def main(word=""):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    with forced(True):
+        sys.exit(main(*sys.argv[1:]))

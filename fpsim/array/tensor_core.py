@@ -27,6 +27,7 @@ from typing import Any
 
 import numpy as np
 
+from fpsim.array.compiled.rounding import rule_for
 from fpsim.array.compiled.tensor_cores import ABSENT, OVERFLOW, Unit, block_loop, chain_blocks
 from fpsim.array.containers import Array, container
 from fpsim.array.dispatch import operate
@@ -165,8 +166,17 @@ def chain(core: TensorCore, a: Array, b: Array, c: Array, output: Format, readin
     floor = _floor(core, output)
     rounding = core.final_rounding(output)
     if (loop := block_loop(np.broadcast_shapes(a.shape, b.shape))) is not None:
-        unit = Unit(core.k, core.fraction_bits, floor, core.storage.min_exponent, output.min_exponent)
-        return chain_blocks(loop, a, b, c, unit, rounding, container(core.storage), reading)
+        unit = Unit(
+            k=core.k,
+            fraction_bits=core.fraction_bits,
+            floor=floor,
+            lowest_input=core.storage.min_exponent,
+            lowest_output=output.min_exponent,
+            rounding=rule_for(rounding),
+            rounds_factors=reading is not None,
+            reading=rule_for(reading or rounding),
+        )
+        return chain_blocks(loop, a, b, c, unit, container(core.storage))
     if reading is not None:
         a, b = (operate("convert", (x,), reading) for x in (a, b))
     a, b, total = (np.asarray(x, dtype=np.float64, order="C") for x in (a, b, c))

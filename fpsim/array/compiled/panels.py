@@ -20,7 +20,7 @@ from fpsim.array.containers import Array, pieces
 # A few rows of this many columns fit in the first level of cache, and a whole panel of a factor in the second.
 COLUMNS = 256
 ROWS = 128
-PANEL_ELEMENTS = 2**17
+PANEL_ELEMENTS = 2**18
 # Starting a thread takes as long as a loop does over a few hundred thousand products.
 PRODUCTS_PER_THREAD = 2**23
 _CACHE_LINE = 64

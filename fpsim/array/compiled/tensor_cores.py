@@ -10,10 +10,8 @@ import numpy as np
 from fpsim.array.compiled.intrinsics import bits_of, float_of, prefer_wide_vectors
 from fpsim.array.compiled.loader import Loop, compiled
 from fpsim.array.compiled.panels import add_products, aligned
-from fpsim.array.compiled.rounding import Rule, round_row, rule_for
+from fpsim.array.compiled.rounding import Rule, round_row
 from fpsim.array.containers import Array
-from fpsim.array.dispatch import operate
-from fpsim.ieee.arithmetic import Arithmetic
 
 # An exponent for a value that takes no part in lining up, so low that a product with it is never the largest.
 ABSENT = -1000
@@ -23,6 +21,8 @@ OVERFLOW = 2.0**128
 _SECONDS_EACH = 6e-9
 _SECONDS_A_ROW = 3e-6
 _BIAS = 1023
+# Products taken for each load and store of an accumulator.
+_GROUP = 4
 
 
 class Unit(NamedTuple):
@@ -33,6 +33,32 @@ class Unit(NamedTuple):
     floor: int
     lowest_input: int
     lowest_output: int
+    rounding: Rule
+    rounds_factors: bool
+    reading: Rule
+
+
+class _Scratch(NamedTuple):
+    """A block's factors, padded to whole groups, and where each output lines up. Exponents have 16 bits, for speed."""
+
+    x: Array
+    x_exponents: Array
+    y: Array
+    y_exponents: Array
+    largest: Array
+    scale: Array
+
+
+def _scratch(k: int, width: int) -> _Scratch:
+    depth = -(-k // _GROUP) * _GROUP
+    return _Scratch(
+        x=np.empty(depth),
+        x_exponents=np.empty(depth, np.int16),
+        y=aligned((depth, width), np.float64),
+        y_exponents=aligned((depth, width), np.int16),
+        largest=aligned((width,), np.int16),
+        scale=aligned((width,), np.float64),
+    )
 
 
 def _exponent(value: float, lowest: int) -> int:
@@ -44,56 +70,61 @@ def _power_of_two(exponent: int) -> float:
     return float_of((exponent + _BIAS) << 52)
 
 
-def _add_block(
-    x: Array, y: Array, y_exponents: Array, row: Array, largest: Array, scale: Array, unit: Unit, rule: Rule
-) -> None:
+def _read(given: Array, values: Array, exponents: Array, unit: Unit) -> None:
+    """Factors and their exponents. Zeros follow them, which change no block."""
+    prefer_wide_vectors()
+    for j in range(len(given)):
+        values[j] = given[j]
+    for j in range(len(given), len(values)):
+        values[j] = 0.0
+    if unit.rounds_factors:
+        round_row(values, unit.reading)
+    for j in range(len(values)):
+        exponents[j] = _exponent(values[j], unit.lowest_input)
+
+
+def _add_block(row: Array, scratch: _Scratch, unit: Unit) -> None:
     """One block of products x[k] * y[k, j], onto each accumulator row[j]."""
     prefer_wide_vectors()
+    x, x_exponents, y, y_exponents, largest, scale = scratch
     width = len(row)
-    # Line up, by scaling the last bit kept to 1. Exponents stay in 16 bits, so that a vector holds many.
+    # Line up, by scaling the last bit kept to 1.
     for j in range(width):
         largest[j] = max(_exponent(row[j], unit.lowest_output), unit.floor)
-    for k in range(len(x)):
-        exponent = _exponent(np.float64(x[k]), unit.lowest_input)
+    for first in range(0, len(x), _GROUP):
         for j in range(width):
-            largest[j] = max(largest[j], np.int16(exponent + y_exponents[k, j]))
+            most = largest[j]
+            for k in range(_GROUP):
+                most = max(most, np.int16(x_exponents[first + k] + y_exponents[first + k, j]))
+            largest[j] = most
     for j in range(width):
         scale[j] = _power_of_two(unit.fraction_bits - largest[j])
         row[j] = np.trunc(row[j] * scale[j])
     # Multiply, cut and add.
-    for k in range(len(x)):
-        factor = np.float64(x[k])
+    for first in range(0, len(x), _GROUP):
         for j in range(width):
-            row[j] += np.trunc(factor * y[k, j] * scale[j])
+            units = row[j]
+            for k in range(_GROUP):
+                units += np.trunc(x[first + k] * y[first + k, j] * scale[j])
+            row[j] = units
     # Round.
     for j in range(width):
         exact = row[j] * _power_of_two(largest[j] - unit.fraction_bits)
         row[j] = exact * math.inf if abs(exact) >= OVERFLOW else exact
-    round_row(row, rule)
+    round_row(row, unit.rounding)
 
 
-def _multiply(
-    a: Array,
-    b: Array,
-    totals: Array,
-    y: Array,
-    y_exponents: Array,
-    largest: Array,
-    scale: Array,
-    unit: Unit,
-    rule: Rule,
-) -> None:
-    prefer_wide_vectors()
+def _multiply(a: Array, b: Array, totals: Array, scratch: _Scratch, unit: Unit) -> None:
     matrices, rows, depth = a.shape
     for m in range(matrices):
         for first in range(0, depth, unit.k):
             block = b[m, first : first + unit.k]
-            for k in range(len(block)):
-                for j in range(block.shape[1]):
-                    y[k, j] = block[k, j]
-                    y_exponents[k, j] = _exponent(y[k, j], unit.lowest_input)
+            for k in range(len(scratch.y)):
+                given = block[k] if k < len(block) else block[0, :0]
+                _read(given, scratch.y[k], scratch.y_exponents[k], unit)
             for i in range(rows):
-                _add_block(a[m, i, first : first + unit.k], y, y_exponents, totals[m, i], largest, scale, unit, rule)
+                _read(a[m, i, first : first + unit.k], scratch.x, scratch.x_exponents, unit)
+                _add_block(totals[m, i], scratch, unit)
 
 
 def block_loop(shape: tuple[int, ...]) -> Loop | None:
@@ -102,18 +133,11 @@ def block_loop(shape: tuple[int, ...]) -> Loop | None:
     return compiled(_multiply, count * _SECONDS_EACH + shape[0] * _SECONDS_A_ROW) if count else None
 
 
-def chain_blocks(
-    loop: Loop, a: Array, b: Array, c: Array, unit: Unit, rounding: Arithmetic, dtype: Any, reading: Arithmetic | None
-) -> Array:
+def chain_blocks(loop: Loop, a: Array, b: Array, c: Array, unit: Unit, dtype: Any) -> Array:
     """`tensor_core.chain`, with its `block_loop`. `dtype` holds the factors."""
-    rule = rule_for(rounding)
 
     def add_panel(left: Array, right: Array, totals: Array) -> None:
-        if reading is not None:
-            left, right = (operate("convert", (x,), reading) for x in (left, right))
-        width = totals.shape[-1]
-        block = aligned((unit.k, width), np.float64), aligned((unit.k, width), np.int16)
-        loop(left, right, totals, *block, aligned((width,), np.int16), aligned((width,), np.float64), unit, rule)
+        loop(left, right, totals, _scratch(unit.k, totals.shape[-1]), unit)
 
     with np.errstate(all="ignore"):
         totals = add_products(add_panel, a, b, np.asarray(c, np.float64), dtype, unit.k)
