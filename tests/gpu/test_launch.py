@@ -30,6 +30,10 @@ def test_ids_shuffles_and_votes(engine):
     )
     assert same(ids, np.repeat([0, 10**6], 70) + threads * 1000 + threads // 32 * 100 + threads % 32)
     assert same(evaluate(lambda w: w.shfl_down(w.lane, 5), engine), np.where(LANES < 27, LANES + 5, LANES))
+    for offset in (0, 5, 31):
+        want = np.where(LANES + offset < 32, LANES + offset, LANES)
+        got = evaluate(lambda w, offset=offset: w.shfl_down(w.global_id, offset), engine, grid=2)
+        assert same(got, np.concatenate([want, want + 32]))
     assert same(evaluate(lambda w: w.shfl_up(w.lane, 5), engine), np.where(LANES >= 5, LANES - 5, LANES))
     assert same(evaluate(lambda w: w.shfl_xor(w.lane, 3), engine), LANES ^ 3)
     assert same(evaluate(lambda w: w.shfl(w.global_id, w.block_id + 1), engine, grid=2), np.repeat([1, 34], 32))

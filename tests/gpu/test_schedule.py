@@ -5,13 +5,25 @@ import pytest
 
 import fpsim
 from fpsim import Device, InputError
+from fpsim.gpu.machine import clock
 from fpsim.gpu.machine.schedule import RECORDED_V100, completion_statistics
+from fpsim.gpu.schedulers import SCHEDULERS
 
 
 def block_orders(device):
     x = np.zeros(500_000, np.float32)
     runs = [fpsim.reduce(x, order="block:threads=64", device=device, seed=seed) for seed in range(9)]
     return np.array([run.schedule.block_order for run in runs])
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS.values(), ids=str)
+@pytest.mark.parametrize("slots", [3, 132, 1056])
+@pytest.mark.parametrize(("least", "most"), [(0, 1), (0, 4000), (900, 901), (900, 3000)])
+def test_blocks_dispatched_together_start_as_they_do_one_at_a_time(scheduler, slots, least, most, monkeypatch):
+    durations = np.random.default_rng(0).integers(least, most, 5000)
+    together = clock.dispatch(scheduler, durations, slots)
+    monkeypatch.setattr(clock, "_FEWEST_TOGETHER", len(durations) + 1)
+    assert np.array_equal(together, clock.dispatch(scheduler, durations, slots))
 
 
 def test_the_paced_scheduler_matches_the_recorded_v100():

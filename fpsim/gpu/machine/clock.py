@@ -20,6 +20,8 @@ from fpsim.array.words import words
 from fpsim.gpu.schedulers import TICKS_PER_CYCLE, Scheduler
 
 GLOBAL, SHARED, BARRIER = range(3)
+# Fewer blocks than this are quicker to dispatch one at a time than as an array.
+_FEWEST_TOGETHER = 48
 
 
 def latency_stream(seed: int) -> int:
@@ -77,7 +79,7 @@ class Dispatcher:
         self.scheduler = scheduler
         self.ready_tick = 0
 
-    def opening_time(self, slot: int) -> int:
+    def opening_time(self, slot: Any) -> Any:
         """When a resident slot is first free."""
         return slot * self.scheduler.slot_interval // TICKS_PER_CYCLE
 
@@ -87,16 +89,38 @@ class Dispatcher:
         self.ready_tick = tick + self.scheduler.block_interval
         return tick // TICKS_PER_CYCLE
 
+    def ticks(self, slots_free: Array) -> Array:
+        """The ticks at which `start` would start the next blocks, one for each slot. None is started."""
+        paced = np.arange(len(slots_free)) * self.scheduler.block_interval
+        earliest = np.maximum(slots_free * TICKS_PER_CYCLE - paced, self.ready_tick)
+        return np.maximum.accumulate(earliest) + paced
+
 
 def dispatch(scheduler: Scheduler, durations: Array, slots: int) -> tuple[Array, Array]:
     """When each block starts, and in which slot. It takes the slot that has been free the longest."""
     dispatcher = Dispatcher(scheduler)
-    # A (time, slot) pair is held as time x slots + slot, which the heap compares faster than a tuple.
-    free = [dispatcher.opening_time(slot) * slots + slot for slot in range(min(slots, len(durations)))]
-    taken = []
-    for duration in durations.tolist():
-        time, slot = divmod(free[0], slots)
-        start = dispatcher.start(time) * slots + slot
-        taken.append(start)
-        heapq.heapreplace(free, start + duration * slots)
-    return np.divmod(np.array(taken, dtype=np.int64), slots)
+    # A (time, slot) pair is held as time x slots + slot, which compares faster than a tuple.
+    opening = np.arange(min(slots, len(durations)))
+    free = dispatcher.opening_time(opening) * slots + opening
+    taken = np.empty(len(durations), dtype=np.int64)
+    done = 0
+    # Slots are taken in the order in which they are free now, until one of those taken is free again before the next.
+    while len(durations) - done >= _FEWEST_TOGETHER:
+        free.sort()
+        times, places = np.divmod(free[: len(durations) - done], slots)
+        ticks = dispatcher.ticks(times)
+        starts = ticks // TICKS_PER_CYCLE * slots + places
+        ends = starts + durations[done : done + len(starts)] * slots
+        count = 1 + np.count_nonzero(free[1 : len(ends)] < np.minimum.accumulate(ends[:-1]))
+        if count < _FEWEST_TOGETHER:
+            break
+        dispatcher.ready_tick = int(ticks[count - 1]) + scheduler.block_interval
+        taken[done : done + count] = starts[:count]
+        free[:count] = ends[:count]
+        done += count
+    heap = sorted(free.tolist())
+    for block, duration in enumerate(durations[done:].tolist(), done):
+        time, slot = divmod(heap[0], slots)
+        start = taken[block] = dispatcher.start(time) * slots + slot
+        heapq.heapreplace(heap, start + duration * slots)
+    return np.divmod(taken, slots)

@@ -29,6 +29,16 @@ if TYPE_CHECKING:
 SHARED_BYTES = 227 * 1024
 
 
+def _shifted_down(data: Array, offset: int, warp_size: int) -> Array:
+    """The shuffle of every reduction, as two copies. They take a quarter of the time of a gather."""
+    flat = data.reshape(-1)
+    moved = np.empty_like(flat)
+    moved[: len(flat) - offset] = flat[offset:]
+    last = np.s_[:, warp_size - offset :]
+    moved.reshape(-1, warp_size)[last] = flat.reshape(-1, warp_size)[last]
+    return moved.reshape(data.shape)
+
+
 class Warp:
     """`warp_size` threads in lockstep. `grid` is the number of blocks, and `block` the threads in each."""
 
@@ -70,7 +80,11 @@ class Warp:
     @cached_property
     def global_id(self) -> Register:
         """block_id x block + thread_id."""
-        return Register(self._group, self._group.block_id * self.block + self._group.thread_id)
+        group = self._group
+        if group.shape[1] != self.block:
+            return Register(group, group.block_id * self.block + group.thread_id)
+        first = group.first_block * self.block
+        return Register(group, np.arange(first, first + group.shape[0] * self.block).reshape(group.shape))
 
     @cached_property
     def thread_idx(self) -> Dim3:
@@ -171,7 +185,13 @@ class Warp:
 
     def shfl_down(self, value: Any, offset: Any) -> Register:
         """`value` from lane + offset. From beyond the warp, a lane gets its own value."""
-        return self._shuffle(value, self.lane._data + self._lane_operand("an offset", offset), offset)
+        down = self._lane_operand("an offset", offset)
+        group = self._group
+        whole = isinstance(value, Register) and value._data.shape[-2:] == group.shape and group.live is None
+        if not whole or not isinstance(offset, int) or undefined_in(value) is not None:
+            return self._shuffle(value, self.lane._data + down, offset)
+        self._issue_shuffle(value)
+        return Register(group, _shifted_down(value._data, int(down), group.warp_size), value._floating)
 
     def shfl_up(self, value: Any, offset: Any) -> Register:
         """`value` from lane - offset. From beyond the warp, a lane gets its own value."""
@@ -353,13 +373,16 @@ class Warp:
         old = self._group.atomic_update(name, access, update)
         return self._gathered(access, old.reshape(access.lanes.picked_shape))
 
-    def _shuffle(self, value: Any, source: Array, operand: Any) -> Register:
-        group, lane = self._group, self.lane._data
-        group.step()
-        plain = integers(value)
-        data = self.lane._items(value) if plain is None else plain
+    def _issue_shuffle(self, value: Any) -> None:
+        self._group.step()
         if isinstance(value, Register) and value._instructions:
             value._retire(self._everyone.count, self._everyone.warps)
+
+    def _shuffle(self, value: Any, source: Array, operand: Any) -> Register:
+        group, lane = self._group, self.lane._data
+        self._issue_shuffle(value)
+        plain = integers(value)
+        data = self.lane._items(value) if plain is None else plain
         in_warp = (source >= 0) & (source < self._group.warp_size)
         threads = np.arange(group.shape[1]) - lane + np.where(in_warp, source, lane)
         height = max(len(threads), data.shape[-2] if data.ndim else 1)
