@@ -18,6 +18,16 @@ def adjacent_tree(adder: Adder, terms: Terms) -> Array:
     return level[0, ...]
 
 
+def adjacent_tree_prefixes(adder: Adder, items: Array) -> Array:
+    """`adjacent_tree` of every prefix, which is Sklansky's scan: each block's sum joins the prefixes of the next."""
+    totals = np.array(items)
+    position = np.arange(len(items))
+    for level in range(max(len(items) - 1, 0).bit_length()):
+        later = np.flatnonzero(position & (1 << level))
+        totals[later] = adder.add(totals[(later >> level << level) - 1], totals[later])
+    return totals
+
+
 def halving_tree(adder: Adder, terms: Terms, until: int = 1) -> Array:
     """Add item i + stride to item i, for strides that halve from a power of two, until `until` rows remain."""
     level = adder.round_products(terms)

@@ -166,6 +166,14 @@ def test_each_prefix_of_a_cumsum_follows_the_order():
     assert np.array_equal(fpsim.evaluate("cumsum", x, order="numpy").value, np.cumsum(x))
 
 
+def test_a_long_pairwise_cumsum_along_an_axis_equals_sums_of_its_prefixes():
+    (x,) = data((2, 5000))
+    options = {"order": "pairwise", "arithmetic": fpsim.Arithmetic("bfloat16", "down")}
+    totals = fpsim.evaluate("cumsum", x, axis=1, **options).value
+    for length in (1, 2, 7, 64, 65, 1023, 4097, 5000):
+        assert np.array_equal(totals[:, length - 1], fpsim.reduce(x[:, :length], axis=1, **options).value)
+
+
 @pytest.mark.parametrize("axis", [(0, 1), (1, 2), (0, 2), (0, 1, 2), (1,), (2, 0)])
 @pytest.mark.parametrize("shape", [(3, 20, 150), (40, 30, 1), (2, 3, 9000)])
 def test_several_axes_in_numpys_order_match_numpy(shape, axis):

@@ -27,7 +27,9 @@ from fpsim.gpu.machine.runs import Run
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import Call, LibraryKernel, Order
 from fpsim.orders.matrix import ProductOrder
+from fpsim.orders.cpu import Pairwise
 from fpsim.orders.registry import as_order
+from fpsim.orders.shapes import adjacent_tree_prefixes
 from fpsim.orders.tensor import TensorCoreOrder
 
 # What the other sums follow under an order that only multiplies matrices.
@@ -158,6 +160,10 @@ class RoundingArray(ProgramArray):
         rows = np.moveaxis(self, axis, 0)  # type: ignore[type-var]
         if order.scans_in_turn:
             totals = rows._scanned()
+        elif isinstance(order, Pairwise) and not self._settings.arithmetic.stochastic:
+            # The prefixes share their subtrees, unless each draws its own random bits. They still count as sums.
+            self.simulation.sums += max(len(rows) - 1, 0)
+            totals = self.with_parts(adjacent_tree_prefixes(Calculator(self._settings.arithmetic), rows.parts[0]))
         elif order.family == "library":
             raise UnsupportedError(f"order {order} has no model of its library's cumsum")
         else:
