@@ -4,6 +4,8 @@ python benchmarks/cliffs.py [WORD ...]    # only the rows whose names hold every
 python benchmarks/cliffs.py --plain       # with no loop compiled, as without the fast extra
 """
 
+import io
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -13,7 +15,8 @@ import numpy as np
 
 import fpsim
 from fpsim.array.compiled.loader import forced
-from fpsim.array.compiled.loader import forced
+from fpsim.data.options import ReadOptions
+from fpsim.data.reading import read_stream
 
 LIMIT = 10
 REPEATS = 3
@@ -179,6 +182,34 @@ def scatter_zipf():
         return Work(lambda: fpsim.scatter_add(values, bins, size=10_000, order=order).value, n)
 
     return work("block"), work("sequential")
+
+
+@row("errors and bounds of a 1000 x 1 x 1000 product, an output", "of a 500 x 64 x 500 one")
+def thin_report():
+    def work(side, depth):
+        a, b = normal(side, depth), normal(depth, side, seed=1)
+        return Work(lambda: fpsim.matmul(a, b).bounds.probabilistic, side * side)
+
+    return work(1000, 1), work(500, 64)
+
+
+@row("errors of 200,000 sums of two, a sum", "math.fsum of each")
+def short_sums():
+    x = normal(200_000, 2)
+    usual = Work(lambda: list(map(math.fsum, x.tolist())), len(x))
+    return Work(lambda: fpsim.reduce(x, axis=1).ulps, len(x)), usual
+
+
+@row("a CSV of three columns, a row", "one number a line")
+def csv_rows():
+    numbers = normal(200_000, dtype=np.float64).tolist()
+    table = "id,name,value\n" + "".join(f"{i},item{i % 97},{x}\n" for i, x in enumerate(numbers))
+    column = "".join(f"{x}\n" for x in numbers)
+
+    def work(text, cells, **options):
+        return Work(lambda: read_stream(io.BytesIO(text.encode()), ReadOptions(**options)), cells)
+
+    return work(table, len(numbers), column="value"), work(column, len(numbers))
 
 
 # Measuring
