@@ -237,3 +237,18 @@ def test_a_loop_that_counts_in_python_is_no_deadlock(holder):
         w.store(out, w.lane, state.value)
 
     assert fpsim.launch(kernel, np.zeros(32, int), grid=1, block=32, engine="stepped").outputs[0].tolist() == [8] * 32
+
+
+def test_lockstep_stops_a_loop_that_repeats_but_not_one_that_counts_in_memory():
+    def wait(w, flag):
+        while w.any(w.load(flag, 0) == 0):
+            pass
+
+    def count(w, cells):
+        while w.any(w.load(cells, w.global_id) < 300):
+            w.store(cells, w.global_id, w.load(cells, w.global_id) + 1)
+
+    with pytest.raises(fpsim.KernelError, match="runaway"):
+        fpsim.launch(wait, np.zeros(1, np.int32), grid=2, block=64, max_steps=10**9)
+    counted = fpsim.launch(count, np.zeros(64, np.int32), grid=1, block=64)
+    assert counted.engine == "lockstep" and (counted.outputs[0] == 300).all()

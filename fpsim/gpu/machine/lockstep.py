@@ -27,6 +27,8 @@ from fpsim.gpu.machine.stats import Counters
 
 # Lanes in a group: enough to hide Python's overhead, and few enough to stay in cache.
 GROUP_LANES = 65_536
+# A whole group's registers are costly to compare, so that waits for this many loop tests, and then for each doubling.
+_FIRST_SPIN_CHECK = 256
 
 
 class ReturningAtomic(NeedsStepping):
@@ -122,6 +124,9 @@ class _Blocks(Group):
         # The warps that a barrier has not waited for, which had better have finished.
         self.finished: Array | None = None
         self.last_load = 0
+        self.last_write = 0
+        self.polls = 0
+        self.earlier_state: Hashable = None
         self.shadows: dict[Buffer, Shadow] = {}
         # Atomics on shared memory since the last barrier, and their times.
         self.pending: dict[Target, tuple[AtomicLog, list[Array]]] = {}
@@ -140,6 +145,21 @@ class _Blocks(Group):
         if some_held_back and self.last_load > self.steps // 2:
             return NeedsStepping()
         return super()._runaway(*np.argwhere(running)[0].tolist())
+
+    def poll(self) -> None:
+        """A loop that comes round to the same state, having written nothing, need not run on to `max_steps`."""
+        self.polls += 1
+        if self.polls < _FIRST_SPIN_CHECK or (self.polls & ~1).bit_count() > 1:
+            return
+        try:
+            registers = self.front_end.fingerprint()
+        except NeedsStepping:  # Some register is only right in the warps that are still running.
+            return
+        running = self.front_end.running_warps()
+        state = registers, None if running is None else running.tobytes(), self.last_write
+        if self.polls % 2 and registers is not None and state == self.earlier_state:
+            raise self._runaway()
+        self.earlier_state = state
 
     def _add_event(self, kind: int, active: Array | None) -> None:
         if self.finished is not None and (active is None or (self.finished & active).any()):
@@ -177,6 +197,7 @@ class _Blocks(Group):
         return access.read()
 
     def _store(self, access: Access, items: Array) -> None:
+        self.last_write = len(self.trace.events) + 1
         buffer, whole = access.buffer, self.whole
         if self.job.checked and not buffer.shared and buffer not in whole.shadows:
             whole.shadows[buffer] = Shadow(buffer)
@@ -192,6 +213,7 @@ class _Blocks(Group):
             raise NeedsStepping
 
     def _reduce(self, access: Access, reduction: Reduction, items: Array) -> None:
+        self.last_write = len(self.trace.events) + 1
         if access.buffer in self.whole.accessed:
             raise NeedsStepping
         self._add_access(access)
