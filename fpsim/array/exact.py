@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from fpsim import limits
 from fpsim.array.compiled.exact_sums import scaled_sum
 from fpsim.array.containers import CHUNK, Array, container, pieces
 from fpsim.array.dispatch import operate
@@ -72,6 +73,8 @@ class Exact:
     def of(cls, values: Array) -> Exact:
         """Floats, as they are."""
         values = np.asarray(values)
+        if values.size > _SLAB_OUTPUTS:
+            return _in_slabs(lambda slab: cls.of(slab[0]), values[None])
         finite = np.isfinite(values)
         fractions, exponents = np.frexp(np.where(finite, values, 0).astype(np.float64).ravel())
         bits = (BINARY32 if values.dtype == np.float32 else BINARY64).precision
@@ -265,6 +268,7 @@ def _condensed(parts: Iterable[Array]) -> Iterator[Array]:
 def _in_slabs(sums: Callable[..., Exact], *arrays: Array) -> Exact:
     """`sums` along the first axis of arrays that broadcast, for a part of their longest other axis at a time."""
     shape = np.broadcast_shapes(*(x.shape for x in arrays))[1:]
+    limits.check("outputs to compare with exact results", math.prod(shape), limits.EXACT_RESULTS)
     arrays = tuple(x.reshape((1,) * (len(shape) + 1 - x.ndim) + x.shape) for x in arrays)
     axis = shape.index(max(shape))
     parts = []

@@ -103,6 +103,8 @@ def _read_text(text: str, options: ReadOptions) -> Loaded:
 
 def _parse(text: str, options: ReadOptions) -> Table | Loaded:
     """A printed array's numbers, or else the text as a table of cells."""
+    count = max(text.count("\n"), text.count("\r"))
+    limits.check("lines of text that is not a plain table (save large arrays as .npy)", count, limits.TEXT_LINES)
     raw = re.split(r"\r\n|\r|\n", text.rstrip())
     for number, line in enumerate(raw[: options.skip_rows or 0], 1):
         if FACTOR.fullmatch(line):

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fpsim.array.adders import Adder
-from fpsim.array.containers import Array
+from fpsim.array.containers import Array, pieces
 from fpsim.gpu.machine.memory import Access, Buffer
 from fpsim.gpu.machine.raw_memory import typed_view
 from fpsim.gpu.machine.reductions import Reduction
+
+# Putting a lane's entry in order takes several times the entry's own memory, so a long log goes in pieces.
+_INSTRUCTIONS_AT_ONCE = 2**16
 
 
 class Target(NamedTuple):
@@ -96,19 +99,19 @@ class AtomicLog:
         else:
             # No warp has two instructions at one time, so the keys differ and any sort gives this order.
             order = np.argsort(times * (int(warps.max()) + 1) + warps)
-        if len(items) > len(warps):
-            order = _entries_in_order(order, counts)
-        self.target.apply(data, elements if len(elements) == 1 else elements[order], items[order], adder)
+        for entries in _entries_in_order(order, counts) if len(items) > len(warps) else [order]:
+            self.target.apply(data, elements if len(elements) == 1 else elements[entries], items[entries], adder)
 
 
-def _entries_in_order(order: Array, counts: Array) -> Array:
-    """From an order of instructions, each with `counts` consecutive entries, to the order of the entries."""
-    ordered_counts = counts[order]
+def _entries_in_order(order: Array, counts: Array) -> Iterator[Array]:
+    """From an order of instructions, each with `counts` consecutive entries, to the entries' order, in pieces."""
     old_starts = np.cumsum(counts, dtype=np.int64) - counts
-    new_starts = np.cumsum(ordered_counts, dtype=np.int64) - ordered_counts
-    entries = np.repeat(old_starts[order] - new_starts, ordered_counts)
-    entries += np.arange(len(entries))
-    return entries
+    for piece in pieces(len(order), _INSTRUCTIONS_AT_ONCE):
+        ordered_counts = counts[order[piece]]
+        new_starts = np.cumsum(ordered_counts, dtype=np.int64) - ordered_counts
+        entries = np.repeat(old_starts[order[piece]] - new_starts, ordered_counts)
+        entries += np.arange(len(entries))
+        yield entries
 
 
 def overlap(logs: Iterable[AtomicLog]) -> bool:
