@@ -14,7 +14,7 @@ import numpy as np
 
 from fpsim.array.compiled.intrinsics import fma
 from fpsim.array.compiled.loader import Loop, compiled
-from fpsim.array.compiled.rounding import narrow_add, randoms_for, rule_for
+from fpsim.array.compiled.rounding import Rule, narrow_add, randoms_for, rule_for
 from fpsim.array.compiled.wide import wide_add, wide_fma
 from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.dispatch import operate, scalar
@@ -104,6 +104,16 @@ def _compiled(name: str, rounder: Rounder, terms: int) -> Loop | None:
     return compiled(_loop(name, step), terms * _STEPS_PER_TERM[name] * _SECONDS[step])
 
 
+class _PlainRule:
+    """A `Rule` whose fields plain Python reads several times as fast as a named tuple's."""
+
+    __slots__ = Rule._fields
+
+    def __init__(self, rule: Rule) -> None:
+        for name, value in rule._asdict().items():
+            setattr(self, name, value)
+
+
 def _randoms(arithmetic: Arithmetic, words: Array | None, count: int) -> Array:
     # Zeros that are only read take no memory, and they have the type of real increments, so one loop serves both.
     return np.zeros(count, dtype=np.int64) if words is None else randoms_for(arithmetic, words.ravel())
@@ -133,7 +143,6 @@ def run_chains(name: str, terms: Array, words: Array | None, state: Array, arith
     """
     rounder = rounder_for(arithmetic)
     step = _step(name, rounder)
-    rule: Any = rounder if step is _scalar_add else rule_for(arithmetic)
     randoms = _randoms(arithmetic, words, terms.size * _STEPS_PER_TERM[name])
     if step is _scalar_add and words is not None:
         randoms = words.ravel()
@@ -141,11 +150,12 @@ def run_chains(name: str, terms: Array, words: Array | None, state: Array, arith
     flat = terms.reshape(-1).astype(dtype, copy=False)
     running = state.reshape(-1).astype(dtype)
     if (loop := _compiled(name, rounder, terms.size + ahead)) is not None:
-        loop(flat, randoms, running, terms.shape[1], rule)
+        loop(flat, randoms, running, terms.shape[1], rule_for(arithmetic))
     elif dtype == np.float32:  # NumPy's own scalars add in binary32. A memoryview would give Python's floats.
         with np.errstate(all="ignore"):
-            _loop(name, step)(flat, randoms.data, running, terms.shape[1], rule)
+            _loop(name, step)(flat, randoms.data, running, terms.shape[1], None)
     else:
+        rule = rounder if step is _scalar_add else _PlainRule(rule_for(arithmetic))
         _loop(name, step)(flat.data, randoms.data, running.data, terms.shape[1], rule)
     state[...] = running.reshape(state.shape)
     if arithmetic.format.negative_zero_bits is None:

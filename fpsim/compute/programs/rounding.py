@@ -26,8 +26,8 @@ from fpsim.errors import UnsupportedError
 from fpsim.gpu.machine.runs import Run
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import Call, LibraryKernel, Order
-from fpsim.orders.matrix import ProductOrder
 from fpsim.orders.cpu import Pairwise
+from fpsim.orders.matrix import ProductOrder
 from fpsim.orders.registry import as_order
 from fpsim.orders.shapes import adjacent_tree_prefixes
 from fpsim.orders.tensor import TensorCoreOrder

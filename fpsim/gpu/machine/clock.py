@@ -111,7 +111,7 @@ def dispatch(scheduler: Scheduler, durations: Array, slots: int) -> tuple[Array,
         ticks = dispatcher.ticks(times)
         starts = ticks // TICKS_PER_CYCLE * slots + places
         ends = starts + durations[done : done + len(starts)] * slots
-        count = 1 + np.count_nonzero(free[1 : len(ends)] < np.minimum.accumulate(ends[:-1]))
+        count = 1 + int(np.count_nonzero(free[1 : len(ends)] < np.minimum.accumulate(ends[:-1])))
         if count < _FEWEST_TOGETHER:
             break
         dispatcher.ready_tick = int(ticks[count - 1]) + scheduler.block_interval
