@@ -107,6 +107,8 @@ LIMITS = {
     "outputs of a product": (limits.MATRIX_OUTPUTS, "matmul --shape 1000x1x{n} --format fp64", 1500, 1000),
     "exact results, reduce": (limits.EXACT_RESULTS, "reduce -n {n}x2 --axis 1", 1_500_000, 1),
     "exact results, softmax": (limits.EXACT_RESULTS, "evaluate softmax --shape {n}x1000", 1500, 1000),
+    "256-bit reference": (limits.PRECISE_ELEMENTS, "evaluate softmax --shape {n}x1000 --format fp64", 20, 1000),
+    "outputs for --json": (limits.JSON_OUTPUTS, "matmul --shape 1000x1x{n} --json", 20, 1000),
     "terms for --why": (limits.TREE_LEAVES, "reduce -n {n} --why", 100_000, 1),
     "threads": (limits.KERNEL_THREADS, THREADS, 20_000, 256),
     "bytes of plain text": (limits.TEXT_BYTES, CSV % "f'{{i % 89 + 10}}\\n'", 1_000_000, 3),

@@ -1,4 +1,4 @@
-"""Size limits. Each sits above real use, and is checked before any work or allocation."""
+"""Size limits. Each sits above real use and within 24 GB of memory, and is checked before the work that it bounds."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from fpsim.errors import InputError
 ELEMENTS = 1_000_000_000
 MATRIX_OUTPUTS = 2**26
 EXACT_RESULTS = 100_000_000
+PRECISE_ELEMENTS = 20_000_000
+JSON_OUTPUTS = 14_000_000
 MATRIX_PRODUCTS = 2**34
 TREE_LEAVES = 2**22
 REVEAL_LEAVES = 2**14

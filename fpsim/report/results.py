@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fpsim import limits
 from fpsim.array.containers import to_bits
 from fpsim.backends.comparison import RealOutput
 from fpsim.compute.bounds import Bound
@@ -41,6 +42,8 @@ class Study:
 
     def to_dict(self) -> dict[str, Any]:
         """The first result's JSON, with every result under "results" when there are several."""
+        outputs = sum(np.size(result.value) for result in self.results)
+        limits.check("outputs for --json", outputs, limits.JSON_OUTPUTS)
         documents = [
             {
                 **result.to_dict(),

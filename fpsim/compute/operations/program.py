@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from fpsim import limits
 from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array, same_bits
 from fpsim.array.exact import Exact
@@ -118,6 +119,8 @@ class Program(Operation):
     def exact(self) -> Exact:
         if self.reference_bits == reference.DOUBLE_BITS:
             return Exact.of(self.approximate)
+        largest = max(x.size for x in (self.approximate, *self.inputs) if x is not None)
+        limits.check(f"elements for a {self.reference_bits}-bit reference", largest, limits.PRECISE_ELEMENTS)
         answer = reference.precise_answer(partial(self._reference, self.inputs))
         self._check_shape(answer.special.shape)
         return answer
