@@ -68,7 +68,7 @@ def speed():
         return result
 
     with fpsim.torch.simulate(tf32=True) as report:
-        torch.ones(2, 2).tanh() @ torch.ones(2, 2)  # PyTorch imports its compiler on a dispatch mode's first call.
+        model(x)  # PyTorch imports its compiler on a dispatch mode's first call, and fpsim loads its loops.
         with mock.patch.object(GpuArray, "product", timed_product):
             total = seconds(lambda: model(x))
     other = total - sum(spent)

@@ -49,13 +49,14 @@ def tile_product(w: Warp, a: Buffer, b: Buffer, out: Buffer, tile: int, splits: 
     end = np.minimum((part + 1) * span, depth)
     a_tile, b_tile = w.shared("a", tile * tile), w.shared("b", tile * tile)
     total: Any = w.load(out, row * columns + column, mask=inside & (mode == "continues"))
+    cells = [(y * tile + i, i * tile + x) for i in range(min(tile, span))]  # A row, and a column.
     for offset in range(0, span, tile):
         k = part * span + offset
         w.store(a_tile, w.thread_id, w.load(a, row * depth + k + x, mask=(row < rows) & (k + x < end)))
         w.store(b_tile, w.thread_id, w.load(b, (k + y) * columns + column, mask=(column < columns) & (k + y < end)))
         w.barrier()
-        for i in range(min(tile, span - offset)):
-            left, right = w.load(a_tile, y * tile + i), w.load(b_tile, i * tile + x)
+        for in_a, in_b in cells[: span - offset]:
+            left, right = w.load(a_tile, in_a), w.load(b_tile, in_b)
             total = w.fma(left, right, total) if fused else total + left * right
         w.barrier()
     if mode == "atomic":
@@ -121,7 +122,8 @@ class Tiled(ProductOrder, TreeOrder):
         if not _folds(adder, context):
             return self._launch(a, b, out, 1, fused, "continues", adder, context)
         self._rehearse(a, b, out, 1, fused, "continues", adder, context)
-        return _thread_sums(a, b, 1, fused, out.data.reshape(-1, a.shape[0], b.shape[1]), adder, context)[0]
+        start = out.data.reshape(-1, a.shape[0], b.shape[1])
+        return _thread_sums(a, b, 1, fused, start, adder, context)[0, ...]
 
     def _geometry(self, a: Buffer, b: Buffer, splits: int) -> dict[str, int]:
         tiles = -(-a.shape[0] // self.tile) * -(-b.shape[1] // self.tile)
