@@ -26,7 +26,7 @@ from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Counters
 
 # Lanes in a group: enough to hide Python's overhead, and few enough to stay in cache.
-GROUP_LANES = 65_536
+GROUP_LANES = 131_072
 # A whole group's registers are costly to compare, so that waits for this many loop tests, and then for each doubling.
 _FIRST_SPIN_CHECK = 256
 

@@ -23,12 +23,14 @@ class Register(Operand):
     that made it, uncounted until a store or a `where` shows which lanes they were for.
     """
 
-    __slots__ = ("_flops", "_group", "_instructions", "_undefined")
+    __slots__ = ("_consecutive", "_flops", "_group", "_instructions", "_undefined")
 
-    def __init__(self, group: Group, data: Array, floating: bool = False) -> None:
+    def __init__(self, group: Group, data: Array, floating: bool = False, *, consecutive: bool = False) -> None:
         self._group = group
         self._data = data
         self._floating = floating
+        # Whether it counts up by one from the group's first thread to its last, as `global_id` does.
+        self._consecutive = consecutive
         self._instructions = self._flops = 0
         self._undefined: Undefined | None = None
 
@@ -47,7 +49,13 @@ class Register(Operand):
     def _operate(self, name: str, *operands: Any) -> Any:
         if not self._floating and any(isinstance(x, int | np.uint64) and integers(x) is None for x in operands):
             raise UnsupportedError("integer registers are signed and have 64 bits, and this constant does not fit")
+        if name == "less" and operands[0] is self and self._known_below(operands[1]):
+            return self._result(name, np.ones((1, 1), dtype=bool), False, operands)
         return super()._operate(name, *operands)
+
+    def _known_below(self, limit: Any) -> bool:
+        """Whether the last lane alone shows that every lane is less than `limit`."""
+        return self._consecutive and isinstance(limit, int) and bool(self._data[-1, -1] < limit)
 
     def _result(self, name: str, data: Array, floating: bool, operands: tuple[Any, ...]) -> Register:
         self._group.step()

@@ -18,6 +18,7 @@ from fpsim.gpu.machine.geometry import Dim3
 from fpsim.gpu.machine.interface import Group
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes
 from fpsim.gpu.python.casts import floats_to_integers, integer_dtype, integers_to_items
+from fpsim.gpu.python.consecutive import ConsecutiveAccess, shifted_down
 from fpsim.gpu.python.registers import Register, undefined_in
 from fpsim.gpu.python.undefined import Undefined, union, within
 from fpsim.ieee.formats import Format, as_format
@@ -27,16 +28,6 @@ if TYPE_CHECKING:
 
 # The most shared memory that any modelled GPU gives one block.
 SHARED_BYTES = 227 * 1024
-
-
-def _shifted_down(data: Array, offset: int, warp_size: int) -> Array:
-    """The shuffle of every reduction, as two copies. They take a quarter of the time of a gather."""
-    flat = data.reshape(-1)
-    moved = np.empty_like(flat)
-    moved[: len(flat) - offset] = flat[offset:]
-    last = np.s_[:, warp_size - offset :]
-    moved.reshape(-1, warp_size)[last] = flat.reshape(-1, warp_size)[last]
-    return moved.reshape(data.shape)
 
 
 class Warp:
@@ -84,7 +75,8 @@ class Warp:
         if group.shape[1] != self.block:
             return Register(group, group.block_id * self.block + group.thread_id)
         first = group.first_block * self.block
-        return Register(group, np.arange(first, first + group.shape[0] * self.block).reshape(group.shape))
+        ids = np.arange(first, first + group.shape[0] * self.block)
+        return Register(group, ids.reshape(group.shape), consecutive=True)
 
     @cached_property
     def thread_idx(self) -> Dim3:
@@ -191,7 +183,7 @@ class Warp:
         if not whole or not isinstance(offset, int) or undefined_in(value) is not None:
             return self._shuffle(value, self.lane._data + down, offset)
         self._issue_shuffle(value)
-        return Register(group, _shifted_down(value._data, int(down), group.warp_size), value._floating)
+        return Register(group, shifted_down(value._data, int(down), group.warp_size), value._floating)
 
     def shfl_up(self, value: Any, offset: Any) -> Register:
         """`value` from lane - offset. From beyond the warp, a lane gets its own value."""
@@ -316,6 +308,8 @@ class Warp:
         lanes = self._everyone if mask is None else Lanes(group.shape, self._mask(mask), group.warp_size)
         if lanes.count:
             self._divergence.require_active(lanes.active)
+        if isinstance(index, Register) and index._known_below(buffer.size) and lanes.mask is None and not buffer.shared:
+            return ConsecutiveAccess(buffer, lanes, index._data)
         parts, extents = (index, buffer.shape) if isinstance(index, tuple) else ((index,), (buffer.size,))
         if len(parts) != len(extents):
             raise self._group.fault(f"{buffer.name!r} has {len(extents)} axes, and the index has {len(parts)}")
