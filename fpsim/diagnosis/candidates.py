@@ -30,6 +30,9 @@ from fpsim.orders.tensor import TensorCoreOrder, emulates_mma
 
 _SIMPLE = ("sequential", "reverse", "pairwise", "simd:lanes=4", "simd:lanes=8", "simd:lanes=16", "simd:lanes=32")
 _SUMS = ("numpy:version=2.3", "numpy:version=2.2", "sorted", "warp", "two-pass", "exact")
+# These run on the simulated GPU, which on a longer sum would take more time than all the other orders together.
+_LAUNCHED = ("warp", "two-pass")
+_MOST_LAUNCHED_TERMS = 2**24
 _LIBRARIES = ("cupy:version=14", "cupy:version=13.6", "cupy:version=13.3", "torch:version=2.10", "torch:version=2.9")
 _SPLITS = tuple(f"split-k:splits={splits},deterministic=true" for splits in (2, 4, 8))
 # Below this many terms, no library's order depends on the number of SMs.
@@ -49,7 +52,8 @@ _SLOW_NUMPY_TERMS = 20_000_000
 def _specifications(problem: Summation) -> Iterator[tuple[str, str | None, bool | None]]:
     if not problem.task.multiplies:
         slow = not rounder_for(problem.working).native and problem.task.n > 100_000
-        yield from ((order, None, None) for order in (*_SIMPLE[: 3 if slow else None], *_SUMS))
+        sums = [order for order in _SUMS if order not in _LAUNCHED or problem.task.n <= _MOST_LAUNCHED_TERMS]
+        yield from ((order, None, None) for order in (*_SIMPLE[: 3 if slow else None], *sums))
         devices = list(DEVICES) if problem.task.n > _DEVICE_FREE_TERMS else [None, "b200"]
         for order in _LIBRARIES:
             yield from ((order, d, None) for d in devices if len(devices) > 2 or d is None or order.endswith("=14"))

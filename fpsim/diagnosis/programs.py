@@ -129,6 +129,8 @@ class ProgramSubject(Subject):
         return None
 
     def answers_from(self, inputs: Arithmetic, at: Array) -> Array | None:
+        if self._first_run[1].products:
+            return None  # Only its factors are rounded, and not a bias.
         rounded = tuple(None if x is None else operate("convert", (x,), inputs) for x in self.operation.inputs)
         with suppress(FpsimError):
             answer = replace(self.operation, inputs=rounded).approximate

@@ -157,3 +157,11 @@ def test_binary64_at_any_scale(scale):
     got = np.cumsum(x[:, None] * w, -1)[..., -1]
     assert finding(lambda x, w: x @ w.T, x, w, got=got).verdict == "rounding"
     assert finding(lambda x, w: x @ w.T, x, w, got=got * (1 + 1e-11)).verdict == "not-rounding"
+
+
+def test_tf32_is_found_where_another_way_to_break_ties_fits_most_outputs():
+    x, weight, bias = normal((1, 4, 8, 8)), normal((6, 4, 1, 1), 1), 20 * normal(6, 2)
+    x[0, 0, 0, :3] = 1 + 2.0**-11
+    factors = (fpsim.quantize(each, arithmetic="tf32") for each in (x, weight))
+    got = fpsim.evaluate("conv2d", *factors, bias).value
+    assert fpsim.diagnose("conv2d", x, weight, bias, got=got).verdict == "lower-precision"
