@@ -70,8 +70,8 @@ class Context:
     """One run of an order.
 
     `sizes` gives the terms' magnitudes, where they are known. `runs` collects the launches. `cache`,
-    if given, lets a later run with another seed reuse this one's lockstep passes. `unrounded` means that the terms have yet
-    to be converted, by an order that `rounds_as_it_reads`.
+    if given, lets a later run with another seed reuse this one's lockstep passes.
+    `unrounded` means that the terms have yet to be converted, by an order that `rounds_as_it_reads`.
     """
 
     task: Task
