@@ -15,7 +15,7 @@ from fpsim.array.dispatch import scalar
 from fpsim.array.exact import exact_sums
 from fpsim.array.rounding import rounder_for
 from fpsim.array.words import word_range
-from fpsim.ieee.formats import as_format
+from fpsim.ieee.formats import Format, as_format
 from tests.array.test_elementwise import hard_patterns
 from tests.oracles import MODES, normal, same
 
@@ -37,7 +37,10 @@ def by_scalar_model(name, operands, arithmetic, words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["binary64", "e11m51", "e9m40", "e8m24", "e11m7", "e10m20", "e4m3fnuz", "binary32"])
+@pytest.mark.parametrize(
+    "name",
+    ["binary64", "e11m51", "e9m40", "e8m24", "e11m7", "e10m20", Format(11, 30, bias=1040), "e4m3fnuz", "binary32"],
+)
 def test_one_step_of_a_chain_equals_the_scalar_model(name, loops):
     fmt = as_format(name)
     a, b, c = (hard_values(fmt, seed) for seed in range(3))

@@ -18,7 +18,7 @@ from fpsim.array.compiled.rounding import Rule, narrow_add, randoms_for, rule_fo
 from fpsim.array.compiled.wide import wide_add, wide_fma
 from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.dispatch import operate, scalar
-from fpsim.array.rounding import SAFE_HIGH, Rounder, in_safe_range, rounder_for
+from fpsim.array.rounding import SAFE_HIGH, SAFE_LOW, Rounder, in_safe_range, rounder_for
 from fpsim.array.transforms import two_product
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY64
@@ -27,6 +27,8 @@ from fpsim.ieee.formats import BINARY64
 WIDE_BATCH = 48
 # The same, where the columns' loop is compiled, or is NumPy's own running sum.
 _WIDE_WHEN_COMPILED = 512
+# Scales a product too small for float64 to split into one that is not.
+_LIFT = 2.0**600
 
 
 def _host_add(a: float, b: float, random: int, rule: Any) -> float:
@@ -186,8 +188,12 @@ def kahan_rows(values: Array, words: Array | None, state: Array, arithmetic: Ari
 def fused_scans(a: Array, b: Array, words: Array | None, starts: Array, arithmetic: Arithmetic, ahead: int) -> None:
     """Overwrite each row of `a` with the running sums of a x b, fused, where float64 cannot hold the products."""
     rounder = rounder_for(arithmetic)
+    rule = rule_for(arithmetic)
+    arrays = a.reshape(-1), b.ravel(), _randoms(arithmetic, words, a.size), starts
     if (loop := _compiled("fused", rounder, a.size + ahead)) is not None:
-        loop(a.reshape(-1), b.ravel(), _randoms(arithmetic, words, a.size), starts, a.shape[1], rule_for(arithmetic))
+        loop(*arrays, a.shape[1], rule)
+    elif _step("fused", rounder) is wide_fma:
+        _loop("fused", wide_fma)(*(array.data for array in arrays), a.shape[1], _PlainRule(rule))
     else:
         for j, start in enumerate(starts.tolist()):
             a[j] = _plain_fused_scan(a[j], b[j], None if words is None else words[j], start, rounder)
@@ -196,20 +202,27 @@ def fused_scans(a: Array, b: Array, words: Array | None, starts: Array, arithmet
 
 
 def _plain_fused_scan(a: Array, b: Array, words: Array | None, total: float, rounder: Rounder) -> Array:
+    """One chain, by `math.fsum` where the host's binary64 is the arithmetic, and else by the scalar model."""
     out = np.empty(len(a))
     randoms = [0] * len(a) if words is None else words.tolist()
     with np.errstate(all="ignore"):
-        high, low = two_product(a, b)
-    safe = in_safe_range(a) & in_safe_range(b) & in_safe_range(high) & rounder.native
+        lifts = np.where(np.abs(a * b) <= SAFE_LOW, _LIFT, 1.0)
+        lifted = a * lifts
+        high, low = two_product(lifted, b)
+    safe = in_safe_range(lifted) & in_safe_range(b) & in_safe_range(high) & rounder.native
     # A zero factor, an infinity or a NaN leaves nothing to round.
     trivial = ((a == 0) | (b == 0) | ~(np.isfinite(a) & np.isfinite(b))) & rounder.native
-    rows = zip(high.tolist(), low.tolist(), safe.tolist(), trivial.tolist(), randoms, strict=True)
-    for i, (product, rest, split, exact, word) in enumerate(rows):
-        if exact:
+    rows = zip(high.tolist(), low.tolist(), lifts.tolist(), safe.tolist(), trivial.tolist(), randoms, strict=True)
+    for i, (product, rest, lift, split, exact, word) in enumerate(rows):
+        if exact or (split and not math.isfinite(total)):
             total += product
-        elif split and not SAFE_HIGH <= abs(total) < math.inf:
+        elif split and abs(total) * lift < SAFE_HIGH:
             # fsum rounds the exact sum once, to nearest-even. A product that cancels gives +0, as it should.
-            total = math.fsum((total, product, rest))
+            result = math.fsum((total * lift, product, rest))
+            if abs(result) < rounder.min_normal * lift:  # An offset gives it the spacing of the subnormals.
+                offset = math.copysign(rounder.min_normal * lift, result)
+                result = math.copysign(math.fsum((total * lift, product, rest, offset)) - offset, result)
+            total = result / lift
         else:
             total = scalar("fma", (float(a[i]), float(b[i]), total), rounder, word)
         out[i] = total

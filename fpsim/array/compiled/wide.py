@@ -10,6 +10,7 @@ from typing import Any
 
 from fpsim.array.compiled.intrinsics import bits_of, float_of
 from fpsim.array.compiled.rounding import Rule, round_bits, round_to_odd, zero_sum
+from fpsim.array.rounding import SAFE_HIGH, SAFE_LOW
 from fpsim.array.transforms import two_product, two_sum
 from fpsim.ieee.rounding import EXTRA_BITS
 
@@ -18,6 +19,8 @@ _EXPONENT_FIELD = 0x7FF << 52
 _EXTRA_UNITS = 2.0**EXTRA_BITS
 # A term this many binades below the other is only a sticky bit, so any smaller one rounds like it.
 _STICKY_REACH = 300
+# Factors between these have a product in the safe range.
+_LOW, _HIGH = math.sqrt(SAFE_LOW), math.sqrt(SAFE_HIGH)
 
 
 def round_pair(high: float, low: float, random: int, rule: Rule) -> float:
@@ -78,11 +81,21 @@ def _sum_of_three(a: Any, high: Any, low: Any) -> tuple[Any, Any]:
 
 
 def wide_fma(a: float, b: float, c: float, random: int, rule: Rule) -> float:
-    """a x b + c, rounded once. It is scaled to lie near 1, where float64 neither overflows nor underflows."""
+    """a x b + c, rounded once."""
     if a == 0.0 or b == 0.0 or not (abs(a) < math.inf and abs(b) < math.inf):
         return wide_add(a * b, c, random, rule)
     if not abs(c) < math.inf:
         return _not_finite(c, rule)
+    if _LOW < abs(a) < _HIGH and _LOW < abs(b) < _HIGH and abs(c) < SAFE_HIGH:
+        product, rest = two_product(a, b)  # type: ignore[arg-type]
+        high, low = _sum_of_three(c, product, rest)
+        if abs(high) > max(rule.min_normal, SAFE_LOW):
+            return _in_range(round_pair(high, low, random, rule), rule)
+    return _rescaled_fma(a, b, c, random, rule)
+
+
+def _rescaled_fma(a: float, b: float, c: float, random: int, rule: Rule) -> float:
+    """The same for any finite operands. They are scaled to lie near 1, where float64 has room on both sides."""
     a, a_exponent = math.frexp(a)
     b, b_exponent = math.frexp(b)
     c, c_exponent = math.frexp(c)
