@@ -206,7 +206,7 @@ def _plain_fused_scan(a: Array, b: Array, words: Array | None, total: float, rou
     out = np.empty(len(a))
     randoms = [0] * len(a) if words is None else words.tolist()
     with np.errstate(all="ignore"):
-        lifts = np.where(np.abs(a * b) <= SAFE_LOW, _LIFT, 1.0)
+        lifts = np.where((np.abs(a * b) <= SAFE_LOW) & (b != 0), _LIFT, 1.0)
         lifted = a * lifts
         high, low = two_product(lifted, b)
     safe = in_safe_range(lifted) & in_safe_range(b) & in_safe_range(high) & rounder.native
