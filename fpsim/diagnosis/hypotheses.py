@@ -69,9 +69,8 @@ def block_alternatives(subject: Subject, first: Fit) -> Iterator[Mechanism]:
         yield Mechanism(Cause.BLOCK_INPUTS_ON_CORES, subject.stated.format, blocks=blocks)
 
 
-def stated_alternatives(subject: Subject, first: Fit) -> Iterator[Mechanism]:
+def stated_alternatives(subject: Subject, observation: Observation) -> Iterator[Mechanism]:
     """The mechanisms besides the first that keep to the stated formats, the least noisy first."""
-    observation = first.observation
     own = subject.own_format if subject.own_format and observation.fits(subject.own_format) else None
     # NumPy holds bfloat16 in float32 arrays.
     merged_in = observation.format if observation.format.precision < subject.stated.format.precision else own
@@ -81,7 +80,7 @@ def stated_alternatives(subject: Subject, first: Fit) -> Iterator[Mechanism]:
     if own is not None:
         yield Mechanism(Cause.OWN_INTERMEDIATES, own)
         yield Mechanism(Cause.OWN_FORMAT, own)
-    if merged_in is not None and not first.explains_most:
+    if merged_in is not None:
         yield Mechanism(Cause.POSSIBLE_SPLIT, merged_in)
     if subject.input_widths:
         yield Mechanism(Cause.PRINTED_INPUTS, subject.stated.format)

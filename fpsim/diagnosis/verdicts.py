@@ -28,7 +28,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fpsim.compute.operations.base import Progress
-from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit
+from fpsim.diagnosis.fits import MANY_OUTPUTS, MOST_OUTPUTS, Fit, finite
 from fpsim.diagnosis.hypotheses import (
     block_alternatives,
     fitted,
@@ -79,10 +79,9 @@ def decide(subject: Subject, observation: Observation, progress: Progress = lamb
     if nearest_blocks is not first:
         return Judgement("not-rounding", nearest_blocks)
 
-    for mechanism in stated_alternatives(subject, first):
+    for mechanism in stated_alternatives(subject, observation):
         if fit := fitted(subject, mechanism, observation):
-            swallows_outliers = mechanism.cause is Cause.OWN_FORMAT and any(each.explains_most for each in tried)
-            if swallows_outliers or unlike_rounding(subject, fit):
+            if _swallows_outliers(fit, tried) or unlike_rounding(subject, fit):
                 if fit.explains and subject.matches(fit).models:
                     return Judgement("rounding", fit)
             elif _is_convincing(fit):
@@ -101,6 +100,17 @@ def decide(subject: Subject, observation: Observation, progress: Progress = lamb
     for fit in tried:
         closest = _closer(closest, fit)
     return _lower_precision_or_bug(subject, first, closest, progress)
+
+
+def _swallows_outliers(fit: Fit, quieter: list[Fit]) -> bool:
+    """Whether 16-bit additions would excuse a few wrong outputs, though they would have moved others too."""
+    cause, first = fit.hypothesis.mechanism.cause, quieter[0]
+    if cause is Cause.POSSIBLE_SPLIT and first.explains_most:
+        # Two slices move little but the outputs whose partial sums cancel.
+        exposure = finite(fit.hypothesis.deviation / first.room).ravel()
+        exposed = np.argpartition(-exposure, MANY_OUTPUTS - 1)[:MANY_OUTPUTS]
+        return bool(np.mean((first.distance <= first.limits[0]).flat[exposed]) >= MOST_OUTPUTS)
+    return cause is Cause.OWN_FORMAT and any(each.explains_most for each in quieter)
 
 
 def _may_be_a_known_order(fit: Fit) -> bool:

@@ -103,6 +103,17 @@ def test_a_split_inside_a_program_is_undecided(op, shapes, order):
     assert [bug.verdict for bug in bugs] == ["not-rounding"] * 2
 
 
+def test_a_split_that_moves_only_the_outputs_that_cancel_is_undecided():
+    # All but three outputs have a second slice of zeros, and so are rounded only once.
+    x, weight = A[:, :128].copy(), B[:128].copy()
+    x[1:, 64:] = 0
+    weight[64:, 3:] = 0
+    x[0, 64:126], weight[64:126, :3] = -x[0, :62], weight[:62, :3]
+    x[0, 62:64] = x[0, 126:] = 0
+    got = fpsim.evaluate(np.matmul, x, weight, order="tensor-core:splits=2,merge=running", **HALVES).value
+    assert fpsim.diagnose(np.matmul, x, weight, got=got, **HALVES).verdict == "undecided"
+
+
 def test_one_value_is_too_little_to_name_a_split():
     got = product("splits=5,merge=running")[0, 0]
     (finding,) = fpsim.diagnose("dot", A[0], B[:, 0], got=got, **HALVES).findings
