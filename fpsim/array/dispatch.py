@@ -65,8 +65,10 @@ def operate(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, word
             return np.asarray(operands[0], dtype=rounder.dtype)
         if rounder.native and name in _NATIVE:
             return np.asarray(_NATIVE[name](*operands, dtype=rounder.dtype))
-        if name == "convert" and (rounded := converted(operands[0], rounder)) is not None:
-            return with_own_zeros(rounded, arithmetic.format)
+        if name == "convert" and not isinstance(words, np.ndarray):
+            rounded = converted(operands[0], rounder, words if arithmetic.stochastic else None)
+            if rounded is not None:
+                return with_own_zeros(rounded, arithmetic.format)
         given = [*operands, words] if isinstance(words, np.ndarray) else list(operands)
         out = np.empty(np.broadcast(*given).shape, dtype=rounder.dtype)
         flat = out.reshape(-1)

@@ -10,7 +10,7 @@ import fpsim
 from fpsim import Arithmetic
 from fpsim.array.compiled.chains import fused_scans, run_chains
 from fpsim.array.compiled.loader import forced
-from fpsim.array.containers import from_bits
+from fpsim.array.containers import CHUNK, from_bits
 from fpsim.array.dispatch import scalar
 from fpsim.array.exact import exact_sums
 from fpsim.array.rounding import rounder_for
@@ -64,7 +64,7 @@ def test_one_step_of_a_chain_equals_the_scalar_model(name, loops):
 def test_compiled_conversion_equals_numpys(source):
     pytest.importorskip("numba")
     with np.errstate(all="ignore"):
-        values = np.concatenate([hard_values(as_format(source), 0), normal(600), [0.0, -0.0], normal(999) * 2.0**-15])
+        values = np.concatenate([hard_values(as_format(source), 0), normal(CHUNK), [0.0, -0.0], normal(999) * 2.0**-15])
         values = values.astype(np.float32 if source == "binary32" else np.float64)
     for name in ("bfloat16", "binary16", "e4m3", "e5m2fnuz", "binary32"):
         for arithmetic in arithmetics(name):

@@ -6,9 +6,10 @@ import numpy as np
 
 from fpsim.array.compiled.intrinsics import prefer_wide_vectors
 from fpsim.array.compiled.loader import compiled
-from fpsim.array.compiled.rounding import Rule, round_row, rule_for
-from fpsim.array.containers import Array, is_plain, read_only
+from fpsim.array.compiled.rounding import Rule, randoms_for, round_carrier, round_row, rule_for
+from fpsim.array.containers import CHUNK, Array, is_plain, pieces, read_only
 from fpsim.array.rounding import Rounder
+from fpsim.array.words import word_range
 
 # What the loop saves on each value, beside NumPy's several passes.
 _SECONDS_EACH = 2e-9
@@ -29,12 +30,27 @@ def _round_all(values: Array, out: Array, spare: Array, rule: Rule) -> None:
             rounded[i] = carriers[i]
 
 
-def converted(values: Array, rounder: Rounder) -> Array | None:
-    """The values rounded by the compiled loop, or None if NumPy should do it."""
-    if np.size(values) < _BLOCK or not rounder.narrow or rounder.arithmetic.stochastic or not is_plain(values):
+def _round_randomly(values: Array, out: Array, randoms: Array, rule: Rule) -> None:
+    for i in range(len(values)):
+        out[i] = round_carrier(np.float64(values[i]), randoms[i], rule)
+
+
+def converted(values: Array, rounder: Rounder, key: int | None) -> Array | None:
+    """The values rounded by a compiled loop, or None if NumPy should do it.
+
+    Stochastic rounding gives word i of the stream `key` to element i.
+    """
+    if np.size(values) < _BLOCK or not rounder.narrow or not is_plain(values):
         return None
-    if (loop := compiled(_round_all, values.size * _SECONDS_EACH)) is None:
+    if (loop := compiled(_round_all if key is None else _round_randomly, values.size * _SECONDS_EACH)) is None:
         return None
-    out = np.empty(values.shape, dtype=rounder.dtype)
-    loop(read_only(values.reshape(-1)), out.reshape(-1), np.empty(_BLOCK), rule_for(rounder.arithmetic))
-    return out
+    rule = rule_for(rounder.arithmetic)
+    given = read_only(values.reshape(-1))
+    out = np.empty(len(given), dtype=rounder.dtype)
+    if key is None:
+        loop(given, out, np.empty(_BLOCK), rule)
+    else:
+        for part in pieces(len(given), CHUNK):
+            words = word_range(key, len(given[part]), part.start)
+            loop(given[part], out[part], randoms_for(rounder.arithmetic, words), rule)
+    return out.reshape(values.shape)

@@ -35,7 +35,7 @@ def fma(a: Any, b: Any, c: Any) -> Any:
 
 
 def prefer_wide_vectors() -> None:
-    """Let the loops in the function that calls this use 512-bit vectors. LLVM holds them back even on a CPU that has them."""
+    """Let the calling function's loops use 512-bit vectors. LLVM holds them back even on a CPU that has them."""
 
 
 def teach(numba: Any) -> None:
