@@ -51,11 +51,11 @@ def likely_block_formats(problem: Summation, stated: Fit, core_noise: float) -> 
     """The formats that a sample of the outputs points to. Tensor cores may err by `core_noise` times the limit."""
     if not problem.task.multiplies or problem.settings.blocks is not None or not 0 < problem.n <= LONGEST:
         return
-    doubts = stated.in_doubt
-    doubts = doubts[np.isfinite(stated.error.flat[doubts])]
-    if not doubts.size or stated.explains_most:
+    doubtful = stated.in_doubt
+    doubtful = doubtful[np.isfinite(stated.error.flat[doubtful])]
+    if not doubtful.size or stated.explains_most:
         return
-    at = doubts[spread(len(doubts), min(SAMPLE_OUTPUTS, max(SAMPLE_TERMS // problem.n, 2)))]
+    at = doubtful[spread(len(doubtful), min(SAMPLE_OUTPUTS, max(SAMPLE_TERMS // problem.n, 2)))]
     got, error = stated.observation.values.flat[at], np.abs(stated.error.flat[at])
     usual, slack = stated.limits[0].flat[at], stated.slack.flat[at]
     # Equal outputs, as of constant data, are one piece of evidence.

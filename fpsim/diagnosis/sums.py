@@ -244,8 +244,8 @@ class SumSubject(Subject):
 
     def _refined_in_doubt(self, problem: Summation, fit: Fit) -> Hypothesis:
         hypothesis = fit.hypothesis
-        doubts = self._worth_running(problem, fit)
-        if not doubts.size or not problem.n:
+        doubtful = self._worth_running(problem, fit)
+        if not doubtful.size or not problem.n:
             return hypothesis
         on_cores = hypothesis.mechanism.on_cores and problem.task.multiplies
 
@@ -260,11 +260,11 @@ class SumSubject(Subject):
             distance = finite(fit.distance.flat[at])
             return np.asarray(distance <= limits(noise.deviation, noise.drift, fit.outputs)[0] + fit.limits[0].flat[at])
 
-        at = doubts[np.union1d(np.arange(min(TRIAL_OUTPUTS, len(doubts))), spread(len(doubts), TRIAL_OUTPUTS))]
+        at = doubtful[np.union1d(np.arange(min(TRIAL_OUTPUTS, len(doubtful))), spread(len(doubtful), TRIAL_OUTPUTS))]
         noise = measure(at)
         if np.mean(cleared(at, noise)) < 1 / 2:
             return _with_noise(hypothesis, at, noise)
-        rest = doubts[~np.isin(doubts, at)]
+        rest = doubtful[~np.isin(doubtful, at)]
         more, untried = np.split(rest, [self._outputs_within(DOUBT_TERMS)])
         if more.size:
             at, noise = np.concatenate([at, more]), joined(noise, measure(more))

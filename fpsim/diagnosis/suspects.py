@@ -57,8 +57,8 @@ def _wrong_terms(terms: Array, error: Array, room: Array) -> list[str]:
 
 def term_suspects(problem: Summation, fit: Fit) -> list[str]:
     """Bugs in a sum that account for the errors of the outputs in doubt."""
-    n, doubts = problem.n, fit.in_doubt
-    if not n or not doubts.size:
+    n, doubtful = problem.n, fit.in_doubt
+    if not n or not doubtful.size:
         return []
     factors = {}
     if n > 1 and problem.task.averages:
@@ -67,7 +67,7 @@ def term_suspects(problem: Summation, fit: Fit) -> list[str]:
         factors = {"it is the mean, not the sum": 1 / n}
     found = [name for name, factor in factors.items() if _is_multiple(fit, factor)]
 
-    at = doubts[spread(len(doubts), CHECKED_OUTPUTS)]
+    at = doubtful[spread(len(doubtful), CHECKED_OUTPUTS)]
     sums = selected(problem, at)
     error, room = fit.error.flat[at], fit.room.flat[at]
     if sums.start is not None:

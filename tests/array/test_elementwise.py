@@ -65,7 +65,7 @@ def test_small_formats_exhaustively(name, operation):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fmt", [as_format(name) for name in [*FORMATS, "e2m1", "e6m4:bias=-20"]], ids=str)
-def test_quantize_equals_scalar_conversion(fmt):
+def test_quantize_equals_scalar_conversion(fmt, loops):
     exact = from_bits(np.array(hard_patterns(fmt, 300, 1), dtype=np.uint64), fmt).astype(np.float64)
     wild = from_bits(np.array(hard_patterns(BINARY64, 300, 2), dtype=np.uint64), BINARY64)
     with np.errstate(over="ignore"):

@@ -96,7 +96,8 @@ def round_carrier(carrier: float, random: int, rule: Rule) -> float:
         # The spacing is fixed here, so round a fixed-point number. Its sign goes where a float64 has it.
         scaled = size / rule.min_normal * 2.0**52
         fixed = int(scaled)
-        fixed |= fixed != scaled
+        # The sticky bit. In a format whose least normal is above 1, the division itself can underflow.
+        fixed |= (fixed != scaled) | ((scaled == 0.0) & (size != 0.0))
         sign = bits_of(math.copysign(0.0, carrier))
         size = (round_bits(fixed | sign, random, rule) ^ sign) * 2.0**-52 * rule.min_normal
         if rule.flush and size < rule.min_normal:
