@@ -169,6 +169,15 @@ for thin in ((1, 768, 768), (768, 768, 1), (1000, 1, 1000)):
     matmul_row(" x ".join(map(str, thin)), "8 x 768 x 768", lambda thin=thin: [matmul(*thin), matmul(8, 768, 768)])
 
 
+def ordered_dot(order):
+    a, b = (normal(20_000, seed=seed) for seed in (0, 1))
+    return Work(lambda: fpsim.dot(a, b, order=order).value, len(a))
+
+
+for name in ("tiled", "split-k"):
+    row(f"dot, `{name}`", "`sequential`")(lambda name=name: (ordered_dot(name), ordered_dot("sequential")))
+
+
 # Scatters, readers and whole commands
 
 

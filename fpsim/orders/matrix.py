@@ -16,8 +16,12 @@ from fpsim.array.adders import Adder, Terms, factors_of, is_fused, rearranged
 from fpsim.array.calculator import Calculator
 from fpsim.array.containers import Array, pieces
 from fpsim.errors import UnsupportedError
+from fpsim.gpu.devices import Device
+from fpsim.gpu.machine.interface import Job
+from fpsim.gpu.machine.lockstep import run_in_lockstep
 from fpsim.gpu.machine.memory import Buffer
-from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.machine.schedule import Schedule
+from fpsim.gpu.python.front_end import PythonFrontEnd
 from fpsim.gpu.python.warp import Warp
 from fpsim.orders.base import Context, Matrices, Order, Task, TreeOrder, option
 from fpsim.orders.kernels import own_element
@@ -28,6 +32,10 @@ ADD_PLANES_THREADS = 256
 # A fold reports its progress after this many products, but takes at least a few for each output.
 PRODUCTS_PER_STEP = 2**27
 LEAST_STEP = 32
+# Each trip of `tile_product`'s loop has this many barriers.
+BARRIERS_PER_TRIP = 2
+# Trips that find every slice's tile full are timed alike, so this many stand for them all.
+TIMED_TRIPS = 2
 
 
 def tile_product(w: Warp, a: Buffer, b: Buffer, out: Buffer, tile: int, splits: int, fused: bool, mode: str) -> None:
@@ -210,18 +218,34 @@ class SplitK(Tiled):
             return self._launch(a, b, out, self.splits, fused, "atomic", adder, context)
         self._rehearse(a, b, out, self.splits, fused, "atomic", adder, context)
         sums = _thread_sums(a, b, self.splits, fused, adder.zeros(()), adder, context)
-        turns = self._turns(a.shape[0], b.shape[1], context.runs[-1])
+        turns = self._turns(a.shape[0], b.shape[1], self._schedule(a, b, fused, adder, context), context.task.device)
         atomics = adder.within(out.atomic_arithmetic(adder.arithmetic))
         return atomics.fold(np.take_along_axis(sums, turns[:, None], axis=0), out.data)
 
-    def _turns(self, rows: int, columns: int, run: Run) -> Array:
+    def _schedule(self, a: Buffer, b: Buffer, fused: bool, adder: Adder, context: Context) -> Schedule:
+        """The schedule of the launch just rehearsed. For a long K it comes from a shorter launch, lengthened."""
+        (rows, depth), columns = a.shape, b.shape[1]
+        span = -(-depth // self.splits)
+        last_slice = depth - (self.splits - 1) * span
+        skipped = last_slice // self.tile - TIMED_TRIPS
+        if skipped <= 0 or context.cache is not None:  # An ensemble runs the kernel once for all its seeds.
+            return context.runs[-1].schedule
+        depth -= skipped * self.tile * self.splits
+        shapes = {"a": (rows, depth), "b": (depth, columns), "out": (rows, columns)}
+        buffers = [Buffer(name, adder.zeros((0, math.prod(shape))), a.format, shape) for name, shape in shapes.items()]
+        arguments = *buffers, self.tile, self.splits, fused, "atomic"
+        options: dict[str, Any] = {**self._geometry(a, b, self.splits), "batch": (0,), "max_steps": np.inf}
+        job = Job(PythonFrontEnd, tile_product, arguments, adder=adder, device=context.task.device, **options)
+        return run_in_lockstep(job, context.seed).lengthened_schedule(context.seed, BARRIERS_PER_TRIP, skipped)
+
+    def _turns(self, rows: int, columns: int, schedule: Schedule, device: Device) -> Array:
         """For each output, its slices in the order that their atomics reach it: (splits, outputs)."""
-        schedule, tile = run.schedule, self.tile
+        tile = self.tile
         times = np.zeros_like(schedule.warp_end)
         times[schedule.atomic_warp] = schedule.atomic_time
         row, column = np.divmod(np.arange(rows * columns), columns)
         block = row // tile * -(-columns // tile) + column // tile
         thread = row % tile * tile + column % tile
-        warp = block * schedule.warps_per_block + thread // run.device.warp_size
+        warp = block * schedule.warps_per_block + thread // device.warp_size
         # At one time the lower warp goes first, and that is the earlier slice's.
         return np.argsort(times.reshape(self.splits, -1)[:, warp], axis=0, kind="stable")

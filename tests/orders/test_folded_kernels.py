@@ -45,6 +45,26 @@ def test_folding_gives_the_kernel_s_bits_and_timing(order, scale, options):
     assert np.array_equal(folded.schedule.warp_end, launched.schedule.warp_end)
 
 
+@pytest.mark.parametrize(
+    ("order", "shape", "device"),
+    [
+        ("split-k", (1, 403, 1), "h100"),
+        ("split-k:splits=7,tile=6", (7, 211, 8), "v100:sms=1"),
+        ("split-k:splits=9,tile=2", (3, 104, 5), "mi300x"),
+        ("split-k:splits=5,tile=9", (10, 180, 3), "rtx3090"),
+    ],
+)
+def test_a_long_split_is_timed_from_a_short_launch_as_the_whole_one_would_be(order, shape, device):
+    a, b = fpsim.generate("normal", shape[:2]), fpsim.generate("normal", shape[1:], seed=1)
+    options = {"order": order, "device": device, "seed": 5}
+    with mock.patch.object(matrix.SplitK, "_turns", autospec=True, side_effect=matrix.SplitK._turns) as turns:
+        folded = fpsim.matmul(a, b, **options)
+    launched = by_kernel(a, b, **options)
+    assert "engine" not in vars(folded._runs[0])  # The whole launch was never made.
+    assert np.array_equal(turns.call_args.args[3].atomic_time, launched.schedule.atomic_time)
+    assert same_bits(folded.value, launched.value).all()
+
+
 @pytest.mark.parametrize("order", ORDERS)
 def test_a_batch(order):
     a, b = (fpsim.generate("normal", shape) for shape in ((2, 1, 3, 30), (3, 30, 4)))

@@ -10,12 +10,13 @@ The constants come from the device's Scheduler.
 from __future__ import annotations
 
 import heapq
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.containers import Array
+from fpsim.array.containers import CHUNK, Array
 from fpsim.array.words import words
 from fpsim.gpu.schedulers import TICKS_PER_CYCLE, Scheduler
 
@@ -60,16 +61,38 @@ class Clocks:
 
     def advance(self, events: list[Event], until: int) -> Array:
         """The clocks after the first `until` events."""
-        for kind, active in events[self.done : until]:
-            if kind == BARRIER:
-                latest = np.broadcast_to(self.now.max(axis=1, keepdims=True), self.now.shape)
-                self.now = latest if active is None else np.where(active, latest, self.now)
-                continue
-            cycles = latency(self.scheduler, kind, words(self.key, self.index)).view(np.int64)
-            self.now = self.now + (cycles if active is None else cycles * active)
-            self.index += np.uint64(1) if active is None else active
+        waiting = events[self.done : until]
+        for (kind, in_all), alike in groupby(waiting, key=lambda event: (event.kind, event.active is None)):
+            if in_all and kind != BARRIER:
+                self._pass_in_all_warps(kind, len(list(alike)))
+            else:
+                for event in alike:
+                    self._pass(event)
         self.done = max(self.done, until)
         return self.now
+
+    def _pass(self, event: Event) -> None:
+        kind, active = event
+        if kind == BARRIER:
+            latest = np.broadcast_to(self.now.max(axis=1, keepdims=True), self.now.shape)
+            self.now = latest if active is None else np.where(active, latest, self.now)
+            return
+        cycles = latency(self.scheduler, kind, words(self.key, self.index)).view(np.int64)
+        self.now = self.now + (cycles if active is None else cycles * active)
+        self.index += np.uint64(1) if active is None else active
+
+    def _pass_in_all_warps(self, kind: int, count: int) -> None:
+        """`count` memory operations in a row. Few warps draw many operations' latencies at once."""
+        together = CHUNK // self.now.size
+        if min(together, count) <= 1:
+            for _ in range(count):
+                self._pass(Event(kind, None))
+            return
+        for done in range(0, count, together):
+            ahead = np.arange(min(together, count - done), dtype=np.uint64)
+            drawn = words(self.key, self.index + ahead[:, None, None])
+            self.now = self.now + latency(self.scheduler, kind, drawn).view(np.int64).sum(axis=0)
+            self.index += np.uint64(len(ahead))
 
 
 class Dispatcher:
