@@ -25,6 +25,7 @@ def test_short_chains_of_hard_values_equal_the_scalar_model(name, loops):
         assert to_bits(Calculator(arithmetic).fold(from_bits(rows, fmt)), fmt).tolist() == want, arithmetic
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["e5m2", "bfloat16", "binary32", "binary64"])
 @pytest.mark.parametrize("mode", MODES)
 def test_a_column_is_the_same_alone_as_in_a_wide_batch(name, mode, loops):

@@ -72,12 +72,14 @@ def test_every_16_bit_value(name, fmt):
     check(name, [np.array([to_float(bits, fmt) for bits in range(2**16)])], fmt, ("nearest-even", "down"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fmt", ["binary64", "binary32", "e5m2", "e11m30", "e6m40", "e11m4"])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_samples_agree_with_mpfr(name, fmt):
     check(name, samples(name, as_format(fmt), 100), as_format(fmt))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_arrays_agree_with_the_scalar_model(name):
     formats = ["binary64", "binary32", "e4m3", Format(4, 3, bias=40), Format(5, 30, bias=-3, specials="nan")]
@@ -89,6 +91,7 @@ def test_arrays_agree_with_the_scalar_model(name):
             assert same(got, by_scalar(name, operands, arithmetic)), arithmetic
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNARY)
 def test_hard_cases_in_binary32(name):
     """Of a million values, those whose results lie nearest a boundary, as binary64 shows it."""
@@ -104,6 +107,7 @@ def test_hard_cases_in_binary32(name):
     assert same(by_scalar(name, operands, Arithmetic(fmt)), by_mpfr(name, operands, fmt, "nearest-even"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_estimates_keep_well_within_their_stated_error(name, wide):

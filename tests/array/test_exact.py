@@ -44,6 +44,7 @@ def test_long_binary32_sums_keep_the_last_bit_of_a_small_term(scale, gap):
     assert exact_sums(x, absolute=True).fractions() == abs(want)
 
 
+@pytest.mark.slow
 def test_long_binary32_sums_with_stretches_of_any_pattern_zeros_and_infinities():
     patterns = np.random.default_rng(0).integers(0, 2**32, 40_000, dtype=np.uint32).view(np.float32)
     x = np.concatenate([normal(40_000), np.zeros(70_000), patterns[np.isfinite(patterns)]], dtype=np.float32)
@@ -68,6 +69,7 @@ def nearest(fraction):
         return np.inf if fraction > 0 else -np.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("fmt", [BINARY16, BINARY32, BINARY64])
 @pytest.mark.parametrize("binades", [(-3, 3), (-1074, -1000), (-560, -500), (500, 1023), (-1074, 1023)])

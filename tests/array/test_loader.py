@@ -43,6 +43,7 @@ def test_savings_add_up_to_loading_and_later_loops_come_cheaply(monkeypatch):
         assert loader.compiled(abs, 0.0) is abs
 
 
+@pytest.mark.slow
 def test_small_jobs_do_not_import_numba():
     script = """
 import sys, fpsim

@@ -54,6 +54,7 @@ def run(monkeypatch):
     return verified
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DEVICES)
 def test_the_true_model_passes_and_nothing_of_nvidia_s_runs(name, run, tmp_path):
     verification = run(stand_in_rocm(DEVICES[name], name))

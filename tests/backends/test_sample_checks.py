@@ -70,6 +70,7 @@ def test_an_older_gpu_does_not_run_them(monkeypatch):
     assert {outcome.status for outcome in outcomes} == {"not run"} and "sm_80" in outcomes[0].detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "ulps_allowed"), [("shuffle_sum", 0), ("butterfly_sum", 0), ("layer_norm", 4)])
 def test_only_approximate_instructions_get_a_tolerance(name, ulps_allowed):
     real = output_of(name)

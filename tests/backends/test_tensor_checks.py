@@ -231,6 +231,7 @@ def test_a_gpu_with_no_model_is_recorded_and_not_judged():
     assert unknown.count("not run") == len(ENTRIES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", GPUS["h100"][2])
 @pytest.mark.parametrize("data", ["ordinary", "tiny", "special"])
 def test_a_version_1_case_accepts_mmasim_s_outputs(storage, data):

@@ -164,6 +164,7 @@ def test_a_struct_is_refused(line):
     assert "of k is a struct" in line("launch struct.ptx --grid 1 --block 1 --arg 3").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

@@ -12,6 +12,7 @@ from tests.trees.test_trees import TRACEABLE
 REFUSING = ("cupy", "torch", "torch-cpu", "gloo", "nccl")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [name for name in TRACEABLE if name not in REFUSING])
 @pytest.mark.parametrize(
     "options",

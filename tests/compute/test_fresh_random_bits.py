@@ -65,6 +65,7 @@ def assert_binomial(values, start, step, chance, turns=TURNS):
     assert 0.85 < values.std() / deviation < 1.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_small_increment_accumulates(name):
     s = fpsim.asarray(np.full(LANES, 256.0), arithmetic=STOCHASTIC)

@@ -100,6 +100,7 @@ def test_scatter_add():
     assert fpsim.scatter_add([], [], size=2, order="atomic").to_dict()["value"] == [0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["h100", "mi300x"])
 @pytest.mark.parametrize("order", ["block:threads=96", "two-pass:threads=32", "grid-stride:blocks=3,threads=64"])
 def test_bins_that_share_a_launch_are_each_their_own_sum(order, device):

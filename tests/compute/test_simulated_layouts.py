@@ -48,6 +48,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STEPS)
 def test_sums_after_any_steps(name):
     random = np.random.default_rng(5)

@@ -16,6 +16,7 @@ def by_numpy(name, a=A, b=B):
     return fpsim.quantize(a, arithmetic=name) @ fpsim.quantize(b.T, arithmetic=name).T
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["mxfp8", "mxfp8-e5m2:scale=rceil", "mxfp6-e2m3:scale=ceil", "mxfp4:scale=even", "mxint8", "nvfp4"]
 )

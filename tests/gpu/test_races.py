@@ -45,6 +45,7 @@ def test_lanes_that_store_one_value_do_not_race(engine, value):
 steps = st.tuples(st.sampled_from(["access", "release", "acquire", "barrier"]), st.integers(0, 5), st.integers(0, 2))
 
 
+@pytest.mark.slow
 @given(st.lists(steps, max_size=40))
 def test_the_search_agrees_with_copying_whole_histories(program):
     graph, histories = HappensBefore(), [History() for _ in range(6)]

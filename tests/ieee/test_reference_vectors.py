@@ -65,6 +65,7 @@ def test_every_testfloat_file_is_listed(reference_data):
     assert {p.relative_to(folder).with_suffix("").as_posix() for p in folder.rglob("*.npz")} == set(FILES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sample.txt", "generated_halfway.txt"])
 def test_decimal_strings(name, reference_data):
     rows = [line.split() for line in (reference_data("parse") / name).read_text().splitlines()]

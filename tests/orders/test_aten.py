@@ -41,6 +41,7 @@ def run(op, *inputs, order="torch", **options):
     return np.asarray(fpsim.evaluate(op, *inputs, order=order, **options).value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "strides", "axis", "reduced", "kept"), LAYOUTS)
 @pytest.mark.parametrize(("dtype", "offset"), [(F, 0), (F, 2), (np.float16, 5), (np.float64, 1)])
 def test_sums_and_means(shape, strides, axis, reduced, kept, dtype, offset):
@@ -80,6 +81,7 @@ def test_a_mean_rounds_both_counts_before_dividing_them():
     assert task.settings.order.mean_factor(task.task) == F(3) / F(x.size) != F(1) / F(x.shape[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "strides", "axis", "reduced", "kept"), LAYOUTS)
 @pytest.mark.parametrize(("offset", "fma"), [(0, "true"), (1, "false")])
 def test_var_and_std(shape, strides, axis, reduced, kept, offset, fma):
@@ -105,6 +107,7 @@ def test_a_half_cumsum_stalls_down_a_column():
     assert run("cumsum", np.ones((4096, 2)), axis=0, arithmetic="bfloat16")[-1].tolist() == [256, 256]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "inner", "dtype", "offset"),
     [(n, 1, F, 0) for n in (1, 5, 33, 2048, 2049, 9216, 9220, 12_252, 12_256, 9221)]
@@ -122,6 +125,7 @@ def test_softmax_and_log_softmax(n, inner, dtype, offset):
         assert same(got[1][i], (row - row.max() - threads.rounded(gmpy2.log, total)).astype(dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "offset"), [(1, 0), (4, 0), (164, 0), (768, 0), (768, 2), (1101, 0), (2052, 0)])
 @pytest.mark.parametrize("fma", ["true", "false"])
 def test_layer_norm(n, offset, fma):

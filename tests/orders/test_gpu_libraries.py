@@ -50,6 +50,7 @@ def test_cupy_equals_a_thread_by_thread_statement(n, options, device, policy):
     assert fpsim.reduce(x, order=f"cupy:{options},max_blocks=3", device=device).value == want
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("device", "cap"), [("t4", 800), ("v100", 2400), ("rtx4090", 3840), ("h100", 5280)])
 def test_cupy_grid_cap(device, cap):
     x = np.tile(normal(100_003), 1 + cap * 4096 // 100_003)

@@ -99,6 +99,7 @@ def test_edge_cases_equal_mmasim(device, storage):
     assert same_bits(ours, theirs).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("device", "storage"), UNITS)
 def test_arrays_equal_the_plain_specification(device, storage):
     core = UNITS[device, storage]

@@ -107,6 +107,7 @@ def test_empty_nan_infinity_overflow_and_signed_zero(order):
     assert bits(-0.0, -0.0) == (0 if ORDERS[order].from_zero else 0x80000000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", GENERAL)
 def test_exactly_representable_sums_are_exact_in_every_mode(order):
     x = np.arange(-20, 31) % 7 - 3

@@ -44,6 +44,7 @@ def plain(device, storage, a, b, c):
     return [plain_chain(core, *row, BINARY32) for row in zip(a.tolist(), b.tolist(), c.tolist(), strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("instruction", ["plain", "mmasim"])
 @pytest.mark.parametrize(("device", "storage", "output", "depth", "splits", "tile_depth"), CASES)
 def test_splits_equal_plain_loops(instruction, device, storage, output, depth, splits, tile_depth):

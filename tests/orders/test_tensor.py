@@ -46,6 +46,7 @@ def ragged_dots(storage, output):
 PRODUCTS = [(device, storage, output) for device in GPUS for storage in GPUS[device][2] for output in outputs(storage)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("device", "storage", "output"), PRODUCTS)
 def test_ragged_chains_equal_mmasim(device, storage, output):
     a, b, c = ragged_dots(storage, output)
@@ -55,6 +56,7 @@ def test_ragged_chains_equal_mmasim(device, storage, output):
         assert same(result.value, mmasim_dots(GPUS[device][0], instruction, storage, output, a, b, c))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("device", "storage", "output"), PRODUCTS)
 def test_the_bound_holds_on_ragged_chains(device, storage, output):
     options = {"device": device, "storage": storage, "arithmetic": output}
@@ -149,6 +151,7 @@ def test_what_hardware_lacks_is_refused(options, message):
         fpsim.dot([1], [1], order="tensor-core", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("order", ["tensor-core", "tensor-core:instruction=mma"])
 def test_a_name_decides_neither_bits_nor_evidence(device, order):

@@ -120,6 +120,7 @@ def test_refusals(call, message):
         call(normal((3, 4, 5)), order="torch-cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arithmetic", ["binary32", "bfloat16"])
 def test_the_tree_bounds_and_attribution_of_a_threaded_sum(arithmetic):
     x = normal(70_001)
@@ -152,6 +153,7 @@ def test_diagnose_names_the_thread_count_of_a_real_sum(torch):
     assert finding.compared < 4006 and finding.matches[0].order.startswith("torch-cpu")
 
 
+@pytest.mark.slow
 def test_the_report_runs_real_pytorch_at_each_thread_count(torch, capsys):
     before = torch.get_num_threads()
     command = ["reduce", "-n", "100000", "--format", "bf16", "--order", "torch-cpu:threads=3"]

@@ -66,12 +66,14 @@ def random_flow(seed, blocks=7):
     return "\n".join(lines), alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_any_flow_gives_each_thread_its_own_result_and_both_drivers_one_schedule(seed):
     body, alone = random_flow(seed)
     assert agreed(body, grid=2, block=40).tolist() == [alone(i) for i in range(80)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_a_warp_gathers_its_lanes_in_lockstep_as_it_does_alone(seed):
     """The active masks show which lanes ran together."""

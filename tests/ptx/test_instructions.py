@@ -125,6 +125,7 @@ def check_opcode(opcode, scale=1):
         check(text, computation, rows_for(computation.sources + ("pred",) * computation.carry_in, count))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "opcode", [pytest.param(name, marks=[pytest.mark.slow] * (name in ("cvt", "set"))) for name in sorted(FORMS)]
 )
@@ -160,6 +161,7 @@ def test_single_fma_rounds_once_where_float64_would_round_twice():
     check("fma.rn.f32", spellings("fma")["fma.rn.f32"], rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opcode", sorted(set(FORMS) - {"set"}))
 def test_rows_and_columns_broadcast_and_uniform_values_stay_small(opcode):
     accepted = list(spellings(opcode).items())

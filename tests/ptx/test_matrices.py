@@ -157,6 +157,7 @@ PRODUCTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "factor", "accumulator", "device"), PRODUCTS, ids=str)
 def test_mma_follows_the_layouts_and_the_plain_tensor_core(shape, factor, accumulator, device):
     warps = [dealt(shape, factor, accumulator, seed) for seed in (0, 10)]

@@ -128,6 +128,7 @@ each_way = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @each_way
 @pytest.mark.parametrize("reference", EXACT, ids=lambda reference: reference.__name__)
 def test_a_kernel_gives_the_bits_of_its_order(reference, origin, engine):
@@ -137,6 +138,7 @@ def test_a_kernel_gives_the_bits_of_its_order(reference, origin, engine):
     assert not run.approximate
 
 
+@pytest.mark.slow
 @each_way
 @pytest.mark.parametrize(
     ("reference", "instruction", "call"), [(softmax, "ex2", "expf("), (layer_norm, "rsqrt", "rsqrtf(")]

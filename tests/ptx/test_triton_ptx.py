@@ -66,6 +66,7 @@ def test_layer_norm():
     np.testing.assert_allclose(done.outputs[0], expected, rtol=2**-11, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["a100", "h100"])
 def test_matmul_has_the_bits_of_the_tensor_core_order(device):
     a, b = normal((48, 112), "f2"), normal((112, 16), "f2", 1)
@@ -76,6 +77,7 @@ def test_matmul_has_the_bits_of_the_tensor_core_order(device):
     assert not done.approximate
 
 
+@pytest.mark.slow
 def test_attention():
     q, k, v = (normal((2, 96, 16), "f2", seed) for seed in range(3))
     done = on_both_drivers("attention", np.zeros_like(q), q, k, v, 96, 0.25, grid=(3, 2))

@@ -65,6 +65,7 @@ def test_atomic_twins_give_the_same_bits_on_every_seed(name, device, origin):
     assert python.distinct > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["lockstep", "stepped"])
 @pytest.mark.parametrize("order", ["random", "atomic", "warp", "two-pass", "two-pass:threads=96"])
 @pytest.mark.parametrize(("n", "scale"), [(33, 0), (600, 0), (300, -126)])

@@ -62,6 +62,7 @@ def random_register(draw, choices, dtype):
     return np.array(draw.choices(choices, k=rows * columns), dtype).reshape(rows, columns)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", LINES)
 def test_each_lane_gets_what_the_isa_says(line):
     draw = random.Random(line)

@@ -64,6 +64,7 @@ def test_a_correct_training_step_is_all_judged_and_all_rounding(path, name, dtyp
     assert sum(finding.calls for finding in audit.findings) == len(Capture(path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "site", "verdict", "cause"),
     [

@@ -118,6 +118,7 @@ def test_equal_runs_have_no_difference(against):
     assert [gap.module for gap in audit.comparison.gaps] == ["lstm", "norm", "attention", "dropout", "head"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("foreach", [False, True])
 def test_other_kernels_are_only_arithmetic_through_training(tmp_path, foreach):
     first = record(tmp_path / "a", steps=3, dropout=0.2)
@@ -127,6 +128,7 @@ def test_other_kernels_are_only_arithmetic_through_training(tmp_path, foreach):
     assert all(each.harmless and each.cause == "arithmetic" for each in comparison.differences)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("foreach", [False, True])
 def test_another_learning_rate_is_an_argument(tmp_path, foreach):
     second = record(tmp_path / "b", steps=1, kernels=other_kernels, adam={"foreach": foreach, "lr": 0.01})

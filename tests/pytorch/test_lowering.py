@@ -207,6 +207,7 @@ def check_values(calls):
             np.testing.assert_allclose(np.ravel(whole), results[0].ravel(), rtol=1e-5, atol=1e-5, err_msg=part.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inference", [False, True], ids=["training", "inference"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_lowering_gives_what_the_op_gives(case, inference):

@@ -175,6 +175,7 @@ def test_embedding_backward_sums_chunks_or_sorted_runs(count):
     assert same(table.grad, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", torch_models.MODELS)
 @pytest.mark.parametrize(
     ("dtype", "tf32", "low", "high"), [(F32, False, 0, 1e-5), (F32, True, 1e-5, 0.03), (BF16, False, 1e-4, 0.2)]

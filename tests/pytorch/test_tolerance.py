@@ -27,6 +27,7 @@ def passes(port, reference, limits):
     return torch.allclose(port.float(), reference, rtol=limits.rtol, atol=limits.atol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", torch_models.MODELS)
 def test_a_real_port_passes_on_new_inputs_and_a_broken_one_does_not(name, dtype):

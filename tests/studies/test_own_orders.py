@@ -55,6 +55,7 @@ def defined(source, size=4):
     return namespace["f"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", HOLDERS.values(), ids=HOLDERS)
 def test_functions_are_told_apart_and_recognised(source, tmp_path):
     x = fpsim.asarray(fpsim.generate("normal", 300), arithmetic="fp32")
