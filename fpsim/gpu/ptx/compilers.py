@@ -69,6 +69,8 @@ class Source:
     macros: Mapping[str, str] = field(default_factory=dict)
     folders: Sequence[str] = ()
     options: Sequence[str] = ()
+    # Of the device that will run it.
+    capability: int = _NEWEST_CAPABILITY
 
     @property
     def code(self) -> bytes:
@@ -81,15 +83,15 @@ class Source:
     def flags(self) -> list[str]:
         includes = [f"-I{folder}" for folder in self.folders]
         asserts = ["-DNDEBUG=" + self.macros["NDEBUG"]] if "NDEBUG" in self.macros else []  # Those headers read it.
-        return ["-lineinfo", *asserts, *includes, *with_architecture(self.options)]
+        return ["-lineinfo", *asserts, *includes, *self._architecture, *self.options]
 
-
-def with_architecture(options: Sequence[str], capability: int = _NEWEST_CAPABILITY) -> list[str]:
-    """`options`, and unless they choose one, the nearest architecture to `capability` that can be compiled and run."""
-    if any(option.startswith(_CHOOSES_ARCHITECTURE) for option in options):
-        return list(options)
-    nearest = min(max(capability, _OLDEST_CAPABILITY), _NEWEST_CAPABILITY)
-    return [f"-arch=compute_{nearest}", *options]
+    @property
+    def _architecture(self) -> list[str]:
+        """Unless the options choose one, the nearest to the device's that can be compiled and run."""
+        if any(option.startswith(_CHOOSES_ARCHITECTURE) for option in self.options):
+            return []
+        nearest = min(max(self.capability, _OLDEST_CAPABILITY), _NEWEST_CAPABILITY)
+        return [f"-arch=compute_{nearest}"]
 
 
 def compile_cuda(source: Source) -> str:

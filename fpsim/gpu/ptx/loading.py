@@ -11,7 +11,7 @@ from dataclasses import replace
 from fpsim import files, limits
 from fpsim.errors import InputError, quoted
 from fpsim.gpu.devices import Device, as_device, require_cuda
-from fpsim.gpu.ptx.compilers import CompileError, Source, compile_cuda, with_architecture
+from fpsim.gpu.ptx.compilers import CompileError, Source, compile_cuda
 from fpsim.gpu.ptx.contraction import contract
 from fpsim.gpu.ptx.kernel import Kernel
 from fpsim.gpu.ptx.mangling import Type, demangle, template_arguments
@@ -70,8 +70,7 @@ def load_kernel(
     beside = os.path.dirname(path or "") or os.curdir
     target = as_device(device)
     require_cuda(target, "CUDA C++")
-    flags = with_architecture(flags, target.capability)
-    return _compiled(Source(text, path or _CUDA_TEXT, macros, [beside, *folders], flags), name)
+    return _compiled(Source(text, path or _CUDA_TEXT, macros, [beside, *folders], flags, target.capability), name)
 
 
 def _read(source: files.StrPath) -> tuple[str, str | None]:
