@@ -85,7 +85,8 @@ class Context:
 
     def launch(self, kernel: Callable[..., object], *args: Any, adder: Adder, **options: Any) -> list[Array]:
         """Run one of the built-in kernels, and return its buffers' final cells."""
-        run = _launch(kernel, args, adder, self.task.device, options, self._launcher(), self.seed)
+        job = built_in_job(kernel, args, adder, self.task.device, **options)
+        run = self._launcher().run(lambda: job, self.seed)
         self.runs.append(run)
         return run.outputs
 
@@ -99,19 +100,17 @@ class Context:
             return Buffer(buffer.name, adder.zeros((0, buffer.size)), buffer.format, buffer.shape)
 
         args = tuple(emptied(arg) if isinstance(arg, Buffer) else arg for arg in args)
-        launch = partial(_launch, kernel, args, adder, self.task.device, {**options, "batch": (0,)})
-        self.runs.append(DeferredRun(partial(launch, self._launcher(), self.seed)))
+        make_job = partial(built_in_job, kernel, args, adder, self.task.device, batch=(0,), **options)
+        self.runs.append(DeferredRun(partial(self._launcher().run, make_job, self.seed)))
 
     def _launcher(self) -> Launcher:
         launcher = Launcher("stepped" if self.stepped else "auto")
         return launcher if self.cache is None else self.cache.setdefault(len(self.runs), launcher)
 
 
-def _launch(
-    kernel: Any, args: tuple[Any, ...], adder: Adder, device: Device, options: Any, launcher: Launcher, seed: int
-) -> Run:
-    job = Job(PythonFrontEnd, kernel, args, adder=adder, device=device, max_steps=np.inf, **options)
-    return launcher.run(lambda: job, seed)
+def built_in_job(kernel: Any, args: tuple[Any, ...], adder: Adder, device: Device, **options: Any) -> Job:
+    """The job of one of fpsim's own kernels. They always end, so their steps have no limit."""
+    return Job(PythonFrontEnd, kernel, args, adder=adder, device=device, max_steps=np.inf, **options)
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,11 @@ from fpsim.array.calculator import Calculator
 from fpsim.array.containers import Array, pieces
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import Device
-from fpsim.gpu.machine.interface import Job
 from fpsim.gpu.machine.lockstep import run_in_lockstep
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.machine.schedule import Schedule
-from fpsim.gpu.python.front_end import PythonFrontEnd
 from fpsim.gpu.python.warp import Warp
-from fpsim.orders.base import Context, Matrices, Order, Task, TreeOrder, option
+from fpsim.orders.base import Context, Matrices, Order, Task, TreeOrder, built_in_job, option
 from fpsim.orders.kernels import own_element
 
 # A batch of matrices is launched this many at a time, which limits the memory that a lockstep pass holds.
@@ -234,8 +232,8 @@ class SplitK(Tiled):
         shapes = {"a": (rows, depth), "b": (depth, columns), "out": (rows, columns)}
         buffers = [Buffer(name, adder.zeros((0, math.prod(shape))), a.format, shape) for name, shape in shapes.items()]
         arguments = *buffers, self.tile, self.splits, fused, "atomic"
-        options: dict[str, Any] = {**self._geometry(a, b, self.splits), "batch": (0,), "max_steps": np.inf}
-        job = Job(PythonFrontEnd, tile_product, arguments, adder=adder, device=context.task.device, **options)
+        geometry = self._geometry(a, b, self.splits)
+        job = built_in_job(tile_product, arguments, adder, context.task.device, batch=(0,), **geometry)
         return run_in_lockstep(job, context.seed).lengthened_schedule(context.seed, BARRIERS_PER_TRIP, skipped)
 
     def _turns(self, rows: int, columns: int, schedule: Schedule, device: Device) -> Array:
