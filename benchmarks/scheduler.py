@@ -1,4 +1,4 @@
-"""How well each scheduler fits the recorded V100, and how race tracking grows with the number of threads.
+"""How well the scheduler fits the recorded V100, and how race tracking grows with the number of threads.
 
 python benchmarks/scheduler.py
 """
@@ -22,9 +22,9 @@ LABELS = {
 }
 
 
-def fit(scheduler):
-    x, device = np.zeros(500_000, np.float32), f"v100:scheduler={scheduler}"
-    runs = (fpsim.reduce(x, order="block:threads=64", device=device, seed=seed) for seed in range(100))
+def fit():
+    x = np.zeros(500_000, np.float32)
+    runs = (fpsim.reduce(x, order="block:threads=64", device="v100", seed=seed) for seed in range(100))
     orders = np.array([run.schedule.block_order for run in runs])
     return completion_statistics(orders) | {"first": np.median(orders[:, :100].max(axis=1))}
 
@@ -47,8 +47,8 @@ def race_tracking(n):
 
 
 def main():
-    columns = [RECORDED_V100 | {"first": RECORDED_FIRST_HUNDRED}, fit("slots"), fit("paced")]
-    print("| | Recorded | `slots` | `paced` |\n|---|---:|---:|---:|")
+    columns = [RECORDED_V100 | {"first": RECORDED_FIRST_HUNDRED}, fit()]
+    print("| | Recorded | Simulated |\n|---|---:|---:|")
     for key, label in LABELS.items():
         print(f"| {label} | {' | '.join(format(c[key], '.3f' if key == 'correlation' else ',.0f') for c in columns)} |")
     print("\n| Threads | Seconds | MB | µs a thread | Bytes a thread |\n|---:|---:|---:|---:|---:|")

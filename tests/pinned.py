@@ -52,7 +52,6 @@ JSON_COMMANDS = (
 INTERNAL = (
     "fpsim.Arithmetic.mode",
     "fpsim.Device.block_units",
-    "fpsim.Device.real",
     "fpsim.Format.negative_zero_bits",
     "fpsim.Kernel.function",
     "fpsim.Kernel.module",

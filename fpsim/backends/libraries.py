@@ -36,14 +36,14 @@ def import_library(module: str, name: str) -> Any:
 
 
 def device_of(gpu: dict[str, Any]) -> Device:
-    """The model of a real GPU: its generation's preset, with its own limits and the scheduler that fits."""
+    """The model of a real GPU: its generation's preset, with its own limits."""
     # A higher capability is no promise of the same arithmetic: 12.0 has a native 8-bit mma.sync, which 10.0 emulates.
     preset = next((name for name, each in DEVICES.items() if each.capability == gpu["capability"] != NO_CUDA), None)
     if preset is None:
         major, minor = divmod(gpu["capability"], 10)
         raise Unavailable(f"measured, but there is no model of compute capability {major}.{minor} to judge it against")
     warps = gpu["threads_per_sm"] // WARP
-    return Device(preset, sms=gpu["sms"], warps_per_sm=warps, blocks_per_sm=gpu.get("blocks_per_sm"), scheduler="paced")
+    return Device(preset, sms=gpu["sms"], warps_per_sm=warps, blocks_per_sm=gpu.get("blocks_per_sm"))
 
 
 class NumPyBackend:

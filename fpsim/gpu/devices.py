@@ -13,7 +13,7 @@ from fpsim.array.block_units import BlockUnit
 from fpsim.array.matrix_cores import Cdna1, Cdna2, Cdna3, MatrixCore, Rdna3
 from fpsim.array.tensor_core import TensorCore
 from fpsim.errors import InputError, UnsupportedError, quoted, unknown, whole_number
-from fpsim.gpu.schedulers import PACED, SLOTS, Scheduler, as_scheduler
+from fpsim.gpu.schedulers import PACED, Scheduler, as_scheduler
 
 # Threads in a warp of any NVIDIA GPU, and by default. The machine asks the device instead.
 WARP = 32
@@ -90,16 +90,16 @@ def _preset(
 ) -> dict[str, Any]:
     numbers = dict(zip(_COUNTS + _RATES, counts + rates, strict=True))
     numbers |= {"capability": capability, "shared_memory": 1024 * shared_kib}
-    defaults = {"scheduler": SLOTS, "cub_tuning": CubTuning(), "warp_size": WARP}
+    defaults = {"scheduler": PACED, "cub_tuning": CubTuning(), "warp_size": WARP}
     return {**numbers, "tensor_cores": cores, **defaults, **rest}
 
 
 def _amd(counts: tuple[int, ...], rates: tuple[float, ...], cores: Any, wave: int) -> dict[str, Any]:
     """AMD calls an SM a compute unit, and a warp a wave."""
-    return _preset(NO_CUDA, 64, counts, rates, cores, scheduler=PACED, warp_size=wave)
+    return _preset(NO_CUDA, 64, counts, rates, cores, warp_size=wave)
 
 
-# The residency limits decide the schedule and are frozen. The three nominal rates affect only statistics.
+# The residency limits decide the schedule, and so a seed's bits. The three nominal rates affect only statistics.
 _PRESETS = {
     "v100": _preset(70, 96, (80, 64, 32), (15.7e12, 900e9, 1.53e9), _VOLTA, cub_tuning=CubTuning(blocks_per_sm=6)),
     "t4": _preset(75, 64, (40, 32, 16), (8.1e12, 320e9, 1.59e9), _TURING),
@@ -109,7 +109,7 @@ _PRESETS = {
     "h100": _preset(90, 227, (132, 64, 32), (67e12, 3350e9, 1.98e9), _HOPPER),
     "h200": _preset(90, 227, (132, 64, 32), (67e12, 4800e9, 1.98e9), _HOPPER),
     "b200": _preset(100, 227, (148, 64, 32), (75e12, 7700e9, 1.98e9), _BLACKWELL, cub_tuning=CubTuning(512, 2)),
-    "rtx3090": _preset(86, 99, (82, 48, 16), (35.6e12, 936e9, 1.695e9), _AMPERE_UNRECORDED, scheduler=PACED),
+    "rtx3090": _preset(86, 99, (82, 48, 16), (35.6e12, 936e9, 1.695e9), _AMPERE_UNRECORDED),
     "mi100": _amd((120, 40, 16), (23.1e12, 1229e9, 1.502e9), _CDNA1, wave=64),
     # One of the card's two dies, which is what a program sees as a device.
     "mi250x": _amd((110, 32, 16), (23.9e12, 1638e9, 1.7e9), _CDNA2, wave=64),
@@ -160,10 +160,10 @@ class Device:
     """A GPU: `Device("a100")`, a changed preset such as `Device("a100", sms=4)`, or `Device("mine", sms=20)`.
 
     A new name needs `sms`. It has an H100's other limits and no tensor cores unless they are given.
-    `peak_flops` is binary32 FLOP/s, `bandwidth` is bytes/s and `clock` is Hz. `scheduler` is "slots" or "paced".
+    `peak_flops` is binary32 FLOP/s, `bandwidth` is bytes/s and `clock` is Hz. `scheduler` is "paced".
     `warp_size` is 32 or 64. `capability` is what kernels are compiled for, such as 80 for sm_80, and is 0 for a
     device that does not run CUDA. `shared_memory` is the most bytes that one block can ask for.
-    Options may also follow the name, as on the command line: `Device("v100:scheduler=paced")`.
+    Options may also follow the name, as on the command line: `Device("a100:sms=4")`.
     """
 
     name: str
@@ -225,18 +225,12 @@ class Device:
 
     def __str__(self) -> str:
         """The name, with the options that differ from its preset's. A new name shows only its scheduler and warps."""
-        base = _PRESETS.get(self.name, {**vars(self), "scheduler": SLOTS, "warp_size": WARP})
+        base = _PRESETS.get(self.name, {**vars(self), "scheduler": PACED, "warp_size": WARP})
         changed = [f"{key}={getattr(self, key)}" for key in _OPTIONS if getattr(self, key) != base[key]]
         return f"{self.name}:{','.join(changed)}" if changed else self.name
 
     def __repr__(self) -> str:
-        return f"Device({str(self)!r})" if self.real else f"Device({self.name!r}, sms={self.sms}, ...)"
-
-    @property
-    def real(self) -> bool:
-        """Whether this describes a real GPU, under whichever scheduler."""
-        entry = DEVICES.get(self.name)
-        return entry is not None and vars(self) | {"scheduler": entry.scheduler} == vars(entry)
+        return f"Device({str(self)!r})" if self.preset else f"Device({self.name!r}, sms={self.sms}, ...)"
 
     @property
     def preset(self) -> bool:

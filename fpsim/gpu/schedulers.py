@@ -22,13 +22,11 @@ class Latency(NamedTuple):
 class Scheduler:
     """How long memory operations take, and how soon blocks may start.
 
-    A block needs a free resident slot. The slots first open `slot_interval` ticks apart, and a block starts
-    at least `block_interval` ticks after the one before it.
+    A block needs a free resident slot, and starts at least `block_interval` ticks after the one before it.
     """
 
     name: str
     summary: str = field(compare=False)
-    slot_interval: int = 0
     block_interval: int = 0
     global_latency: Latency = Latency(300, 1400)  # noqa: RUF009
     # This varies widely, as waiting to issue does on a busy SM, so that a missing barrier shows in the result.
@@ -38,19 +36,12 @@ class Scheduler:
         return self.name
 
 
-SLOTS = Scheduler(
-    "slots",
-    "A block starts as soon as a slot is free. Moves blocks 2.3 times as far as the recorded V100 does. "
-    "Pick it to repeat a seed's earlier bits.",
-    slot_interval=4,
-)
 PACED = Scheduler(
     "paced",
-    "Blocks also start at a limited rate. Within 15% of the recorded V100's displacements. "
-    "Pick it to study how much results vary.",
+    "Blocks start in order, at a limited rate, as slots come free. Within 15% of a recorded V100's displacements.",
     block_interval=26,
 )
-SCHEDULERS = {scheduler.name: scheduler for scheduler in (SLOTS, PACED)}
+SCHEDULERS = {PACED.name: PACED}
 
 
 def as_scheduler(spec: Any) -> Scheduler:

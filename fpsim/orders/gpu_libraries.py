@@ -110,7 +110,7 @@ class CuPySum(TreeOrder):
 
     def evidence(self, task: Task) -> str:
         policy = self._policy(task.device, aligned=True)
-        evidence = "source" if task.arithmetic == Arithmetic(BINARY32) and task.device.real else "model"
+        evidence = "source" if task.arithmetic == Arithmetic(BINARY32) and task.device.preset else "model"
         # The size of the grid is known only from source, so it weakens the evidence wherever it matters.
         capped = not self.max_blocks and task.n > self._cap(task.device) * policy.tile
         interpreted = self.accelerator == "cub" and not policy.left_to_right and not capped

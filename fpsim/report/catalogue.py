@@ -81,13 +81,13 @@ def _orders(entries: Entries) -> list[str]:
 
 
 def _devices(entries: Entries) -> list[str]:
-    rows = [["name", "SMs", "warps/SM", "blocks/SM", "TFLOP/s", "GB/s", "scheduler", "tensor-core inputs"]]
+    rows = [["name", "SMs", "warps/SM", "blocks/SM", "TFLOP/s", "GB/s", "tensor-core inputs"]]
     for e in entries:
         limits = (str(e[key]) for key in ("sms", "warps_per_sm", "blocks_per_sm"))
         cores = ", ".join(core["storage"] for core in e["tensor_cores"])
         rates = number(e["peak_flops"] / 1e12), number(e["bandwidth"] / 1e9)
-        rows.append([e["name"], *limits, *rates, e["scheduler"], cores])
-    return [*table(rows, "lrrrrr"), "  Write changes as name:key=value, such as v100:scheduler=paced or a100:sms=4."]
+        rows.append([e["name"], *limits, *rates, cores])
+    return [*table(rows, "lrrrrr"), "  Write changes as name:key=value, such as a100:sms=4."]
 
 
 def _spelling(entry: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ from fpsim.array.elementwise import add
 from fpsim.backends import approximations, atomic_checks, battery, checks, schedule_checks
 from fpsim.backends.libraries import CuPyBackend, Unavailable, device_of
 from fpsim.gpu.machine.schedule import completion_statistics
+from fpsim.gpu.schedulers import Scheduler
 from fpsim.ieee.formats import as_format
 from tests.backends import stand_in
 
@@ -55,8 +56,9 @@ def test_the_recorded_v100_passes_the_completion_check_and_other_orders_fail():
     assert judge(case, np.array([0.992, 225, 177, 803, 309]), V100) is None
     generator, blocks = np.random.default_rng(0), np.arange(7813)
     values = np.ones(case["n"], np.float32)
-    slots = [fpsim.reduce(values, order=case["order"], device="v100", seed=s).schedule.block_order for s in range(3)]
-    for orders in (slots, [blocks] * 3, [generator.permutation(blocks) for _ in range(3)]):
+    unpaced = fpsim.Device("v100", scheduler=Scheduler("unpaced", "Every free slot starts a block at once."))
+    rushed = [fpsim.reduce(values, order=case["order"], device=unpaced, seed=s).schedule.block_order for s in range(3)]
+    for orders in (rushed, [blocks] * 3, [generator.permutation(blocks) for _ in range(3)]):
         assert "mean is really" in judge(case, np.array(list(completion_statistics(orders).values())), V100)
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import fpsim
 from fpsim import Device, InputError
+from fpsim.gpu.devices import DEVICES
 from fpsim.gpu.machine import clock
 from fpsim.gpu.machine.schedule import RECORDED_V100, completion_statistics
 from fpsim.gpu.schedulers import SCHEDULERS
@@ -26,24 +27,26 @@ def test_blocks_dispatched_together_start_as_they_do_one_at_a_time(scheduler, sl
     assert np.array_equal(together, clock.dispatch(scheduler, durations, slots))
 
 
-def test_the_paced_scheduler_matches_the_recorded_v100():
-    orders = block_orders("v100:scheduler=paced")
+def test_the_default_scheduler_matches_the_recorded_v100():
+    orders = block_orders("v100")
     found = completion_statistics(orders)
     assert found == pytest.approx(RECORDED_V100, rel=0.15)
     assert found["correlation"] == pytest.approx(0.992, abs=0.005)
     assert np.median(orders[:, :100].max(axis=1)) == pytest.approx(378, rel=0.3)
 
 
-def test_the_default_scheduler_displaces_blocks_as_far_as_the_docs_say():
-    assert completion_statistics(block_orders("v100"))["mean"] / RECORDED_V100["mean"] == pytest.approx(2.3, abs=0.1)
+def test_every_device_is_paced():
+    assert {device.scheduler.name for device in (*DEVICES.values(), Device("mine", sms=4))} == {"paced"}
+    with pytest.raises(InputError, match="unknown scheduler 'slots'"):
+        Device("h100:scheduler=slots")
 
 
 def test_options_follow_a_device_name():
     paced = Device("v100:scheduler=paced")
-    assert paced == Device("v100", scheduler="paced") != Device("v100")
+    assert paced == Device("v100", scheduler="paced") == Device("v100")
     assert Device("A100: sms=4, clock=1e9") == Device("a100", sms=4, clock=1e9)
     assert Device("mine:sms=4") == Device("mine", sms=4)
-    assert fpsim.reduce([1.0], device=paced).to_dict()["settings"]["device"] == "v100:scheduler=paced"
+    assert fpsim.reduce([1.0], device="v100:sms=4").to_dict()["settings"]["device"] == "v100:sms=4"
     assert fpsim.reduce([1.0], order="cupy", device=paced).evidence == "compiled-code"
     for bad in ("v100:", "v100:scheduler=fast", "v100:sms=x", "v100:sms=1,sms=2", "v100:cores=3", "v101:clock=1"):
         with pytest.raises(InputError):

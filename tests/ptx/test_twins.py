@@ -51,7 +51,7 @@ def stand_in(origin="stored", **options):
 @pytest.mark.parametrize(
     ("origin", "device"),
     [
-        *(("stored", device) for device in ("h100", "a100:scheduler=paced", "a100:sms=2")),
+        *(("stored", device) for device in ("h100", "a100", "a100:sms=2")),
         pytest.param("compiled", "h100", marks=pytest.mark.slow),
     ],
 )

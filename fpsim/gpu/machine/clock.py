@@ -102,10 +102,6 @@ class Dispatcher:
         self.scheduler = scheduler
         self.ready_tick = 0
 
-    def opening_time(self, slot: Any) -> Any:
-        """When a resident slot is first free."""
-        return slot * self.scheduler.slot_interval // TICKS_PER_CYCLE
-
     def start(self, slot_free: int) -> int:
         """When the next block starts, given when its slot became free."""
         tick = max(self.ready_tick, slot_free * TICKS_PER_CYCLE)
@@ -123,8 +119,7 @@ def dispatch(scheduler: Scheduler, durations: Array, slots: int) -> tuple[Array,
     """When each block starts, and in which slot. It takes the slot that has been free the longest."""
     dispatcher = Dispatcher(scheduler)
     # A (time, slot) pair is held as time x slots + slot, which compares faster than a tuple.
-    opening = np.arange(min(slots, len(durations)))
-    free = dispatcher.opening_time(opening) * slots + opening
+    free = np.arange(min(slots, len(durations)))
     taken = np.empty(len(durations), dtype=np.int64)
     done = 0
     # Slots are taken in the order in which they are free now, until one of those taken is free again before the next.

@@ -240,7 +240,7 @@ class _Driver:
         self.spins = SpinWatch()
         slots = min(job.device.resident_blocks(job.block), job.grid)
         self.dispatcher = clock.Dispatcher(job.device.scheduler)
-        self.queue = [(self.dispatcher.opening_time(slot), _SLOT, slot) for slot in range(slots)]
+        self.queue = [(0, _SLOT, slot) for slot in range(slots)]
         self.free_slots = slots
         self.live: dict[int, _OneWarp] = {}
         self.polls = 0

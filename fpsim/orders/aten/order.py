@@ -84,7 +84,7 @@ class TorchOrder(TreeOrder):
             self._check_recent(f"this {task.op}")
 
     def evidence(self, task: Task | Call) -> str:
-        return "source" if task.arithmetic == Arithmetic(task.arithmetic.format) and task.device.real else "model"
+        return "source" if task.arithmetic == Arithmetic(task.arithmetic.format) and task.device.preset else "model"
 
     def working_arithmetic(self, task: Task) -> Arithmetic:
         # A half mean is not rounded to its type until it has been scaled.

@@ -64,7 +64,7 @@ class Gpu:
         """`given` has the call's arguments, under the names in its schema."""
         run = self._simulation(part)
         fmt = str(run.settings.storage)
-        from_source = "source" if self.device.real else "model"
+        from_source = "source" if self.device.preset else "model"
         if part.name in KERNELS:
             with contextlib.suppress(UnsupportedError), np.errstate(all="ignore"):
                 outputs = KERNELS[part.name](run, given)
