@@ -1,18 +1,19 @@
-"""Write a file whole or not at all, and keep two updates of one file apart."""
+"""Write a file whole or not at all, never over one of another kind, and keep two updates of one file apart."""
 
 from __future__ import annotations
 
 import errno
 import os
+import re
 import sys
 import threading
 import time
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from fpsim.errors import InputError
 
@@ -24,6 +25,24 @@ _REPLACE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0) if sys.platform == "win32" else ()
 # A POSIX lock belongs to a whole process, so its threads are kept apart by a record of (process, lock file).
 _held: set[tuple[int, Path]] = set()
 _held_guard = threading.Lock()
+# Every kind of file says what it is within this many bytes.
+_HEAD_BYTES = 4096
+
+
+class Kind(NamedTuple):
+    """A kind of file that fpsim writes: what a message calls it, and a pattern that its first bytes match."""
+
+    name: str
+    start: bytes
+
+
+NPY = Kind("a .npy file", rb"\x93NUMPY")
+NPZ = Kind("a .npz file", rb"(?s)PK\x05\x06|PK\x03\x04.{26}.*?\.npy")
+
+
+def json_kind(kind: str) -> Kind:
+    """The kind of the files that `read_versioned` reads."""
+    return Kind(f"a saved {kind}", rb'(?s)\s*\{.*"kind"\s*:\s*"%s"' % kind.encode())
 
 
 def plain_text(text: str) -> str:
@@ -33,13 +52,31 @@ def plain_text(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def check_writable(path: StrPath) -> None:
-    """Refuse a destination that cannot work, before any time is spent on its contents."""
+def check_writable(path: StrPath, kind: Kind | None = None, inputs: Iterable[StrPath] = ()) -> None:
+    """Refuse a destination that cannot work or must not be lost, before any time is spent on its contents.
+
+    A file that is there already must be empty or of this `kind`, and not one of the command's own `inputs`.
+    """
     target = Path(path)
-    if target.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if not target.parent.is_dir():
-        raise InputError(f"cannot write {path}: the folder {target.parent} does not exist")
+    try:
+        if target.is_dir():
+            raise InputError(f"cannot write {path}: it is a folder")
+        if not target.parent.is_dir():
+            raise InputError(f"cannot write {path}: the folder {target.parent} does not exist")
+        if not _is_special(path) and not os.access(target.resolve().parent, os.W_OK):
+            raise InputError(f"cannot write {path}: its folder is read-only")
+        if not target.is_file():
+            return
+        if not os.access(target, os.W_OK):
+            raise InputError(f"cannot write {path}: it is read-only")
+        if any(os.path.exists(each) and target.samefile(each) for each in inputs):
+            raise InputError(f"cannot write {path}: it is also an input; choose another name")
+        with target.open("rb") as stream:
+            head = stream.read(_HEAD_BYTES)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+    if head and kind is not None and not re.match(kind.start, head):
+        raise InputError(f"{path} exists and is not {kind.name}; choose another name or remove it")
 
 
 def _is_special(path: StrPath) -> bool:
@@ -66,12 +103,12 @@ def _put_in_place(draft: Path, target: Path) -> None:
 
 
 @contextmanager
-def replacing(path: StrPath) -> Iterator[IO[bytes]]:
+def replacing(path: StrPath, kind: Kind | None = None) -> Iterator[IO[bytes]]:
     """A binary stream whose contents take the place of `path` only if the block finishes.
 
     Each writer has a draft of its own, so of several at once the last to finish leaves its whole file.
     """
-    check_writable(path)
+    check_writable(path, kind)
     try:
         if _is_special(path):
             # A device or a pipe must be written through: renaming over it would destroy it.
@@ -140,9 +177,9 @@ def _release(lock: Path, descriptor: int) -> None:
 
 
 @contextmanager
-def reserved(path: StrPath) -> Iterator[None]:
+def reserved(path: StrPath, kind: Kind | None = None) -> Iterator[None]:
     """Keep `path` for one run that reads it and writes it back. A second is refused, since it would undo the first."""
-    check_writable(path)
+    check_writable(path, kind)
     if _is_special(path):
         yield
         return
@@ -161,9 +198,9 @@ def reserved(path: StrPath) -> Iterator[None]:
             _release(lock, descriptor)
 
 
-def write_text(path: StrPath, text: str) -> None:
+def write_text(path: StrPath, text: str, kind: Kind | None = None) -> None:
     """Save `text` as UTF-8."""
-    with replacing(path) as stream:
+    with replacing(path, kind) as stream:
         stream.write(text.encode())
 
 

@@ -70,7 +70,7 @@ def command(op: str, paths: tuple[str, ...], output: str | None, as_json: bool, 
       fpsim evaluate mymodel:gelu x.npy --format fp16
     """
     check_flags(given)
-    check_output(output, given, "result")
+    check_output(output, paths, given, "result")
     operation: Any = inputs.import_function(op) if ":" in op else op
     kind = operation_class(operation)
     options = operation_options.options_from(given)

@@ -57,7 +57,7 @@ def command(paths: tuple[str, ...], no_fma: bool, output: str | None, as_json: b
       fpsim matmul A.npy B.npy --order tensor-core --output C.npy
     """
     check_flags(given)
-    check_output(output, given, "product")
+    check_output(output, paths, given, "product")
     if len(paths) not in (0, 2):
         raise InputError(f"matmul takes two files, or none to generate its input, and got {len(paths)}")
     if paths:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -23,7 +24,9 @@ from fpsim.report.checks import tree_text
 from fpsim.report.layout import paragraph
 from fpsim.strict_json import SCHEMA
 from fpsim.trees.revealing import reveal
-from fpsim.trees.tree import Tree
+from fpsim.trees.tree import TREE_FILE, Tree
+
+_GRAPHVIZ_FILE = files.Kind("a tree in Graphviz's language", rb"digraph tree \{")
 
 _KNOWN = (
     "sequential",
@@ -74,6 +77,15 @@ def _known_orders(tree: Tree, given: dict[str, Any]) -> list[str]:
     return known
 
 
+def _check_outputs(output: str | None, graphviz: str | None, compare: str | None) -> None:
+    if output is not None:
+        files.check_writable(output, TREE_FILE, filter(None, [compare]))
+    if graphviz is not None:
+        files.check_writable(graphviz, _GRAPHVIZ_FILE)
+    if output is not None and graphviz is not None and os.path.realpath(output) == os.path.realpath(graphviz):
+        raise InputError(f"--output and --graphviz both name {output}")
+
+
 @click.command("reveal", cls=Command)
 @click.argument("target", required=False, metavar="[MODULE:FUNCTION|TREE.json]")
 @flags.option("-n", default="64", metavar="COUNT", help="The number of terms.")
@@ -102,8 +114,7 @@ def command(target: str | None, format: str, compare: str | None, as_json: bool,
     """
     if (target is None) == (given["order"] is None):
         raise InputError("give one thing to reveal: module:function, a saved tree, or --order")
-    for path in filter(None, (given["output"], given["graphviz"])):
-        files.check_writable(path)
+    _check_outputs(given["output"], given["graphviz"], compare)
     n = as_count("-n", given["n"], limits.TREE_LEAVES)
     if target is None:
         tree = _traced(given["order"], n, format, given)
@@ -120,7 +131,7 @@ def command(target: str | None, format: str, compare: str | None, as_json: bool,
     if given["output"] is not None:
         tree.save(given["output"])
     if given["graphviz"] is not None:
-        files.write_text(given["graphviz"], tree.to_dot())
+        files.write_text(given["graphviz"], tree.to_dot(), _GRAPHVIZ_FILE)
     known = _known_orders(tree, given)
 
     def document() -> dict[str, Any]:

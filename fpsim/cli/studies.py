@@ -42,20 +42,20 @@ def check_flags(flags: OptionValues) -> None:
         check_plot(flags["plot"])
 
 
-def check_output(output: str | None, flags: OptionValues, what: str) -> None:
+def check_output(output: str | None, paths: Sequence[str], flags: OptionValues, what: str) -> None:
     """Refuse an --output that cannot be saved, before any work."""
     if output is None:
         return
-    files.check_writable(output)
     if os.path.splitext(output)[1].lower() not in (".npy", ""):
         raise InputError(f"--output writes NumPy's .npy format, and {output} is named as something else")
+    files.check_writable(output, files.NPY, paths)
     if max(len(flags["order"]), len(flags["device"])) > 1:
         raise InputError(f"--output saves one {what}, so give one --order and one --device")
 
 
 def save_output(output: str | None, result: Result) -> None:
     if output is not None:
-        with files.replacing(output) as stream:
+        with files.replacing(output, files.NPY) as stream:
             np.save(stream, np.asarray(result.value, dtype=np.float16 if result.format == BINARY16 else None))
 
 

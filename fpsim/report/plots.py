@@ -13,7 +13,11 @@ from fpsim.errors import InputError, UnsupportedError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_SUFFIXES = (".png", ".svg", ".pdf")
+_KINDS = {
+    ".png": files.Kind("a PNG picture", rb"\x89PNG"),
+    ".svg": files.Kind("an SVG picture", rb"(?s).*<svg"),
+    ".pdf": files.Kind("a PDF file", rb"%PDF"),
+}
 _STYLE: Any = {
     # A label may come from a user's file, and must never be read as TeX.
     "text.parse_math": False,
@@ -32,9 +36,9 @@ _drawing = threading.Lock()
 def check_plot(path: files.StrPath | None) -> None:
     """Refuse a picture that cannot be made, before any time is spent on its data."""
     if path is not None:
-        if Path(path).suffix.lower() not in _SUFFIXES:
-            raise InputError(f"a plot's file name must end in {', '.join(_SUFFIXES)}, and {path} does not")
-        files.check_writable(path)
+        if Path(path).suffix.lower() not in _KINDS:
+            raise InputError(f"a plot's file name must end in {', '.join(_KINDS)}, and {path} does not")
+        files.check_writable(path, _KINDS[Path(path).suffix.lower()])
     try:
         importlib.import_module("matplotlib.figure")
     except ImportError:
@@ -96,6 +100,7 @@ def plot(subject: Any, path: files.StrPath | None = None) -> Figure:
         _draw(figure, subjects)
         _keep_labels_text(figure)
         if path is not None:
-            with files.replacing(path) as stream:
-                figure.savefig(stream, format=Path(path).suffix[1:].lower(), dpi=150)
+            suffix = Path(path).suffix.lower()
+            with files.replacing(path, _KINDS[suffix]) as stream:
+                figure.savefig(stream, format=suffix[1:], dpi=150)
     return figure

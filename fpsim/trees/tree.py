@@ -18,6 +18,7 @@ from fpsim.trees.drawing import graphviz, outline, term_list
 
 KIND = "fpsim-tree"
 VERSION = 1
+TREE_FILE = files.json_kind(KIND)
 
 
 class _FixedFormats(dict[int, Format]):
@@ -220,7 +221,7 @@ class Tree:
 
     def save(self, path: files.StrPath) -> None:
         """Write the tree as versioned JSON."""
-        files.write_text(path, json.dumps(self.to_dict(), separators=(",", ":")) + "\n")
+        files.write_text(path, json.dumps(self.to_dict(), separators=(",", ":")) + "\n", TREE_FILE)
 
     @classmethod
     def load(cls, path: files.StrPath) -> Tree:
