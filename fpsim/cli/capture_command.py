@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import runpy
+import shlex
 import sys
 import traceback
 import warnings
@@ -13,10 +14,13 @@ from contextlib import contextmanager
 
 import click
 
+from fpsim import files
 from fpsim.cli import flags
+from fpsim.cli.main import BAD_INPUT
 from fpsim.cli.sections import Command
 from fpsim.errors import InputError, quoted
-from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES
+from fpsim.torch.captures import layout
+from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES, select
 from fpsim.torch.extra import needing_torch
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
@@ -29,12 +33,9 @@ def _bytes(size: str) -> int:
     return int(float(found[1]) * _UNITS[found[2]])
 
 
-def _check_script(script: str, output: str) -> None:
-    """Refuse before the capture replaces an earlier one."""
+def _check_script(script: str) -> None:
     if not os.path.isfile(script) or not os.access(script, os.R_OK):
         raise InputError(f"cannot read the script {script}")
-    if os.path.exists(output) and os.path.samefile(script, output):
-        raise InputError(f"the capture would overwrite the script {script}")
 
 
 @contextmanager
@@ -51,7 +52,7 @@ def _as_main_program(script: str, arguments: tuple[str, ...]) -> Iterator[None]:
 
 
 def _exit_status(error: BaseException, script: str) -> int:
-    """Report how a script ended, as Python would."""
+    """Report how a script ended, as Python would. One that could not even start is bad input."""
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
             return error.code or 0
@@ -60,6 +61,8 @@ def _exit_status(error: BaseException, script: str) -> int:
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename != script:
         frames = frames.tb_next
+    if frames is None and isinstance(error, SyntaxError):
+        raise InputError(f"cannot run {script}: line {error.lineno}: {error.msg}")
     traceback.print_exception(type(error), error, frames)
     return 1
 
@@ -86,7 +89,7 @@ def command(
     """Run a PyTorch script unchanged, and save each operation for `fpsim audit`.
 
     Flags go before SCRIPT, and all that follows it is the script's own. So is the exit status. If the script
-    crashes, what was captured still opens.
+    crashes, what was captured still opens, and an earlier capture is kept too.
 
     \b
     Examples:
@@ -95,22 +98,21 @@ def command(
     """
     if steps is not None and chosen:
         raise InputError("give --steps or --step, not both")
-    max_bytes = DEFAULT_MAX_BYTES if size is None else _bytes(size)
-    _check_script(script, output)
+    selection = select(chosen or steps, modules or None, DEFAULT_MAX_BYTES if size is None else _bytes(size))
+    _check_script(script)
+    files.check_writable(output, layout.KIND, [script])
     with needing_torch():
-        from fpsim.torch.captures.capturing import capture
+        from fpsim.torch.captures.capturing import recording
 
-    # The script may change the working directory.
-    capturing = capture(os.path.abspath(output), steps=chosen or steps, modules=modules or None, max_bytes=max_bytes)
-    started = False
     status = 0
-    try:
-        with capturing, _as_main_program(script, arguments):
-            started = True
-            runpy.run_path(script, run_name="__main__")
-    except (Exception, SystemExit) as error:
-        if not started:
-            raise
-        status = _exit_status(error, script)
-    click.echo(f"fpsim: saved the capture. Next: fpsim audit {output}", err=True)
+    with recording(output, None, selection) as recorder:
+        try:
+            with recorder.places.following(), recorder, _as_main_program(script, arguments):
+                runpy.run_path(script, run_name="__main__")
+        except (Exception, SystemExit) as error:
+            recorder.note_ending(error)
+            status = _exit_status(error, script)
+    if not recorder.count:
+        return status or BAD_INPUT
+    click.echo(f"fpsim: saved the capture. Next: fpsim audit {shlex.quote(output)}", err=True)
     return status

@@ -1,5 +1,7 @@
 import os
 import random
+import shlex
+import shutil
 import subprocess
 import sys
 import tracemalloc
@@ -60,8 +62,9 @@ def test_importing_fpsim_and_reading_a_capture_import_no_torch():
     subprocess.run([sys.executable, "-c", code], check=True, cwd=SAMPLE.parents[2])
 
 
-def test_the_version_1_sample_opens_whole():
-    capture = Capture(SAMPLE)
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_of_each_version_opens_whole(version):
+    capture = Capture(SAMPLE.with_stem(f"capture-v{version}"))
     assert capture.finished and {record.phase for record in capture} == {"forward", "backward", "optimizer"}
     product = next(record for record in capture if record.op == "aten.addmm.default")
     bias, x, weight = (tensor.numpy() for tensor in product.args)
@@ -69,8 +72,14 @@ def test_the_version_1_sample_opens_whole():
     np.testing.assert_allclose(product.outputs[0].numpy(), x @ weight + bias, rtol=1e-6)
 
 
-def test_the_version_1_sample_audits(torch):
-    assert fpsim.torch.audit(SAMPLE).first is None
+def test_a_tensor_that_is_held_in_part_loads_with_zeros_elsewhere():
+    data = next(iter(Capture(SAMPLE.with_stem("capture-v2")))).args[0].numpy()
+    assert np.array_equal(data, np.arange(30).reshape(10, 3) / 32 * np.isin(np.arange(10), [2, 7])[:, None])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_of_each_version_audits(torch, version):
+    assert fpsim.torch.audit(SAMPLE.with_stem(f"capture-v{version}")).verdict == "rounding"
 
 
 def test_a_cut_or_damaged_file_is_refused(tmp_path):
@@ -91,6 +100,9 @@ def test_a_cut_or_damaged_file_is_refused(tmp_path):
         {"strides": [-1]},
         {"position": 2**50},
         {"dtype": "object"},
+        {"held": 2},
+        {"shape": [2**29], "held": 0, "position": None},
+        {"shape": [900], "held": 800},
     ],
 )
 def test_a_forged_tensor_is_refused_before_it_is_loaded(tmp_path, change):
@@ -177,11 +189,64 @@ def test_a_killed_script_leaves_a_capture_that_is_not_called_passed(script):
 
 
 @pytest.mark.parametrize(
-    "line", ["absent.py", "--steps 0 train.py", "--max-bytes big train.py", "-o train.py train.py", "-o no/x train.py"]
+    "line",
+    [
+        *("absent.py", "broken.py", "idle.py", "--steps 0 train.py", "--max-bytes big train.py"),
+        *("-o train.py train.py", "-o model.py train.py", "-o no/x train.py", "-o new.fpsim broken.py"),
+    ],
 )
 def test_bad_input_is_one_line_and_loses_nothing(script, capsys, line):
     script()
-    Path("run.fpsim").write_bytes(b"earlier")
+    Path("model.py").write_text("x = 1")
+    Path("broken.py").write_text("import torch\ndef (:")
+    Path("idle.py").write_text("import torch")
+    shutil.copy(SAMPLE, "run.fpsim")
     assert run(["capture", *line.split()]) == 2
     assert capsys.readouterr().err.count("\n") == 1
-    assert Path("run.fpsim").read_bytes() == b"earlier" and Path("train.py").read_text() == SCRIPT
+    assert Path("run.fpsim").read_bytes() == SAMPLE.read_bytes() and Path("train.py").read_text() == SCRIPT
+    assert Path("model.py").read_text() == "x = 1" and len(os.listdir()) == 5
+
+
+def test_python_refuses_another_kind_of_file_and_keeps_an_earlier_capture(torch, tmp_path):
+    (source := tmp_path / "model.py").write_text("x = 1")
+    with pytest.raises(InputError, match="is not a capture"), fpsim.torch.capture(source):
+        pytest.fail("the block ran")
+    shutil.copy(SAMPLE, path := tmp_path / "run.fpsim")
+    with pytest.raises(InputError, match="no operations"), fpsim.torch.capture(path):
+        pass
+    with pytest.raises(KeyError), fpsim.torch.capture(path):
+        raise KeyError
+    assert source.read_text() == "x = 1" and path.read_bytes() == SAMPLE.read_bytes()
+
+
+def test_a_run_that_breaks_off_keeps_the_earlier_capture_too(script):
+    assert run(["capture", script()]) == 0
+    good = Path("run.fpsim").read_bytes()
+    with pytest.warns(UserWarning, match=r"kept as run\.fpsim\.1"):
+        assert run(["capture", script("1 / 0")]) == 1
+    assert run(["capture", script("torch.ones(1); 1 / 0")]) == 1 and not Capture("run.fpsim").finished
+    assert run(["capture", script()]) == 0 and Capture("run.fpsim").finished
+    assert Path("run.fpsim.1").read_bytes() == good and sorted(os.listdir()) == ["run.fpsim", "run.fpsim.1", "train.py"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("room", [100, 4000])
+def test_a_full_disk_is_a_failure_that_loses_nothing(script, room):
+    """A limit on the size of files stands in for the disk. The system fails the write in the same way."""
+    resource = pytest.importorskip("resource")
+    shutil.copy(SAMPLE, "run.fpsim")
+    done = subprocess.run(
+        [sys.executable, "-B", "-m", "fpsim", "capture", script()],
+        env={**os.environ, "PYTHONPATH": str(SAMPLE.parents[2])},
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 2 and done.stderr.count("\n") == 1 and "cannot write" in done.stderr
+    assert SAMPLE.read_bytes() in [path.read_bytes() for path in Path().glob("run.fpsim*")]
+
+
+def test_the_suggested_command_keeps_a_name_as_text(script, capsys):
+    name = "a b,'\"$(touch x)`touch y`.fpsim"
+    assert run(["capture", "-o", name, script()]) == 0
+    assert shlex.split(capsys.readouterr().err.partition("Next: ")[2]) == ["fpsim", "audit", name]

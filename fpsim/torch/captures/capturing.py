@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from fpsim.errors import InputError
 from fpsim.files import StrPath, reserved
+from fpsim.torch.captures import layout
+from fpsim.torch.captures.earlier import remove_if_superseded, set_aside
 from fpsim.torch.captures.recorder import Recorder
-from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES, select
+from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES, Selection, select
 
 
 @contextmanager
@@ -29,23 +34,67 @@ def capture(
     many steps to keep, or which ones, from 0. `modules` keeps those that match a name or a pattern such as
     `"layers.*.attention"`, with all that is inside them. Recording stops at `max_bytes`. The file says what was left
     out, and opens even if the block fails or the process is killed.
+
+    An earlier capture at `path` stays if nothing is captured, and is kept under a numbered name if this run breaks off.
+    InputError is raised at once for another kind of file, and when the block ends if the capture could not be written.
     """
     if model is not None and not isinstance(model, torch.nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    selection = select(steps, modules, max_bytes)
-    with reserved(path):
-        recorder = Recorder(path, model, selection)
+    with recording(path, model, select(steps, modules, max_bytes)) as recorder, recorder.places.following(), recorder:
+        yield
+
+
+@contextmanager
+def recording(path: StrPath, model: Any, selection: Selection) -> Iterator[Recorder]:
+    """A recorder that writes to `path`, and is closed when the block ends."""
+    if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
+        raise InputError(f"cannot write {path}: a capture must be an ordinary file")
+    # The block may change the working directory.
+    target, process = Path(path).resolve(), os.getpid()
+    with reserved(path, layout.KIND):
+        earlier = set_aside(target)
         try:
-            with recorder.places.following(), recorder:
-                yield
-        except BaseException as error:
-            recorder.close(_how_it_stopped(error))
+            recorder = Recorder(target, model, selection)
+        except BaseException:
+            if earlier is not None:
+                earlier.replace(target)
             raise
-        recorder.close()
+        try:
+            yield recorder
+        except BaseException as error:
+            recorder.note_ending(error)
+            raise
+        finally:
+            if os.getpid() == process:
+                recorder.close()
+                _conclude(path, recorder, _settle(target, earlier, recorder))
 
 
-def _how_it_stopped(error: BaseException) -> str:
-    """Only the class of an error is kept, since its message may hold paths or data."""
-    if not isinstance(error, SystemExit):
-        return f"the run raised {type(error).__name__}"
-    return "the run exited with a failure" if error.code else ""
+def _settle(target: Path, earlier: Path | None, recorder: Recorder) -> Path | None:
+    """Decide what becomes of the earlier capture, and return where it is if it is kept."""
+    if earlier is None:
+        if not recorder.count and (recorder.stopped or recorder.failure):
+            target.unlink(missing_ok=True)
+        return None
+    if not recorder.count:
+        return earlier.replace(target)
+    return None if remove_if_superseded(earlier, target) else earlier
+
+
+def _conclude(path: StrPath, recorder: Recorder, earlier: Path | None) -> None:
+    """Tell the user of anything short of a whole capture."""
+    kept = "" if earlier is None else f"; the earlier capture is kept as {earlier.name}"
+    if recorder.failure:
+        raise InputError(f"cannot write {path}: {recorder.failure}{kept}")
+    if not recorder.count and not recorder.stopped:
+        problem = f"has no operations: {'; '.join(recorder.skipped) or 'none ran'}"
+        if earlier is not None:
+            # A warning could be missed, and the earlier capture then audited as this run's.
+            raise InputError(f"the new capture {problem}{kept}")
+    elif recorder.full:
+        problem = f"reached its limit of {recorder.selection.max_bytes:,} bytes, and the rest was left out{kept}"
+    elif earlier is not None and recorder.count:
+        problem = f"is unfinished{kept}"
+    else:
+        return
+    warnings.warn(f"the capture {path} {problem}", stacklevel=2)

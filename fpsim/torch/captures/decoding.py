@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fpsim.errors import quoted
 from fpsim.torch.captures import layout
-from fpsim.torch.captures.records import PHASES, ROLES, SYMBOL_KINDS, Record, StoredTensor, Symbol
+from fpsim.torch.captures.records import PHASES, ROLES, SYMBOL_KINDS, Record, StoredTensor, Symbol, tensors_in
 
 # PyTorch's integers are signed or unsigned, of 64 bits.
 _INTEGERS = range(-(2**63), 2**64)
@@ -90,6 +90,10 @@ def summary(document: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _extent(tensor: StoredTensor) -> int:
+    return math.prod(size or 1 for size in tensor.shape)
+
+
 @dataclass(frozen=True)
 class RecordDecoder:
     """Decodes record number `index`, whose frame is at `position`. It can refer only to what comes before it."""
@@ -100,7 +104,7 @@ class RecordDecoder:
 
     def record(self, document: dict[str, Any], settings: Mapping[str, Any]) -> Record:
         """The record that an operation's frame describes."""
-        return Record(
+        record = Record(
             index=self.index,
             op=_text(document.get("op"), "an operation's name"),
             module=_text(document.get("module"), "a module's name"),
@@ -113,6 +117,15 @@ class RecordDecoder:
             mutated=_table(document.get("mutated"), self._value, "a table of changed arguments"),
             flags=settings,
         )
+        name = record.op.partition(".")[2].partition(".")[0]
+        # A data set may be larger than the file, since judging reads no more of it than the operation did.
+        place = None if name.endswith("_like") else layout.PARTLY_READ.get(name)
+        data_set = record.args[place] if place is not None and place < len(record.args) else None
+        for tensor in tensors_in([record.args, record.kwargs, record.outputs, record.mutated]):
+            # An empty tensor's other axes count too, since a sum over the empty one has that many results.
+            fits = _extent(tensor) <= max(layout.BROADCAST_ELEMENTS, self.position)
+            _require(fits or (tensor is data_set and tensor.held is not None), "a tensor is larger than the file")
+        return record
 
     def _values(self, values: Any, what: str) -> tuple[Any, ...]:
         return tuple(self._value(value, what) for value in _typed(values, list, what))
@@ -141,6 +154,7 @@ class RecordDecoder:
     def _tensor(self, fields: dict[str, Any]) -> StoredTensor:
         source = fields.get("source")
         position = fields.get("position")
+        held = fields.get("held")
         tensor = StoredTensor(
             dtype=_choice(fields.get("dtype"), layout.ITEM_BYTES, "a dtype"),
             shape=_counts(fields.get("shape"), "a shape"),
@@ -151,6 +165,7 @@ class RecordDecoder:
             source=None if source is None else _count(source, "a tensor's source"),
             position=None if position is None else _count(position, "a tensor's position"),
             read=self.read,
+            held=None if held is None else _count(held, "a tensor's number of elements"),
         )
         _require(len(tensor.shape) == len(tensor.strides), "a tensor's shape and strides differ in length")
         _require(source is None or source <= self.index, "a tensor comes from a later operation")
@@ -159,14 +174,15 @@ class RecordDecoder:
 
     def _check_size(self, tensor: StoredTensor) -> None:
         item_bytes = layout.ITEM_BYTES[tensor.dtype]
-        # An empty tensor's other axes count too, since a sum over the empty one has that many results.
-        elements = math.prod(size or 1 for size in tensor.shape)
+        elements = _extent(tensor)
         stored_bytes = layout.span(tensor.shape, tensor.strides) * item_bytes
         largest = max(elements * item_bytes, stored_bytes, *tensor.strides, 0)
         _require(largest <= layout.TENSOR_BYTES, f"a tensor is over the limit of {layout.TENSOR_BYTES:,} bytes")
-        _require(elements <= max(layout.BROADCAST_ELEMENTS, self.position), "a tensor is larger than the file")
+        if tensor.held is not None:
+            _require(tensor.held < tensor.size and stored_bytes == tensor.size * item_bytes, "a part is no tensor's")
+            stored_bytes = tensor.held * (layout.INDEX_BYTES + item_bytes)
         if tensor.position is None:
-            _require(tensor.role == "overwritten" or not tensor.size, "a tensor has no data")
+            _require(tensor.role == "overwritten" or not tensor.size or tensor.held == 0, "a tensor has no data")
             _require(stored_bytes <= elements * item_bytes, "a tensor with no data has gaps")
         else:
             _require(tensor.position + stored_bytes <= self.position, "a tensor's data is not before its operation")

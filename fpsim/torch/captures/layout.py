@@ -6,13 +6,17 @@ leaves a file at least as long as its preamble says, and a file that is shorter 
 
 from __future__ import annotations
 
+import re
 import struct
 import zlib
 from collections.abc import Sequence
 
+from fpsim.files import Kind
+
 # As in PNG, the high bit and the line ending show up a transfer that treated the file as text.
 MAGIC = b"\x89FPSIM\r\n"
-VERSION = 1
+KIND = Kind("a capture", re.escape(MAGIC))
+VERSION = 2
 PREAMBLE = struct.Struct("<8sIQI")  # magic, version, length of the file, whether it is finished
 FRAME = struct.Struct("<4sQ")  # kind, length of the contents
 CHECKSUM = struct.Struct("<I")
@@ -37,6 +41,18 @@ NESTING = 4
 NAME_LENGTH = 1_000
 # A broadcast tensor takes no room in the file. Past this size it must, so that a small file cannot ask for much memory.
 BROADCAST_ELEMENTS = 2**24
+
+# These ops read only some elements of their first argument.
+GATHERS = ("index", "_unsafe_index", "index_select", "gather", "take", "take_along_dim", "masked_select", "embedding")
+# By op, the position of an argument that may be stored only in part. The ops after the gathers read none of its values.
+PARTLY_READ = {
+    **dict.fromkeys(GATHERS, 0),
+    **dict.fromkeys(("new_zeros", "new_ones", "new_full"), 0),
+    **dict.fromkeys(("zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"), 0),
+    **dict.fromkeys(("type_as", "to"), 1),
+}
+# Each element of such an argument is stored with its flat index, a signed integer of this size.
+INDEX_BYTES = 8
 
 ITEM_BYTES = {
     **dict.fromkeys(("bool", "uint8", "int8"), 1),

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from fpsim.errors import first_line
 from fpsim.files import StrPath
 from fpsim.torch.captures import environment, layout
+from fpsim.torch.captures.partial_reads import elements_read, is_faithful_copy
 from fpsim.torch.captures.places import Place, Places
 from fpsim.torch.captures.schemas import effects
 from fpsim.torch.captures.selection import Selection
@@ -41,23 +41,27 @@ def _is_view(result: Any, base: Any) -> bool:
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
-    """Records while it is entered. A failure to record never reaches the model: it is noted in the file."""
+    """Records while it is entered. A failure to record never reaches the model: it is noted in the file.
+
+    `count` is the number of operations saved. `stopped` says why the run broke off, and `failure` why writing did.
+    """
 
     supports_higher_order_operators = True
 
     def __init__(self, path: StrPath, model: Any, selection: Selection) -> None:
         super().__init__()
-        self._path = path
-        self._selection = selection
+        self.selection = selection
         self._process = os.getpid()
         # Each GPU has its own thread for the backward pass.
         self._lock = threading.RLock()
-        self._count = 0
-        self._full = False
+        self.count = 0
+        self.full = False
+        self.stopped = ""
+        self.failure = ""
         self._closed = False
         self._flags: dict[str, Any] = {}
         self._devices: dict[str, str] = {}
-        self._skipped: Counter[str] = Counter()
+        self.skipped: Counter[str] = Counter()
         self._notes: list[str] = []
         self._writer = Writer(path, self._summary(), selection.max_bytes)
         self._storages = Storages(self._writer)
@@ -71,12 +75,17 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             with self._guarded(op):
                 self._skip(f"{op} runs other operations out of sight")
             return op(*args, **kwargs)
+        if effects(op).loads:
+            result = op(*args, **kwargs)
+            with self._guarded(op):
+                self._storages.mark_loaded(result)
+            return result
         if not effects(op).has_values:
             return op(*args, **kwargs)
-        if effects(op).may_be_view:
+        if effects(op).may_be_view or effects(op).copies:
             # Under inference_mode, `to` and `reshape` arrive whole, and only the result shows whether they copied.
             result = op(*args, **kwargs)
-            if _is_view(result, args[0]):
+            if _is_view(result, args[0]) or (effects(op).copies and self._goes_on_loading(op, args[0], result)):
                 return result
             record = self._begin(op, args, kwargs)
         else:
@@ -86,19 +95,22 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._complete(record, op, args, kwargs, result)
         return result
 
-    def close(self, stopped: str = "") -> None:
-        """Finish the file, or say in it what `stopped` the run."""
+    def note_ending(self, error: BaseException) -> None:
+        """Only the class of an error is kept, since its message may hold paths or data."""
+        if not isinstance(error, SystemExit):
+            self.stopped = f"the run raised {type(error).__name__}"
+        elif error.code:
+            self.stopped = "the run exited with a failure"
+
+    def close(self) -> None:
+        """Finish the file, or say in it what stopped the run."""
         if not self._is_recording():
             return
         with self._guarded("the summary"):
-            self._writer.add_json(layout.SUMMARY, self._summary(stopped))
-            self._writer.commit(finished=not stopped)
+            self._writer.add_json(layout.SUMMARY, self._summary())
+            self._writer.commit(finished=not self.stopped)
+            self._writer.close()
         self._closed = True
-        self._writer.close()
-        if self._full:
-            self._warn(f"reached its limit of {self._selection.max_bytes:,} bytes, and the rest was left out")
-        elif not self._count and not stopped:
-            self._warn(f"has no operations: {'; '.join(self._skipped) or 'none ran'}")
 
     def _is_recording(self) -> bool:
         """A forked data loader inherits the mode and the file, and must leave both alone."""
@@ -126,16 +138,28 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 try:
                     yield
                 except FullError:
-                    self._full = True
+                    self.full = True
                     self._skip_for_size()
                 except UnstorableError as reason:
                     self._skip(f"{op} has {reason}")
-                except (RuntimeError, MemoryError) as error:
+                except (RuntimeError, IndexError, MemoryError) as error:
                     self._skip(f"{op} has a tensor that could not be read ({type(error).__name__})")
             except OSError as error:
                 self._closed = True
-                self._writer.close()
-                self._warn(f"is unfinished, since writing failed: {error.strerror or first_line(error)}")
+                self.failure = error.strerror or first_line(error)
+                with suppress(OSError):
+                    self._writer.close()
+
+    def _goes_on_loading(self, op: Any, source: Any, result: Any) -> bool:
+        """Whether a copy only brings loaded data into its type and device, as `torch.tensor(data_set)` does.
+
+        Saving it would put the whole data set in the file, so it is checked here, and saved only if it is wrong.
+        """
+        with self._guarded(op), suppress(RuntimeError):
+            if self._storages.is_unread_data(source) and is_faithful_copy(result, source):
+                self._storages.mark_loaded(result)
+                return True
+        return False
 
     def _begin(self, op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """The record of an operation with its inputs saved, or None if it is left out."""
@@ -146,17 +170,23 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._check_formula()
             place = places[0] if len(places) == 1 else Place()
             record: dict[str, Any] = {"op": str(op), **place._asdict(), "phase": phase, "step": self.places.step}
-            record["args"] = [self._input(op, *named) for named in zip(effects(op).names, args, strict=False)]
+            partly_read = layout.PARTLY_READ.get(op.overloadpacket.__name__) if op.namespace == "aten" else None
+            record["args"] = [
+                self._storages.encode_part(value, lambda: elements_read(op, args, kwargs))
+                if position == partly_read
+                else self._input(op, name, value)
+                for position, (name, value) in enumerate(zip(effects(op).names, args, strict=False))
+            ]
             record["kwargs"] = {name: self._input(op, name, value) for name, value in kwargs.items()}
             return record
         return None
 
     def _is_wanted(self, places: list[Place]) -> bool:
-        if not self._selection.has_step(self.places.step):
+        if not self.selection.has_step(self.places.step):
             self._skip("outside the chosen steps")
-        elif not any(self._selection.has_module(place.module) for place in places):
+        elif not any(self.selection.has_module(place.module) for place in places):
             self._skip("outside the chosen modules")
-        elif self._full:
+        elif self.full:
             self._skip_for_size()
         elif torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             self._skip("inside a CUDA graph")
@@ -181,11 +211,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             given = dict(zip(effects(op).names, args, strict=False)) | kwargs
             written = {name: given[name] for name in effects(op).written if given.get(name) is not None}
             outputs = _flattened(list(written.values()) if result is None else result)
-            record["outputs"] = self._storages.encode(outputs, self._count)
-            record["mutated"] = {name: self._storages.encode(value, self._count) for name, value in written.items()}
+            record["outputs"] = self._storages.encode(outputs, self.count)
+            record["mutated"] = {name: self._storages.encode(value, self.count) for name, value in written.items()}
             self._note_environment(_tensors([outputs, args]))
             self._writer.add_json(layout.OPERATION, record)
-            self._count += 1
+            self.count += 1
             self._writer.commit()
 
     def _note_environment(self, tensors: list[Any]) -> None:
@@ -201,13 +231,13 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 self._save_summary()
 
     def _skip_for_size(self) -> None:
-        self._skip(f"past the size limit of {self._selection.max_bytes:,} bytes")
+        self._skip(f"past the size limit of {self.selection.max_bytes:,} bytes")
 
     def _skip(self, reason: str) -> None:
         reason = storable_text(reason)
-        self._skipped[reason] += 1
+        self.skipped[reason] += 1
         # A killed run keeps each reason, and at least half of its count.
-        if self._skipped[reason].bit_count() == 1:
+        if self.skipped[reason].bit_count() == 1:
             self._save_summary()
 
     def _note(self, note: str) -> None:
@@ -219,14 +249,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._writer.add_json(layout.SUMMARY, self._summary())
         self._writer.commit()
 
-    def _summary(self, stopped: str = "") -> dict[str, Any]:
+    def _summary(self) -> dict[str, Any]:
         return {
             "versions": environment.versions(),
             "devices": self._devices,
-            "skipped": self._skipped,
+            "skipped": self.skipped,
             "notes": self._notes,
-            "stopped": storable_text(stopped),
+            "stopped": storable_text(self.stopped),
         }
-
-    def _warn(self, problem: str) -> None:
-        warnings.warn(f"the capture {self._path} {problem}", stacklevel=2)

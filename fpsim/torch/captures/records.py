@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,8 @@ class StoredTensor:
     buffer. The role `overwritten` is a destination whose old values do not matter: it has no data, and loads as zeros.
     `source` is the index of the record that last wrote to its storage, if a record did. Two tensors of one file with
     the same `position`, `dtype`, `shape` and `strides` are equal.
+
+    Where the operation read only some elements, `held` is how many. The file has those, and the rest load as zeros.
     """
 
     dtype: str
@@ -46,6 +48,7 @@ class StoredTensor:
     source: int | None
     position: int | None
     read: Callable[[int, int], NDArray[np.uint8]] = field(repr=False, compare=False)
+    held: int | None = None
 
     @property
     def size(self) -> int:
@@ -83,10 +86,23 @@ class StoredTensor:
             return torch.empty(self.shape, dtype=dtype, device="cpu")
         return torch.from_numpy(self._bytes()).view(dtype).as_strided(self.shape, self.strides)
 
+    def held_part(self) -> tuple[NDArray[np.int64], StoredTensor]:
+        """The flat indices of the `held` elements, and their values."""
+        count, position = self.held or 0, self.position or 0
+        indices = self.read(position, count * layout.INDEX_BYTES).view("<i8")
+        if count and not 0 <= indices.min() <= indices.max() < self.size:
+            raise InputError("the capture is damaged: an element lies outside its tensor")
+        return indices, replace(self, shape=(count,), strides=(1,), position=position + indices.nbytes, held=None)
+
     def _bytes(self) -> NDArray[np.uint8]:
         count = layout.span(self.shape, self.strides) * layout.ITEM_BYTES[self.dtype]
         if self.position is None:
             return np.zeros(count, np.uint8)
+        if self.held is not None:
+            indices, values = self.held_part()
+            elements = np.zeros((self.size, layout.ITEM_BYTES[self.dtype]), np.uint8)
+            elements[indices] = values._bytes().reshape(-1, elements.shape[1])
+            return elements.ravel()
         data = self.read(self.position, count)
         if self.dtype == "bool":
             np.minimum(data, 1, out=data)

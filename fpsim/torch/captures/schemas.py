@@ -20,6 +20,9 @@ _FILLS = frozenset(
     {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
     | {"bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_"}
 )
+# These return a tensor whose values came from NumPy, a list or a file.
+_LOADS = frozenset({"lift_fresh", "set_"})
+_COPIES = frozenset({"_to_copy", "to", "clone", "contiguous"})
 # Batch norm updates these, though its schema says that it does not.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
@@ -33,6 +36,8 @@ class Effects:
     overwritten: tuple[str, ...]
     has_values: bool
     may_be_view: bool
+    loads: bool
+    copies: bool
 
 
 @cache
@@ -53,4 +58,6 @@ def effects(op: Any) -> Effects:
         overwritten=tuple(overwritten),
         has_values=name not in _NO_VALUES and not keeps_books,
         may_be_view=op.is_view or name in _UNDECLARED_VIEWS,
+        loads=name in _LOADS,
+        copies=name in _COPIES and not written,
     )

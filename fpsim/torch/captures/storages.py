@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from fpsim.files import plain_text
 from fpsim.torch.captures import layout
 from fpsim.torch.captures.writing import UnstorableError, Writer
 
-# A view is stored with its gaps, which keeps its strides, unless it is a thin slice of something large.
+# A view is stored with zeros in its gaps, which keeps its strides, unless it is a thin slice of something large.
 _MOST_GAPS = 8
 _SMALL_SPAN = 2**12
 # A data set is one storage that gives a new slice at each step, so only the latest copies are remembered.
@@ -40,11 +41,15 @@ class Label(NamedTuple):
 
 
 class _Copy(NamedTuple):
-    """The bytes from `start` to `stop` of a storage were written at `position`."""
+    """The bytes from `start` to `stop` of a storage were written at `position`.
+
+    If they were written for a view with gaps, `view` is its shape and strides, and the gaps were written as zeros.
+    """
 
     start: int
     stop: int
     position: int
+    view: tuple[Any, ...] | None
 
 
 @dataclass
@@ -53,6 +58,7 @@ class _History:
     # By offset, because cuDNN keeps all of an RNN's weights in one storage.
     labels: dict[int, Label] = field(default_factory=dict)
     source: int | None = None
+    loaded: bool = False
 
 
 def obstacle(tensor: Any) -> str:
@@ -92,6 +98,31 @@ def _needs_packing(tensor: Any) -> bool:
     return bool(thin or broadcast or tensor.is_conj() or tensor.is_neg())
 
 
+def _has_gaps(tensor: Any) -> bool:
+    """Whether any element between a tensor's first and its last may not be its own."""
+    covered = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride > covered:
+            return True
+        covered += (size - 1) * stride
+    return False
+
+
+def _span(tensor: Any) -> Any:
+    """The part of its storage that a tensor spans, on the CPU."""
+    return tensor.as_strided((layout.span(tensor.shape, tensor.stride()),), (1,)).cpu()
+
+
+def _without_gaps(tensor: Any, span: Any) -> Any:
+    """A copy of the bytes of a tensor's span, with zeros where the storage has others' elements."""
+    size = tensor.element_size()
+    shape = [length if stride else 1 for length, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    view = (*shape, size), (*(stride * size for stride in tensor.stride()), 1)
+    cleared = torch.zeros(span.nbytes, dtype=torch.uint8, device="cpu")
+    cleared.as_strided(*view).copy_(span.view(torch.uint8).as_strided(*view))
+    return cleared
+
+
 class Storages:
     """What the file holds of each live storage. It keeps none alive."""
 
@@ -111,6 +142,18 @@ class Storages:
         labels = self._history(tensor).labels
         starts = [start for start in labels if start <= tensor.storage_offset()]
         return labels[max(starts)] if starts else Label()
+
+    def mark_loaded(self, tensor: Any) -> None:
+        """Note that a tensor's values came from outside PyTorch."""
+        if not obstacle(tensor):
+            self._history(tensor).loaded = True
+
+    def is_unread_data(self, tensor: Any) -> bool:
+        """Whether a tensor was loaded, is no weight, and has yet to be saved."""
+        if obstacle(tensor):
+            return False
+        history = self._history(tensor)
+        return history.loaded and history.source is None and not history.labels
 
     def encode(self, value: Any, written_by: int | None = None) -> Any:
         """An argument or a result as JSON, after writing the data of its tensors."""
@@ -137,6 +180,26 @@ class Storages:
         if not isinstance(value, torch.Tensor):
             return self.encode(value)
         return self._describe(value) | {"strides": _packed_strides(value.shape), "role": "overwritten"}
+
+    def encode_part(self, value: Any, elements_read: Callable[[], Any]) -> Any:
+        """An argument that is read only in part. Just that part is written, unless it is a weight or already saved."""
+        if not isinstance(value, torch.Tensor) or obstacle(value) or self.label(value).role or self._is_saved(value):
+            return self.encode(value)
+        read = elements_read()
+        if len(read) == value.numel():
+            return self.encode(value)
+        fields = self._describe(value) | {"strides": _packed_strides(value.shape), "held": len(read)}
+        if not len(read):
+            return fields
+        values = value[torch.unravel_index(read, value.shape)].resolve_conj().resolve_neg().cpu()
+        contents = torch.cat([read.view(torch.uint8), values.view(torch.uint8)])
+        return fields | {"position": self._writer.add_data(_memory(contents))}
+
+    def _is_saved(self, tensor: Any) -> bool:
+        history = self._history(tensor)
+        if not tensor.numel() or _needs_packing(tensor) or not history.copies:
+            return False
+        return self._find(tensor, history, _span(tensor)) is not None
 
     def _history(self, tensor: Any) -> _History:
         storage = tensor.untyped_storage()
@@ -174,22 +237,30 @@ class Storages:
             history.source = written_by
         return fields | {"source": history.source}
 
-    def _store_span(self, tensor: Any, history: _History) -> int:
-        flat = tensor.as_strided((layout.span(tensor.shape, tensor.stride()),), (1,)).cpu()
-        contents = _memory(flat)
+    def _find(self, tensor: Any, history: _History, span: Any, view: tuple[Any, ...] | None = None) -> int | None:
+        """Where the file has these bytes of a tensor's storage, if the latest copy that covers them is still right."""
         start = tensor.storage_offset() * tensor.element_size()
-        stop = start + len(contents)
         for copy in reversed(history.copies):
-            if copy.start <= start and stop <= copy.stop:
+            if copy.view == view and copy.start <= start and start + span.nbytes <= copy.stop:
                 position = copy.position + start - copy.start
-                if self._writer.holds(position, contents):
+                if self._writer.holds(position, _memory(span)):
                     return int(position)
                 if copy is history.copies[-1]:
                     # It has changed since it was last seen, so the last record that wrote it is not its source.
                     history.source = None
                 break
-        position = self._writer.add_data(contents)
-        history.copies.append(_Copy(start, stop, position))
+        return None
+
+    def _store_span(self, tensor: Any, history: _History) -> int:
+        span, view = _span(tensor), None
+        position = self._find(tensor, history, span)
+        if position is None and _has_gaps(tensor):
+            span, view = _without_gaps(tensor, span), (tensor.shape, tensor.stride())
+            position = self._find(tensor, history, span, view)
+        if position is None:
+            position = self._writer.add_data(_memory(span))
+            start = tensor.storage_offset() * tensor.element_size()
+            history.copies.append(_Copy(start, start + span.nbytes, position, view))
         return position
 
 

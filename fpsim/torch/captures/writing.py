@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import json
-import os
 import zlib
 from typing import Any
 
-from fpsim.errors import InputError
-from fpsim.files import StrPath, check_writable, replacing
+from fpsim.files import StrPath, replacing
 from fpsim.torch.captures import layout
 
 
@@ -34,13 +32,10 @@ class Writer:
     """A capture being written. Readers see frames only once they are committed."""
 
     def __init__(self, path: StrPath, summary: dict[str, Any], max_bytes: int = layout.FILE_BYTES) -> None:
-        check_writable(path)
-        if os.path.exists(path) and not os.path.isfile(path):
-            raise InputError(f"cannot write {path}: a capture must be an ordinary file")
         first = b"".join(_frame_parts(layout.FIRST_FRAME, layout.SUMMARY, _encoded(summary)))
         self._end = layout.FIRST_FRAME + len(first)
         self._max_bytes = max_bytes
-        with replacing(path) as stream:
+        with replacing(path, layout.KIND) as stream:
             stream.write(layout.preamble(self._end, finished=False) + first)
         # Unbuffered, or a forked data loader would write its copy of the buffer when it exits.
         self._file = open(path, "r+b", buffering=0)  # noqa: SIM115

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -51,20 +52,33 @@ def _norm(x: Array) -> float:
     return largest * math.sqrt(np.square(sizes / largest).sum()) if largest else 0.0
 
 
+def _held_by_both(a: StoredTensor, b: StoredTensor) -> tuple[Array, Array]:
+    """The values of two tensors of one size, less those that either capture left out as unread."""
+    if a.held is None and b.held is None:
+        return a.numpy(), b.numpy()
+    parts = [None if x.held is None else x.held_part() for x in (a, b)]
+    common = reduce(np.intersect1d, (part[0] for part in parts if part is not None))
+    first, second = (
+        x.numpy().flat[common] if part is None else part[1].numpy()[np.isin(part[0], common)]
+        for x, part in zip((a, b), parts, strict=True)
+    )
+    return first, second
+
+
 def gap(a: Any, b: Any) -> float | None:
     """The gap between two results, or None unless they are tensors of one shape, apart from axes of length 1."""
     if not (isinstance(a, StoredTensor) and isinstance(b, StoredTensor)):
         return None
     if [size for size in a.shape if size != 1] != [size for size in b.shape if size != 1]:
         return None
-    return array_gap(a.numpy(), b.numpy())
+    return array_gap(*_held_by_both(a, b))
 
 
 def gap_in_any_layout(a: StoredTensor, b: StoredTensor) -> float | None:
     """The gap between tensors of one size that different kernels may see transposed or reshaped."""
     if a.size != b.size:
         return None
-    x, y = a.numpy(), b.numpy()
+    x, y = _held_by_both(a, b)
     direct = array_gap(x, y)
     if not direct or (a.shape, a.strides) == (b.shape, b.strides):
         return direct
