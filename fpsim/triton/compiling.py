@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
 import tempfile
@@ -9,15 +10,18 @@ from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote_to_bytes
 
 from triton import knobs
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime.errors import PTXASError
 
 from fpsim.errors import FpsimError, InputError, UnsupportedError, first_line
+from fpsim.files import plain_text
 from fpsim.gpu.devices import Device
 from fpsim.gpu.ptx.kernel import Kernel
 from fpsim.gpu.ptx.loading import load_kernel
+from fpsim.gpu.ptx.locations import with_files_renamed
 from fpsim.gpu.ptx.programs import decode
 from fpsim.triton.driver import Driver
 
@@ -29,9 +33,14 @@ class DoesNotFit(InputError):
     """A failure for which autotuning passes over a configuration."""
 
 
+def encoded_path(path: str) -> str:
+    """A source's path as Triton may write it into PTX, where ptxas refuses a quote, a newline or an accent."""
+    return quote(os.fsencode(path))
+
+
 @lru_cache(maxsize=64)
 def _loaded(ptx: str) -> Kernel:
-    return load_kernel(ptx)
+    return load_kernel(with_files_renamed(ptx, lambda path: os.fsdecode(unquote_to_bytes(path))))
 
 
 class Compiler:
@@ -75,7 +84,7 @@ class Compiler:
             binary = Path(folder, "kernel.cubin")
             binary.write_bytes(compiled.asm["cubin"])
             command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", str(binary)]
-            usage = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+            usage = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False).stdout
         if found := re.search(r"REG:(\d+) STACK:(\d+)", usage):
             compiled.n_regs, compiled.n_spills = int(found[1]), int(found[2]) // 4
 
@@ -124,7 +133,8 @@ def _refusal(function: Any, error: Exception) -> InputError:
     """Triton's error, which may be a chain through the functions that the kernel calls, as one line."""
     place = ""
     if isinstance(error, CompilationError) and hasattr(error.node, "lineno"):
-        place = f" at {Path(function.file_name).name}:{function.def_file_line_number + error.node.lineno - 1}"
+        line = function.def_file_line_number + error.node.lineno - 1
+        place = f" at {plain_text(Path(function.file_name).name)}:{line}"
     while isinstance(error, CompilationError) and isinstance(error.__cause__, Exception):
         error = error.__cause__
     cause = Exception(error.error_message or type(error).__name__) if isinstance(error, CompilationError) else error

@@ -10,15 +10,17 @@ from typing import Any
 
 from triton import knobs
 from triton.compiler import CompiledKernel
+from triton.compiler.code_generator import CodeGenerator
 from triton.runtime import Autotuner, JITFunction, driver
 
 from fpsim.errors import InputError
-from fpsim.triton.compiling import DoesNotFit
+from fpsim.triton.compiling import DoesNotFit, encoded_path
 from fpsim.triton.runner import Runner
 
 # Triton's own, which a nested simulation must not take from the one around it.
 _run_function = JITFunction.run
 _run_autotuner = Autotuner.run
+_start_generator = CodeGenerator.__init__
 
 
 @contextmanager
@@ -51,6 +53,7 @@ def hooked(runner: Runner) -> Iterator[None]:
         (Autotuner, "run", run_autotuner),
         (CompiledKernel, "__getitem__", with_grid),
         (CompiledKernel, "_init_handles", load),
+        (CodeGenerator, "__init__", _start_with_encoded_path),
     ]
     with ExitStack() as undo:
         undo.callback(runner.compiler.forget)
@@ -58,6 +61,10 @@ def hooked(runner: Runner) -> Iterator[None]:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, replacement)
         yield
+
+
+def _start_with_encoded_path(generator: Any, *args: Any, file_name: str, **kwargs: Any) -> None:
+    _start_generator(generator, *args, file_name=encoded_path(file_name), **kwargs)
 
 
 def _bound(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -77,10 +77,16 @@ def audit(ptx, architecture="sm_80", ptxas=None):
     return counts, wrong
 
 
-if __name__ == "__main__":
-    for path in map(Path, sys.argv[1:]):
-        text = path.read_text() if path.suffix == ".ptx" else compile_cuda(Source(path.read_text(), str(path)))
+def main(paths):
+    for path in map(Path, paths):
+        text = path.read_text()
+        if path.suffix != ".ptx":
+            text = compile_cuda(Source(text, str(path), folders=[str(path.parent)]))
         counts, wrong = audit(text)
         print(f"{path}: {counts['fused']} additions fused, {counts['separate']} separate, {len(wrong)} lines wrong")
         for line in wrong:
             print(f"  {line}: {text.splitlines()[line - 1].strip()}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -17,7 +16,9 @@ from typing import Any
 from fpsim import limits
 from fpsim.errors import InputError, UnsupportedError, first_line
 from fpsim.files import plain_text
-from fpsim.gpu.ptx.locations import is_library
+from fpsim.gpu.ptx.compiler_options import TextOption, as_path_argument, split_options
+from fpsim.gpu.ptx.locations import is_library, with_files_renamed
+from fpsim.gpu.ptx.nvcc import run_nvcc
 
 MISSING = "CUDA C++ needs a compiler: run pip install '.[cuda]' in the clone of fpsim, or put nvcc on the PATH"
 # The newest architecture for which headers choose no instruction that fpsim lacks.
@@ -26,6 +27,8 @@ _NEWEST_CAPABILITY = 80
 _OLDEST_CAPABILITY = 75
 _CHOOSES_ARCHITECTURE = ("-arch", "--gpu-architecture", "-gencode", "--generate-code")
 _LONGEST_MESSAGE = 300
+# What a compiler calls the source. Its real name is put back in the PTX and in errors.
+_ALIAS = "<source>"
 
 
 def _defined(**macros: str) -> str:
@@ -75,23 +78,27 @@ class Source:
     @property
     def code(self) -> bytes:
         """With the macros written in. As options, `T` or `N` would also rewrite the compiler's own first headers."""
-        macros = "".join(f"#define {macro} {value}\n" for macro, value in self.macros.items())
-        name = self.name.replace("\\", "\\\\").replace('"', '\\"')
-        return f'{macros}#line 1 "{name}"\n{self.text}'.encode(errors="replace")
+        macros = "".join(f"#undef {macro}\n#define {macro} {value}\n" for macro, value in self.macros.items())
+        return f'{macros}#line 1 "{_ALIAS}"\n{self.text}'.encode(errors="replace")
 
     @property
-    def flags(self) -> list[str]:
-        includes = [f"-I{folder}" for folder in self.folders]
-        asserts = ["-DNDEBUG=" + self.macros["NDEBUG"]] if "NDEBUG" in self.macros else []  # Those headers read it.
-        return ["-lineinfo", *asserts, *includes, *self._architecture, *self.options]
+    def label(self) -> str:
+        """The name on one line."""
+        return plain_text(self.name)
 
     @property
-    def _architecture(self) -> list[str]:
-        """Unless the options choose one, the nearest to the device's that can be compiled and run."""
-        if any(option.startswith(_CHOOSES_ARCHITECTURE) for option in self.options):
-            return []
+    def text_options(self) -> list[TextOption]:
+        asserts = [TextOption("-D", "NDEBUG")] if "NDEBUG" in self.macros else []  # Those headers read it.
+        return [*asserts, *(TextOption("-I", folder) for folder in self.folders), *split_options(self.options)[0]]
+
+    @property
+    def switches(self) -> list[str]:
+        """Unless the options choose an architecture, it is the nearest to the device's that can be compiled and run."""
+        given = split_options(self.options)[1]
+        if any(switch.startswith(_CHOOSES_ARCHITECTURE) for switch in given):
+            return ["-lineinfo", *given]
         nearest = min(max(self.capability, _OLDEST_CAPABILITY), _NEWEST_CAPABILITY)
-        return [f"-arch=compute_{nearest}"]
+        return ["-lineinfo", f"-arch=compute_{nearest}", *given]
 
 
 def compile_cuda(source: Source) -> str:
@@ -138,58 +145,69 @@ def _toolkit_folders() -> list[str]:
 
 def _with_nvrtc(nvrtc: Any, source: Source) -> str:
     headers = {name.encode(): text.encode() for names, text in _C_HEADERS.items() for name in names}
-    toolkit = [f"-I{folder}" for folder in _toolkit_folders()]
-    flags = [os.fsencode(flag) for flag in (*source.flags, *toolkit)]
-    text, name = source.code, os.fsencode(source.name)
-    status, program = nvrtc.nvrtcCreateProgram(text, name, len(headers), list(headers.values()), list(headers))
+    options = [*source.text_options, *(TextOption("-I", folder) for folder in _toolkit_folders())]
+    flags = [os.fsencode(word) for word in (*(word for option in options for word in option.words), *source.switches)]
+    # NVRTC looks for includes beside this name.
+    name = os.fsencode(as_path_argument(os.path.join(os.path.dirname(source.name), "fpsim-source.cu")))
+    status, program = nvrtc.nvrtcCreateProgram(source.code, name, len(headers), list(headers.values()), list(headers))
     if status:
-        raise CompileError(f"cannot compile {source.name}: {status.name}")
+        raise CompileError(f"cannot compile {source.label}: {status.name}")
 
     def fetched(size: Any, fill: Any) -> str:
         buffer = bytearray(size(program)[1])
         fill(program, buffer)
-        return buffer.rstrip(b"\0").decode(errors="replace")
+        return buffer.rstrip(b"\0").decode(errors="surrogateescape")
 
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         if status:
-            raise _first_error(fetched(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog) or status.name, source)
-        return fetched(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+            log = fetched(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            raise _first_error(log or status.name, source, {})
+        return _with_real_names(fetched(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), source, {})
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 def _with_nvcc(nvcc: str, source: Source) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        code, ptx = Path(folder, "source.cu"), Path(folder, "source.ptx")
-        code.write_bytes(source.code)
-        command = [nvcc, "-ptx", *source.flags, str(code), "-o", str(ptx)]
-        try:
-            done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, timeout=limits.NVCC_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise InputError(f"nvcc did not compile {source.name} in {limits.NVCC_SECONDS} seconds") from None
-        except OSError as error:
-            raise CompileError(f"cannot run {nvcc}: {first_line(error)}") from None
-        if done.returncode or not ptx.exists():
-            raise _first_error((done.stderr + done.stdout).decode(errors="replace"), source)
-        return ptx.read_bytes().decode(errors="replace")
+    try:
+        ptx, log, links = run_nvcc(nvcc, source.code, source.text_options, source.switches)
+    except subprocess.TimeoutExpired:
+        raise InputError(f"nvcc did not compile {source.label} in {limits.NVCC_SECONDS} seconds") from None
+    except OSError as error:
+        raise CompileError(f"cannot run {plain_text(nvcc)}: {first_line(error)}") from None
+    if ptx is None:
+        raise _first_error(log, source, links)
+    return _with_real_names(ptx, source, links)
 
 
-def _first_error(log: str, source: Source) -> CompileError:
+def _real_name(path: str, source: Source, links: Mapping[str, str]) -> str:
+    """The user's name for a file that a compiler names. It may have put the working folder before the alias."""
+    if path.endswith(_ALIAS):
+        return source.name
+    return next((real + path.removeprefix(link) for link, real in links.items() if path.startswith(link)), path)
+
+
+def _with_real_names(ptx: str, source: Source, links: Mapping[str, str]) -> str:
+    return with_files_renamed(ptx, lambda path: _real_name(path, source, links))
+
+
+def _first_error(log: str, source: Source, links: Mapping[str, str]) -> CompileError:
     """One line for a compiler's log. An error inside another file's template starts with the line that used it."""
     last_line = source.text.rstrip().count("\n") + 1
-    log = log.replace("At end of source:", f"{source.name}({last_line}):")
+    log = log.replace("At end of source:", f"{_ALIAS}({last_line}):")
+    for option in source.text_options:
+        log = log.replace(option.text, plain_text(option.text))
     found = _LOCATED.search(log)
     if found is None:
         lines = [line for line in log.splitlines() if line.strip()] or ["the compiler wrote no PTX"]
         cause = next((line for line in lines if re.search("error|fatal", line, re.IGNORECASE)), lines[0])
-        return CompileError(f"cannot compile {source.name}: {_shortened(cause)}")
-    file, line = found[1], found[2] or found[3]
-    message = f"{file}:{line}: {_shortened(found[4])}"
+        return CompileError(f"cannot compile {source.label}: {_shortened(cause.replace(_ALIAS, source.label))}")
+    file, line = _real_name(found[1], source, links), found[2] or found[3]
+    message = f"{plain_text(file)}:{line}: {_shortened(found[4]).replace(_ALIAS, source.label)}"
     details = log[found.end() :].partition("\n\n")[0]
-    uses = [number for number, where in _INSTANTIATED.findall(details) if where == source.name]
+    uses = [number for number, where in _INSTANTIATED.findall(details) if where == _ALIAS]
     if uses and file != source.name:
-        message = f"{source.name}:{uses[0]}: in {message}"
+        message = f"{source.label}:{uses[0]}: in {message}"
     error = CompileError(message)
     error.file = file
     return error

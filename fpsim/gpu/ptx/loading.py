@@ -11,6 +11,7 @@ from dataclasses import replace
 from fpsim import files, limits
 from fpsim.errors import InputError, quoted
 from fpsim.gpu.devices import Device, as_device, require_cuda
+from fpsim.gpu.ptx.compiler_options import split_options
 from fpsim.gpu.ptx.compilers import CompileError, Source, compile_cuda
 from fpsim.gpu.ptx.contraction import contract
 from fpsim.gpu.ptx.kernel import Kernel
@@ -24,6 +25,7 @@ _PTX_TEXT = "<ptx>"
 _NOT_A_PATH = re.compile(r"\n|__global__\s|\.version\s")
 _STARTS_AS_PTX = re.compile(r"(?:\s|//[^\n]*|/\*.*?\*/)*+\.(?:version|target)\b", re.DOTALL)
 _FMAD = re.compile(r"--?fmad[= ](true|false)")
+_LITERAL_OR_COMMENT = re.compile(r"""(["'])(?:\\.|(?!\1)[^\\])*+\1|/\*.*?\*/|//.*""")
 
 # Put after the source, this has the compiler find a kernel by its C++ name, and instantiate it if it is a template.
 # The PTX then has a variable whose value is the kernel's symbol and whose own mangled name spells the kernel's type,
@@ -66,7 +68,7 @@ def load_kernel(
         return _kernel(text, path or _PTX_TEXT, name, flags)
     for folder in folders:
         if not os.path.isdir(folder):
-            raise InputError(f"cannot include {folder}: it is not a folder")
+            raise InputError(f"cannot include {files.plain_text(folder)}: it is not a folder")
     beside = os.path.dirname(path or "") or os.curdir
     target = as_device(device)
     require_cuda(target, "CUDA C++")
@@ -75,7 +77,7 @@ def load_kernel(
 
 def _read(source: files.StrPath) -> tuple[str, str | None]:
     """The text, and its path if it has one."""
-    if isinstance(source, str) and _NOT_A_PATH.search(source):
+    if isinstance(source, str) and _NOT_A_PATH.search(source) and not os.path.isfile(source):
         limits.check("characters in a kernel's source", len(source), limits.KERNEL_SOURCE_BYTES)
         text, path = source, None
     elif isinstance(source, str | os.PathLike) and "\0" not in os.fspath(source):
@@ -86,7 +88,8 @@ def _read(source: files.StrPath) -> tuple[str, str | None]:
         raise InputError(f"a kernel's source must be a path or text, not {quoted(source)}")
     text = text.removeprefix("\ufeff").rstrip("\0")
     if "\0" in text:
-        raise InputError(f"{path or 'the source'} is not text: fpsim reads CUDA C++ and PTX, and no compiled binary")
+        shown = files.plain_text(path or "the source")
+        raise InputError(f"{shown} is not text: fpsim reads CUDA C++ and PTX, and no compiled binary")
     return re.sub(r"\r\n?", "\n", text), path
 
 
@@ -105,7 +108,8 @@ def _macros(defines: Mapping[str, object] | None) -> dict[str, str]:
     macros = {}
     for macro, value in (defines or {}).items():
         text = "1" if value is None else str(int(value) if isinstance(value, bool) else value)
-        if not (str(macro).isidentifier() and text.isprintable()):
+        runs_on = text.rstrip().endswith("\\") or "/*" in _LITERAL_OR_COMMENT.sub(" ", text)
+        if runs_on or not (str(macro).isidentifier() and text.isprintable()):
             raise InputError(f"cannot define {quoted(macro)} as {quoted(value)}")
         macros[macro] = text
     return macros
@@ -132,14 +136,14 @@ def _compiled(source: Source, name: str | None) -> Kernel:
     except InputError as error:
         if refusal and name and "<" in name and plain_name(name) in written:
             cause = str(refusal).partition(": ")[2]
-            raise InputError(f"{source.name}: cannot instantiate {name}: {cause}") from None
+            raise InputError(f"{source.label}: cannot instantiate {name}: {cause}") from None
         if left_out:
             raise InputError(f"{error}; a template needs its arguments: {'<...>, '.join(left_out)}<...>") from None
         raise
     if symbol != wanted and demangle(symbol).parameters is None and symbol.isidentifier():
         with suppress(CompileError):
             return _requested(source, symbol)
-    return _kernel(_named_plainly(ptx), f"PTX of {source.name}", symbol, source.options, source.text)
+    return _kernel(ptx, f"PTX of {source.name}", symbol, source.options, source.text)
 
 
 def _requested(source: Source, name: str) -> Kernel:
@@ -147,10 +151,10 @@ def _requested(source: Source, name: str) -> Kernel:
     ptx = compile_cuda(replace(source, text=source.text + request))
     answer = _ANSWER.search(ptx)
     if answer is None or not re.search(rf"\.entry {re.escape(answer[2])}\b", ptx):
-        raise CompileError(f"{source.name}: {name} is not a __global__ function")
+        raise CompileError(f"{source.label}: {name} is not a __global__ function")
     pointer = next(iter(template_arguments(answer[1])), None)
     types = pointer.inner.parts if pointer and pointer.inner else None
-    ptx = _named_plainly(ptx.replace(answer[0], ""))
+    ptx = ptx.replace(answer[0], "")
     return _kernel(ptx, f"PTX of {source.name}", answer[2], source.options, source.text, types)
 
 
@@ -164,11 +168,6 @@ def _header_of(kernel: Function) -> str:
     return ""
 
 
-def _named_plainly(ptx: str) -> str:
-    """Compilers put the working folder before a name, even that of text which was never a file."""
-    return re.sub(rf'(\.file\s+\d+ ")[^"\n]*{_CUDA_TEXT}"', rf'\1{_CUDA_TEXT}"', ptx)
-
-
 def _kernel(
     ptx: str,
     label: str,
@@ -179,7 +178,7 @@ def _kernel(
 ) -> Kernel:
     module = parse(ptx, label)
     symbol = choose_kernel(module, name).name
-    if not module.debug and _FMAD.findall(" ".join(options))[-1:] != ["false"]:
+    if not module.debug and _FMAD.findall(" ".join(split_options(options)[1]))[-1:] != ["false"]:
         module = replace(module, functions={key: contract(function) for key, function in module.functions.items()})
     function = module.functions[symbol]
     if cuda and not any(written == plain_name(demangle(symbol).name) for written, _ in definitions(cuda)):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Callable
 
 from fpsim.gpu.ptx.syntax import Location
 from fpsim.gpu.ptx.tokens import Tokens
@@ -13,11 +15,37 @@ _LIBRARY = re.compile(
     r"|/triton/language/|__nv_nvrtc_builtin_header"
 )
 
+_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
+_FILE = re.compile(rf"^([ \t]*\.file\s+\d+\s+)({_STRING.pattern})", re.MULTILINE)
+_ESCAPE = re.compile(rb'\\([0-3][0-7]{2}|["\\bfnrt])')
+_LETTERS = {b"b": b"\b", b"f": b"\f", b"n": b"\n", b"r": b"\r", b"t": b"\t"}
+
 _Position = tuple[int, int, int]  # file number, line and column
 
 
 def is_library(path: str) -> bool:
     return _LIBRARY.search(re.sub(r"\\+", "/", path)) is not None
+
+
+def _path_in(string: str) -> str:
+    """The path that a quoted string of PTX spells."""
+
+    def unescaped(found: re.Match[bytes]) -> bytes:
+        return bytes([int(found[1], 8)]) if found[1].isdigit() else _LETTERS.get(found[1], found[1])
+
+    return _ESCAPE.sub(unescaped, string[1:-1].encode(errors="replace")).decode(errors="surrogateescape")
+
+
+def with_files_renamed(ptx: str, rename: Callable[[str], str]) -> str:
+    """PTX in which each `.file` has the path that `rename` gives for its own."""
+
+    def renamed(found: re.Match[str]) -> str:
+        path = os.fsencode(rename(_path_in(found[2])))
+        # In octal, since ptxas ends a string at any quote.
+        escaped = re.sub(rb'[^ -~]|["\\]', lambda byte: b"\\%03o" % byte[0][0], path)
+        return f'{found[1]}"{escaped.decode()}"'
+
+    return _FILE.sub(renamed, ptx)
 
 
 class Locations:
@@ -38,10 +66,9 @@ class Locations:
     def read_file(self) -> None:
         """`.file 1 "path"`, perhaps with a time and a size."""
         number = self._tokens.count()
-        if len(self._tokens.peek()) < 2 or not self._tokens.peek().startswith('"'):
+        if not _STRING.fullmatch(self._tokens.peek()):
             raise self._tokens.expected("a file name in quotes")
-        path = self._tokens.take()[1:-1].replace("\\\\", "\\")
-        self._files[number] = "".join(letter if letter.isprintable() else "?" for letter in path)
+        self._files[number] = _path_in(self._tokens.take())
         while self._tokens.accept(","):
             self._tokens.count()
 

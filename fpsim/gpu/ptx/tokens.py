@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from fpsim import limits
 from fpsim.errors import InputError, quoted
+from fpsim.files import plain_text
 from fpsim.gpu.ptx.syntax import Float, Integer
 
 T = TypeVar("T")
@@ -22,7 +23,8 @@ _TOKEN = re.compile(
     | [A-Za-z_$%][\w$]*(?:(?:\.|::)[\w$]+)*             # names, and opcodes with their modifiers
     | \.[A-Za-z_][\w$]*(?:::\w+)*                       # directives
     | \d++\.?\d*+[eE][+-]\d+ | \d[\w.]*                 # numbers
-    | "[^"\n]*" | << | >> | \S
+    | "(?:[^"\\\n]|\\[^\n])*+"?                         # strings, with C's escapes
+    | << | >> | \S
     """,
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
@@ -68,7 +70,7 @@ class Tokens:
     """A cursor over the tokens of the file that messages call `name`."""
 
     def __init__(self, text: str, name: str) -> None:
-        self.file = name
+        self.file = plain_text(name)
         self.texts: list[str] = []
         self.lines: list[int] = []
         self.position = 0

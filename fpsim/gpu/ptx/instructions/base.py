@@ -10,6 +10,7 @@ A decoder takes the modifiers that it implements. If any is left over, the instr
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
@@ -19,6 +20,7 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.errors import UnsupportedError
+from fpsim.files import plain_text
 from fpsim.gpu.devices import Device
 from fpsim.gpu.ptx import syntax
 from fpsim.gpu.ptx.specials import SPECIALS
@@ -266,5 +268,7 @@ def encode_constant(constant: syntax.Integer | syntax.Float, kind: str) -> Array
 def source_line(instruction: syntax.Instruction, module: syntax.Module) -> str:
     """Where an instruction comes from, such as "sum.cu:12", or else its line of the PTX."""
     location = instruction.location or syntax.Location(module.name, instruction.line)
-    # A Windows path may have either kind of slash, so this finds the name in any path.
-    return f"{PureWindowsPath(location.file).name}:{location.line}"
+    # PTX may come from Windows, but elsewhere a backslash can be part of a name.
+    on_windows = PureWindowsPath(location.file)
+    name = on_windows.name if on_windows.drive else os.path.basename(location.file)
+    return f"{plain_text(name)}:{location.line}"
