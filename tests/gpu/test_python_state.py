@@ -197,6 +197,13 @@ def test_state_that_warps_share_changes_once_for_each_warp(make):
     assert run(lambda w, out: w.store(out, w.global_id, take())).outputs[0].tolist() == TURNS.tolist()
 
 
+@pytest.mark.parametrize("engine", ["auto", "stepped"])
+def test_a_list_is_appended_to_once_by_each_warp(engine):
+    log = []
+    assert run(lambda w, out: log.append(w.warp_size), engine).engine == "stepped"
+    assert log == [32] * 4
+
+
 class Mode(enum.Enum):
     UP = 1
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import itertools
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -97,24 +96,6 @@ def _names_in(code: types.CodeType) -> tuple[str, ...]:
         if isinstance(constant, types.CodeType):
             names += _names_in(constant)
     return tuple(dict.fromkeys(names))
-
-
-@functools.lru_cache(maxsize=256)
-def _variables_read(code: types.CodeType) -> frozenset[str]:
-    """The outer variables that code does anything with but `name.append(...)`."""
-    instructions = list(dis.get_instructions(code))
-    names = {
-        use.argval
-        for use, following in itertools.pairwise(instructions)
-        if use.opname.endswith(("_GLOBAL", "_DEREF"))
-        and not (following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval == "append")
-    }
-    return frozenset(names).union(*(_variables_read(c) for c in code.co_consts if isinstance(c, types.CodeType)))
-
-
-def _is_log(code: types.CodeType, name: str, value: Any) -> bool:
-    """Whether this is a list that the code only appends to. What is in it cannot affect that code."""
-    return type(value) is list and name not in _variables_read(code)
 
 
 def globals_of(code: types.CodeType, namespace: dict[str, Any]) -> dict[str, Any]:
@@ -231,11 +212,10 @@ class Snapshot:
         code = function.__code__
         named = globals_of(code, function.__globals__)
         self._undo.append(functools.partial(_put_globals, function.__globals__, named))
-        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         return [
             *((name, getattr(function, name)) for name in ("__code__", "__defaults__", "__kwdefaults__", "__dict__")),
-            *((name, cell) for name, cell in cells if not _is_log(code, name, _attribute(cell, "cell_contents"))),
-            *((name, value) for name, value in named.items() if not _is_log(code, name, value)),
+            *zip(code.co_freevars, function.__closure__ or (), strict=True),
+            *named.items(),
         ]
 
     def _open_class(self, cls: type) -> Parts:
