@@ -2,31 +2,23 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from fpsim import rng
-from fpsim.array.adapters import as_source, integer_array
-from fpsim.array.calculator import Calculator, values_of
-from fpsim.array.containers import Array, finish
-from fpsim.array.sources import Source, natural_format
-from fpsim.errors import InputError, RaceWarning, UnsupportedError, quoted, whole_number
+from fpsim.array.containers import Array
+from fpsim.errors import InputError, RaceWarning, whole_number
 from fpsim.gpu.devices import Device, as_device
-from fpsim.gpu.machine.geometry import Dim3, launch_extents
-from fpsim.gpu.machine.interface import MAX_STEPS, Job
+from fpsim.gpu.machine.geometry import launch_extents
+from fpsim.gpu.machine.interface import MAX_STEPS
 from fpsim.gpu.machine.launcher import Launcher
-from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.machine.runs import Run
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Stats
 from fpsim.gpu.ptx.kernel import Approximation, Kernel
-from fpsim.gpu.python.front_end import GuardedFrontEnd
-from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
+from fpsim.gpu.python.jobs import PythonKernel
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, nested
 
@@ -83,102 +75,6 @@ def _listed(output: Array) -> Any:
     return output.tolist() if output.dtype.kind in "iub" else nested(output)
 
 
-@dataclass(frozen=True)
-class _Argument:
-    """An array argument: its name in the kernel, and either its integers or its floats."""
-
-    name: str
-    dtype: np.dtype[Any]
-    content: Array | Source
-
-
-def _argument(name: str, value: Any) -> _Argument | None:
-    if not (isinstance(value, list | np.ndarray) or getattr(value, "ndim", 0) > 0):
-        return None
-    if (whole := integer_array(value)) is not None:
-        if whole.dtype == np.uint64 and int(whole.max(initial=0)) >= 2**63:
-            raise UnsupportedError(f"integer registers are signed and have 64 bits, and {name!r} has a larger value")
-        return _Argument(name, whole.dtype, whole)
-    source = as_source(value).snapshot()
-    if isinstance(value, np.ndarray) and source.format is not None:
-        return _Argument(name, value.dtype.newbyteorder("=") if value.dtype.kind == "f" else value.dtype, source)
-    return _Argument(name, source.values.dtype, source)
-
-
-def _parameter_names(kernel: Callable[..., object], count: int) -> list[str]:
-    if not callable(kernel) or inspect.isgeneratorfunction(kernel):
-        raise InputError(f"a kernel is a plain function of a warp and the launch's arguments, not {quoted(kernel)}")
-    try:
-        signature = inspect.signature(kernel)
-        signature.bind(*range(count + 1))
-    except TypeError as error:
-        raise InputError(f"the kernel cannot take a warp and {count} argument(s): {error}") from None
-    names = [p.name for p in signature.parameters.values() if p.kind < inspect.Parameter.VAR_POSITIONAL][1:]
-    return (names + [f"argument {i + 1}" for i in range(len(names), count)])[:count]
-
-
-class _PythonKernel:
-    """A Python function with its arguments."""
-
-    def __init__(
-        self,
-        kernel: Callable[..., object],
-        args: tuple[Any, ...],
-        extents: tuple[Dim3, Dim3],
-        arithmetic: Any,
-        device: Device,
-    ) -> None:
-        self.kernel = kernel
-        self.extents = extents
-        self.device = device
-        # An array that is passed twice is one buffer, as it would be on a GPU.
-        seen: dict[int, _Argument | None] = {}
-        for name, arg in zip(_parameter_names(kernel, len(args)), args, strict=True):
-            if id(arg) not in seen:
-                seen[id(arg)] = _argument(name, arg)
-        self.args = [seen[id(arg)] or arg for arg in args]
-        floats = [a.content for a in seen.values() if a is not None and isinstance(a.content, Source)]
-        self.arithmetic: Arithmetic = as_arithmetic(natural_format(floats) if arithmetic is None else arithmetic)
-
-    def job(self, seed: int, max_steps: int) -> Job:
-        calculator, fmt = Calculator(self.arithmetic, seed), self.arithmetic.format
-        buffers: dict[int, Buffer] = {}
-        for part, arg in enumerate(self.args):
-            if not isinstance(arg, _Argument) or id(arg) in buffers:
-                continue
-            if isinstance(source := arg.content, Source):
-                stored = source.store(fmt, saturate=self.arithmetic.saturate)
-                items = calculator.leaves(stored.ravel(), part)
-                buffers[id(arg)] = Buffer(arg.name, items, source.format or fmt, stored.shape or (1,))
-            else:
-                buffers[id(arg)] = Buffer(arg.name, source.ravel(), None, source.shape or (1,))
-        args = tuple(buffers.get(id(arg), arg) for arg in self.args)
-        return Job(
-            GuardedFrontEnd,
-            self.kernel,
-            args,
-            self.extents[0].size,
-            self.extents[1].size,
-            calculator,
-            self.device,
-            checked=True,
-            max_steps=max_steps,
-            extents=self.extents,
-        )
-
-    def outputs(self, run: Run) -> list[Array]:
-        arguments = [arg for arg in self.args if isinstance(arg, _Argument)]
-        outputs = []
-        for arg, data, written in zip(arguments, run.outputs, run.written, strict=True):
-            given = arg.content.values if isinstance(arg.content, Source) else arg.content
-            if not written:
-                data = given
-            elif isinstance(arg.content, Source):
-                data = finish(values_of(data), self.arithmetic.format)
-            outputs.append(data.astype(arg.dtype).reshape(given.shape))
-        return outputs
-
-
 class LaunchPlan:
     """A launch with everything fixed but the seed. Runs share one lockstep pass where they can."""
 
@@ -198,7 +94,7 @@ class LaunchPlan:
         self.device = as_device(device)
         extents = launch_extents(grid, block)
         self.max_steps = whole_number("max_steps", max_steps, 1, 2**32)
-        self._kernel: _PythonKernel | LoadedKernel
+        self._kernel: PythonKernel | LoadedKernel
         if isinstance(kernel, Kernel):
             # The instruction set takes a while to import, and Python kernels do not need it.
             from fpsim.gpu.ptx import jobs
@@ -209,7 +105,7 @@ class LaunchPlan:
         elif whole_number("shared", shared, 0, 2**32):
             raise InputError("shared= is for a loaded kernel; a Python kernel asks for its own with w.shared")
         else:
-            self._kernel = _PythonKernel(kernel, args, extents, arithmetic, self.device)
+            self._kernel = PythonKernel(kernel, args, extents, arithmetic, self.device)
 
     def run(self, seed: int) -> Launch:
         seed = rng.check_seed(seed)
@@ -243,8 +139,9 @@ def launch(
     """Run `kernel(w, *args)` on `grid` blocks of `block` threads, under the schedule that `seed` picks.
 
     `grid` and `block` may be tuples of up to three extents, with x first.
-    Arrays and lists become buffers in global memory, and the caller's are untouched. Other arguments pass
-    through. A data race is a RaceWarning, and shows in the result. `max_steps` bounds a warp's instructions.
+    Arrays and lists become buffers in global memory, and the caller's are untouched. Views that overlap are one
+    memory. Other arguments pass through. A data race is a RaceWarning, and shows in the result. `max_steps` bounds a
+    warp's instructions.
 
     A kernel from `load_kernel` takes an array for each pointer, and `shared` bytes of dynamic shared memory.
     """

@@ -298,16 +298,43 @@ def test_a_division_by_zero_in_a_lane_that_is_not_used_is_no_fault(engine):
 
 
 @both_engines
-def test_a_cast_that_cannot_widen_warns(engine):
+def test_a_cast_that_cannot_widen_is_refused_unless_the_arithmetic_was_asked_for(engine):
     def kernel(w, x, out):
         a, b, c = (w.cast(w.load(x, i), "binary32") for i in range(3))
         w.store(out, 0, a + b + c)
 
     arguments = np.float16([2048, 1, -2048]), np.float16([0])
-    with pytest.warns(UserWarning, match="cast to binary32 cannot widen.*arithmetic="):
-        assert fpsim.launch(kernel, *arguments, grid=1, block=1, engine=engine).outputs[1] == 0
-    with pytest.warns(UserWarning, match="shared buffer 's' of binary32 cannot widen"):
+    with pytest.raises(UnsupportedError, match="cast to binary32 cannot widen.*arithmetic="):
+        fpsim.launch(kernel, *arguments, grid=1, block=1, engine=engine)
+    with pytest.raises(UnsupportedError, match="shared buffer 's' of binary32 cannot widen"):
         fpsim.launch(lambda w, x: w.shared("s", 4, np.float32), arguments[0], grid=1, block=1, engine=engine)
+    with pytest.warns(UserWarning, match="cast to binary32 cannot widen.*arithmetic="):
+        assert fpsim.launch(kernel, *arguments, grid=1, block=1, engine=engine, arithmetic="fp16").outputs[1] == 0
     with warnings.catch_warnings(action="error"):
         assert fpsim.launch(kernel, *arguments, grid=1, block=1, engine=engine, arithmetic="fp32").outputs[1] == 1
         assert evaluate(lambda w: w.cast(0, float), engine, np.float16)[0] == 0
+
+
+@both_engines
+@pytest.mark.parametrize(
+    ("arithmetic", "seen_as"), [(None, "f8"), ("binary32", "f4"), (fpsim.Arithmetic("binary16", "stochastic"), "f2")]
+)
+def test_a_cell_that_is_not_written_keeps_its_value(engine, arithmetic, seen_as):
+    def kernel(w, x, sums):
+        w.store(x, 1, w.load(x, 1))
+        w.atomic_add(sums, 0, 0.0)
+
+    given = [0.1, 0.1, 1e300]
+    rounded = np.array(0.1, seen_as).item()
+    run = fpsim.launch(kernel, np.array(given), np.array(given), grid=1, block=1, engine=engine, arithmetic=arithmetic)
+    assert [out.tolist() for out in run.outputs] == [[0.1, rounded, 1e300], [rounded, 0.1, 1e300]]
+
+
+@both_engines
+def test_the_default_arithmetic_is_the_widest_arrays(engine):
+    def kernel(w, x, out):
+        w.store(out, 0, w.load(x, 0) + w.load(x, 1))
+
+    for x, out, expected in [("f8", "f8", 1 + 2**-30), ("f4", "f8", 1 + 2**-30), ("f4", "f4", 1)]:
+        run = fpsim.launch(kernel, np.array([1, 2**-30], x), np.zeros(1, out), grid=1, block=1, engine=engine)
+        assert run.outputs[1].tolist() == [expected]

@@ -37,10 +37,10 @@ import numpy as np
 
 from fpsim.array.adders import Adder
 from fpsim.array.containers import Array
-from fpsim.errors import KernelError
+from fpsim.errors import KernelError, UnsupportedError
 from fpsim.gpu.devices import Device
 from fpsim.gpu.machine.geometry import Dim3
-from fpsim.gpu.machine.memory import Access, Buffer, Lanes, ballots
+from fpsim.gpu.machine.memory import Access, Buffer, Lanes, Window, ballots
 from fpsim.gpu.machine.raw_memory import RawAccess, RawBuffer
 from fpsim.gpu.machine.reductions import Reduction
 from fpsim.gpu.machine.stats import Counters
@@ -106,7 +106,8 @@ class Job:
     `in_launch_order` commits atomic additions warp by warp instead of by the clock. `checked` looks for
     races and for reads of unwritten shared memory, and must be set for any kernel that a user wrote.
     `batch` is the shape of the buffers' batch axes. `grid` and `block` are counts. For a launch in several
-    dimensions, `extents` has the shapes of the two, from `geometry.launch_extents`.
+    dimensions, `extents` has the shapes of the two, from `geometry.launch_extents`. `default_arithmetic` says that
+    the adder's was inferred from the arrays, and not asked for.
     """
 
     front_end: type[FrontEnd]
@@ -122,6 +123,7 @@ class Job:
     batch: tuple[int, ...] = ()
     progress: Callable[[float], None] | None = None
     extents: tuple[Dim3, Dim3] | None = None
+    default_arithmetic: bool = False
 
     @property
     def grid_dim(self) -> Dim3:
@@ -140,7 +142,7 @@ class Job:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [arg for arg in self.args if isinstance(arg, Buffer)]
+        return [arg.whole if isinstance(arg, Window) else arg for arg in self.args if isinstance(arg, Buffer)]
 
 
 def fault(what: str, block: int, warp: int, location: str) -> KernelError:
@@ -231,11 +233,13 @@ class Group(ABC):
     def store(self, access: Access, items: Array) -> None:
         """Write picked values. Where lanes share an address, the highest wins."""
         self._count(access)
+        self._note_write(access)
         self._store(access, access.as_stored(items))
 
     def reduce(self, access: Access, reduction: Reduction, items: Array) -> None:
         """An atomic whose result is not read, such as PTX's `red`. Lockstep can run these, so prefer them."""
         self._count(access, atomic=True)
+        self._note_write(access)
         if reduction.floating:
             self.counters.flops += access.lanes.count * access.count
         self._reduce(access, reduction, access.as_stored(items))
@@ -246,7 +250,13 @@ class Group(ABC):
         Returns the old values along one axis. This always needs the stepped driver, and `name` says why.
         """
         self._count(access, atomic=True)
+        self._note_write(access)
         return self._atomic_update(name, access, update)
+
+    def atomic_load(self, name: str, access: Access) -> Array:
+        """As `atomic_update`, but it leaves each value as it is."""
+        self._count(access, atomic=True)
+        return self._atomic_update(name, access, lambda position, old: old)
 
     # Control flow
 
@@ -302,6 +312,13 @@ class Group(ABC):
             self.counters.bytes += lanes.count * access.span * access.buffer.itemsize
         if atomic:
             self.counters.atomics += lanes.count
+
+    def _note_write(self, access: Access) -> None:
+        buffer = access.buffer
+        if buffer.unwritable is not None:
+            raise UnsupportedError(f"{buffer.unwritable} ({self.front_end.location()})")
+        if buffer.written is not None:
+            buffer.written[access.cells] = True
 
     def _address_fault(
         self, kind: str, wrong: Array, buffer: Buffer, lanes: Lanes, offset: Array, width: int

@@ -309,7 +309,7 @@ def run_in_lockstep(job: Job, seed: int) -> LockstepPass:
 def _run_groups(whole: LockstepPass, seed: int) -> None:
     job = whole.job
     for buffer in job.buffers:
-        buffer.data = buffer.initial
+        buffer.reset()
     block_lanes = job.warps * job.device.warp_size * max(math.prod(job.batch), 1) * job.front_end.thread_weight(job)
     per_group = max(GROUP_LANES // block_lanes, 1)
     for first in range(0, job.grid, per_group):

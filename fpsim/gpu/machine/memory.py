@@ -20,9 +20,11 @@ class Buffer:
 
     Cells run along the last axis of `data`; any axes before it are a batch of independent problems.
     `format` is None for integers. A shared buffer holds the cells of each block of its group in turn.
+    If `written` is set to a mask, it marks the cells that the kernel writes. If `unwritable` is set, a write is
+    refused with that message.
     """
 
-    __slots__ = ("data", "format", "initial", "itemsize", "name", "shape", "shared", "size")
+    __slots__ = ("data", "format", "initial", "itemsize", "name", "shape", "shared", "size", "unwritable", "written")
     # The most cells that one lane's access covers.
     widest_span = 1
     # Whether shared memory may be read before it is written.
@@ -38,6 +40,8 @@ class Buffer:
         self.size = math.prod(self.shape)
         self.shared = shared
         self.itemsize: float = data.itemsize if fmt is None else item_bytes(fmt)
+        self.written: Array | None = None
+        self.unwritable: str | None = None
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -52,6 +56,12 @@ class Buffer:
     def stride(self) -> int:
         """Cells from one block's shared memory to the next's."""
         return self.size
+
+    def reset(self) -> None:
+        """Go back to the start of the launch."""
+        self.data = self.initial
+        if self.written is not None:
+            self.written = np.zeros(self.size, bool)
 
     def writable(self) -> Array:
         """The cells, copied on the first write so that a launch can start again."""
@@ -76,6 +86,17 @@ class Buffer:
         if arithmetic.format == BINARY32 and not self.shared:
             return arithmetic.replace(flush_subnormals=True)
         return arithmetic
+
+
+class Window(Buffer):
+    """The cells of `whole` from `start` on, under a name and a shape of their own. An access to them is one to `whole`."""
+
+    __slots__ = ("start", "whole")
+
+    def __init__(self, name: str, whole: Buffer, start: int, shape: tuple[int, ...]) -> None:
+        super().__init__(name, whole.initial[:0], whole.format, shape)
+        self.whole = whole
+        self.start = start
 
 
 class Lanes:

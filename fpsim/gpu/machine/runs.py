@@ -18,12 +18,12 @@ from fpsim.gpu.machine.stats import Counters, Stats, summarise
 class Run:
     """The final cells of each buffer. The schedule and statistics are worked out only if asked for.
 
-    `written` says which of them a store or an atomic reached.
+    `written` says which of them a store or an atomic reached, or for a buffer that keeps a mask, which cells.
     `free` is the schedule with no warp waiting for a turn, or a way to get it.
     """
 
     outputs: list[Array]
-    written: list[bool]
+    written: list[bool | Array]
     engine: str
     device: Device
     counters: Counters
@@ -44,7 +44,10 @@ class Run:
         races: tuple[Race, ...] = (),
     ) -> Run:
         """A job's run, which does not keep the job alive."""
-        written = [data is not buffer.initial for data, buffer in zip(outputs, job.buffers, strict=True)]
+        written = [
+            data is not buffer.initial and (True if buffer.written is None else buffer.written)
+            for data, buffer in zip(outputs, job.buffers, strict=True)
+        ]
         return cls(outputs, written, engine, job.device, counters, job.in_launch_order, contention, free, races)
 
     @cached_property

@@ -330,7 +330,7 @@ class _Driver:
 def run_stepped(job: Job, seed: int) -> Run:
     """Run a kernel one warp at a time."""
     for buffer in job.buffers:
-        buffer.data = buffer.initial
+        buffer.reset()
     driver = _Driver(job, seed)
     try:
         driver.run()

@@ -12,6 +12,8 @@ import numpy as np
 from fpsim.array.adapters import as_source, integer_array
 from fpsim.array.containers import Array, from_bits, to_bits
 from fpsim.errors import InputError, first_line, quoted
+from fpsim.gpu.machine.aliasing import Allocation, allocate
+from fpsim.gpu.machine.raw_memory import RawBuffer
 from fpsim.gpu.ptx.kernel import Argument, Kernel
 from fpsim.gpu.ptx.syntax import Parameter
 from fpsim.ieee.formats import Format, format_of_dtype
@@ -63,6 +65,8 @@ class Binding:
         self.parameters = np.zeros(size, np.uint8)
         self.arrays: list[ArrayArgument] = []
         self._converted: dict[int, tuple[Array, Format | None]] = {}
+        # The caller's own object for each of the arrays.
+        self._given: list[tuple[str, Any]] = []
         for argument, parameter, value in zip(kernel.arguments, kernel.function.parameters, values, strict=True):
             try:
                 self._bind(argument, parameter, offsets[parameter.name], value)
@@ -70,7 +74,30 @@ class Binding:
                 raise type(error)(
                     f"{kernel.name}'s argument {argument.name} ({argument.declaration}): {error}"
                 ) from None
-        self.allocations = _allocate(self.arrays)
+        self._allocations = allocate(self._given, typed=False)
+        self._contents = [self._laid_out(*numbered) for numbered in enumerate(self._allocations)]
+
+    def buffers(self) -> list[RawBuffer]:
+        """A fresh buffer for each allocation, named after its first array."""
+        buffers = []
+        for allocation, contents in zip(self._allocations, self._contents, strict=True):
+            buffers.append(RawBuffer(self.arrays[min(allocation.addresses)].name, contents, None))
+            buffers[-1].unwritable = allocation.unwritable
+        return buffers
+
+    def _laid_out(self, number: int, allocation: Allocation) -> Array:
+        """Place an allocation's arrays in it, and give a copy of its bytes."""
+        origin = min(allocation.addresses.values())
+        if max(allocation.addresses.values()) != origin:
+            origin -= origin % _ALIGNMENT
+        family = [self.arrays[position] for position in allocation.addresses]
+        for each, address in zip(family, allocation.addresses.values(), strict=True):
+            each.allocation, each.start = number, address - origin
+        memory = np.zeros(max(each.start + each.array.nbytes for each in family), np.uint8)
+        for each in family:
+            contents = np.ascontiguousarray(each.array).reshape(-1).view(np.uint8)
+            memory[each.start : each.start + len(contents)] = contents
+        return memory
 
     def _bind(self, argument: Argument, parameter: Parameter, position: int, value: Any) -> None:
         may_point = argument.pointer is not False and parameter.size == _POINTER_BYTES and parameter.count == 1
@@ -90,13 +117,15 @@ class Binding:
     def _bind_pointer(self, name: str, element: str | None, position: int, value: Any) -> None:
         if isinstance(value, Pointer):
             self.arrays.append(ArrayArgument(value.name or name, value.memory, position, value.offset))
+            self._given.append((value.name or name, value.memory))
         elif value is not None:
-            # An object that is passed twice is one array, as it would be on a GPU.
+            # A list that is passed twice is one array, with the type of its first parameter.
             if id(value) not in self._converted:
                 self._converted[id(value)] = _host_array(value, element)
             array, patterns = self._converted[id(value)]
             _check_element(array.dtype, patterns, element)
             self.arrays.append(ArrayArgument(name, array, position, patterns=patterns))
+            self._given.append((name, value))
 
     def _bind_fields(self, name: str, parameter: Parameter, position: int, fields: tuple[Any, ...]) -> None:
         """A struct, laid out as C does."""
@@ -126,7 +155,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _host_array(value: Any, element: str | None) -> tuple[Array, Format | None]:
-    """An argument as a NumPy array, which shares its memory if it can, and the format if it holds bit patterns."""
+    """An argument as a NumPy array, and the format if it holds bit patterns."""
     if isinstance(value, list):
         return _from_list(value, element)
     if isinstance(value, np.ma.MaskedArray):
@@ -209,37 +238,3 @@ def _scalar_bytes(argument: Argument, parameter: Parameter, value: Any) -> bytes
 
 def _described(value: Any) -> str:
     return "an array" if _is_array(value) else quoted(value)
-
-
-def _allocate(arrays: list[ArrayArgument]) -> list[tuple[str, Array]]:
-    """The name and a copy of the bytes of each allocation. Arrays that share memory are in one."""
-    families: list[list[ArrayArgument]] = []
-    for new in arrays:
-        related = [family for family in families if any(_overlap(new, old) for old in family)]
-        families = [family for family in families if not any(family is each for each in related)]
-        families.append([*(old for family in related for old in family), new])
-    return [(family[0].name, _allocation(number, family)) for number, family in enumerate(families)]
-
-
-def _overlap(one: ArrayArgument, other: ArrayArgument) -> bool:
-    if one.array is other.array:
-        return True
-    if not np.shares_memory(one.array, other.array):
-        return False
-    if not (one.array.flags.c_contiguous and other.array.flags.c_contiguous):
-        raise InputError(f"{other.name} and {one.name} share memory, so both must be contiguous")
-    return True
-
-
-def _allocation(number: int, family: list[ArrayArgument]) -> Array:
-    origin = min(each.array.ctypes.data for each in family)
-    if any(each.array.ctypes.data != origin for each in family):
-        origin -= origin % _ALIGNMENT
-    for each in family:
-        each.allocation, each.start = number, each.array.ctypes.data - origin
-    memory = np.zeros(max(each.start + each.array.nbytes for each in family), np.uint8)
-    for each in family:
-        memory[each.start : each.start + each.array.nbytes] = (
-            np.ascontiguousarray(each.array).reshape(-1).view(np.uint8)
-        )
-    return memory

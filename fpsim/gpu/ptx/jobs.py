@@ -50,7 +50,7 @@ class LoadedKernel:
         self.binding = Binding(kernel, args, self.program.parameter_offsets, self.program.parameter_bytes)
 
     def job(self, seed: int, max_steps: int) -> Job:
-        allocations = [RawBuffer(name, memory, None) for name, memory in self.binding.allocations]
+        allocations = self.binding.buffers()
         buffers: dict[int, Buffer] = {self._address(number): buffer for number, buffer in enumerate(allocations)}
         buffers[addresses.generic("const", addresses.PARAMETERS)] = RawBuffer("parameters", self._parameters(), None)
         for placed in self.program.variables.placed:

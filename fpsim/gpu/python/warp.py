@@ -12,11 +12,11 @@ import numpy as np
 from fpsim.array.calculator import Calculator, values_of
 from fpsim.array.containers import Array, same_bits
 from fpsim.array.operands import integers
-from fpsim.errors import InputError, quoted, whole_number
+from fpsim.errors import InputError, UnsupportedError, quoted, whole_number
 from fpsim.gpu.machine import reductions
 from fpsim.gpu.machine.geometry import Dim3
 from fpsim.gpu.machine.interface import Group
-from fpsim.gpu.machine.memory import Access, Buffer, Lanes
+from fpsim.gpu.machine.memory import Access, Buffer, Lanes, Window
 from fpsim.gpu.python.casts import floats_to_integers, integer_dtype, integers_to_items
 from fpsim.gpu.python.consecutive import ConsecutiveAccess, shifted_down
 from fpsim.gpu.python.registers import Register, undefined_in
@@ -97,7 +97,7 @@ class Warp:
             if whole is None:
                 fmt = self._adder.arithmetic.format if dtype is None else as_format(dtype)
                 if dtype is not None and dtype is not float:
-                    self._warn_if_too_wide(f"shared buffer {name!r} of", fmt)
+                    self._check_width(f"shared buffer {name!r} of", fmt)
                 group.shared[name] = Buffer(name, self._adder.zeros(shape), fmt, (size,), shared=True)
             else:
                 group.shared[name] = Buffer(name, np.zeros(shape, whole), None, (size,), shared=True)
@@ -245,18 +245,23 @@ class Warp:
         target = launch.replace(format=dtype)
         # `w.cast(0, float)` only asks for a float register, of whatever width.
         if dtype is not float or (plain is None and isinstance(value, Register)):
-            self._warn_if_too_wide("cast to", target.format)
+            self._check_width("cast to", target.format)
         if plain is None:
             items = adder.within(target).convert(self.lane._items(value), launch)
         else:
             items = integers_to_items(plain, adder, target, self.global_id._data)
         return self.lane._result("cast", adder.convert(items, target).astype(adder.dtype), True, (value,))
 
-    def _warn_if_too_wide(self, what: str, fmt: Format) -> None:
+    def _check_width(self, what: str, fmt: Format) -> None:
+        """A format wider than the registers' cannot be had. That is an error, unless the user chose to narrow them."""
         own = self._adder.arithmetic.format
-        if not own.holds(fmt):
-            advice = f'arithmetic= decides their format, so launch with arithmetic="{fmt.spelling}" or wider'
-            warnings.warn(f"a {what} {fmt} cannot widen: float registers are {own}; {advice}", stacklevel=3)
+        if own.holds(fmt):
+            return
+        advice = f'arithmetic= decides their format, so launch with arithmetic="{fmt.spelling}" or wider'
+        message = f"a {what} {fmt} cannot widen: float registers are {own}; {advice}"
+        if self._group.job.default_arithmetic:
+            raise UnsupportedError(message)
+        warnings.warn(message, stacklevel=3)
 
     def _require_defined(self, value: Any, active: Array | None, use: str) -> None:
         """Fault if a value is undefined in any of the active lanes, or with None in any lane at all."""
@@ -308,7 +313,8 @@ class Warp:
         lanes = self._everyone if mask is None else Lanes(group.shape, self._mask(mask), group.warp_size)
         if lanes.count:
             self._divergence.require_active(lanes.active)
-        if isinstance(index, Register) and index._known_below(buffer.size) and lanes.mask is None and not buffer.shared:
+        plain = lanes.mask is None and not (buffer.shared or isinstance(buffer, Window))
+        if plain and isinstance(index, Register) and index._known_below(buffer.size):
             return ConsecutiveAccess(buffer, lanes, index._data)
         parts, extents = (index, buffer.shape) if isinstance(index, tuple) else ((index,), (buffer.size,))
         if len(parts) != len(extents):
@@ -328,6 +334,8 @@ class Warp:
                 raise self._group.fault(f"out-of-bounds {what}: {where}", row, column)
             flat = picked if flat is None else flat * extent + picked
         assert flat is not None
+        if isinstance(buffer, Window):
+            buffer, flat = buffer.whole, flat + buffer.start
         return Access(buffer, lanes, np.asarray(flat))
 
     def _reduce(self, access: Access, reduction: reductions.Reduction, value: Any) -> None:

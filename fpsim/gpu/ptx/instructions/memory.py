@@ -89,7 +89,7 @@ def load(op: Decoder) -> Step:
 
     def read(threads: Threads, part: Part) -> Array:
         if part.space in synchronising:
-            return from_lane_order(part, threads.group.atomic_update(name, part.access, lambda position, old: old))
+            return from_lane_order(part, threads.group.atomic_load(name, part.access))
         return threads.memory.read(part)
 
     def step(threads: Threads) -> None:
