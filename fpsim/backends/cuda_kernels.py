@@ -1,8 +1,10 @@
-"""Launch the CUDA kernels in kernels.cu through `cupy.RawKernel`."""
+"""Launch the CUDA kernels in kernels.cu through `cupy.RawKernel`, and load code that is compiled already."""
 
 from __future__ import annotations
 
+import tempfile
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,8 +26,16 @@ def source() -> str:
     return resources.files(__package__).joinpath("kernels.cu").read_text()
 
 
+def compiled_kernel(backend: NumPyBackend, name: str, code: bytes, suffix: str) -> Any:
+    """A kernel in the contents of a ".cubin" or ".ptx" file. CuPy takes only a path, and reads it in `get_function`."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"module{suffix}")
+        path.write_bytes(code)
+        return backend.xp.RawModule(path=str(path)).get_function(name)
+
+
 class CudaKernels:
-    """Those kernels on a CuPy backend. Host arrays go in and come out."""
+    """The kernels of kernels.cu on a CuPy backend. Host arrays go in and come out."""
 
     def __init__(self, backend: NumPyBackend) -> None:
         self.backend = backend

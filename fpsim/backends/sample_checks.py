@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import itertools
 import re
-import tempfile
 from collections.abc import Callable
 from importlib import resources
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.backends.cases import CheckCase, Setup, compare
+from fpsim.backends.cuda_kernels import compiled_kernel
 from fpsim.backends.inputs import plain_values
 from fpsim.backends.libraries import NumPyBackend, Unavailable
 from fpsim.errors import unknown
@@ -122,13 +121,9 @@ def observe(backend: NumPyBackend, case: CheckCase) -> Array:
     if gpu["capability"] < LEAST_CAPABILITY:
         raise Unavailable(f"{gpu['name']} cannot run PTX that is compiled for sm_{LEAST_CAPABILITY}")
     arguments = tuple(backend.upload(x) if isinstance(x, np.ndarray) else x for x in sample.arguments())
-    # CuPy loads PTX only from a file.
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"{sample.file}.ptx")
-        path.write_text(ptx(sample.file))
-        kernel = backend.xp.RawModule(path=str(path)).get_function(sample.entry)
-        kernel(sample.grid, sample.block, arguments, shared_mem=sample.shared)
-        return backend.download(arguments[-1]).ravel()
+    kernel = compiled_kernel(backend, sample.entry, ptx(sample.file).encode(), ".ptx")
+    kernel(sample.grid, sample.block, arguments, shared_mem=sample.shared)
+    return backend.download(arguments[-1]).ravel()
 
 
 def interpreted(sample: Sample) -> Launch:

@@ -7,16 +7,15 @@ or Blackwell's `tcgen05.mma`. Observing needs no model, so a GPU that has none i
 
 from __future__ import annotations
 
-import tempfile
 from functools import cache
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fpsim.array.containers import Array, to_bits
 from fpsim.backends.cases import CheckCase, Setup, compare, recorded_device
+from fpsim.backends.cuda_kernels import compiled_kernel
 from fpsim.backends.libraries import NumPyBackend, Unavailable
 from fpsim.backends.tensor_inputs import DATA, INSTRUCTION_BITS, Dots, register_format, unrounded_tf32
 from fpsim.compute.products import dot
@@ -84,7 +83,8 @@ def native_binary(nvrtc: Any, capability: int) -> bytes:
     program = nvrtc.createProgram(source(), "tensor_probes.cu", (), ())
     try:
         nvrtc.compileProgram(program, (f"-arch=sm_{capability}a", "-DNATIVE"))
-        return bytes(nvrtc.getCUBIN(program))
+        # CuPy takes the ELF file's last byte, a zero, for the end of a C string, and drops it.
+        return bytes(nvrtc.getCUBIN(program)) + b"\0"
     except nvrtc.NVRTCError as error:
         raise RuntimeError(f"{error}\n{nvrtc.getProgramLog(program)}") from None
     finally:
@@ -96,10 +96,7 @@ def _kernel(backend: NumPyBackend, case: CheckCase) -> Any:
     name = f"{case['instruction']}_{case['storage']}_{case['output']}"
     if case["instruction"] == "mma":
         return cupy.RawKernel(source(), name)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "tensor_probes.cubin")
-        path.write_bytes(native_binary(cupy.cuda.nvrtc, (backend.gpu or {})["capability"]))
-        return cupy.RawModule(path=str(path)).get_function(name)
+    return compiled_kernel(backend, name, native_binary(cupy.cuda.nvrtc, (backend.gpu or {})["capability"]), ".cubin")
 
 
 def _words(values: Array, fmt: Format) -> Array:
