@@ -1,7 +1,6 @@
 """Tables of a GPU's approximate instructions, such as `rcp.approx.f32`.
 
-A case's output is the SHA-256 of its table. Its evidence is the table itself: for an exhaustive one, each result's
-offset in bit patterns from the correctly rounded result, which compresses far better than the results do.
+A case's output is the SHA-256 of its table. Its evidence is the table itself, as bit patterns.
 """
 
 from __future__ import annotations
@@ -29,9 +28,6 @@ PUBLISHED = {
 }
 # A prime near 2**14: about 500 patterns in every binade of either sign, with all their low bits varying.
 _SAMPLE_STRIDE = 16_411
-# The bits that binary64 has beyond binary32, and a generous bound on the error of a host's binary64 functions.
-_EXTRA_BITS = 29
-_HOST_ULPS = 16
 
 
 def _every_value(low: float, high: float) -> Array:
@@ -68,37 +64,24 @@ def sample_inputs() -> Array:
     return np.concatenate([strided, hard_values(1024, BINARY32, 0)])
 
 
-def _reference(op: str) -> tuple[Array, Array]:
-    """A table's correctly rounded patterns, and the places so near a tie that another host might round otherwise."""
-    table = TABLES[op]
-    wide = table.function(table.inputs().astype(np.float64))
-    from_tie = np.abs(wide.view(np.int64) % 2**_EXTRA_BITS - 2 ** (_EXTRA_BITS - 1))
-    return wide.astype(np.float32).view(np.int32), np.flatnonzero(from_tie <= _HOST_ULPS)
-
-
-def _as_offsets(op: str, results: Array) -> dict[str, Array]:
-    """Differences of patterns wrap, and the few results near a tie are kept whole, so nothing is lost."""
-    rounded, near_ties = _reference(op)
-    offsets = results.view(np.int32) - rounded
-    largest = max(-int(offsets.min()), int(offsets.max()))
-    narrowest = np.int8 if largest < 2**7 else np.int16 if largest < 2**15 else np.int32
-    return {"offsets": offsets.astype(narrowest), "near_ties": near_ties, "results_near_ties": results[near_ties]}
-
-
 def restored(op: str, evidence: Mapping[str, Array]) -> Array:
-    """The results that an exhaustive table's evidence stands for, in the order of `TABLES[op].inputs()`."""
-    results: Array = (_reference(op)[0] + evidence["offsets"]).view(np.float32)
+    """The instruction's results, from a case's evidence, in the order of its inputs."""
+    if "results" in evidence:
+        return evidence["results"].view(np.float32)
+    # A recording of version 2 has an exhaustive table as offsets from the correctly rounded patterns. The results so
+    # near a tie that another host might round them otherwise are stored whole.
+    rounded = TABLES[op].function(TABLES[op].inputs().astype(np.float64)).astype(np.float32)
+    results: Array = (rounded.view(np.int32) + evidence["offsets"]).view(np.float32)
     results[evidence["near_ties"]] = evidence["results_near_ties"]
     return results
 
 
 def observe(backend: NumPyBackend, case: CheckCase) -> Measured:
     op = case["op"]
-    exhaustive = case["inputs"] == "exhaustive"
-    inputs = TABLES[op].inputs() if exhaustive else sample_inputs()
-    results = CudaKernels(backend).approximate(op, inputs)
-    digest = np.frombuffer(hashlib.sha256(results.astype("<f4").tobytes()).digest(), np.uint8)
-    return Measured(digest, lambda: _as_offsets(op, results) if exhaustive else {"results": results})
+    inputs = TABLES[op].inputs() if case["inputs"] == "exhaustive" else sample_inputs()
+    patterns = CudaKernels(backend).approximate(op, inputs).view(np.uint32)
+    digest = np.frombuffer(hashlib.sha256(patterns.astype("<u4").tobytes()).digest(), np.uint8)
+    return Measured(digest, {"results": patterns})
 
 
 def judge(case: CheckCase, real: Array, setup: Setup) -> str | None:

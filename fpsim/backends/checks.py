@@ -41,6 +41,7 @@ CHECKS = {
     "arithmetic": Check(arithmetic_checks.observe, arithmetic_checks.judge),
     "distribution": Check(schedule_checks.observe_distribution, schedule_checks.judge_distribution),
     "completion": Check(schedule_checks.observe_completion, schedule_checks.judge_completion),
+    "timings": Check(schedule_checks.observe_timings, schedule_checks.judge_timings),
     "atomics": Check(atomic_checks.observe, atomic_checks.judge),
     "approximation": Check(approximations.observe, approximations.judge),
     "matmul": Check(matmul_checks.observe, matmul_checks.judge),

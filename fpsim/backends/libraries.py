@@ -60,6 +60,9 @@ class NumPyBackend:
         """What a recording says about where its outputs came from."""
         return {"name": self.name, "version": self.version, "machine": platform.machine(), "gpu": self.gpu}
 
+    def synchronize(self) -> None:
+        """Wait for the device. After a kernel has faulted, this raises every time."""
+
     def upload(self, values: Array) -> Any:
         return values
 
@@ -124,6 +127,9 @@ class CuPyBackend(NumPyBackend):
         except Exception as error:
             raise Unavailable("CuPy is installed but finds no CUDA driver or device") from error
 
+    def synchronize(self) -> None:
+        self.xp.cuda.runtime.deviceSynchronize()
+
     def upload(self, values: Array) -> Any:
         return self.xp.asarray(values.astype(values.dtype.newbyteorder("="), copy=False))
 
@@ -184,6 +190,10 @@ class TorchBackend(NumPyBackend):
                 "threads_per_sm": properties.max_threads_per_multi_processor,
                 "runtime": torch.version.cuda,
             }
+
+    def synchronize(self) -> None:
+        if self.gpu is not None:
+            self.xp.cuda.synchronize()
 
     def require_gpu(self) -> None:
         if self.gpu is None:

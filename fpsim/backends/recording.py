@@ -1,38 +1,39 @@
-"""The file that `fpsim verify --record` writes, kept up to date while the battery runs.
+"""The file that `fpsim verify --record` writes: what is in it, and how to read it.
 
 A recording is JSON: a section for each backend, an observation for each entry of the battery, and the outputs of
-each case. *Evidence* is raw data that no check reads but that repairing a model needs. It is large, so each case's
-goes to a NumPy archive in a folder beside the recording.
+each case. A case may also name its evidence, and say what was `left_out` for want of room.
 
-Version 2 added evidence, integer outputs, whole error messages, and entries of which only some cases ran.
+Version 1 has no evidence, and an entry has either all of its cases or none. In version 2, a case's evidence is a
+plain .npz in the folder FILE.evidence. In version 3 it is packed, in the archives that evidence.py describes.
 """
 
 from __future__ import annotations
 
 import base64
-import hashlib
-import io
-import itertools
 import json
 import re
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import zipfile
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fpsim import __version__, files
+from fpsim import files
 from fpsim.array.containers import Array
+from fpsim.backends.evidence import unpack
+from fpsim.errors import InputError, first_line
 
 KIND = "fpsim-recording"
-VERSION = 2
+VERSION = 3
 RECORDING_BYTES = 2**26
 _DTYPES = ("<f2", "<f4", "<f8", "<u1", "<u2", "<u4", "<i4", "<i8")
+# In a traceback, all of a file's path but its last folder and its name.
+_FOLDERS = re.compile(r'(File ")[^"\n]*[/\\](?=[^"/\\]+[/\\][^"/\\]+")')
 
 Record = dict[str, Any]
-Evidence = Callable[[], dict[str, Array]]
 
 
 class Remark(str):
@@ -40,10 +41,19 @@ class Remark(str):
 
 
 class Measured(NamedTuple):
-    """A case's outputs, and a function that gives its evidence. That is called only if there is a file for it."""
+    """A case's outputs, with its evidence: arrays of integers, by name."""
 
     outputs: Array
-    evidence: Evidence
+    evidence: dict[str, Array]
+
+
+class Evidence(NamedTuple):
+    """The evidence of a recorded case. Its arrays hold one in `every` of the rows that were measured."""
+
+    title: str
+    case: Record
+    arrays: dict[str, Array]
+    every: int
 
 
 def encode(values: Array) -> dict[str, str]:
@@ -64,93 +74,66 @@ def whole_message(error: BaseException) -> str:
 
 
 def failure(error: BaseException) -> dict[str, str]:
-    """An error as a recording keeps it."""
-    return {"message": whole_message(error), "traceback": "".join(traceback.format_exception(error))}
+    """An error as a recording keeps it. Recordings are passed on, so its traceback names no one's home folder."""
+    whole = "".join(traceback.format_exception(error))
+    return {"message": whole_message(error), "traceback": _FOLDERS.sub(r"\1", whole)}
 
 
 def write(path: files.StrPath, recording: Record) -> None:
     files.write_text(path, json.dumps(recording, separators=(",", ":")) + "\n")
 
 
-def evidence_folder(path: files.StrPath) -> Path:
-    return Path(f"{path}.evidence")
+def read(path: files.StrPath) -> Record:
+    return files.read_versioned(path, KIND, VERSION, RECORDING_BYTES)
 
 
-class Recorder:
-    """A recording in the making. With no `path` it stays in memory, and evidence is dropped."""
-
-    def __init__(self, path: files.StrPath | None) -> None:
-        self.path = path
-        self.recording: Record = {
-            "kind": KIND,
-            "version": VERSION,
-            "fpsim": __version__,
-            "finished": False,
-            "backends": [],
-            "unavailable": [],
-        }
-        self._unsaved: list[tuple[Record, Record, Evidence]] = []
-
-    def add(self, observation: Record, case: Record, measured: Array | Measured) -> None:
-        """Keep what one case of an entry gave."""
-        recorded = {"case": case, **encode(measured.outputs if isinstance(measured, Measured) else measured)}
-        observation["cases"].append(recorded)
-        if isinstance(measured, Measured) and self.path is not None:
-            self._unsaved.append((observation, recorded, measured.evidence))
-
-    def save(self) -> None:
-        """Bring the files up to date. Evidence leaves the queue only once written, so a second call can finish."""
-        if self.path is None:
-            return
-        write(self.path, self.recording)
-        while self._unsaved:
-            observation, recorded, evidence = self._unsaved[0]
-            try:
-                recorded["evidence"] = _save_evidence(evidence_folder(self.path), recorded["case"], evidence())
-            except Exception as error:  # A full disk may still have room for the entries to come.
-                observation.setdefault("error", f"its evidence was not saved: {whole_message(error)}")
-            del self._unsaved[0]
-            write(self.path, self.recording)
+def recorded_cases(recording: Record) -> Iterator[tuple[str, Record]]:
+    """Every case that was measured, with the title of its entry."""
+    for section in recording["backends"]:
+        for observation in section["observations"]:
+            for recorded in observation.get("cases", []):
+                yield observation["title"], recorded
 
 
-def _save_evidence(folder: Path, case: Record, arrays: dict[str, Any]) -> str:
-    """Write an archive and return its name, which ends in a hash so that no later run replaces other data."""
-    archive = io.BytesIO()
-    np.savez_compressed(archive, **arrays)
-    label = re.sub(r"\W+", "-", " ".join(map(str, case.values())))
-    name = f"{label}-{hashlib.sha256(archive.getbuffer()).hexdigest()[:12]}.npz"
-    folder.mkdir(exist_ok=True)
-    with files.replacing(folder / name) as stream:
-        stream.write(archive.getbuffer())
-    return name
+def _inside(folder: Path, name: str) -> Path:
+    if Path(name).name != name:
+        raise ValueError(f"{name} is not the name of a file beside it")
+    return folder / name
 
 
-def _set_aside(path: Path) -> Path | None:
-    """Copy what is at `path` to the first free name of PATH.1, PATH.2 and so on."""
-    if not path.is_file() or not path.stat().st_size:
-        return None
-    copy = next(name for number in itertools.count(1) if not (name := Path(f"{path}.{number}")).exists())
-    with files.replacing(copy) as stream:
-        stream.write(path.read_bytes())
-    return copy
+def _from_folder(path: Path, name: str) -> dict[str, Array]:
+    """Version 2's evidence. A recording that was set aside as FILE.1 left its own in FILE.evidence."""
+    folder = Path(f"{path}.evidence")
+    if not folder.is_dir():
+        folder = Path(re.sub(r"(\.\d+)?$", "", str(path)) + ".evidence")
+    with np.load(_inside(folder, name)) as stored:
+        return dict(stored)
 
 
-@contextmanager
-def recording_to(path: files.StrPath | None) -> Iterator[Recorder]:
-    """A recorder that saves however the block ends. An earlier file outlives a block that does not finish."""
-    if path is not None:
-        files.check_writable(path)
-    # A pipe or a device takes one document, and has no folder beside it.
-    stream = path is not None and Path(path).exists() and not Path(path).is_file()
-    recorder = Recorder(None if stream else path)
-    earlier = None if path is None else _set_aside(Path(path))
+def _from_archive(path: Path, place: Record) -> dict[str, Array]:
+    with zipfile.ZipFile(_inside(path.resolve().parent, place["archive"])) as archive:
+        return unpack(archive.read(place["member"]))
+
+
+def read_evidence(path: files.StrPath) -> Iterator[Evidence]:
+    """The evidence of each case that has any, from a recording of any version."""
+    recording = read(path)
     try:
-        recorder.save()
-        yield recorder
-        recorder.recording["finished"] = True
-    finally:
-        recorder.save()
-        if stream and path is not None:
-            write(path, recorder.recording)
-    if earlier is not None:
-        earlier.unlink()
+        for title, recorded in recorded_cases(recording):
+            if (place := recorded.get("evidence")) is None:
+                continue
+            if recording["version"] == 2:
+                yield Evidence(title, recorded["case"], _from_folder(Path(path), place), 1)
+            else:
+                yield Evidence(title, recorded["case"], _from_archive(Path(path), place), place["every"])
+    except (
+        OSError,
+        EOFError,
+        zipfile.BadZipFile,
+        zlib.error,
+        KeyError,
+        TypeError,
+        ValueError,
+        AttributeError,
+    ) as error:
+        raise InputError(f"cannot read the evidence of {path}: {first_line(error)}") from None

@@ -11,8 +11,8 @@ from fpsim.array.containers import Array, spacing
 from fpsim.backends.cases import CheckCase, Setup, recorded_device
 from fpsim.backends.cuda_kernels import CudaKernels
 from fpsim.backends.inputs import LARGEST_INPUT, plain_values
-from fpsim.backends.libraries import NumPyBackend
-from fpsim.backends.recording import Measured, whole_message
+from fpsim.backends.libraries import NumPyBackend, Unavailable
+from fpsim.backends.recording import Measured
 from fpsim.compute.reductions import reduction
 from fpsim.compute.result import solver
 from fpsim.errors import InputError, whole_number
@@ -58,16 +58,14 @@ def judge_distribution(case: CheckCase, real: Array, setup: Setup) -> str | None
     )
 
 
+def _statistics(orders: Array) -> Array:
+    """The first run is left out, because it also pays for cold caches."""
+    return np.array(list(completion_statistics(orders[1:]).values()))
+
+
 def observe_completion(backend: NumPyBackend, case: CheckCase) -> Measured:
-    """Reading clocks slows a block, so the runs that are judged are apart from those that are timed."""
     orders = _observe_runs(backend, case)[1]
-    evidence = {"order": orders}
-    try:
-        evidence |= CudaKernels(backend).timed_blocks(run_input(case), case["order"], case["runs"])
-    except Exception as error:  # The orders stand without their timings.
-        evidence["timing_error"] = np.array(whole_message(error))
-    # The first run also pays for compiling and for cold caches.
-    return Measured(np.array(list(completion_statistics(orders[1:]).values())), lambda: evidence)
+    return Measured(_statistics(orders), {"order": orders})
 
 
 def judge_completion(case: CheckCase, real: Array, setup: Setup) -> str | None:
@@ -81,3 +79,13 @@ def judge_completion(case: CheckCase, real: Array, setup: Setup) -> str | None:
         if not abs(simulated[name] - value) <= (0.005 if name == "correlation" else 0.2 * value)
     ]
     return "; ".join(misses) or None
+
+
+def observe_timings(backend: NumPyBackend, case: CheckCase) -> Measured:
+    """Further runs, in which each block also reads its SM and its clocks."""
+    timed = CudaKernels(backend).timed_blocks(run_input(case), case["order"], case["runs"])
+    return Measured(_statistics(timed["timed_order"]), timed)
+
+
+def judge_timings(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    raise Unavailable("measured only as evidence, because reading the clocks slows a block")

@@ -11,22 +11,12 @@ from typing import Any
 import numpy as np
 
 from fpsim import files
-from fpsim.backends.battery import BATTERY, Entry
+from fpsim.backends.battery import BATTERY
 from fpsim.backends.checks import CHECKS
-from fpsim.backends.libraries import BACKENDS, NumPyBackend, Unavailable, import_library
-from fpsim.backends.recording import (
-    KIND,
-    RECORDING_BYTES,
-    VERSION,
-    Record,
-    Recorder,
-    Remark,
-    decode,
-    failure,
-    recording_to,
-    whole_message,
-    write,
-)
+from fpsim.backends.libraries import Unavailable, import_library
+from fpsim.backends.measuring import measure
+from fpsim.backends.recorder import recording_to
+from fpsim.backends.recording import Record, Remark, decode, read, recorded_cases, whole_message
 from fpsim.backends.reference import REFERENCE_CHECKS
 from fpsim.errors import InputError
 from fpsim.strict_json import SCHEMA
@@ -47,11 +37,15 @@ class CheckResult:
 
 @dataclass(frozen=True)
 class Verification:
-    """Every check's outcome. `recording` holds the real outputs, with a section for each backend that ran."""
+    """Every check's outcome. `recording` holds the real outputs, with a section for each backend that ran.
+
+    `left_out` has a line for each case whose evidence is not whole in the recording's files.
+    """
 
     outcomes: list[CheckResult]
     recording: dict[str, Any]
     replayed: str | None = None
+    left_out: tuple[str, ...] = ()
 
     def count(self, status: str) -> int:
         return sum(outcome.status == status for outcome in self.outcomes)
@@ -66,8 +60,11 @@ class Verification:
         """Each backend's library and device."""
         return [section["setup"] for section in self.recording["backends"]]
 
-    def save(self, path: files.StrPath) -> None:
-        write(path, self.recording)
+    @property
+    def archives(self) -> list[str]:
+        """The names of the files of evidence that belong with a recording that was just made."""
+        places = [recorded["evidence"] for _, recorded in recorded_cases(self.recording) if "evidence" in recorded]
+        return sorted({place["archive"] for place in places})
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -82,36 +79,25 @@ class Verification:
         }
 
 
-def _observe(backend: NumPyBackend, entry: Entry, observation: Record, recorder: Recorder) -> None:
-    """Fill in an entry's real outputs, or why there are none, and save after each case."""
-    for case in entry.cases:
-        try:
-            recorder.add(observation, case, CHECKS[entry.check].observe(backend, case))
-        except Unavailable as reason:
-            observation.setdefault("skipped", whole_message(reason))
-        except Exception as error:  # One kernel that fails to compile must not cost the rest of a borrowed GPU's time.
-            observation.setdefault("error", whole_message(error))
-            observation.setdefault("failures", []).append({"case": case, **failure(error)})
-        recorder.save()
-    del observation["unfinished"]
+def _described(case: Record) -> str:
+    return ", ".join(f"{key}={value}" for key, value in case.items())
 
 
-def _measure(recorder: Recorder, advance: Callable[[], None]) -> None:
-    """Run the battery and judge none of it, since a GPU may be ours for only minutes."""
-    for name, entries in BATTERY.items():
-        try:
-            backend = BACKENDS[name]()
-        except Exception as error:  # A broken installation can raise anything.
-            recorder.recording["unavailable"].append({"name": name, **failure(error)})
-            recorder.save()
-            continue
-        observations = [{"title": e.title, "check": e.check, "cases": [], "unfinished": True} for e in entries]
-        recorder.recording["backends"].append({"setup": backend.describe(), "observations": observations})
-        recorder.save()
-        for entry, observation in zip(entries, observations, strict=True):
-            _observe(backend, entry, observation, recorder)
-            recorder.save()
-            advance()
+def _left_out(recording: Record) -> tuple[str, ...]:
+    cases = [(title, recorded) for title, recorded in recorded_cases(recording) if "left_out" in recorded]
+    return tuple(f"{title} ({_described(recorded['case'])}): {recorded['left_out']}" for title, recorded in cases)
+
+
+def _difference(check: str, recorded: Record, setup: Record) -> str | None:
+    """What a check says of one case. A model that needs a library which is not here cannot judge it."""
+    try:
+        with np.errstate(invalid="ignore"):
+            return CHECKS[check].judge(recorded["case"], decode(recorded), setup)
+    except ImportError as error:
+        library = (error.name or "fpsim").partition(".")[0]
+        if library == "fpsim":
+            raise
+        raise Unavailable(f"measured, but its model needs {library}: replay a recording where that loads") from None
 
 
 def _judge(setup: Record, observed: Record, live: bool) -> CheckResult:
@@ -122,18 +108,16 @@ def _judge(setup: Record, observed: Record, live: bool) -> CheckResult:
     remarks = []
     for recorded in observed.get("cases", []):
         try:
-            with np.errstate(invalid="ignore"):
-                difference = CHECKS[observed["check"]].judge(recorded["case"], decode(recorded), setup)
+            difference = _difference(observed["check"], recorded, setup)
         except Unavailable as unjudged:
             reason = reason or unjudged
             continue
         if isinstance(difference, Remark):
             remarks.append(difference)
         elif difference is not None:
-            case = ", ".join(f"{key}={value}" for key, value in recorded["case"].items())
-            return CheckResult(name, title, FAIL, f"{difference} ({case})")
+            return CheckResult(name, title, FAIL, f"{difference} ({_described(recorded['case'])})")
     if "error" in observed:
-        return CheckResult(name, title, FAIL if live else NOT_RUN, f"the backend raised: {observed['error']}")
+        return CheckResult(name, title, FAIL if live else NOT_RUN, f"the backend failed: {observed['error']}")
     if reason is not None:
         return CheckResult(name, title, NOT_RUN, str(reason))
     if not observed["cases"]:
@@ -169,7 +153,7 @@ def verify(progress: Callable[[float], None] | None = None, record: files.StrPat
             progress(next(done) / steps)
 
     with recording_to(record) as recorder:
-        _measure(recorder, advance)
+        measure(BATTERY, recorder, advance)
     recording = recorder.recording
     sections = {section["setup"]["name"]: section for section in recording["backends"]}
     reasons = {absent["name"]: absent["message"] for absent in recording["unavailable"]}
@@ -181,12 +165,12 @@ def verify(progress: Callable[[float], None] | None = None, record: files.StrPat
         for observed in sections[name]["observations"]:
             outcomes.append(_judge_live(sections[name]["setup"], observed))
             advance()
-    return Verification(outcomes, recording)
+    return Verification(outcomes, recording, left_out=() if record is None else _left_out(recording))
 
 
 def replay(path: files.StrPath) -> Verification:
     """Check the simulator against the real outputs in a recording."""
-    recording: dict[str, Any] = files.read_versioned(path, KIND, VERSION, RECORDING_BYTES)
+    recording = read(path)
     try:
         outcomes = []
         for section in recording["backends"]:
@@ -203,8 +187,9 @@ def replay(path: files.StrPath) -> Verification:
             outcomes.append(
                 CheckResult("the rest", "whatever was still to come", NOT_RUN, "the recording was cut short")
             )
+        left_out = _left_out(recording)
     except InputError as error:
         raise InputError(f"{path} is not a valid recording: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError, IndexError, StopIteration):
         raise InputError(f"{path} is not a valid recording: a field is missing or malformed") from None
-    return Verification(outcomes, recording, str(path))
+    return Verification(outcomes, recording, str(path), left_out)

@@ -13,7 +13,7 @@ from fpsim.report.checks import verification_text
 
 
 @click.command("verify", cls=Command)
-@flags.option("--record", metavar="FILE", help="Save the real outputs as they arrive, and raw data in FILE.evidence.")
+@flags.option("--record", metavar="FILE", help="Save the real outputs as they arrive, and raw data in zips beside it.")
 @flags.option("--replay", metavar="FILE", help="Check against a recording instead of this machine.")
 @flags.json
 def command(record: str | None, replay: str | None, as_json: bool) -> int:

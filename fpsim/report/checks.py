@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fpsim.backends.recording import evidence_folder
 from fpsim.backends.verification import FAIL, NOT_RUN, PASS, Verification
 from fpsim.report.layout import labelled, paragraph, plural
 from fpsim.trees.tree import Tree
@@ -31,16 +30,12 @@ def verification_text(verification: Verification, record: str | None = None) -> 
     labels = {PASS: "passed", FAIL: "failed", NOT_RUN: "not run"}
     counts = ", ".join(f"{label}: {verification.count(status)}" for status, label in labels.items())
     no_gpu = "" if any(setup["gpu"] for setup in setups.values()) else ". No GPU model was checked."
+    if verification.left_out:
+        lines += ["", "Left out of the recording:", *(f"  {line}" for line in verification.left_out)]
     lines += ["", counts + no_gpu]
-    if record is not None and (archives := _archives(verification)):
-        lines.append(f"Keep {record} and the folder {evidence_folder(record)} ({plural(archives, 'file')}) together.")
+    if record is not None and verification.archives:
+        lines.append(f"Keep {record} together with its evidence: {', '.join(verification.archives)}.")
     return "\n".join(lines)
-
-
-def _archives(verification: Verification) -> int:
-    """How many files of evidence a recording names."""
-    observations = [entry for section in verification.recording["backends"] for entry in section["observations"]]
-    return sum("evidence" in case for entry in observations for case in entry["cases"])
 
 
 def tree_text(tree: Tree, known: Sequence[str] = (), full: bool = False) -> str:

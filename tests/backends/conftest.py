@@ -12,3 +12,10 @@ def host_kernels(tmp_path_factory):
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("needs g++ on Linux")
     return stand_in.compile_for_host(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture(autouse=True)
+def in_process(monkeypatch, request):
+    """Stand-ins are patched into this process. test_workers.py runs the command itself, with real workers."""
+    if request.node.get_closest_marker("gpu") is None:
+        monkeypatch.setattr("fpsim.backends.measuring.Worker", stand_in.InProcessWorker)

@@ -11,6 +11,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from fpsim.backends import workers
+
 NAME = "stand-in (no GPU)"
 
 
@@ -33,7 +35,9 @@ def stand_in_cupy(library=None, capability=61):
         return call
 
     properties = {"name": NAME.encode(), "multiProcessorCount": 132, "maxThreadsPerMultiProcessor": 2048}
-    runtime = SimpleNamespace(getDeviceProperties=lambda _: properties, driverGetVersion=int, runtimeGetVersion=int)
+    runtime = SimpleNamespace(
+        getDeviceProperties=lambda _: properties, driverGetVersion=int, runtimeGetVersion=int, deviceSynchronize=int
+    )
     accelerators = {f"{verb}_{kind}_accelerators": list for verb in ("get", "set") for kind in ("routine", "reduction")}
     return SimpleNamespace(
         __version__="14.0.0",
@@ -44,6 +48,22 @@ def stand_in_cupy(library=None, capability=61):
         asnumpy=np.asarray,
         **{name: getattr(np, name) for name in ("zeros", "sum", "mean", "dot", "matmul")},
     )
+
+
+class InProcessWorker:
+    """A worker with no process of its own, so that it sees what a test has patched."""
+
+    def __init__(self, name, meanwhile):
+        self.backend, self.reply = workers.load(name)
+
+    def started(self):
+        return self.reply
+
+    def observe(self, check, case, room):
+        return workers.observe(self.backend, check, case, room)
+
+    def stop(self):
+        pass
 
 
 def titles(verification, status):

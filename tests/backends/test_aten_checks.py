@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from fpsim.array.calculator import Calculator
-from fpsim.backends import aten_checks, verification
+from fpsim.backends import aten_checks, verification, workers
 from fpsim.backends.aten_checks import ENTRIES
 from fpsim.backends.battery import Entry
 from fpsim.backends.checks import CHECKS
 from fpsim.backends.libraries import TorchBackend, Unavailable, device_of
-from fpsim.backends.recording import encode
+from fpsim.backends.recording import encode, write
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.orders.aten import layer_norm, moments
@@ -43,6 +43,9 @@ class StandIn(TorchBackend):
 
     def __init__(self, fma=True):
         self.gpu, self.order, self.calculator = GPU, TorchOrder(fma=fma), SloppyFunctions(Arithmetic())
+
+    def synchronize(self):
+        pass
 
     def function(self, name, arguments):
         return self.calculator.apply(name, arguments)
@@ -123,13 +126,13 @@ def test_a_build_without_contraction_fails_and_is_named(title):
 def test_a_recording_replays_and_a_damaged_one_is_refused(monkeypatch, tmp_path):
     entries = [Entry(title, "aten", light(title)[:1]) for title in ENTRIES]
     monkeypatch.setattr(verification, "BATTERY", {"torch": entries})
-    monkeypatch.setattr(verification, "BACKENDS", {"torch": StandIn})
+    monkeypatch.setattr(workers, "BACKENDS", {"torch": StandIn})
     monkeypatch.setattr(verification, "REFERENCE_CHECKS", {})
     path = tmp_path / "stand-in.json"
     live = verification.verify(record=path)
     assert live.count("pass") == verification.replay(path).count("pass") == len(ENTRIES)
     live.recording["backends"][0]["observations"][-1]["cases"][0].update(encode(np.float32([np.inf, 1])))
-    live.save(path)
+    write(path, live.recording)
     with pytest.raises(InputError, match="not a valid recording"):
         verification.replay(path)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fpsim
-from fpsim.backends import cublas_checks, verification
+from fpsim.backends import cublas_checks, verification, workers
 from fpsim.backends.battery import Entry
 from fpsim.backends.libraries import NumPyBackend, TorchBackend
 from fpsim.ieee.formats import as_format
@@ -25,7 +25,7 @@ def verified(order, monkeypatch, tmp_path, capability=90):
             return fpsim.matmul(a, b, order=order, storage=storage, result_format=storage).value
 
     monkeypatch.setattr(verification, "BATTERY", {"cupy": [Entry("splits", "cublas-splits", [CASE])]})
-    monkeypatch.setattr(verification, "BACKENDS", {"cupy": StandIn})
+    monkeypatch.setattr(workers, "BACKENDS", {"cupy": StandIn})
     monkeypatch.setattr(verification, "REFERENCE_CHECKS", {})
     live = verification.verify(record=tmp_path / "stand-in.json")
     assert verification.replay(tmp_path / "stand-in.json").outcomes == live.outcomes

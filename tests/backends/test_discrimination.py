@@ -108,7 +108,7 @@ def test_a_capability_with_no_model_is_not_taken_for_its_neighbour(capability):
 
 
 @pytest.mark.parametrize("op", approximations.TABLES)
-def test_offsets_are_from_correct_rounding_and_lose_nothing(op, monkeypatch):
+def test_version_2_s_offsets_are_from_correct_rounding(op, monkeypatch):
     table = approximations.TABLES[op]
     inputs = table.inputs()[::40_009]
     monkeypatch.setitem(approximations.TABLES, op, table._replace(inputs=lambda: inputs))
@@ -118,11 +118,11 @@ def test_offsets_are_from_correct_rounding_and_lose_nothing(op, monkeypatch):
         exact = [function(mpmath.mpf(x)) for x in inputs.tolist()]
     with mpmath.workprec(24):
         rounded = np.array([float(+x) for x in exact], np.float32)
-    assert not approximations._as_offsets(op, rounded)["offsets"].any()
-    for reach in (1, 128, 2**15, 2**31 - 1):
-        noise = np.random.default_rng(0).integers(-reach, reach, len(inputs), dtype=np.int32, endpoint=True)
-        results = (rounded.view(np.int32) + noise).view(np.float32)
-        assert approximations.restored(op, approximations._as_offsets(op, results)).tobytes() == results.tobytes()
+    offsets = np.random.default_rng(0).integers(-(2**31), 2**31, len(inputs), dtype=np.int32)
+    evidence = {"offsets": offsets, "near_ties": np.array([5]), "results_near_ties": np.float32([7])}
+    results = (rounded.view(np.int32) + offsets).view(np.float32)
+    results[5] = 7
+    assert approximations.restored(op, evidence).tobytes() == results.tobytes()
 
 
 def test_the_published_tables_have_their_ranges_and_only_their_hashes_pass():

@@ -14,6 +14,7 @@ from fpsim.array.containers import from_bits, same_bits
 from fpsim.backends import battery, matrix_core_checks
 from fpsim.backends.libraries import TorchBackend
 from fpsim.backends.matrix_core_checks import ARCHITECTURES, ENTRIES
+from fpsim.backends.recording import write
 from fpsim.backends.tensor_inputs import register_format
 from fpsim.backends.verification import replay, verify
 from fpsim.ieee.formats import as_format
@@ -61,7 +62,7 @@ def test_the_true_model_passes_and_nothing_of_nvidia_s_runs(name, run, tmp_path)
     expected = {f"matrix core, {core.storage}" for core in Device(name).tensor_cores}
     assert titles(verification, "pass") == expected and not titles(verification, "fail")
     assert all("built for ROCm" in each.detail for each in verification.outcomes if each.backend == "cupy")
-    verification.save(tmp_path / "stand-in.json")
+    write(tmp_path / "stand-in.json", verification.recording)
     assert titles(replay(tmp_path / "stand-in.json"), "pass") == expected
 
 

@@ -1,51 +1,29 @@
-"""Whatever stops `fpsim verify --record`, what it had measured is on disk. Only a stand-in for CuPy runs here."""
+"""What `fpsim verify --record` writes, and that every version of it opens. Only a stand-in for CuPy runs here."""
 
 import hashlib
 import json
 import os
-import signal
-import subprocess
+import re
+import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from fpsim.backends import approximations, battery, checks, cuda_kernels, recording
-from fpsim.backends.battery import Entry
-from fpsim.backends.recording import Measured
+from fpsim import InputError
+from fpsim.backends import approximations, battery, checks, cuda_kernels, evidence, recording
+from fpsim.backends.battery import BATTERY, Entry, Stage
+from fpsim.backends.libraries import NumPyBackend, Unavailable
+from fpsim.backends.recording import Measured, read_evidence
 from fpsim.backends.verification import replay, verify
 from fpsim.cli.main import run
 from fpsim.gpu.machine.schedule import completion_statistics
 from tests.backends import stand_in
 
-ROOT = Path(__file__).parents[2]
-NUMPY_ENTRIES = len(battery.BATTERY["numpy"])
+RECORDINGS = Path(__file__).parents[1] / "recordings"
+STAND_INS = RECORDINGS / "stand-in"
 LOG = "nvrtc: compilation failed\n" + "\n".join(f"kernels.cu({line}): error: expected a ;" for line in range(40))
-# The command, with no GPU library, after the statements of a test.
-PROGRAM = """
-import sys, time
-sys.modules["cupy"] = sys.modules["torch"] = None
-{}
-from fpsim.cli.main import main
-main()
-"""
-# The third sum never returns. Two cases of its entry, and the whole entry before that, have been measured by then.
-HANG = """
-from fpsim.backends.checks import CHECKS
-sums, calls = CHECKS["sum"], []
-def observe(backend, case):
-    calls.append(case)
-    if len(calls) == 3:
-        print("hung", flush=True)
-        time.sleep(600)
-    return sums.observe(backend, case)
-CHECKS["sum"] = sums._replace(observe=observe)
-"""
-
-
-def command(statements, path):
-    return [sys.executable, "-c", PROGRAM.format(statements), "verify", "--record", str(path)]
 
 
 def observations(path, backend):
@@ -65,47 +43,112 @@ def made_up(monkeypatch, observe, judge=lambda *_: None):
     only(monkeypatch, [Entry(title, "made up", [{"n": n} for n in range(3)]) for title in ("first", "second")])
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
-@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 130), ("SIGINT", 130), ("SIGKILL", -9)])
-def test_a_signal_loses_nothing_not_even_an_earlier_recording(tmp_path, name, status):
-    path = tmp_path / "r.json"
-    path.write_text("an earlier recording")
-    # A shell that runs the tests in the background has them ignore SIGINT.
-    statements = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + HANG
-    with subprocess.Popen(command(statements, path), cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout.readline() == "hung\n"
-        process.send_signal(getattr(signal, name))
-        assert process.wait(60) == status
-    kept = [len(entry["cases"]) for entry in observations(path, "numpy")]
-    assert kept[:3] == [len(battery.BATTERY["numpy"][0].cases), 2, 0]
-    first, *rest = replay(path).outcomes
-    assert first.status == "pass" and {outcome.status for outcome in rest} == {"not run"}
-    assert "stopped before" in rest[0].detail and "cut short" in rest[-1].detail
-    assert (tmp_path / "r.json.1").read_text() == "an earlier recording"
-
-
-def test_a_finished_recording_replaces_an_earlier_one(monkeypatch, tmp_path):
-    made_up(monkeypatch, lambda *_: np.ones(1))
-    (tmp_path / "r.json").write_text("an earlier recording")
-    verify(record=tmp_path / "r.json")
-    assert os.listdir(tmp_path) == ["r.json"] and replay(tmp_path / "r.json").count("pass") == 2
-
-
-@pytest.mark.slow
-def test_without_mpmath_everything_is_still_measured_and_saved(tmp_path):
-    done = subprocess.run(
-        command('sys.modules["mpmath"] = None', tmp_path / "r.json"), cwd=ROOT, capture_output=True, text=True
+def whole_battery(monkeypatch, observe):
+    """Every case of the real battery is measured by `observe`, and passes."""
+    for name in checks.CHECKS:
+        monkeypatch.setitem(checks.CHECKS, name, checks.Check(observe, lambda *_: None))
+    monkeypatch.setattr(
+        "fpsim.backends.workers.BACKENDS", {name: type(name, (NumPyBackend,), {"name": name}) for name in BATTERY}
     )
-    assert (done.returncode, done.stderr) == (0, "") and "mpmath is not installed" in done.stdout
-    assert replay(tmp_path / "r.json").count("pass") == NUMPY_ENTRIES
+    monkeypatch.setattr("fpsim.backends.verification.REFERENCE_CHECKS", {})
+
+
+def noise(count, seed=0):
+    return np.random.default_rng(seed).integers(0, 2**32, count, dtype=np.uint32)
+
+
+def test_an_earlier_recording_is_kept_with_its_evidence(monkeypatch, tmp_path):
+    for seed in range(3):
+        made_up(monkeypatch, lambda *_, seed=seed: Measured(np.ones(1), {"raw": noise(5, seed)}))
+        verify(record=tmp_path / "r.json")
+    for seed, name in enumerate(("r.json.1", "r.json.2", "r.json")):
+        assert replay(tmp_path / name).count("pass") == 2
+        assert [each.arrays["raw"].tolist() for each in read_evidence(tmp_path / name)] == [noise(5, seed).tolist()] * 6
+
+
+def test_another_kind_of_file_is_refused_before_the_work(monkeypatch, tmp_path, capsys):
+    made_up(monkeypatch, lambda *_: pytest.fail("it measured"))
+    (tmp_path / "model.py").write_text("import torch")
+    assert run(["verify", "--record", str(tmp_path / "model.py")]) == 2 and "is not a saved" in capsys.readouterr().err
+    assert os.listdir(tmp_path) == ["model.py"] and (tmp_path / "model.py").read_text() == "import torch"
+
+
+def test_the_gpu_s_own_units_are_measured_first_and_the_cpu_last(monkeypatch):
+    measured = []
+    whole_battery(monkeypatch, lambda backend, case: measured.append((backend.name, case)) or np.ones(1))
+    verify()
+    turns = [
+        measured.index(turn)
+        for turn in (
+            ("cupy", {"order": "block:threads=64", "n": 500_000, "runs": 30}),
+            ("cupy", {"op": "tanh", "inputs": "exhaustive"}),
+            ("torch", {"order": "torch", "format": "binary32", "shape": [33], "inputs": 8}),
+            ("cupy", {"instruction": "native", "storage": "e4m3", "output": "binary32", "data": "mixed"}),
+            ("cupy", {"order": "tiled", "shape": [19, 100, 21], "fma": True}),
+            ("numpy", {"format": "binary32", "op": "add", "n": 128}),
+        )
+    ]
+    assert turns == sorted(turns) and len(measured) == sum(len(e.cases) for each in BATTERY.values() for e in each)
+    on_cpu = {(name, entry.check) for name in BATTERY for entry in BATTERY[name] if entry.stage == Stage.CPU}
+    assert on_cpu == {("numpy", "arithmetic"), ("numpy", "sum"), ("torch", "arithmetic"), ("torch", "torch-cpu")}
+
+
+@pytest.mark.parametrize("name", ["r.json", "-my gpu's $(name), `é`.json", "試", "x" * 240])
+def test_evidence_that_does_not_compress_is_thinned_or_left_out_and_that_is_said(name, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(evidence, "FILE_BYTES", 15_000)
+    sizes = [3000, 9000, 3000, 100, 4_000_000, 3000, 3000, 3000, 3000]
+    made_up(monkeypatch, lambda _, case: Measured(np.ones(1), {"raw": noise(case["n"])}))
+    only(monkeypatch, [Entry(f"table {index}", "made up", [{"n": n}]) for index, n in enumerate(sizes)])
+    assert run(["verify", "--record", str(tmp_path / name)]) == 0
+    archives = [path for path in tmp_path.iterdir() if path.name != name]
+    assert len(archives) == 3 and all(path.stat().st_size <= 15_000 for path in archives)
+    assert all(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9-]*\.zip", path.name) for path in archives)
+    kept = {each.title: each for each in read_evidence(tmp_path / name)}
+    assert [kept[f"table {index}"].every for index in range(4)] == [1, 3, 1, 1] and "table 4" not in kept
+    assert all(np.array_equal(each.arrays["raw"], noise(each.case["n"])[:: each.every]) for each in kept.values())
+    live = capsys.readouterr().out
+    assert all(path.name in live for path in archives)
+    assert run(["verify", "--replay", str(tmp_path / name)]) == 0
+    for text in (live, capsys.readouterr().out):
+        assert "table 1 (n=9000): all but 1 in 3 of" in text and "table 4 (n=4000000): all of its evidence" in text
+        assert "table 0 (" not in text
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not os.path.exists("/dev/stdout"), reason="needs /dev/stdout")
-def test_a_pipe_gets_one_document():
-    done = subprocess.run(command("", "/dev/stdout"), cwd=ROOT, capture_output=True, text=True, check=True)
-    assert done.stdout.count(recording.KIND) == 1 and json.loads(done.stdout.splitlines()[0])["finished"]
+def test_archives_that_are_filled_to_the_last_byte_stay_within_15_mb(tmp_path):
+    archives = evidence.Archives(tmp_path / "r.json")
+    for size in (10, 7_000_000, 1000):
+        archives.add("x" * 300, bytes(size))
+    while archives.room > 0:
+        archives.add("x" * 300, bytes(archives.room))
+    assert [14_990_000 < path.stat().st_size <= 15_000_000 for path in tmp_path.iterdir()] == [True] * 3
+
+
+@pytest.mark.slow
+def test_the_json_stays_within_15_mb_whatever_comes_back(monkeypatch, tmp_path):
+    calls = []
+
+    def observe(backend, case):
+        calls.append(case)
+        if len(calls) <= 20:
+            return np.ones(50_000)
+        raise (Unavailable if len(calls) % 5 == 0 else RuntimeError)("first " + "\U0001f4a5" * 60_000 + " last")
+
+    whole_battery(monkeypatch, observe)
+    verify(record=tmp_path / "r.json")
+    assert 10_000_000 < (tmp_path / "r.json").stat().st_size <= 15_000_000
+    details = [outcome.detail for outcome in replay(tmp_path / "r.json").outcomes]
+    assert any("no room for the outputs" in detail for detail in details)
+    assert re.search(r"first .* \[[\d,]+ characters left out\] .* last", details[-1])
+
+
+@pytest.mark.parametrize("dtype", [np.uint32, np.int32, np.int64])
+def test_packing_loses_nothing_even_where_differences_wrap(dtype):
+    limits = np.iinfo(dtype)
+    values = np.random.default_rng(0).choice(np.array([limits.min, limits.max, 0, 1, limits.max - 1], dtype), (7, 50))
+    arrays = {"runs": values, "table": values.ravel(), "strided": values.T}
+    unpacked = evidence.unpack(evidence.pack(arrays, 10**6).data)
+    assert all(unpacked[name].dtype == dtype and np.array_equal(unpacked[name], x) for name, x in arrays.items())
 
 
 def test_a_case_that_raises_costs_no_other_and_keeps_its_whole_message(monkeypatch, tmp_path):
@@ -120,6 +163,7 @@ def test_a_case_that_raises_costs_no_other_and_keeps_its_whole_message(monkeypat
     for entry in observations(tmp_path / "r.json", "cupy"):
         assert [case["case"]["n"] for case in entry["cases"]] == [0, 2]
         assert entry["error"] == LOG and "in observe" in entry["failures"][0]["traceback"]
+        assert f'File "backends{os.sep}test_recording.py"' in entry["failures"][0]["traceback"]
     assert replay(tmp_path / "r.json").count("not run") == 2
 
 
@@ -137,26 +181,21 @@ def test_nothing_is_judged_until_all_is_saved_and_a_judge_that_raises_is_one_fai
     assert "a fault in the model" in first.detail
 
 
-def test_evidence_that_was_being_saved_at_an_interrupt_is_saved(monkeypatch, tmp_path):
-    interrupts = [KeyboardInterrupt()]
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
+def test_on_a_full_disk_the_outputs_stay_and_the_status_is_2(monkeypatch, tmp_path, capsys):
+    import resource
 
-    def evidence():
-        if interrupts:
-            raise interrupts.pop()
-        return {"raw": np.arange(3)}
-
-    made_up(monkeypatch, lambda *_: Measured(np.ones(1), evidence))
-    with pytest.raises(KeyboardInterrupt):
-        verify(record=tmp_path / "r.json")
-    assert evidence_of(tmp_path / "r.json", 0)["raw"].tolist() == [0, 1, 2]
-
-
-def test_evidence_that_cannot_be_saved_is_a_failure_and_the_outputs_stay(monkeypatch, tmp_path):
-    made_up(monkeypatch, lambda *_: Measured(np.ones(1), lambda: {"raw": np.arange(3)}))
-    (tmp_path / "r.json.evidence").write_text("a file is in the way")
-    live = verify(record=tmp_path / "r.json")
-    assert live.count("fail") == 2 and "evidence was not saved" in live.outcomes[0].detail
-    assert [len(entry["cases"]) for entry in observations(tmp_path / "r.json", "cupy")] == [3, 3]
+    made_up(monkeypatch, lambda _, case: Measured(np.ones(1), {"raw": noise(600_000 if case["n"] == 1 else 3)}))
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, before[1]))
+    try:
+        status = run(["verify", "--record", str(tmp_path / "r.json")])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert status == 2 and re.fullmatch(r"fpsim: cannot write .*\.zip: File too large\n", capsys.readouterr().err)
+    again = replay(tmp_path / "r.json")
+    assert again.count("pass") == len(again.outcomes) == len(again.left_out) == 2
+    assert [each.case["n"] for each in read_evidence(tmp_path / "r.json")] == [0, 2, 0, 2]
 
 
 def test_why_cupy_did_not_load_is_shown_and_kept(monkeypatch, tmp_path, capsys):
@@ -171,38 +210,35 @@ def test_why_cupy_did_not_load_is_shown_and_kept(monkeypatch, tmp_path, capsys):
     assert "cupy.py" in json.loads((tmp_path / "r.json").read_text())["unavailable"][0]["traceback"]
 
 
-def evidence_of(path, entry):
-    with np.load(recording.evidence_folder(path) / observations(path, "cupy")[entry]["cases"][0]["evidence"]) as saved:
-        return dict(saved)
-
-
 @pytest.mark.slow
-def test_block_orders_are_kept_with_their_sms_and_clocks(monkeypatch, tmp_path, host_kernels, capsys):
-    entries = [entry for entry in battery.BATTERY["cupy"] if entry.check == "completion"]
-    entries = [entry._replace(cases=[entry.cases[0] | {"n": 4096, "runs": 3}]) for entry in entries]
+def test_block_orders_are_kept_with_their_sms_and_clocks(monkeypatch, tmp_path, host_kernels):
+    entries = [entry for entry in battery.BATTERY["cupy"] if entry.check in ("completion", "timings")]
+    entries = [entry._replace(cases=[case | {"n": 4096, "runs": 3} for case in entry.cases]) for entry in entries]
     only(monkeypatch, entries, stand_in.stand_in_cupy(host_kernels, 90))
-    assert run(["verify", "--record", str(tmp_path / "r.json")]) == 1
-    assert "r.json.evidence (4 files)" in capsys.readouterr().out
+    assert verify(record=tmp_path / "r.json").outcomes[-1].status == "not run"
+    saved = [each.arrays for each in read_evidence(tmp_path / "r.json")]
     for index, threads in enumerate((64, 128, 256, 1024)):
-        saved, in_order = evidence_of(tmp_path / "r.json", index), [list(range(4096 // threads))] * 3
-        assert set(saved) == {"order", "timed_order", *cuda_kernels.TIMINGS}
-        assert saved["order"].tolist() == saved["timed_order"].tolist() == saved["sm"].tolist() == in_order
-        assert (saved["start_cycle"] < saved["end_cycle"]).all() and (saved["end_ns"] == saved["end_cycle"] // 2).all()
+        order, timed, in_order = saved[index]["order"], saved[4 + index], [list(range(4096 // threads))] * 3
+        assert set(timed) == {"timed_order", *cuda_kernels.TIMINGS}
+        assert order.tolist() == timed["timed_order"].tolist() == timed["sm"].tolist() == in_order
+        assert (timed["start_cycle"] < timed["end_cycle"]).all() and (timed["end_ns"] == timed["end_cycle"] // 2).all()
         judged = recording.decode(observations(tmp_path / "r.json", "cupy")[index]["cases"][0])
-        assert judged.tolist() == list(completion_statistics(saved["order"][1:]).values())
+        assert judged.tolist() == list(completion_statistics(order[1:]).values())
 
 
 @pytest.mark.slow
 def test_a_table_is_restored_from_its_evidence_and_correct_rounding_is_no_gpu(monkeypatch, tmp_path, host_kernels):
-    cases = [{"op": op, "inputs": inputs} for op, inputs in (("rcp", "exhaustive"), ("sin", "sample"))]
-    entries = [Entry(case["op"], "approximation", [case]) for case in cases]
-    only(monkeypatch, entries, stand_in.stand_in_cupy(host_kernels, 90))
-    rcp, sin = verify(record=tmp_path / "r.json").outcomes
-    assert (rcp.status, sin.status) == ("fail", "not run") and "no model" in sin.detail
-    saved = evidence_of(tmp_path / "r.json", 0)
-    assert saved["offsets"].dtype == np.int8 and len(saved["offsets"]) == 2**23 and not saved["offsets"].any()
-    assert hashlib.sha256(approximations.restored("rcp", saved).tobytes()).hexdigest() in rcp.detail
-    assert evidence_of(tmp_path / "r.json", 1)["results"].shape == approximations.sample_inputs().shape
+    cases = [{"op": "rcp", "inputs": inputs} for inputs in ("exhaustive", "sample")]
+    only(
+        monkeypatch, [Entry("rcp", "approximation", [case]) for case in cases], stand_in.stand_in_cupy(host_kernels, 90)
+    )
+    whole, sample = verify(record=tmp_path / "r.json").outcomes
+    assert (whole.status, sample.status) == ("fail", "not run") and "no model" in sample.detail
+    table, sampled = (approximations.restored("rcp", each.arrays) for each in read_evidence(tmp_path / "r.json"))
+    assert hashlib.sha256(table.tobytes()).hexdigest() in whole.detail
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(table, 1 / approximations.TABLES["rcp"].inputs())
+        np.testing.assert_array_equal(sampled, 1 / approximations.sample_inputs())
 
 
 @pytest.mark.slow
@@ -219,6 +255,60 @@ def test_a_gpu_with_no_model_is_measured_in_full_and_not_judged_as_another(monke
     assert replay(tmp_path / "r.json").outcomes == live.outcomes
 
 
-def test_there_is_a_sample_of_each_format_version():
-    versions = {json.loads(path.read_text())["version"] for path in (ROOT / "tests/recordings").glob("*.json")}
+@pytest.mark.parametrize("folder", [RECORDINGS, STAND_INS], ids=["real", "stand-in"])
+def test_there_is_a_sample_of_each_format_version(folder):
+    versions = {json.loads(path.read_text())["version"] for path in folder.glob("*.json")}
     assert versions == set(range(1, recording.VERSION + 1))
+
+
+@pytest.mark.parametrize(
+    ("version", "statuses"),
+    [
+        (1, ["fail", "pass", "not run", "not run"]),
+        (2, ["fail", "pass", "fail", "not run"]),
+        (3, ["fail", "fail", "pass", "not run"]),
+    ],
+)
+def test_a_stand_in_s_recording_replays_in_each_version(version, statuses):
+    """Its tiled product is right. It is no GPU, so its blocks finish in order and its tables are the host's."""
+    replayed = replay(STAND_INS / f"v{version}.json")
+    assert [outcome.status for outcome in replayed.outcomes] == statuses and stand_in.titles(replayed, "pass") == {
+        "tiled"
+    }
+    assert replayed.setups[0]["gpu"]["name"] == stand_in.NAME
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["v2.json", "v2.json.1"])
+def test_version_2_s_evidence_opens_whole_even_after_the_recording_is_set_aside(name, tmp_path):
+    shutil.copytree(STAND_INS / "v2.json.evidence", tmp_path / "v2.json.evidence")
+    blocks, table = read_evidence(shutil.copy(STAND_INS / "v2.json", tmp_path / name))
+    assert set(blocks.arrays) == {"order", "timed_order", *cuda_kernels.TIMINGS}
+    assert blocks.arrays["order"].tolist() == blocks.arrays["sm"].tolist() == [list(range(64))] * 3
+    digest = recording.decode(observations(tmp_path / name, "cupy")[2]["cases"][0]).tobytes()
+    assert table.arrays["offsets"].any()
+    assert hashlib.sha256(approximations.restored("ex2", table.arrays).tobytes()).digest() == digest
+
+
+def test_version_3_s_evidence_opens_whole():
+    blocks, table, timed = read_evidence(STAND_INS / "v3.json")
+    assert blocks.arrays["order"].tolist() == timed.arrays["sm"].tolist() == [list(range(64))] * 3
+    inputs = approximations.TABLES["rcp"].inputs()[:: table.every]
+    assert table.every > 1 and np.array_equal(approximations.restored("rcp", table.arrays), 1 / inputs)
+    assert list(read_evidence(STAND_INS / "v1.json")) == []
+
+
+@pytest.mark.parametrize("damage", ["absent", "cut short", "elsewhere"])
+def test_damaged_evidence_gets_one_line_and_the_recording_still_replays(damage, tmp_path):
+    shutil.copytree(STAND_INS, tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "v3.json"
+    archive = min(tmp_path.glob("v3-*.zip"))
+    if damage == "absent":
+        archive.unlink()
+    elif damage == "cut short":
+        archive.write_bytes(archive.read_bytes()[:-100])
+    else:
+        path.write_text(path.read_text().replace(archive.name, f"../{tmp_path.name}/{archive.name}"))
+    with pytest.raises(InputError, match="cannot read the evidence"):
+        list(read_evidence(path))
+    assert replay(path).count("pass") == 1

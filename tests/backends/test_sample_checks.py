@@ -14,6 +14,7 @@ import pytest
 import fpsim
 from fpsim.backends import battery, sample_checks
 from fpsim.backends.checks import CHECKS
+from fpsim.backends.recording import write
 from fpsim.backends.sample_checks import SAMPLES
 from fpsim.backends.verification import replay, verify
 from tests.backends import stand_in
@@ -55,7 +56,7 @@ def output_of(name):
 def test_the_samples_run_on_a_stand_in_and_replay(monkeypatch, tmp_path):
     live = verified(monkeypatch)
     assert [outcome.status for outcome in live.outcomes] == ["pass"] * len(sample_checks.ENTRIES)
-    live.save(tmp_path / "stand-in.json")
+    write(tmp_path / "stand-in.json", live.recording)
     again = replay(tmp_path / "stand-in.json")
     assert again.outcomes == live.outcomes and again.setups[0]["gpu"]["name"] == stand_in.NAME
 

@@ -11,6 +11,7 @@ import pytest
 from fpsim import InputError
 from fpsim.backends import battery, cuda_kernels
 from fpsim.backends.libraries import CuPyBackend, Unavailable
+from fpsim.backends.recording import write
 from fpsim.backends.verification import replay, verify
 from fpsim.cli.main import run
 from tests.backends import stand_in
@@ -111,8 +112,8 @@ def test_the_kernels_on_a_stand_in(no_gpu_libraries, monkeypatch, tmp_path, host
     # The stand-in sums as NumPy does and runs blocks in order, which the checks must tell from a GPU.
     for title in ("cupy.sum", "cupy.sum, unaligned", "atomic, by distribution", "block completion order, 64 threads"):
         assert found[title] == "fail", title
-    assert not any("raised" in outcome.detail for outcome in live.outcomes)
-    live.save(tmp_path / "stand-in.json")
+    assert not any("backend failed" in outcome.detail or "raised" in outcome.detail for outcome in live.outcomes)
+    write(tmp_path / "stand-in.json", live.recording)
     assert statuses(replay(tmp_path / "stand-in.json"), "cupy") == found
 
 
