@@ -146,7 +146,7 @@ def test_tensors_of_a_type_that_numpy_lacks():
 
 def test_two_types_are_one_memory_only_as_bytes():
     z = numbers()
-    with pytest.raises(UnsupportedError, match="x and out share memory.*one type"):
+    with pytest.raises(UnsupportedError, match=r"x and out share memory.*one type"):
         fpsim.launch(python_add, z, z.view(np.float32), grid=1, block=32)
     assert by_hand.run(PTX_ADD, z.view(np.uint8), z).outputs[1].tolist() == numpy_add(z, z)[1]
 

@@ -304,11 +304,11 @@ def test_a_cast_that_cannot_widen_is_refused_unless_the_arithmetic_was_asked_for
         w.store(out, 0, a + b + c)
 
     arguments = np.float16([2048, 1, -2048]), np.float16([0])
-    with pytest.raises(UnsupportedError, match="cast to binary32 cannot widen.*arithmetic="):
+    with pytest.raises(UnsupportedError, match=r"cast to binary32 cannot widen.*arithmetic="):
         fpsim.launch(kernel, *arguments, grid=1, block=1, engine=engine)
     with pytest.raises(UnsupportedError, match="shared buffer 's' of binary32 cannot widen"):
         fpsim.launch(lambda w, x: w.shared("s", 4, np.float32), arguments[0], grid=1, block=1, engine=engine)
-    with pytest.warns(UserWarning, match="cast to binary32 cannot widen.*arithmetic="):
+    with pytest.warns(UserWarning, match=r"cast to binary32 cannot widen.*arithmetic="):
         assert fpsim.launch(kernel, *arguments, grid=1, block=1, engine=engine, arithmetic="fp16").outputs[1] == 0
     with warnings.catch_warnings(action="error"):
         assert fpsim.launch(kernel, *arguments, grid=1, block=1, engine=engine, arithmetic="fp32").outputs[1] == 1

@@ -1,7 +1,7 @@
 """Which of a launch's arrays share memory, such as `z` and `z[4:]`, and so must be one allocation on the GPU.
 
-A kernel sees each array in C order. Contiguous arrays that overlap are then windows on one allocation. Any other overlap,
-such as that of `z` and `z.T`, has no such model. Those arrays are copied apart, and a kernel may only read them.
+A kernel sees each array in C order. Contiguous arrays that overlap are then windows on one allocation. Any other
+overlap, such as that of `z` and `z.T`, has no model. Those arrays are copied apart, and a kernel may only read them.
 """
 
 from __future__ import annotations
@@ -47,8 +47,8 @@ class _Footprint(NamedTuple):
 class Allocation:
     """Arrays that are one memory. `addresses` has the first byte of each, by its position among the launch's arrays.
 
-    `unwritable` is the message for a kernel that writes it, if it is only a copy of memory that is shared. `itemsize` is
-    that of the first array's elements, as they lie in the caller's memory.
+    `unwritable` is the message for a kernel that writes it, if it is only a copy of memory that is shared.
+    `itemsize` is that of the first array's elements, as they lie in the caller's memory.
     """
 
     itemsize: int

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -30,6 +30,22 @@ class Target(NamedTuple):
         memory = np.moveaxis(typed_view(data, self.dtype), -1, 0)
         self.reduction.apply(memory, elements, items, adder)
 
+    def apply_now(self, access: Access, items: Array, adder: Adder) -> None:
+        """Combine one instruction's picked values into the buffer, lane after lane."""
+        ordered = np.moveaxis(access.in_lane_order(items), -1, 0)
+        self.apply(self.buffer.writable(), access.in_lane_order(access.elements), ordered, adder)
+
+
+def update_lane_by_lane(access: Access, update: Callable[[int, Array], Array]) -> Array:
+    """Carry out `Group.atomic_update`, and give the old values."""
+    elements = access.in_lane_order(access.elements).tolist()
+    memory = access.writable()
+    old = np.empty(len(elements), dtype=memory.dtype)
+    for i, element in enumerate(elements):
+        old[i] = memory[element]
+        memory[element] = update(i, old[i, ...])
+    return old
+
 
 class Batch(NamedTuple):
     """One atomic instruction of a group. Each of `warps` has `counts` consecutive entries of the rest.
@@ -50,6 +66,10 @@ class Batch(NamedTuple):
         elements = access.elements
         elements = elements.ravel() if elements.size == 1 else access.in_lane_order(elements)
         return cls(warps + first_warp, counts, elements, access.in_lane_order(items))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self)
 
 
 class AtomicLog:

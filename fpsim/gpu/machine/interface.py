@@ -29,7 +29,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -94,9 +93,12 @@ class FrontEnd(ABC):
         return 1
 
     @classmethod
-    def lockstep_guard(cls, job: Job) -> AbstractContextManager[None]:
-        """Surrounds a whole lockstep pass, to undo effects outside the machine and raise NeedsStepping."""
-        return nullcontext()
+    def checkpoint(cls, job: Job) -> Callable[[], bool] | None:
+        """Note the state outside the machine that a kernel can change, or give None if that cannot be done.
+
+        The function that comes back undoes any change since, and says whether there was one.
+        """
+        return lambda: False
 
 
 @dataclass(frozen=True)
@@ -178,6 +180,8 @@ class Group(ABC):
         self.live = self.thread_id < job.block if end_thread > job.block else None
         self.shared: dict[str, Buffer] = {}
         self.steps = 0
+        # The count of steps past which `_review` is called.
+        self.review_at = job.max_steps
 
     def execute(self) -> None:
         """Run the kernel on this group. It is the driver that calls this."""
@@ -283,8 +287,11 @@ class Group(ABC):
     def step(self) -> None:
         """Count one instruction, or one basic block, and stop a loop that shows no sign of ending."""
         self.steps += 1
-        if self.steps > self.job.max_steps:
-            raise self._runaway()
+        if self.steps > self.review_at:
+            self._review()
+
+    def watch_memory(self) -> None:  # noqa: B027
+        """Call this at each test of a loop whose end may depend on what another warp writes."""
 
     def poll(self) -> None:  # noqa: B027
         """Call this at each test of a loop that may be waiting for another warp, so that a deadlock is found."""
@@ -328,6 +335,9 @@ class Group(ABC):
         use = f"lane {column % self.warp_size} uses {width} byte(s) at offset {bad} of {buffer.name!r}"
         hint = "; set its size with --shared or shared=" if buffer.shared and not buffer.size else ""
         return self.fault(f"{kind} access: {use}, which has {buffer.size} bytes{hint}", row, column)
+
+    def _review(self) -> None:
+        raise self._runaway()
 
     def _runaway(self, row: int = 0, warp: int = 0) -> BaseException:
         what = f"runaway loop: still running at max_steps={self.job.max_steps:,}; raise that if the loop does end"

@@ -39,9 +39,16 @@ class Launcher:
         return run_stepped(job, seed)
 
     def _try_lockstep(self, job: Job, seed: int) -> LockstepPass | None:
+        undo = job.front_end.checkpoint(job)
+        if undo is None:
+            return None
         try:
-            with job.front_end.lockstep_guard(job):
+            try:
                 return run_in_lockstep(job, seed)
+            finally:
+                # Each warp would have seen the others' changes, so neither a result nor an error stands.
+                if undo():
+                    raise NeedsStepping
         except NeedsStepping as need:
             if isinstance(need, ReturningAtomic) and self._engine == "lockstep":
                 raise UnsupportedError(

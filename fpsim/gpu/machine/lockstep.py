@@ -21,6 +21,7 @@ from fpsim.gpu.machine.conflicts import Shadow, stamps
 from fpsim.gpu.machine.interface import Group, Job, NeedsStepping
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes
 from fpsim.gpu.machine.reductions import Reduction
+from fpsim.gpu.machine.runaways import Watchdog
 from fpsim.gpu.machine.runs import Run
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Counters
@@ -29,6 +30,10 @@ from fpsim.gpu.machine.stats import Counters
 GROUP_LANES = 131_072
 # A whole group's registers are costly to compare, so that waits for this many loop tests, and then for each doubling.
 _FIRST_SPIN_CHECK = 256
+# A scout is worth sending ahead of a group of this many blocks, after this share of `max_steps` and at each doubling.
+_SCOUTED_BLOCKS, _FIRST_SCOUT = 16, 1 / 256
+# About what Python takes to hold an event, or a batch of atomics, apart from its arrays.
+_EVENT_BYTES, _BATCH_BYTES = 200, 1000
 
 
 class ReturningAtomic(NeedsStepping):
@@ -128,10 +133,13 @@ class LockstepPass:
 class _Blocks(Group):
     """Whole blocks, all at the same instruction."""
 
-    def __init__(self, whole: LockstepPass, seed: int, first_block: int, blocks: int) -> None:
+    def __init__(self, whole: LockstepPass, watchdog: Watchdog, seed: int, first_block: int, blocks: int) -> None:
         job = whole.job
         super().__init__(job, whole.counters, first_block, blocks, 0, job.warps)
         self.whole = whole
+        self.watchdog = watchdog
+        if blocks >= _SCOUTED_BLOCKS:
+            self.review_at *= _FIRST_SCOUT
         self.seed = seed
         self.trace = _Trace(first_block, blocks, [], [])
         self.warp_id = self.thread_id // self.warp_size
@@ -140,7 +148,8 @@ class _Blocks(Group):
         # The warps that a barrier has not waited for, which had better have finished.
         self.finished: Array | None = None
         self.last_load = 0
-        self.last_write = 0
+        # Those that a load could see, which leaves out atomics on global memory.
+        self.writes = 0
         self.polls = 0
         self.earlier_state: Hashable = None
         self.shadows: dict[Buffer, Shadow] = {}
@@ -151,6 +160,21 @@ class _Blocks(Group):
     def clocks(self) -> clock.Clocks:
         key = clock.latency_stream(self.seed)
         return clock.Clocks(self.job.device.scheduler, key, self.first_block, self.shape[0], self.job.warps)
+
+    def _running_blocks(self) -> list[int]:
+        running = self.front_end.running_warps()
+        rows = np.broadcast_to(True if running is None else running.any(axis=1), self.shape[0])
+        return list((self.first_block + np.flatnonzero(rows)).tolist())
+
+    def _review(self) -> None:
+        if self.steps > self.job.max_steps:
+            raise self._runaway()
+        self.review_at = min(2 * self.steps, self.job.max_steps)
+        self.watchdog.review(self._running_blocks())
+
+    def _count_record(self, size: int) -> None:
+        if self.watchdog.record(size):
+            self.watchdog.review(self._running_blocks())
 
     def _runaway(self, row: int = 0, warp: int = 0) -> BaseException:
         running = self.front_end.running_warps()
@@ -172,7 +196,7 @@ class _Blocks(Group):
         except NeedsStepping:  # Some register is only right in the warps that are still running.
             return
         running = self.front_end.running_warps()
-        state = registers, None if running is None else running.tobytes(), self.last_write
+        state = registers, None if running is None else running.tobytes(), self.writes
         if self.polls % 2 and registers is not None and state == self.earlier_state:
             raise self._runaway()
         self.earlier_state = state
@@ -180,7 +204,9 @@ class _Blocks(Group):
     def _add_event(self, kind: int, active: Array | None) -> None:
         if self.finished is not None and (active is None or (self.finished & active).any()):
             raise NeedsStepping
-        self.trace.events.append(clock.Event(kind, active))
+        if self.watchdog.recording:
+            self.trace.events.append(clock.Event(kind, active))
+            self._count_record(_EVENT_BYTES + (0 if active is None else active.nbytes))
 
     def _add_access(self, access: Access) -> None:
         self._add_event(clock.SHARED if access.buffer.shared else clock.GLOBAL, access.lanes.active)
@@ -213,7 +239,7 @@ class _Blocks(Group):
         return access.read()
 
     def _store(self, access: Access, items: Array) -> None:
-        self.last_write = len(self.trace.events) + 1
+        self.writes += 1
         buffer, whole = access.buffer, self.whole
         if self.job.checked and not buffer.shared and buffer not in whole.shadows:
             whole.shadows[buffer] = Shadow(buffer)
@@ -229,7 +255,6 @@ class _Blocks(Group):
             raise NeedsStepping
 
     def _reduce(self, access: Access, reduction: Reduction, items: Array) -> None:
-        self.last_write = len(self.trace.events) + 1
         if access.buffer in self.whole.accessed:
             raise NeedsStepping
         self._add_access(access)
@@ -237,20 +262,28 @@ class _Blocks(Group):
         if access.buffer.shared:
             self._reduce_shared(access, target, items)
             return
-        batch = Batch.of(access, items, self.first_block * self.job.warps)
-        self.whole.logs.setdefault(target, AtomicLog(target)).batches.append(batch)
-        self.trace.atomics.append((len(self.trace.events), target, batch.warps))
+        log = self.whole.logs.setdefault(target, AtomicLog(target))
+        if self.watchdog.recording:
+            batch = Batch.of(access, items, self.first_block * self.job.warps)
+            log.batches.append(batch)
+            self.trace.atomics.append((len(self.trace.events), target, batch.warps))
+            self._count_record(_BATCH_BYTES + batch.nbytes)
 
     def _reduce_shared(self, access: Access, target: Target, items: Array) -> None:
         """A block's shared atomics are ordered by its own clocks alone, so they can commit at its next barrier."""
         if shadow := self._shadow(access.buffer):
             shadow.require_ordered(access, self._stamps(access.buffer))
+        self.writes += 1
+        log, times = self.pending.setdefault(target, (AtomicLog(target), []))
+        if not self.watchdog.recording:
+            target.apply_now(access, items, self.job.adder)
+            return
         self.whole.reusable &= target.reduction.associative
         batch = Batch.of(access, items, 0)
         now = self.clocks.advance(self.trace.events, len(self.trace.events)).ravel()
-        log, times = self.pending.setdefault(target, (AtomicLog(target), []))
         log.batches.append(batch)
         times.append(now[batch.warps])
+        self._count_record(_BATCH_BYTES + batch.nbytes)
 
     def _atomic_update(self, name: str, access: Access, update: Callable[[int, Array], Array]) -> Array:
         raise ReturningAtomic(name)
@@ -264,11 +297,15 @@ class _Blocks(Group):
             self.barriers = self.barriers + 1
         else:
             self._pass_barrier_without_some(arrived)
-        if overlap(log for log, _ in self.pending.values()):
+        if overlap(log for log, _ in self._logged()):
             raise NeedsStepping
-        for target, (log, times) in self.pending.items():
-            log.commit(target.buffer.data, np.concatenate(times), self.job.adder)
+        for log, times in self._logged():
+            log.commit(log.target.buffer.data, np.concatenate(times), self.job.adder)
         self.pending.clear()
+
+    def _logged(self) -> list[tuple[AtomicLog, list[Array]]]:
+        """The pending atomics that are yet to take effect. In a pass that has stopped recording, they do so at once."""
+        return [(log, times) for log, times in self.pending.values() if times]
 
     def _pass_barrier_without_some(self, arrived: Array) -> None:
         """Some blocks are elsewhere, or some warps of the blocks that are here have finished."""
@@ -284,20 +321,25 @@ class _Blocks(Group):
         self.barriers = np.asarray(self.barriers + here)
         # A block that is elsewhere may yet make atomics that come before those it has pending.
         elsewhere = np.broadcast_to(~here, (self.shape[0], self.job.warps)).ravel()
-        if any(elsewhere[log.warps].any() for log, _ in self.pending.values()):
+        if any(elsewhere[log.warps].any() for log, _ in self._logged()):
             raise NeedsStepping
 
 
 def run_in_lockstep(job: Job, seed: int) -> LockstepPass:
     """Run a kernel in lockstep. Raises NeedsStepping if the result might not be the stepped driver's."""
     watched: list[Buffer] = []
+    known_to_end = False
     while True:
         shadows = {buffer: Shadow(buffer) for buffer in watched}
         whole = LockstepPass(job, shadows, not job.adder.arithmetic.stochastic, Counters())
+        watchdog = Watchdog(job, drop_records=not known_to_end)
         try:
-            _run_groups(whole, seed)
+            _run_groups(whole, watchdog, seed)
         except _Restart:
             watched = list(shadows)
+            continue
+        if not watchdog.recording:
+            watched, known_to_end = list(shadows), True
             continue
         if overlap(whole.logs.values()):
             raise NeedsStepping
@@ -306,7 +348,7 @@ def run_in_lockstep(job: Job, seed: int) -> LockstepPass:
         return whole
 
 
-def _run_groups(whole: LockstepPass, seed: int) -> None:
+def _run_groups(whole: LockstepPass, watchdog: Watchdog, seed: int) -> None:
     job = whole.job
     for buffer in job.buffers:
         buffer.reset()
@@ -314,8 +356,9 @@ def _run_groups(whole: LockstepPass, seed: int) -> None:
     per_group = max(GROUP_LANES // block_lanes, 1)
     for first in range(0, job.grid, per_group):
         blocks = min(per_group, job.grid - first)
-        group = _Blocks(whole, seed, first, blocks)
+        group = _Blocks(whole, watchdog, seed, first, blocks)
         group.execute()
+        watchdog.progress()
         whole.traces.append(group.trace)
         if job.progress is not None:
             job.progress((first + blocks) / job.grid)

@@ -89,7 +89,7 @@ class Buffer:
 
 
 class Window(Buffer):
-    """The cells of `whole` from `start` on, under a name and a shape of their own. An access to them is one to `whole`."""
+    """The cells of `whole` from `start` on, under a name and a shape of their own. Accesses go to `whole`."""
 
     __slots__ = ("start", "whole")
 

@@ -1,7 +1,8 @@
 """Tell a warp that spins for ever from one that is only slow.
 
 A warp spins when it comes back to a loop's test with the same registers as last time, and memory has not changed
-in between: it will then do the same again until some other warp writes.
+in between: it will then do the same again until some other warp writes. Only
+memory that some warp has read counts.
 """
 
 from __future__ import annotations
@@ -18,8 +19,10 @@ class SpinWatch:
 
     def __init__(self) -> None:
         self._polls: dict[tuple[int, str], int] = {}
-        self._states: dict[tuple[int, str], Hashable] = {}
+        self._states: dict[tuple[int, str], tuple[Hashable, int]] = {}
         self._spinning: set[int] = set()
+        # Whether one of them passes a barrier as it spins, and so lets the other warps of its block go on.
+        self.through_barriers = False
 
     @property
     def count(self) -> int:
@@ -32,9 +35,13 @@ class SpinWatch:
         self._polls.clear()
         self._states.clear()
         self._spinning.clear()
+        self.through_barriers = False
 
-    def observe(self, warp: int, series: str, fingerprint: Callable[[], Hashable | None]) -> None:
-        """Note the running warp's state at a loop's test. It is compared only with others of the same `series`."""
+    def observe(self, warp: int, series: str, barriers: int, fingerprint: Callable[[], Hashable | None]) -> None:
+        """Note the running warp's state at a loop's test. It is compared only with others of the same `series`.
+
+        `barriers` counts those that the warp has passed.
+        """
         key = warp, series
         polls = self._polls[key] = self._polls.get(key, 0) + 1
         # The state is kept at each power of two (Brent's method), and compared for a few polls after it.
@@ -45,7 +52,9 @@ class SpinWatch:
         state = fingerprint()
         if state is None:
             return
-        if self._states.get(key) == state:
+        earlier, barriers_then = self._states.get(key, (None, 0))
+        if earlier == state:
             self._spinning.add(warp)
+            self.through_barriers |= barriers != barriers_then
         elif not since:
-            self._states[key] = state
+            self._states[key] = state, barriers

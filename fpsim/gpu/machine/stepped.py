@@ -10,7 +10,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from greenlet import getcurrent, greenlet
@@ -18,12 +18,13 @@ from greenlet import getcurrent, greenlet
 from fpsim import rng
 from fpsim.array.containers import Array
 from fpsim.gpu.machine import clock
-from fpsim.gpu.machine.atomics import AtomicLog, Batch, Target
+from fpsim.gpu.machine.atomics import AtomicLog, Batch, Target, update_lane_by_lane
 from fpsim.gpu.machine.happens_before import AccessEvent, Address, History
 from fpsim.gpu.machine.interface import Group, Job, fault
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes
 from fpsim.gpu.machine.races import ATOMIC, READ, WRITE, Tracker
 from fpsim.gpu.machine.reductions import Reduction
+from fpsim.gpu.machine.runaways import Watchdog
 from fpsim.gpu.machine.runs import Run
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.spinning import SpinWatch
@@ -31,9 +32,15 @@ from fpsim.gpu.machine.stats import Counters
 
 # At one time, warps act before a free slot takes its next block.
 _WARP, _SLOT = 0, 1
-# Many warps in one endless loop would take far too long to reach their own limits. So while none finishes, they
-# share an allowance of loop tests: this percentage of `max_steps`, and one more percent for each warp.
+# A scout is sent once the warps have run this share of `max_steps` between them, with none finishing.
+_FIRST_SCOUT = 1 / 8
+# Where a scout cannot tell, many warps in one endless loop would take far too long to reach their own limits. So while
+# none finishes, they share an allowance of loop tests: this percentage of `max_steps`, and one more for each warp.
 _SHARED_POLLS_PERCENT = 25
+# About what the race tracker keeps for each cell of an access.
+_CELL_BYTES = 400
+
+T = TypeVar("T")
 
 
 def _changes_nothing(access: Access, items: Array) -> bool:
@@ -75,6 +82,7 @@ class _OneWarp(Group):
         self.id = block_id * driver.job.warps + warp
         self.now = start
         self.operations = 0
+        self.barriers = 0
         self.history = History()
         # The barrier that the warp last waited at, and its source line.
         self.barrier_identity: Hashable = None
@@ -94,6 +102,10 @@ class _OneWarp(Group):
         self.operations += 1
         heapq.heappush(driver.queue, (self.now, _WARP, self.id))
         driver.main.switch()
+        if (reads or kind == READ) and not buffer.shared:
+            driver.read.add(buffer)
+        if not driver.watchdog.recording:
+            return
         if kind == ATOMIC and not buffer.shared:
             driver.atomics.append((self.now, self.id))
             elements = access.in_lane_order(access.elements).tolist()
@@ -116,6 +128,7 @@ class _OneWarp(Group):
         if event.kind == ATOMIC:
             tracker.order.atomic([(buffer, start) for start in starts], event, self.history, reads)
         cells = tracker.covered(buffer, starts, access.span)
+        self.driver.review_due |= self.driver.watchdog.record(_CELL_BYTES * len(cells))
         raced = tracker.access(buffer, cells, event, self.history, repeats)
         if event.kind == WRITE:
             for cell in raced:
@@ -129,11 +142,14 @@ class _OneWarp(Group):
         self._wait(access, READ)
         return access.read()
 
-    def _changing(self, access: Access, change: Callable[[], None]) -> None:
+    def _changing(self, access: Access, change: Callable[[], T]) -> T:
+        if not (access.buffer.shared or access.buffer in self.driver.read):
+            return change()
         before = access.read().tobytes()
-        change()
+        result = change()
         if access.read().tobytes() != before:
             self.driver.spins.memory_changed()
+        return result
 
     def _store(self, access: Access, items: Array) -> None:
         self._wait(access, WRITE, items=items)
@@ -156,29 +172,18 @@ class _OneWarp(Group):
         if self.job.in_launch_order and not buffer.shared:
             self.driver.logs.setdefault(target, AtomicLog(target)).batches.append(Batch.of(access, items, self.id))
             return
-        elements = access.in_lane_order(access.elements)
-        ordered = np.moveaxis(access.in_lane_order(items), -1, 0)
-        self._changing(access, lambda: target.apply(buffer.writable(), elements, ordered, self.job.adder))
+        self._changing(access, lambda: target.apply_now(access, items, self.job.adder))
 
     def _atomic_update(self, name: str, access: Access, update: Callable[[int, Array], Array]) -> Array:
         self._wait(access, ATOMIC, reads=True)
-        elements = access.in_lane_order(access.elements).tolist()
-        memory = access.writable()
-        old = np.empty(len(elements), dtype=memory.dtype)
-
-        def lane_by_lane() -> None:
-            for i, element in enumerate(elements):
-                old[i] = memory[element]
-                memory[element] = update(i, old[i, ...])
-
-        self._changing(access, lane_by_lane)
-        return old
+        return self._changing(access, lambda: update_lane_by_lane(access, update))
 
     def barrier(self, lanes: Lanes | None = None, identity: Hashable | None = None) -> None:
         if lanes is not None and not lanes.count:
             return
         self.line = self.front_end.location()
         self.barrier_identity = self.line if identity is None else identity
+        self.barriers += 1
         self.block.waiting.append(self)
         self.driver.warp_stopped(self.block)
         self.driver.main.switch()
@@ -191,6 +196,7 @@ class _OneWarp(Group):
     def partial_barrier(self, identity: Hashable, warps: int, waits: bool, counts: Array) -> Array:
         driver, block = self.driver, self.block
         self.line = self.front_end.location()
+        self.barriers += 1
         meeting = block.meetings.setdefault(identity, _Meeting())
         meeting.arrived += 1
         meeting.time = max(meeting.time, self.now)
@@ -209,15 +215,19 @@ class _OneWarp(Group):
         return np.full((1, 1), meeting.total)
 
     def _signal(self, meeting: _Meeting, acquires: bool) -> None:
-        tracker = self.driver.tracker
-        tracker.moment += 1
-        tracker.order.atomic([(meeting.cell, 0)], self._event(ATOMIC), self.history, acquires)
+        driver = self.driver
+        if driver.watchdog.recording:
+            driver.tracker.moment += 1
+            driver.tracker.order.atomic([(meeting.cell, 0)], self._event(ATOMIC), self.history, acquires)
+            driver.review_due |= driver.watchdog.record(2 * _CELL_BYTES)
 
     def poll(self) -> None:
         driver = self.driver
         driver.polls += 1
         if driver.polls > self.job.max_steps * (_SHARED_POLLS_PERCENT + len(driver.live)) / 100:
-            raise self._runaway()
+            if not driver.watchdog.ends(self.first_block):
+                raise self._runaway()
+            driver.polls = 0
         self._watch("polls")
 
     def glance(self) -> None:
@@ -225,14 +235,21 @@ class _OneWarp(Group):
 
     def _watch(self, series: str) -> None:
         driver = self.driver
-        driver.spins.observe(self.id, series, self.front_end.fingerprint)
+        driver.spins.observe(self.id, series, self.barriers, self.front_end.fingerprint)
         if driver.spins.spinning(self.id) and driver.stuck():
             raise self.fault("deadlock: every resident warp waits for memory that no running warp will change")
 
 
 class _Driver:
-    def __init__(self, job: Job, seed: int) -> None:
+    def __init__(self, job: Job, seed: int, drop_records: bool) -> None:
         self.job = job
+        self.watchdog = Watchdog(job, drop_records)
+        self.review_due = False
+        # The steps of all warps since one finished, and how many of those call for a review.
+        self.steps = 0
+        self.review_at = job.max_steps * _FIRST_SCOUT
+        # The global buffers that some warp has read.
+        self.read: set[Buffer] = set()
         self.key = clock.latency_stream(seed)
         self.main: Any = getcurrent()
         self.counters = Counters()
@@ -251,19 +268,36 @@ class _Driver:
         self.logs: dict[Target, AtomicLog] = {}
 
     def run(self) -> None:
+        for buffer in self.job.buffers:
+            buffer.reset()
+        try:
+            self._run_queue()
+        finally:
+            # A suspended greenlet is never collected, so after an error the rest are unwound here.
+            for warp in self.live.values():
+                if warp.task:
+                    warp.task.throw()
+
+    def _run_queue(self) -> None:
         while self.queue:
             time, what, number = heapq.heappop(self.queue)
             if what == _SLOT:
                 self._start_block(time, number)
                 continue
             warp = self.live[number]
+            self.steps -= warp.steps
             warp.task.switch()
+            self.steps += warp.steps
             if warp.task.dead:
                 del self.live[number]
                 self.ends[number] = warp.now
-                self.polls = 0
+                self.polls = self.steps = 0
+                self.watchdog.progress()
                 warp.block.finished.append(warp)
                 self.warp_stopped(warp.block)
+            elif self.review_due or self.steps > self.review_at:
+                self.review_due, self.review_at = False, max(self.review_at, 2 * self.steps)
+                self.watchdog.review(each.first_block for each in self.live.values())
 
     def _start_block(self, slot_free: int, slot: int) -> None:
         self.free_slots -= 1
@@ -278,7 +312,10 @@ class _Driver:
 
     def stuck(self) -> bool:
         """Whether nothing is left to run but warps that spin."""
-        return not self.free_slots and self.spins.count == len(self.queue) + 1
+        spins = self.spins
+        if self.free_slots:
+            return False
+        return spins.count == (len(self.live) if spins.through_barriers else len(self.queue) + 1)
 
     def warp_stopped(self, block: _Block) -> None:
         """Once no warp of a block is running, release its barrier or free its slot."""
@@ -289,7 +326,7 @@ class _Driver:
             what = "deadlock: a barrier waits for more warps than will reach it"
             raise fault(what, warp.first_block, warp.first_warp, warp.line)
         time = max(warp.now for warp in block.waiting + block.finished)
-        for (buffer, cell), read in block.early_reads.items():
+        for (buffer, cell), read in block.early_reads.items() if self.watchdog.recording else ():
             what = f"read of unwritten shared memory: {buffer.name}[{cell}]"
             raise fault(what, read.block, read.warp, read.line)
         if block.waiting:
@@ -329,16 +366,13 @@ class _Driver:
 
 def run_stepped(job: Job, seed: int) -> Run:
     """Run a kernel one warp at a time."""
-    for buffer in job.buffers:
-        buffer.reset()
-    driver = _Driver(job, seed)
-    try:
+    undo = job.front_end.checkpoint(job)
+    driver = _Driver(job, seed, drop_records=undo is not None)
+    driver.run()
+    if undo is not None and not driver.watchdog.recording:
+        undo()
+        driver = _Driver(job, seed, drop_records=False)
         driver.run()
-    finally:
-        # A suspended greenlet is never collected, so after an error the rest are unwound here.
-        for warp in driver.live.values():
-            if warp.task:
-                warp.task.throw()
     for target, log in driver.logs.items():
         log.commit(target.buffer.writable(), None, job.adder)
     starts, slots = np.array(driver.started, dtype=np.int64).reshape(-1, 2).T

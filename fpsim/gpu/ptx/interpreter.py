@@ -203,6 +203,7 @@ class Interpreter(FrontEnd):
                 registers.pop(name, None)
 
     def _end_trip(self, strand: Strand) -> None:
+        self.group.watch_memory()
         self.trips[strand.place] += 1
         if self.trips[strand.place] % _TRIPS_A_TURN:
             alone = not (self.ready or self.gathering or self.polling)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 
 from fpsim.array.containers import Array
-from fpsim.gpu.machine.interface import FrontEnd, Group, Job, NeedsStepping
+from fpsim.gpu.machine.interface import FrontEnd, Group, Job
 from fpsim.gpu.python.divergence import Divergence, running_state
 from fpsim.gpu.python.frames import kernel_frame, kernel_frames, kernel_line
 from fpsim.gpu.python.snapshots import HiddenStateError, Snapshot
@@ -47,21 +47,18 @@ class GuardedFrontEnd(PythonFrontEnd):
     """For a user's kernel, which may change Python objects that all warps share, such as a global or a closure."""
 
     @classmethod
-    @contextmanager
-    def lockstep_guard(cls, job: Job) -> Iterator[None]:
-        """Each warp would see the others' changes. They are undone, so that the stepped driver starts afresh."""
+    def checkpoint(cls, job: Job) -> Callable[[], bool] | None:
         shared = dict(enumerate((job.kernel, *job.args)))
         try:
             before = Snapshot(shared)
         except HiddenStateError:
-            raise NeedsStepping from None
-        try:
-            yield
-        finally:
-            try:
-                unchanged = before.same_as(Snapshot(shared))
-            except HiddenStateError:
-                unchanged = False
-            if not unchanged:
-                before.restore()
-                raise NeedsStepping
+            return None
+
+        def undo() -> bool:
+            with suppress(HiddenStateError):
+                if before.same_as(Snapshot(shared)):
+                    return False
+            before.restore()
+            return True
+
+        return undo

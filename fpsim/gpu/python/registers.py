@@ -23,14 +23,18 @@ class Register(Operand):
     that made it, uncounted until a store or a `where` shows which lanes they were for.
     """
 
-    __slots__ = ("_consecutive", "_flops", "_group", "_instructions", "_undefined")
+    __slots__ = ("_consecutive", "_flops", "_from_memory", "_group", "_instructions", "_undefined")
 
-    def __init__(self, group: Group, data: Array, floating: bool = False, *, consecutive: bool = False) -> None:
+    def __init__(
+        self, group: Group, data: Array, floating: bool = False, *, consecutive: bool = False, from_memory: bool = False
+    ) -> None:
         self._group = group
         self._data = data
         self._floating = floating
         # Whether it counts up by one from the group's first thread to its last, as `global_id` does.
         self._consecutive = consecutive
+        # Whether it may depend on a value that was loaded.
+        self._from_memory = from_memory
         self._instructions = self._flops = 0
         self._undefined: Undefined | None = None
 
@@ -59,7 +63,7 @@ class Register(Operand):
 
     def _result(self, name: str, data: Array, floating: bool, operands: tuple[Any, ...]) -> Register:
         self._group.step()
-        result = Register(self._group, data, floating)
+        result = Register(self._group, data, floating, from_memory=any(map(is_from_memory, operands)))
         if floating and name in ROUNDED:
             result._instructions = 1
             result._flops = 2 if name == "fma" else 1
@@ -90,6 +94,10 @@ class Register(Operand):
 
     def __repr__(self) -> str:
         return f"Register({values_of(self._data)})"
+
+
+def is_from_memory(value: Any) -> bool:
+    return isinstance(value, Register) and value._from_memory
 
 
 def undefined_in(value: Any) -> Undefined | None:

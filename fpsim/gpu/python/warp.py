@@ -19,7 +19,7 @@ from fpsim.gpu.machine.interface import Group
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes, Window
 from fpsim.gpu.python.casts import floats_to_integers, integer_dtype, integers_to_items
 from fpsim.gpu.python.consecutive import ConsecutiveAccess, shifted_down
-from fpsim.gpu.python.registers import Register, undefined_in
+from fpsim.gpu.python.registers import Register, is_from_memory, undefined_in
 from fpsim.gpu.python.undefined import Undefined, union, within
 from fpsim.ieee.formats import Format, as_format
 
@@ -183,7 +183,8 @@ class Warp:
         if not whole or not isinstance(offset, int) or undefined_in(value) is not None:
             return self._shuffle(value, self.lane._data + down, offset)
         self._issue_shuffle(value)
-        return Register(group, shifted_down(value._data, int(down), group.warp_size), value._floating)
+        moved = shifted_down(value._data, int(down), group.warp_size)
+        return Register(group, moved, value._floating, from_memory=value._from_memory)
 
     def shfl_up(self, value: Any, offset: Any) -> Register:
         """`value` from lane - offset. From beyond the warp, a lane gets its own value."""
@@ -195,12 +196,15 @@ class Warp:
 
     def ballot(self, mask: Any) -> Register:
         """An integer whose bit i is lane i's mask, the same in every lane of the warp."""
-        return Register(self._group, np.repeat(self._ballots(mask).astype(np.int64), self._group.warp_size, axis=1))
+        words = np.repeat(self._ballots(mask).astype(np.int64), self._group.warp_size, axis=1)
+        return Register(self._group, words, from_memory=is_from_memory(mask))
 
     def any(self, mask: Any) -> bool:
         """Whether the mask holds in any lane of the warp, as a plain bool for `while` and `if`."""
         self._group.step()
         votes = self._ballots(mask) != 0
+        if is_from_memory(mask):
+            self._group.watch_memory()
         self._group.poll()
         return self._divergence.vote(votes)
 
@@ -212,6 +216,7 @@ class Warp:
                 taken = self._group.lanes(lanes)
                 side._retire(taken.count, taken.warps)
         result = self.lane._result("where", *self.lane._select(chosen, a, b), ())
+        result._from_memory = any(map(is_from_memory, (mask, a, b)))
         if undefined_in(mask) or undefined_in(a) or undefined_in(b):
             sides = within(undefined_in(a), chosen), within(undefined_in(b), ~chosen)
             result._undefined = union([undefined_in(mask), *sides])
@@ -367,7 +372,8 @@ class Warp:
         buffer, floating = access.buffer, access.buffer.format is not None
         zeros: Any = self._adder.zeros if floating else lambda shape: np.zeros(shape, buffer.data.dtype)
         data = zeros((*buffer.data.shape[:-1], 1, 1)) if picked is None else access.lanes.spread(picked, zeros)
-        return Register(self._group, data if floating or data.dtype == bool else data.astype(np.int64), floating)
+        data = data if floating or data.dtype == bool else data.astype(np.int64)
+        return Register(self._group, data, floating, from_memory=True)
 
     def _updated(self, name: str, access: Access, update: Callable[[int, Array], Array]) -> Register:
         if not access.lanes.count:
@@ -394,7 +400,7 @@ class Warp:
         if group.live is not None:
             # A lane with no thread has no value. Hardware leaves the result undefined; here it is 0.
             moved = np.where(group.live[0, threads], moved, self._adder.zeros(()) if plain is None else False)
-        result = Register(group, moved, plain is None)
+        result = Register(group, moved, plain is None, from_memory=is_from_memory(value) or is_from_memory(operand))
         mark = undefined_in(value)
         if mark is not None:
             lanes = mark.lanes if group.live is None else mark.lanes & group.live
