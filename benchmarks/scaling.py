@@ -104,6 +104,8 @@ LIMITS = {
         for order in ("sequential", "random", "shuffle", "atomic")
     },
     "elements, binary64": (limits.ELEMENTS, REDUCE_FILE % ("f8", "pairwise"), 2 * 10**7, 1),
+    "wide terms": (limits.WIDE_TERMS, "reduce -n {n} --order atomic --format fp64 --rounding stochastic", 2 * 10**7, 1),
+    "elements in a program's input": (limits.PROGRAM_ELEMENTS, "evaluate var --shape {n}", 10**7, 1),
     "outputs of a product": (limits.MATRIX_OUTPUTS, "matmul --shape 1000x1x{n} --format fp64", 1500, 1000),
     "exact results, reduce": (limits.EXACT_RESULTS, "reduce -n {n}x2 --axis 1", 1_500_000, 1),
     "exact results, softmax": (limits.EXACT_RESULTS, "evaluate softmax --shape {n}x1000", 1500, 1000),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -118,3 +119,13 @@ def spacing(values: Array, fmt: Format) -> Array:
 def pieces(count: int, size: int = 64 * CHUNK) -> Iterator[slice]:
     """Consecutive slices that cover range(count)."""
     return (slice(low, min(low + size, count)) for low in range(0, count, size))
+
+
+def stretches_of(shape: tuple[int, ...], size: int) -> Iterator[tuple[slice, ...]]:
+    """Indices that cover an array of this shape in C order, each of at most `size` elements."""
+    if math.prod(shape) <= size:
+        yield ()
+        return
+    inner = math.prod(shape[1:])
+    for rows in pieces(shape[0], max(size // inner, 1)):
+        yield from ((rows, *rest) for rest in stretches_of(shape[1:], size))

@@ -10,7 +10,7 @@ import numpy as np
 from fpsim import limits
 from fpsim.cli import flags, inputs, operation_options
 from fpsim.cli.sections import Command
-from fpsim.cli.studies import check_flags, check_output, run_study, save_output
+from fpsim.cli.studies import check_flags, check_output, check_sizes, run_study, save_output
 from fpsim.cli.terminal import show
 from fpsim.compute.evaluation import evaluate
 from fpsim.compute.operations.registry import OPERATIONS, operation_class
@@ -78,6 +78,7 @@ def command(op: str, paths: tuple[str, ...], output: str | None, as_json: bool, 
         arrays, description = _read(paths, given, table=kind.takes_matrices or "axis" in options or ":" in op)
     else:
         arrays, description = _generated(given["shape"], given)
+    check_sizes(operation, arrays, given, as_json, **options)
     study = run_study(evaluate, arrays, description, given, None, (operation,), **options)
     save_output(output, study.results[0])
     if given["plot"] is not None:

@@ -9,9 +9,8 @@ import click
 from fpsim import limits
 from fpsim.cli import flags, inputs
 from fpsim.cli.sections import Command
-from fpsim.cli.studies import check_flags, check_output, run_study, save_output
+from fpsim.cli.studies import check_flags, check_output, check_sizes, run_study, save_output
 from fpsim.cli.terminal import show
-from fpsim.compute.operations.dot_product import check_size
 from fpsim.compute.products import matmul
 from fpsim.data.generators import as_count
 from fpsim.errors import InputError, quoted
@@ -25,7 +24,6 @@ def _generated(given: inputs.OptionValues) -> tuple[list[Any], str]:
     if len(sizes) != 3:
         raise InputError(f"--shape is MxKxN, such as 64x256x64, not {quoted(given['shape'])}")
     rows, depth, columns = (as_count("a size in --shape", size, limits.ELEMENTS) for size in sizes)
-    check_size(rows * columns, depth)
     a, b = inputs.generated(given, (rows, depth)), inputs.generated(given, (depth, columns), offset=1)
     return [a, b], f"{rows:,} x {depth:,} by {depth:,} x {columns:,}, generated as {a.data} (data seed {a.seed})"
 
@@ -69,6 +67,7 @@ def command(paths: tuple[str, ...], no_fma: bool, output: str | None, as_json: b
         )
     else:
         matrices, description = _generated(given)
+    check_sizes("matmul", matrices, given, as_json)
     study = run_study(matmul, matrices, description, given, None, fma=not no_fma)
     save_output(output, study.results[0])
     if given["plot"] is not None:

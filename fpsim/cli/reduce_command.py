@@ -10,7 +10,7 @@ import numpy as np
 from fpsim import limits
 from fpsim.cli import flags, inputs
 from fpsim.cli.sections import Command
-from fpsim.cli.studies import check_flags, run_study
+from fpsim.cli.studies import check_flags, check_sizes, run_study
 from fpsim.cli.terminal import show
 from fpsim.compute.reductions import reduce
 from fpsim.data.generators import as_count
@@ -69,6 +69,7 @@ def command(file: str | None, op: str, axis: int | None, why: bool, as_json: boo
     size = int(np.prod(shape, dtype=object))
     if why and axis is None:
         limits.check("terms for --why", size, limits.TREE_LEAVES)
+    check_sizes(op, [values], given, as_json, axis=axis)
     counted = plural(size, "value") if len(shape) < 2 else f"{' x '.join(f'{n:,}' for n in shape)} values"
     table = max(len(given["order"]), len(given["device"])) > 1
     runs = min(max(TABLE_TERMS // max(size, 1), 2), TABLE_RUNS) if table else None

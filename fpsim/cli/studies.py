@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,14 +12,18 @@ import numpy as np
 
 from fpsim import files, limits
 from fpsim.array.adapters import as_source
-from fpsim.array.sources import Source
+from fpsim.array.sources import Source, value_format
 from fpsim.backends.comparison import real_outputs, real_torch_outputs
 from fpsim.cli.inputs import OptionValues, arithmetic_from
 from fpsim.cli.terminal import progress_bar
 from fpsim.cli.workers import executor_from
+from fpsim.compute.operations.program import Program
+from fpsim.compute.operations.registry import operation_class, result_shape
 from fpsim.compute.products import matmul
-from fpsim.compute.reductions import reduce
+from fpsim.compute.programs.reference import PRECISE_BITS, check_precise, reference_bits
+from fpsim.compute.reductions import REDUCTIONS
 from fpsim.compute.result import Result, operation_of
+from fpsim.compute.settings import default_storage
 from fpsim.data.generators import as_count
 from fpsim.errors import InputError
 from fpsim.gpu.devices import as_device
@@ -59,6 +64,27 @@ def save_output(output: str | None, result: Result) -> None:
             np.save(stream, np.asarray(result.value, dtype=np.float16 if result.format == BINARY16 else None))
 
 
+def check_sizes(op: Any, inputs: Sequence[Any], flags: OptionValues, as_json: bool, **options: Any) -> None:
+    """Refuse from the shapes alone what the report could not hold, before any input is generated."""
+    shapes = [x.values.shape if isinstance(x, Source) else x.shape for x in inputs]
+    shape = result_shape(op, *shapes, **options)
+    outputs = 0 if shape is None else math.prod(shape)
+    limits.check("outputs to compare with exact results", outputs, limits.EXACT_RESULTS)
+    if as_json:
+        results = max(len(flags["order"]), 1) * max(len(flags["device"]), 1)
+        limits.check("outputs for --json", outputs * results, limits.JSON_OUTPUTS)
+    arithmetic = arithmetic_from(flags, [x for x in inputs if isinstance(x, Source)])
+    if operation_class(op) in REDUCTIONS.values():
+        for order in flags["order"]:
+            as_order(order).check_length(math.prod(shapes[0]) // max(outputs, 1), arithmetic)
+    if issubclass(operation_class(op), Program):
+        named = [value_format(flags[key]) for key in ("storage", "result_format") if flags[key] is not None]
+        sizes = [math.prod(each) for each in shapes]
+        limits.check("elements in an input of this operation", max(sizes), limits.PROGRAM_ELEMENTS)
+        if reference_bits([arithmetic.format, *named], sum(sizes)) == PRECISE_BITS:
+            check_precise(outputs, *sizes)
+
+
 def run_study(
     function: Callable[..., Any],
     inputs: Sequence[Any],
@@ -75,18 +101,17 @@ def run_study(
     """
     sources: list[Source] = [as_source(item) for item in inputs]
     count = runs if flags["runs"] is None else as_count("--runs", flags["runs"], limits.RUNS)
-    options |= {
-        "arithmetic": arithmetic_from(flags, sources),
-        **{key: flags[key] for key in ("storage", "result_format")},
-    }
+    options["result_format"] = flags["result_format"]
     results = []
     seed = flags["seed"]
     ensembles: list[Ensemble | None] = []
     with executor_from(flags["jobs"], flags["dask"]) as executor:
         for order, device in itertools.product(flags["order"] or ["sequential"], flags["device"] or ["h100"]):
-            options |= {"order": order, "device": device}
-            if function is not reduce and flags["format"] is None:
-                as_order(order).warn_of_inferred(options["arithmetic"].format)
+            storage = flags["storage"]
+            if storage is None and flags["format"] is None:
+                storage = default_storage(as_order(order), sources)
+            arithmetic = arithmetic_from({**flags, "storage": storage}, sources)
+            options |= {"order": order, "device": device, "arithmetic": arithmetic, "storage": storage}
             with progress_bar(order) as progress:
                 if count is None:
                     ensembles.append(None)

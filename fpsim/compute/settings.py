@@ -8,7 +8,7 @@ from typing import Any
 
 from fpsim.array.blocks import encode_along, values_to_encode
 from fpsim.array.containers import Array, container
-from fpsim.array.sources import Source, natural_format
+from fpsim.array.sources import Source, natural_format, widest
 from fpsim.gpu.devices import Device, as_device
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.ieee.blocks import BlockFormat, block_format
@@ -57,6 +57,12 @@ class Settings:
         }
 
 
+def default_storage(order: Order, sources: Sequence[Source]) -> Format | None:
+    """The storage when no format is named: for a tensor core the inputs' own, and otherwise the arithmetic's."""
+    typed = [source.format for source in sources if source.format is not None]
+    return widest(typed) if order.adds_in_binary32 and typed else None
+
+
 def resolve(
     sources: Sequence[Source],
     takes_blocks: bool = False,
@@ -72,6 +78,8 @@ def resolve(
     blocks = block_format(storage) if takes_blocks else None
     if blocks is not None:
         storage = BINARY32
+    elif arithmetic is None and storage is None:
+        storage = default_storage(as_order(order), sources)
     resolved = as_arithmetic(natural_format(sources, storage) if arithmetic is None else arithmetic)
     stored, result = (resolved.format if spec is None else as_format(spec) for spec in (storage, result_format))
     for fmt in (resolved.format, stored, result):

@@ -276,7 +276,9 @@ class SimulatedArray(Operand):
 
     def var(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False, **summing: Any) -> SimulatedArray:
         """The variance in two passes. `summing` is `order`, `device` and `seed`, as for `sum`."""
-        if as_order(summing.get("order", "sequential")).library_kernel("var") is not None:
+        order = as_order(summing.get("order", "sequential"))
+        order.check_operation("var", self.arithmetic.format, {"axis": axis})
+        if order.library_kernel("var") is not None:
             raise UnsupportedError("that library has its own variance, which fpsim.evaluate('var', x) simulates")
         variance = composites.two_pass_variance(self, axis, ddof, SimulatedArray._over, **summing)
         return self._kept(variance, axis, keepdims)
@@ -284,6 +286,9 @@ class SimulatedArray(Operand):
     def std(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False, **summing: Any) -> SimulatedArray:
         root: SimulatedArray = self._operate("sqrt", self.var(axis, ddof=ddof, keepdims=keepdims, **summing))
         return root
+
+    def sum_of_squares(self, axis: Axis, keepdims: bool) -> Any:
+        return (self * self).sum(axis, keepdims=keepdims)
 
     def dot(self, other: Any) -> Any:
         return composites.dot(self, other)

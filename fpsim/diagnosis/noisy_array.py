@@ -7,13 +7,14 @@ errors add up to. A step passes on its operands' errors, scaled by its slope, an
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from fpsim.array.calculator import Calculator, values_of
-from fpsim.array.containers import Array, pieces
+from fpsim.array.containers import Array, pieces, stretches_of
 from fpsim.array.dispatch import operate
 from fpsim.compute.programs.axes import Shape, count_along, merged
 from fpsim.compute.programs.base import ProgramArray
@@ -21,6 +22,7 @@ from fpsim.compute.programs.double import on_host
 from fpsim.diagnosis.sum_noise import (
     EVEN,
     addition_errors,
+    largest_size,
     merge_deviation,
     product_terms,
     root_sum_square,
@@ -43,6 +45,10 @@ LEANING_CHOICES = 1000
 SCAN_BLOCK = 32
 # A product is taken a few columns at a time, so that the second factor's temporaries have this many elements.
 TILE_ELEMENTS = 2**21
+# A larger step or sum is taken in stretches of about this many elements, since each has a dozen temporaries.
+STRETCH_ELEMENTS = 2**18
+# A sum's stretches are at least this long, however many sums there are.
+SHORTEST_STRETCH = 1024
 
 
 @dataclass
@@ -147,6 +153,18 @@ class NoisyArray(ProgramArray):
     # Elementwise steps
 
     def apply(self, name: str, *operands: Self) -> Self:
+        shape = np.broadcast_shapes(*(x.shape for x in operands))
+        if math.prod(shape) <= STRETCH_ELEMENTS:
+            return self._step(name, operands)
+        whole = [np.broadcast_to(x, shape) for x in operands]
+        result = self.with_parts(*(np.zeros(shape, part.dtype) for part in self.parts))
+        for at in stretches_of(shape, STRETCH_ELEMENTS):
+            for part, new in zip(result.parts, self._step(name, [x[at] for x in whole]).parts, strict=True):
+                if part is result.values or new.any():  # Zeros that are never written take no memory.
+                    part[at] = new
+        return result
+
+    def _step(self, name: str, operands: Sequence[Any]) -> Self:
         arithmetic = self.conditions.arithmetic
         values = [operand.values for operand in operands]
         result = on_host(name, *values)
@@ -268,20 +286,41 @@ class NoisyArray(ProgramArray):
         return np.asarray(self.deviation * np.sign(self.values))
 
     def sum_over(self, axes: Shape) -> Self:
+        return self._sum(axes, squared=False)
+
+    def sum_of_squares(self, axis: Any, keepdims: bool) -> Self:
+        return self._reduced(lambda axes: self._sum(axes, squared=True), axis, keepdims)
+
+    def _sum(self, axes: Shape, squared: bool) -> Self:
         arithmetic = self.conditions.arithmetic
         x = merged(self, axes)
         self.conditions.terms += x.size
-        unit = unit_of(x.values, -1)
-        terms = summed_terms(x.values / unit, arithmetic)
+        length = max(x.shape[-1], 1)
+        step = max(STRETCH_ELEMENTS * length // max(x.size, 1), SHORTEST_STRETCH)
+        stretches = [x[..., at] for at in pieces(length, step)]
+
+        def values() -> Iterator[Array]:
+            return (np.square(each.values) if squared else each.values for each in stretches)
+
+        unit = unit_of(np.concatenate([largest_size(each, -1) for each in values()], -1), -1)
+        terms = summed_terms(lambda: (each / unit for each in values()), arithmetic)
         deviation, drift = (error * unit[..., 0] for error in addition_errors(terms, arithmetic))
-        if x.deviation.any():
-            shared_factor = np.abs(x._shared_error().sum(-1))
-            shared_offset = x.deviation.min(-1) * terms.length
-            deviation = np.hypot(deviation, np.max([root_sum_square(x.deviation), shared_factor, shared_offset], 0))
+        totals = [(self.apply("mul", each, each) if squared else each)._totals() for each in stretches]
+        stacked = (np.stack(each, -1) for each in zip(*totals, strict=True))
+        total, sizes, apart, shared, least, drifts, overflows = stacked
+        inherited = [root_sum_square(apart), np.abs(shared.sum(-1)), least.min(-1) * terms.length]
+        deviation = np.hypot(deviation, np.max(inherited, 0))
         if arithmetic.flush_subnormals:
             drift = drift + terms.length * _underflow(arithmetic)
-        overflows = x.overflows.any(-1) | (np.abs(x.values).sum(-1) > float(arithmetic.format.max_finite))
-        return self._result(x.values.sum(-1), deviation, drift + x.drift.sum(-1), overflows)
+        overflows = overflows.any(-1) | (sizes.sum(-1) > float(arithmetic.format.max_finite))
+        return self._result(total.sum(-1), deviation, drift + drifts.sum(-1), overflows)
+
+    def _totals(self) -> tuple[Array, ...]:
+        """Along the last axis: the values, their sizes, their three kinds of error, their drift, and any overflow."""
+        errors = [np.zeros(self.shape[:-1])] * 3
+        if self.deviation.any():
+            errors = [root_sum_square(self.deviation), self._shared_error().sum(-1), self.deviation.min(-1)]
+        return self.values.sum(-1), np.abs(self.values).sum(-1), *errors, self.drift.sum(-1), self.overflows.any(-1)
 
     def mean_over(self, axes: Shape) -> Self:
         """A running mean, as in Welford's method, divides every term, and each quotient may underflow."""

@@ -9,6 +9,7 @@ And a tensor core truncates, always toward zero.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -54,12 +55,18 @@ class Terms(NamedTuple):
     bias: Array | float
 
 
-def unit_of(values: Array, axis: int) -> Array:
-    """The largest finite size along an axis, which is kept, or 1 if there is none."""
+def largest_size(values: Array, axis: int) -> Array:
+    """The largest finite size along an axis, which is kept."""
     sizes = np.abs(values)
     largest = sizes.max(axis, keepdims=True, initial=0)
     if not np.isfinite(largest).all():
         largest = sizes.max(axis, keepdims=True, initial=0, where=np.isfinite(sizes))
+    return np.asarray(largest)
+
+
+def unit_of(values: Array, axis: int) -> Array:
+    """`largest_size`, or 1 where that is zero."""
+    largest = largest_size(values, axis)
     return np.asarray(np.where(largest > 0, largest, 1.0))
 
 
@@ -74,32 +81,40 @@ def _running_size(total: Array, squares: Array, running: Array | float) -> Array
     return np.asarray(np.sqrt(np.maximum((np.square(total) + squares) / 3, running)))
 
 
-def _bias(values: Array, size: Array, arithmetic: Arithmetic) -> Array:
+def _bias(stretches: Iterable[Array], count: int, size: Array, arithmetic: Arithmetic) -> Array:
     """How far the errors of adding these terms lean one way, along the last axis.
 
     Adding a term to a far larger sum drops its residue modulo that sum's spacing, whatever the order.
     """
-    count = values.shape[-1]
     bias = np.zeros(size.shape)
     if count <= SHORT_SUM:
         return bias
+    residues = np.zeros((len(TRIAL_SPACINGS), *size.shape))
+    for values in stretches:
+        for i, trial in enumerate(TRIAL_SPACINGS):
+            steps = values / (trial * arithmetic.unit_roundoff * size[..., None])
+            residues[i] += (steps - np.rint(steps)).sum(-1)
     chance = CHANCE_DEVIATIONS * EVEN / 2 * math.sqrt(count)
-    for trial in TRIAL_SPACINGS:
-        steps = values / (trial * arithmetic.unit_roundoff * size[..., None])
-        residue = np.abs((steps - np.rint(steps)).sum(-1))
-        bias = np.fmax(bias, trial * (residue - chance) / count)
+    for trial, residue in zip(TRIAL_SPACINGS, residues, strict=True):
+        bias = np.fmax(bias, trial * (np.abs(residue) - chance) / count)
     return bias
 
 
-def summed_terms(values: Array, arithmetic: Arithmetic) -> Terms:
-    """The terms along the last axis."""
-    count = values.shape[-1]
-    total = values.sum(-1)
-    squares = np.square(values).sum(-1)
-    forward = values.cumsum(-1)
-    backward = total[..., None] - forward
-    running = np.maximum(np.square(forward).sum(-1), np.square(backward).sum(-1)) / max(count, 1)
-    return Terms(count, total, squares, running, _bias(values, _running_size(total, squares, running), arithmetic))
+def summed_terms(stretches: Callable[[], Iterable[Array]], arithmetic: Arithmetic) -> Terms:
+    """The terms along the last axis. Each call of `stretches` gives them all again, some at a time."""
+    count = 0
+    total = squares = so_far = forwards = backwards = np.zeros(())
+    for values in stretches():
+        count += values.shape[-1]
+        total, squares = total + values.sum(-1), squares + np.square(values).sum(-1)
+    for values in stretches():
+        forward = values.cumsum(-1) + so_far[..., None]
+        forwards = forwards + np.square(forward).sum(-1)
+        backwards = backwards + np.square(total[..., None] - forward).sum(-1)
+        so_far = so_far + values.sum(-1)
+    running = np.maximum(forwards, backwards) / max(count, 1)
+    bias = _bias(stretches(), count, _running_size(total, squares, running), arithmetic)
+    return Terms(count, total, squares, running, bias)
 
 
 def _sampled_bias(a: Array, b: Array, shape: tuple[int, ...], arithmetic: Arithmetic) -> float:
@@ -110,7 +125,8 @@ def _sampled_bias(a: Array, b: Array, shape: tuple[int, ...], arithmetic: Arithm
     *batch, rows, columns = np.unravel_index(picks, shape)
     left = np.broadcast_to(a, shape[:-2] + a.shape[-2:])[(*batch, rows)]
     right = np.broadcast_to(b, shape[:-2] + b.shape[-2:]).swapaxes(-1, -2)[(*batch, columns)]
-    return float(np.max(summed_terms(left * right, arithmetic).bias))
+    products = [left * right]
+    return float(np.max(summed_terms(lambda: products, arithmetic).bias))
 
 
 def product_terms(a: Array, b: Array, start: Array | float, arithmetic: Arithmetic) -> Terms:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
+from fpsim import limits
 from fpsim.array.adders import Adder, Products, Terms
 from fpsim.array.containers import Array
 from fpsim.array.sources import Layout
-from fpsim.errors import InputError, quoted
+from fpsim.errors import InputError, no_model, quoted
 from fpsim.gpu.devices import Device
 from fpsim.gpu.machine.interface import Job
 from fpsim.gpu.machine.launcher import Launcher
@@ -22,7 +23,7 @@ from fpsim.gpu.machine.runs import DeferredRun, Run
 from fpsim.gpu.python.front_end import PythonFrontEnd
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
-from fpsim.ieee.formats import Format
+from fpsim.ieee.formats import BINARY32, Format
 
 # The lockstep pass of each of an order's launches, kept so that another seed replays only the schedule.
 PassCache = dict[int, Launcher]
@@ -175,6 +176,10 @@ class Order(ABC):
     on_gpu: ClassVar[bool] = False
     # Whether it reads a block format's elements and scales, rather than the values that they stand for.
     reads_scales: ClassVar[bool] = False
+    # Whether it reads narrow inputs as they are and adds in binary32, unless another arithmetic is named.
+    adds_in_binary32: ClassVar[bool] = False
+    # Whether it keeps a rearranged copy of all its terms at once.
+    holds_all_terms: ClassVar[bool] = False
 
     text: str = field(default="", kw_only=True, compare=False)
 
@@ -191,14 +196,22 @@ class Order(ABC):
         """Whether the result can depend on the seed, stochastic rounding apart."""
         return False
 
-    def check(self, task: Task) -> None:  # noqa: B027
+    def check(self, task: Task) -> None:
         """Refuse a task that this order has no model for."""
+        self.check_length(task.n, task.arithmetic)
+
+    def check_length(self, n: int, arithmetic: Arithmetic) -> None:
+        """Refuse a sum that would not fit in memory, where an item takes more than four bytes."""
+        if self.holds_all_terms and (arithmetic.stochastic or not BINARY32.holds(arithmetic.format)):
+            limits.check(f"terms for order {self} in {arithmetic}", n, limits.WIDE_TERMS)
 
     def check_unfused(self) -> None:  # noqa: B027
         """Refuse fma=False, if this order cannot round its products."""
 
-    def warn_of_inferred(self, fmt: Format) -> None:  # noqa: B027
-        """Warn if `fmt`, the arithmetic taken from the inputs, is unlikely to be what the caller meant."""
+    def check_operation(self, name: str, fmt: Format, options: Mapping[str, Any]) -> None:
+        """Refuse an operation that this order's library computes in a way that has no model here."""
+        if self.family == "library" and self.library_kernel(name) is None:
+            raise no_model(self.name, name, "its library does more there than add terms as its sum does")
 
     def storage_rounding(self, storage: Format, device: Device) -> str:
         """The mode that rounds inputs into storage."""

@@ -50,6 +50,7 @@ class Sorted(Sequential):
     """Smallest magnitude first; equal ones keep their order."""
 
     name = "sorted"
+    holds_all_terms = True
 
     def runs_compiled(self, terms: Terms, adder: Adder, task: Task) -> bool:
         return False  # Sorting holds every term.
@@ -66,6 +67,7 @@ class Shuffle(Sequential):
     """A loop over a uniform random permutation, picked by the seed."""
 
     name = "shuffle"
+    holds_all_terms = True
 
     @property
     def seeded(self) -> bool:

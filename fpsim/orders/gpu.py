@@ -105,6 +105,7 @@ class Atomic(AtomicOrder):
     """One atomic add an element, as warps finish."""
 
     name, kernel = "atomic", kernels.atomic_sum
+    holds_all_terms = True
 
 
 @dataclass(frozen=True)

@@ -6,23 +6,27 @@ version and on the array's layout in memory, and along an outer axis there are n
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from fpsim.array.adders import Adder, Terms, in_rows
 from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.sources import Layout
-from fpsim.errors import UnsupportedError
+from fpsim.errors import UnsupportedError, no_model
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64
-from fpsim.orders.base import Context, Task, TreeOrder, option, parse_version
+from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, Format
+from fpsim.orders.base import Context, Order, Task, TreeOrder, option, parse_version
+from fpsim.orders.cpu import Sequential
 from fpsim.orders.shapes import adjacent_tree
 
 BUFFER = 8192
 LEAF = 128
 UNROLL = 8
 DTYPES = (BINARY16, BINARY32, BINARY64)
+PRODUCTS = ("dot", "matmul", "linear", "conv2d", "attention")
 # The releases whose order is known, and the one that changed how a sum is cut into chunks.
 OLDEST, NEWEST, NEW_CHUNKS = (1, 26), (2, 5), (2, 3)
 
@@ -126,6 +130,20 @@ class NumPySum(TreeOrder):
             in_c_order = layout.contiguous and list(layout.memory_axes) == sorted(layout.memory_axes)
             if not in_c_order:
                 raise UnsupportedError("order numpy has a model of several axes only for a C-contiguous array")
+
+    def check_operation(self, name: str, fmt: Format, options: Mapping[str, Any]) -> None:
+        """An operation that NumPy lacks, such as softmax, is taken to be written with `numpy.sum`."""
+        if name in PRODUCTS and options.get("fma", True):
+            reason = "NumPy leaves products to BLAS, whose order fpsim reveal finds; (a * b).sum() is fma=False"
+            raise no_model(self.name, name, reason)
+        if name == "norm" and options["axis"] is None:
+            raise no_model(self.name, "the norm of a whole array", "NumPy leaves it to BLAS unless an axis is given")
+        if name in ("var", "std") and fmt == BINARY16:
+            raise no_model(self.name, f"{name} in binary16", "NumPy's mean there is x.sum() / n, so write it out")
+
+    def for_scatter(self) -> Order:
+        """`numpy.add.at` is a plain loop."""
+        return Sequential(text=str(self))
 
     def evidence(self, task: Task) -> str:
         layout = task.layout

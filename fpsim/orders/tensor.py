@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,6 +35,7 @@ class TensorCoreOrder(ProductOrder, ValueOrder):
     """A chain of tensor-core instructions, as the device computes them. K is whole unless splits is given."""
 
     name = "tensor-core"
+    adds_in_binary32 = True
     instruction: str = option("native", ("native", "mma"))
     tf32: str = option("round", ("round", "truncate"))
     k: int = option(0, range(1, 1025))
@@ -100,15 +100,6 @@ class TensorCoreOrder(ProductOrder, ValueOrder):
 
     def check_unfused(self) -> None:
         raise UnsupportedError("a tensor core never rounds its products, so it has no unfused form")
-
-    def warn_of_inferred(self, fmt: Format) -> None:
-        if fmt == BINARY16:
-            warnings.warn(
-                "the inputs are binary16 and no format is named, so the tensor core accumulates in binary16, where "
-                "libraries accumulate in binary32: name binary16 as the storage to do as they do, or as the "
-                "arithmetic (--format) to keep these bits",
-                stacklevel=4,  # The caller of dot or matmul.
-            )
 
     def storage_rounding(self, storage: Format, device: Device) -> str:
         return self._input_rounding(device) if storage == TF32 else super().storage_rounding(storage, device)

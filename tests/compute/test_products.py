@@ -26,8 +26,9 @@ def test_chains_equal_mpfr(name, mode):
 @pytest.mark.parametrize("order", GENERAL)
 def test_a_matmul_is_its_dots_and_an_unfused_dot_is_a_sum(order):
     a, b, c = normal((3, 150)), normal((150, 4), 1), normal(4, 2)
-    product = fpsim.matmul(a, b, c, order=order, seed=2)
-    assert same(product.value, [[fpsim.dot(r, b[:, j], c[j], order=order, seed=2).value for j in range(4)] for r in a])
+    options = {"order": order, "seed": 2, "fma": order != "numpy"}
+    product = fpsim.matmul(a, b, c, **options)
+    assert same(product.value, [[fpsim.dot(r, b[:, j], c[j], **options).value for j in range(4)] for r in a])
     assert product.exact[1, 2] == exact_sum([*a[1].astype(float) * b[:, 2], c[2]])
     assert fpsim.dot(a[0], a[1], order=order, fma=False).bits == fpsim.reduce(a[0] * a[1], order=order).bits
 

@@ -98,7 +98,7 @@ def test_no_guaranteed_bound_is_exceeded(order, arithmetic, storage, result_form
     }
     try:
         if op in ("dot", "unfused") or ":tile" in order:
-            result = fpsim.dot(x, y, x[:, 0] if seed % 2 else None, fma=op == "dot", **options)
+            result = fpsim.dot(x, y, x[:, 0] if seed % 2 else None, fma=op == "dot" and order != "numpy", **options)
         elif op == "scatter":
             result = fpsim.scatter_add(x.T, np.arange(n) ** 2 % 3, size=3, **options)
         else:

@@ -214,5 +214,5 @@ def test_a_sweep_measures_what_quantizing_cost_and_extends_a_released_file(tmp_p
     moved = np.float64(fpsim.quantize(a, arithmetic="mxfp4")) @ fpsim.quantize(b.T, arithmetic="mxfp4").T - a @ b
     assert study.rows[0]["quantization_error"] == pytest.approx(abs(moved).max() / abs(a @ b).max())
     assert "quantizing" in str(study)
-    assert fpsim.sweep(100, order=["random", "kahan"], csv=path).resumed == 2
+    assert fpsim.sweep(100, order=["random", "kahan"], csv=path).resumed == 1
     assert fpsim.sweep(64, op="matmul", storage="mxfp4", csv=path).rows == study.rows

@@ -53,7 +53,7 @@ def test_three_dimensions_and_casts():
 def test_evidence_is_hardware_only_for_what_numpy_runs():
     assert fpsim.reduce([1.0], order="numpy").evidence == "hardware"
     assert fpsim.reduce([1.0], order="numpy", arithmetic="bfloat16").evidence == "model"
-    assert fpsim.dot([1.0], [1.0], order="numpy").evidence == "model"
+    assert fpsim.dot([1.0], [1.0], order="numpy", fma=False).evidence == "model"
 
 
 @pytest.mark.slow

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -74,36 +72,6 @@ def test_a_core_that_no_gpu_has_equals_the_plain_model(storage):
         rows = zip(a.tolist(), b.tolist(), c.tolist(), strict=True)
         expected = [plain_chain(core, *row, as_format(output)) for row in rows]
         assert same(fpsim.dot(a, b, c, arithmetic=output, **options).value, expected)
-
-
-def test_an_inferred_binary16_accumulator_keeps_its_bits_and_warns():
-    a = np.ones(4096, dtype=np.float16)
-    a[0] = 2048
-    named = fpsim.dot(a, a * 0 + 1, order="tensor-core", arithmetic="binary16")
-    for compute in (fpsim.dot, fpsim.matmul, lambda *ab, **rest: fpsim.ensemble(fpsim.dot, *ab, seeds=2, **rest).first):
-        with pytest.warns(UserWarning, match="accumulates in binary16, where libraries accumulate in binary32"):
-            assert compute(a, a * 0 + 1, order="tensor-core").bits == named.bits
-    with pytest.warns(UserWarning, match="accumulates in binary16") as caught:
-        fpsim.dot(a, [1] * 4096, 0.5, order="tensor-core", result_format="binary32")
-    assert caught[0].filename == __file__
-    assert named.value == 6144 and fpsim.dot(a, a * 0 + 1, order="tensor-core", storage="binary16").value == 6143
-
-
-@pytest.mark.filterwarnings("error")
-def test_an_accumulator_that_is_named_or_wide_does_not_warn():
-    a = np.ones(4, dtype=np.float16)
-    for options in ({"arithmetic": "fp16"}, {"arithmetic": "fp32"}, {"storage": "fp16"}, {"order": "tiled"}):
-        assert fpsim.dot(a, a, **{"order": "tensor-core", **options}).value == 4
-    assert fpsim.dot(a, a, np.zeros(1, np.float32)[0], order="tensor-core", storage="e4m3").value == 4
-
-
-@pytest.mark.slow
-def test_the_command_warns_of_an_inferred_binary16_accumulator(tmp_path):
-    np.save(tmp_path / "a.npy", np.ones((4, 4), dtype=np.float16))
-    command = [sys.executable, "-m", "fpsim", "matmul", *[tmp_path / "a.npy"] * 2, "--order", "tensor-core"]
-    for flags, warnings in (([], 1), (["--format", "fp16"], 0)):
-        done = subprocess.run(command + flags, capture_output=True, text=True, check=True)
-        assert done.stderr.count("accumulates in binary16") == warnings
 
 
 def test_nan_infinity_overflow_and_zero():

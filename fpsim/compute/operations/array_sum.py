@@ -12,7 +12,7 @@ from fpsim.array.containers import Array, pieces
 from fpsim.array.sources import Layout, Source
 from fpsim.compute.attribution import Attribution, attribute
 from fpsim.compute.operations.summation import Summation
-from fpsim.compute.programs.axes import Axis, axes_of, count_along, merged
+from fpsim.compute.programs.axes import Axis, Shape, axes_of, count_along, merged, reduced_shape
 from fpsim.compute.settings import Settings, resolve
 from fpsim.errors import InputError, whole_number
 from fpsim.orders.base import Task
@@ -86,6 +86,10 @@ class Sum(Summation):
         terms = arranged(stored, settings, source.layout, along)
         storage_error = partial(_storage_error, source, stored, along, task.divisor)
         return cls(settings, terms.shape[1:], {"axis": axis}, storage_error, task, terms)
+
+    @classmethod
+    def result_shape(cls, values: Shape, *, axis: Axis = None, **options: Any) -> Shape:
+        return reduced_shape(axis, values)
 
     @property
     def numpy_name(self) -> str | None:

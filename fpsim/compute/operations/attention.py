@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from fpsim import limits
 from fpsim.array.adapters import as_source, integer_array
 from fpsim.array.containers import Array
 from fpsim.array.elementwise import broadcast_shape
 from fpsim.compute.operations.base import SWEEP_SIDE, Shape
-from fpsim.compute.operations.program import Program
+from fpsim.compute.operations.dot_product import check_size
+from fpsim.compute.operations.program import Program, row_blocks
 from fpsim.compute.operations.softmax import softmax
 from fpsim.errors import InputError, quoted, real_number
 
@@ -30,25 +32,36 @@ def _checked_mask(mask: Any, scores: Shape) -> Array:
     return values
 
 
+def _attended(q: Any, k: Any, v: Any, seen: Any, mask: Any, scale: Any) -> Any:
+    """The outputs of some queries. `seen` marks the keys that causality lets each of them see."""
+    scores = (q @ k.mT) * scale
+    if mask is not None and mask.dtype == bool:
+        seen = seen & mask
+    elif mask is not None:
+        seen = seen & (mask != -np.inf)
+        scores = scores + np.where(seen, mask, 0)
+    if seen.all():
+        return softmax(scores, -1) @ v
+    # A query that sees no key gets zeros, as in PyTorch.
+    sees_any = np.atleast_1d(seen).any(-1, keepdims=True)
+    weights = softmax(np.where(seen, scores, -np.inf), -1)
+    return np.where(sees_any, weights, 0) @ v
+
+
 class Attention(Program):
     name = "attention"
     rounds_intermediates = True
 
     @staticmethod
     def program(q: Any, k: Any, v: Any, *, mask: Any = None, causal: bool = False, scale: Any = None) -> Any:
-        scores = (q @ k.mT) * scale
-        seen = np.tri(*scores.shape[-2:], dtype=np.bool_) if causal else np.True_
-        if mask is not None and mask.dtype == bool:
-            seen = seen & mask
-        elif mask is not None:
-            seen = seen & (mask != -np.inf)
-            scores = scores + np.where(seen, mask, 0)
-        if seen.all():
-            return softmax(scores, -1) @ v
-        # A query that sees no key gets zeros, as in PyTorch.
-        sees_any = np.atleast_1d(seen).any(-1, keepdims=True)
-        weights = softmax(np.where(seen, scores, -np.inf), -1)
-        return np.where(sees_any, weights, 0) @ v
+        batch, queries, keys = broadcast_shape(q.shape[:-2], k.shape[:-2]), q.shape[-2], k.shape[-2]
+
+        def block(rows: slice) -> Any:
+            seen = np.arange(keys) <= np.arange(queries)[rows, None] if causal else np.True_
+            own_rows = mask is not None and mask.ndim > 1 and mask.shape[-2] > 1
+            return _attended(q[..., rows, :], k, v, seen, mask[..., rows, :] if own_rows else mask, scale)
+
+        return q.in_blocks(block, row_blocks(queries, math.prod(batch) * keys, k.size), axis=-2)
 
     @classmethod
     def input_shapes(cls, n: int) -> list[Shape]:
@@ -68,3 +81,11 @@ class Attention(Program):
             "causal": bool(causal),
             "scale": 1 / math.sqrt(q[-1]) if scale is None else real_number("scale", scale),
         }
+
+    @classmethod
+    def result_shape(cls, q: Shape, k: Shape, v: Shape, **options: Any) -> Shape:
+        shape = (*broadcast_shape(q[:-2], k[:-2], v[:-2]), q[-2], v[-1])
+        check_size(math.prod(shape), k[-2])
+        scores = math.prod(broadcast_shape(q[:-2], k[:-2])) * q[-2] * k[-2]
+        limits.check("multiplications in a product", scores * q[-1], limits.MATRIX_PRODUCTS)
+        return shape

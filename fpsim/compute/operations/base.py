@@ -64,6 +64,11 @@ class Operation(ABC):
         return [(n,)]
 
     @classmethod
+    def result_shape(cls, *shapes: Any, **options: Any) -> Shape | None:
+        """The result's shape for inputs of these shapes, or None if only running it tells. Limits are checked here."""
+        return None
+
+    @classmethod
     def signature(cls) -> inspect.Signature:
         """The operation's inputs, which are positional, and its own options."""
         return inspect.signature(cls.prepare)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from fpsim import limits
 from fpsim.compute.operations.base import SWEEP_SIDE, Shape
-from fpsim.compute.operations.program import Program, check_fits
+from fpsim.compute.operations.dot_product import check_size
+from fpsim.compute.operations.program import Program, check_fits, row_blocks
 from fpsim.errors import InputError, quoted, whole_number
 
 Pair = tuple[int, int]
@@ -50,9 +52,15 @@ class Conv2d(Program):
         batch = x.shape[:-3]
         height, width = windows.shape[-4:-2]
         filters = weight.reshape(groups, len(weight) // groups, -1)
-        patches = np.moveaxis(windows, (-2, -1), (-4, -3)).reshape(*batch, groups, filters.shape[-1], height * width)
         start = None if bias is None else bias.reshape(groups, -1, 1)
-        return filters.matmul(patches, start).reshape(*batch, len(weight), height, width)
+
+        def block(rows: slice) -> Any:
+            count = rows.stop - rows.start
+            patches = np.moveaxis(windows[..., rows, :, :, :], (-2, -1), (-4, -3))
+            columns = patches.reshape(*batch, groups, filters.shape[-1], count * width)
+            return filters.matmul(columns, start).reshape(*batch, len(weight), count, width)
+
+        return x.in_blocks(block, row_blocks(height, windows.size // height, weight.size), axis=-2)
 
     @classmethod
     def input_shapes(cls, n: int) -> list[Shape]:
@@ -76,14 +84,19 @@ class Conv2d(Program):
             padding = _pair("padding", 0 if isinstance(padding, str) and padding == "valid" else padding, 0)
         elif stride != (1, 1):
             raise InputError("padding 'same' needs a stride of 1")
+        return {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+
+    @classmethod
+    def result_shape(
+        cls, x: Shape, weight: Shape, bias: Shape | None, *, stride: Pair, padding: Any, dilation: Pair, groups: int
+    ) -> Shape:
         spans = _spans(weight[2:], dilation)
         height, width = (size + sum(ends) for size, ends in zip(x[-2:], _margins(padding, spans), strict=True))
         if height < spans[0] or width < spans[1]:
             raise InputError(
                 f"the kernel covers {spans[0]} x {spans[1]}, more than the padded {height} x {width} image"
             )
-        planes = x[0] * x[1] if len(x) == 4 else x[0]
-        positions = ((height - spans[0]) // stride[0] + 1) * ((width - spans[1]) // stride[1] + 1)
-        copies = planes * max(height * width, positions * weight[2] * weight[3])
-        limits.check("elements in the image's patches", copies, limits.ELEMENTS)
-        return {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        limits.check("elements in the padded image", math.prod(x[:-2]) * height * width, limits.ELEMENTS)
+        shape = (*x[:-3], weight[0], (height - spans[0]) // stride[0] + 1, (width - spans[1]) // stride[1] + 1)
+        check_size(math.prod(shape), math.prod(weight[1:]))
+        return shape

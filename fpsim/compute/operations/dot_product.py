@@ -23,6 +23,7 @@ from fpsim.errors import InputError, quoted
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
 from fpsim.orders.base import Task
+from fpsim.orders.registry import as_order
 
 
 def check_size(outputs: int, depth: int) -> None:
@@ -60,8 +61,9 @@ class Dot(Summation):
         left, right = as_source(a), as_source(b)
         addend = None if c is None else as_source(c)
         batch, shape = cls.checked_shapes(left.values.shape, right.values.shape)
-        # A single number for c has no say in the format.
-        typed = [left, right] if addend is None or not addend.values.ndim else [left, right, addend]
+        # c has no say in the format if it is a single number, or if it goes into a tensor core's own accumulator.
+        own_accumulator = as_order(options.get("order", "sequential")).adds_in_binary32
+        typed = [left, right] if addend is None or not addend.values.ndim or own_accumulator else [left, right, addend]
         settings = resolve(typed, cls.takes_blocks, **options)
         if not fma:
             settings.order.check_unfused()
@@ -69,8 +71,7 @@ class Dot(Summation):
         task = Task(cls.name, settings.arithmetic, settings.storage, settings.device, depth, multiplies=True)
         task = replace(task, result_format=settings.result_format)
         settings.order.check(task)
-        if options.get("arithmetic") is None:
-            settings.order.warn_of_inferred(settings.arithmetic.format)
+        settings.order.check_operation(cls.name, settings.arithmetic.format, {"fma": fma})
 
         given = left.snapshot(), right.snapshot()
         blocks = None
@@ -107,6 +108,10 @@ class Dot(Summation):
     @classmethod
     def input_shapes(cls, n: int) -> list[Shape]:
         return [(n,), (n,)]
+
+    @classmethod
+    def result_shape(cls, a: Shape, b: Shape, c: Shape | None = None, **options: Any) -> Shape:
+        return cls.checked_shapes(a, b)[1]
 
     @classmethod
     def checked_shapes(cls, a: Shape, b: Shape) -> tuple[Shape, Shape]:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from fpsim.array.adapters import as_source, integer_array
+from fpsim.array.exact import Exact
 from fpsim.compute.operations.arguments import shared_and_own
 from fpsim.compute.operations.program import Program
+from fpsim.compute.programs import reference
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.errors import FpsimError, InputError, UnsupportedError, first_line
 
@@ -45,7 +48,19 @@ class Function(Program):
         simulated[0] |= not any(simulated)
         sources = tuple(as_source(x).snapshot() if data else None for x, data in zip(inputs, simulated, strict=True))
         arguments = tuple(None if data else _plain(x) for x, data in zip(inputs, simulated, strict=True))
-        return cls._made(sources, shared, options, function, arguments)
+        return cls._made(sources, cls._settings(sources, shared), None, options, function, arguments)
+
+    @cached_property
+    def _reference_bits(self) -> int:
+        bits = super().reference_bits
+        if bits == reference.DOUBLE_BITS and not self._confirm(Exact.of(self.approximate)).agrees:
+            return reference.PRECISE_BITS
+        return bits
+
+    @property
+    def reference_bits(self) -> int:
+        """A function may cancel more digits than float64 has to spare, which mpmath's sample shows."""
+        return self._reference_bits
 
     # A function states these as attributes of its own.
 

@@ -32,6 +32,10 @@ class LayerNorm(Program):
         check_fits(f"for x of shape {x}, the bias", bias, x[-1:])
         return {"eps": real_number("eps", eps, low=0)}
 
+    @classmethod
+    def result_shape(cls, x: Shape, weight: Shape | None, bias: Shape | None, *, eps: float) -> Shape:
+        return x
+
 
 class RmsNorm(LayerNorm):
     name = "rms_norm"

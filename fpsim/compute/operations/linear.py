@@ -72,3 +72,7 @@ class Linear(Program):
             raise InputError(f"linear takes x of shape (..., in) and a weight of shape (out, in), not {x} and {weight}")
         check_fits(f"for a weight of shape {weight}, the bias", bias, weight[:-1])
         return {}
+
+    @classmethod
+    def result_shape(cls, x: Shape, weight: Shape, bias: Shape | None) -> Shape:
+        return Matmul.result_shape(x, weight[::-1])

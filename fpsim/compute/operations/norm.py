@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.compute.operations.program import Program
+from fpsim.compute.programs.axes import Shape, reduced_shape
 
 
 class Norm(Program):
@@ -16,3 +17,7 @@ class Norm(Program):
     @staticmethod
     def program(x: Any, *, axis: Any = None) -> Any:
         return np.linalg.norm(x, axis=axis)
+
+    @classmethod
+    def result_shape(cls, x: Shape, *, axis: Any) -> Shape:
+        return reduced_shape(axis, x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,9 +12,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fpsim import limits
 from fpsim.array.adapters import as_source
-from fpsim.array.containers import Array, same_bits
+from fpsim.array.containers import Array, pieces, same_bits
 from fpsim.array.exact import Exact
 from fpsim.array.sources import Source
 from fpsim.compute.confirmation import Confirmation
@@ -30,12 +30,16 @@ from fpsim.gpu.machine.runs import Run
 from fpsim.orders.base import Call, PassCache
 from fpsim.strict_json import json_number
 
+# Where a step would be far larger than the inputs and the result, it is taken about this many elements at a time.
+BLOCK_ELEMENTS = 2**21
+
 
 @dataclass(eq=False)
 class Program(Operation):
     """An operation that is a function of arrays. `inputs` are as stored, and None where one was left out.
 
     A subclass writes `program`, whose signature gives the inputs and the options, and refuses bad ones in `check`.
+    With a `result_shape` too, it is refused or accepted before any work is done.
     """
 
     takes_matrices: ClassVar[bool] = True
@@ -65,18 +69,25 @@ class Program(Operation):
     def prepare(cls, *inputs: Any, **options: Any) -> Self:
         inputs, options = bound_arguments(cls.name, cls.signature(), inputs, options)
         shared, own = shared_and_own(options)
-        sources = tuple(None if x is None else as_source(x).snapshot() for x in inputs)
-        own = cls.check(*(None if x is None else x.values.shape for x in sources), **own)
-        return cls._made(sources, shared, own)
+        given = [None if x is None else as_source(x) for x in inputs]
+        shapes = [None if x is None else x.values.shape for x in given]
+        own = cls.check(*shapes, **own)
+        shape = cls.result_shape(*shapes, **own)
+        settings = cls._settings(given, shared)
+        settings.order.check_operation(cls.name, settings.arithmetic.format, own)
+        return cls._made(tuple(None if x is None else x.snapshot() for x in given), settings, shape, own)
 
     @classmethod
-    def _made(cls, sources: tuple[Source | None, ...], shared: dict[str, Any], options: Any, *more: Any) -> Self:
-        settings = resolve([source for source in sources if source is not None], cls.takes_blocks, **shared)
+    def _settings(cls, sources: Sequence[Source | None], shared: dict[str, Any]) -> Settings:
+        return resolve([source for source in sources if source is not None], cls.takes_blocks, **shared)
+
+    @classmethod
+    def _made(
+        cls, sources: tuple[Source | None, ...], settings: Settings, shape: Shape | None, options: Any, *more: Any
+    ) -> Self:
         stored = cls.store(sources, settings)
-        if shared.get("arithmetic") is None:
-            settings.order.warn_of_inferred(settings.arithmetic.format)
         operation = cls(settings, (), options, lambda: operation.moved_by_storage(), sources, stored, *more)
-        operation.shape = operation.approximate.shape
+        operation.shape = operation.approximate.shape if shape is None else shape
         return operation
 
     @classmethod
@@ -119,14 +130,16 @@ class Program(Operation):
     def exact(self) -> Exact:
         if self.reference_bits == reference.DOUBLE_BITS:
             return Exact.of(self.approximate)
-        largest = max(x.size for x in (self.approximate, *self.inputs) if x is not None)
-        limits.check(f"elements for a {self.reference_bits}-bit reference", largest, limits.PRECISE_ELEMENTS)
+        reference.check_precise(math.prod(self.shape), *(x.size for x in self.inputs if x is not None))
         answer = reference.precise_answer(partial(self._reference, self.inputs))
         self._check_shape(answer.special.shape)
         return answer
 
     def confirm(self) -> Confirmation:
-        return reference.confirm(partial(self._reference, self.inputs), self.exact, self.settings.result_format)
+        return self._confirm(self.exact)
+
+    def _confirm(self, answer: Exact) -> Confirmation:
+        return reference.confirm(partial(self._reference, self.inputs), answer, self.settings.result_format)
 
     def moved_by_storage(self) -> Array:
         """How far storing the inputs moved the answer, as float64 sees it."""
@@ -161,7 +174,9 @@ class Program(Operation):
         if (kernel := self.settings.order.library_kernel(self.name)) is not None:
             values = kernel(self._library_call(seed), *self.inputs, **self.options)
         else:
-            values = self.run(simulation.array).parts[0]
+            given = zip(self.inputs, self.sources, strict=True)
+            arrays = (None if x is None or own is None else simulation.array(x, own.layout) for x, own in given)
+            values = self.call(*arrays).parts[0]
         self._check_shape(np.shape(values))
         return simulation.result(values), simulation.runs
 
@@ -184,6 +199,11 @@ def _stated(option: Any) -> Any:
     if option is None or isinstance(option, int | str):
         return option
     return f"an array of shape {tuple(option.shape)}" if hasattr(option, "shape") else quoted(option)
+
+
+def row_blocks(rows: int, row_size: int, shared_size: int) -> list[slice]:
+    """Blocks of a result's rows, each of which makes `row_size` elements on the way and reads all of `shared_size`."""
+    return list(pieces(max(rows, 1), max(max(BLOCK_ELEMENTS, shared_size) // max(row_size, 1), 1)))
 
 
 def check_fits(name: str, shape: Shape | None, wanted: Shape) -> None:

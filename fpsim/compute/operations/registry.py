@@ -21,8 +21,9 @@ from fpsim.compute.operations import (
     variance,
 )
 from fpsim.compute.operations.arguments import bound_arguments
-from fpsim.compute.operations.base import Operation
+from fpsim.compute.operations.base import Operation, Shape
 from fpsim.compute.operations.function import Function
+from fpsim.compute.operations.program import Program
 from fpsim.errors import unknown
 
 _CLASSES: tuple[type[Operation], ...] = (
@@ -62,3 +63,15 @@ def prepare(op: str | Callable[..., Any], /, *inputs: Any, **options: Any) -> Op
     kind = operation_class(op)
     inputs, options = bound_arguments(kind.name, kind.signature(), inputs, options)
     return kind.prepare(*inputs, **options)
+
+
+def result_shape(op: str | Callable[..., Any], /, *shapes: Shape, **options: Any) -> Shape | None:
+    """The shape that `prepare` would give for inputs of these shapes, after the same checks of sizes and options.
+
+    It is None for a caller's own function.
+    """
+    if callable(op):
+        return None
+    kind = operation_class(op)
+    given, options = bound_arguments(kind.name, kind.signature(), shapes, options)
+    return kind.result_shape(*given, **(kind.check(*given, **options) if issubclass(kind, Program) else options))

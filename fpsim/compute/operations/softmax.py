@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from fpsim.compute.operations.program import Program
+from fpsim.compute.programs.axes import Shape, axes_of, count_along
+from fpsim.errors import InputError
 
 
 def softmax(x: Any, axis: Any) -> Any:
@@ -21,8 +23,14 @@ class Softmax(Program):
     def program(x: Any, *, axis: Any = -1) -> Any:
         return softmax(x, axis)
 
+    @classmethod
+    def result_shape(cls, x: Shape, *, axis: Any) -> Shape:
+        if not count_along(axes_of(axis, x), x):
+            raise InputError(f"{cls.name} needs at least one element along its axis, and the shape is {x}")
+        return x
 
-class LogSoftmax(Program):
+
+class LogSoftmax(Softmax):
     name = "log_softmax"
     rounds_intermediates = True
 

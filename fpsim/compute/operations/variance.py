@@ -6,6 +6,7 @@ from typing import Any
 
 from fpsim.compute.operations.base import Shape
 from fpsim.compute.operations.program import Program
+from fpsim.compute.programs.axes import reduced_shape
 from fpsim.errors import real_number
 
 
@@ -20,6 +21,10 @@ class Variance(Program):
     @classmethod
     def check(cls, x: Shape, *, axis: Any, ddof: Any) -> dict[str, Any]:
         return {"axis": axis, "ddof": real_number("ddof", ddof, low=0)}
+
+    @classmethod
+    def result_shape(cls, x: Shape, *, axis: Any, ddof: float) -> Shape:
+        return reduced_shape(axis, x)
 
 
 class StandardDeviation(Variance):

@@ -41,6 +41,12 @@ def kept_shape(axes: Shape, shape: Shape) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
+def reduced_shape(axis: Any, shape: Shape) -> Shape:
+    """The shape of a reduction without `keepdims`."""
+    axes = axes_of(axis, shape)
+    return tuple(size for place, size in enumerate(shape) if place not in axes)
+
+
 def merged(x: Any, axes: Shape) -> Any:
     """An array of any type with these axes made into one, which comes last."""
     others = [axis for axis in range(x.ndim) if axis not in axes]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -100,6 +100,16 @@ class ProgramArray(ABC):
         """The variance, or its square root."""
         variance: Self = composites.two_pass_variance(self, axes, ddof, type(self).over)
         return self.apply("sqrt", variance) if root else variance
+
+    def sum_of_squares(self, axis: Any, keepdims: bool) -> Self:
+        """What a norm takes the root of."""
+        return self.apply("mul", self, self).sum(axis, keepdims=keepdims)
+
+    def in_blocks(self, block: Callable[[slice], Self], blocks: Sequence[slice], axis: int) -> Self:
+        """A result that is computed a block at a time along one axis, so that no step is larger than a block."""
+        if len(blocks) == 1:
+            return block(blocks[0])
+        return self.joined(lambda *parts: np.concatenate(parts, axis), *map(block, blocks))
 
     def largest(self) -> Self:
         """The maximum along the last axis."""

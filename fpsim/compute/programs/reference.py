@@ -7,14 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from fpsim import rng
+from fpsim import limits, rng
 from fpsim.array.containers import Array, spacing
 from fpsim.array.exact import Exact
 from fpsim.array.words import sampled
 from fpsim.compute.confirmation import MPMATH_OUTPUTS, MPMATH_TERMS, Confirmation
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.programs.precise import PreciseArray
-from fpsim.compute.programs.traced import Trace
+from fpsim.compute.programs.traced import UNTRACED, Trace
 from fpsim.ieee.formats import BINARY32, Format
 
 # Makes an array of some kind, with its own copy of an input's values.
@@ -37,6 +37,11 @@ def reference_bits(formats: Sequence[Format], elements: int) -> int:
     return DOUBLE_BITS if elements > SMALL_INPUT and all(map(BINARY32.holds, formats)) else PRECISE_BITS
 
 
+def check_precise(*sizes: int) -> None:
+    """Refuse inputs or a result too large for the precise reference."""
+    limits.check(f"elements for a {PRECISE_BITS}-bit reference", max(sizes), limits.PRECISE_ELEMENTS)
+
+
 def precise_answer(run: Runner) -> Exact:
     answer = run(partial(PreciseArray.of, bits=PRECISE_BITS))
     assert isinstance(answer, PreciseArray)
@@ -47,7 +52,8 @@ def confirm(run: Runner, reference: Exact, fmt: Format) -> Confirmation:
     """Compute a fixed random sample of outputs again, in mpmath at twice the precision of any reference."""
     trace = Trace()
     numbers = run(trace.array).parts[1].ravel()
-    sample = sampled(rng.stream(0, rng.Purpose.SAMPLE), numbers.size, MPMATH_OUTPUTS)
+    traced = np.flatnonzero(numbers != UNTRACED)
+    sample = traced[sampled(rng.stream(0, rng.Purpose.SAMPLE), len(traced), MPMATH_OUTPUTS)]
     while len(sample):
         theirs = trace.replay(numbers[sample], 2 * PRECISE_BITS, MPMATH_TERMS)
         if theirs is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from fpsim.array.calculator import Calculator, values_of
 from fpsim.array.containers import Array, container, finish, with_own_zeros
 from fpsim.array.dispatch import operate
 from fpsim.array.sources import Layout, Source
+from fpsim.compute import layout_templates as layouts
 from fpsim.compute.operations.array_mean import Mean
 from fpsim.compute.operations.array_sum import Sum
 from fpsim.compute.operations.base import Operation, Progress
@@ -22,7 +24,6 @@ from fpsim.compute.operations.summation import rounding_key
 from fpsim.compute.programs.axes import Shape
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.settings import Settings
-from fpsim.errors import UnsupportedError
 from fpsim.gpu.machine.runs import Run
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import Call, LibraryKernel, Order
@@ -59,11 +60,11 @@ class Simulation:
     steps: int = 0
     sums: int = 0
 
-    def array(self, stored: Array) -> RoundingArray:
-        """An input, read from storage into the arithmetic."""
+    def array(self, stored: Array, layout: Layout | None = None) -> RoundingArray:
+        """An input, read from storage into the arithmetic. `layout` is how the caller's own array lay in memory."""
         fmt = self.settings.arithmetic.format
         values = stored if fmt.holds(self.settings.storage) else self.operate("convert", stored)
-        return RoundingArray(np.array(values, dtype=container(fmt)), self)
+        return RoundingArray(np.array(values, dtype=container(fmt)), self, layout)
 
     def result(self, values: Array) -> Array:
         """Values of the arithmetic, rounded once into the result's format."""
@@ -95,9 +96,10 @@ class Simulation:
 
 
 class RoundingArray(ProgramArray):
-    def __init__(self, values: Array, simulation: Simulation) -> None:
+    def __init__(self, values: Array, simulation: Simulation, layout: Layout | None = None) -> None:
         self.parts = (np.asarray(values),)
         self.simulation = simulation
+        self._layout = layout
 
     @property
     def _settings(self) -> Settings:
@@ -109,9 +111,15 @@ class RoundingArray(ProgramArray):
 
     def _source(self) -> Source:
         values = self.parts[0]
-        if self._settings.order.on_gpu and not Layout.of(values).contiguous:
-            values = values.copy()  # A GPU library's order is known only for a contiguous array.
-        return Source(values, self._settings.arithmetic.format, Layout.of(values), private=True)
+        layout = self._layout or Layout.of(values)
+        if self._settings.order.on_gpu:
+            # A GPU library's order is known only for a contiguous array.
+            values = values if Layout.of(values).contiguous else values.copy()
+            layout = Layout.of(values)
+        return Source(values, self._settings.arithmetic.format, layout, private=True)
+
+    def _check(self, name: str, axis: Any) -> None:
+        self._sum_order.check_operation(name, self._settings.arithmetic.format, {"axis": axis})
 
     def _by_kernel(self, kernel: LibraryKernel, **options: Any) -> Self:
         arithmetic, source = self._settings.arithmetic, self._source()
@@ -127,7 +135,11 @@ class RoundingArray(ProgramArray):
         return self.with_parts(np.array(as_source(values).store(arithmetic.format, saturate=arithmetic.saturate)))
 
     def apply(self, name: str, *operands: Self) -> Self:
-        return self.with_parts(self.simulation.operate(name, *(operand.parts[0] for operand in operands)))
+        given = [operand.parts[0] for operand in operands]
+        values = self.simulation.operate(name, *given)
+        if self._settings.order.follows_memory and not all(x.flags.c_contiguous for x in given):
+            values = layouts.laid_out(values, layouts.of_elementwise(given, values.shape))
+        return self.with_parts(values)
 
     def negated(self) -> Self:
         return self.with_parts(with_own_zeros(np.asarray(-self.parts[0]), self._settings.arithmetic.format))
@@ -148,12 +160,30 @@ class RoundingArray(ProgramArray):
         return self.with_parts(self.simulation.add_up(Mean, self._source(), axis=axes, order=self._sum_order))
 
     def variance_over(self, axes: Shape, ddof: float, root: bool) -> Self:
-        kernel = self._sum_order.library_kernel("std" if root else "var")
+        name = "std" if root else "var"
+        self._check(name, axes)
+        kernel = self._sum_order.library_kernel(name)
         return (
             super().variance_over(axes, ddof, root) if kernel is None else self._by_kernel(kernel, axis=axes, ddof=ddof)
         )
 
+    def sum_of_squares(self, axis: Any, keepdims: bool) -> Self:
+        self._check("norm", axis)
+        return super().sum_of_squares(axis, keepdims)
+
+    def in_blocks(self, block: Callable[[slice], Self], blocks: Sequence[slice], axis: int) -> Self:
+        """The blocks' sums share their schedules, as the sums of one batch do. Random bits are fresh in each."""
+        simulation, sums = self.simulation, self.simulation.sums
+
+        def under_one_schedule(rows: slice) -> Self:
+            if not self._settings.arithmetic.stochastic:
+                simulation.sums = sums
+            return block(rows)
+
+        return super().in_blocks(under_one_schedule, blocks, axis)
+
     def cumsum_along(self, axis: int) -> Self:
+        self._check("cumsum", axis)
         order = self._sum_order
         if (kernel := order.library_kernel("cumsum")) is not None:
             return self._by_kernel(kernel, axis=axis)
@@ -164,8 +194,6 @@ class RoundingArray(ProgramArray):
             # The prefixes share their subtrees, unless each draws its own random bits. They still count as sums.
             self.simulation.sums += max(len(rows) - 1, 0)
             totals = self.with_parts(adjacent_tree_prefixes(Calculator(self._settings.arithmetic), rows.parts[0]))
-        elif order.family == "library":
-            raise UnsupportedError(f"order {order} has no model of its library's cumsum")
         else:
             limits.check(f"terms in a cumsum in order {order}", len(rows), LONGEST_PREFIX)
             totals = rows.copy()

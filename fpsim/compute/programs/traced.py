@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -16,6 +16,8 @@ from fpsim.compute.programs.double import on_host
 from fpsim.compute.programs.precise import PreciseArray
 
 Index = tuple[Array, ...]
+# In place of the number of an element that was not computed.
+UNTRACED = -1
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,13 @@ class TracedArray(ProgramArray):
 
     def negated(self) -> Self:
         return self._step(-self.parts[0], [self._numbers()], lambda at, bits, x: x.negated())
+
+    def in_blocks(self, block: Callable[[slice], Self], blocks: Sequence[slice], axis: int) -> Self:
+        """A trace keeps every step, so only the last block is traced. The others' elements are UNTRACED."""
+        last = block(blocks[-1])
+        before = [(0, 0)] * last.ndim
+        before[axis] = (blocks[-1].start, 0)
+        return self.with_parts(np.pad(last.parts[0], before), np.pad(last.parts[1], before, constant_values=UNTRACED))
 
     def sum_over(self, axes: Shape) -> Self:
         return self._step(self.parts[0].sum(axes), [merged(self._numbers(), axes)], lambda at, bits, rows: rows.sum(-1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ from fpsim.array.sources import Layout
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.gpu.devices import require_cuda
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY32
+from fpsim.ieee.formats import BINARY32, Format
 from fpsim.orders.aten.context import HALVES, KernelContext, accumulating, check_formats, refusal, widened
 from fpsim.orders.aten.cumsum import cumsum
 from fpsim.orders.aten.iteration import Iteration, reduced_axes
@@ -29,8 +30,6 @@ from fpsim.orders.base import Call, Context, LibraryKernel, Task, TreeOrder, opt
 KERNELS: dict[str, LibraryKernel] = {
     kernel.__name__: kernel for kernel in (var, std, cumsum, softmax, log_softmax, layer_norm)
 }
-# Operations that PyTorch gives to a closed library, or to a kernel that has no model here.
-UNSETTLED = ("norm", "rms_norm", "linear", "conv2d", "attention")
 COVERED = f"it covers sum, mean, {', '.join(KERNELS)}"
 # The release that reshaped the reduction. Of those before it, only the plainest sum is known.
 RECENT = (2, 10)
@@ -121,7 +120,11 @@ class TorchOrder(TreeOrder):
     # Whole operations
 
     def library_kernel(self, name: str) -> LibraryKernel | None:
-        return partial(self._run_kernel, name) if name in KERNELS or name in UNSETTLED else None
+        return partial(self._run_kernel, name) if name in KERNELS else None
+
+    def check_operation(self, name: str, fmt: Format, options: Mapping[str, Any]) -> None:
+        if name not in KERNELS:
+            raise refusal(name, COVERED)
 
     def kernel_evidence(self, call: Call) -> str:
         return self.evidence(call)
@@ -129,8 +132,6 @@ class TorchOrder(TreeOrder):
     def launch(self, name: str, call: Call) -> KernelContext:
         """What the kernel `name` runs with."""
         require_cuda(call.device, f"order {self.name}")
-        if name not in KERNELS:
-            raise refusal(name, COVERED)
         self._check_recent(name)
         check_formats(call.storage, call.arithmetic)
         return KernelContext(
