@@ -23,9 +23,9 @@ from fpsim.compute.operations.registry import prepare
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.result import Result, operation_of, result_of, solve
 from fpsim.errors import InputError
-from fpsim.gpu.devices import WARP, Device
+from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.blocks import BlockFormat
+from fpsim.ieee.blocks import BlockFormat, block_format
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
@@ -65,8 +65,9 @@ COLUMNS: dict[str, Any] = {
     "bound_notes": str,
     "quantization_error": float,
 }
-# Only a block format has the last column, so a file with no such row goes without it.
-_PLAIN_COLUMNS = list(COLUMNS)[:-1]
+# Files of version 0.1.0 may lack the last column.
+_FIRST_COLUMNS = list(COLUMNS)[:-1]
+SWEEP_FILE = files.Kind("a sweep's CSV file", rb'(\xef\xbb\xbf)?\s*("?n"?,"?order"?,"?seed|$)')
 _BOUND_COLUMNS = {"worst_case": "bound", "running": "running_bound", "probabilistic": "probabilistic_bound"}
 # Starts the mark of a function that has no fingerprint. A number follows, which no earlier sweep in the file used.
 UNIDENTIFIED = "#unidentified-"
@@ -140,13 +141,11 @@ class SweepCase:
     def _variant(self) -> str:
         """What else sets this run apart, so that a resumed sweep reuses no row of an edited function or tree."""
         parts = str(self.arithmetic).split(", ")[2:]
+        if isinstance(self.order, Order) and self.order.on_gpu and self.order.seeded:
+            # A saved row that names no scheduler was made under another, and must not stand in for this one.
+            parts.append(f"scheduler={self.device.scheduler}")
         if not self.device.preset:
-            fields = self.device.to_dict()
-            # Saved sweeps identify a device with the default warps by its other fields alone.
-            if fields["warp_size"] == WARP:
-                del fields["warp_size"]
-            del fields["capability"], fields["shared_memory"]  # These change no row.
-            parts.append(_hashed(fields))
+            parts.append(_hashed(self.device.to_dict()))
         return " ".join([*parts, self.mark] if self.mark else parts)
 
     def key(self) -> tuple[Any, ...]:
@@ -254,17 +253,23 @@ def write_rows(path: files.StrPath, rows: list[SweepRow]) -> None:
     """Replace a CSV file. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    columns = list(COLUMNS) if any(row["quantization_error"] is not None for row in rows) else _PLAIN_COLUMNS
-    writer.writerow(columns)
+    writer.writerow(COLUMNS)
     for row in rows:
-        writer.writerow(_inert(x) if isinstance(x, str) else x for x in map(row.get, columns))
-    files.write_text(path, text.getvalue())
+        writer.writerow(_inert(x) if isinstance(x, str) else x for x in map(row.get, COLUMNS))
+    files.write_text(path, text.getvalue(), SWEEP_FILE)
 
 
 def _cell(text: str, kind: Any) -> Any:
     if kind is str:
         return files.plain_text(text.removeprefix("'"))
     return None if kind is float and not text else kind(text)
+
+
+def _may_be_cut(cells: list[str], columns: list[str]) -> bool:
+    """Whether a last line with no line ending may have lost something. A number cut short reads as another number."""
+    if len(cells) < len(columns):
+        return True
+    return len(columns) == len(COLUMNS) and block_format(cells[columns.index("storage")]) is not None
 
 
 def read_rows(path: files.StrPath) -> list[SweepRow]:
@@ -274,17 +279,15 @@ def read_rows(path: files.StrPath) -> list[SweepRow]:
     data = files.read_bytes(path, 4 * limits.TEXT_BYTES)
     try:
         contents = data.decode("utf-8-sig")
-        if contents.startswith(",".join(_PLAIN_COLUMNS) + "\n"):
+        if contents.startswith(",".join(_FIRST_COLUMNS) + "\n"):
             # Lines end in a line feed, so a lone carriage return is part of a name that version 0.1.0 left unquoted.
             contents = re.sub(r"\r(?!\n)", r"\\r", contents)
         lines = [cells for cells in csv.reader(io.StringIO(contents, newline="")) if cells]
-        columns = lines[0] if lines else _PLAIN_COLUMNS
-        if columns not in (list(COLUMNS), _PLAIN_COLUMNS):
+        columns = lines[0] if lines else _FIRST_COLUMNS
+        if columns not in (list(COLUMNS), _FIRST_COLUMNS):
             raise ValueError
-        # A number that was cut short would still be read, as another number.
-        ends_in_number = len(columns) == len(COLUMNS)
-        if not data.endswith(b"\n") and (ends_in_number or len(lines[-1:] and lines[-1]) < len(columns)):
-            del lines[-1:]  # A copy that was cut off in its last row.
+        if lines and not data.endswith(b"\n") and _may_be_cut(lines[-1], columns):
+            del lines[-1]
         return [
             dict.fromkeys(COLUMNS)
             | {name: _cell(text, COLUMNS[name]) for name, text in zip(columns, cells, strict=True)}

@@ -18,7 +18,7 @@ import numpy as np
 from fpsim import files, limits, rng
 from fpsim.array.containers import Array
 from fpsim.array.sources import natural_format
-from fpsim.compute.operations.registry import operation_class, prepare
+from fpsim.compute.operations.registry import operation_class, prepare, result_shape
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.reductions import REDUCTIONS
 from fpsim.data.generators import as_count, parse_generator
@@ -34,6 +34,7 @@ from fpsim.strict_json import SCHEMA, json_fields
 from fpsim.studies.parallel import TASK_SECONDS, WorkerLostError, completed
 from fpsim.studies.sweep_inputs import NameOrFunction, check_data_function, input_shapes
 from fpsim.studies.sweep_rows import (
+    SWEEP_FILE,
     SweepCase,
     SweepRow,
     key_of,
@@ -217,12 +218,17 @@ def _checked_data(spec: Any) -> NameOrFunction:
 
 
 def _check_early(op: NameOrFunction, order: Any, sizes: list[int], options: dict[str, Any]) -> None:
-    """Whatever a sum or a product would refuse at a later size is refused now, not an hour in."""
+    """Whatever an order would refuse is refused now: not an hour in, and even if the file has such rows already."""
     kind = operation_class(op)
     if not isinstance(order, Order):
         if kind not in REDUCTIONS.values() or options.get("axis") is not None:
             raise InputError("a function as an order stands for one whole sum: give it as op= (--op) instead")
         return
+    if callable(op):
+        return
+    defaults = {name: parameter.default for name, parameter in kind.signature().parameters.items()}
+    if kind not in REDUCTIONS.values():
+        order.check_operation(kind.name, options["arithmetic"].format, defaults | options)
     if not issubclass(kind, Summation):
         return
     problem = prepare(op, *map(np.zeros, kind.input_shapes(1)), **options)
@@ -275,8 +281,10 @@ def sweep(
         raise InputError("a sweep needs at least one size, order, format, rounding mode, generator and device")
     for each, (arithmetic, stored), gpu in itertools.product(orders, formats, devices):
         _check_early(op, each, sizes, {"arithmetic": arithmetic, "storage": stored, "device": gpu, **options})
+    if not callable(op) and not all(map(callable, generators)):
+        result_shape(op, *input_shapes(op, sizes[-1], options), **options)
     fixed = None if data_seed is None else rng.check_seed(data_seed, "data_seed")
-    with nullcontext() if csv is None else files.reserved(csv):
+    with nullcontext() if csv is None else files.reserved(csv, SWEEP_FILE):
         saved = [] if csv is None else read_rows(csv)
         marks = marks_of([*orders, op, *generators, *options.values()], saved)
         cases = []

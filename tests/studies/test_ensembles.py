@@ -1,10 +1,12 @@
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import fpsim
 from fpsim import Arithmetic, InputError
+from fpsim.gpu.machine import launcher
 from tests.gpu import kernels
 from tests.oracles import normal, same
 
@@ -41,11 +43,9 @@ def test_launches(kernel):
 
 
 def test_the_kernel_runs_once():
-    calls = []
-    runs = fpsim.ensemble(
-        fpsim.launch, lambda *a: calls.append(kernels.grid_stride(*a)), X, [0.0], grid=20, block=64, seeds=30
-    )
-    assert len(calls) == 1 and runs.distinct > 1
+    with mock.patch.object(launcher, "run_in_lockstep", wraps=launcher.run_in_lockstep) as passes:
+        runs = fpsim.ensemble(fpsim.launch, kernels.grid_stride, X, [0.0], grid=20, block=64, seeds=30)
+    assert passes.call_count == 1 and runs.first.engine == "lockstep" and runs.distinct > 1
 
 
 def test_any_function_and_the_summary():

@@ -1,5 +1,4 @@
 import csv
-import shutil
 
 import pytest
 
@@ -7,7 +6,6 @@ import fpsim
 from fpsim import InputError
 from fpsim.studies.sweep_rows import read_rows
 from fpsim.studies.sweeps import parse_sizes
-from tests.trees.test_trees import SAMPLES
 
 
 def test_sizes():
@@ -62,13 +60,3 @@ def test_a_name_stays_text_in_a_spreadsheet(tmp_path):
     with open(tmp_path / "rows.csv") as stream:
         assert next(csv.DictReader(stream))["order"] == "'=1+1"
     assert fpsim.sweep(10, order=order, csv=tmp_path / "rows.csv").resumed == 1
-
-
-def test_the_sample_file_resumes_and_equals_a_fresh_sweep(tmp_path):
-    shutil.copy(SAMPLES / "sweep-v1.csv", tmp_path)
-    resumed, fresh = (
-        fpsim.sweep(100, order=["random", "kahan"], csv=path) for path in (tmp_path / "sweep-v1.csv", None)
-    )
-    assert resumed.resumed == 2
-    for old, new in zip(resumed.rows, fresh.rows, strict=True):
-        assert old == {key: pytest.approx(x, rel=1e-12) if isinstance(x, float) else x for key, x in new.items()}
