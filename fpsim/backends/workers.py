@@ -96,7 +96,7 @@ def _serve(name: str, connection: Any) -> None:
 
 
 @contextmanager
-def _safe_path() -> Iterator[None]:
+def safe_path() -> Iterator[None]:
     """Keep a Python that starts meanwhile from importing the current folder's `signal.py`, say, for its own."""
     before = os.environ.get("PYTHONSAFEPATH")
     os.environ["PYTHONSAFEPATH"] = "1"
@@ -118,7 +118,7 @@ class Worker:
         self._meanwhile = meanwhile
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(name, theirs), daemon=True)
-        with _safe_path():
+        with safe_path():
             self._process.start()
         theirs.close()
 

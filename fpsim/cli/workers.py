@@ -13,6 +13,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.connection import wait
 
+from fpsim.backends.workers import safe_path
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.studies.parallel import Cluster
 
@@ -71,7 +72,8 @@ def executor_from(jobs: int | None, dask: str | None) -> Iterator[Executor | Non
         bystanders = set(multiprocessing.active_children())
         pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker)
         try:
-            yield pool
+            with safe_path():
+                yield pool
         finally:
             # Whatever is still running after an error or Ctrl-C is not worth waiting for.
             for worker in set(multiprocessing.active_children()) - bystanders:
