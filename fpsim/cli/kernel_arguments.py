@@ -209,6 +209,11 @@ def _made(spec: _Spec, dtype: str, name: str, seed: int) -> KernelArgument:
     return KernelArgument(name, dtype, f"generated as {kind} (data seed {seed})", _stored(source, dtype))
 
 
+def argument_files(given: Sequence[str]) -> list[str]:
+    """The paths of the files that some --arg reads."""
+    return ["/dev/stdin" if spec.text == "-" else spec.text for spec in map(_spec, given) if spec.is_file]
+
+
 def kernel_arguments(kernel: Kernel, given: Sequence[str], flags: inputs.OptionValues) -> list[KernelArgument]:
     """An argument for each parameter. Generated arrays take consecutive data seeds, in the parameters' order."""
     typed = [_spec(text) for text in given]

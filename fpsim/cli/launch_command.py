@@ -15,7 +15,7 @@ import numpy as np
 
 from fpsim import files, limits, rng
 from fpsim.cli import flags, inputs, operation_options
-from fpsim.cli.kernel_arguments import kernel_arguments
+from fpsim.cli.kernel_arguments import argument_files, kernel_arguments
 from fpsim.cli.sections import Command
 from fpsim.cli.terminal import progress_bar, show
 from fpsim.compute.operations.registry import operation_class, prepare
@@ -50,9 +50,9 @@ def _seeds(first: int, runs: str) -> range:
     return range(rng.check_seed(first), rng.check_seed(first + count - 1) + 1)
 
 
-def _check_output(path: str | None) -> None:
+def _check_output(path: str | None, sources: Sequence[str]) -> None:
     if path is not None:
-        files.check_writable(path)
+        files.check_writable(path, _kind(path), sources)
         if os.path.splitext(path)[1].lower() not in (".npy", ".npz", ""):
             raise InputError(f"--output writes NumPy's .npy or .npz format, and {path} is named as something else")
 
@@ -97,9 +97,13 @@ def _is_archive(path: str) -> bool:
     return path.lower().endswith(".npz")
 
 
+def _kind(path: str) -> files.Kind:
+    return files.NPZ if _is_archive(path) else files.NPY
+
+
 def _save(path: str, runs: KernelRuns, result: Output | None) -> None:
     """An archive holds every array. Not by `numpy.savez`, which has its own use for an argument named `file`."""
-    with files.replacing(path) as stream:
+    with files.replacing(path, _kind(path)) as stream:
         if result is not None and not _is_archive(path):
             np.save(stream, result.numbers)
             return
@@ -155,7 +159,7 @@ def command(path: str, compare: str | None, output: str | None, as_json: bool, *
     if given["max_steps"] is not None:
         launch["max_steps"] = as_count("--max-steps", given["max_steps"], 2**32)
     seeds = _seeds(given["seed"], given["runs"])
-    _check_output(output)
+    _check_output(output, [path, *argument_files(given["arg"])])
     options = operation_options.options_from(given)
     operation: Any = inputs.import_function(compare) if compare and ":" in compare else compare
     if compare is not None:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from fpsim.diagnosis.findings import Diagnosis
+from fpsim.files import plain_text
 from fpsim.ieee.formats import format_of_dtype
 from fpsim.report.diagnoses import diagnosis_text
 from fpsim.report.launches import leading
@@ -110,7 +111,7 @@ def kernel_text(report: KernelReport) -> str:
         ("time", f"{duration(stats.seconds)} on the model's clock, limited by {stats.limited_by}"),
     ]
     lines = [
-        *paragraph(f"{runs.kernel.name} in {settings['file']}"),
+        *paragraph(f"{runs.kernel.name} in {plain_text(settings['file'])}"),
         *paragraph(f"{shape}; on a simulated {settings['device']}, seed {settings['seed']}"),
         "",
         *labelled((argument.name, _given(argument)) for argument in runs.arguments),

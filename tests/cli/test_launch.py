@@ -214,8 +214,39 @@ def test_a_struct_is_refused(line):
 )
 def test_a_refusal_is_one_line_and_saves_nothing(line, old, new, cause):
     np.save("whole.npy", np.arange(1000))
-    Path("kept.npy").write_text("as it was")
+    np.save("kept.npy", [7])
     finished = line(f"{SUMMED} --output kept.npy".replace(old, new, 1))
     assert finished.status == 2 and finished.err.count("\n") == 1 and not finished.out
     assert cause in finished.err
-    assert Path("kept.npy").read_text() == "as it was"
+    assert np.load("kept.npy").tolist() == [7]
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [
+        ("x.npy", "also an input"),
+        ("link.npy", "also an input"),
+        ("kernel", "also an input"),
+        ("notes", "is not a .npy file"),
+        ("other.npz", "is not a .npz file"),
+    ],
+)
+def test_the_output_replaces_no_input_and_no_other_kind_of_file(line, output, cause):
+    np.save("x.npy", normal(1000))
+    Path("link.npy").symlink_to("x.npy")
+    shutil.copy("sums.ptx", "kernel")
+    shutil.copy("x.npy", "other.npz")
+    Path("notes").write_text("1\n")
+    before = Path(output).read_bytes()
+    command = SUM.replace("sums.ptx", "kernel")
+    finished = line(f"{command} --arg x=float32:x.npy --arg 1000 --arg zeros@1 --output {output}")
+    assert finished.status == 2 and cause in finished.err
+    assert Path(output).read_bytes() == before
+
+
+@pytest.mark.parametrize("output", ["sum.npy", "all.npz"])
+def test_the_output_replaces_an_earlier_one(line, output):
+    assert line(f"{SUMMED} --output {output}").status == 0
+    earlier = Path(output).read_bytes()
+    assert line(f"{SUMMED} --data-seed 1 --output {output}").status == 0
+    assert Path(output).read_bytes() != earlier
