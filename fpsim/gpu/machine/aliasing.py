@@ -125,7 +125,7 @@ def _footprint(array: Any) -> _Footprint | None:
         outline = _outline(array.data_ptr(), tuple(array.shape), tuple(size * each for each in array.stride()), size)
         return _Footprint(outline, array.device.type, name, not array.is_neg(), array)
     on_gpu = hasattr(array, "__cuda_array_interface__")
-    owner = array if on_gpu else np.asarray(array)
+    owner: Any = array if on_gpu else np.asarray(array)
     layout = owner.__cuda_array_interface__ if on_gpu else owner.__array_interface__
     dtype = np.dtype(layout["typestr"]) if on_gpu else owner.dtype
     outline = _outline(layout["data"][0], layout["shape"], layout.get("strides"), dtype.itemsize)

@@ -340,7 +340,7 @@ class Warp:
             flat = picked if flat is None else flat * extent + picked
         assert flat is not None
         if isinstance(buffer, Window):
-            buffer, flat = buffer.whole, flat + buffer.start
+            return Access(buffer.whole, lanes, np.asarray(flat + buffer.start))
         return Access(buffer, lanes, np.asarray(flat))
 
     def _reduce(self, access: Access, reduction: reductions.Reduction, value: Any) -> None:
