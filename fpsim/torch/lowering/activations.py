@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.torch.lowering.pointwise import sigmoid
-from fpsim.torch.lowering.table import lowers, lowers_each
+from fpsim.torch.lowering.table import Arguments, lowers, lowers_each
 
 # The tanh form of GELU is x (1 + tanh(slope (x + cubic x^3))) / 2.
 _GELU_SLOPE = math.sqrt(2 / math.pi)
@@ -56,16 +56,27 @@ def _elu(x: Any, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Any:
     return np.where(x > 0, x * scale, np.expm1(np.minimum(x, 0) * input_scale) * (alpha * scale))
 
 
+def _at_nan(arguments: Arguments, result: int) -> Any:
+    """Where x is NaN, scalar code passes the gradient on, and the CPU's vector code gives NaN."""
+    return arguments.get("x", arguments.get("self_or_result")).isnan()
+
+
+@lowers("elu_backward", elementwise=True, nan_reach=_at_nan)
 def _elu_backward(
     grad_output: Any, alpha: Any, scale: Any, input_scale: Any, is_result: bool, self_or_result: Any
 ) -> Any:
     x = self_or_result
     below = x + alpha * scale if is_result else np.exp(np.minimum(x, 0) * input_scale) * (alpha * scale)
-    return grad_output * np.where(x > 0, scale, below * input_scale)
+    return grad_output * np.where(x <= 0, below * input_scale, scale)
 
 
 def _hardsigmoid(x: Any) -> Any:
     return np.clip(x + 3, 0, 6) / 6
+
+
+@lowers("hardswish_backward", elementwise=True, nan_reach=_at_nan)
+def _hardswish_backward(grad_output: Any, x: Any) -> Any:
+    return np.where(x <= -3, 0, grad_output * np.where(x < 3, x / 3 + 0.5, 1))
 
 
 def _softplus_backward(grad_output: Any, x: Any, beta: Any, threshold: Any) -> Any:
@@ -83,11 +94,9 @@ lowers_each(
         "elu": _elu,
         "selu": lambda x: _elu(x, _SELU_ALPHA, _SELU_SCALE),
         "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
-        "elu_backward": _elu_backward,
         "hardsigmoid": _hardsigmoid,
         "hardsigmoid_backward": lambda grad_output, x: np.where(abs(x) < 3, grad_output / 6, 0),
         "hardswish": lambda x: x * _hardsigmoid(x),
-        "hardswish_backward": lambda grad_output, x: grad_output * np.where(abs(x) < 3, x / 3 + 0.5, x > 0),
         "softplus": lambda x, beta, threshold: np.where(x * beta > threshold, x, log1p_exp(x * beta) / beta),
         "softplus_backward": _softplus_backward,
         "log_sigmoid log_sigmoid_forward": lambda x: -log1p_exp(-x),

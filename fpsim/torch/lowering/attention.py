@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import operator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,10 @@ import numpy as np
 from fpsim.compute.operations.attention import Attention
 from fpsim.compute.operations.linear import Linear
 from fpsim.torch.lowering.activations import gelu
+from fpsim.torch.lowering.infinities import any_not_finite, product_without
 from fpsim.torch.lowering.normalisations import layer_norm
 from fpsim.torch.lowering.reductions import logsumexp, safe_softmax, softmax_backward
-from fpsim.torch.lowering.table import lowers
+from fpsim.torch.lowering.table import Arguments, lowers
 
 # The `mask_type` of a mask with a row for each sequence of the batch, which hides its padding.
 _KEY_PADDING = 1
@@ -35,16 +38,44 @@ def _over_shared_heads(grad: Any, x: Any) -> Any:
     return grad if grad.shape == x.shape else grad.reshape(*x.shape[:-2], -1, *x.shape[-2:]).sum(_HEADS)
 
 
+def _seen(scores: Any, mask: Any, causal: bool) -> Any:
+    """Where a key takes part."""
+    seen = np.tri(*scores.shape[-2:], dtype=np.bool_) if causal else np.True_
+    if mask is not None:
+        seen = seen & (mask if isinstance(mask, np.ndarray) else mask != -np.inf)
+    return np.broadcast_to(seen, scores.shape)
+
+
 def _scores(query: Any, key: Any, mask: Any, causal: bool, scale: Any) -> Any:
     """A mask is added to them, or is booleans that are true where a key takes part."""
     scores = (query @ _for_each_head(key, query).mT) * _scale(query, scale)
-    if mask is not None:
-        scores = np.where(mask, scores, -np.inf) if isinstance(mask, np.ndarray) else scores + mask
-    return np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf) if causal else scores
+    if mask is not None and not isinstance(mask, np.ndarray):
+        scores = scores + mask
+    return np.where(_seen(scores, mask, causal), scores, -np.inf) if causal or mask is not None else scores
 
 
-def attend(query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: Any) -> Any:
+def whole_heads(arguments: Arguments, result: int) -> Any:
+    """A kernel may add a mask to NaN, or multiply a masked weight by an infinity, anywhere in that head."""
+    query, key = arguments["query"], arguments["key"]
+    tensors = [arguments.get(name) for name in ("query", "key", "value", "grad_out", "grad_out_")]
+    heads = [any_not_finite(x, (-2, -1)) for x in tensors if x is not None]
+    if query.ndim > 2:
+        heads = [
+            x.repeat_interleave(max(query.shape[_HEADS] // x.shape[_HEADS], 1), _HEADS) for x in heads if x.ndim > 2
+        ]
+    reach = reduce(operator.or_, heads)
+    if "out" not in arguments:
+        return reach[..., 0] if result else reach
+    if result in (1, 2) and key.ndim > 2:
+        return reach.unflatten(_HEADS, (key.shape[_HEADS], -1)).any(_HEADS)
+    return reach
+
+
+def attend(query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: Any, judging: bool = False) -> Any:
     key, value = _for_each_head(key, query), _for_each_head(value, query)
+    if not all(np.isfinite(x).all() for x in (query, key, value)):
+        scores = _scores(query, key, mask, causal, scale)
+        return product_without(safe_softmax(scores, -1), value, _seen(scores, mask, causal) if judging else True)
     # A mask's values are only ever added, so the program takes them as constants.
     plain = mask if mask is None or isinstance(mask, np.ndarray) else mask.parts[0]
     return Attention.program(query, key, value, mask=plain, causal=causal, scale=_scale(query, scale))
@@ -57,8 +88,9 @@ def log_normaliser(query: Any, key: Any, mask: Any, causal: bool, scale: Any) ->
 
 
 def attend_backward(
-    grad: Any, query: Any, key: Any, value: Any, out: Any, mask: Any, causal: bool, scale: Any, normaliser: Any = None
-) -> tuple[Any, Any, Any, Any]:
+    grad: Any, query: Any, key: Any, value: Any, out: Any, mask: Any, causal: bool, scale: Any,
+    normaliser: Any = None, judging: bool = False,
+) -> tuple[Any, Any, Any, Any]:  # fmt: skip
     """The gradients of the query, key, value and scores. A flash kernel works from the `out` and `normaliser` saved."""
     scores = _scores(query, key, mask, causal, scale)
     weights = safe_softmax(scores, -1) if normaliser is None else np.exp(scores - normaliser[..., None])
@@ -67,26 +99,33 @@ def attend_backward(
         of_scores = softmax_backward(of_weights, weights, -1)
     else:
         of_scores = weights * (of_weights - (grad * out).sum(-1, keepdims=True))
+    seen = seen_by = True
+    if judging:
+        seen = _seen(scores, mask, causal)
+        seen_by, weights, of_scores = (
+            np.swapaxes(seen, -1, -2),
+            np.where(seen, weights, 0),
+            np.where(seen, of_scores, 0),
+        )
     scaled = of_scores * _scale(query, scale)
-    of_key = _over_shared_heads(scaled.mT @ query, key)
-    return scaled @ _for_each_head(key, query), of_key, _over_shared_heads(weights.mT @ grad, value), of_scores
+    of_key = _over_shared_heads(product_without(scaled.mT, query, seen_by), key)
+    of_value = _over_shared_heads(product_without(weights.mT, grad, seen_by), value)
+    return product_without(scaled, _for_each_head(key, query), seen), of_key, of_value, of_scores
 
 
-@lowers("scaled_dot_product_attention", ignores="enable_gqa", rounds_intermediates=True)
-@lowers("_scaled_dot_product_flash_attention_for_cpu", results=(0, 1), rounds_intermediates=True)
-def _flash(query: Any, key: Any, value: Any, attn_mask: Any, is_causal: bool, scale: Any) -> Any:
+_TRAITS: dict[str, Any] = {"rounds_intermediates": True, "nan_reach": whole_heads}
+
+
+@lowers("scaled_dot_product_attention", ignores="enable_gqa", **_TRAITS)
+@lowers("_scaled_dot_product_flash_attention_for_cpu", results=(0, 1), **_TRAITS)
+def _flash(query: Any, key: Any, value: Any, attn_mask: Any, is_causal: bool, scale: Any, judging: bool = False) -> Any:
     return (
-        lambda: attend(query, key, value, attn_mask, is_causal, scale),
+        lambda: attend(query, key, value, attn_mask, is_causal, scale, judging),
         lambda: log_normaliser(query, key, attn_mask, is_causal, scale),
     )
 
 
-@lowers(
-    "_scaled_dot_product_flash_attention_for_cpu_backward",
-    results=(0, 1, 2),
-    ignores="dropout_p",
-    rounds_intermediates=True,
-)
+@lowers("_scaled_dot_product_flash_attention_for_cpu_backward", results=(0, 1, 2), ignores="dropout_p", **_TRAITS)
 def _flash_backward(
     grad_out: Any,
     query: Any,
@@ -97,12 +136,25 @@ def _flash_backward(
     is_causal: bool,
     attn_mask: Any,
     scale: Any,
+    judging: bool = False,
 ) -> Any:
-    return attend_backward(grad_out, query, key, value, out, attn_mask, is_causal, scale, logsumexp)
+    return attend_backward(grad_out, query, key, value, out, attn_mask, is_causal, scale, logsumexp, judging)
 
 
 def _linear(x: Any, weight: Any, bias: Any) -> Any:
     return Linear.program(x.mixed(), weight, bias)
+
+
+def _whole_sequences(arguments: Arguments, result: int) -> Any:
+    """A query that sees no key gets NaN from some of these kernels, and zeros from others."""
+    mask, x = arguments["mask"], arguments.get("src", arguments.get("query"))
+    reach = any_not_finite(x, (1, 2)).ravel()
+    if mask is not None:
+        blind = (mask != 0).all(-1)
+        by_sequence = mask.ndim > 2 or arguments["mask_type"] == _KEY_PADDING
+        reach = reach | (blind.reshape(len(mask), -1).any(1) if by_sequence else blind.any())
+    per_head = result == 1 and not arguments["average_attn_weights"]
+    return reach.reshape(-1, *(1,) * (3 if per_head else 2))
 
 
 def _split_heads(x: Any, heads: int) -> Any:
@@ -114,6 +166,7 @@ def _split_heads(x: Any, heads: int) -> Any:
     results=lambda given: (0, 1) if given["need_weights"] else (0,),
     ignores="embed_dim",
     rounds_intermediates=True,
+    nan_reach=_whole_sequences,
 )
 def _multi_head_attention(
     query: Any,
@@ -140,7 +193,7 @@ def _multi_head_attention(
     return output, lambda: weights.mean(1) if average_attn_weights else weights
 
 
-@lowers("_transformer_encoder_layer_fwd", rounds_intermediates=True)
+@lowers("_transformer_encoder_layer_fwd", rounds_intermediates=True, nan_reach=_whole_sequences)
 def _encoder_layer(
     src: Any,
     embed_dim: int,

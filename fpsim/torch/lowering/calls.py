@@ -6,7 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 
 from fpsim.array.elementwise import broadcast_shape
 from fpsim.compute.programs.composites import product_shapes
+from fpsim.compute.programs.double import DoubleArray
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.torch.lowering import unrounded
 from fpsim.torch.lowering.schemas import FOREACH, base_name, bound, listed_overload, mapped, split_name, tensors_in
@@ -22,6 +23,8 @@ from fpsim.torch.lowering.table import RULES, Named, Rule
 Kind = Literal["program", "exact", "random", "valueless", "unknown"]
 # Arguments that say how a result is stored, and not what it is.
 _STORAGE = frozenset(("dtype", "out_dtype", "memory_format", "half_to_float", "input_dtype"))
+# Integers under such names choose elements, or are a kernel's own records.
+_NOT_DATA = ("index", "indices", "target", "mask", "sizes", "seq", "philox", "workspace", "reserve", "state")
 _FIRST = {"self": "x", "input": "x"}
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -88,11 +91,26 @@ class Part:
         with np.errstate(all="ignore"):
             return [_forced(result) for result in self._results(arrays)[: len(self.places)]]
 
+    def reconciled(self, which: int, got: torch.Tensor) -> torch.Tensor:
+        """The result to judge, once what correct kernels do differently with infinite or NaN inputs is set aside.
+
+        Where `got` is infinite or NaN and a correct kernel's may be, it is given the answer. The wrong infinity stays.
+        """
+        reach = self.rule.nan_reach
+        if reach is None or got.isfinite().all():
+            return got
+        with np.errstate(all="ignore"):
+            array = self.function(which)(*(DoubleArray.of(x.detach().double().numpy()) for x in self.inputs))
+        answer = torch.from_numpy(np.array(array.parts[0])).reshape(got.shape)
+        finite_inputs = all(x.isfinite().all() for x in tensors_in(list(self.arguments.values())))
+        reached = (~answer.isfinite() & (not finite_inputs)) | reach(self.arguments, self.places[which].index)
+        return torch.where(reached & (got.isnan() | (got.isinf() & ~answer.isinf())), answer.to(got.dtype), got)
+
     def function(self, which: int) -> Callable[..., Any]:
         """The result for one place as a function of the inputs, such as `evaluate` and `diagnose` take."""
 
         def result(*arrays: Any) -> Any:
-            return _forced(self._results(arrays)[which])
+            return _forced(self._results(arrays, judging=True)[which])
 
         result.__name__ = self.name
         vars(result).update(
@@ -100,7 +118,7 @@ class Part:
         )
         return result
 
-    def _results(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+    def _results(self, arrays: Sequence[Any], judging: bool = False) -> tuple[Any, ...]:
         lifted = {id(tensor): array for tensor, array in zip(self.inputs, arrays, strict=True)}
 
         def array_for(tensor: torch.Tensor) -> Any:
@@ -110,7 +128,10 @@ class Part:
                 return arrays[0].lift(tensor.detach().double().numpy())
             return tensor.numpy()
 
-        results = self.rule.function(**{name: mapped(array_for, value) for name, value in self.arguments.items()})
+        arguments = {name: mapped(array_for, value) for name, value in self.arguments.items()}
+        if "judging" in _parameters(self.rule.function):
+            arguments["judging"] = judging
+        results = self.rule.function(**arguments)
         return results if isinstance(results, tuple) else (results,)
 
 
@@ -148,12 +169,14 @@ def _lower(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lowering:
         raise UnsupportedError("fpsim has no model of nested or sparse tensors")
     if _is_exact(name, given, tensors):
         return Lowering("exact")
-    if any(x.is_complex() for x in tensors):
+    if any(x.is_complex() for x in tensors) or any(isinstance(value, complex) for value in given.values()):
         raise UnsupportedError("fpsim has no model of complex arithmetic")
     if name not in RULES:
         raise UnsupportedError(f"fpsim has no model of aten.{name} with these arguments")
-    parts = _parts(name, schema, _as_floats(given, tensors), foreach=split_name(op)[0].startswith(FOREACH))
-    return Lowering("program", tuple(parts))
+    parts = tuple(_parts(name, schema, _as_floats(given, tensors), foreach=split_name(op)[0].startswith(FOREACH)))
+    if not all(part.inputs for part in parts):
+        raise UnsupportedError("fpsim has no model of a list that mixes integer and floating tensors")
+    return Lowering("program", parts)
 
 
 def _is_exact(name: str, given: dict[str, Any], tensors: list[torch.Tensor]) -> bool:
@@ -161,20 +184,32 @@ def _is_exact(name: str, given: dict[str, Any], tensors: list[torch.Tensor]) -> 
         return True
     if name in unrounded.EXACT_WITHOUT and not given.get(unrounded.EXACT_WITHOUT[name]):
         return True
-    floats = any(x.is_floating_point() or x.is_complex() for x in tensors)
-    floats |= any(isinstance(value, float) for value in given.values())
     if isinstance(dtype := given.get("dtype"), torch.dtype):
-        floats = dtype.is_floating_point
-    return not floats and name in unrounded.EXACT_ON_INTEGERS
+        return not (dtype.is_floating_point or dtype.is_complex)
+    if name in unrounded.MAKE_FLOATS or any(x.is_floating_point() or x.is_complex() for x in tensors):
+        return False
+    return name not in unrounded.ARITHMETIC or not any(map(_has_fraction, given.values()))
+
+
+def _has_fraction(value: Any) -> bool:
+    """Whether a scalar, or one in a list of them, is of a type that makes floats of integers."""
+    return any(map(_has_fraction, value)) if isinstance(value, list | tuple) else isinstance(value, float | complex)
+
+
+def _is_integer_data(name: str, value: Any) -> bool:
+    """Whether an argument is an array of integers or booleans that are numbers to compute with."""
+    is_integers = torch.is_tensor(value) and value.ndim and not value.is_floating_point()
+    return bool(is_integers) and not any(word in name for word in _NOT_DATA)
 
 
 def _as_floats(given: dict[str, Any], tensors: list[torch.Tensor]) -> dict[str, Any]:
-    """The arguments, with the first cast as the op casts it: into `dtype`, or from integers to floats."""
+    """The arguments, cast as the op casts them: the first into `dtype`, or integers into the floats beside them."""
     dtype = given.get("dtype")
     if not isinstance(dtype, torch.dtype):
-        if any(x.is_floating_point() for x in tensors):
-            return given
-        dtype = torch.float32
+        if floating := [x for x in tensors if x.is_floating_point()]:
+            common = reduce(torch.promote_types, [x.dtype for x in floating if x.ndim] or [x.dtype for x in floating])
+            return given | {name: x.to(common) for name, x in given.items() if _is_integer_data(name, x)}
+        dtype = torch.get_default_dtype()
     first = next((name for name, value in given.items() if tensors_in(value)), None)
     if first is None:
         raise UnsupportedError("the call has no tensor among its inputs")

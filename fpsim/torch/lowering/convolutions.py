@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.torch.lowering.table import by_mask, lowers, masked_results
-from fpsim.torch.lowering.windows import Windows, per_axis
+from fpsim.torch.lowering.infinities import any_not_finite, product_without
+from fpsim.torch.lowering.table import Arguments, by_mask, lowers, masked_results
+from fpsim.torch.lowering.windows import PADDING, Windows, per_axis
 
 _CHOICE_OF_KERNEL = "benchmark deterministic cudnn_enabled allow_tf32"
 
@@ -25,29 +26,51 @@ def _by_group(y: Any, groups: int) -> Any:
     return y.reshape(len(y), groups, y.shape[1] // groups, -1)
 
 
-def _gathered(x: Any, weight: Any, bias: Any, windows: Windows, groups: int) -> Any:
+def _in_image(windows: Windows, channels: int) -> Any:
+    """Which elements of one group's patches are not padding."""
+    inside = windows.places != PADDING
+    return True if inside.all() else np.tile(inside, (channels, 1))
+
+
+def _gathered(x: Any, weight: Any, bias: Any, windows: Windows, groups: int, skips_padding: bool) -> Any:
     """The convolution itself. Each output's terms run over the channels, and then over the kernel."""
     start = None if bias is None else bias.reshape(groups, -1, 1)
-    outputs = _filters(weight, groups).matmul(_patches(x, windows, groups), start)
+    in_image = _in_image(windows, x.shape[1] // groups) if skips_padding else True
+    outputs = product_without(_filters(weight, groups), _patches(x, windows, groups), in_b=in_image, start=start)
     return outputs.reshape(len(x), len(weight), *windows.positions)
 
 
-def _spread(y: Any, weight: Any, windows: Windows, groups: int) -> Any:
-    """Its transpose. Each element of the image is one sum, as in a real kernel, over every window that covers it."""
+def _spread(y: Any, weight: Any, windows: Windows, groups: int, by_taps: bool) -> Any:
+    """Its transpose. Each element of the image is one sum, as on a GPU, over every window that covers it.
+
+    The CPU stores each tap's share and then adds them, which matters only if the data have 16 bits.
+    """
+    if by_taps:
+        shares = _filters(weight, groups).mT @ _by_group(y, groups)
+        return windows.folded(shares.reshape(len(y), -1, *windows.places.shape))
     filters = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1).swapaxes(1, 2)
-    return _gathered(y, filters.reshape(groups * weight.shape[1], -1), None, windows.reversed(), groups)
+    return _gathered(y, filters.reshape(groups * weight.shape[1], -1), None, windows.reversed(), groups, True)
 
 
-def _weight_gradient(x: Any, y: Any, windows: Windows, groups: int, half_data: bool) -> Any:
+def _weight_gradient(x: Any, y: Any, windows: Windows, groups: int, half_data: bool, judging: bool) -> Any:
     """One sum for each weight, over the batch and the positions.
 
     The CPU adds one image's share at a time to the stored result, which matters only if that has 16 bits.
     """
     if half_data and len(x) > 1:
-        shares = (_weight_gradient(x[n : n + 1], y[n : n + 1], windows, groups, False) for n in range(len(x)))
+        shares = (_weight_gradient(x[n : n + 1], y[n : n + 1], windows, groups, False, judging) for n in range(len(x)))
         return sum(shares, next(shares))
     left, right = (np.moveaxis(each, 0, 2) for each in (_by_group(y, groups), _patches(x, windows, groups)))
-    return left.reshape(*left.shape[:2], -1) @ right.reshape(*right.shape[:2], -1).mT
+    inside = _in_image(windows, x.shape[1] // groups) if judging else True
+    in_image = inside if inside is True else np.tile(inside, len(x)).T
+    return product_without(left.reshape(*left.shape[:2], -1), right.reshape(*right.shape[:2], -1).mT, in_b=in_image)
+
+
+def _centred_windows(image: Any, kernel: Any, dilation: Any) -> Windows:
+    """One window for each element. An odd amount of padding has its extra element at the end."""
+    axes = zip(image, kernel, per_axis(dilation, len(kernel)), strict=True)
+    along = [np.arange(width)[:, None] * gap + np.arange(size) - gap * (width - 1) // 2 for size, width, gap in axes]
+    return Windows.of(image, along)
 
 
 def _transposed_windows(x: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, extra: Any) -> Windows:
@@ -60,7 +83,32 @@ def _transposed_windows(x: Any, kernel: Any, stride: Any, padding: Any, dilation
     return Windows.of(image, along)
 
 
-@lowers("convolution _convolution conv1d conv2d conv3d", ignores=_CHOICE_OF_KERNEL, rounds_intermediates=True)
+def whole_planes(arguments: Arguments, result: int, transposed: bool = False) -> Any:
+    """Winograd's method and the FFT mix all of a plane. So NaN may fill each plane that an infinity has a part in."""
+    x, weight, grad = arguments["x"], arguments["weight"], arguments.get("grad_output")
+    groups, transposed = arguments["groups"], arguments.get("transposed", transposed)
+    if grad is not None and result == 2:
+        return False
+    ones = (1,) * (weight.ndim - 2)
+
+    def planes(tensor: Any) -> Any:
+        """The axes are the batch, the groups and a group's channels."""
+        return any_not_finite(tensor, range(-len(ones), 0)).reshape(-1, groups, tensor.shape[-1 - len(ones)] // groups)
+
+    if grad is not None and result == 1:
+        rows, columns = (planes(each).any(0) for each in ((x, grad) if transposed else (grad, x)))
+        return (rows[:, :, None] | columns[:, None]).reshape(*weight.shape[:2], *ones)
+    filters = any_not_finite(weight, range(2, weight.ndim)).reshape(groups, -1, weight.shape[1])
+    channels = filters.any(2 if transposed == (grad is not None) else 1)
+    reach = planes(x if grad is None else grad).any(2, keepdim=True) | channels
+    return reach.reshape(*x.shape[: -1 - len(ones)], -1, *ones)
+
+
+_TRAITS: dict[str, Any] = {"rounds_intermediates": True, "nan_reach": whole_planes}
+TRANSPOSED: dict[str, Any] = {**_TRAITS, "nan_reach": partial(whole_planes, transposed=True)}
+
+
+@lowers("convolution _convolution conv1d conv2d conv3d", ignores=_CHOICE_OF_KERNEL, **_TRAITS)
 def convolution(
     x: Any,
     weight: Any,
@@ -71,28 +119,28 @@ def convolution(
     groups: int,
     transposed: bool = False,
     output_padding: Any = (0,),
+    half_data: bool = False,
+    judging: bool = False,
 ) -> Any:
+    """Padding is multiplied, as on a GPU, except in `judging`. A transposed convolution's gaps never are."""
     if x.ndim < weight.ndim:
-        return convolution(x[None], weight, bias, stride, padding, dilation, groups, transposed, output_padding)[0]
+        options = (stride, padding, dilation, groups, transposed, output_padding, half_data, judging)
+        return convolution(x[None], weight, bias, *options)[0]
     kernel = weight.shape[2:]
     if isinstance(padding, str):
-        spans = [gap * (width - 1) for width, gap in zip(kernel, per_axis(dilation, len(kernel)), strict=True)]
-        x = np.pad(x, [(0, 0)] * 2 + [(span // 2, span - span // 2) for span in spans]) if padding == "same" else x
+        if padding == "same":
+            return _gathered(x, weight, bias, _centred_windows(x.shape[2:], kernel, dilation), groups, judging)
         padding = [0]
     if not transposed:
-        return _gathered(x, weight, bias, Windows.sliding(x.shape[2:], kernel, stride, padding, dilation), groups)
-    y = _spread(x, weight, _transposed_windows(x, kernel, stride, padding, dilation, output_padding), groups)
+        windows = Windows.sliding(x.shape[2:], kernel, stride, padding, dilation)
+        return _gathered(x, weight, bias, windows, groups, judging)
+    windows = _transposed_windows(x, kernel, stride, padding, dilation, output_padding)
+    y = _spread(x, weight, windows, groups, half_data and judging)
     return y if bias is None else y + bias.reshape(-1, *(1,) * len(kernel))
 
 
 # The CPU adds each sample's share of a 16-bit weight gradient in that format.
-@lowers(
-    "convolution_backward",
-    results=masked_results,
-    ignores="bias_sizes",
-    rounds_intermediates=True,
-    accumulates_narrowly=True,
-)
+@lowers("convolution_backward", results=masked_results, ignores="bias_sizes", accumulates_narrowly=True, **_TRAITS)
 def convolution_backward(
     grad_output: Any,
     x: Any,
@@ -105,6 +153,7 @@ def convolution_backward(
     transposed: bool = False,
     output_padding: Any = (0,),
     half_data: bool = False,
+    judging: bool = False,
 ) -> Any:
     kernel = weight.shape[2:]
     if transposed:
@@ -114,21 +163,19 @@ def convolution_backward(
 
     def of_input() -> Any:
         if transposed:
-            return _gathered(grad_output, weight, None, windows, groups)
-        return _spread(grad_output, weight, windows, groups)
+            return _gathered(grad_output, weight, None, windows, groups, judging)
+        return _spread(grad_output, weight, windows, groups, half_data and judging)
 
     image, positions = (grad_output, x) if transposed else (x, grad_output)
     return by_mask(
         output_mask,
         of_input,
-        lambda: _weight_gradient(image, positions, windows, groups, half_data).reshape(weight.shape),
+        lambda: _weight_gradient(image, positions, windows, groups, half_data, judging).reshape(weight.shape),
         lambda: grad_output.sum((0, *range(2, x.ndim))),
     )
 
 
-lowers("conv_transpose1d conv_transpose2d conv_transpose3d", rounds_intermediates=True)(
-    partial(convolution, transposed=True)
-)
+lowers("conv_transpose1d conv_transpose2d conv_transpose3d", **TRANSPOSED)(partial(convolution, transposed=True))
 
 
 @lowers("col2im", rounds_intermediates=True)

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fpsim.compute.operations.layer_norm import LayerNorm, RmsNorm
-from fpsim.torch.lowering.table import Arguments, Named, Results, by_mask, lowers, masked_results
+from fpsim.torch.lowering import table
+from fpsim.torch.lowering.infinities import where_not_finite
+from fpsim.torch.lowering.table import Arguments, Named, Results, by_mask, masked_results
 
 Axes = tuple[int, ...]
 # What rms_norm adds when it is given no eps, for float32 and narrower data.
 _DEFAULT_RMS_EPS = 2.0**-23
+# Kernels take a mean by Welford's method, or fold it into a shift, and then meet inf - inf where these programs do not.
+lowers = partial(table.lowers, nan_reach=where_not_finite)
 
 
 def _rstd(variance: Any, eps: float) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.torch.lowering.table import lowers, lowers_each
+from fpsim.torch.lowering.table import Arguments, lowers, lowers_each
 
 _ROUNDING: dict[str, Any] = {"elementwise": True, "rounds_intermediates": True}
 
@@ -46,9 +46,17 @@ def lerp(x: Any, end: Any, weight: Any) -> Any:
     return np.where(abs(weight) < 0.5, x + weight * gap, end - gap * (1 - weight))
 
 
-@lowers("pow", **_ROUNDING)
-def _pow(x: Any, exponent: Any) -> Any:
+def _root_of_infinity(arguments: Arguments, result: int) -> Any:
+    """Most kernels take the powers 0.5 and -0.5 by a square root, which makes NaN of -inf. C's pow does not."""
+    exponent = arguments["exponent"]
+    return isinstance(exponent, float) and abs(exponent) == 0.5 and arguments["x"] == -math.inf
+
+
+@lowers("pow", nan_reach=_root_of_infinity, **_ROUNDING)
+def _pow(x: Any, exponent: Any, judging: bool = False) -> Any:
     """Whole exponents are products, as in PyTorch. That also keeps a negative base from seeing a nearby exponent."""
+    if judging and isinstance(exponent, float) and abs(exponent) == 0.5:
+        x = np.where(x == -np.inf, np.inf, x)
     if isinstance(exponent, int | float) and exponent in (3, -2, -0.5):
         return x * x * x if exponent == 3 else 1 / (x * x) if exponent == -2 else x.rsqrt()
     return x**exponent
@@ -57,6 +65,14 @@ def _pow(x: Any, exponent: Any) -> Any:
 def _logaddexp(x: Any, other: Any) -> Any:
     gap = np.where(x == other, 0, abs(x - other))
     return np.maximum(x, other) + np.log1p(np.exp(-gap))
+
+
+def _hypot(x: Any, other: Any) -> Any:
+    """Scaled by a power of two, so that the squares stay in range. An infinity outweighs a NaN."""
+    _, exponent = np.frexp(np.fmax(abs(x), abs(other)).parts[0])
+    scale = np.ldexp(1.0, -np.clip(exponent, *(np.array([-1, 1]) * (np.finfo(x.parts[0].dtype).maxexp - 2))))
+    a, b = x * scale, other * scale
+    return np.where(np.isinf(x) | np.isinf(other), np.inf, np.sqrt(a * a + b * b) / scale)
 
 
 lowers_each(
@@ -83,7 +99,7 @@ lowers_each(
         "erfc": lambda x: 1 - x.erf(),
         "sigmoid": sigmoid,
         "logaddexp": _logaddexp,
-        "hypot": lambda x, other: np.sqrt(x * x + other * other),
+        "hypot": _hypot,
     },
     elementwise=True,
 )
@@ -95,7 +111,7 @@ lowers_each(
         "addcdiv": lambda x, tensor1, tensor2, value=1: x + tensor1 * value / tensor2,
         "logit": lambda x: np.log(x / (1 - x)),
         "logit_backward": lambda grad_output, x: np.where((x < 0) | (x > 1), np.nan, grad_output / (x * (1 - x))),
-        "xlogy": lambda x, other: np.where(x == 0, 0, x * np.log(other)),
+        "xlogy": lambda x, other: np.where((x == 0) & ~np.isnan(other), 0, x * np.log(other)),
         "native_dropout_backward": lambda grad_output, mask, scale: grad_output * mask * scale,
     },
     **_ROUNDING,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.compute.operations.softmax import LogSoftmax, softmax
+from fpsim.torch.lowering.infinities import where_not_finite
 from fpsim.torch.lowering.table import Arguments, Named, lowers
 
 
@@ -67,12 +68,12 @@ def _std(x: Any, dim: Any = None, correction: Any = None, unbiased: bool = True,
     return x.std(axes(x, dim), ddof=_ddof(correction, unbiased), keepdims=keepdim)
 
 
-@lowers("var_mean", results=(0, 1), named=_as_reduction("var"))
+@lowers("var_mean", results=(0, 1), named=_as_reduction("var"), nan_reach=where_not_finite)
 def _var_mean(x: Any, dim: Any = None, correction: Any = None, unbiased: bool = True, keepdim: bool = False) -> Any:
     return _var(x, dim, correction, unbiased, keepdim), _mean(x, dim, keepdim)
 
 
-@lowers("std_mean", results=(0, 1), named=_as_reduction("std"))
+@lowers("std_mean", results=(0, 1), named=_as_reduction("std"), nan_reach=where_not_finite)
 def _std_mean(x: Any, dim: Any = None, correction: Any = None, unbiased: bool = True, keepdim: bool = False) -> Any:
     return _std(x, dim, correction, unbiased, keepdim), _mean(x, dim, keepdim)
 
@@ -81,8 +82,10 @@ def _std_mean(x: Any, dim: Any = None, correction: Any = None, unbiased: bool = 
 def _vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
     if math.isinf(ord):
         return (np.max if ord > 0 else np.min)(abs(x), axes(x, dim), keepdims=keepdim)
+    if ord == 2:
+        return np.sqrt(x.sum_of_squares(axes(x, dim), keepdim))
     if ord in (0, 1):
-        return _sum(abs(x) if ord else np.sign(abs(x)), dim, keepdim)
+        return _sum(abs(x) if ord else x.lift((x != 0) * 1.0), dim, keepdim)
     return _sum(abs(x) ** ord, dim, keepdim) ** (1 / ord)
 
 
@@ -91,7 +94,7 @@ def _norm(x: Any, p: Any = None, dim: Any = None, keepdim: bool = False) -> Any:
     return _vector_norm(x, 2 if p is None else p, dim, keepdim)
 
 
-@lowers("prod", rounds_intermediates=True)
+@lowers("prod", rounds_intermediates=True, nan_reach=where_not_finite)
 def _prod(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     """In pairs."""
     over = axes(x, dim)
@@ -152,7 +155,7 @@ def _log_softmax_backward(grad_output: Any, output: Any, dim: int) -> Any:
     return grad_output - np.exp(output) * _sum(grad_output, dim, keepdim=True)
 
 
-@lowers("cumprod", rounds_intermediates=True)
+@lowers("cumprod", rounds_intermediates=True, nan_reach=where_not_finite)
 def _cumprod(x: Any, dim: int) -> Any:
     products = np.moveaxis(np.atleast_1d(x), dim, 0).copy()
     for i in range(1, len(products)):

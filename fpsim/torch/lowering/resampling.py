@@ -10,12 +10,15 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.containers import Array
+from fpsim.torch.lowering.infinities import any_not_finite
 from fpsim.torch.lowering.scatters import IN_MEMORY, added_at, along, zeros
-from fpsim.torch.lowering.table import lowers
+from fpsim.torch.lowering.table import Arguments, lowers
 from fpsim.torch.lowering.windows import PADDING, Windows, per_axis
 
 # The free parameter of the cubic convolution kernel, as PyTorch and OpenCV choose it.
 _CUBIC = -0.75
+# How far float32 may put a coordinate from its place, as a share of the axis.
+_COORDINATE_ERROR = 2.0**-22
 
 
 def _averaged(x: Any, windows: Windows, counts: Any, grad_output: Any) -> Any:
@@ -94,6 +97,23 @@ def _taps(like: Any, mode: str, size: int, count: int, scale: Any, corners: bool
     return [(np.clip(left + k, 0, size - 1), weight) for k, weight in weights.items()]
 
 
+def _weighted(values: Any, weight: Any, mode: str, size: int, judging: bool) -> Any:
+    """An output that lies on an input gives its neighbours weights of zero, or rounding errors of either sign."""
+    if weight is None:
+        return values
+    if np.isfinite(values).all():
+        return values * weight
+    weight = abs(weight) if mode == "linear" else weight
+    absent = judging & (abs(weight) < size * _COORDINATE_ERROR) & ~np.isfinite(values)
+    return np.where(absent, 0, values * weight)
+
+
+def _whole_planes(arguments: Arguments, result: int) -> Any:
+    """Kernels differ in which neighbours they multiply by those weights."""
+    x = arguments.get("x", arguments.get("grad_output"))
+    return any_not_finite(x, range(2, x.ndim))
+
+
 def _interpolate(
     mode: str,
     output_size: Any,
@@ -106,26 +126,30 @@ def _interpolate(
     scales_d: Any = None,
     scales_h: Any = None,
     scales_w: Any = None,
+    judging: bool = False,
 ) -> Any:
     """One axis at a time. Given `grad_output`, it is the gradient."""
     y = grad_output if x is None else x
     image = (input_size or y.shape)[2:]
     factors = scale_factors or ([scales] if len(image) == 1 else [scales_d, scales_h, scales_w][-len(image) :])
     counts = output_size or [int(size * factor) for size, factor in zip(image, factors, strict=True)]
+    if list(counts) == list(image) and all(factor in (None, 1) for factor in factors):
+        return y  # CUDA copies it.
     for axis, size, count, factor in zip(range(2, y.ndim), image, counts, factors, strict=True):
         taps = _taps(y, mode, size, count, factor, align_corners)
         y = np.moveaxis(y, axis, -1)
         if x is None:
             total = zeros(y, (*y.shape[:-1], size))
             for places, weight in taps:
-                total = added_at(total, along(-1, y.ndim, places), y if weight is None else y * weight)
+                total = added_at(total, along(-1, y.ndim, places), _weighted(y, weight, mode, size, judging))
         else:
-            first, *rest = (y[..., places] * weight for places, weight in taps)
+            first, *rest = (_weighted(y[..., places], weight, mode, size, judging) for places, weight in taps)
             total = sum(rest, first)
         y = np.moveaxis(total, -1, axis)
     return y
 
 
+_INTERPOLATION: dict[str, Any] = {"rounds_intermediates": True, "nan_reach": _whole_planes}
 for _axes, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     lowers(f"avg_pool{_axes}d")(partial(_avg_pool, _axes))
     lowers(f"avg_pool{_axes}d_backward", **IN_MEMORY)(partial(_avg_pool, _axes))
@@ -138,5 +162,5 @@ for _axes, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
         (f"upsample_nearest{_axes}d_backward", "nearest"),
         (f"_upsample_nearest_exact{_axes}d_backward", "nearest-exact"),
     ):
-        lowers(_names, rounds_intermediates=True)(partial(_interpolate, _mode))
-lowers("upsample_bicubic2d upsample_bicubic2d_backward", rounds_intermediates=True)(partial(_interpolate, "cubic"))
+        lowers(_names, **_INTERPOLATION)(partial(_interpolate, _mode))
+lowers("upsample_bicubic2d upsample_bicubic2d_backward", **_INTERPOLATION)(partial(_interpolate, "cubic"))

@@ -33,17 +33,22 @@ def along(dim: int, ndim: int, index: Any) -> tuple[Any, ...]:
 
 @lowers("index_add", **IN_MEMORY)
 def _index_add(x: Any, dim: int, index: Any, source: Any, alpha: Any = 1) -> Any:
-    return added_at(x, along(dim, x.ndim, index.reshape(-1)), source if alpha == 1 else source * alpha)
+    start = np.atleast_1d(x)
+    terms = source if alpha == 1 else source * alpha
+    return added_at(start, along(dim, start.ndim, index.reshape(-1)), terms).reshape(x.shape)
 
 
 @lowers("scatter_add scatter scatter_reduce", **IN_MEMORY)
 def _scatter_add(x: Any, dim: int, index: Any, src: Any, reduce: str = "add") -> Any:
     if reduce not in ("add", "sum"):
         raise UnsupportedError("fpsim has no model of a scatter that does not add")
+    if not index.size:
+        return x
+    index = np.atleast_1d(index)
     places = list(np.indices(index.shape, sparse=True))
-    terms = src[tuple(places)]
+    terms = np.atleast_1d(src)[tuple(places)]
     places[dim] = index
-    return added_at(x, tuple(places), terms)
+    return added_at(np.atleast_1d(x), tuple(places), terms).reshape(x.shape)
 
 
 @lowers("index_put _index_put_impl", ignores="accumulate unsafe", **IN_MEMORY)
@@ -83,23 +88,30 @@ def _max_pool3d_backward(grad_output: Any, x: Any, indices: Any) -> Any:
 
 @lowers("unfold_backward", **IN_MEMORY)
 def _unfold_backward(grad_in: Any, input_sizes: Any, dim: int, size: int, step: int) -> Any:
+    if not input_sizes:
+        return grad_in.sum()
     dim %= len(input_sizes)
     places = np.arange(grad_in.shape[dim])[:, None] * step + np.arange(size)
     terms = np.moveaxis(grad_in, -1, dim + 1)
     return added_at(zeros(grad_in, input_sizes), along(dim, len(input_sizes), places), terms)
 
 
-def _padding_backward(mode: Any) -> Any:
+def _padding_backward(reflects: bool) -> Any:
     def backward(grad_output: Any, x: Any, padding: Any) -> Any:
         ends = list(zip(padding[::2], padding[1::2], strict=True))[::-1]
         ends = [(0, 0)] * (x.ndim - len(ends)) + ends
         limits.check("elements of padding", math.prod(np.add(x.shape, np.sum(ends, 1)).tolist()), grad_output.size)
-        places = np.pad(np.arange(x.size).reshape(x.shape), ends, mode)
+        places = np.arange(x.size).reshape(x.shape)
+        for axis, (size, (before, after)) in enumerate(zip(x.shape, ends, strict=True)):
+            # Negative padding crops.
+            reach = np.arange(-before, size + after)
+            sources = size - 1 - abs(size - 1 - abs(reach)) if reflects else np.clip(reach, 0, size - 1)
+            places = places.take(sources, axis)
         return added_at(np.zeros_like(x).ravel(), places, grad_output).reshape(x.shape)
 
     return backward
 
 
 for _axes in "123":
-    lowers(f"reflection_pad{_axes}d_backward", **IN_MEMORY)(_padding_backward("reflect"))
-    lowers(f"replication_pad{_axes}d_backward", **IN_MEMORY)(_padding_backward("edge"))
+    lowers(f"reflection_pad{_axes}d_backward", **IN_MEMORY)(_padding_backward(reflects=True))
+    lowers(f"replication_pad{_axes}d_backward", **IN_MEMORY)(_padding_backward(reflects=False))

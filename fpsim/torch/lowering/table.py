@@ -3,7 +3,8 @@
 A lowering is a NumPy-style function whose parameters have the names of the aten schema's, with `x` for `self` and
 `input`. Floating tensors arrive as program arrays, and other tensors as plain NumPy arrays. A call that sets an
 argument which the function does not take has no lowering, so none is ever ignored by accident. A parameter
-`half_data` is told whether any tensor has 16 bits.
+`half_data` is told whether any tensor has 16 bits. One named `judging` is true when the program is the reference
+for a real kernel's result, and false when it is simulated.
 """
 
 from __future__ import annotations
@@ -49,6 +50,8 @@ class Rule:
     widens_results: bool = False
     # Written from PyTorch's source for a GPU's kernel, and never checked against a real capture of it.
     from_source: bool = False
+    # Set if kernels differ on infinite or NaN inputs. It marks the elements of a result that some make NaN.
+    nan_reach: Callable[[Arguments, int], Any] | None = None
 
 
 RULES: dict[str, Rule] = {}

@@ -37,10 +37,12 @@ EXACT = _names("""
 """)
 # These are exact only while they overwrite. An argument of this name makes them add instead.
 EXACT_WITHOUT = {"index_put": "accumulate", "_index_put_impl": "accumulate", "scatter": "reduce"}
-# On integers these are exact. Other lowered ops first make floats of them.
-EXACT_ON_INTEGERS = _names("""
-    add sub rsub mul div true_divide pow square sum cumsum prod mm bmm matmul dot index_add scatter_add
-    index_put _index_put_impl scatter scatter_reduce
+# On integers these give integers, unless a scalar is a float.
+ARITHMETIC = _names("add sub subtract rsub mul multiply pow square")
+# These make floats of integers. Every other op keeps them as they are, and is then exact.
+MAKE_FLOATS = _names("""
+    div divide true_divide reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh atanh
+    erf erfc sigmoid logit xlogy logsumexp
 """)
 RANDOM = _names("""
     bernoulli binomial cauchy exponential geometric log_normal multinomial normal poisson rand rand_like randint

@@ -1,0 +1,55 @@
+"""Infinite and NaN inputs, on which correct kernels do not all agree.
+
+One kernel skips a convolution's padding or attention's masked keys, and another multiplies by those zeros, which
+turns an infinity into NaN. One takes x - mean and then scales, and another scales both first, and gets inf - inf.
+A rule with a `nan_reach` says where that can happen. A result is then judged against the reading with the fewest
+NaNs, which a rule's function gives when `judging`, and may be NaN within the reach.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from fpsim.array.containers import Array
+from fpsim.torch.lowering.table import Arguments
+
+
+def where_not_finite(arguments: Arguments, result: int) -> bool:
+    """The least reach: only the results that are infinite or NaN anyway."""
+    return False
+
+
+def any_not_finite(x: torch.Tensor, axes: Any) -> torch.Tensor:
+    """Whether there is an infinity or a NaN along these axes, which are kept."""
+    return (~x.isfinite()).any(tuple(axes), keepdim=True)
+
+
+def _meets(left: Array, right: Array) -> Array:
+    """A matrix product of booleans."""
+    return np.asarray(left.astype(np.float32) @ right.astype(np.float32) > 0)
+
+
+def product_without(a: Any, b: Any, in_a: Any = True, in_b: Any = True, start: Any = None) -> Any:
+    """a @ b + start, without the terms whose factors are made-up zeros: those where `in_a` or `in_b` is false.
+
+    That changes nothing unless a factor is infinite or NaN. Such terms are then counted apart, by their signs.
+    """
+    finite_a, finite_b = np.isfinite(a), np.isfinite(b)
+    if (in_a is True or finite_b.all()) and (in_b is True or finite_a.all()):
+        return a.matmul(b, start)
+    in_a, in_b = np.broadcast_to(in_a, a.shape), np.broadcast_to(in_b, b.shape)
+
+    def infinite(signs_a: Array, signs_b: Array) -> Array:
+        return np.asarray(_meets(signs_a & ~finite_a, signs_b) | _meets(signs_a, signs_b & ~finite_b))
+
+    above = infinite(a > 0, b > 0) | infinite(a < 0, b < 0)
+    below = infinite(a > 0, b < 0) | infinite(a < 0, b > 0)
+    invalid = _meets(np.isnan(a), in_b) | _meets(in_a, np.isnan(b)) | (above & below)
+    invalid |= _meets(~finite_a, (b == 0) & in_b) | _meets((a == 0) & in_a, ~finite_b)
+    tamed: Any = np.where(finite_a, a, 0)
+    total = tamed.matmul(np.where(finite_b, b, 0), start)
+    special = np.where(invalid, np.nan, np.where(above, np.inf, -np.inf))
+    return np.where(above | below | invalid, total + special, total)
