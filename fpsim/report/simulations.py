@@ -49,8 +49,8 @@ def simulation_text(report: SimulationReport) -> str:
     lines.append(f"Ran natively, with no rounding to simulate: {plural(report.exact.total(), 'call')}")
     if report.overflow:
         lines.append(f"First infinity or NaN from finite half-type inputs: {report.overflow}")
-    if not report.tf32 and any(entry[:2] == ("convolution", "binary32") for entry in report.simulated):
-        lines.append("PyTorch lets cuDNN use tf32 by default, where the GPU has it; tf32=True simulates that.")
+    if report.in_tf32:
+        lines += paragraph(f"Ran in tf32: {_listed(report.in_tf32)}. To see float32 instead, pass tf32=False.", "")
     return "\n".join(lines)
 
 
@@ -69,6 +69,8 @@ def port_tolerance_text(tolerance: PortTolerance) -> str:
         if len(rows) > OUTPUTS_SHOWN:
             lines.append(f"  and {len(rows) - OUTPUTS_SHOWN:,} more in .outputs")
     facts = [("basis", f"a simulated {run.device} and CPU runs, on these inputs: an estimate, not a bound")]
+    if run.in_tf32:
+        facts.append(("in tf32", ", ".join(sorted(run.in_tf32))))
     if run.native:
         facts.append(("not simulated", ", ".join(sorted({entry.op for entry in run.native}))))
     return "\n".join(lines + labelled(facts + [("note", note) for note in tolerance.notes]))

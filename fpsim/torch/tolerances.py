@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from fpsim import rng
 from fpsim.array.containers import Array, spacing
@@ -28,6 +29,7 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BFLOAT16, BINARY16, BINARY32, TF32, Format, as_format
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA
+from fpsim.torch.simulation.environment import full_precision_cpu
 from fpsim.torch.simulation.mode import simulate
 from fpsim.torch.simulation.reports import SimulationReport
 
@@ -39,6 +41,7 @@ ERRORS_WANTED = 32
 MOST_SHAKEN = 12
 
 Outputs = dict[str, Array]
+Shake = Callable[[torch.Tensor], torch.Tensor]
 
 
 @prints_as("simulations.port_tolerance_text")
@@ -65,7 +68,7 @@ class PortTolerance:
         return {"schema": SCHEMA, **vars(self), **nested}
 
 
-def _port_format(dtype: Any, tf32: bool) -> Format:
+def _port_format(dtype: Any, tf32: bool | None) -> Format:
     fmt = BINARY32 if dtype is None else as_format(dtype)
     if fmt not in DTYPES:
         raise UnsupportedError(f"dtype must be bfloat16, float16 or float32, not {fmt}; for tf32 pass tf32=True")
@@ -74,17 +77,28 @@ def _port_format(dtype: Any, tf32: bool) -> Format:
     return fmt
 
 
-def _floating_tensors(item: Any, name: str = "output") -> Iterator[tuple[str, torch.Tensor]]:
-    """The floating tensors in a model's output, each named as Python would reach it."""
+def _tensors(item: Any, name: str = "output", within: tuple[int, ...] = ()) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in a model's inputs or output, each named as Python would reach it.
+
+    They may be held by any object, such as a dataclass or a cache of keys and values. A module's are not its data.
+    """
     if isinstance(item, torch.Tensor):
-        if item.is_floating_point() and item.numel():
-            yield name, item
-    elif isinstance(item, Mapping | list | tuple):
-        for key, part in item.items() if isinstance(item, Mapping) else enumerate(item):
-            yield from _floating_tensors(part, f"{name}[{key!r}]")
-    elif dataclasses.is_dataclass(item):
-        for member in dataclasses.fields(item):
-            yield from _floating_tensors(getattr(item, member.name), f"{name}.{member.name}")
+        yield name, item
+    elif id(item) not in within and not callable(item) and not inspect.ismodule(item):
+        if isinstance(item, Mapping | list | tuple):
+            keyed = item.items() if isinstance(item, Mapping) else enumerate(item)
+            parts = {f"[{key!r}]": part for key, part in keyed}
+        else:
+            fields = [each.name for each in dataclasses.fields(item)] if dataclasses.is_dataclass(item) else []
+            parts = {f".{key}": getattr(item, key) for key in fields or list(getattr(item, "__dict__", ()))}
+        for step, part in parts.items():
+            yield from _tensors(part, name + step, (*within, id(item)))
+
+
+def _with_tensors(change: Callable[[torch.Tensor], torch.Tensor], inputs: Any) -> Any:
+    """A copy of the inputs with each tensor changed. What holds no tensor is passed on as it is."""
+    changed = {id(tensor): change(tensor) for _, tensor in _tensors(inputs)}
+    return tree_map(lambda leaf: copy.deepcopy(leaf, changed) if any(_tensors(leaf)) else leaf, inputs)
 
 
 def _copied(model: Any) -> Any:
@@ -111,7 +125,7 @@ class _Runner:
     """Runs a fresh copy of the model each time, since a run may change the model or its inputs."""
 
     model: Callable[..., Any]
-    inputs: tuple[Any, ...]
+    inputs: tuple[tuple[Any, ...], dict[str, Any]]
     dropout_off: bool = False
 
     def _prepared(self) -> Any:
@@ -122,7 +136,8 @@ class _Runner:
                 module.training = False
         return model
 
-    def run(self, dtype: torch.dtype, shake: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Outputs:
+    def run(self, dtype: torch.dtype, shake: Shake | None = None, narrow: torch.dtype | None = None) -> Outputs:
+        """The outputs in `dtype`. `narrow` has the precision that inputs are rounded to, if that is less."""
         model = self._prepared()
 
         def cast(tensor: torch.Tensor) -> torch.Tensor:
@@ -130,7 +145,7 @@ class _Runner:
             if not tensor.is_floating_point():
                 return tensor
             if shake is not None:  # What a half type holds exactly may be a mask, and must stay as it is.
-                tensor = torch.where(tensor.to(dtype) == tensor, tensor, shake(tensor))
+                tensor = torch.where(tensor.to(narrow or dtype) == tensor, tensor, shake(tensor))
             return tensor.to(dtype)
 
         if isinstance(model, torch.nn.Module):
@@ -138,8 +153,9 @@ class _Runner:
                 if shake is not None and parameter.is_floating_point():
                     parameter.copy_(shake(parameter))
             model.to(dtype)
-        output = model(*tree_map_only(torch.Tensor, cast, self.inputs))
-        return {name: tensor.detach().double().numpy() for name, tensor in _floating_tensors(output)}
+        args, kwargs = _with_tensors(cast, self.inputs)
+        output = _tensors(model(*args, **kwargs))
+        return {name: x.detach().double().numpy() for name, x in output if x.is_floating_point() and x.numel()}
 
     def reference(self) -> Outputs:
         """The float32 outputs. Dropout is turned off if the model draws random numbers."""
@@ -156,18 +172,33 @@ class _Runner:
         return outputs
 
 
-def _shaker(fmt: Format, run: int) -> Callable[[torch.Tensor], torch.Tensor]:
+def _shaker(fmt: Format, run: int) -> Shake:
     keys = (rng.stream(run, rng.Purpose.WEIGHTS, part) for part in range(rng.MASK))
     return lambda tensor: _shaken(tensor, fmt, next(keys))
 
 
+def _shaken_in_tf32(runner: _Runner, reference: Outputs, run: int, device: Any, tf32: bool | None) -> Outputs:
+    """The reference, with the error that tf32 makes in a slightly moved model. Only some of its layers may use tf32."""
+    wide = runner.run(torch.float32, _shaker(TF32, run), torch.float16)
+    with simulate(device, tf32=tf32):
+        narrow = runner.run(torch.float32, _shaker(TF32, run), torch.float16)
+    _check_shapes(reference, [wide, narrow])
+    with np.errstate(invalid="ignore"):
+        return {name: values + (narrow[name] - wide[name]) for name, values in reference.items()}
+
+
+def _check_shapes(reference: Outputs, ports: list[Outputs]) -> None:
+    for name, values in reference.items():
+        if any(name not in port or port[name].shape != values.shape for port in ports):
+            raise UnsupportedError(f"the shape of {name} depends on rounding, so no tolerance can compare it")
+
+
 def _largest_errors(reference: Outputs, ports: list[Outputs]) -> Outputs:
     """Each element's largest finite error in any of the runs."""
+    _check_shapes(reference, ports)
     errors = {name: np.zeros(values.shape) for name, values in reference.items()}
     for port in ports:
         for name, values in reference.items():
-            if name not in port or port[name].shape != values.shape:
-                raise UnsupportedError(f"the shape of {name} depends on rounding, so no tolerance can compare it")
             error = np.abs(port[name] - values)
             errors[name] = np.maximum(errors[name], np.where(np.isfinite(error), error, 0))
     return errors
@@ -209,22 +240,33 @@ def _cautions(result: PortTolerance, reference: Outputs) -> Iterator[str]:
 @contextmanager
 def _on_its_own() -> Iterator[None]:
     """Out of reach of the caller's capture, simulation, autocast and autograd, and leaving its generator alone."""
-    with _disable_current_modes(), torch.autocast("cpu", enabled=False), torch.no_grad(), torch.random.fork_rng([]):
+    with (
+        _disable_current_modes(),
+        torch.autocast("cpu", enabled=False),
+        torch.no_grad(),
+        torch.random.fork_rng([]),
+        full_precision_cpu(),
+    ):
         yield
 
 
-def tolerance(model: Any, *inputs: Any, dtype: Any = None, tf32: bool = False, device: Any = "h100") -> PortTolerance:
+def tolerance(
+    model: Any, *inputs: Any, dtype: Any = None, tf32: bool | None = None, device: Any = "h100", **keyword_inputs: Any
+) -> PortTolerance:
     """The `rtol` and `atol` for testing `model.to(dtype)`, or the model under tf32, against the float32 model.
 
     It is measured on these inputs, from a simulated run on `device` and from CPU runs that round differently.
-    With neither `dtype` nor `tf32` it is for float32 on that device. The model is not changed.
+    With no `dtype` it is for float32 on that device, where `tf32` is as for `simulate`: by default PyTorch's flags
+    decide. Other keywords are the model's inputs. The model is not changed.
     """
     if not callable(model):
         raise InputError(f"model must be a torch.nn.Module or a function, not {quoted(model)}")
     fmt = _port_format(dtype, tf32)
-    narrowest = TF32 if tf32 else fmt
+    floating = any(x.is_floating_point() for _, x in _tensors((inputs, keyword_inputs)))
+    if fmt != BINARY32 and not floating and not isinstance(model, torch.nn.Module):
+        raise InputError(f"a function with no floating-point input cannot be cast to {fmt}; pass the module itself")
     simulation = simulate(device, tf32=tf32)
-    runner = _Runner(model, inputs)
+    runner = _Runner(model, (inputs, keyword_inputs))
     with _on_its_own():
         reference = runner.reference()
         if not reference:
@@ -232,9 +274,13 @@ def tolerance(model: Any, *inputs: Any, dtype: Any = None, tf32: bool = False, d
         with simulation as report:
             ports = [runner.run(DTYPES[fmt])]
         ports.append(runner.run(DTYPES[fmt]))
+        narrowest = TF32 if tf32 or (fmt == BINARY32 and report.in_tf32) else fmt
         runs = math.ceil(ERRORS_WANTED / min(values.size for values in reference.values()))
         for run in range(min(runs, MOST_SHAKEN)):
-            ports.append(runner.run(DTYPES[fmt], _shaker(narrowest, run)))
+            if narrowest == TF32:
+                ports.append(_shaken_in_tf32(runner, reference, run, device, tf32))
+            else:
+                ports.append(runner.run(DTYPES[fmt], _shaker(fmt, run)))
 
     with np.errstate(all="ignore"):
         errors = _largest_errors(reference, ports)

@@ -206,7 +206,7 @@ def test_inference_takes_no_fused_path(name):
 def test_adams_variants_are_simulated(options):
     (model, x), (reference, _) = torch_models.build("lstm"), torch_models.build("lstm")
     torch_models.train_step(reference, x, torch_models.adam(reference))
-    with simulate() as report:
+    with simulate(tf32=False) as report:
         torch_models.train_step(model, x, torch_models.adam(model, **options))
     assert not report.native
     assert distance(model.parameters(), reference.parameters()) < 1e-6
@@ -301,3 +301,33 @@ def test_a_capture_in_either_nesting_is_marked_and_audits_as_its_arithmetic(tmp_
     assert "simulated by fpsim (h100" in str(audit)
     assert audit.verdict == ("lower-precision" if tf32 else "rounding")
     assert all("mm" in finding.op for finding in audit.findings if finding.verdict != "rounding")
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_product_past_the_size_limits_has_the_same_bits_in_pieces(monkeypatch, tf32):
+    a, b, c = normal(3, 7, 20), normal(3, 20, 9, seed=1), normal(9, seed=2)
+
+    def products():
+        with simulate(tf32=tf32) as report:
+            results = [c.baddbmm(a, b), a[0] @ b[0], functional.conv1d(b, a.mT, c[:3], stride=2)]
+        assert not report.native
+        return results
+
+    whole = products()
+    monkeypatch.setattr(fpsim.limits, "MATRIX_PRODUCTS", 150)
+    assert all(map(same, products(), whole))
+
+
+def test_what_cannot_be_cut_is_refused_and_not_run_natively(monkeypatch):
+    monkeypatch.setattr(fpsim.limits, "ELEMENTS", 100)
+    with pytest.raises(fpsim.InputError, match="convolution cannot be simulated: too many"), simulate():
+        functional.conv1d(torch.ones(1, 1, 50), torch.ones(1, 1, 5))
+
+
+def test_scalars_and_empty_tensors():
+    one, first = torch.tensor(1.5), torch.tensor(0)
+    with simulate() as report:
+        assert one.index_add(0, first, one) == one.scatter_add(0, first, one) == 3
+        assert functional.group_norm(torch.ones(0, 4, 2), 2).shape == (0, 4, 2)
+        assert (torch.ones(2, 0) @ torch.ones(0, 2)).tolist() == [[0, 0], [0, 0]]
+    assert not report.native

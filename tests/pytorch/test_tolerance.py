@@ -77,6 +77,63 @@ def test_nested_inputs_and_outputs():
     assert json.loads(json.dumps(limits.to_dict()))["atol"] == limits.atol
 
 
+def test_keyword_inputs_and_objects_that_hold_tensors():
+    class Cache:
+        def __init__(self, keys):
+            self.layers, self.itself = [keys], self
+
+    seen = []
+
+    class Decoder(nn.Linear):
+        def forward(self, tokens, *, cache, mask, label):
+            seen.append((cache.layers[0].dtype, len(cache.layers[0]), mask.dtype, label))
+            cache.layers[0] = torch.cat([cache.layers[0], super().forward(tokens)])
+            return {"logits": cache.layers[0][mask].sum(0), "cache": cache}
+
+    cache, label = Cache(torch.randn(3, 40)), object()
+    batch = {"tokens": torch.randn(2, 8), "cache": cache, "mask": torch.ones(5, dtype=torch.bool), "label": label}
+    limits = tolerance(Decoder(8, 40), **batch, dtype=torch.float16)
+    assert list(limits.outputs) == ["output['logits']", "output['cache'].layers[0]"]
+    assert set(seen) == {(dtype, 3, torch.bool, label) for dtype in (torch.float32, torch.float16)}
+    assert cache.layers[0].shape == (3, 40)
+    assert 1e-4 < limits.atol < 0.1
+
+
+def test_a_function_that_hides_its_module_is_refused():
+    table = nn.Embedding(4, 4)
+    with pytest.raises(fpsim.InputError, match="pass the module itself"):
+        tolerance(lambda tokens: table(tokens).exp(), torch.arange(4), dtype=torch.bfloat16)
+
+
+@pytest.mark.slow
+def test_the_float32_tolerance_covers_cudnns_default_tf32():
+    model, x = torch_models.build("resnet")
+    default, strict = tolerance(model.eval(), x), tolerance(model, x, tf32=False)
+    fresh = torch_models.build("resnet", seed=1)[1]
+    with simulate("a100"):
+        port = model(fresh)
+    assert (default.format, strict.format) == ("tf32", "binary32")
+    assert "in tf32" in str(default)
+    assert passes(port, model(fresh), default)
+    assert not passes(port, model(fresh), strict)
+
+
+def test_flags_meant_for_a_gpu_do_not_narrow_the_reference():
+    onednn = []
+
+    def model(x):
+        onednn.append(torch.backends.mkldnn.enabled)
+        return x @ x
+
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert tolerance(model, torch.randn(8, 8)).format == "tf32"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert not any(onednn)
+    assert torch.backends.mkldnn.enabled
+
+
 def test_overflow_is_reported_and_does_not_widen_the_tolerance():
     x = torch.tensor([0.1, 1.3, 12.0])
     with pytest.warns(RuntimeWarning, match="binary16 overflows, first in exp: 1 output"):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from fpsim import limits
 from fpsim.array.calculator import Calculator
 from fpsim.array.containers import Array, container, read_only
 from fpsim.array.sources import Layout, Source
@@ -21,7 +23,7 @@ from fpsim.compute.settings import Settings
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY32, TF32, Format, format_of_dtype
+from fpsim.ieee.formats import TF32, Format, format_of_dtype
 from fpsim.orders.aten.context import HALVES, widened
 from fpsim.orders.base import Context, Task
 from fpsim.orders.registry import as_order
@@ -37,11 +39,14 @@ class MissingFormatError(InputError):
     """The device cannot multiply in a format. It is no TypeError, since PyTorch's operators swallow those."""
 
 
+def has_core(device: Device, fmt: Format) -> bool:
+    return any(core.storage == fmt for core in device.tensor_cores)
+
+
 def check_core(device: Device, fmt: Format) -> None:
     """Refuse a format that the device has no tensor core for."""
-    formats = [core.storage for core in device.tensor_cores]
-    if fmt not in formats:
-        has = ", ".join(map(str, formats)) or "none"
+    if not has_core(device, fmt):
+        has = ", ".join(str(core.storage) for core in device.tensor_cores) or "none"
         raise MissingFormatError(f"{device} has no tensor core for {fmt}; the formats it has: {has}")
 
 
@@ -55,16 +60,20 @@ def source_of(tensor: torch.Tensor) -> Source:
 
 @dataclass
 class OpSimulation(Simulation):
-    """One operation's run. The storage is its tensors' format, and `methods` collects how its sums were added."""
+    """One operation's run. The storage is its tensors' format, and `methods` collects how its sums were added.
 
-    tf32: bool = False
+    `tf32` names what puts its products on tf32 tensor cores, if anything does.
+    """
+
     atomics: bool = False
+    tf32: str | None = None
+    half_accumulator: bool = False
     methods: dict[str, None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, fmt: Format, device: Device, seed: int, *, tf32: bool, atomics: bool) -> Self:
+    def of(cls, fmt: Format, device: Device, seed: int, *, atomics: bool) -> Self:
         wide = widened(fmt)
-        return cls(Settings(Arithmetic(wide), fmt, wide, CHAIN, device), seed, tf32=tf32, atomics=atomics)
+        return cls(Settings(Arithmetic(wide), fmt, wide, CHAIN, device), seed, atomics=atomics)
 
     def used(self, method: str) -> None:
         self.methods[method] = None
@@ -112,9 +121,31 @@ class GpuArray(RoundingArray):
         fmt = self._settings.arithmetic.format if self.origin is None else self.origin.format
         return Source(values, fmt, Layout.of(values), private=True)
 
+    def matmul(self, other: Any, c: Any = None) -> Self:
+        """Each output is a chain of its own, so a product past the size limits has the same bits in halves."""
+        b = self.lift(other)
+        if min(self.ndim, b.ndim) < 2:
+            return super().matmul(b, c)
+        shape = (*np.broadcast_shapes(self.shape[:-2], b.shape[:-2]), self.shape[-2], b.shape[-1])
+        outputs = math.prod(shape)
+        if outputs <= 1 or (outputs <= limits.MATRIX_OUTPUTS and outputs * self.shape[-1] <= limits.MATRIX_PRODUCTS):
+            return super().matmul(b, c)
+        axis = int(np.argmax(shape)) - len(shape)
+        halves = []
+        for half in (slice(shape[axis] // 2), slice(shape[axis] // 2, None)):
+            rows, columns = self if axis == -1 else self._cut(axis, half), b if axis == -2 else b._cut(axis, half)
+            halves.append(rows.matmul(columns, None if c is None else self.lift(c)._cut(axis, half)).parts[0])
+        return self.with_parts(np.concatenate(halves, axis))
+
+    def _cut(self, axis: int, kept: slice) -> Self:
+        """A slice along an axis that is counted from the end, unless this array is broadcast along it."""
+        if self.ndim < -axis or self.shape[axis] == 1:
+            return self
+        return self[(..., kept, *[slice(None)] * (-1 - axis))]
+
     def product(self, b: Self, c: Self | None) -> Self:
         run, storage = self.simulation, self._settings.storage
-        read_as = TF32 if run.tf32 and storage == BINARY32 else storage
+        read_as = TF32 if run.tf32 else storage
         on_cores = read_as in (*HALVES, TF32)
         if on_cores:
             check_core(self._settings.device, read_as)
@@ -122,14 +153,15 @@ class GpuArray(RoundingArray):
             self._factor(),
             b._factor(),
             None if c is None else c._factor(),
-            arithmetic=self._settings.arithmetic,
+            arithmetic=storage if run.half_accumulator else self._settings.arithmetic,
             storage=storage,
             order=TENSOR_CORE if on_cores else CHAIN,
             device=self._settings.device,
         )
-        run.used(f"{read_as} tensor cores (instruction: {product.evidence})" if on_cores else "FMA chains")
+        how = f", by {run.tf32}" if run.tf32 else ", adding in binary16" if run.half_accumulator else ""
+        run.used(f"{read_as} tensor cores{how} (instruction: {product.evidence})" if on_cores else "FMA chains")
         totals, _ = product.solve(run.next_seed())
-        return self.with_parts(totals)
+        return self.with_parts(totals.astype(self.parts[0].dtype, copy=False))
 
     def scattered(self, index: Array, terms: Self) -> Self:
         """Atomics add in the tensor's own type, in an order that the seed decides."""

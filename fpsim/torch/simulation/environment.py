@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
 from fpsim.torch.simulation.autocast import cuda_autocast
+from fpsim.torch.simulation.recurrent import watching_networks
 
 
 @contextmanager
@@ -29,8 +30,19 @@ def like_cuda() -> Iterator[None]:
         _switched_off(mha.get_fastpath_enabled, mha.set_fastpath_enabled),
         _switched_off(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
         cuda_autocast(),
+        watching_networks(),
     ):
         yield
+
+
+def full_precision_cpu() -> AbstractContextManager[None]:
+    """Keep oneDNN from computing float32 in tf32 or bfloat16, as the flags that were meant for a GPU can let it."""
+    onednn = torch.backends.mkldnn
+    if hasattr(onednn, "matmul"):
+        narrows = any(kind.fp32_precision in ("tf32", "bf16") for kind in (onednn.matmul, onednn.conv, onednn.rnn))
+    else:
+        narrows = torch.get_float32_matmul_precision() != "highest"
+    return _switched_off(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled) if narrows else nullcontext()
 
 
 @contextmanager

@@ -6,7 +6,6 @@ operation, and the simulated values are then written over its own.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -16,14 +15,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fpsim import rng
-from fpsim.errors import InputError, first_line, quoted
+from fpsim.errors import InputError, UnsupportedError, first_line, quoted
 from fpsim.gpu.devices import Device, as_device, require_cuda
 from fpsim.ieee.formats import TF32
 from fpsim.torch.lowering import Lowering, lower
 from fpsim.torch.lowering.schemas import bound, tensors_in
-from fpsim.torch.simulation.arrays import MissingFormatError, check_core
+from fpsim.torch.simulation.arrays import MissingFormatError, check_core, has_core
 from fpsim.torch.simulation.environment import as_the_hardware, like_cuda
 from fpsim.torch.simulation.parts import Computed, Gpu
+from fpsim.torch.simulation.precision import Precision
+from fpsim.torch.simulation.recurrent import NETWORKS, run_network
 from fpsim.torch.simulation.reports import Native, Simulated, SimulationReport
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -50,14 +51,28 @@ def _all_finite(tensors: Any) -> bool:
 
 
 class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
-    """A capture reads `simulated` and `tf32`, to mark what it records."""
+    """A capture knows it by `simulated`, and records its `flags`."""
 
-    def __init__(self, device: Device, tf32: bool, seed: int) -> None:
+    def __init__(self, device: Device, tf32: bool | None, seed: int) -> None:
         super().__init__()
-        self.gpu = Gpu(device, tf32, seed)
+        self.gpu = Gpu(device, Precision(tf32, has_core(device, TF32)), seed)
         self.report = SimulationReport(str(device), tf32, seed)
         self.simulated = self.report.setting
-        self.tf32 = tf32
+
+    def flags(self) -> dict[str, Any]:
+        """What decides the precision at this moment, in place of the CPU's settings, under a capture's names."""
+        allows, cudnn = self.gpu.precision.allows, torch.backends.cudnn.enabled
+        return {
+            "simulated": self.simulated,
+            "matmul_tf32": allows("matmul"),
+            "cudnn_tf32": allows("conv" if cudnn else "matmul"),
+            "cudnn_rnn_tf32": allows("rnn" if cudnn else "matmul"),
+            "cpu_matmul_precision": "none",
+        }
+
+    @property
+    def tf32(self) -> bool:
+        return self.gpu.precision.allows("matmul")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -66,6 +81,8 @@ class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
         tensors = tensors_in([*args, *kwargs.values()])
         if _is_composite(func) and not any(x.is_nested for x in tensors):
             with self:
+                if _name(func) in NETWORKS:
+                    return run_network(func, *args, **kwargs)
                 return func._op_dk(COMPOSITE, *args, **kwargs)
         if func.is_view or func.namespace == "profiler":
             lowering = Lowering("valueless")
@@ -90,11 +107,16 @@ class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
             computed = [self.gpu.compute(part, given) for part in lowering.parts]
         except MissingFormatError:
             raise
-        except (ValueError, TypeError, IndexError, RuntimeError, ArithmeticError) as error:
+        except (ValueError, TypeError, LookupError, RuntimeError, ArithmeticError, AttributeError) as error:
             returned = func(*args, **kwargs)  # For bad arguments, this raises the error that the caller expects.
-            reason = f"could not be simulated: {first_line(error)}"
-            warnings.warn(f"{name} {reason}", RuntimeWarning, stacklevel=1)
-            self.report.native[Native(name, reason)] += 1
+            if isinstance(error, UnsupportedError):
+                self.report.native[Native(name, first_line(error))] += 1
+            elif all(part.inputs[0].numel() for part in lowering.parts) and all(
+                map(torch.numel, tensors_in(returned)[:1])
+            ):
+                raise InputError(f"{name} cannot be simulated: {first_line(error)}") from error
+            else:
+                self.report.exact[name] += 1  # With no elements, nothing rounds.
             return returned
         # Inputs that are about to be overwritten are looked at now, and others only once an output is not finite.
         inputs = [x for part in lowering.parts for x in part.inputs]
@@ -127,16 +149,20 @@ def _running(mode: SimulatingMode) -> Iterator[SimulationReport]:
         yield mode.report
 
 
-def simulate(device: Any = "h100", *, tf32: bool = False, seed: int = 0) -> AbstractContextManager[SimulationReport]:
+def simulate(
+    device: Any = "h100", *, tf32: bool | None = None, seed: int = 0
+) -> AbstractContextManager[SimulationReport]:
     """Within `with simulate() as report:`, PyTorch computes on CPU tensors with the arithmetic of `device`.
 
-    Products of half types run on its tensor cores, and with `tf32` so do those of float32. Reductions follow
-    CUDA's orders, and `seed` decides the order of atomics. It is one plausible run, not a real GPU's bits.
+    Products of half types run on its tensor cores. So do those of float32 where PyTorch's own tf32 flags allow it,
+    as they do by default in convolutions and RNNs; `tf32=True` or `False` decides for every product instead.
+    Reductions follow CUDA's orders, and `seed` decides the order of atomics. It is one plausible run, not a real
+    GPU's bits.
     """
     gpu = as_device(device)
     require_cuda(gpu, "fpsim.torch.simulate")
-    if not isinstance(tf32, bool):
-        raise InputError(f"tf32 must be True or False, not {quoted(tf32)}")
+    if tf32 is not None and not isinstance(tf32, bool):
+        raise InputError(f"tf32 must be True, False or None, not {quoted(tf32)}")
     if tf32:
         check_core(gpu, TF32)
     return _running(SimulatingMode(gpu, tf32, rng.check_seed(seed)))

@@ -13,11 +13,12 @@ import torch
 from fpsim import rng
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import Device
-from fpsim.ieee.formats import as_format
+from fpsim.ieee.formats import BINARY16, BINARY32, as_format
 from fpsim.orders.aten.context import DTYPES
 from fpsim.torch.lowering import Part
 from fpsim.torch.simulation.arrays import CUDA_SUM, OpSimulation
 from fpsim.torch.simulation.kernels import KERNELS, Arguments
+from fpsim.torch.simulation.precision import Precision, accumulates_in_half
 
 # The ops that add with atomics on CUDA. Other scatters, such as index_put's, sort or gather instead.
 ATOMIC = (
@@ -47,7 +48,7 @@ class Gpu:
     """`launches` counts the kernels with atomics, so that each has a schedule of its own."""
 
     device: Device
-    tf32: bool
+    precision: Precision
     seed: int
     launches: int = 0
 
@@ -58,7 +59,11 @@ class Gpu:
         atomics = part.name.startswith(ATOMIC) and not torch.are_deterministic_algorithms_enabled()
         self.launches += atomics
         seed = rng.stream(self.seed, rng.Purpose.STEP, self.launches)
-        return OpSimulation.of(fmt, self.device, seed, tf32=self.tf32, atomics=atomics)
+        run = OpSimulation.of(fmt, self.device, seed, atomics=atomics)
+        if not part.rule.elementwise:
+            run.tf32 = self.precision.tf32_cause(part) if fmt == BINARY32 else None
+            run.half_accumulator = fmt == BINARY16 and accumulates_in_half(part)
+        return run
 
     def compute(self, part: Part, given: Arguments) -> Computed:
         """`given` has the call's arguments, under the names in its schema."""

@@ -31,12 +31,13 @@ class Native(NamedTuple):
 class SimulationReport:
     """Counts of calls, which grow as the model runs. It describes one plausible run, and not a real GPU's bits.
 
+    `tf32` is the option as it was given, and `in_tf32` counts the calls that ran so.
     `exact` has the operations that do not round, so that the CPU gives what any device does. `overflow` names the
     first simulated operation on a half type that made an infinity or a NaN from finite inputs.
     """
 
     device: str
-    tf32: bool
+    tf32: bool | None
     seed: int
     simulated: Counter[Simulated] = field(default_factory=Counter)
     native: Counter[Native] = field(default_factory=Counter)
@@ -44,9 +45,19 @@ class SimulationReport:
     overflow: str | None = None
 
     @property
+    def in_tf32(self) -> Counter[str]:
+        """The operations whose products ran on tf32 tensor cores."""
+        calls: Counter[str] = Counter()
+        for entry, count in self.simulated.items():
+            if "tf32 tensor cores" in entry.method:
+                calls[entry.op] += count
+        return calls
+
+    @property
     def setting(self) -> str:
         """The device and the options, in words."""
-        return f"{self.device}{', tf32' if self.tf32 else ''}, seed {self.seed}"
+        tf32 = {True: ", tf32", False: ", no tf32", None: ""}[self.tf32]
+        return f"{self.device}{tf32}, seed {self.seed}"
 
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON."""
@@ -56,4 +67,5 @@ class SimulationReport:
             "simulated": [{**entry._asdict(), "calls": calls} for entry, calls in self.simulated.items()],
             "native": [{**entry._asdict(), "calls": calls} for entry, calls in self.native.items()],
             "exact": dict(self.exact),
+            "in_tf32": dict(self.in_tf32),
         }
