@@ -4,8 +4,8 @@
 
 It needs PyTorch and transformers, and downloads the pretrained models. The targets are that every operation is
 judged, with no false alarm in float32 and under 0.1% in the half types; that 90% of the planted faults are flagged in
-float32 and 80% in the half types, first in the right module; and that distilgpt2's forward and backward pass on 16
-tokens is audited in 10 s and 2 GB. The exit status is 1 if one is missed.
+float32 and 80% in the half types, first in the right module; and that a whole training step of distilgpt2 is audited
+in 2 GB, and one wrong element in its largest product is found. The exit status is 1 if one is missed.
 """
 
 import argparse
@@ -25,14 +25,14 @@ DTYPES = ("float32", "bfloat16", "float16")
 ALARMS = ("undecided", "lower-precision", "not-rounding")
 MOST_HALF_ALARMS = 0.001
 LEAST_FLAGGED = {"float32": 0.9, "bfloat16": 0.8, "float16": 0.8}
-MOST_SECONDS, MOST_BYTES = 10, 2e9
+MOST_BYTES = 2e9
 # Each fault is planted in up to this many modules of a model, spread from the first to the last.
 SITES = 3
 # A new process's own peak is in /proc. getrusage would count its parent's too.
 TIMED_AUDIT = """
 import re, sys, time
 import fpsim.torch
-fpsim.torch.audit(sys.argv[1])
+print(fpsim.torch.audit(sys.argv[1], whole=sys.argv[2] == "whole").verdict)
 print(time.process_time(), 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
 """
 
@@ -118,17 +118,40 @@ def faults(path, names, dtypes, seed):
     return met
 
 
+def timed(path, label, extent="whole"):
+    """The verdict on a capture and the peak memory, from a process of its own."""
+    done = subprocess.run([sys.executable, "-c", TIMED_AUDIT, path, extent], check=True, capture_output=True, text=True)
+    verdict, seconds, peak = done.stdout.split()
+    costs = f"{float(seconds):.0f} s of CPU with imports, {int(peak) / 1e6:,.0f} MB at most"
+    print(
+        f"distilgpt2, {label}, {path.stat().st_size / 1e6:,.0f} MB captured, {extent}: {verdict}, {costs}", flush=True
+    )
+    return verdict, int(peak)
+
+
+def one_wrong_element(op, args, kwargs):
+    """One sign flipped in the gradient of the output layer's weights, the product with the most results."""
+    if op is not torch.ops.aten.mm.default or len(args[0]) * args[1].shape[1] < 10**7:
+        return None
+    wrong = op(*args, **kwargs)
+    wrong.view(-1)[12_345_678] *= -1
+    return wrong
+
+
 def speed(path, names, dtypes, seed):
     model, loss = prepared("distilgpt2", torch.float32, seed)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with torch_faults.Planted(one_wrong_element), fpsim.torch.capture(path, model):
+        loss().backward()
+    planted = timed(path, "forward and backward with one wrong element")
+    timed(path, "the same", "sample")
+    optimizer.zero_grad()
     with fpsim.torch.capture(path, model):
         loss().backward()
-    timed = subprocess.run([sys.executable, "-c", TIMED_AUDIT, path], check=True, capture_output=True, text=True)
-    seconds, peak = map(float, timed.stdout.split())
-    size = path.stat().st_size
-    print(
-        f"distilgpt2, {size / 1e6:,.0f} MB captured: {seconds:.1f} s of CPU with imports, {peak / 1e6:,.0f} MB at most"
-    )
-    return seconds < MOST_SECONDS and peak < MOST_BYTES
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    correct = timed(path, "a step with clipping and AdamW")
+    return (planted[0], correct[0]) == ("not-rounding", "rounding") and max(planted[1], correct[1]) < MOST_BYTES
 
 
 def main():

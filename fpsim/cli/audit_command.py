@@ -16,7 +16,12 @@ from fpsim.torch.extra import needing_torch
 @click.command("audit", cls=Command)
 @click.argument("path", metavar="CAPTURE")
 @flags.option("--against", metavar="CAPTURE", help="Another run of the model: find where the two part, and why.")
-@flags.option("--whole", is_flag=True, help="Judge every result of a large operation, not a sample. Slower.")
+@flags.option(
+    "--whole/--sample",
+    default=True,
+    is_flag=True,
+    help="Judge every result, or only a sample of a large operation, which can never pass.  [default: whole]",
+)
 @flags.plot
 @flags.json
 def command(path: str, against: str | None, whole: bool, plot: str | None, as_json: bool) -> int:
@@ -30,7 +35,7 @@ def command(path: str, against: str | None, whole: bool, plot: str | None, as_js
     Examples:
       fpsim audit run.fpsim
       fpsim audit mac.fpsim --against nvidia.fpsim --plot gap.png
-      fpsim audit run.fpsim --whole --json
+      fpsim audit run.fpsim --sample --json
     """
     if plot is not None:
         if against is None:

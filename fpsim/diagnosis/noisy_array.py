@@ -156,7 +156,7 @@ class NoisyArray(ProgramArray):
         shape = np.broadcast_shapes(*(x.shape for x in operands))
         if math.prod(shape) <= STRETCH_ELEMENTS:
             return self._step(name, operands)
-        whole = [np.broadcast_to(x, shape) for x in operands]
+        whole: list[Any] = [np.broadcast_to(x, shape) for x in operands]
         result = self.with_parts(*(np.zeros(shape, part.dtype) for part in self.parts))
         for at in stretches_of(shape, STRETCH_ELEMENTS):
             for part, new in zip(result.parts, self._step(name, [x[at] for x in whole]).parts, strict=True):
@@ -315,7 +315,7 @@ class NoisyArray(ProgramArray):
         overflows = overflows.any(-1) | (sizes.sum(-1) > float(arithmetic.format.max_finite))
         return self._result(total.sum(-1), deviation, drift + drifts.sum(-1), overflows)
 
-    def _totals(self) -> tuple[Array, ...]:
+    def _totals(self) -> tuple[Any, ...]:
         """Along the last axis: the values, their sizes, their three kinds of error, their drift, and any overflow."""
         errors = [np.zeros(self.shape[:-1])] * 3
         if self.deviation.any():

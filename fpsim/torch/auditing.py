@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fpsim.compute.operations.base import Progress
@@ -69,7 +70,7 @@ def _run(capture: Capture) -> dict[str, Any]:
 
 
 def examine(
-    path: StrPath, *, against: StrPath | None = None, whole: bool = False, progress: Progress | None = None
+    path: StrPath, *, against: StrPath | None = None, whole: bool = True, progress: Progress | None = None
 ) -> Audit:
     """`audit`, which tells `progress` what share of its work is done."""
     first, second = Capture(path), None if against is None else Capture(against)
@@ -91,7 +92,7 @@ def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> 
         if progress is not None:
             progress(record.index / len(capture))
         # The caller may be inside `simulate` or a capture, and neither must see the reference at work.
-        with _disable_current_modes():
+        with _disable_current_modes(), torch.inference_mode(False):
             outcome = judge_record(record, whole=whole, seek_overflow=overflow is None)
         if outcome is None:
             continue
@@ -122,11 +123,11 @@ def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> 
     )
 
 
-def audit(path: StrPath, *, against: StrPath | None = None, whole: bool = False) -> Audit:
+def audit(path: StrPath, *, against: StrPath | None = None, whole: bool = True) -> Audit:
     """Judge each operation in a capture from its own inputs, as `diagnose` would. No GPU is needed.
 
-    A large operation is judged on a sample of its results, unless `whole` is true. One that was sampled or could not
-    be judged is listed in `unjudged`, and the verdict is then undecided at best. With `against`, another
-    capture of the same model, `difference` says where the two runs part and why.
+    Every result is judged. With `whole=False` a large operation is judged only on a sample, which is quicker. One that
+    was sampled or could not be judged is listed in `unjudged`, and the verdict is then undecided at best. With
+    `against`, another capture of the same model, `difference` says where the two runs part and why.
     """
     return examine(path, against=against, whole=whole)

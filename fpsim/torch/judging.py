@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,18 +16,19 @@ from fpsim.diagnosis.subjects import Subject
 from fpsim.diagnosis.verdicts import Judgement
 from fpsim.errors import FpsimError, UnsupportedError, first_line
 from fpsim.torch.captures.records import Record
+from fpsim.torch.exact_calls import mismatches
 from fpsim.torch.loaded_calls import Call, flat, load
-from fpsim.torch.lowering import lower, run_exact
+from fpsim.torch.lowering import lower
 from fpsim.torch.lowering.calls import Part
 from fpsim.torch.lowering.schemas import base_name, tensors_in
 from fpsim.torch.lowering.table import RULES
 from fpsim.torch.overflows import Special, special
-from fpsim.torch.pieces import Piece, pieces
+from fpsim.torch.pieces import Piece, pieces, sample
 
 # From the least alarming to the most. A call's outcome is that of its most alarming result.
 OUTCOMES = ("exact", "random", "rounding", "sampled", "unjudged", "undecided", "lower-precision", "not-rounding")
-# An operation that cannot be cut below this work would take gigabytes to judge.
-MOST_WORK = 2**23
+# An operation that cannot be cut below this work could take over 10 GB to judge.
+MOST_WORK = 2**26
 # Devices may choose differently among equal values, so these ops have more than one right index.
 _BREAK_TIES = ("max", "min", "sort", "topk")
 # Of the exact ops, only casts can overflow.
@@ -69,7 +69,7 @@ def _most_alarming(outcomes: Iterable[Outcome], least: str) -> Outcome:
 
 def _attempts(piece: Piece, which: int) -> Iterator[tuple[Subject, Judgement]]:
     """The diagnosis in the tensors' formats, and then with what this op's 16-bit kernels are known to do."""
-    part, got = piece.part, piece.got
+    part, got = piece.part, piece.part.reconciled(which, piece.got)
     if which == 0 and (named := part.named) is not None:
         op: Op = named.name
         inputs, options = named.inputs, named.options
@@ -91,10 +91,10 @@ def _attempts(piece: Piece, which: int) -> Iterator[tuple[Subject, Judgement]]:
 @np.errstate(all="ignore")
 def judge_piece(piece: Piece, which: int) -> Outcome:
     """The verdict on result number `which`."""
-    part = piece.part
     if piece.work > MOST_WORK:
         return Outcome("unjudged", "it is too large to judge; capture a smaller batch")
-    failed = []
+    piece = piece.loaded()
+    part, failed = piece.part, []
     for subject, judgement in _attempts(piece, which):
         if judgement.verdict == "rounding":
             return Outcome("rounding", str(judgement.fit.hypothesis.mechanism))
@@ -110,11 +110,10 @@ def judge_piece(piece: Piece, which: int) -> Outcome:
 
 def _judge_result(part: Part, which: int, got: torch.Tensor, whole: bool) -> Iterator[Outcome]:
     part.check_fits(got)
-    for piece in pieces(part, which, got):
+    for piece in pieces(part, which, got) if whole else [sample(part, which, got)]:
         yield judge_piece(piece, which)
         if not whole and piece.got.numel() < got.numel():
-            yield Outcome("sampled", "it is large, and --whole judges it all", share=piece.got.numel() / got.numel())
-            return
+            yield Outcome("sampled", "it is large, and --sample was asked for", share=piece.got.numel() / got.numel())
 
 
 def _results(call: Call, part: Part) -> list[torch.Tensor]:
@@ -135,37 +134,11 @@ def _judge_parts(call: Call, parts: Sequence[Part], whole: bool) -> Iterator[Out
 # Exact calls
 
 
-def _mismatch(got: Any, right: Any) -> str:
-    """How a captured result differs from the right one, if it does. Any NaN equals any other, and -0 equals 0."""
-    if not isinstance(got, torch.Tensor) or not isinstance(right, torch.Tensor):
-        return "" if got == right or (got != got and right != right) else f"it gave {got}, and not {right}"
-    if got.shape != right.shape or got.dtype != right.dtype:
-        return f"it gave {got.dtype} of shape {list(got.shape)}, and not {right.dtype} of shape {list(right.shape)}"
-    if torch.equal(got, right):
-        return ""
-    wrong = (got != right) & ((got == got) | (right == right))
-    if not wrong.any():
-        return ""
-    at = tuple(map(int, np.unravel_index(int(wrong.flatten().byte().argmax()), got.shape)))
-    where = f"at {list(at)} it gave {got[at].item()}, and not {right[at].item()}"
-    return f"it has one right answer, but {int(wrong.sum()):,} of {got.numel():,} elements differ: {where}"
-
-
 def _judge_exact(call: Call) -> Iterator[Outcome]:
-    written = call.written
-    elements = sum(x.numel() for x in tensors_in(written))
-    args, kwargs, returned = run_exact(call.op, call.args, call.kwargs, elements)
-    pairs = list(zip(flat(call.returned), flat(returned), strict=True))
-    before = tensors_in([*call.args, *call.kwargs.values()])
-    after = tensors_in([*call.args_after, *call.kwargs_after.values()])
-    rerun = tensors_in([*args, *kwargs.values()])
-    pairs += [(got, right) for old, got, right in zip(before, after, rerun, strict=True) if got is not old]
-    name = base_name(call.op)
-    chooses = any(word in name for word in _BREAK_TIES) and (len(pairs) > 1 or name.startswith("arg"))
-    for output, (got, right) in enumerate(pairs):
-        if not (mismatch := _mismatch(got, right)):
-            continue
-        if chooses and output == len(flat(returned)) - 1 and got.dtype == torch.int64:
+    name, written = base_name(call.op), call.written
+    chooses = any(word in name for word in _BREAK_TIES) and (len(written) > 1 or name.startswith("arg"))
+    for output, mismatch in mismatches(call):
+        if chooses and output == len(flat(call.returned)) - 1 and written[output].dtype == torch.int64:
             yield Outcome("unjudged", "its indices differ from this CPU's, as they may where values tie")
         else:
             yield Outcome("not-rounding", mismatch, output)

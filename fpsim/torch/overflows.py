@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fpsim.array.containers import stretches_of
 from fpsim.torch.lowering.schemas import tensors_in
 
 # These have a pole or a limited domain, so a zero or a negative input is the likelier cause.
 _POLES = frozenset(("div", "reciprocal", "rsqrt", "log", "log2", "log10", "log1p", "addcdiv", "pow"))
+_STRETCH = 2**21
 
 
 class Special(NamedTuple):
@@ -24,8 +26,9 @@ class Special(NamedTuple):
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    """Unlike `isfinite`, this makes no array of the tensor's size."""
-    return not tensor.numel() or all(map(math.isfinite, torch.aminmax(tensor)))
+    """Unlike `isfinite`, this makes no array of the tensor's size, and loads only a stretch at a time."""
+    stretches = (tensor[at] for at in stretches_of(tuple(tensor.shape), _STRETCH))
+    return not tensor.numel() or all(math.isfinite(end) for each in stretches for end in torch.aminmax(each))
 
 
 def _floats(values: Sequence[Any]) -> list[torch.Tensor]:

@@ -1,19 +1,23 @@
 """Cutting a large operation into small ones of the same kind, which are judged one at a time or sampled.
 
 Along some axes of a result, each element depends only on the matching elements of some arguments: a row of a matrix
-product on a row of its first factor. Every n-th index along such an axis is then an operation of its own.
+product on a row of its first factor. A run of indices along such an axis, or every n-th, is then an operation of its
+own.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
+from fpsim.array import containers
+from fpsim.torch.deferred import loaded
 from fpsim.torch.lowering.calls import Part
 from fpsim.torch.lowering.schemas import tensors_in
 
@@ -22,8 +26,11 @@ PIECE_WORK = 2**18
 # A matrix product's factors go through BLAS, so this many of their elements cost as much as one result.
 FACTORS_PER_RESULT = 12
 _FACTORS = {"mm": "x mat2", "bmm": "x mat2", "matmul": "x other", "addmm": "mat1 mat2", "baddbmm": "batch1 batch2"}
-_ALONG_DIM = ("softmax", "cumsum")
-_REDUCTIONS = ("sum", "mean", "var", "std", "var_mean", "std_mean", "linalg_vector_norm")
+_ALONG_DIM = ("softmax", "cumsum", "cumprod")
+_REDUCTIONS = ("sum", "nansum", "mean", "var", "std", "var_mean", "std_mean", "linalg_vector_norm", "norm", "logsumexp")
+_ROW_NORMS = ("layer_norm", "rms_norm")
+# Pooling, resampling and padding treat each plane alone. The digit is the number of a plane's axes.
+_BY_PLANE = re.compile(r"(?:pool|pad|upsample\D*)(\d)d")
 
 
 class Cut(NamedTuple):
@@ -74,6 +81,14 @@ def _reduction_cuts(part: Part) -> list[Cut]:
     return [Cut(axis if part.arguments.get("keepdim") else i, {"x": axis}) for i, axis in enumerate(kept)]
 
 
+def _row_norm_cuts(part: Part, result: int, ndim: int) -> list[Cut]:
+    """Rows are normalised alone, and the gradients of the weight and the bias are sums down columns."""
+    normalised = len(part.arguments["normalized_shape"])
+    if result and "backward" in part.name:
+        return [Cut(axis, dict.fromkeys(("grad_out", "x", "weight"), axis)) for axis in range(-normalised, 0)]
+    return [_leading(part, axis, ndim) for axis in range(ndim - normalised)]
+
+
 def _cuts(part: Part, result: int, ndim: int) -> list[Cut]:
     name, arguments = part.name, part.arguments
     if part.rule.elementwise:
@@ -90,11 +105,14 @@ def _cuts(part: Part, result: int, ndim: int) -> list[Cut]:
         return [*(Cut(axis, {"x": axis}) for axis in range(ndim - 1)), Cut(-1, {"weight": 0, "bias": 0})]
     if name == "embedding_dense_backward":
         return [Cut(-1, {"grad_output": -1})]
-    if name == "nll_loss_backward" and ndim == 2:
+    if name in ("nll_loss_backward", "nll_loss2d_backward") and ndim > 1:
         return [Cut(0, {"grad_output": 0, "x": 0, "target": 0})]
-    if name == "native_layer_norm" or (name == "native_layer_norm_backward" and result == 0):
-        rows = ndim - len(arguments["normalized_shape"])
-        return [_leading(part, axis, ndim) for axis in range(rows)]
+    if any(word in name for word in _ROW_NORMS):
+        return _row_norm_cuts(part, result, ndim)
+    if "group_norm" in name and (result == 0 or "backward" not in name):
+        return [_leading(part, 0, 2)]
+    if plane := _BY_PLANE.search(name):
+        return [_leading(part, axis, ndim) for axis in range(ndim - int(plane[1]))]
     if "batch_norm" in name and ndim:
         return [Cut(int(ndim > 1), {key: int(x.ndim > 1) for key, x in _tensors(part).items() if x.numel()})]
     if name.startswith("_scaled_dot_product") and ndim > 2 and all(x.ndim != 2 for x in _tensors(part).values()):
@@ -115,8 +133,18 @@ def _usable(cut: Cut, part: Part, length: int) -> Cut | None:
     return Cut(cut.axis, {name: cut.arguments[name] for name, own in lengths.items() if own == length})
 
 
-def _sliced(tensor: torch.Tensor, axis: int, start: int, step: int) -> torch.Tensor:
-    return tensor[(*[slice(None)] * (axis % tensor.ndim), slice(start, None, step))]
+def _sliced(tensor: torch.Tensor, axis: int, kept: slice) -> torch.Tensor:
+    return tensor[(*[slice(None)] * (axis % tensor.ndim), kept)]
+
+
+def _without_other_classes(part: Part) -> Part:
+    """A negative log-likelihood of only the targets' scores. It reads no others, and a vocabulary makes them many."""
+    x, target = part.arguments["x"], loaded(part.arguments["target"])
+    counted = target != part.arguments["ignore_index"]
+    classes = (target * counted).unsqueeze(1)
+    rows = containers.pieces(len(x), max(PIECE_WORK * len(x) // x.numel(), 1))
+    scores = torch.cat([x[each].gather(1, classes[each]) for each in rows])
+    return replace(part, arguments=part.arguments | {"x": scores, "target": counted.long() - 1, "ignore_index": -1})
 
 
 @dataclass(frozen=True)
@@ -137,53 +165,79 @@ class Piece:
         inputs = [x.numel() for x in tensors_in(list(self.part.arguments.values()))]
         if self.part.name in (*_FACTORS, "linear"):
             return float(self.got.numel() + sum(inputs) / FACTORS_PER_RESULT)
+        if "scaled_dot_product" in self.part.name:
+            query, key = self.part.arguments["query"], self.part.arguments["key"]
+            inputs.append(math.prod(query.shape[:-1]) * key.shape[-2])  # The scores.
         return float(max(self.got.numel(), *inputs))
 
-    def along(self, cut: Cut, start: int, step: int) -> Piece:
-        arguments = {
-            name: _sliced(self.part.arguments[name], axis, start, step) for name, axis in cut.arguments.items()
-        }
+    def along(self, cuts: list[Cut], kept: Iterable[slice]) -> Piece:
+        """The part of the whole that has these indices along each cut's axis."""
+        arguments, got = dict(self.part.arguments), self.got
         starts, steps = list(self.starts), list(self.steps)
-        starts[cut.axis] += start * steps[cut.axis]
-        steps[cut.axis] *= step
-        part = replace(self.part, arguments=self.part.arguments | arguments)
-        return Piece(part, _sliced(self.got, cut.axis, start, step), tuple(starts), tuple(steps))
+        for cut, indices in zip(cuts, kept, strict=True):
+            arguments |= {name: _sliced(arguments[name], axis, indices) for name, axis in cut.arguments.items()}
+            got = _sliced(got, cut.axis, indices)
+            starts[cut.axis], steps[cut.axis] = indices.start, indices.step or 1
+        return Piece(replace(self.part, arguments=arguments), got, tuple(starts), tuple(steps))
+
+    def loaded(self) -> Piece:
+        """The piece with its tensors read from the capture."""
+        return replace(self, part=replace(self.part, arguments=loaded(self.part.arguments)), got=loaded(self.got))
 
     def in_whole(self, at: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(start + i * step for i, start, step in zip(at, self.starts, self.steps, strict=True))
 
 
-def _piece(whole: Piece, cuts: list[Cut], steps: list[int], back: tuple[int, ...] | None = None) -> Piece:
-    """The piece that ends `back` elements before the end of each cut's axis."""
-    piece = whole
-    for cut, step, before in zip(cuts, steps, back or [0] * len(cuts), strict=True):
-        piece = piece.along(cut, (whole.got.shape[cut.axis] - 1 - before) % step, step)
-    return piece
+def _runs(whole: Piece, cuts: list[Cut], counts: list[int]) -> list[list[slice]]:
+    """For each cut, its axis in about so many runs."""
+    lengths = [whole.got.shape[cut.axis] for cut in cuts]
+    return [list(containers.pieces(n, -(-n // count))) for n, count in zip(lengths, counts, strict=True)]
 
 
-def _steps(whole: Piece, cuts: list[Cut]) -> list[int]:
-    """Into how many pieces each axis is cut. They are odd, so as not to keep in step with a kernel's tiles."""
-    steps = [1] * len(cuts)
-    while _piece(whole, cuts, steps).work > PIECE_WORK:
+def _counts(whole: Piece, cuts: list[Cut]) -> list[int]:
+    """Into how many runs each axis is cut. They are odd, so that a sample does not keep in step with a kernel's tiles.
+
+    Each turn cuts where that adds the least to the work in all. Of equals it takes the first, which reads faster.
+    """
+    lengths = [whole.got.shape[cut.axis] for cut in cuts]
+
+    def work(counts: list[int]) -> tuple[float, float]:
+        """That of the first piece, and roughly that of them all."""
+        runs = [-(-length // count) for length, count in zip(lengths, counts, strict=True)]
+        first = whole.along(cuts, (slice(0, run) for run in runs)).work
+        return first, round(math.log(first * math.prod(lengths) / math.prod(runs)), 3)
+
+    counts = [1] * len(cuts)
+    while counts != lengths and work(counts)[0] > PIECE_WORK:
         finer = [
-            [*steps[:i], min(math.ceil(1.5 * steps[i]) | 1, whole.got.shape[cut.axis]), *steps[i + 1 :]]
-            for i, cut in enumerate(cuts)
-            if steps[i] < whole.got.shape[cut.axis]
+            [*counts[:i], min(math.ceil(1.5 * counts[i]) | 1, length), *counts[i + 1 :]]
+            for i, length in enumerate(lengths)
+            if counts[i] < length
         ]
-        best = min(finer, key=lambda each: _piece(whole, cuts, each).work, default=None)
-        if best is None:
-            break
-        steps = best
-    return steps
+        counts = min(finer, key=lambda each: work(each)[1])
+    return counts
+
+
+def _plan(part: Part, which: int, got: torch.Tensor) -> tuple[Piece, list[Cut], list[int]]:
+    whole = Piece.whole(part, got)
+    if whole.work <= PIECE_WORK:
+        return whole, [], []
+    is_loss = part.name.startswith("nll_loss") and "backward" not in part.name
+    if is_loss and part.arguments["x"].ndim > 1 and part.arguments["weight"] is None:
+        return Piece.whole(_without_other_classes(part), got), [], []
+    possible = _cuts(part, part.places[which].index, got.ndim)
+    cuts = [usable for cut in possible if (usable := _usable(cut, part, got.shape[cut.axis]))]
+    return whole, cuts, _counts(whole, cuts)
 
 
 def pieces(part: Part, which: int, got: torch.Tensor) -> Iterator[Piece]:
-    """Pieces that together make result number `which`. The first spans it evenly, and holds its last element."""
-    whole = Piece.whole(part, got)
-    cuts = []
-    if whole.work > PIECE_WORK:
-        possible = _cuts(part, part.places[which].index, got.ndim)
-        cuts = [usable for cut in possible if (usable := _usable(cut, part, got.shape[cut.axis]))]
-    steps = _steps(whole, cuts)
-    for back in itertools.product(*map(range, steps)):
-        yield _piece(whole, cuts, steps, back)
+    """Pieces that together make result number `which`."""
+    whole, cuts, counts = _plan(part, which, got)
+    return (whole.along(cuts, kept) for kept in itertools.product(*_runs(whole, cuts, counts)))
+
+
+def sample(part: Part, which: int, got: torch.Tensor) -> Piece:
+    """One piece that spans result number `which` evenly, and holds its last element."""
+    whole, cuts, steps = _plan(part, which, got)
+    ends = [got.shape[cut.axis] - 1 for cut in cuts]
+    return whole.along(cuts, (slice(end % step, None, step) for end, step in zip(ends, steps, strict=True)))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import fpsim
+from fpsim.array.compiled.loader import forced
 from fpsim.cli.main import run
 from fpsim.compute.operations import program
 from fpsim.compute.operations.registry import OPERATIONS, prepare, result_shape
@@ -22,9 +23,12 @@ BLOCKED = {
 
 
 def peak_bytes(function):
+    """The most memory that a call takes, apart from loading mpmath and compiled loops."""
+    assert fpsim.evaluate("softmax", [1.0]).confirmation.agrees
     tracemalloc.start()
     try:
-        function()
+        with forced(False):
+            function()
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -1,6 +1,7 @@
 import json
 import math
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,7 @@ from torch import nn  # noqa: E402
 import fpsim.torch  # noqa: E402
 from benchmarks.corpus import torch_faults  # noqa: E402
 from fpsim.cli.main import run  # noqa: E402
-from fpsim.torch import advice, judging, pieces  # noqa: E402
+from fpsim.torch import advice, deferred, judging, pieces  # noqa: E402
 from fpsim.torch.captures.reading import Capture  # noqa: E402
 from tests.torch_models import MODELS, adam, build, train_step  # noqa: E402
 
@@ -123,6 +124,7 @@ def test_an_unknown_operation_never_passes(path, capsys):
 def test_an_empty_or_unfinished_capture_never_passes(path):
     with pytest.warns(UserWarning, match="no operations"):
         assert audited(path, lambda: None).verdict == "undecided"
+    path.unlink()
     with pytest.raises(ZeroDivisionError):
         audited(path, lambda: (torch.ones(2) * 3, 1 / 0))
     audit = fpsim.torch.audit(path)
@@ -130,25 +132,33 @@ def test_an_empty_or_unfinished_capture_never_passes(path):
     assert "did not finish" in str(audit)
 
 
+def test_a_module_that_ran_in_another_thread_never_passes(path):
+    model, x = nn.Linear(2, 2), torch.ones(2)
+    with ThreadPoolExecutor() as pool:
+        audit = audited(path, lambda: pool.submit(model, x).result() * 2)
+    assert audit.verdict == "undecided" and "another thread" in audit.incomplete
+
+
 def test_a_sample_never_passes_and_the_whole_finds_any_element(path, monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_WORK", 500)
     a, b = normal(40, 8), normal(8, 50)
-    sampled = audited(path, lambda: a @ b)
+    sampled = audited(path, lambda: a @ b, whole=False)
     assert (sampled.verdict, sampled.findings) == ("undecided", ())
     assert 0 < sampled.unjudged[0].share < 1
-    assert fpsim.torch.audit(path, whole=True).verdict == "rounding"
+    assert fpsim.torch.audit(path).verdict == "rounding"
     with off_at(aten.mm.default, (17, 23)):
-        assert audited(path, lambda: a @ b, whole=True).first.detail.at == (17, 23)
+        assert audited(path, lambda: a @ b).first.detail.at == (17, 23)
     with off_at(aten.mm.default, (39, 49)):
-        assert audited(path, lambda: a @ b).first.detail.at == (39, 49)
+        assert audited(path, lambda: a @ b, whole=False).first.detail.at == (39, 49)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt", "resnet", "encoder"])
 def test_every_piece_of_a_correct_operation_is_correct(path, monkeypatch, name):
     monkeypatch.setattr(pieces, "PIECE_WORK", 400)
+    monkeypatch.setattr(deferred, "LARGEST_LOADED", 50)
     model, x = build(name)
-    assert audited(path, lambda: train_step(model, x), model, whole=True).verdict == "rounding"
+    assert audited(path, lambda: train_step(model, x), model).verdict == "rounding"
 
 
 def test_the_first_overflow_is_named_though_it_is_rounding(path):

@@ -175,7 +175,7 @@ class RoundingArray(ProgramArray):
         """The blocks' sums share their schedules, as the sums of one batch do. Random bits are fresh in each."""
         simulation, sums = self.simulation, self.simulation.sums
 
-        def under_one_schedule(rows: slice) -> Self:
+        def under_one_schedule(rows: slice) -> Any:
             if not self._settings.arithmetic.stochastic:
                 simulation.sums = sums
             return block(rows)

@@ -8,12 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fpsim.errors import quoted
 from fpsim.torch.captures import layout
-from fpsim.torch.captures.records import PHASES, ROLES, SYMBOL_KINDS, Record, StoredTensor, Symbol, tensors_in
+from fpsim.torch.captures.records import PHASES, ROLES, SYMBOL_KINDS, Reader, Record, StoredTensor, Symbol, tensors_in
 
 # PyTorch's integers are signed or unsigned, of 64 bits.
 _INTEGERS = range(-(2**63), 2**64)
@@ -100,7 +97,7 @@ class RecordDecoder:
 
     index: int
     position: int
-    read: Callable[[int, int], NDArray[np.uint8]]
+    read: Reader
 
     def record(self, document: dict[str, Any], settings: Mapping[str, Any]) -> Record:
         """The record that an operation's frame describes."""

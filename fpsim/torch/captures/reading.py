@@ -141,9 +141,11 @@ class Capture:
             raise MalformedError("it has no summary")
         vars(self).update(summary)
 
-    def _read_data(self, position: int, count: int) -> NDArray[np.uint8]:
-        data = np.empty(count, np.uint8)
+    def _read_data(self, position: int, count: int, *, mapped: bool = False) -> NDArray[np.uint8]:
         with self._opened() as stream:
+            if mapped:
+                return np.memmap(stream, np.uint8, "r", position, (count,))
+            data = np.empty(count, np.uint8)
             stream.seek(position)
             if stream.readinto(data) != count:  # type: ignore[attr-defined]
                 raise MalformedError("it ends inside a tensor")

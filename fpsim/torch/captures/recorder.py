@@ -122,7 +122,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         sees = self in _get_current_dispatch_mode_stack()
         if not sees:
             with self._guarded("a note"):
-                self._note("modules also ran in other threads, whose operations were not captured")
+                self._skip("a call of a module in another thread")
         elif hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None):
             with self._guarded("a note"):
                 self._note(

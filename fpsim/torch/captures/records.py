@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,14 @@ from fpsim.torch.extra import needing_torch
 PHASES = ("forward", "backward", "optimizer")
 ROLES = ("", "parameter", "buffer", "gradient", "state", "overwritten")
 SYMBOL_KINDS = ("dtype", "layout", "memory_format", "device", "object")
+# A view is copied from at most this much of the file at a time, since what is mapped counts as memory in use.
+_MAPPED_BYTES = 2**24
+
+
+class Reader(Protocol):
+    """Gives `count` bytes of the file. If `mapped`, they are read only as they are used."""
+
+    def __call__(self, position: int, count: int, *, mapped: bool = False) -> NDArray[np.uint8]: ...
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ class StoredTensor:
     name: str
     source: int | None
     position: int | None
-    read: Callable[[int, int], NDArray[np.uint8]] = field(repr=False, compare=False)
+    read: Reader = field(repr=False, compare=False)
     held: int | None = None
 
     @property
@@ -85,6 +93,36 @@ class StoredTensor:
         if not self.size:
             return torch.empty(self.shape, dtype=dtype, device="cpu")
         return torch.from_numpy(self._bytes()).view(dtype).as_strided(self.shape, self.strides)
+
+    def view(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
+        """A fresh tensor of some of the stored elements, with its axes in their order but no gaps between them."""
+        with needing_torch():
+            import torch
+        dtype = getattr(torch, self.dtype)
+        distinct = [size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True)]
+        axes = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+        packed = np.empty([distinct[axis] for axis in axes], f"V{layout.ITEM_BYTES[self.dtype]}")
+        if not packed.size:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        self._copy_into(packed, [strides[axis] for axis in axes], offset)
+        data = packed.reshape(-1).view(np.uint8)
+        flat = torch.from_numpy(np.minimum(data, 1) if self.dtype == "bool" else data).view(dtype)
+        return flat.view(packed.shape).permute(np.argsort(axes).tolist()).expand(shape)
+
+    def _copy_into(self, packed: NDArray[Any], strides: list[int], offset: int) -> None:
+        """`strides` go from the longest to the shortest."""
+        assert self.position is not None
+        size = packed.itemsize
+        count = layout.span(packed.shape, strides) * size
+        if count <= _MAPPED_BYTES:
+            data = self.read(self.position + offset * size, count, mapped=True)
+            packed[...] = np.ndarray(packed.shape, packed.dtype, data, strides=[stride * size for stride in strides])
+        elif len(packed) == 1:
+            self._copy_into(packed[0], strides[1:], offset)
+        else:
+            half = len(packed) // 2
+            self._copy_into(packed[:half], strides, offset)
+            self._copy_into(packed[half:], strides, offset + half * strides[0])
 
     def held_part(self) -> tuple[NDArray[np.int64], StoredTensor]:
         """The flat indices of the `held` elements, and their values."""
@@ -151,16 +189,16 @@ def tensors_in(value: Any) -> Iterator[StoredTensor]:
             yield from tensors_in(item)
 
 
-def to_torch(value: Any) -> Any:
+def to_torch(value: Any, load: Callable[[StoredTensor], Any] = StoredTensor.torch) -> Any:
     """A nest of arguments as PyTorch takes them, on the CPU. An object such as a generator becomes None."""
     if isinstance(value, StoredTensor):
-        return value.torch()
+        return load(value)
     if isinstance(value, Symbol):
         return _torch_symbol(value)
     if isinstance(value, list | tuple):
-        return type(value)(to_torch(item) for item in value)
+        return type(value)(to_torch(item, load) for item in value)
     if isinstance(value, dict):
-        return {name: to_torch(item) for name, item in value.items()}
+        return {name: to_torch(item, load) for name, item in value.items()}
     return value
 
 

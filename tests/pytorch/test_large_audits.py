@@ -1,0 +1,121 @@
+"""An audit judges every result of a large operation, and loads only a piece of it at a time."""
+
+# ruff: noqa: E402
+
+import tracemalloc
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import fpsim.torch
+from benchmarks.corpus import torch_faults
+from fpsim.cli.main import run
+from fpsim.compute.programs.double import DoubleArray
+from fpsim.torch import deferred, exact_calls, pieces
+from fpsim.torch.captures import records
+from fpsim.torch.captures.reading import Capture
+from tests.pytorch.test_audit import aten, audited, normal
+from tests.pytorch.test_lowering import CASES, calls_of, parts_of
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.fpsim"
+
+
+def test_one_wrong_sign_in_a_million_is_found_with_no_flag(path, capsys):
+    a, b = normal(1024, 16), normal(16, 1024)
+    assert audited(path, lambda: a @ b).verdict == "rounding"
+    assert run(["audit", str(path)]) == run(["audit", str(path), "--whole"]) == 0
+    assert run(["audit", str(path), "--sample"]) == 1 and "Judged in part" in capsys.readouterr().out
+
+    def flipped(op, args, kwargs):
+        wrong = op(*args, **kwargs)
+        wrong[500, 701] *= -1
+        return wrong
+
+    with torch_faults.Planted(flipped):
+        audit = audited(path, lambda: a @ b)
+    assert (audit.verdict, audit.first.detail.at) == ("not-rounding", (500, 701))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_pieces_and_samples_have_the_values_of_the_whole(case, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_WORK", 60)
+    for part, results in parts_of(calls_of(case, torch.float64)):
+        for which, got in enumerate(results):
+            if got is None or not got.numel():
+                continue
+            every = list(pieces.pieces(part, which, got))
+            assert sum(piece.got.numel() for piece in every) == got.numel()
+            for piece in (every[0], every[-1], pieces.sample(part, which, got)) if every[0].part is not part else ():
+                arrays = (DoubleArray.of(x.detach().numpy()) for x in piece.part.inputs)
+                answer = torch.tensor(piece.part.function(which)(*arrays).parts[0]).reshape(piece.got.shape)
+                torch.testing.assert_close(answer, piece.got.double(), rtol=1e-5, atol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x, lambda x: x.permute(2, 0, 1)[1::3], lambda x: x[2:, :1].expand(-1, 4, -1), lambda x: x[1, 2, 3]],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
+def test_a_deferred_view_loads_the_captured_values(path, monkeypatch, view, dtype):
+    monkeypatch.setattr(deferred, "LARGEST_LOADED", 0)
+    monkeypatch.setattr(records, "_MAPPED_BYTES", 16)
+    x = normal(7, 6, 5).relu().to(dtype).transpose(0, 2)
+    with fpsim.torch.capture(path):
+        x.clone()
+    (record,) = Capture(path)
+    lazy = view(deferred.deferred(record.args[0]))
+    assert isinstance(lazy, deferred.Deferred) and torch.equal(lazy.load(), view(x))
+
+
+@pytest.mark.parametrize("op", [aten.relu.default, aten._to_copy.default, aten._foreach_neg.default])
+def test_a_large_exact_call_is_checked_in_stretches(path, monkeypatch, op):
+    monkeypatch.setattr(deferred, "LARGEST_LOADED", 10)
+    monkeypatch.setattr(exact_calls, "STRETCH", 16)
+    x = normal(9, 20)
+    inputs = [x, x[:3]] if op is aten._foreach_neg.default else x
+    assert audited(path, lambda: op(inputs)).verdict == "rounding"
+
+    def wrong_twice(ran, args, kwargs):
+        if ran is not op:
+            return None
+        result = ran(*args, **kwargs)
+        (result[0] if isinstance(result, list) else result)[[5, 8], [17, 2]] += 1
+        return result
+
+    with torch_faults.Planted(wrong_twice):
+        first = audited(path, lambda: op(inputs)).first
+    assert "2 of 180 elements differ: at [5, 17]" in first.cause
+
+
+@pytest.mark.slow
+def test_memory_follows_the_piece(path, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_WORK", 2**13)
+    monkeypatch.setattr(exact_calls, "STRETCH", 2**13)
+    monkeypatch.setattr("fpsim.torch.overflows._STRETCH", 2**13)
+    x, weight, labels = normal(1000, 4), normal(4, 2000), torch.arange(1000)
+
+    def step():
+        scores = (x @ weight).relu_()
+        torch._foreach_mul_([scores], 2)
+        torch.nn.functional.nll_loss(scores, labels)
+
+    with fpsim.torch.capture(path):
+        step()
+    fpsim.torch.audit(path, whole=False)
+    tracemalloc.start()
+    verdict = fpsim.torch.audit(path).verdict
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert verdict == "rounding" and peak < 4 * 1000 * 2000
+
+
+@pytest.mark.slow
+def test_a_long_norm_is_judged(path):
+    x = torch.rand(2**23 + 1, generator=torch.Generator().manual_seed(0))
+    assert audited(path, x.norm).verdict == "rounding"
+    with torch_faults.Planted(lambda op, args, kwargs: 2 * op(*args, **kwargs)):
+        assert audited(path, x.norm).verdict == "not-rounding"
