@@ -65,9 +65,9 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
         exec(code, {})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    assert page == PAGES[0] or f"](docs/{page.name}) |" in PAGES[0].read_text()
+    assert page.parent == ROOT or f"](docs/{page.name}) |" in PAGES[0].read_text()
     prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / target if target else page
