@@ -82,3 +82,53 @@ def test_a_loop_compiles_where_no_folder_can_hold_a_cache(tmp_path):
     blocked.touch()
     folders = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
     assert python(str(tmp_path / "main.py"), **folders) == ["2", "0"]
+
+
+FAULTS = """
+import resource, sys
+from pathlib import Path
+from fpsim.array.compiled import loader
+
+def loop(x):
+    return 2 * x
+
+def run():
+    fast = loader._compile(loop)
+    print(f"{fast(3)},{fast(0.25)},{sum(fast.stats.cache_hits.values())}")
+
+def files(pattern):
+    return sorted(Path(sys.argv[1]).rglob(pattern))
+
+def damage(pattern, change):
+    for file in files(pattern):
+        file.write_bytes(change(file.read_bytes()))
+
+def zero_machine_code(data):
+    start = data.index(b"\\x7fELF") + 64 if b"\\x7fELF" in data else len(data) // 8
+    return data[:start] + bytes(400) + data[start + 400 :]
+
+run()
+for fault in (
+    lambda: damage("*.nbi", lambda data: data[: len(data) // 2]),
+    lambda: damage("*.nbi", lambda data: b""),
+    lambda: damage("*.nbc", lambda data: data[: len(data) // 2]),
+    lambda: damage("*.nbc", zero_machine_code),
+    lambda: files("*.nbc")[0].write_bytes(files("*.nbc")[1].read_bytes()),
+):
+    fault()
+    run()
+    run()
+# Every write now fails, as on a full disk.
+damage("*.nbi", lambda data: data[:20])
+resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+run()
+"""
+
+
+@pytest.mark.slow
+def test_a_damaged_cache_is_replaced_and_a_full_disk_is_passed_over(tmp_path):
+    pytest.importorskip("numba")
+    pytest.importorskip("resource")
+    (tmp_path / "main.py").write_text(FAULTS)
+    lines = python(str(tmp_path / "main.py"), str(tmp_path), NUMBA_CACHE_DIR=str(tmp_path / "cache"))
+    assert lines == [f"6,0.5,{hits}" for hits in (0, 0, 2, 0, 2, 0, 2, 0, 2, 1, 2, 0)]

@@ -15,11 +15,11 @@ import inspect
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 from fpsim.array.compiled import intrinsics
 
@@ -92,12 +92,14 @@ def _compile(loop: Any) -> Loop | None:
             _allow_calls_to(function)
     # Numba's cache notices a change only in the loop's own file. It files a loop by name, so the name covers the rest.
     named = FunctionType(loop.__code__, loop.__globals__, loop.__name__, loop.__defaults__, loop.__closure__)
-    try:
+    result: Any = numba.njit(**_OPTIONS, nogil=True)(named)
+    # The source may not be in files, no folder may hold the cache, or this Numba may keep its cache in another way.
+    with suppress(OSError, RuntimeError, ImportError, AttributeError):
+        from fpsim.array.compiled.disk_cache import DiskCache
+
         named.__qualname__ = f"{loop.__name__}_{_fingerprint(functions, constants)}"
-        result: Loop = numba.njit(**_OPTIONS, nogil=True, cache=True)(named)
-    except (OSError, RuntimeError):  # The source is not in files, or no folder can hold the cache.
-        result = numba.njit(**_OPTIONS, nogil=True)(named)
-    return result
+        result._cache = DiskCache(named)
+    return cast(Loop, result)
 
 
 @cache
