@@ -35,6 +35,8 @@ def read_files(paths: Sequence[str], flags: OptionValues, table: bool = False) -
             chosen[name] = (given[0] if len(given) == 1 else given[i] if i < len(given) else None) or None
         shared = {name: flags[name] for name in _SHARED if flags[name] is not None}
         loaded.append(read(path, ReadOptions(**chosen, **shared, table=table)))
+    if loaded and all(each.binary for each in loaded) and (flags["skip_rows"] or flags["skip_footer"]):
+        raise InputError(f"{paths[0]}: --skip-rows and --skip-footer are for text, and this is a binary file")
     return loaded
 
 

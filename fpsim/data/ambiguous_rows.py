@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+from itertools import pairwise
 
 from fpsim.array.sources import nearest_double
+from fpsim.data import labels
 from fpsim.data.cells import is_number, reading
 from fpsim.data.options import ReadOptions
-from fpsim.data.rows import Table, TableRow
+from fpsim.data.rows import Table, TableRow, short_header
 from fpsim.errors import InputError, quoted
 
 SUMMARY_WORDS = r"(?:grand |sub-?)?(?:totals?|sum|mean|average|summe|gesamt)\b"
@@ -16,6 +18,10 @@ _SUMMARY = re.compile(rf"{SUMMARY_WORDS}(?P<more>.*\w)?", re.IGNORECASE)
 # Rows enough to show how a text was written.
 _SAMPLE = 200
 _YEARS = range(1900, 2101)
+# A writer that gives 4.0 would not have given a bare 4 above it.
+_WHOLE_FLOAT = re.compile(r"-?[0-9]+[.,]0+")
+# Above this many floats, a lone whole number is unlikely to be one of them.
+_MANY_FLOATS = 10
 _OPENS_ARRAY = re.compile(r"[\[({]\s*(?:[-+]?\.?[0-9]|$)")
 _WHOLE_ARRAY = re.compile(r"(?:\w*\()?\[+[-+.0-9]")
 # A number that a label or a stray mark has stuck to, as in "x: 1.5" or "4.0;".
@@ -31,12 +37,12 @@ def _value(row: TableRow, column: int) -> float:
 
 def _check_summaries(table: Table, columns: list[int]) -> None:
     rows = table.rows
-    labels = [j for j, cell in enumerate(rows[0].cells) if cell and j not in columns]
+    words = [j for j, cell in enumerate(rows[0].cells) if cell and j not in columns]
     sums = [0.0] * len(columns)
     summed = 0
     for i, row in enumerate(rows[1:], 1):
         named = next(filter(None, map(_SUMMARY.match, row.cells)), None)
-        unlabelled = i == len(rows) - 1 and i > 1 and labels and not any(row.cells[j : j + 1] > [""] for j in labels)
+        unlabelled = i == len(rows) - 1 and i > 1 and words and not any(row.cells[j : j + 1] > [""] for j in words)
         if named is None and not unlabelled:
             continue
         # "Total sales" could be a name, and a blank label an oversight, unless the row repeats the sum above it.
@@ -53,28 +59,74 @@ def _check_summaries(table: Table, columns: list[int]) -> None:
             )
 
 
+def _floats(cells: list[str]) -> list[float]:
+    return [nearest_double(reading(cell, ".") or reading(cell, ",") or "nan") for cell in cells]
+
+
+def _evenly_spaced(cells: list[str]) -> bool:
+    steps = [b - a for a, b in pairwise(_floats(cells))]
+    return len(steps) > 1 and all(math.isclose(step, steps[0], rel_tol=1e-4) for step in steps)
+
+
+def _is_year(cell: str) -> bool:
+    return len(cell) == 4 and cell.isdecimal() and int(cell) in _YEARS
+
+
+def may_be_names(first: list[str], rows: list[list[str]]) -> bool:
+    """Whether the numbers of a first row could be column names, since they are whole and unlike the rows below.
+
+    pandas names columns 0, 1, 2 by default, and writes every float with a point or an exponent. A table that counts
+    on from its first row, or a sorted column, is taken to be data.
+    """
+    names = [cell for cell in first if is_number(cell)]
+    below = [cell for row in rows for cell in row if is_number(cell)]
+    if not names or not below or len(set(names)) < len(names) or not all(n.isdecimal() and len(n) < 5 for n in names):
+        return False
+    if len(names) > 1 and labels.are_default_names(names):
+        words = len(names) == len(first) and any(cell and not is_number(cell) for cell in rows[0])
+        return words or not all(map(labels.is_whole, below)) or (len(names) > 2 and not _evenly_spaced(rows[0]))
+    if len(names) > 1 and all(map(_is_year, names)) and not any(map(_is_year, below)):
+        return True
+    if any(labels.is_whole(cell) or "/" in cell for cell in below):
+        return False
+    if any(map(_WHOLE_FLOAT.fullmatch, below)):
+        return True
+    if names == ["0"]:
+        return not _evenly_spaced(names + below)
+    values = _floats(names + below)
+    in_order = values in (sorted(values), sorted(values, reverse=True))
+    return all(map(_is_year, names)) or (len(below) >= _MANY_FLOATS and not in_order)
+
+
 def _check_numeric_header(table: Table) -> None:
-    """A first row of 0, 1, 2 or of consecutive years, unlike the rows below it."""
-    first, *rest = ([cell for cell in row.cells if is_number(cell)] for row in table.rows[:50])
-    if table.names or len(first) < 2 or not rest or not all(cell.isdigit() and len(cell) < 5 for cell in first):
-        return
-    start = int(first[0])
-    below = [cell for cells in rest for cell in cells]
-    counts = start == 0 and not all(cell.lstrip("-").isdigit() for cell in below)
-    years = start in _YEARS and not any(cell.isdigit() and len(cell) == 4 and int(cell) in _YEARS for cell in below)
-    if (counts or years) and list(map(int, first)) == list(range(start, start + len(first))):
-        line = table.rows[0].line
+    first, *rest = table.top
+    over_labels = rest and not first[0] and first[-1] and all(row[0] for row in rest)
+    if not table.names and (over_labels or may_be_names(first, rest)):
+        line, names = table.rows[0].line, list(filter(is_number, first))
+        what, them = ("column names", "them") if len(names) > 1 else ("a column's name", "it")
         raise InputError(
-            f"line {line}: {', '.join(first[:3])} could be column names; "
-            f"leave them out with --skip-rows {line}, or keep them with --skip-rows 0"
+            f"line {line}: {', '.join(names[:3])} could be {what}, as pandas writes {them}; "
+            f"leave {them} out with --skip-rows {line}, or keep {them} with --skip-rows 0"
+        )
+
+
+def check_first_column(table: Table) -> None:
+    """Refuse to read a first column that may hold row labels, to judge by the line above it."""
+    if table.names and labels.may_name_labels(table.names, table.top):
+        raise InputError(
+            f"line {table.rows[0].line}: column {quoted(table.names[0])} could hold the rows' labels; "
+            "keep it with --skip-rows 0, or delete its name from the header"
+        )
+    if (header := short_header(table)) and labels.may_be_labels(table.top):
+        raise InputError(
+            f"line {header.line}: {quoted(' '.join(header.cells))} could be a title, or names that leave out a first "
+            'column of row labels; keep that column with --skip-rows 0, or start the line with an empty name ("")'
         )
 
 
 def has_row_numbers(table: Table) -> bool:
     """Whether the first column counts the rows, from 0 or from 1."""
-    start = table.rows[0].cells[0]
-    counts = start in ("0", "1") and all(row.cells[0] == str(i) for i, row in enumerate(table.rows, int(start)))
-    return counts and len(table.rows) > 1
+    return labels.counts_rows([row.cells for row in table.rows])
 
 
 def check_whole_cells(table: Table) -> None:

@@ -71,9 +71,9 @@ def _decides_for_all(table: Table, seam: int, options: ReadOptions) -> bool:
     # Only every cell of a file can settle its decimal mark, once a comma or a semicolon has put that in doubt.
     if table.delimiter not in ",\t| \0" or any("," in cell for row in table.rows for cell in row.cells):
         return False
-    # Nor can the ends show that the first column counts the rows, which matters unless a column is named.
+    # Nor can the ends show that the first column counts the rows, which matters unless it is passed over.
     named = options.column is not None and options.column.lower() != "all"
-    return named or not has_row_numbers(table._replace(rows=table.rows[:_KEPT_LINES]))
+    return named or bool(table.label_columns) or not has_row_numbers(table._replace(rows=table.rows[:_KEPT_LINES]))
 
 
 def read_long_table(text: str, options: ReadOptions, parse: Callable[[str], Table | Loaded]) -> Loaded | None:

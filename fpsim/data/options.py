@@ -34,3 +34,4 @@ class Loaded(NamedTuple):
 
     source: Source
     notes: tuple[str, ...] = ()
+    binary: bool = False

@@ -65,8 +65,16 @@ def _one_column(loaded: Loaded, column: str | None) -> Loaded:
 
 
 def read_stream(stream: IO[bytes], options: ReadOptions, suffix: str = "") -> Loaded:
-    """The numbers in a seekable binary stream."""
-    size = stream.seek(0, io.SEEK_END)
+    """The numbers in a seekable binary stream. There must be some, since a sum of none would pass for a result."""
+    loaded = _read_any_kind(stream, options, suffix)
+    if not loaded.source.values.size:
+        raise InputError("it holds no numbers")
+    return loaded
+
+
+def _read_any_kind(stream: IO[bytes], options: ReadOptions, suffix: str) -> Loaded:
+    if not (size := stream.seek(0, io.SEEK_END)):
+        raise InputError("it is empty")
     stream.seek(0)
     head = stream.read(16)
     stream.seek(0)
@@ -87,9 +95,7 @@ def read_stream(stream: IO[bytes], options: ReadOptions, suffix: str = "") -> Lo
     else:
         limits.check("bytes of text (save large arrays as .npy)", size, limits.TEXT_BYTES)
         return _read_text(decode(stream.read()), options)
-    if options.skip_rows or options.skip_footer:
-        raise InputError("--skip-rows and --skip-footer are for text, and this is a binary file")
-    return _one_column(Loaded(source), options.column)
+    return _one_column(Loaded(source), options.column)._replace(binary=True)
 
 
 def _read_text(text: str, options: ReadOptions) -> Loaded:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import csv
 import re
+from contextlib import suppress
 from statistics import median_high
 from typing import NamedTuple
 
+from fpsim.data import labels
 from fpsim.data.cells import MISSING, is_number, tidy
 from fpsim.data.options import ReadOptions
 from fpsim.errors import InputError, quoted
@@ -21,6 +23,7 @@ _DECIMAL_COMMA = re.compile(
 )
 _NO_LABEL = re.compile(r"-?|[\[(].*[\])]")
 _SAMPLE = 200
+TOP_ROWS = 50
 
 
 class TableRow(NamedTuple):
@@ -32,6 +35,7 @@ class Table(NamedTuple):
     """`names` is the header's cells, if there is one. `skipped` has the rows above the data.
 
     `commented` has the comment lines among the data, cut into cells, and `lines` counts the whole text's.
+    The first `label_columns` columns hold the rows' labels.
     """
 
     rows: list[TableRow]
@@ -40,6 +44,12 @@ class Table(NamedTuple):
     delimiter: str
     commented: tuple[TableRow, ...] = ()
     lines: int = 0
+    label_columns: int = 0
+
+    @property
+    def top(self) -> list[list[str]]:
+        """The cells of enough rows to show how the table was written."""
+        return [row.cells for row in self.rows[:TOP_ROWS]]
 
 
 def _delimiter(lines: list[str], options: ReadOptions) -> str:
@@ -102,8 +112,6 @@ def _data_start(rows: list[TableRow]) -> int:
     width = median_high([_filled(row) for row in tail if any(map(is_number, row.cells))] or [1])
     numeric = {j for row in tail for j, cell in enumerate(row.cells) if is_number(cell)}
     dated = any(_has_digit(cell) for j, cell in enumerate(tail[-1].cells) if j not in numeric)
-    if len(rows[0].cells) > 1 and rows[0].cells == ["", *map(str, range(len(rows[0].cells) - 1))]:
-        return 1  # The header that pandas writes for unnamed columns.
 
     def header_like(row: TableRow) -> bool:
         return _filled(row) >= width and not any(is_number(c) or (c and c.lower() in MISSING) for c in row.cells)
@@ -111,16 +119,18 @@ def _data_start(rows: list[TableRow]) -> int:
     header_line = None
     for i, row in enumerate(rows):
         values = [row.cells[j] for j in numeric if j < len(row.cells)]
-        labels = [cell for j, cell in enumerate(row.cells) if j not in numeric and not _NO_LABEL.fullmatch(cell)]
+        words = [cell for j, cell in enumerate(row.cells) if j not in numeric and not _NO_LABEL.fullmatch(cell)]
         if any(map(is_number, row.cells)):
+            if not header_line and labels.is_numbered_header(row.cells, [r.cells for r in rows[i + 1 : i + TOP_ROWS]]):
+                return i + 1
             # A title may hold a number ("Run, 3"), which its shape and a header below give away.
             below = rows[i + 1 : i + 6]
             apart = _filled(row) != width or 0 in numeric or (below and below[0].line > row.line + 1)
             data = header_line or is_number(row.cells[0]) or not (apart and any(map(header_like, below)))
         elif values and all(cell.lower() in MISSING for cell in values):
             data = header_line or any(values) or not any(row.cells)
-        elif header_line and width > 1 and labels:
-            data = any(map(_has_digit, labels)) if dated else row.line == header_line + 1
+        elif header_line and width > 1 and words:
+            data = any(map(_has_digit, words)) if dated else row.line == header_line + 1
         else:
             # Right under a header and over the data, "about 10.5" is a bad value and no title.
             wedged = 0 < i < len(rows) - 1 and rows[i - 1].line == row.line - 1 and is_number(rows[i + 1].cells[0])
@@ -134,7 +144,9 @@ def _data_start(rows: list[TableRow]) -> int:
 
 def read_table(text: str, options: ReadOptions) -> Table:
     """The rows of data in a text, without its comments, blank rows, titles and header."""
-    lines = options.unskipped(re.split(r"\r\n|\r|\n", text.rstrip().removesuffix("\x1a")))
+    lines = re.split(r"\r\n|\r|\n", text.rstrip().removesuffix("\x1a"))
+    last_skipped = lines[: options.skip_rows or 0][-1:]
+    lines = options.unskipped(lines)
     comments = {i: line for i, line in enumerate(lines) if options.comments != "none" and COMMENT.match(line)}
     if options.comments != "none" and (comments or "#" in text):
         lines = ["" if i in comments else _TRAILING_COMMENT.sub("", line) for i, line in enumerate(lines)]
@@ -150,7 +162,7 @@ def read_table(text: str, options: ReadOptions) -> Table:
         # With no other delimiter in sight, "1 200" is as likely two numbers as one.
         rows = [TableRow(r.line, [lines[r.line - 1]]) if re.search(r"\d +\d", lines[r.line - 1]) else r for r in rows]
     start = _data_start(rows)
-    if start == len(rows) and options.column not in rows[-1].cells:
+    if start == len(rows) and options.column not in rows[-1].cells and not any(map(is_number, rows[-1].cells)):
         cell = next(filter(None, reversed(rows[-1].cells)), "")
         raise InputError(f"line {rows[-1].line}: {quoted(cell)} is not a number, and no line has one")
     if start == 0 and len(rows) > 1 and options.column in rows[0].cells[1:] and len(options.column or "") > 3:
@@ -171,7 +183,8 @@ def read_table(text: str, options: ReadOptions) -> Table:
     headers = [
         row.cells
         for row in above
-        if len(row.cells) >= _filled(rows[start]) and 2 * _filled(row) >= _filled(rows[start])
+        if len(row.cells) >= _filled(rows[start])
+        and 2 * _filled(row) >= _filled(rows[start]) - (labels.unnamed_columns(row.cells) if row.cells[-1] else 0)
     ]
     names = headers[-1] if headers else []
     if len(headers) > 1 and width > 1 and _filled(TableRow(0, headers[-2])) >= _filled(rows[start]):
@@ -180,4 +193,30 @@ def read_table(text: str, options: ReadOptions) -> Table:
         # numpy.savetxt writes its header as a comment.
         found = _split([comment.strip().lstrip("#%/ ")], delimiter)
         names = found[0].cells if found and len(found[0].cells) == width else []
-    return Table(rows[start:], names, above, delimiter, commented, len(lines))
+    table = Table(rows[start:], names, above, delimiter, commented, len(lines))
+    return _with_labels(table, lines[rows[start].line - 1], last_skipped)
+
+
+def short_header(table: Table) -> TableRow | None:
+    """The line right above the data, if it has one cell fewer than they have."""
+    if table.names or not table.skipped:
+        return None
+    above, first = table.skipped[-1], table.rows[0]
+    return above if above.line == first.line - 1 and _filled(above) == len(first.cells) - 1 else None
+
+
+def _with_labels(table: Table, first_line: str, last_skipped: list[str]) -> Table:
+    """The table, with its columns of row labels counted. A header that --skip-rows left out still shows them."""
+    width = len(table.rows[0].cells)
+    quoted_labels = labels.quotes_only_labels(first_line, table.rows[0].cells)
+    header = short_header(table)
+    if header and (quoted_labels or labels.names_all_but_labels(header.cells, table.top, table.delimiter)):
+        return table._replace(names=["", *header.cells], label_columns=1)
+    if table.names:
+        return table._replace(label_columns=labels.unnamed_columns(table.names))
+    count = int(quoted_labels)
+    with suppress(InputError):
+        for skipped in _split(last_skipped, table.delimiter):
+            if len(skipped.cells) == width and skipped.cells[-1]:
+                count = max(count, labels.unnamed_columns(skipped.cells))
+    return table._replace(label_columns=count)

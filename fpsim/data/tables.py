@@ -8,10 +8,17 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.sources import Layout, Source, from_literals
-from fpsim.data.ambiguous_rows import check_ambiguous_rows, check_unread_cells, check_whole_cells, has_row_numbers
+from fpsim.data.ambiguous_rows import (
+    check_ambiguous_rows,
+    check_first_column,
+    check_unread_cells,
+    check_whole_cells,
+    has_row_numbers,
+    may_be_names,
+)
 from fpsim.data.cells import FILLS, MISSING, decimal_mark, is_number, reading
 from fpsim.data.options import Loaded, ReadOptions
-from fpsim.data.rows import Table
+from fpsim.data.rows import TOP_ROWS, Table
 from fpsim.errors import InputError, quoted
 
 # An amount with a currency sign or a per cent, which is no number but is surely a numeric column.
@@ -73,10 +80,16 @@ def chosen_columns(table: Table, options: ReadOptions) -> list[int] | None:
         if not options.table:
             return None
         _check_rows(table)
+    if numeric and numeric[-1] < table.label_columns:
+        raise InputError(
+            f"line {rows[0].line}: its only numbers are the rows' labels; to read them, give --column {numeric[0]}"
+        )
+    numeric = [j for j in numeric if j >= table.label_columns]
     if len(numeric) == 1 or everything or options.table:
         check_unread_cells(table, numeric)
-        indexed = len(numeric) > 1 and table.names[:1] == [""] and all(r.cells[0] == str(i) for i, r in enumerate(rows))
-        return numeric[indexed:]
+        if len(numeric) > 1 and numeric[0] == 0 and options.skip_rows is None:
+            check_first_column(table)
+        return numeric
     joined = ",".join(rows[0].cells)
     if len(rows) == 1 and not table.names and not (table.delimiter == "," and is_number(joined)):
         return None
@@ -112,6 +125,8 @@ def clean_column(text: str) -> Source | None:
     try:
         values = np.fromiter(map(float, cells), np.float64, len(cells))
     except ValueError:
+        return None
+    if may_be_names(cells[:1], [[cell] for cell in cells[1:TOP_ROWS]]):
         return None
     return Source(values, None, Layout.of(values), np.array(cells, dtype=object), private=True)
 

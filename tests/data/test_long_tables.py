@@ -52,7 +52,7 @@ def drawn_text(draw):
 
 def outcome(text, options):
     try:
-        source, notes = reading.read_stream(io.BytesIO(text.encode()), options)
+        source, notes, _ = reading.read_stream(io.BytesIO(text.encode()), options)
     except InputError as error:
         return str(error)
     literals = None if source.literals is None else source.literals.tolist()
