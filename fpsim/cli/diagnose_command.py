@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any
 
 import click
@@ -15,6 +16,7 @@ from fpsim.data.cells import reading, tidy
 from fpsim.data.options import ReadOptions
 from fpsim.data.reading import read
 from fpsim.diagnosis.diagnosing import examine
+from fpsim.diagnosis.observations import with_shown_format
 from fpsim.errors import InputError, quoted
 from fpsim.report.diagnoses import diagnosis_text
 
@@ -38,6 +40,7 @@ def _typed(text: str, decimal: str | None) -> str | None:
 @click.argument("paths", nargs=-1, metavar="FILE...")
 @flags.option("--got", multiple=True, required=True, metavar="NUMBER|FILE", help="A result to judge; repeat for more.")
 @flags.option("--got-key", multiple=True, metavar="NAME", help="The array to take from each --got file.")
+@flags.option("--got-skip-rows", type=click.IntRange(0), metavar="N", help="As --skip-rows, for each --got file.")
 @operation_options.flags_for_options
 @flags.formats
 @flags.reading
@@ -63,15 +66,17 @@ def command(op: str, paths: tuple[str, ...], got: tuple[str, ...], as_json: bool
         raise InputError(f"give a file for each input of {op}")
     keys = iter(given["got_key"])
     typed = [_typed(text, given["decimal"]) for text in got]
-    sources = [loaded.source for loaded in inputs.read_files(paths, given, matrices or "axis" in options)]
+    files = inputs.read_files(paths, given, matrices or "axis" in options)
+    sources = [with_shown_format(loaded.source) for loaded in files]
     shared = {"delimiter": given["delimiter"], "decimal": given["decimal"], "table": matrices}
+    shared["skip_rows"] = given["got_skip_rows"]
     try:
         results = [
             number or read(text, ReadOptions(key=next(keys, None), raw=_raw_result(text, given), **shared)).source
             for text, number in zip(got, typed, strict=True)
         ]
     except InputError as error:
-        raise InputError(str(error).replace("with --key", "with --got-key")) from None
+        raise InputError(re.sub(r"(?<=with --)(?=key|skip-rows)", "got-", str(error))) from None
     plain = (
         given["format"] is None
         and given["rounding"] == "nearest-even"

@@ -20,7 +20,15 @@ from fpsim.compute.operations.registry import operation_class, prepare
 from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.describing import finding
 from fpsim.diagnosis.findings import Diagnosis
-from fpsim.diagnosis.observations import Observation, needs_binary64, observe, printed_width, split_results
+from fpsim.diagnosis.observations import (
+    Observation,
+    needs_binary64,
+    observe,
+    printed_width,
+    short_printed_width,
+    split_results,
+    with_shown_format,
+)
 from fpsim.diagnosis.programs import ProgramSubject
 from fpsim.diagnosis.subjects import Hypothesis, Subject
 from fpsim.diagnosis.sums import SumSubject
@@ -64,7 +72,8 @@ class _Case:
         """
         arrays = [source for source in self.sources if source.values.ndim]
         typed = all(source.format is not None and source.literals is None for source in arrays)
-        if typed and not any(each.width.any() or np.any(printed_width(each.values)) for each in self.observations):
+        printed = (each.width.any() or np.any(short_printed_width(each.values)) for each in self.observations)
+        if typed and not any(printed):
             return ()
         widths = tuple(printed_width(source.values) for source in self.sources)
         return widths if any(map(np.any, widths)) else ()
@@ -90,7 +99,7 @@ def _sources(inputs: Sequence[Any]) -> list[Source]:
     for item in inputs:
         if item is not None:
             with suppress(InputError):
-                sources.append(as_source(item))
+                sources.append(with_shown_format(as_source(item)))
     return sources
 
 
@@ -99,7 +108,7 @@ def _storage(sources: Sequence[Source], got: Any, arithmetic: Any) -> Format:
     arrays = [source for source in sources if source.values.ndim] or sources
     if dtypes := [source.format for source in arrays if source.format is not None]:
         return widest(dtypes)
-    # Text and lists have no format, so a result with digits that binary32 lacks is the only clue.
+    # These inputs show no format, so a result with digits that binary32 lacks is the only clue.
     return as_arithmetic(arithmetic or (BINARY64 if needs_binary64(got) else BINARY32)).format
 
 

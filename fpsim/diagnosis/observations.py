@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from decimal import Decimal, InvalidOperation
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from decimal import MAX_PREC, Context, Decimal, InvalidOperation
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,17 @@ from fpsim.array.dispatch import operate
 from fpsim.array.sources import Source
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY16, BINARY32, Format
+from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, Format
 
 # Numbers look printed if they stop at this many decimals, or significant digits. With fewer they are more likely
 # exact, as prices are, and with more they have lost nothing that binary32 held.
 PRINTED_DIGITS = range(3, 8)
 # The numbers that are enough to tell.
 PRINTED_SAMPLE = 1000
+# The significant digits that tell any two binary32 values apart, and the most that spreadsheets keep of binary64.
+BINARY32_DIGITS = 9
+BINARY64_PRINTED_DIGITS = 15
+_EVERY_DIGIT = Context(prec=MAX_PREC)
 
 
 @dataclass(frozen=True)
@@ -89,10 +94,31 @@ def _leading_place(values: Array) -> Array:
     return np.asarray(np.floor(np.log10(np.abs(values, dtype=np.float64))) + 1)
 
 
-def printed_width(values: Array) -> Array | float:
-    """How far each number may be from the one that was printed as it, or zero if they do not look printed."""
+def _sample(values: Array) -> Array:
     sample = values.flat[:PRINTED_SAMPLE].astype(np.float64)
-    sample = sample[np.isfinite(sample) & (sample != 0)]
+    return np.asarray(sample[np.isfinite(sample) & (sample != 0)])
+
+
+def printed_width(values: Array) -> Array | float:
+    """How far each number may be from the one that was printed as it, or zero if they do not look printed.
+
+    Binary64 values also lose digits to R, to a spreadsheet and to a format such as "%.12f".
+    """
+    width = short_printed_width(values)
+    if np.any(width) or values.dtype != np.float64:
+        return width
+    numbers = [Decimal(repr(value)).normalize(_EVERY_DIGIT).as_tuple() for value in _sample(values).tolist()]
+    digits = max((len(number.digits) for number in numbers), default=0)
+    if not BINARY32_DIGITS < digits <= BINARY64_PRINTED_DIGITS:
+        return 0.0
+    usable = np.isfinite(values) & (values != 0)
+    last_place = np.fmax(_leading_place(np.where(usable, values, 1)) - digits, min(int(n.exponent) for n in numbers))
+    return np.where(usable, 0.5 * 10.0**last_place, 0.0)
+
+
+def short_printed_width(values: Array) -> Array | float:
+    """The same, for numbers that were printed with fewer digits than binary32 has."""
+    sample = _sample(values)
     if Observation(sample, np.zeros(()), BINARY16).fits(BINARY16):
         return 0.0  # Short binary fractions, such as 0.125, are short in decimal too.
     decimals = _fewest_digits(sample, 0.0)
@@ -123,6 +149,45 @@ def observe(source: Source, formats: list[Format], shape: tuple[int, ...]) -> Ob
     with np.errstate(invalid="ignore"):
         single = (width > 0) & (4 * width <= spacing(nearest, fmt)) & (np.abs(nearest - values) <= width)
     return Observation(np.where(single, nearest, values), np.where(single, 0.0, width), fmt)
+
+
+def _decimals(source: Source, places: Array) -> list[Decimal]:
+    """Some of the finite numbers at these flat places, evenly spread, with the digits that they were given in."""
+    places = places[:: len(places) // PRINTED_SAMPLE + 1]
+    given = (source.values if source.literals is None else source.literals).flat[places].tolist()
+    decimals = []
+    for item, value in zip(given, source.values.flat[places].tolist(), strict=True):
+        if isinstance(item, str) and "x" in item.lower():
+            item = value  # A hex float has every digit.
+        with suppress(InvalidOperation):  # A fraction has no digits to count.
+            decimals.append(Decimal(str(item)).normalize(_EVERY_DIGIT))
+    return decimals
+
+
+def _shows_binary64(source: Source) -> bool:
+    """Whether some number is out of binary32's range, or is too long for it and is not one of its values in full."""
+    values = source.values.ravel()
+    with np.errstate(all="ignore"):
+        narrow = values.astype(np.float32)
+        places = np.flatnonzero(np.isfinite(values) & (narrow != values))
+        values, narrow = values[places], narrow[places]
+        if np.any(np.isinf(narrow) | (narrow == 0)):
+            return True
+        digits = values * 10.0 ** (BINARY32_DIGITS - _leading_place(values))
+        long = np.abs(digits - np.round(digits)) > 1e-5
+    # A few long numbers may hide among short ones, and numpy.savetxt writes even 0.1 with 19 digits.
+    for number in _decimals(source, places[long]) + _decimals(source, places):
+        value = float(number)
+        if len(number.as_tuple().digits) > BINARY32_DIGITS and (
+            abs(float(np.float32(value)) - value) > 2 * half_last_digit(str(number))
+        ):
+            return True
+    return False
+
+
+def with_shown_format(source: Source) -> Source:
+    """Text or a list as binary64, if its digits show that it was. It is then judged as that array would be."""
+    return replace(source, format=BINARY64) if source.format is None and _shows_binary64(source) else source
 
 
 def needs_binary64(got: Any) -> bool:

@@ -42,6 +42,7 @@ from fpsim.diagnosis.observations import Observation
 from fpsim.diagnosis.patterns import unlike_rounding
 from fpsim.diagnosis.subjects import Subject
 from fpsim.diagnosis.suspects import simple_bugs
+from fpsim.ieee.formats import BINARY32
 
 # A value given as text is vague if its error is under this many times the uncertainty of its last digit.
 VAGUE_WIDTHS = 8
@@ -134,10 +135,10 @@ def _is_convincing(fit: Fit) -> bool:
 def _lower_precision_or_bug(subject: Subject, first: Fit, closest: Fit, progress: Progress) -> Judgement:
     """The verdict once the stated formats are ruled out."""
     observation = first.observation
-    # A value with so few digits that it fits several hypotheses is evidence for none.
-    if np.any(VAGUE_WIDTHS * observation.width > np.abs(first.error).max()):
-        return Judgement("not-rounding", closest)
     mechanisms = list(lower_alternatives(subject, first))
+    # A value with so few digits that it fits several hypotheses is evidence for none, unless they are binary32's own.
+    if np.any(VAGUE_WIDTHS * observation.width > np.abs(first.error).max()):
+        mechanisms = [mechanism for mechanism in mechanisms if mechanism.format == BINARY32]
     for done, mechanism in enumerate(mechanisms):
         progress(STATED_SHARE + (1 - STATED_SHARE) * done / len(mechanisms))
         if mechanism.narrows_additions and closest.explains_most:
@@ -164,6 +165,8 @@ def _far_noisier(fit: Fit, other: Fit) -> bool:
 
 def _shows_accumulator(first: Fit, fit: Fit) -> bool:
     """Whether a result can show an accumulator that is narrower than was stated. One large error cannot."""
+    if fit.hypothesis.mechanism.format == BINARY32:
+        return True  # Its errors are small, and it is tried only on results that are binary32 values.
     runs = fit.hypothesis.runs
     if runs is not None and fit.observation.at(runs.at).agrees(runs.totals[0]).all():
         return True  # A plain loop in that format gives these bits.
