@@ -1,4 +1,4 @@
-"""The released surface and the seeded bits, as data. Run as a module, it pins new entries and changes no old one.
+"""The names that the manual shows, and the seeded bits. Run as a module, it pins new entries and changes no old one.
 
 Entries that need PyTorch or Triton are made in `pinned_extras.py`.
 """
@@ -10,6 +10,7 @@ import importlib.util
 import inspect
 import io
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -48,17 +49,8 @@ JSON_COMMANDS = (
     "verify --replay " + str(SAMPLES.parent / "recordings" / "numpy-1.26.json").replace(" ", "\0"),
     "list",
 )
-# Members that other layers of fpsim use, but that no page names. They are not promised.
-INTERNAL = (
-    "fpsim.Arithmetic.mode",
-    "fpsim.Device.block_units",
-    "fpsim.Format.negative_zero_bits",
-    "fpsim.Kernel.function",
-    "fpsim.Kernel.module",
-    "fpsim.TensorCore.chain",
-    "fpsim.TensorCore.evidence_for",
-    "fpsim.torch.simulate().setting",
-)
+# Private members that share their name with something that the manual shows.
+NAMESAKES = ("fpsim.Kernel.function", "fpsim.Kernel.module")
 # Types that have no public name, by the way that a user reaches them.
 REACHED = {
     "fpsim.Diagnosis.findings[]": Finding,
@@ -66,6 +58,33 @@ REACHED = {
     "fpsim.Kernel.arguments[]": Argument,
     "fpsim.Launch.approximate[]": Approximation,
 }
+
+
+def _code_words(text):
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))
+    return {*re.findall(r"\w+", code), *re.findall(r"[\w-]+", code)}
+
+
+def shown(entries):
+    """Those entries whose every name stands as code in the README or in a page for users.
+
+    A JSON key must stand in a paragraph about JSON.
+    """
+    root = SAMPLES.parents[1]
+    pages = [root / "README.md", *(page for page in (root / "docs").glob("*.md") if page.stem != "architecture")]
+    text = "\n\n".join(page.read_text() for page in pages)
+    words = _code_words(text)
+    prose = re.sub(r"(?ms)^```.*?^```|^\|.*?$", "", text).split("\n\n")
+    keys = _code_words(" ".join(each for each in prose if re.search("JSON|--json", each)))
+
+    def is_shown(entry):
+        if path := re.search(r"json(?: \w+)?\.(.*)", entry):
+            return keys.issuperset(re.findall(r"\w+", path[1]))
+        # A default value, and the words that say what kind of entry it is, are no names.
+        names = re.sub(r"=.*|\) (keyword|at \d+)$|^(device|format|operation|scheduler|order) ", " ", entry)
+        return words.issuperset(re.findall(r"[\w-]+", names)) and entry not in NAMESAKES
+
+    return dict.fromkeys(sorted(filter(is_shown, entries)), True)
 
 
 def parameters(name, function):
@@ -77,7 +96,7 @@ def parameters(name, function):
 def members(name, cls):
     fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     for member in sorted({*vars(cls), *fields}):
-        if not member.startswith("_") and f"{name}.{member}" not in INTERNAL:
+        if not member.startswith("_"):
             yield f"{name}.{member}"
             if inspect.isfunction(vars(cls).get(member)):
                 yield from parameters(f"{name}.{member}", getattr(cls, member))
@@ -95,7 +114,7 @@ def json_keys(path, document):
 
 
 def surface():
-    """One line for each public name, parameter, flag, order option and JSON key."""
+    """One line for each name, parameter, flag, order option and JSON key that the manual shows."""
     entries = set(members("w", Warp))
     for module in (fpsim, fpsim.ieee, fpsim.array, fpsim.testing):
         for short in module.__all__:
@@ -111,9 +130,8 @@ def surface():
     named = {"device": DEVICES, "format": FORMATS | BLOCK_FORMATS, "operation": OPERATIONS, "scheduler": SCHEDULERS}
     entries.update(f"{kind} {name}" for kind, names in named.items() for name in names)
     for command in COMMANDS:
-        entries.update(
-            f"{command} {flag}" for p in group.get_command(None, command).params for flag in p.opts if flag[0] == "-"
-        )
+        flags = [flag for p in group.get_command(None, command).params for flag in (*p.opts, *p.secondary_opts)]
+        entries.update(f"{command} {flag}" for flag in flags if flag[0] == "-")
     for name, cls in ORDERS.items():
         entries.update([f"order {name}", *(f"order {name}:{key}={o.default}" for key, o in options_of(cls).items())])
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
@@ -122,7 +140,7 @@ def surface():
             with contextlib.redirect_stdout(io.StringIO()) as out:
                 run([*(word.replace("\0", " ") for word in line.split()), "--json"])
             entries.update(json_keys(f"json {line.split()[0]}", json.loads(out.getvalue())))
-    return dict.fromkeys(sorted(entries), True)
+    return shown(entries)
 
 
 def digest(*arrays):
@@ -162,7 +180,7 @@ def _operation_bits():
 
 
 def _schedule_bits():
-    """A PTX kernel, with a shuffle, a barrier, a product that ptxas fuses and an atomic; and the paced scheduler."""
+    """A PTX kernel, with a shuffle, a barrier, a product that ptxas fuses and an atomic; and two long sums."""
     kernel = fpsim.load_kernel(SAMPLES / "pinned.ptx")
     x = fpsim.generate("normal", 20_011)
     bits = {}
@@ -188,7 +206,7 @@ def golden():
             options = {"order": order, "arithmetic": Arithmetic("binary32", mode), "seed": 3}
             if cls.family != "matmul":
                 bits[f"reduce {order} {mode}"] = hex(fpsim.reduce(x, **options).bits)
-            if order not in ("cupy", "torch", "torch-cpu", "gloo", "nccl"):
+            if order not in ("numpy", "cupy", "torch", "torch-cpu", "gloo", "nccl"):
                 bits[f"matmul {order} {mode}"] = digest(fpsim.matmul(a, b, 0.1, **options).value)
     for mode in MODES:
         narrow = Arithmetic("bfloat16", mode)

@@ -7,7 +7,7 @@ import tempfile
 import fpsim
 from fpsim.torch.audits import OpFinding, Overflow, Unjudged
 from fpsim.torch.comparison.differences import FIXES, Comparison, Difference, Gap
-from tests.pinned import digest, json_keys, members, parameters
+from tests.pinned import digest, json_keys, members, parameters, shown
 
 REACHED = {
     "fpsim.torch.Audit.findings[]": OpFinding,
@@ -56,7 +56,7 @@ def torch_surface():
         entries.update(members(name, cls))
     for name, value in {"json audit": audit, **{f"{name} json": value for name, value in returned.items()}}.items():
         entries.update(key for key in json_keys(name, value.to_dict()) if not any(part in key for part in _LEFT_OUT))
-    return dict.fromkeys(sorted(entries), True)
+    return shown(entries)
 
 
 def torch_golden():

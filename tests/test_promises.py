@@ -1,4 +1,4 @@
-"""What a release promised stays as it was. After adding to it, run `python -m tests.pinned`."""
+"""The pin files catch accidents. `python -m tests.pinned` adds entries, and one is changed by hand, on purpose."""
 
 import pkgutil
 from pathlib import Path
