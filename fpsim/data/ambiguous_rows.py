@@ -110,8 +110,15 @@ def _check_numeric_header(table: Table) -> None:
         )
 
 
-def check_first_column(table: Table) -> None:
-    """Refuse to read a first column that may hold row labels, to judge by the line above it."""
+def check_label_columns(table: Table, columns: list[int]) -> None:
+    """Refuse to read, among several columns, one that may hold row labels, to judge by the line above it."""
+    if (moved := labels.moved_labels(table.names, table.top, columns)) is not None:
+        raise InputError(
+            f"line {table.rows[0].line}: column {moved} has no name, and could hold the rows' labels; "
+            "keep it with --skip-rows 0, or move it to the front"
+        )
+    if len(columns) < 2 or columns[0]:
+        return
     if table.names and labels.may_name_labels(table.names, table.top):
         raise InputError(
             f"line {table.rows[0].line}: column {quoted(table.names[0])} could hold the rows' labels; "

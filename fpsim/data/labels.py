@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from itertools import dropwhile, takewhile
 
-from fpsim.data.cells import is_number
+from fpsim.data.cells import MISSING, is_number
 
 # No name, or the name that pandas or readr made up when it read a file that had none.
 _NO_NAME = re.compile(r"|Unnamed: \d+(?:\.\d+|_level_\d+)?|\.\.\.\d+")
@@ -50,10 +50,12 @@ def is_numbered_header(first: list[str], below: Rows) -> bool:
     if not words or not all(names):
         return False
     if first[0]:  # "a,0" over "b,1" is data.
-        return are_default_names(names) and bool(below) and all(is_number(row[0]) for row in below)
+        over_numbers = bool(below) and all(is_number(row[0]) for row in below)
+        return over_numbers and are_default_names(names) and first[0].lower() not in MISSING
     values = [cell for row in below for cell in row[words:]]
     over_floats = all(map(is_whole, filter(is_number, names))) and not any(map(is_whole, values))
-    return all(row[0] for row in below) and (are_default_names(names) or over_floats)
+    over_labels = all(is_whole(row[0]) or not is_number(row[0]) for row in below)
+    return all(row[0] for row in below) and (are_default_names(names) or (over_floats and over_labels))
 
 
 def quotes_only_labels(line: str, cells: list[str]) -> bool:
@@ -77,6 +79,15 @@ def may_be_labels(rows: Rows) -> bool:
     labels = [row[0] for row in rows]
     floats = any(is_number(cell) and not is_whole(cell) for row in rows for cell in row[1:])
     return len(set(labels)) == len(labels) and all(map(str.isdecimal, labels)) and (floats or counts_rows(rows))
+
+
+def moved_labels(names: list[str], rows: Rows, columns: list[int]) -> int | None:
+    """One of these columns that has no name beside others that do, and holds distinct whole numbers."""
+    for j in columns if len(columns) > 1 and any(names) else ():
+        cells = [row[j] for row in rows if j < len(row)]
+        if j < len(names) and _NO_NAME.fullmatch(names[j]) and len(set(filter(is_whole, cells))) == len(cells) > 1:
+            return j
+    return None
 
 
 def may_name_labels(names: list[str], rows: Rows) -> bool:

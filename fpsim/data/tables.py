@@ -10,7 +10,7 @@ from fpsim import limits
 from fpsim.array.sources import Layout, Source, from_literals
 from fpsim.data.ambiguous_rows import (
     check_ambiguous_rows,
-    check_first_column,
+    check_label_columns,
     check_unread_cells,
     check_whole_cells,
     has_row_numbers,
@@ -87,8 +87,8 @@ def chosen_columns(table: Table, options: ReadOptions) -> list[int] | None:
     numeric = [j for j in numeric if j >= table.label_columns]
     if len(numeric) == 1 or everything or options.table:
         check_unread_cells(table, numeric)
-        if len(numeric) > 1 and numeric[0] == 0 and options.skip_rows is None:
-            check_first_column(table)
+        if options.skip_rows is None:
+            check_label_columns(table, numeric)
         return numeric
     joined = ",".join(rows[0].cells)
     if len(rows) == 1 and not table.names and not (table.delimiter == "," and is_number(joined)):

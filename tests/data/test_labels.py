@@ -96,6 +96,14 @@ def test_a_first_column_that_may_be_labels_is_asked_about(header):
     assert load('"" a b' + rows, table=True) == MATRIX
 
 
+def test_labels_that_were_moved_and_a_missing_first_cell_are_asked_about():
+    with pytest.raises(InputError, match="column 2 has no name"):
+        load(pd.read_csv(io.StringIO(frame())).iloc[:, ::-1].to_csv(index=False), table=True)
+    with pytest.raises(InputError, match="--skip-rows 0"):
+        load(",2,3\n4.5,5.5,6.5\n", table=True, missing="zero")
+    assert load(",2,3\n4.5,5.5,6.5\n", table=True, missing="zero", skip_rows=0) == [[0, 2, 3], [4.5, 5.5, 6.5]]
+
+
 NOISE = np.random.default_rng(0).normal(size=700)
 
 
