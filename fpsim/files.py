@@ -52,7 +52,7 @@ def plain_text(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def check_writable(path: StrPath, kind: Kind | None = None, inputs: Iterable[StrPath] = ()) -> None:
+def check_writable(path: StrPath, kind: Kind, inputs: Iterable[StrPath] = ()) -> None:
     """Refuse a destination that cannot work or must not be lost, before any time is spent on its contents.
 
     A file that is there already must be empty or of this `kind`, and not one of the command's own `inputs`.
@@ -75,7 +75,7 @@ def check_writable(path: StrPath, kind: Kind | None = None, inputs: Iterable[Str
             head = stream.read(_HEAD_BYTES)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
-    if head and kind is not None and not re.match(kind.start, head):
+    if head and not re.match(kind.start, head):
         raise InputError(f"{path} exists and is not {kind.name}; choose another name or remove it")
 
 
@@ -103,7 +103,7 @@ def _put_in_place(draft: Path, target: Path) -> None:
 
 
 @contextmanager
-def replacing(path: StrPath, kind: Kind | None = None) -> Iterator[IO[bytes]]:
+def replacing(path: StrPath, kind: Kind) -> Iterator[IO[bytes]]:
     """A binary stream whose contents take the place of `path` only if the block finishes.
 
     Each writer has a draft of its own, so of several at once the last to finish leaves its whole file.
@@ -177,7 +177,7 @@ def _release(lock: Path, descriptor: int) -> None:
 
 
 @contextmanager
-def reserved(path: StrPath, kind: Kind | None = None) -> Iterator[None]:
+def reserved(path: StrPath, kind: Kind) -> Iterator[None]:
     """Keep `path` for one run that reads it and writes it back. A second is refused, since it would undo the first."""
     check_writable(path, kind)
     if _is_special(path):
@@ -198,7 +198,7 @@ def reserved(path: StrPath, kind: Kind | None = None) -> Iterator[None]:
             _release(lock, descriptor)
 
 
-def write_text(path: StrPath, text: str, kind: Kind | None = None) -> None:
+def write_text(path: StrPath, text: str, kind: Kind) -> None:
     """Save `text` as UTF-8."""
     with replacing(path, kind) as stream:
         stream.write(text.encode())

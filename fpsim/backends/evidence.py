@@ -85,7 +85,10 @@ class Archives:
         archive = next(name for name in self._members if len(data) <= self._room_in(name))
         member = f"{sum(map(len, self._members.values())) + 1:02}-{plain_name(label)}.npz"
         members = self._members[archive] | {member: data}
-        with files.replacing(self._folder / archive) as stream, zipfile.ZipFile(stream, "w") as written:
+        with (
+            files.replacing(self._folder / archive, files.Kind("a zip file", b"PK")) as stream,
+            zipfile.ZipFile(stream, "w") as written,
+        ):
             for name, contents in members.items():
                 written.writestr(name, contents)
         self._members[archive] = members

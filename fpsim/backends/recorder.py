@@ -12,7 +12,7 @@ from pathlib import Path
 from fpsim import __version__, files
 from fpsim.array.containers import Array
 from fpsim.backends.evidence import Archives, Packed
-from fpsim.backends.recording import KIND, VERSION, Record, encode, write
+from fpsim.backends.recording import KIND, RECORDING_FILE, VERSION, Record, encode, write
 from fpsim.errors import InputError
 
 # The JSON's shares of `evidence.FILE_BYTES`. The rest is for the cases themselves, and for brief messages.
@@ -98,7 +98,7 @@ def _set_aside(path: Path) -> None:
     """Copy an earlier recording to the first free name of PATH.1, PATH.2 and so on. Its GPU may never be seen again."""
     if path.is_file() and path.stat().st_size:
         copy = next(name for number in itertools.count(1) if not (name := Path(f"{path}.{number}")).exists())
-        with files.replacing(copy) as stream:
+        with files.replacing(copy, RECORDING_FILE) as stream:
             stream.write(path.read_bytes())
 
 
@@ -106,7 +106,7 @@ def _set_aside(path: Path) -> None:
 def recording_to(path: files.StrPath | None) -> Iterator[Recorder]:
     """A recorder that saves however the block ends. If some evidence could not be written, that is raised last."""
     if path is not None:
-        files.check_writable(path, files.json_kind(KIND))
+        files.check_writable(path, RECORDING_FILE)
         _set_aside(Path(path))
     # A pipe or a device takes one document, and has no folder for archives.
     stream = path is not None and Path(path).exists() and not Path(path).is_file()

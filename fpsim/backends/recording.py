@@ -28,6 +28,7 @@ from fpsim.errors import InputError, first_line
 
 KIND = "fpsim-recording"
 VERSION = 3
+RECORDING_FILE = files.json_kind(KIND)
 RECORDING_BYTES = 2**26
 _DTYPES = ("<f2", "<f4", "<f8", "<u1", "<u2", "<u4", "<i4", "<i8")
 # In a traceback, all of a file's path but its last folder and its name.
@@ -80,7 +81,7 @@ def failure(error: BaseException) -> dict[str, str]:
 
 
 def write(path: files.StrPath, recording: Record) -> None:
-    files.write_text(path, json.dumps(recording, separators=(",", ":")) + "\n")
+    files.write_text(path, json.dumps(recording, separators=(",", ":")) + "\n", RECORDING_FILE)
 
 
 def read(path: files.StrPath) -> Record:

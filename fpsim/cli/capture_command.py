@@ -105,7 +105,7 @@ def command(
         from fpsim.torch.captures.capturing import recording
 
     status = 0
-    with recording(output, None, selection) as recorder:
+    with recording(output, None, selection, script=True) as recorder:
         try:
             with recorder.places.following(), recorder, _as_main_program(script, arguments):
                 runpy.run_path(script, run_name="__main__")

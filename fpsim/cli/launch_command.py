@@ -159,7 +159,7 @@ def command(path: str, compare: str | None, output: str | None, as_json: bool, *
     if given["max_steps"] is not None:
         launch["max_steps"] = as_count("--max-steps", given["max_steps"], 2**32)
     seeds = _seeds(given["seed"], given["runs"])
-    _check_output(output, [path, *argument_files(given["arg"])])
+    _check_output(output, [path, *argument_files(given["arg"]), *filter(None, (given["mask"], given["add_mask"]))])
     options = operation_options.options_from(given)
     operation: Any = inputs.import_function(compare) if compare and ":" in compare else compare
     if compare is not None:

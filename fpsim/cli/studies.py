@@ -53,7 +53,7 @@ def check_output(output: str | None, paths: Sequence[str], flags: OptionValues, 
         return
     if os.path.splitext(output)[1].lower() not in (".npy", ""):
         raise InputError(f"--output writes NumPy's .npy format, and {output} is named as something else")
-    files.check_writable(output, files.NPY, paths)
+    files.check_writable(output, files.NPY, [*paths, *filter(None, map(flags.get, ("mask", "add_mask")))])
     if max(len(flags["order"]), len(flags["device"])) > 1:
         raise InputError(f"--output saves one {what}, so give one --order and one --device")
 
@@ -101,17 +101,19 @@ def run_study(
     """
     sources: list[Source] = [as_source(item) for item in inputs]
     count = runs if flags["runs"] is None else as_count("--runs", flags["runs"], limits.RUNS)
-    options["result_format"] = flags["result_format"]
+    storage = flags["storage"]
+    if storage is None and flags["format"] is None:
+        # A table has one arithmetic, so if a tensor core is in it, every order adds in binary32.
+        factors = sources[:2] if leading[:1] in (("dot",), ("matmul",)) else sources
+        storage = next(filter(None, (default_storage(as_order(order), factors) for order in flags["order"])), None)
+    arithmetic = arithmetic_from({**flags, "storage": storage}, sources)
+    options |= {"arithmetic": arithmetic, "storage": storage, "result_format": flags["result_format"]}
     results = []
     seed = flags["seed"]
     ensembles: list[Ensemble | None] = []
     with executor_from(flags["jobs"], flags["dask"]) as executor:
         for order, device in itertools.product(flags["order"] or ["sequential"], flags["device"] or ["h100"]):
-            storage = flags["storage"]
-            if storage is None and flags["format"] is None:
-                storage = default_storage(as_order(order), sources)
-            arithmetic = arithmetic_from({**flags, "storage": storage}, sources)
-            options |= {"order": order, "device": device, "arithmetic": arithmetic, "storage": storage}
+            options |= {"order": order, "device": device}
             with progress_bar(order) as progress:
                 if count is None:
                     ensembles.append(None)

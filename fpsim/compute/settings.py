@@ -8,7 +8,8 @@ from typing import Any
 
 from fpsim.array.blocks import encode_along, values_to_encode
 from fpsim.array.containers import Array, container
-from fpsim.array.sources import Source, natural_format, widest
+from fpsim.array.sources import Source, natural_format
+from fpsim.errors import InputError
 from fpsim.gpu.devices import Device, as_device
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.ieee.blocks import BlockFormat, block_format
@@ -59,8 +60,14 @@ class Settings:
 
 def default_storage(order: Order, sources: Sequence[Source]) -> Format | None:
     """The storage when no format is named: for a tensor core the inputs' own, and otherwise the arithmetic's."""
-    typed = [source.format for source in sources if source.format is not None]
-    return widest(typed) if order.adds_in_binary32 and typed else None
+    if not order.adds_in_binary32:
+        return None
+    arrays = [source for source in sources if source.values.ndim] or sources
+    typed = list(dict.fromkeys(source.format for source in arrays if source.format is not None))
+    if len(typed) > 1:
+        mixed = f"order {order} reads inputs of one format, and these are {' and '.join(map(str, typed))}"
+        raise InputError(f"{mixed}: name the storage, or give a wider bias as the c of matmul")
+    return typed[0] if typed else None
 
 
 def resolve(

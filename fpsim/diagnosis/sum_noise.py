@@ -28,6 +28,8 @@ STRETCHES = 8
 TRIAL_SPACINGS = (1.83, 1.31, 0.87)
 # Residues of random sign seldom add up to this many of their deviations. Only what lies beyond counts as drift.
 CHANCE_DEVIATIONS = 3
+# However equal terms fall, each errs on average by at most this share of the unit roundoff times the running sum.
+REPEAT_DRIFT = 0.75
 # Up to this many terms, the deviation covers even errors that all fall one way.
 SHORT_SUM = 16
 # A matrix product's terms are formed only for a sample of outputs, with about this many terms in all.
@@ -81,23 +83,44 @@ def _running_size(total: Array, squares: Array, running: Array | float) -> Array
     return np.asarray(np.sqrt(np.maximum((np.square(total) + squares) / 3, running)))
 
 
+def _repeats(values: Array, largest_error: Array) -> tuple[Array, Array] | tuple[float, float]:
+    """Along the last axis: how many terms equal an earlier one, and how many ordered pairs of terms are equal.
+
+    A term that is smaller than the `largest_error` of an addition counts for less, since it can err only by itself.
+    """
+    ordered = np.sort(values)
+    repeated = (ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] != 0)
+    if not repeated.any():
+        return 0.0, 0.0
+    places = np.arange(1, values.shape[-1])
+    equals_before = places - np.maximum.accumulate(np.where(repeated, 0, places), -1)
+    weights = np.where(repeated, np.fmin(np.abs(ordered[..., 1:]) / largest_error[..., None], 1), 0.0)
+    return weights.sum(-1), 2 * (equals_before * np.square(weights)).sum(-1)
+
+
 def _bias(stretches: Iterable[Array], count: int, size: Array, arithmetic: Arithmetic) -> Array:
     """How far the errors of adding these terms lean one way, along the last axis.
 
-    Adding a term to a far larger sum drops its residue modulo that sum's spacing, whatever the order.
+    Adding a term to a far larger sum drops its residue modulo that sum's spacing, whatever the order. Equal terms
+    drop equal residues, so a few values that each come many times err far more than as many different ones.
     """
     bias = np.zeros(size.shape)
     if count <= SHORT_SUM:
         return bias
     residues = np.zeros((len(TRIAL_SPACINGS), *size.shape))
+    repeated = pairs = np.zeros(size.shape)
     for values in stretches:
+        more, more_pairs = _repeats(values, arithmetic.unit_roundoff * size)
+        repeated, pairs = repeated + more, pairs + more_pairs
         for i, trial in enumerate(TRIAL_SPACINGS):
             steps = values / (trial * arithmetic.unit_roundoff * size[..., None])
             residues[i] += (steps - np.rint(steps)).sum(-1)
     chance = CHANCE_DEVIATIONS * EVEN / 2 * math.sqrt(count)
     for trial, residue in zip(TRIAL_SPACINGS, residues, strict=True):
         bias = np.fmax(bias, trial * (np.abs(residue) - chance) / count)
-    return bias
+    return np.asarray(
+        np.fmax(bias, np.minimum(CHANCE_DEVIATIONS * EVEN * np.sqrt(pairs), REPEAT_DRIFT * repeated) / count)
+    )
 
 
 def summed_terms(stretches: Callable[[], Iterable[Array]], arithmetic: Arithmetic) -> Terms:

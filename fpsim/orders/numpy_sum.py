@@ -136,6 +136,8 @@ class NumPySum(TreeOrder):
         if name in PRODUCTS and options.get("fma", True):
             reason = "NumPy leaves products to BLAS, whose order fpsim reveal finds; (a * b).sum() is fma=False"
             raise no_model(self.name, name, reason)
+        if name == "einsum":
+            raise no_model(self.name, name, "NumPy has other loops for it than numpy.sum")
         if name == "norm" and options["axis"] is None:
             raise no_model(self.name, "the norm of a whole array", "NumPy leaves it to BLAS unless an axis is given")
         if name in ("var", "std") and fmt == BINARY16:

@@ -11,6 +11,7 @@ import torch
 from fpsim.diagnosis.describing import finding
 from fpsim.diagnosis.diagnosing import Op, judge, stated_hypothesis
 from fpsim.diagnosis.findings import Finding
+from fpsim.diagnosis.fits import Fit, finite
 from fpsim.diagnosis.mechanisms import Mechanism
 from fpsim.diagnosis.subjects import Subject
 from fpsim.diagnosis.verdicts import Judgement
@@ -33,6 +34,8 @@ MOST_WORK = 2**26
 _BREAK_TIES = ("max", "min", "sort", "topk")
 # Of the exact ops, only casts can overflow.
 _CASTS = ("_to_copy", "to", "copy", "type_as")
+# A 16-bit accumulator vouches for errors of up to this share of the answers, in the norm and at the largest.
+_MOST_NARROW_ERROR = 0.25
 _HALF_FORMATS = {torch.float16: "binary16", torch.bfloat16: "bfloat16"}
 # What a program or PyTorch raises on arguments that no real call had.
 _BAD_ARGUMENTS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -67,6 +70,13 @@ def _most_alarming(outcomes: Iterable[Outcome], least: str) -> Outcome:
 # Calls that round
 
 
+def _resembles_answer(fit: Fit) -> bool:
+    """Whether a result is still recognisably the answer. A long 16-bit sum has noise enough to excuse even zeros."""
+    errors, answers = finite(fit.error), finite(fit.hypothesis.answer)
+    whole = np.linalg.norm(errors) <= _MOST_NARROW_ERROR * np.linalg.norm(answers)
+    return bool(whole and np.abs(errors).max() <= _MOST_NARROW_ERROR * np.abs(answers).max())
+
+
 def _attempts(piece: Piece, which: int) -> Iterator[tuple[Subject, Judgement]]:
     """The diagnosis in the tensors' formats, and then with what this op's 16-bit kernels are known to do."""
     part, got = piece.part, piece.part.reconciled(which, piece.got)
@@ -85,7 +95,10 @@ def _attempts(piece: Piece, which: int) -> Iterator[tuple[Subject, Judgement]]:
         # A result that is saved in float32, such as attention's normaliser, is no better than the steps to it.
         yield judge(op, *inputs, got=got.to(dtype), **options)
     if part.rule.accumulates_narrowly:
-        yield judge(op, *inputs, got=got, arithmetic=_HALF_FORMATS[dtype], **options)
+        subject, judgement = judge(op, *inputs, got=got, arithmetic=_HALF_FORMATS[dtype], **options)
+        if judgement.verdict == "rounding" and not _resembles_answer(judgement.fit):
+            judgement = judgement._replace(verdict="undecided")
+        yield subject, judgement
 
 
 @np.errstate(all="ignore")
@@ -99,7 +112,7 @@ def judge_piece(piece: Piece, which: int) -> Outcome:
         if judgement.verdict == "rounding":
             return Outcome("rounding", str(judgement.fit.hypothesis.mechanism))
         failed.append((subject, judgement))
-    subject, judgement = failed[0]
+    subject, judgement = next((each for each in failed if each[1].verdict == "undecided"), failed[0])
     mechanism = judgement.fit.hypothesis.mechanism
     detail = finding(subject, stated_hypothesis(subject), judgement)
     at = np.unravel_index(np.ravel_multi_index(detail.at, subject.shape) if detail.at else 0, piece.got.shape)

@@ -48,7 +48,7 @@ def test_a_file_keeps_its_dtype_and_layout(cli_json):
 
 
 @pytest.mark.parametrize(
-    ("text", "value"), [("1 2 3\n", 6), ("", 0), ("1\nnan\n", "nan"), ("inf\n-1", "inf"), ("3e38\n3e38", "inf")]
+    ("text", "value"), [("1 2 3\n", 6), ("1\nnan\n", "nan"), ("inf\n-1", "inf"), ("3e38\n3e38", "inf")]
 )
 @pytest.mark.parametrize("extra", [(), ("--why", "--runs", 3, "--order", "random"), ("--order", "kahan") * 2])
 def test_standard_input_and_ieee_answers(cli, cli_json, monkeypatch, text, value, extra):

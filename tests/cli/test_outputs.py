@@ -63,6 +63,8 @@ def test_an_input_is_never_the_output(capsys):
     os.link("a.npy", "same.npy")
     refused(capsys, "matmul a.npy a.npy --output ./a.npy", "also an input")
     refused(capsys, "evaluate softmax a.npy --output same.npy", "also an input")
+    np.save("b.npy", a)
+    refused(capsys, "evaluate attention b.npy b.npy b.npy --add-mask a.npy --output a.npy", "also an input")
     assert np.array_equal(np.load("a.npy"), a)
     fpsim.trace(np.ones(4)).save("there.json")
     refused(capsys, "reveal numpy:sum -n 4 --compare there.json --output there.json", "also an input")

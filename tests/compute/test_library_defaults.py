@@ -1,6 +1,7 @@
 """With no format named, a tensor core adds as libraries make it, and a library's order gives its bits or refuses."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ LAYOUTS = {
     "Fortran": np.asfortranarray,
     "strided": lambda x: x[::2],
     "reversed": lambda x: x[::-1],
+    "broadcast": lambda x: np.broadcast_to(x[0], x.shape),
     "cropped": lambda x: x[..., 1:],
 }
 
@@ -47,7 +49,14 @@ def test_the_command_has_the_same_default(tmp_path, capsys):
     np.save(path := tmp_path / "x.npy", HALVES)
     orders = ["--order", "tensor-core", "--order", "sequential"]
     assert run(["evaluate", "dot", str(path), str(path), *orders, "--json"]) == 0
-    assert [round(each["value"]) for each in json.loads(capsys.readouterr().out)["results"]] == [5485, 2048]
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [(round(each["value"]), each["settings"]["format"]) for each in results] == [(5485, "binary32")] * 2
+
+
+def test_a_wider_bias_does_not_quietly_choose_another_core():
+    a = normal((8, 8)).astype(np.float16)
+    with pytest.raises(fpsim.InputError, match="binary16 and binary32: name the storage"):
+        fpsim.evaluate("linear", a, a, np.zeros(8, np.float32), order="tensor-core")
 
 
 @pytest.mark.parametrize("order", ["torch-cpu", "cupy", "gloo", "nccl"])
@@ -57,7 +66,9 @@ def test_a_library_refuses_what_it_computes_in_its_own_way(op, order):
         fpsim.evaluate(op, *map(normal, OPERATIONS[op].input_shapes(8)), order=order)
 
 
-@pytest.mark.parametrize("function", [np.linalg.norm, np.var, np.std, np.cumsum, lambda x: x @ x])
+@pytest.mark.parametrize(
+    "function", [np.linalg.norm, np.var, np.std, np.cumsum, lambda x: x @ x, partial(np.einsum, "i->")]
+)
 def test_a_function_of_your_own_cannot_get_round_that(function):
     with pytest.raises(UnsupportedError, match="order torch-cpu has no model"):
         fpsim.evaluate(lambda x: function(x), normal(8), order="torch-cpu")
@@ -78,6 +89,15 @@ def test_the_numpy_order_gives_numpy_s_bits_or_refuses(dtype, layout):
                 assert np.array_equal(value, real(x, axis=axis)), (op, axis)
     in_halves = {(op, axis) for op in ("var", "std") for axis in (None, 0, 1) if dtype is np.float16}
     assert refused == {("norm", None), *in_halves}
+
+
+@pytest.mark.parametrize(
+    "step", [lambda x: np.zeros_like(x) + x, lambda x: x.astype(np.float32), np.sort, lambda x: np.pad(x, 1), abs]
+)
+@pytest.mark.parametrize("order", "CF")
+def test_your_own_function_keeps_numpy_s_layouts(step, order):
+    x = np.asarray(normal((40, 300)) + 1, np.float32, order)
+    assert np.array_equal(fpsim.evaluate(lambda x: step(x).sum(0), x, order="numpy").value, step(x).sum(0))
 
 
 def test_numpy_s_products_are_refused_unless_they_are_rounded_first():

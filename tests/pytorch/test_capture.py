@@ -246,6 +246,32 @@ def test_a_full_disk_is_a_failure_that_loses_nothing(script, room):
     assert SAMPLE.read_bytes() in [path.read_bytes() for path in Path().glob("run.fpsim*")]
 
 
+def test_a_script_that_ends_before_its_model_runs_keeps_the_earlier_capture(script):
+    shutil.copy(SAMPLE, "run.fpsim")
+    Path("usage.py").write_text("import torch\nMEAN = torch.ones(3) * 255")
+    with pytest.warns(UserWarning, match="no call of a module"):
+        assert run(["capture", "usage.py"]) == 0
+    assert Path("run.fpsim.1").read_bytes() == SAMPLE.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        "torch.from_dlpack(a).float()",
+        "torch.frombuffer(a, dtype=torch.float32).view(-1, 4).clone()",
+        "torch.empty(50, 4).copy_(torch.from_numpy(a))",
+        "copy.deepcopy(torch.from_numpy(a))",
+        "torch.tensor(a).share_memory_()",
+    ],
+)
+def test_a_script_may_load_its_data_in_any_way(script, load):
+    np.save("data.npy", data := np.random.default_rng(0).uniform(10, 11, (50, 4)).astype(np.float32))
+    Path("load.py").write_text(f"import copy, numpy, torch\na = numpy.load('data.npy')\n{load}[:2] * 2")
+    assert run(["capture", "load.py"]) == 0
+    contents = Path("run.fpsim").read_bytes()
+    assert [value for value in data.ravel() if value.tobytes() in contents] == list(data[:2].ravel())
+
+
 def test_the_suggested_command_keeps_a_name_as_text(script, capsys):
     name = "a b,'\"$(touch x)`touch y`.fpsim"
     assert run(["capture", "-o", name, script()]) == 0

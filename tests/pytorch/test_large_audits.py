@@ -8,6 +8,9 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
 import fpsim.torch
 from benchmarks.corpus import torch_faults
 from fpsim.cli.main import run
@@ -119,3 +122,44 @@ def test_a_long_norm_is_judged(path):
     assert audited(path, x.norm).verdict == "rounding"
     with torch_faults.Planted(lambda op, args, kwargs: 2 * op(*args, **kwargs)):
         assert audited(path, x.norm).verdict == "not-rounding"
+
+
+def pooled(kind, dtype):
+    """A model whose mean gives every position the same gradient, so that its bias's sum repeats each term."""
+    torch.manual_seed(0)
+    if kind == "layer norm":
+        layers, x = [nn.LayerNorm(32), nn.AdaptiveAvgPool2d((1, 32))], normal(24, 100, 32)
+    else:
+        layers, x = [nn.Conv2d(3, 32, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1)], normal(3, 3, 32, 32)
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, 10)).to(dtype)
+    return lambda: nn.functional.cross_entropy(model(x.to(dtype)), torch.arange(len(x)) % 10).backward()
+
+
+@pytest.mark.parametrize("kind", ["layer norm", "convolution"])
+def test_repeated_terms_are_rounding_and_still_show_a_fault(path, kind):
+    assert audited(path, pooled(kind, torch.float32)).verdict == "rounding"
+    with WrongGradient(2, 1.001):
+        assert audited(path, pooled(kind, torch.float32)).verdict == "not-rounding"
+
+
+class WrongGradient(TorchDispatchMode):
+    """Scales one of the gradients of a convolution or a layer norm."""
+
+    def __init__(self, which, factor):
+        super().__init__()
+        self.which, self.factor = which, factor
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        results = op(*args, **(kwargs or {}))
+        if op in (aten.convolution_backward.default, aten.native_layer_norm_backward.default):
+            results[self.which].mul_(self.factor)
+        return results
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("factor", [1, 0, -1, 2])
+def test_a_16_bit_accumulator_does_not_excuse_everything(path, factor):
+    weight, x = normal(4, 4, 3, 3).bfloat16().requires_grad_(), normal(8, 4, 32, 32).bfloat16()
+    with WrongGradient(1, factor):
+        audit = audited(path, lambda: nn.functional.conv2d(x, weight).backward(normal(8, 4, 30, 30).bfloat16()))
+    assert (audit.verdict == "rounding") == (factor == 1)

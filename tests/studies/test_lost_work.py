@@ -26,7 +26,7 @@ def test_threads_that_save_to_one_path_leave_one_whole_file(name, tmp_path):
     all_writing = threading.Barrier(4, timeout=60)
 
     def save(k):
-        with files.replacing(tmp_path / name) as stream:
+        with files.replacing(tmp_path / name, files.Kind("any file", b"")) as stream:
             stream.write(bytes([k]) * 10_000 * k)
             all_writing.wait()
 

@@ -101,6 +101,9 @@ class ProgramArray(ABC):
         variance: Self = composites.two_pass_variance(self, axes, ddof, type(self).over)
         return self.apply("sqrt", variance) if root else variance
 
+    def check_library(self, name: str, axis: Any) -> None:  # noqa: B027
+        """Refuse an operation that the library whose order is simulated computes in a way of its own."""
+
     def sum_of_squares(self, axis: Any, keepdims: bool) -> Self:
         """What a norm takes the root of."""
         return self.apply("mul", self, self).sum(axis, keepdims=keepdims)

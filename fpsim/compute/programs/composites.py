@@ -88,7 +88,9 @@ def pad(x: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = 0
 
 def _numbered(x: Any) -> Array:
     """The elements' places, from 1. NumPy's own function can move these about, and puts 0 where it adds one."""
-    return np.arange(1, x.size + 1).reshape(x.shape)
+    numbers = np.empty_like(x == 0, np.intp)  # A comparison has the layout of x, and so then has the result.
+    numbers[...] = np.arange(1, x.size + 1).reshape(x.shape)
+    return np.asarray(numbers)
 
 
 def _picked(x: Any, numbers: Array, fill: Any = 0) -> Any:
@@ -101,7 +103,9 @@ def clip(x: Any, a_min: Any = None, a_max: Any = None) -> Any:
 
 
 def sort(x: Any, axis: int = -1) -> Any:
-    return np.take_along_axis(x, np.argsort(x, axis, kind="stable"), axis)
+    result = np.copy(x)  # NumPy's result has the layout of x.
+    result[...] = np.take_along_axis(x, np.argsort(x, axis, kind="stable"), axis)
+    return result
 
 
 def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:

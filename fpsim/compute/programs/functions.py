@@ -55,6 +55,7 @@ def dispatch(kind: ProgramArray, function: Any, args: tuple[Any, ...], options: 
     if name == "where" and len(args) == 3:
         return kind.chosen(*args)
     if name == "einsum" and isinstance(first, str) and options.keys() <= {"optimize"}:
+        kind.check_library("einsum", None)
         return einsum(first, *map(kind.lift, rest))
     array = kind.lift(first)
     if name in REARRANGING:
@@ -63,7 +64,7 @@ def dispatch(kind: ProgramArray, function: Any, args: tuple[Any, ...], options: 
         return function(array.parts[0], *rest, **options)
     if name in _FILLING:
         fill = np.zeros_like if name == "empty_like" else function
-        return kind.constant(fill(np.empty(array.shape), *rest, **options))
+        return kind.constant(fill(np.empty_like(array.parts[0], np.float64), *rest, **options))
     if (method := method_for(array, name)) is not None:
         return checked_call(name, method, *rest, **options)
     if (composite := composites.for_function(function)) is not None:

@@ -64,7 +64,9 @@ class Simulation:
         """An input, read from storage into the arithmetic. `layout` is how the caller's own array lay in memory."""
         fmt = self.settings.arithmetic.format
         values = stored if fmt.holds(self.settings.storage) else self.operate("convert", stored)
-        return RoundingArray(np.array(values, dtype=container(fmt)), self, layout)
+        # A copy of a broadcast array would otherwise take an order in memory that the array never had.
+        in_c_order = layout is not None and layout.memory_axes == tuple(range(values.ndim))
+        return RoundingArray(np.array(values, dtype=container(fmt), order="C" if in_c_order else "K"), self, layout)
 
     def result(self, values: Array) -> Array:
         """Values of the arithmetic, rounded once into the result's format."""
@@ -118,7 +120,7 @@ class RoundingArray(ProgramArray):
             layout = Layout.of(values)
         return Source(values, self._settings.arithmetic.format, layout, private=True)
 
-    def _check(self, name: str, axis: Any) -> None:
+    def check_library(self, name: str, axis: Any) -> None:
         self._sum_order.check_operation(name, self._settings.arithmetic.format, {"axis": axis})
 
     def _by_kernel(self, kernel: LibraryKernel, **options: Any) -> Self:
@@ -148,10 +150,10 @@ class RoundingArray(ProgramArray):
         return self.with_parts(self.simulation.operate("div", self.parts[0], np.array(count, dtype=np.float64)))
 
     def rounded(self, fmt: Format) -> Self:
-        if fmt.holds(self._settings.arithmetic.format):
-            return self.copy()
-        narrow = self.simulation.operate("convert", self.parts[0], fmt=fmt)
-        return self.with_parts(np.array(self.simulation.operate("convert", narrow)))
+        values = self.parts[0]
+        if not fmt.holds(self._settings.arithmetic.format):
+            values = self.simulation.operate("convert", self.simulation.operate("convert", values, fmt=fmt))
+        return self.with_parts(layouts.laid_out(values, self.parts[0]))
 
     def sum_over(self, axes: Shape) -> Self:
         return self.with_parts(self.simulation.add_up(Sum, self._source(), axis=axes, order=self._sum_order))
@@ -161,14 +163,14 @@ class RoundingArray(ProgramArray):
 
     def variance_over(self, axes: Shape, ddof: float, root: bool) -> Self:
         name = "std" if root else "var"
-        self._check(name, axes)
+        self.check_library(name, axes)
         kernel = self._sum_order.library_kernel(name)
         return (
             super().variance_over(axes, ddof, root) if kernel is None else self._by_kernel(kernel, axis=axes, ddof=ddof)
         )
 
     def sum_of_squares(self, axis: Any, keepdims: bool) -> Self:
-        self._check("norm", axis)
+        self.check_library("norm", axis)
         return super().sum_of_squares(axis, keepdims)
 
     def in_blocks(self, block: Callable[[slice], Self], blocks: Sequence[slice], axis: int) -> Self:
@@ -183,7 +185,7 @@ class RoundingArray(ProgramArray):
         return super().in_blocks(under_one_schedule, blocks, axis)
 
     def cumsum_along(self, axis: int) -> Self:
-        self._check("cumsum", axis)
+        self.check_library("cumsum", axis)
         order = self._sum_order
         if (kernel := order.library_kernel("cumsum")) is not None:
             return self._by_kernel(kernel, axis=axis)

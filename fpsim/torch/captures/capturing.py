@@ -45,8 +45,8 @@ def capture(
 
 
 @contextmanager
-def recording(path: StrPath, model: Any, selection: Selection) -> Iterator[Recorder]:
-    """A recorder that writes to `path`, and is closed when the block ends."""
+def recording(path: StrPath, model: Any, selection: Selection, *, script: bool = False) -> Iterator[Recorder]:
+    """A recorder that writes to `path`, and is closed when the block ends. With `script`, it sees a whole program."""
     if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
         raise InputError(f"cannot write {path}: a capture must be an ordinary file")
     # The block may change the working directory.
@@ -54,7 +54,7 @@ def recording(path: StrPath, model: Any, selection: Selection) -> Iterator[Recor
     with reserved(path, layout.KIND):
         earlier = set_aside(target)
         try:
-            recorder = Recorder(target, model, selection)
+            recorder = Recorder(target, model, selection, script)
         except BaseException:
             if earlier is not None:
                 earlier.replace(target)
@@ -78,6 +78,8 @@ def _settle(target: Path, earlier: Path | None, recorder: Recorder) -> Path | No
         return None
     if not recorder.count:
         return earlier.replace(target)
+    if recorder.script and not recorder.ran_module and target.stat().st_size < earlier.stat().st_size:
+        return earlier  # The script may have ended before its work, as for --help.
     return None if remove_if_superseded(earlier, target) else earlier
 
 
@@ -94,7 +96,7 @@ def _conclude(path: StrPath, recorder: Recorder, earlier: Path | None) -> None:
     elif recorder.full:
         problem = f"reached its limit of {recorder.selection.max_bytes:,} bytes, and the rest was left out{kept}"
     elif earlier is not None and recorder.count:
-        problem = f"is unfinished{kept}"
+        problem = ("is unfinished" if recorder.stopped else "has no call of a module") + kept
     else:
         return
     warnings.warn(f"the capture {path} {problem}", stacklevel=2)

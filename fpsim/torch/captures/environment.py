@@ -46,10 +46,7 @@ def _simulated_flags() -> dict[str, Any]:
     """What a running `fpsim.torch.simulate` stands for, in place of PyTorch's own settings."""
     for mode in _get_current_dispatch_mode_stack():
         if hasattr(mode, "simulated"):
-            return {
-                "simulated": mode.simulated,
-                **dict.fromkeys(("matmul_tf32", "cudnn_tf32", "cudnn_rnn_tf32"), mode.tf32),
-            }
+            return dict(mode.flags())
     return {}
 
 

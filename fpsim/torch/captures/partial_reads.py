@@ -34,5 +34,6 @@ def elements_read(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch
 def is_faithful_copy(result: torch.Tensor, source: torch.Tensor) -> bool:
     """Whether a copy or a cast gave what the CPU's does, and made no infinity. An audit could say no more of it."""
     wanted, got = source.cpu().to(result.dtype), result.cpu()
+    wanted = wanted.reshape(got.shape) if wanted.numel() == got.numel() else wanted
     same = (got == wanted) | ((got != got) & (wanted != wanted))
     return bool(same.all()) and int(got.isinf().sum()) == int(source.isinf().sum())

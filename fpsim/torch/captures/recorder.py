@@ -48,12 +48,14 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     supports_higher_order_operators = True
 
-    def __init__(self, path: StrPath, model: Any, selection: Selection) -> None:
+    def __init__(self, path: StrPath, model: Any, selection: Selection, script: bool) -> None:
         super().__init__()
         self.selection = selection
         self._process = os.getpid()
         # Each GPU has its own thread for the backward pass.
         self._lock = threading.RLock()
+        self.script = script
+        self.ran_module = False
         self.count = 0
         self.full = False
         self.stopped = ""
@@ -64,7 +66,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.skipped: Counter[str] = Counter()
         self._notes: list[str] = []
         self._writer = Writer(path, self._summary(), selection.max_bytes)
-        self._storages = Storages(self._writer)
+        self._storages = Storages(self._writer, sees_every_op=script)
         self.places = Places(model, self._storages, self._sees_module)
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -85,7 +87,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if effects(op).may_be_view or effects(op).copies:
             # Under inference_mode, `to` and `reshape` arrive whole, and only the result shows whether they copied.
             result = op(*args, **kwargs)
-            if _is_view(result, args[0]) or (effects(op).copies and self._goes_on_loading(op, args[0], result)):
+            source = args[1] if effects(op).written else args[0]
+            if _is_view(result, source) and not effects(op).written:
+                return result
+            if effects(op).copies and self._goes_on_loading(op, source, result):
                 return result
             record = self._begin(op, args, kwargs)
         else:
@@ -120,6 +125,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if torch.compiler.is_compiling() or not self._is_recording():
             return False
         sees = self in _get_current_dispatch_mode_stack()
+        self.ran_module |= sees
         if not sees:
             with self._guarded("a note"):
                 self._skip("a call of a module in another thread")
@@ -156,7 +162,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         Saving it would put the whole data set in the file, so it is checked here, and saved only if it is wrong.
         """
         with self._guarded(op), suppress(RuntimeError):
-            if self._storages.is_unread_data(source) and is_faithful_copy(result, source):
+            if self._storages.is_loading(source, result) and is_faithful_copy(result, source):
                 self._storages.mark_loaded(result)
                 return True
         return False

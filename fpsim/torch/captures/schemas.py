@@ -22,7 +22,7 @@ _FILLS = frozenset(
 )
 # These return a tensor whose values came from NumPy, a list or a file.
 _LOADS = frozenset({"lift_fresh", "set_"})
-_COPIES = frozenset({"_to_copy", "to", "clone", "contiguous"})
+_COPIES = frozenset({"_to_copy", "to", "clone", "contiguous", "reshape", "copy_"})
 # Batch norm updates these, though its schema says that it does not.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
@@ -59,5 +59,5 @@ def effects(op: Any) -> Effects:
         has_values=name not in _NO_VALUES and not keeps_books,
         may_be_view=op.is_view or name in _UNDECLARED_VIEWS,
         loads=name in _LOADS,
-        copies=name in _COPIES and not written,
+        copies=name in _COPIES and not any(argument.is_out for argument in arguments),
     )

@@ -124,9 +124,13 @@ def _without_gaps(tensor: Any, span: Any) -> Any:
 
 
 class Storages:
-    """What the file holds of each live storage. It keeps none alive."""
+    """What the file holds of each live storage. It keeps none alive.
 
-    def __init__(self, writer: Writer) -> None:
+    If the capture `sees_every_op` of a program, a tensor that none of them made was loaded, by whatever means.
+    """
+
+    def __init__(self, writer: Writer, sees_every_op: bool) -> None:
+        self._sees_every_op = sees_every_op
         self._writer = writer
         self._histories = WeakIdKeyDictionary()
 
@@ -148,12 +152,13 @@ class Storages:
         if not obstacle(tensor):
             self._history(tensor).loaded = True
 
-    def is_unread_data(self, tensor: Any) -> bool:
-        """Whether a tensor was loaded, is no weight, and has yet to be saved."""
-        if obstacle(tensor):
+    def is_loading(self, source: Any, copy: Any) -> bool:
+        """Whether a copy is of loaded data, and neither it nor its source is a weight or a captured result."""
+        if not isinstance(source, torch.Tensor) or obstacle(source) or obstacle(copy):
             return False
-        history = self._history(tensor)
-        return history.loaded and history.source is None and not history.labels
+        histories = self._history(source), self._history(copy)
+        is_data = all(history.source is None and not history.labels for history in histories)
+        return is_data and (histories[0].loaded or self._sees_every_op)
 
     def encode(self, value: Any, written_by: int | None = None) -> Any:
         """An argument or a result as JSON, after writing the data of its tensors."""

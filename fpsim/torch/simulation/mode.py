@@ -70,10 +70,6 @@ class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
             "cpu_matmul_precision": "none",
         }
 
-    @property
-    def tf32(self) -> bool:
-        return self.gpu.precision.allows("matmul")
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
