@@ -184,7 +184,8 @@ class _TreeBounds(_SumBounds):
         magnitude = self._operands.magnitude
         with np.errstate(all="ignore"):
             underflow = lost * (1 + factor) if lost else 0.0
-            return np.where(magnitude == 0, 0.0, factor * magnitude + underflow)
+            # Products too small for float64 have no magnitude there, but may round away from zero.
+            return np.where((magnitude == 0) & (self._size == 0), 0.0, factor * magnitude + underflow)
 
     @cached_property
     def _running_totals(self) -> Array:

@@ -118,9 +118,9 @@ def _bias(stretches: Iterable[Array], count: int, size: Array, arithmetic: Arith
     chance = CHANCE_DEVIATIONS * EVEN / 2 * math.sqrt(count)
     for trial, residue in zip(TRIAL_SPACINGS, residues, strict=True):
         bias = np.fmax(bias, trial * (np.abs(residue) - chance) / count)
-    return np.asarray(
-        np.fmax(bias, np.minimum(CHANCE_DEVIATIONS * EVEN * np.sqrt(pairs), REPEAT_DRIFT * repeated) / count)
-    )
+    # Up to one pair for each term, the deviation covers them.
+    together = CHANCE_DEVIATIONS * EVEN * np.sqrt(np.maximum(pairs - count, 0))
+    return np.asarray(np.fmax(bias, np.minimum(together, REPEAT_DRIFT * repeated) / count))
 
 
 def summed_terms(stretches: Callable[[], Iterable[Array]], arithmetic: Arithmetic) -> Terms:

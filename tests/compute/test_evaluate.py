@@ -205,7 +205,7 @@ def test_the_reference_keeps_what_float64_loses():
 
 
 def test_mpmath_notices_a_poor_reference():
-    assert not fpsim.evaluate(lambda x: (1 + x) - 1, np.full(1000, 1e-30, np.float32)).confirmation.agrees
+    assert not fpsim.evaluate(lambda x: (1 + x) - 1, np.full(10, 1e-100)).confirmation.agrees
     operation = prepare("softmax", *data((40, 40)))
     assert not reference.confirm(operation.run, Exact.of(operation.approximate * (1 + 1e-8)), BINARY32).agrees
 

@@ -143,3 +143,8 @@ def test_bounds_say_when_their_assumptions_fail():
 def test_bad_options_are_refused(options):
     with pytest.raises(InputError):
         fpsim.reduce([1.0], **options)
+
+
+def test_a_product_below_float64_s_range_that_rounds_up_is_inside_its_bound():
+    result = fpsim.dot([1e-300], [1e-300], arithmetic=fpsim.Arithmetic("binary64", "up"))
+    assert 0 < result.error <= result.bound

@@ -240,7 +240,7 @@ def test_real_results_are_rounding(case, dtype):
 def test_float32_gradients_of_a_bfloat16_lstm_still_show_a_fault():
     layers = [each for each in parts_of(calls_of("bare lstm", torch.bfloat16)) if each[0].rule.widens_results]
     if not layers:
-        pytest.skip("on this CPU, PyTorch does not give oneDNN a bfloat16 LSTM")
+        pytest.skip("on this CPU, oneDNN has no bfloat16 LSTM")
     ((part, (grad_x, *_)),) = layers
     wrong = grad_x.clone()
     wrong[2, 1, 0] += grad_x.std() / 4
