@@ -28,8 +28,8 @@ STRETCHES = 8
 TRIAL_SPACINGS = (1.83, 1.31, 0.87)
 # Residues of random sign seldom add up to this many of their deviations. Only what lies beyond counts as drift.
 CHANCE_DEVIATIONS = 3
-# However equal terms fall, each errs on average by at most this share of the unit roundoff times the running sum.
-REPEAT_DRIFT = 0.75
+# Over several repeated values, the mean size of an error is this share of the unit roundoff times the running sum.
+REPEAT_DRIFT = 0.5
 # Up to this many terms, the deviation covers even errors that all fall one way.
 SHORT_SUM = 16
 # A matrix product's terms are formed only for a sample of outputs, with about this many terms in all.
