@@ -13,7 +13,6 @@ if _typing.TYPE_CHECKING:
     from fpsim import torch as torch
     from fpsim import triton as triton
     from fpsim.array.elementwise import quantize
-    from fpsim.array.tensor_core import TensorCore
     from fpsim.compute.evaluation import evaluate
     from fpsim.compute.products import dot, matmul
     from fpsim.compute.reductions import reduce, trace
@@ -31,6 +30,7 @@ if _typing.TYPE_CHECKING:
     from fpsim.gpu.ptx.kernel import Kernel
     from fpsim.gpu.ptx.loading import load_kernel
     from fpsim.ieee import Arithmetic, Flags, Format
+    from fpsim.matrix_units.tensor_core import TensorCore
     from fpsim.report.plots import plot
     from fpsim.studies.ensembles import Ensemble, ensemble
     from fpsim.studies.sweeps import Sweep, sweep
@@ -40,7 +40,7 @@ if _typing.TYPE_CHECKING:
 
 _HOMES = {
     "array.elementwise": "quantize",
-    "array.tensor_core": "TensorCore",
+    "matrix_units.tensor_core": "TensorCore",
     "compute.evaluation": "evaluate",
     "compute.products": "dot matmul",
     "compute.reductions": "reduce trace",

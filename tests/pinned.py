@@ -42,7 +42,7 @@ JSON_COMMANDS = (
     "diagnose sum x.txt --got 16777216",
     "reveal numpy:sum -n 4",
     "launch "
-    + str(Path(fpsim.__file__).parent / "backends/samples/layers.ptx").replace(" ", "\0")
+    + str(Path(fpsim.__file__).parent / "verify/samples/layers.ptx").replace(" ", "\0")
     + " --kernel softmax --grid 1 --block 32 --arg normal@8 --arg 1 --arg 8 --arg zeros@8",
     "sweep -n 10",
     "train --steps 1",

@@ -5,7 +5,7 @@ import inspect
 import tempfile
 
 import fpsim
-from fpsim.torch.audits import OpFinding, Overflow, Unjudged
+from fpsim.torch.audits.results import OpFinding, Overflow, Unjudged
 from fpsim.torch.comparison.differences import FIXES, Comparison, Difference, Gap
 from tests.pinned import digest, json_keys, members, parameters, shown
 

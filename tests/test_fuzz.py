@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 import fpsim
 from fpsim import Arithmetic, InputError, Tree
-from fpsim.backends.verification import replay
 from fpsim.data.options import ReadOptions
 from fpsim.data.reading import read_stream
 from fpsim.orders.registry import ORDERS, options_of
 from fpsim.report.checks import verification_text
 from fpsim.report.explanations import explanation_text
 from fpsim.studies.sweeps import parse_sizes
+from fpsim.verify.verification import replay
 from tests.data.test_reading import saved
 from tests.oracles import MODES
 

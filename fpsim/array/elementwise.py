@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits, rng
-from fpsim.array.adapters import as_source
-from fpsim.array.blocks import quantize_blocks
 from fpsim.array.containers import Array, finish
-from fpsim.array.dispatch import operate
-from fpsim.array.rounding import flush_below, rounder_for
-from fpsim.array.sources import natural_format
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import natural_format
+from fpsim.array.rounding.block_formats import quantize_blocks
+from fpsim.array.rounding.operations import operate
+from fpsim.array.rounding.to_format import flush_below, rounder_for
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import as_arithmetic
 from fpsim.ieee.blocks import block_format

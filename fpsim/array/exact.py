@@ -18,7 +18,7 @@ import numpy as np
 from fpsim import limits
 from fpsim.array.compiled.exact_sums import scaled_sum
 from fpsim.array.containers import CHUNK, Array, container, pieces
-from fpsim.array.dispatch import operate
+from fpsim.array.rounding.operations import operate
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, BINARY64, Format
 from fpsim.ieee.numbers import to_float

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adapters import as_source
-from fpsim.array.adders import Adder
-from fpsim.array.calculator import Calculator, values_of, with_values
+from fpsim.array.adders.base import Adder
+from fpsim.array.adders.calculator import Calculator, values_of, with_values
 from fpsim.array.containers import Array, with_own_zeros
+from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.errors import UnsupportedError
 from fpsim.ieee.elementary import FUNCTIONS
 

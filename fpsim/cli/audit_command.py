@@ -43,7 +43,7 @@ def command(path: str, against: str | None, whole: bool, plot: str | None, as_js
         plots.check_plot(plot)
     # Importing PyTorch takes seconds, which --help should not.
     with needing_torch():
-        from fpsim.torch.auditing import examine
+        from fpsim.torch.audits.whole_capture import examine
 
     with progress_bar("audit") as progress:
         audit = examine(path, against=against, whole=whole, progress=progress)

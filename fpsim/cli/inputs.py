@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fpsim.array.sources import Source, natural_format, value_format
+from fpsim.array.intake.sources import Source, natural_format, value_format
 from fpsim.data.generators import Generated
 from fpsim.data.options import Loaded, ReadOptions
 from fpsim.data.reading import read

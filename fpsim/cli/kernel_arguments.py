@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim import limits
-from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array, to_bits
-from fpsim.array.sources import Source
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import Source
 from fpsim.cli import inputs
 from fpsim.data.generators import GENERATORS, Generated, as_count
 from fpsim.data.options import Loaded

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from fpsim import files, limits
-from fpsim.array.adapters import as_source
-from fpsim.array.sources import Source, value_format
-from fpsim.backends.comparison import real_outputs, real_torch_outputs
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import Source, value_format
 from fpsim.cli.inputs import OptionValues, arithmetic_from
 from fpsim.cli.terminal import progress_bar
 from fpsim.cli.workers import executor_from
@@ -32,6 +31,7 @@ from fpsim.orders.registry import as_order
 from fpsim.report.plots import check_plot
 from fpsim.report.results import Study
 from fpsim.studies.ensembles import Ensemble, ensemble
+from fpsim.verify.backends.real_results import real_outputs, real_torch_outputs
 
 
 def check_flags(flags: OptionValues) -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import click
 
-from fpsim.backends import verification
 from fpsim.cli import flags
 from fpsim.cli.sections import Command
 from fpsim.cli.terminal import progress_bar, show
 from fpsim.errors import InputError
 from fpsim.report.checks import verification_text
+from fpsim.verify import verification
 
 
 @click.command("verify", cls=Command)

@@ -13,9 +13,9 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.connection import wait
 
-from fpsim.backends.workers import safe_path
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.studies.parallel import Cluster
+from fpsim.verify.workers import safe_path
 
 _CONNECT_SECONDS = 10
 # Windows waits on at most 63 handles at once, and a process pool needs two for itself.

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fpsim import limits
-from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.array.containers import Array, freeze_arrays
 from fpsim.array.exact import exact_sums
-from fpsim.array.transforms import two_sum
+from fpsim.array.rounding.error_free import two_sum
 from fpsim.errors import UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.decimals import exact_text

@@ -12,7 +12,7 @@ import numpy as np
 from fpsim import rng
 from fpsim.array.containers import Array
 from fpsim.array.exact import Exact
-from fpsim.array.words import sampled
+from fpsim.array.rounding.random_bits import sampled
 
 # mpmath takes a microsecond or two a term, so it checks as many outputs as fit in this many terms.
 MPMATH_TERMS = 250_000

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.calculator import retagged
+from fpsim.array.adders.calculator import retagged
 from fpsim.array.containers import Array
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.array.sources import Layout
+from fpsim.array.intake.sources import Layout
 
 
 def of_copy(template: Array) -> Array:

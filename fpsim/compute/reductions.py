@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits, rng
-from fpsim.array.adapters import as_source
+from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.compute.attribution import tree_of
 from fpsim.compute.operations.array_sum import Sum, arranged
 from fpsim.compute.operations.registry import OPERATIONS

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fpsim.array.blocks import encode_along, values_to_encode
 from fpsim.array.containers import Array, container
-from fpsim.array.sources import Source, natural_format
+from fpsim.array.intake.sources import Source, natural_format
+from fpsim.array.rounding.block_formats import encode_along, values_to_encode
 from fpsim.errors import InputError
 from fpsim.gpu.devices import Device, as_device
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic

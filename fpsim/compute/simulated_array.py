@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.adapters import as_source
-from fpsim.array.adders import Adder, Products
-from fpsim.array.calculator import Calculator, retagged, values_of, with_values
+from fpsim.array.adders.base import Adder, Products
+from fpsim.array.adders.calculator import Calculator, retagged, values_of, with_values
 from fpsim.array.containers import Array, finish, to_bits
 from fpsim.array.elementwise import broadcast_shape
-from fpsim.array.metadata import refuse_masked
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.metadata import refuse_masked
+from fpsim.array.intake.sources import Layout, Source
 from fpsim.array.operands import CHOICES, ROUNDED, Operand
-from fpsim.array.sources import Layout, Source
 from fpsim.compute import layout_templates as layouts
 from fpsim.compute import simulated_functions
 from fpsim.compute.draw_history import DrawHistory

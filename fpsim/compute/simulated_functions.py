@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array
-from fpsim.array.metadata import refuse_masked
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.metadata import refuse_masked
 from fpsim.compute import layout_templates as layouts
 from fpsim.compute.draw_history import DrawHistory
 from fpsim.compute.programs import composites

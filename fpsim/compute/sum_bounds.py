@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from fpsim.array.adders import Terms
-from fpsim.array.bounding_adders import DepthAdder, RunningBoundAdder
-from fpsim.array.calculator import Calculator
+from fpsim.array.adders.base import Terms
+from fpsim.array.adders.calculator import Calculator
+from fpsim.array.adders.depth_and_bound import DepthAdder, RunningBoundAdder
 from fpsim.array.containers import Array
 from fpsim.compute.bounds import Bound, Bounds, unwrapped
 from fpsim.ieee.arithmetic import Arithmetic

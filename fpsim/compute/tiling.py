@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders import Terms, picked
+from fpsim.array.adders.base import Terms, picked
 from fpsim.array.containers import Array
 
 Tile = tuple[slice, ...]

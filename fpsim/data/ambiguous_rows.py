@@ -6,7 +6,7 @@ import math
 import re
 from itertools import pairwise
 
-from fpsim.array.sources import nearest_double
+from fpsim.array.intake.sources import nearest_double
 from fpsim.data import labels
 from fpsim.data.cells import is_number, reading
 from fpsim.data.options import ReadOptions

@@ -17,9 +17,9 @@ from typing import IO, Any
 import numpy as np
 
 from fpsim import limits
-from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array, from_bits, item_bytes, pieces
-from fpsim.array.sources import Layout, Source
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import Layout, Source
 from fpsim.data.options import ReadOptions
 from fpsim.errors import InputError, quoted
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, TF32, Format, as_format

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim import limits, rng
-from fpsim.array.adapters import as_source
 from fpsim.array.containers import CHUNK, Array, container, pieces
 from fpsim.array.exact import exact_sums
-from fpsim.array.sources import Layout, Source, nearest_double
-from fpsim.array.words import as_uniform, permutation, words
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import Layout, Source, nearest_double
+from fpsim.array.rounding.random_bits import as_uniform, permutation, words
 from fpsim.data.elementary import LN2, LOG2_10, cos_turns, exp2, log
 from fpsim.errors import InputError, quoted, unknown
 from fpsim.ieee.arithmetic import Arithmetic

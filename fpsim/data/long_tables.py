@@ -13,7 +13,7 @@ from itertools import groupby
 
 import numpy as np
 
-from fpsim.array.sources import from_literals
+from fpsim.array.intake.sources import from_literals
 from fpsim.data.ambiguous_rows import SUMMARY_WORDS, has_row_numbers
 from fpsim.data.options import Loaded, ReadOptions
 from fpsim.data.rows import Table

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fpsim.array.sources import Source
+from fpsim.array.intake.sources import Source
 
 
 @dataclass(frozen=True)

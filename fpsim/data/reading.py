@@ -12,7 +12,7 @@ from functools import partial
 from typing import IO
 
 from fpsim import limits
-from fpsim.array.sources import Layout, Source
+from fpsim.array.intake.sources import Layout, Source
 from fpsim.data import binary
 from fpsim.data.json_objects import read_json_objects
 from fpsim.data.long_tables import read_long_table

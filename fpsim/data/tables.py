@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from fpsim import limits
-from fpsim.array.sources import Layout, Source, from_literals
+from fpsim.array.intake.sources import Layout, Source, from_literals
 from fpsim.data.ambiguous_rows import (
     check_ambiguous_rows,
     check_label_columns,

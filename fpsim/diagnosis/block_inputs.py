@@ -13,9 +13,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from fpsim.array.adders import Products, factors_of
-from fpsim.array.blocks import encode_along
+from fpsim.array.adders.base import Products, factors_of
 from fpsim.array.containers import Array
+from fpsim.array.rounding.block_formats import encode_along
 from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.fits import Fit
 from fpsim.diagnosis.samples import selected, spread, varied

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fpsim.array.adders import factors_of
+from fpsim.array.adders.base import factors_of
 from fpsim.array.containers import Array, spacing
-from fpsim.array.rounding import rounder_for
-from fpsim.backends.libraries import NumPyBackend
+from fpsim.array.rounding.to_format import rounder_for
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.tiling import cut_terms, cut_tile, tiles
 from fpsim.diagnosis.fits import Fit, finite
@@ -27,6 +26,7 @@ from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES, NO_CUDA, MatrixUnit
 from fpsim.ieee.formats import BINARY32
 from fpsim.orders.tensor import TensorCoreOrder, emulates_mma
+from fpsim.verify.backends.libraries import NumPyBackend
 
 _SIMPLE = ("sequential", "reverse", "pairwise", "simd:lanes=4", "simd:lanes=8", "simd:lanes=16", "simd:lanes=32")
 _SUMS = ("numpy:version=2.3", "numpy:version=2.2", "sorted", "warp", "two-pass", "exact")

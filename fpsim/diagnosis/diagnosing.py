@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array
-from fpsim.array.sources import Source, natural_format, value_format, widest
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import Source, natural_format, value_format, widest
 from fpsim.compute.operations.base import Operation, Progress
 from fpsim.compute.operations.program import Program
 from fpsim.compute.operations.registry import operation_class, prepare

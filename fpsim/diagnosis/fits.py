@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from fpsim.array.containers import Array, same_bits, spacing
-from fpsim.array.dispatch import operate
+from fpsim.array.rounding.operations import operate
 from fpsim.diagnosis.observations import Observation
 from fpsim.diagnosis.subjects import Hypothesis, Runs
 from fpsim.ieee.arithmetic import Arithmetic

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from fpsim.array.containers import spacing
-from fpsim.array.dispatch import operate
+from fpsim.array.rounding.operations import operate
 from fpsim.diagnosis.fits import Fit, finite
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.observations import Observation, printed_width

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.adders import Terms, factors_of, rearranged
-from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.adders.base import Terms, factors_of, rearranged
+from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.array.compiled.chains import WIDE_BATCH
 from fpsim.array.containers import CHUNK, Array, pieces
-from fpsim.array.dispatch import operate
-from fpsim.array.rounding import rounder_for
-from fpsim.array.transforms import two_product, two_sum
-from fpsim.array.words import permutation
+from fpsim.array.rounding.error_free import two_product, two_sum
+from fpsim.array.rounding.operations import operate
+from fpsim.array.rounding.random_bits import permutation
+from fpsim.array.rounding.to_format import rounder_for
 from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.fits import finite
 from fpsim.diagnosis.observations import Observation

@@ -13,9 +13,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.array.containers import Array, pieces, stretches_of
-from fpsim.array.dispatch import operate
+from fpsim.array.rounding.operations import operate
 from fpsim.compute.programs.axes import Shape, count_along, merged
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.programs.double import on_host

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array, same_bits, spacing
-from fpsim.array.dispatch import operate
-from fpsim.array.sources import Source
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import Source
+from fpsim.array.rounding.operations import operate
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, Format

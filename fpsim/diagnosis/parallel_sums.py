@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.observations import Observation
 from fpsim.diagnosis.samples import selected, spread, varied

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fpsim.array.containers import Array, same_bits, spacing
-from fpsim.array.dispatch import operate
+from fpsim.array.rounding.operations import operate
 from fpsim.compute.operations.program import Program
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.mistakes import likely_mistakes

@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from fpsim.array.adders import picked, rearranged
+from fpsim.array.adders.base import picked, rearranged
 from fpsim.array.containers import Array
-from fpsim.array.dispatch import operate
+from fpsim.array.rounding.operations import operate
 from fpsim.compute.operations.dot_product import Dot
 from fpsim.compute.operations.summation import Summation
 from fpsim.ieee.arithmetic import Arithmetic

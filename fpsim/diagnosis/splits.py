@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fpsim.array.adders import factors_of
+from fpsim.array.adders.base import factors_of
 from fpsim.array.containers import Array, spacing
 from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis import moments

@@ -13,11 +13,11 @@ from functools import cached_property
 
 import numpy as np
 
-from fpsim.array.adders import factors_of
+from fpsim.array.adders.base import factors_of
 from fpsim.array.containers import Array, spacing
-from fpsim.array.dispatch import operate
 from fpsim.array.exact import Exact
-from fpsim.array.transforms import two_sum
+from fpsim.array.rounding.error_free import two_sum
+from fpsim.array.rounding.operations import operate
 from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis import moments
 from fpsim.diagnosis.block_inputs import likely_block_formats, with_inputs_in_blocks

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fpsim.array.adders import factors_of
+from fpsim.array.adders.base import factors_of
 from fpsim.array.containers import Array
 from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.factors import common_factor

@@ -9,11 +9,11 @@ from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from fpsim.array.block_units import BlockUnit
-from fpsim.array.matrix_cores import Cdna1, Cdna2, Cdna3, MatrixCore, Rdna3
-from fpsim.array.tensor_core import TensorCore
 from fpsim.errors import InputError, UnsupportedError, quoted, unknown, whole_number
 from fpsim.gpu.schedulers import PACED, Scheduler, as_scheduler
+from fpsim.matrix_units.amd import Cdna1, Cdna2, Cdna3, MatrixCore, Rdna3
+from fpsim.matrix_units.block_scaled import BlockUnit
+from fpsim.matrix_units.tensor_core import TensorCore
 
 # Threads in a warp of any NVIDIA GPU, and by default. The machine asks the device instead.
 WARP = 32

@@ -23,7 +23,7 @@ from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, nested
 
 if TYPE_CHECKING:
-    from fpsim.gpu.ptx.jobs import LoadedKernel
+    from fpsim.gpu.ptx.running.jobs import LoadedKernel
 
 
 @prints_as("launches.launch_text")
@@ -97,7 +97,7 @@ class LaunchPlan:
         self._kernel: PythonKernel | LoadedKernel
         if isinstance(kernel, Kernel):
             # The instruction set takes a while to import, and Python kernels do not need it.
-            from fpsim.gpu.ptx import jobs
+            from fpsim.gpu.ptx.running import jobs
 
             if arithmetic is not None:
                 raise InputError("a loaded kernel's instructions fix its arithmetic, so it takes no arithmetic=")

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.adders import Adder, Products, Terms, factors_of, in_rows, is_fused, rearranged
-from fpsim.array.calculator import Calculator, values_of, with_values
+from fpsim.array.adders.base import Adder, Products, Terms, factors_of, in_rows, is_fused, rearranged
+from fpsim.array.adders.calculator import Calculator, values_of, with_values
 from fpsim.array.compiled.chains import by_columns, chain_pieces, kahan_rows, run_chains
 from fpsim.array.containers import CHUNK, Array, pieces
-from fpsim.array.rounding import rounder_for
-from fpsim.array.words import mix
+from fpsim.array.rounding.random_bits import mix
+from fpsim.array.rounding.to_format import rounder_for
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, BINARY64, as_format

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fpsim import limits
-from fpsim.array.adders import Adder, Terms
+from fpsim.array.adders.base import Adder, Terms
 from fpsim.array.containers import Array
 from fpsim.errors import InputError, no_model, quoted
 from fpsim.gpu.devices import require_cuda

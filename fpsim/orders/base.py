@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fpsim import limits
-from fpsim.array.adders import Adder, Products, Terms
+from fpsim.array.adders.base import Adder, Products, Terms
 from fpsim.array.containers import Array
-from fpsim.array.sources import Layout
+from fpsim.array.intake.sources import Layout
 from fpsim.errors import InputError, no_model, quoted
 from fpsim.gpu.devices import Device
 from fpsim.gpu.machine.interface import Job

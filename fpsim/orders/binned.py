@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.adders import Adder, Terms
-from fpsim.array.calculator import values_of, with_values
+from fpsim.array.adders.base import Adder, Terms
+from fpsim.array.adders.calculator import values_of, with_values
 from fpsim.array.containers import Array, item_bytes
 from fpsim.array.exact import Exact
-from fpsim.array.words import words as random_words
+from fpsim.array.rounding.random_bits import words as random_words
 from fpsim.gpu.devices import MAX_BLOCK, WARP
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.python.warp import Warp

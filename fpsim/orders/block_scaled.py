@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Products, Terms
-from fpsim.array.block_units import BlockUnit, scaled_chain
-from fpsim.array.blocks import Blocks
+from fpsim.array.adders.base import Adder, Products, Terms
 from fpsim.array.containers import Array
 from fpsim.array.exact import exact_dots
+from fpsim.array.rounding.block_formats import Blocks
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES, Device
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY32
+from fpsim.matrix_units.block_scaled import BlockUnit, scaled_chain
 from fpsim.orders.base import Context, Task, ValueOrder
 from fpsim.orders.growth import growth
 from fpsim.orders.matrix import ProductOrder

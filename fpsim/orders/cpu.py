@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.adders import Adder, Terms, rearranged
+from fpsim.array.adders.base import Adder, Terms, rearranged
 from fpsim.array.containers import Array
-from fpsim.array.words import permutation
+from fpsim.array.rounding.random_bits import permutation
 from fpsim.orders.base import Context, Task, TreeOrder, option
 from fpsim.orders.shapes import adjacent_tree, halving_tree, lane_sums
 

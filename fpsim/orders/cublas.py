@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fpsim.array.adders import Terms, rearranged
+from fpsim.array.adders.base import Terms, rearranged
 from fpsim.array.containers import Array
-from fpsim.array.splits import Split, merged, slice_totals
-from fpsim.array.tensor_core import TensorCore
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import require_cuda
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, Format
+from fpsim.matrix_units.split_k import Split, merged, slice_totals
+from fpsim.matrix_units.tensor_core import TensorCore
 from fpsim.orders.base import Task, ValueOrder
 from fpsim.orders.growth import growth
 

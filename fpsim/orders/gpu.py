@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Terms
+from fpsim.array.adders.base import Adder, Terms
 from fpsim.array.containers import Array
 from fpsim.gpu.devices import MAX_BLOCK, WARP, Device
 from fpsim.gpu.machine.memory import Buffer

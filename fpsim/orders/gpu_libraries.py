@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Terms
+from fpsim.array.adders.base import Adder, Terms
 from fpsim.array.containers import Array
 from fpsim.errors import InputError, no_model
 from fpsim.gpu.devices import WARP, CubTuning, Device, require_cuda

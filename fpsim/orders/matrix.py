@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Terms, factors_of, is_fused, rearranged
-from fpsim.array.calculator import Calculator
+from fpsim.array.adders.base import Adder, Terms, factors_of, is_fused, rearranged
+from fpsim.array.adders.calculator import Calculator
 from fpsim.array.containers import Array, pieces
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import Device

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from fpsim.array.adders import Terms, factors_of
+from fpsim.array.adders.base import Terms, factors_of
 from fpsim.array.containers import Array
 from fpsim.array.exact import exact_dots
-from fpsim.array.matrix_cores.base import MIN_NORMAL, MatrixCore
+from fpsim.matrix_units.amd.base import MIN_NORMAL, MatrixCore
 from fpsim.orders.growth import growth, lined_up_size
 
 _UNIT_ROUNDOFF = 2.0**-24

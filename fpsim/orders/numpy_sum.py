@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Terms, in_rows
+from fpsim.array.adders.base import Adder, Terms, in_rows
 from fpsim.array.containers import CHUNK, Array, pieces
-from fpsim.array.sources import Layout
+from fpsim.array.intake.sources import Layout
 from fpsim.errors import UnsupportedError, no_model
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, Format

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from fpsim.array.adders import Adder, Terms
+from fpsim.array.adders.base import Adder, Terms
 from fpsim.array.containers import Array
 from fpsim.errors import InputError
 from fpsim.orders.base import Context, Task, TreeOrder

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Terms, in_rows
+from fpsim.array.adders.base import Adder, Terms, in_rows
 from fpsim.array.containers import Array
 
 

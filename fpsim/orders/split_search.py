@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.array.dispatch import operate
-from fpsim.array.splits import MERGES, Split, merged, slice_totals
-from fpsim.array.tensor_core import TensorCore
+from fpsim.array.rounding.operations import operate
 from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, Format
+from fpsim.matrix_units.split_k import MERGES, Split, merged, slice_totals
+from fpsim.matrix_units.tensor_core import TensorCore
 from fpsim.orders.cublas import CUTLASS_GRAIN, split_of
 
 TILE_DEPTHS = (32, 64, 128)

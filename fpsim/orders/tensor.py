@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Terms, factors_of
+from fpsim.array.adders.base import Adder, Terms, factors_of
 from fpsim.array.compiled.tensor_cores import block_loop
 from fpsim.array.containers import Array
-from fpsim.array.matrix_cores import MatrixCore
-from fpsim.array.splits import MERGES
-from fpsim.array.tensor_core import TensorCore, chain, emulated_chain
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.gpu.devices import Device, MatrixUnit
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format
+from fpsim.matrix_units.amd import MatrixCore
+from fpsim.matrix_units.split_k import MERGES
+from fpsim.matrix_units.tensor_core import TensorCore, chain, emulated_chain
 from fpsim.orders.base import Context, Order, Task, ValueOrder, option
 from fpsim.orders.block_scaled import BlockScaledOrder
 from fpsim.orders.cublas import SplitProduct, check_splits

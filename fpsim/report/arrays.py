@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array, same_bits
-from fpsim.backends.comparison import RealOutput
 from fpsim.compute.bounds import Bound
 from fpsim.compute.result import Result, operation_of
 from fpsim.report.layout import duration, elided, labelled, number, paragraph, plural, table
 from fpsim.report.results import Study, evidence_rows, probabilistic_caveat, real_detail, study_text, value_and_bits
 from fpsim.studies.ensembles import Ensemble
+from fpsim.verify.backends.real_results import RealOutput
 
 
 def _in_units(result: Result, relative: Any) -> Array:

@@ -10,7 +10,7 @@ from fpsim.report.diagnoses import MEANINGS
 from fpsim.report.layout import elided, first_rows, labelled, number, paragraph, plural
 
 if TYPE_CHECKING:
-    from fpsim.torch.audits import Audit, OpFinding, Overflow, Place, Unjudged
+    from fpsim.torch.audits.results import Audit, OpFinding, Overflow, Place, Unjudged
 
 LISTED = 10
 _OUTCOMES = {

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits
-from fpsim.array.blocks import decode, encode, values_to_encode
 from fpsim.array.containers import to_bits
-from fpsim.array.sources import from_literals
+from fpsim.array.intake.sources import from_literals
+from fpsim.array.rounding.block_formats import decode, encode, values_to_encode
 from fpsim.ieee.blocks import SCALE_RULES, BlockFormat
 from fpsim.ieee.formats import BINARY32
 from fpsim.orders.block_scaled import devices_with

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fpsim.backends.verification import FAIL, NOT_RUN, PASS, Verification
 from fpsim.report.layout import labelled, paragraph, plural
 from fpsim.trees.tree import Tree
+from fpsim.verify.verification import FAIL, NOT_RUN, PASS, Verification
 
 _OUTLINE_LINES = 40
 

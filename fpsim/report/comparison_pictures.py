@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from fpsim.torch.audits import Audit
+    from fpsim.torch.audits.results import Audit
     from fpsim.torch.comparison.differences import Comparison, Gap
 
 # More names than this would overlap along the axis.

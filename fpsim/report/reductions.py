@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 
-from fpsim.backends.comparison import RealOutput
 from fpsim.compute.attribution import Addition, Attribution
 from fpsim.compute.result import Result
 from fpsim.ieee.decimals import approximate
@@ -14,6 +13,7 @@ from fpsim.report.arrays import array_study_text, error_unit
 from fpsim.report.layout import duration, elided, labelled, number, paragraph, plural, table
 from fpsim.report.results import Study, evidence_rows, probabilistic_caveat, real_label, study_text, value_and_bits
 from fpsim.studies.ensembles import Ensemble
+from fpsim.verify.backends.real_results import RealOutput
 
 _BARS = 12
 _BAR_WIDTH = 40

@@ -10,13 +10,13 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.containers import to_bits
-from fpsim.backends.comparison import RealOutput
 from fpsim.compute.bounds import Bound
 from fpsim.compute.result import Result, operation_of
 from fpsim.ieee.decimals import shortest
 from fpsim.ieee.formats import Format
 from fpsim.report.layout import paragraph, plural
 from fpsim.studies.ensembles import Ensemble
+from fpsim.verify.backends.real_results import RealOutput
 
 _EVIDENCE = {
     "hardware": "equals real output",

@@ -9,7 +9,7 @@ from fpsim.report.layout import elided, labelled, paragraph, plural, table
 
 if TYPE_CHECKING:
     from fpsim.torch.simulation.reports import SimulationReport
-    from fpsim.torch.tolerances import PortTolerance
+    from fpsim.torch.simulation.tolerances import PortTolerance
 
 # A model that returns every layer's state has more outputs than anyone reads.
 OUTPUTS_SHOWN = 12

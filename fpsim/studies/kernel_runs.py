@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array, from_bits
-from fpsim.array.sources import Layout, Source
+from fpsim.array.intake.sources import Layout, Source
 from fpsim.errors import KernelError, RaceWarning
 from fpsim.gpu.launching import Launch, LaunchPlan
 from fpsim.gpu.machine.races import Race
-from fpsim.gpu.ptx.arguments import Pointer
 from fpsim.gpu.ptx.kernel import Approximation, Kernel
+from fpsim.gpu.ptx.running.arguments import Pointer
 from fpsim.ieee.formats import format_of_dtype
 from fpsim.strict_json import json_number, nested
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adapters import as_source
-from fpsim.array.sources import Source
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import Source
 from fpsim.compute.simulated_array import asarray
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.sources import Layout, Source
+from fpsim.array.intake.sources import Layout, Source
 from fpsim.compute.operations.base import Shape
 from fpsim.compute.operations.registry import operation_class
 from fpsim.data.generators import Generated

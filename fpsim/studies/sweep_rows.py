@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from fpsim import files, limits
-from fpsim.array.adapters import as_source
-from fpsim.array.sources import Layout, Source, value_format
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import Layout, Source, value_format
 from fpsim.compute.operations.registry import prepare
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.result import Result, operation_of, result_of, solve

@@ -17,7 +17,7 @@ import numpy as np
 
 from fpsim import files, limits, rng
 from fpsim.array.containers import Array
-from fpsim.array.sources import natural_format
+from fpsim.array.intake.sources import natural_format
 from fpsim.compute.operations.registry import operation_class, prepare, result_shape
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.reductions import REDUCTIONS

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits, rng
-from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array, freeze_arrays, to_bits
 from fpsim.array.exact import exact_sums
-from fpsim.array.sources import Source
-from fpsim.array.words import uniform
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import Source
+from fpsim.array.rounding.random_bits import uniform
 from fpsim.compute.simulated_array import SimulatedArray, asarray
 from fpsim.data.generators import synthetic_temperatures
 from fpsim.errors import InputError, quoted, whole_number

@@ -4,18 +4,18 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from fpsim.torch.auditing import audit
-    from fpsim.torch.audits import Audit
+    from fpsim.torch.audits.results import Audit
+    from fpsim.torch.audits.whole_capture import audit
     from fpsim.torch.captures.capturing import capture
     from fpsim.torch.simulation.mode import simulate
-    from fpsim.torch.tolerances import tolerance
+    from fpsim.torch.simulation.tolerances import tolerance
 
 _HOMES = {
-    "Audit": "audits",
-    "audit": "auditing",
+    "Audit": "audits.results",
+    "audit": "audits.whole_capture",
     "capture": "captures.capturing",
     "simulate": "simulation.mode",
-    "tolerance": "tolerances",
+    "tolerance": "simulation.tolerances",
 }  # fmt: skip
 
 __all__ = [

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Terms, is_fused
-from fpsim.array.calculator import Calculator
+from fpsim.array.adders.base import Adder, Terms, is_fused
+from fpsim.array.adders.calculator import Calculator
 from fpsim.array.containers import Array
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY64, Format

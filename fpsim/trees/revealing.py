@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits, rng
-from fpsim.array.adapters import as_source
-from fpsim.array.adders import Products
-from fpsim.array.calculator import Calculator
+from fpsim.array.adders.base import Products
+from fpsim.array.adders.calculator import Calculator
 from fpsim.array.containers import Array, container, same_bits
-from fpsim.array.dispatch import operate
-from fpsim.array.words import uniform
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.rounding.operations import operate
+from fpsim.array.rounding.random_bits import uniform
 from fpsim.errors import InputError, NoFixedOrderError, quoted, unknown, whole_number
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, Format, as_format

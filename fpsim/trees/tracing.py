@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Terms
+from fpsim.array.adders.base import Adder, Terms
 from fpsim.array.containers import Array
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format

@@ -14,7 +14,7 @@ from fpsim.errors import InputError, UnsupportedError, quoted
 from fpsim.gpu.devices import Device
 from fpsim.gpu.launching import Launch, LaunchPlan
 from fpsim.gpu.machine.geometry import launch_extents
-from fpsim.gpu.ptx.arguments import Pointer
+from fpsim.gpu.ptx.running.arguments import Pointer
 from fpsim.triton.compiling import Compiler
 from fpsim.triton.parameters import Parameter, flattened, scalar_bytes
 from fpsim.triton.tensors import address_of, allocations, host_tensor, values_of

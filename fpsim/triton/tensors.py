@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adapters import as_source, integer_array
 from fpsim.array.containers import Array
+from fpsim.array.intake.foreign_arrays import as_source, integer_array
 from fpsim.errors import InputError, quoted
 
 # Triton compiles wider accesses for an address that is a multiple of this, so a copy must keep the remainder.

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import fpsim
-from fpsim.array.blocks import encode
 from fpsim.array.containers import same_bits
+from fpsim.array.rounding.block_formats import encode
 from fpsim.ieee.blocks import BLOCK_FORMATS, SCALE_RULES, block_format
 
 MX = [name for name in BLOCK_FORMATS if name.startswith("mx")]

@@ -5,7 +5,7 @@ import pytest
 
 import fpsim
 from fpsim import Arithmetic, ieee
-from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.array.compiled.chains import WIDE_BATCH
 from fpsim.array.containers import from_bits, to_bits
 from fpsim.ieee.formats import as_format
@@ -33,7 +33,7 @@ def test_a_column_is_the_same_alone_as_in_a_wide_batch(name, mode, loops):
     scale = float(calculator.arithmetic.format.min_normal) ** 0.5
     values = fpsim.quantize(normal((60, WIDE_BATCH), dtype=np.float64) * scale, arithmetic=name)
     items = calculator.leaves(values)
-    for terms in (items, fpsim.array.adders.Products(items, items[::-1], fused=True)):
+    for terms in (items, fpsim.array.adders.base.Products(items, items[::-1], fused=True)):
         wide = values_of(calculator.fold(terms))
         assert same(values_of(calculator.fold(terms[:, :3])), wide[:3])
 

@@ -11,10 +11,10 @@ from fpsim import Arithmetic
 from fpsim.array.compiled.chains import fused_scans, run_chains
 from fpsim.array.compiled.loader import forced
 from fpsim.array.containers import CHUNK, from_bits
-from fpsim.array.dispatch import scalar
 from fpsim.array.exact import exact_sums
-from fpsim.array.rounding import rounder_for
-from fpsim.array.words import word_range
+from fpsim.array.rounding.operations import scalar
+from fpsim.array.rounding.random_bits import word_range
+from fpsim.array.rounding.to_format import rounder_for
 from fpsim.ieee.formats import Format, as_format
 from tests.array.test_elementwise import hard_patterns
 from tests.oracles import MODES, normal, same

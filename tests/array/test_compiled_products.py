@@ -12,10 +12,10 @@ from fpsim import Arithmetic
 from fpsim.array.compiled import panels, threads
 from fpsim.array.compiled.loader import forced
 from fpsim.array.containers import from_bits, same_bits
-from fpsim.array.tensor_core import TensorCore, plain_chain
 from fpsim.compute import tiling
 from fpsim.gpu.devices import _PRESETS
 from fpsim.ieee.formats import BINARY16, BINARY32, as_format
+from fpsim.matrix_units.tensor_core import TensorCore, plain_chain
 
 pytest.importorskip("numba")
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ import pytest
 
 import fpsim
 from fpsim import Arithmetic, Flags, Format, ieee
-from fpsim.array.estimates import ERROR, ESTIMATES
+from fpsim.array.elementary.estimates import ERROR, ESTIMATES
 from fpsim.ieee.elementary import FUNCTIONS, POLES
 from fpsim.ieee.formats import as_format
 from fpsim.ieee.numbers import to_float

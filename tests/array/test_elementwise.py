@@ -9,7 +9,7 @@ import pytest
 import fpsim
 from fpsim import Arithmetic, Format, InputError, ieee, rng
 from fpsim.array.containers import CHUNK, from_bits, to_bits
-from fpsim.array.words import word_range
+from fpsim.array.rounding.random_bits import word_range
 from fpsim.ieee.formats import BINARY64, as_format
 from tests.oracles import MODES, as_float, normal, same
 

@@ -7,8 +7,8 @@ import pytest
 
 import fpsim
 from fpsim import Arithmetic, Format
-from fpsim.array import dispatch
 from fpsim.array.containers import same_bits
+from fpsim.array.rounding import operations
 from fpsim.ieee.modes import MODES
 
 COUNT = 300
@@ -52,14 +52,14 @@ def test_rescaling_gives_the_scalar_model_s_bits(fmt, options, mode, seed=0):
         (fpsim.array.mul, (a, b)),
         (fpsim.array.add, (c, c[::-1])),
     ):
-        with mock.patch.object(dispatch, "_RESCALE_FROM", 0):
+        with mock.patch.object(operations, "_RESCALE_FROM", 0):
             rescaled = operation(*operands, arithmetic=arithmetic, seed=seed)
-        with mock.patch.object(dispatch, "_RESCALE_FROM", COUNT + 1):
+        with mock.patch.object(operations, "_RESCALE_FROM", COUNT + 1):
             assert same_bits(rescaled, operation(*operands, arithmetic=arithmetic, seed=seed)).all()
 
 
 def test_a_product_of_tiny_matrices_needs_no_scalar_operations():
     a = np.random.default_rng(0).normal(size=(10, 10)) * 1e-160
-    with mock.patch.object(dispatch, "scalar", side_effect=AssertionError):
+    with mock.patch.object(operations, "scalar", side_effect=AssertionError):
         value = fpsim.matmul(a, a).value
     assert np.abs(value - a @ a).max() <= 10 * 5e-324

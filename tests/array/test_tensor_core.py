@@ -6,9 +6,9 @@ import pytest
 import fpsim
 from fpsim import TensorCore
 from fpsim.array.containers import from_bits
-from fpsim.array.tensor_core import chain, plain_chain
 from fpsim.gpu.devices import DEVICES, Device
 from fpsim.ieee.formats import BINARY16, BINARY32
+from fpsim.matrix_units.tensor_core import chain, plain_chain
 from tests.array.test_elementwise import hard_patterns
 from tests.oracles import same
 

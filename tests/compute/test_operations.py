@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import fpsim
-from fpsim.array.adapters import as_source
 from fpsim.array.exact import Exact
+from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.compute.confirmation import confirm_sample
 from fpsim.compute.operations.base import Operation
 from fpsim.compute.operations.registry import OPERATIONS, prepare
@@ -98,7 +98,7 @@ def test_no_code_tests_the_name_of_an_operation():
     # A tree's `op` is a field of its file format, which says whether its leaves are products.
     pattern = re.compile(rf'(task\.op|(?<![\w.])op|\["op"\]) (==|!=|in|not in) \(?"({names})"')
     # A backend picks a real library's function by that library's name for it.
-    sources = [path for path in Path(fpsim.__file__).parent.rglob("*.py") if path.parent.name != "backends"]
+    sources = [path for path in Path(fpsim.__file__).parent.rglob("*.py") if "verify" not in path.parts[-3:]]
     assert [path.name for path in sources if pattern.search(path.read_text(encoding="utf-8"))] == []
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fpsim
 from fpsim import Arithmetic, Device
-from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.orders.base import Context, Matrices, Task
 from fpsim.orders.kernels import warp_sum
 from fpsim.orders.registry import as_order

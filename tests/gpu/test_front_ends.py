@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fpsim import Arithmetic, Device
-from fpsim.array.calculator import Calculator
+from fpsim.array.adders.calculator import Calculator
 from fpsim.errors import KernelError
 from fpsim.gpu.machine import reductions
 from fpsim.gpu.machine.interface import FrontEnd, Job

@@ -8,8 +8,8 @@ import pytest
 
 import fpsim
 from fpsim import Arithmetic, Format, ieee
-from fpsim.array.adapters import as_source
 from fpsim.array.containers import from_bits, same_bits, to_bits
+from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.data.options import ReadOptions
 from fpsim.data.reading import read
 from fpsim.ieee.arithmetic import ROUNDINGS

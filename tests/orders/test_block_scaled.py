@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import fpsim
-from fpsim.array.block_units import plain_scaled_chain, scaled_chain
-from fpsim.array.blocks import Blocks, encode
 from fpsim.array.containers import from_bits, same_bits, to_bits
+from fpsim.array.rounding.block_formats import Blocks, encode
 from fpsim.compute import tiling
 from fpsim.ieee.blocks import BLOCK_FORMATS
+from fpsim.matrix_units.block_scaled import plain_scaled_chain, scaled_chain
 from fpsim.orders.block_scaled import unit_for
 from tests.conftest import ROOT
 

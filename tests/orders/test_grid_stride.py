@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fpsim
-from fpsim.backends import cuda_kernels
+from fpsim.verify.backends import cuda_kernels
 from tests.oracles import normal, same
 from tests.orders.test_orders import ZERO, groups, halving, loop
 

@@ -8,10 +8,10 @@ import pytest
 import fpsim
 from fpsim import Arithmetic, Device, Format, UnsupportedError
 from fpsim.array.containers import from_bits, same_bits
-from fpsim.backends.inputs import hard_values
-from fpsim.backends.matrix_core_checks import DATA
-from fpsim.backends.tensor_inputs import register_format
 from fpsim.ieee.formats import BINARY32, as_format
+from fpsim.verify.checks.inputs import hard_values
+from fpsim.verify.checks.matrix_cores import DATA
+from fpsim.verify.checks.tensor_inputs import register_format
 from tests.orders.tensor_oracle import AMD_GPUS, mmasim_amd_dots
 
 DEVICES = (*AMD_GPUS, "w7900")

@@ -5,10 +5,10 @@ import pytest
 
 import fpsim
 from fpsim import InputError, UnsupportedError
-from fpsim.array.splits import MERGES
-from fpsim.array.tensor_core import plain_chain
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.formats import BINARY32, as_format
+from fpsim.matrix_units.split_k import MERGES
+from fpsim.matrix_units.tensor_core import plain_chain
 from tests.oracles import normal, same
 from tests.orders.split_oracle import split_dots
 from tests.orders.tensor_oracle import BYTES, GPUS, mmasim_dots

@@ -6,9 +6,9 @@ import pytest
 import fpsim
 from fpsim import Arithmetic, Device, TensorCore, UnsupportedError
 from fpsim.array.containers import from_bits
-from fpsim.array.tensor_core import plain_chain
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.formats import BINARY16, BINARY32, as_format
+from fpsim.matrix_units.tensor_core import plain_chain
 from tests.oracles import normal, same
 from tests.orders.tensor_oracle import BYTES, GPUS, WIDE, mmasim_dots, outputs
 

@@ -9,10 +9,10 @@ import pytest
 
 import fpsim
 from fpsim import UnsupportedError
-from fpsim.backends import torch_cpu_checks
-from fpsim.backends.checks import CHECKS
-from fpsim.backends.libraries import Unavailable
 from fpsim.cli.main import run
+from fpsim.verify.backends.libraries import Unavailable
+from fpsim.verify.checks import cpu_sums
+from fpsim.verify.checks.registry import CHECKS
 from tests.oracles import normal, same
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -22,7 +22,7 @@ X86 = {"machine": "x86_64"}
 @pytest.fixture
 def torch():
     library = pytest.importorskip("torch")
-    if platform.machine().lower() not in torch_cpu_checks.X86:
+    if platform.machine().lower() not in cpu_sums.X86:
         pytest.skip("the model is of x86")
     before = library.get_num_threads()
     yield library
@@ -174,7 +174,7 @@ def test_the_report_says_when_pytorch_is_absent(monkeypatch, capsys):
 @pytest.mark.slow
 def test_verify_passes_and_tells_the_models_from_their_neighbours(torch, monkeypatch):
     check = CHECKS["torch-cpu"]
-    observed = [(case, check.observe(None, case)) for cases in torch_cpu_checks.ENTRIES.values() for case in cases]
+    observed = [(case, check.observe(None, case)) for cases in cpu_sums.ENTRIES.values() for case in cases]
 
     def failing(most=10**7):
         small = [(case, real) for case, real in observed if np.prod(case["shape"]) < most]
@@ -184,7 +184,7 @@ def test_verify_passes_and_tells_the_models_from_their_neighbours(torch, monkeyp
     for name, wrong in (("VECTOR_BYTES", 64), ("VECTOR_BYTES", 16), ("CASCADES", 2), ("SHORTEST_CHAIN", 32)):
         with monkeypatch.context() as patch:
             patch.setattr(f"fpsim.orders.torch_cpu.{name}", wrong)
-            assert failing(10**5) == set(torch_cpu_checks.FORMATS), name
+            assert failing(10**5) == set(cpu_sums.FORMATS), name
     for name, wrong in (("torch_cpu.GRAIN", 16_384), ("all_reduce.GLOO_SEGMENT_BYTES", 2**21)):
         with monkeypatch.context() as patch:
             patch.setattr(f"fpsim.orders.{name}", wrong)

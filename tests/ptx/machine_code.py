@@ -12,9 +12,9 @@ from collections import Counter, defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from fpsim.gpu.ptx.compilers import Source, compile_cuda
-from fpsim.gpu.ptx.contraction import find_fusions
-from fpsim.gpu.ptx.parser import parse
+from fpsim.gpu.ptx.compiling.compilers import Source, compile_cuda
+from fpsim.gpu.ptx.parsing.parser import parse
+from fpsim.gpu.ptx.passes.contraction import find_fusions
 
 OPEN_ADDITION = re.compile(r"(add|sub)(\.ftz)?(\.sat)?\.b?f\d+(x2)?")
 OPEN_PRODUCT = re.compile(r"mul(\.ftz)?\.b?f\d+(x2)?")

@@ -9,8 +9,8 @@ from fpsim.gpu.machine.memory import Lanes
 from fpsim.gpu.machine.stats import Counters
 from fpsim.gpu.ptx.instructions import computing, warps  # noqa: F401
 from fpsim.gpu.ptx.instructions.base import DECODERS, Decoder, Scope
-from fpsim.gpu.ptx.parser import parse
-from fpsim.gpu.ptx.threads import Active, Threads
+from fpsim.gpu.ptx.parsing.parser import parse
+from fpsim.gpu.ptx.running.threads import Active, Threads
 
 # A register's letter gives its width.
 LETTERS = {1: "p", 8: "c", 16: "h", 32: "r", 64: "d"}

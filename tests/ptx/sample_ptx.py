@@ -7,15 +7,15 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from fpsim.gpu.ptx.compilers import Source, compile_cuda
+from fpsim.gpu.ptx.compiling.compilers import Source, compile_cuda
 from tests.conftest import ROOT
 from tests.ptx.triton_ptx import portable
 
-FOLDER = ROOT / "fpsim/backends/samples"
+FOLDER = ROOT / "fpsim/verify/samples"
 TWINS = Path(__file__).with_name("kernels") / "twins.ptx"
 # Each stored file, and its source.
 STORED = {source.with_suffix(".ptx"): source for source in sorted(FOLDER.glob("*.cu"))}
-STORED[TWINS] = ROOT / "fpsim/backends/kernels.cu"
+STORED[TWINS] = ROOT / "fpsim/verify/kernels/kernels.cu"
 
 
 def without_unused_variables(ptx):

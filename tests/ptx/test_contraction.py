@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import fpsim
-from fpsim.gpu.ptx.compilers import Source, compile_cuda
-from fpsim.gpu.ptx.contraction import find_fusions
-from fpsim.gpu.ptx.parser import parse
+from fpsim.gpu.ptx.compiling.compilers import Source, compile_cuda
+from fpsim.gpu.ptx.parsing.parser import parse
+from fpsim.gpu.ptx.passes.contraction import find_fusions
 from tests.conftest import ROOT
 from tests.ptx.machine_code import audit, tool
 
@@ -79,7 +79,7 @@ def test_ptxas_agrees_on_those_cases():
 
 @needs_ptxas
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["tests/ptx/kernels/triton_layer_norm.ptx", "fpsim/backends/samples/layers.ptx"])
+@pytest.mark.parametrize("name", ["tests/ptx/kernels/triton_layer_norm.ptx", "fpsim/verify/samples/layers.ptx"])
 def test_ptxas_agrees_on_stored_kernels(name):
     counts, wrong = audit((ROOT / name).read_text())
     assert counts["separate"] and not wrong

@@ -7,8 +7,8 @@ import pytest
 
 import fpsim
 from fpsim import InputError, UnsupportedError
-from fpsim.gpu.ptx import compilers
-from fpsim.gpu.ptx.mangling import demangle
+from fpsim.gpu.ptx.compiling import compilers
+from fpsim.gpu.ptx.compiling.mangling import demangle
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 FILL = "__global__ void fill(float* out, int n) {\n    out[threadIdx.x] = n;\n}\n"

@@ -7,9 +7,9 @@ import pytest
 
 import fpsim
 from fpsim.array.containers import to_bits
-from fpsim.array.tensor_core import plain_chain
 from fpsim.errors import KernelError, UnsupportedError
 from fpsim.ieee.formats import as_format
+from fpsim.matrix_units.tensor_core import plain_chain
 
 ENGINES = ["lockstep", "stepped"]
 BYTES = {"f16": 2, "bf16": 2, "tf32": 4, "e4m3": 1, "e5m2": 1, "s8": 1, "u8": 1, "f32": 4, "s32": 4, "f64": 8}

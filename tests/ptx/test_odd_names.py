@@ -18,7 +18,7 @@ import pytest
 import fpsim
 from fpsim import InputError, KernelError
 from fpsim.files import plain_text
-from fpsim.gpu.ptx import compilers
+from fpsim.gpu.ptx.compiling import compilers
 from tests.ptx import machine_code
 from tests.ptx.test_loading import FILL, compiler, needs_nvcc, nvrtc, ptx  # noqa: F401
 

@@ -8,8 +8,20 @@ import pytest
 
 import fpsim
 from fpsim import InputError, limits
-from fpsim.gpu.ptx.parser import parse
-from fpsim.gpu.ptx.syntax import Address, Float, Integer, Label, Location, Pair, Register, Sink, Special, Symbol, Vector
+from fpsim.gpu.ptx.parsing.parser import parse
+from fpsim.gpu.ptx.parsing.syntax import (
+    Address,
+    Float,
+    Integer,
+    Label,
+    Location,
+    Pair,
+    Register,
+    Sink,
+    Special,
+    Symbol,
+    Vector,
+)
 
 HEADER = ".version 8.0\n.target sm_80\n.address_size 64\n"
 STORED = sorted(Path(__file__).with_name("kernels").glob("*.ptx"))

@@ -12,13 +12,13 @@ import pytest
 
 import fpsim
 from fpsim.array.containers import from_bits, same_bits
-from fpsim.backends import atomic_checks
-from fpsim.backends.checks import CHECKS
-from fpsim.backends.cuda_kernels import PTX_ROUNDINGS, CudaKernels
-from fpsim.backends.inputs import plain_values
-from fpsim.backends.libraries import NumPyBackend
 from fpsim.ieee.formats import BINARY32, as_format
 from fpsim.orders import kernels
+from fpsim.verify.backends.cuda_kernels import PTX_ROUNDINGS, CudaKernels
+from fpsim.verify.backends.libraries import NumPyBackend
+from fpsim.verify.checks import atomics
+from fpsim.verify.checks.inputs import plain_values
+from fpsim.verify.checks.registry import CHECKS
 from tests.ptx import sample_ptx
 
 SEEDS = range(8)
@@ -104,9 +104,9 @@ def test_arithmetic(rounding):
     assert check.judge(case, check.observe(stand_in(), case), {}) is None
 
 
-@pytest.mark.parametrize("space", atomic_checks.SPACES)
+@pytest.mark.parametrize("space", atomics.SPACES)
 @pytest.mark.parametrize("name", ["binary32", "binary16"])
 def test_single_atomics(name, space):
     case = {"format": name, "space": space, "blocks": 1}
     cells = from_bits(CHECKS["atomics"].observe(stand_in(), case), as_format(name))
-    assert same_bits(cells, atomic_checks.simulated(case)).all()
+    assert same_bits(cells, atomics.simulated(case)).all()

@@ -13,7 +13,7 @@ from torch import nn  # noqa: E402
 import fpsim.torch  # noqa: E402
 from benchmarks.corpus import torch_faults  # noqa: E402
 from fpsim.cli.main import run  # noqa: E402
-from fpsim.torch import advice, deferred, judging, pieces  # noqa: E402
+from fpsim.torch.audits import advice, lazy_tensors, one_call, pieces  # noqa: E402
 from fpsim.torch.captures.reading import Capture  # noqa: E402
 from tests.torch_models import MODELS, adam, build, train_step  # noqa: E402
 
@@ -89,7 +89,7 @@ def test_a_planted_fault_is_the_only_flag_and_has_its_cause(path, fault, site, v
 def test_tf32_is_put_down_to_the_setting_that_allowed_it(path):
     audit = with_fault(path, torch_faults.secret_tf32, "stem.0", "resnet")
     (record,) = [each for each in Capture(path) if each.index == audit.first.index]
-    outcome = judging.judge_record(record, whole=False, seek_overflow=False)
+    outcome = one_call.judge_record(record, whole=False, seek_overflow=False)
     on_gpu = replace(record, outputs=(replace(record.outputs[0], device="cuda:0"),))
     cause, fix = advice.advice(replace(on_gpu, flags={"cudnn_tf32": True}), outcome)
     assert "by default" in cause
@@ -156,7 +156,7 @@ def test_a_sample_never_passes_and_the_whole_finds_any_element(path, monkeypatch
 @pytest.mark.parametrize("name", ["gpt", "resnet", "encoder"])
 def test_every_piece_of_a_correct_operation_is_correct(path, monkeypatch, name):
     monkeypatch.setattr(pieces, "PIECE_WORK", 400)
-    monkeypatch.setattr(deferred, "LARGEST_LOADED", 50)
+    monkeypatch.setattr(lazy_tensors, "LARGEST_LOADED", 50)
     model, x = build(name)
     assert audited(path, lambda: train_step(model, x), model).verdict == "rounding"
 

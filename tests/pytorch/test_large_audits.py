@@ -15,7 +15,7 @@ import fpsim.torch
 from benchmarks.corpus import torch_faults
 from fpsim.cli.main import run
 from fpsim.compute.programs.double import DoubleArray
-from fpsim.torch import deferred, exact_calls, pieces
+from fpsim.torch.audits import exact_calls, lazy_tensors, pieces
 from fpsim.torch.captures import records
 from fpsim.torch.captures.reading import Capture
 from tests.pytorch.test_audit import aten, audited, normal
@@ -64,19 +64,19 @@ def test_pieces_and_samples_have_the_values_of_the_whole(case, monkeypatch):
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
 def test_a_deferred_view_loads_the_captured_values(path, monkeypatch, view, dtype):
-    monkeypatch.setattr(deferred, "LARGEST_LOADED", 0)
+    monkeypatch.setattr(lazy_tensors, "LARGEST_LOADED", 0)
     monkeypatch.setattr(records, "_MAPPED_BYTES", 16)
     x = normal(7, 6, 5).relu().to(dtype).transpose(0, 2)
     with fpsim.torch.capture(path):
         x.clone()
     (record,) = Capture(path)
-    lazy = view(deferred.deferred(record.args[0]))
-    assert isinstance(lazy, deferred.Deferred) and torch.equal(lazy.load(), view(x))
+    lazy = view(lazy_tensors.deferred(record.args[0]))
+    assert isinstance(lazy, lazy_tensors.Deferred) and torch.equal(lazy.load(), view(x))
 
 
 @pytest.mark.parametrize("op", [aten.relu.default, aten._to_copy.default, aten._foreach_neg.default])
 def test_a_large_exact_call_is_checked_in_stretches(path, monkeypatch, op):
-    monkeypatch.setattr(deferred, "LARGEST_LOADED", 10)
+    monkeypatch.setattr(lazy_tensors, "LARGEST_LOADED", 10)
     monkeypatch.setattr(exact_calls, "STRETCH", 16)
     x = normal(9, 20)
     inputs = [x, x[:3]] if op is aten._foreach_neg.default else x
@@ -98,7 +98,7 @@ def test_a_large_exact_call_is_checked_in_stretches(path, monkeypatch, op):
 def test_memory_follows_the_piece(path, monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_WORK", 2**13)
     monkeypatch.setattr(exact_calls, "STRETCH", 2**13)
-    monkeypatch.setattr("fpsim.torch.overflows._STRETCH", 2**13)
+    monkeypatch.setattr("fpsim.torch.audits.overflows._STRETCH", 2**13)
     x, weight, labels = normal(1000, 4), normal(4, 2000), torch.arange(1000)
 
     def step():

@@ -17,10 +17,10 @@ import fpsim
 from fpsim.compute.programs.double import DoubleArray
 from fpsim.diagnosis.diagnosing import judge
 from fpsim.errors import InputError, UnsupportedError
-from fpsim.torch.judging import judge_piece
+from fpsim.torch.audits.one_call import judge_piece
+from fpsim.torch.audits.pieces import Piece
 from fpsim.torch.lowering import lower, run_exact
 from fpsim.torch.lowering.schemas import mapped, tensors_in
-from fpsim.torch.pieces import Piece
 
 aten = torch.ops.aten
 CLASSES = torch.tensor([1, 0, 4, 1])

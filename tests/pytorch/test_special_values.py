@@ -14,10 +14,10 @@ torch = pytest.importorskip("torch")
 from torch.nn import functional as F
 
 from fpsim.torch import simulate
-from fpsim.torch.judging import judge_piece
+from fpsim.torch.audits.one_call import judge_piece
+from fpsim.torch.audits.pieces import Piece
 from fpsim.torch.lowering import lower
 from fpsim.torch.lowering.schemas import tensors_in
-from fpsim.torch.pieces import Piece
 from tests.oracles import normal_tensor as normal
 from tests.pytorch.test_lowering import CASES, HIDDEN, IMAGE, Calls, alarms, encoder, module, parts_of
 

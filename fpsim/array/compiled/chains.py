@@ -17,9 +17,9 @@ from fpsim.array.compiled.loader import Loop, compiled
 from fpsim.array.compiled.rounding import Rule, narrow_add, randoms_for, rule_for
 from fpsim.array.compiled.wide import wide_add, wide_fma
 from fpsim.array.containers import CHUNK, Array, pieces
-from fpsim.array.dispatch import operate, scalar
-from fpsim.array.rounding import SAFE_HIGH, SAFE_LOW, Rounder, in_safe_range, rounder_for
-from fpsim.array.transforms import two_product
+from fpsim.array.rounding.error_free import two_product
+from fpsim.array.rounding.operations import operate, scalar
+from fpsim.array.rounding.to_format import SAFE_HIGH, SAFE_LOW, Rounder, in_safe_range, rounder_for
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY64
 

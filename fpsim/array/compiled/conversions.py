@@ -8,8 +8,8 @@ from fpsim.array.compiled.intrinsics import prefer_wide_vectors
 from fpsim.array.compiled.loader import compiled
 from fpsim.array.compiled.rounding import Rule, randoms_for, round_carrier, round_row, rule_for
 from fpsim.array.containers import CHUNK, Array, is_plain, pieces, read_only
-from fpsim.array.rounding import Rounder
-from fpsim.array.words import word_range
+from fpsim.array.rounding.random_bits import word_range
+from fpsim.array.rounding.to_format import Rounder
 
 # What the loop saves on each value, beside NumPy's several passes.
 _SECONDS_EACH = 2e-9

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders import Products
+from fpsim.array.adders.base import Products
 from fpsim.array.compiled.intrinsics import fma, prefer_wide_vectors
 from fpsim.array.compiled.loader import Loop, compiled
 from fpsim.array.compiled.panels import add_products, aligned
 from fpsim.array.compiled.rounding import odd_sum, round_row, rule_for
 from fpsim.array.compiled.wide import wide_add, wide_fma
 from fpsim.array.containers import Array, with_own_zeros
-from fpsim.array.rounding import rounder_for
+from fpsim.array.rounding.to_format import rounder_for
 from fpsim.ieee.arithmetic import Arithmetic
 
 # What NumPy takes over one product, and at least over one row of them.

@@ -1,4 +1,4 @@
-"""Rounding one number, in plain Python that Numba can compile. `array/rounding.py` explains the carrier.
+"""Rounding one number, in plain Python that Numba can compile. `array/rounding/to_format.py` explains the carrier.
 
 Subnormals and overflow are handled here, from the constants of a `Rounder`. Numba can compile neither
 `round_exact`'s unbounded integers nor the rounder's array calls, and leaving a loop for them would cost a
@@ -17,7 +17,7 @@ import numpy as np
 
 from fpsim.array.compiled.intrinsics import bits_of, float_of, prefer_wide_vectors
 from fpsim.array.containers import Array
-from fpsim.array.rounding import rounder_for
+from fpsim.array.rounding.to_format import rounder_for
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.rounding import EXTRA_BITS, increment
 

@@ -1,4 +1,4 @@
-"""A tensor core's five steps as a loop. `array/tensor_core.py` explains them, and has the form for NumPy."""
+"""A tensor core's five steps as a loop. `matrix_units/tensor_core.py` explains them, and has the form for NumPy."""
 
 from __future__ import annotations
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from fpsim.array.compiled.intrinsics import bits_of, float_of
 from fpsim.array.compiled.rounding import Rule, round_bits, round_to_odd, zero_sum
-from fpsim.array.rounding import SAFE_HIGH, SAFE_LOW
-from fpsim.array.transforms import two_product, two_sum
+from fpsim.array.rounding.error_free import two_product, two_sum
+from fpsim.array.rounding.to_format import SAFE_HIGH, SAFE_LOW
 from fpsim.ieee.rounding import EXTRA_BITS
 
 _SIGN = -(1 << 63)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.array.dispatch import operate
 from fpsim.array.exact import Exact
-from fpsim.array.words import word_range
+from fpsim.array.rounding.operations import operate
+from fpsim.array.rounding.random_bits import word_range
 from fpsim.compute.operations.array_sum import Sum
 from fpsim.compute.operations.summation import DIVISION_STREAM, rounding_key
 

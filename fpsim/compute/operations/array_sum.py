@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array, pieces
-from fpsim.array.sources import Layout, Source
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import Layout, Source
 from fpsim.compute.attribution import Attribution, attribute
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.programs.axes import Axis, Shape, axes_of, count_along, merged, reduced_shape

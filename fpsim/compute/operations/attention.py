@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fpsim import limits
-from fpsim.array.adapters import as_source, integer_array
 from fpsim.array.containers import Array
 from fpsim.array.elementwise import broadcast_shape
+from fpsim.array.intake.foreign_arrays import as_source, integer_array
 from fpsim.compute.operations.base import SWEEP_SIDE, Shape
 from fpsim.compute.operations.dot_product import check_size
 from fpsim.compute.operations.program import Program, row_blocks

@@ -10,12 +10,12 @@ from typing import Any, Self
 import numpy as np
 
 from fpsim import limits
-from fpsim.array.adapters import as_source
-from fpsim.array.adders import Products, Terms, factors_of
-from fpsim.array.blocks import Blocks, encode_along, values_to_encode
+from fpsim.array.adders.base import Products, Terms, factors_of
 from fpsim.array.containers import Array
 from fpsim.array.exact import Exact, exact_dots
-from fpsim.array.sources import Source
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import Source
+from fpsim.array.rounding.block_formats import Blocks, encode_along, values_to_encode
 from fpsim.compute.operations.base import Shape
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.settings import resolve

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from fpsim.array.adapters import as_source, integer_array
 from fpsim.array.exact import Exact
+from fpsim.array.intake.foreign_arrays import as_source, integer_array
 from fpsim.compute.operations.arguments import shared_and_own
 from fpsim.compute.operations.program import Program
 from fpsim.compute.programs import reference

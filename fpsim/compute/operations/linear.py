@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array
-from fpsim.array.sources import Source
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import Source
 from fpsim.compute.operations.base import SWEEP_SIDE, Operation, Progress, Shape
 from fpsim.compute.operations.matrix_product import Matmul
 from fpsim.compute.operations.program import Program, check_fits

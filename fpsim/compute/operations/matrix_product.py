@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Terms, factors_of, is_fused
+from fpsim.array.adders.base import Adder, Terms, factors_of, is_fused
 from fpsim.array.containers import Array
 from fpsim.compute.operations.base import SWEEP_SIDE, Shape
 from fpsim.compute.operations.dot_product import Dot, depth_first

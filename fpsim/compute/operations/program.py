@@ -12,10 +12,10 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array, pieces, same_bits
 from fpsim.array.exact import Exact
-from fpsim.array.sources import Source
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import Source
 from fpsim.compute.confirmation import Confirmation
 from fpsim.compute.operations.arguments import bound_arguments, shared_and_own
 from fpsim.compute.operations.base import Operation, Progress, Shape

@@ -12,11 +12,11 @@ from typing import Any, Self
 import numpy as np
 
 from fpsim import limits
-from fpsim.array.adapters import as_source, integer_array
-from fpsim.array.adders import Adder, Terms
+from fpsim.array.adders.base import Adder, Terms
 from fpsim.array.containers import Array, pieces
 from fpsim.array.exact import Exact, exact_sums
-from fpsim.array.sources import Source
+from fpsim.array.intake.foreign_arrays import as_source, integer_array
+from fpsim.array.intake.sources import Source
 from fpsim.compute.operations.base import Progress, Shape
 from fpsim.compute.operations.summation import Summation, ToItems
 from fpsim.compute.settings import resolve

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.adders import Adder, Terms, factors_of, rearranged
-from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.adders.base import Adder, Terms, factors_of, rearranged
+from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.array.containers import Array, finish
-from fpsim.array.dispatch import operate
 from fpsim.array.exact import Exact, exact_sums
-from fpsim.array.rounding import rounder_for
+from fpsim.array.rounding.operations import operate
+from fpsim.array.rounding.to_format import rounder_for
 from fpsim.compute.bounds import Bounds
 from fpsim.compute.confirmation import Confirmation, confirm_sample, mpmath_total
 from fpsim.compute.operations.base import Operation, Progress, Shape

@@ -8,9 +8,9 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from fpsim.array.adapters import as_source
 from fpsim.array.containers import Array
 from fpsim.array.elementwise import broadcast_shape
+from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.compute.programs import composites, functions, ufuncs
 from fpsim.compute.programs.axes import Shape, axes_of, count_along, kept_shape, merged, one_axis
 from fpsim.errors import InputError, UnsupportedError

@@ -10,7 +10,7 @@ import numpy as np
 from fpsim import limits, rng
 from fpsim.array.containers import Array, spacing
 from fpsim.array.exact import Exact
-from fpsim.array.words import sampled
+from fpsim.array.rounding.random_bits import sampled
 from fpsim.compute.confirmation import MPMATH_OUTPUTS, MPMATH_TERMS, Confirmation
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.programs.precise import PreciseArray

@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from fpsim import limits, rng
-from fpsim.array.adapters import as_source
-from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.array.containers import Array, container, finish, with_own_zeros
-from fpsim.array.dispatch import operate
-from fpsim.array.sources import Layout, Source
+from fpsim.array.intake.foreign_arrays import as_source
+from fpsim.array.intake.sources import Layout, Source
+from fpsim.array.rounding.operations import operate
 from fpsim.compute import layout_templates as layouts
 from fpsim.compute.operations.array_mean import Mean
 from fpsim.compute.operations.array_sum import Sum

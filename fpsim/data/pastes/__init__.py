@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-from fpsim.array.sources import Source
+from fpsim.array.intake.sources import Source
 from fpsim.data.options import ReadOptions
 from fpsim.data.pastes import julia, matlab, pandas, python, r
 from fpsim.data.pastes.printed import Line

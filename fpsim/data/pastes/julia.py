@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from fpsim.array.sources import Source
+from fpsim.array.intake.sources import Source
 from fpsim.data.options import ReadOptions
 from fpsim.data.pastes.printed import Line, check_shape, literals, refuse_truncated, stated_format, to_source
 from fpsim.errors import InputError

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from decimal import Decimal, InvalidOperation
 
-from fpsim.array.sources import Source
+from fpsim.array.intake.sources import Source
 from fpsim.data.options import ReadOptions
 from fpsim.data.pastes.printed import Line, check_shape, is_value, literals, matrix_source, stated_format
 from fpsim.errors import InputError, quoted

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from itertools import pairwise
 
-from fpsim.array.sources import Source
+from fpsim.array.intake.sources import Source
 from fpsim.data.cells import tidy
 from fpsim.data.options import ReadOptions
 from fpsim.data.pastes.printed import Line, check_shape, is_value, literals, refuse_truncated, stated_format, to_source

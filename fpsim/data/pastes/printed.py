@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fpsim.array.sources import Layout, Source, from_literals
+from fpsim.array.intake.sources import Layout, Source, from_literals
 from fpsim.data.cells import FILLS, MISSING, reading, tidy
 from fpsim.data.options import ReadOptions
 from fpsim.errors import InputError, quoted

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from fpsim.array.sources import Source, widest
+from fpsim.array.intake.sources import Source, widest
 from fpsim.data.cells import is_number
 from fpsim.data.options import ReadOptions
 from fpsim.data.pastes.printed import Line, check_shape, joined, literal, stated_format, to_source

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fpsim.array.adders import Adder
+from fpsim.array.adders.base import Adder
 from fpsim.array.containers import Array, pieces
 from fpsim.gpu.machine.memory import Access, Buffer
 from fpsim.gpu.machine.raw_memory import typed_view

@@ -17,7 +17,7 @@ import numpy as np
 
 from fpsim import rng
 from fpsim.array.containers import CHUNK, Array
-from fpsim.array.words import words
+from fpsim.array.rounding.random_bits import words
 from fpsim.gpu.schedulers import TICKS_PER_CYCLE, Scheduler
 
 GLOBAL, SHARED, BARRIER = range(3)

@@ -34,7 +34,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fpsim.array.adders import Adder
+from fpsim.array.adders.base import Adder
 from fpsim.array.containers import Array
 from fpsim.errors import KernelError, UnsupportedError
 from fpsim.gpu.devices import Device

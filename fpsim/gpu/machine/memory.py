@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.calculator import values_of
+from fpsim.array.adders.calculator import values_of
 from fpsim.array.containers import Array, item_bytes, same_bits
 from fpsim.errors import UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fpsim.array.adders import Adder, fold_segments
-from fpsim.array.calculator import TAGGED, Calculator, values_of
+from fpsim.array.adders.base import Adder, fold_segments
+from fpsim.array.adders.calculator import TAGGED, Calculator, values_of
 from fpsim.array.containers import Array, from_bits, to_bits
 from fpsim.gpu.machine.raw_memory import unsigned
 from fpsim.ieee.arithmetic import Arithmetic

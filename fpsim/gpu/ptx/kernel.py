@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fpsim.gpu.ptx.syntax import Function, Module
+from fpsim.gpu.ptx.parsing.syntax import Function, Module
 
 
 @dataclass(frozen=True)

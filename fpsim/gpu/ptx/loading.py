@@ -11,14 +11,14 @@ from dataclasses import replace
 from fpsim import files, limits
 from fpsim.errors import InputError, quoted
 from fpsim.gpu.devices import Device, as_device, require_cuda
-from fpsim.gpu.ptx.compiler_options import split_options
-from fpsim.gpu.ptx.compilers import CompileError, Source, compile_cuda
-from fpsim.gpu.ptx.contraction import contract
+from fpsim.gpu.ptx.compiling.compiler_options import split_options
+from fpsim.gpu.ptx.compiling.compilers import CompileError, Source, compile_cuda
+from fpsim.gpu.ptx.compiling.mangling import Type, demangle, template_arguments
+from fpsim.gpu.ptx.compiling.signatures import arguments, choose_kernel, definitions, plain_name
 from fpsim.gpu.ptx.kernel import Kernel
-from fpsim.gpu.ptx.mangling import Type, demangle, template_arguments
-from fpsim.gpu.ptx.parser import parse
-from fpsim.gpu.ptx.signatures import arguments, choose_kernel, definitions, plain_name
-from fpsim.gpu.ptx.syntax import Function
+from fpsim.gpu.ptx.parsing.parser import parse
+from fpsim.gpu.ptx.parsing.syntax import Function
+from fpsim.gpu.ptx.passes.contraction import contract
 
 _CUDA_TEXT = "<cuda>"
 _PTX_TEXT = "<ptx>"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.calculator import Calculator
+from fpsim.array.adders.calculator import Calculator
 from fpsim.array.containers import Array
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY64

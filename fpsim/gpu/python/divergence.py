@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.calculator import values_of
+from fpsim.array.adders.calculator import values_of
 from fpsim.array.containers import Array, same_bits
 from fpsim.gpu.machine.interface import NeedsStepping
 from fpsim.gpu.python.frames import kernel_frame, kernel_frames

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adapters import as_source, integer_array
-from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.array.containers import Array, finish
-from fpsim.array.sources import Source, natural_format
+from fpsim.array.intake.foreign_arrays import as_source, integer_array
+from fpsim.array.intake.sources import Source, natural_format
 from fpsim.errors import InputError, UnsupportedError, quoted
 from fpsim.gpu.devices import Device
 from fpsim.gpu.machine.aliasing import Allocation, allocate

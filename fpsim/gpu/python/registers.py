@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders import Adder
-from fpsim.array.calculator import values_of
+from fpsim.array.adders.base import Adder
+from fpsim.array.adders.calculator import values_of
 from fpsim.array.containers import Array
 from fpsim.array.operands import ROUNDED, Operand, integers
 from fpsim.errors import UnsupportedError

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.array.containers import Array, same_bits
 from fpsim.array.operands import integers
 from fpsim.errors import InputError, UnsupportedError, quoted, whole_number

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.calculator import Calculator, values_of
+from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.array.containers import Array, finish
-from fpsim.array.sources import Layout
+from fpsim.array.intake.sources import Layout
 from fpsim.errors import UnsupportedError, no_model
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BFLOAT16, BINARY16, BINARY32, BINARY64, Format

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fpsim.array.adders import Adder
+from fpsim.array.adders.base import Adder
 from fpsim.array.containers import Array
 from fpsim.orders.aten.context import KernelContext, refusal
 

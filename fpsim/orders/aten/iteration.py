@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.array.sources import Layout
+from fpsim.array.intake.sources import Layout
 from fpsim.ieee.formats import Format
 from fpsim.orders.aten.context import refusal
 

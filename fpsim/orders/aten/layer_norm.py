@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fpsim.array.calculator import values_of
+from fpsim.array.adders.calculator import values_of
 from fpsim.array.containers import Array
 from fpsim.ieee.formats import BINARY32, BINARY64
 from fpsim.orders.aten.context import KernelContext

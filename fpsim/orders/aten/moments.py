@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Terms
-from fpsim.array.calculator import values_of
+from fpsim.array.adders.base import Adder, Terms
+from fpsim.array.adders.calculator import values_of
 from fpsim.array.containers import Array
 from fpsim.orders.aten.context import KernelContext
 

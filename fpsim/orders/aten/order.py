@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders import Adder, Terms
-from fpsim.array.calculator import Calculator
+from fpsim.array.adders.base import Adder, Terms
+from fpsim.array.adders.calculator import Calculator
 from fpsim.array.containers import Array, container
-from fpsim.array.sources import Layout
+from fpsim.array.intake.sources import Layout
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.gpu.devices import require_cuda
 from fpsim.ieee.arithmetic import Arithmetic

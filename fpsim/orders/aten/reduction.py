@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fpsim.array.adders import Adder
+from fpsim.array.adders.base import Adder
 from fpsim.array.containers import Array
 from fpsim.gpu.devices import WARP, Device
 from fpsim.orders.aten.iteration import Iteration

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from fpsim.array.adders import Adder
-from fpsim.array.calculator import values_of
+from fpsim.array.adders.base import Adder
+from fpsim.array.adders.calculator import values_of
 from fpsim.array.containers import Array
 from fpsim.gpu.devices import WARP
 from fpsim.ieee.formats import BFLOAT16, BINARY16

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fpsim.array.adders import Adder
+from fpsim.array.adders.base import Adder
 from fpsim.array.containers import Array
 from fpsim.gpu.devices import WARP
 from fpsim.orders.shapes import halving_tree

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fpsim.errors import quoted
-from fpsim.torch.audits import OpFinding
+from fpsim.torch.audits.results import OpFinding
 from fpsim.torch.captures.records import StoredTensor
 from fpsim.torch.comparison.alignment import Stretch
 from fpsim.torch.comparison.calls import WEIGHT_ROLES, Call

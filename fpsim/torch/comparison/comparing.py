@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from fpsim.errors import InputError
-from fpsim.torch.audits import Audit
+from fpsim.torch.audits.results import Audit
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.comparison.alignment import Stretch, line_up
 from fpsim.torch.comparison.calls import Call, steps

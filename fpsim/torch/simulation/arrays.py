@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from fpsim import limits
-from fpsim.array.calculator import Calculator
+from fpsim.array.adders.calculator import Calculator
 from fpsim.array.containers import Array, container, read_only
-from fpsim.array.sources import Layout, Source
+from fpsim.array.intake.sources import Layout, Source
 from fpsim.compute.operations.array_mean import Mean
 from fpsim.compute.operations.array_sum import Sum
 from fpsim.compute.operations.base import Operation

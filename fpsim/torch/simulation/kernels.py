@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from fpsim.array.containers import Array
-from fpsim.array.dispatch import operate
+from fpsim.array.rounding.operations import operate
 from fpsim.errors import UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format

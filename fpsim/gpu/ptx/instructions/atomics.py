@@ -11,7 +11,6 @@ from fpsim.array.containers import Array
 from fpsim.gpu.machine import reductions
 from fpsim.gpu.machine.raw_memory import WIDEST_ACCESS
 from fpsim.gpu.machine.reductions import Reduction
-from fpsim.gpu.ptx import syntax
 from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Step, bits_dtype, decodes
 from fpsim.gpu.ptx.instructions.float_types import FLOAT_TYPES
 from fpsim.gpu.ptx.instructions.memory import (
@@ -22,8 +21,9 @@ from fpsim.gpu.ptx.instructions.memory import (
     take_space,
     take_vector,
 )
-from fpsim.gpu.ptx.spaces import Part, picked
-from fpsim.gpu.ptx.threads import Threads
+from fpsim.gpu.ptx.parsing import syntax
+from fpsim.gpu.ptx.running.state_spaces import Part, picked
+from fpsim.gpu.ptx.running.threads import Threads
 from fpsim.ieee.arithmetic import Arithmetic
 
 _INTEGERS = ("u32", "s32", "u64", "s64")

@@ -22,10 +22,10 @@ from fpsim.array.containers import Array
 from fpsim.errors import UnsupportedError
 from fpsim.files import plain_text
 from fpsim.gpu.devices import Device
-from fpsim.gpu.ptx import syntax
-from fpsim.gpu.ptx.specials import SPECIALS
-from fpsim.gpu.ptx.syntax import TYPE_BYTES, Operand
-from fpsim.gpu.ptx.threads import Threads
+from fpsim.gpu.ptx.parsing import syntax
+from fpsim.gpu.ptx.parsing.syntax import TYPE_BYTES, Operand
+from fpsim.gpu.ptx.running.special_registers import SPECIALS
+from fpsim.gpu.ptx.running.threads import Threads
 
 Step = Callable[[Threads], None]
 Reader = Callable[[Threads], Array]

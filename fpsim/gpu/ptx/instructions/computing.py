@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from fpsim.array.containers import Array
-from fpsim.gpu.ptx import syntax
 from fpsim.gpu.ptx.instructions import approximations, bits, comparisons, conversions, floats, integers  # noqa: F401
 from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Reader, Step, decodes, encode_constant
 from fpsim.gpu.ptx.instructions.forms import (
@@ -17,7 +16,8 @@ from fpsim.gpu.ptx.instructions.forms import (
     unpack,
     width_of,
 )
-from fpsim.gpu.ptx.threads import Threads
+from fpsim.gpu.ptx.parsing import syntax
+from fpsim.gpu.ptx.running.threads import Threads
 
 # The carry flag is kept among the registers, under a name that PTX cannot declare.
 CARRY = "carry flag"

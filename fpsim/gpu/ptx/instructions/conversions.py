@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.array.dispatch import operate
-from fpsim.array.rounding import to_odd
-from fpsim.array.transforms import two_sum
+from fpsim.array.rounding.error_free import two_sum
+from fpsim.array.rounding.operations import operate
+from fpsim.array.rounding.to_format import to_odd
 from fpsim.gpu.ptx.instructions.float_types import F16, F32, F64, ROUNDING, float_type, has_nan
 from fpsim.gpu.ptx.instructions.forms import (
     INTEGERS,

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.gpu.ptx import syntax
 from fpsim.gpu.ptx.instructions.base import Decoder, Reader, Step, decodes, source_line
 from fpsim.gpu.ptx.instructions.memory import take_cache_hints
-from fpsim.gpu.ptx.spaces import picked
-from fpsim.gpu.ptx.threads import Active, Threads
+from fpsim.gpu.ptx.parsing import syntax
+from fpsim.gpu.ptx.running.state_spaces import picked
+from fpsim.gpu.ptx.running.threads import Active, Threads
 
 _WORD = np.dtype("u4")
 _BYTE = np.dtype("u1")

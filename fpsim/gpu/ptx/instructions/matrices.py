@@ -13,7 +13,7 @@ from fpsim.gpu.ptx.instructions.base import Decoder, Reader, Step, decodes
 from fpsim.gpu.ptx.instructions.fragments import LANES_A_ROW, TILE_ROWS, Fragment
 from fpsim.gpu.ptx.instructions.memory import take_space
 from fpsim.gpu.ptx.instructions.products import BITS, Product
-from fpsim.gpu.ptx.threads import WARP_SIZE, Active, Threads
+from fpsim.gpu.ptx.running.threads import WARP_SIZE, Active, Threads
 
 Shape = tuple[int, int, int]
 

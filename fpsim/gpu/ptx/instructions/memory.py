@@ -9,10 +9,11 @@ import numpy as np
 from fpsim.array.containers import Array
 from fpsim.gpu.machine import reductions
 from fpsim.gpu.machine.raw_memory import WIDEST_ACCESS
-from fpsim.gpu.ptx import addresses, syntax
 from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Reader, Step, bits_dtype, decodes
-from fpsim.gpu.ptx.spaces import Part, picked
-from fpsim.gpu.ptx.threads import Threads
+from fpsim.gpu.ptx.parsing import syntax
+from fpsim.gpu.ptx.running import addresses
+from fpsim.gpu.ptx.running.state_spaces import Part, picked
+from fpsim.gpu.ptx.running.threads import Threads
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 _SPACES = ("global", "shared", "shared::cta", "const", "local", "param", "param::entry", "param::func")

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.array.dispatch import operate
-from fpsim.array.tensor_core import TensorCore, chain, emulated_chain
+from fpsim.array.rounding.operations import operate
 from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, as_format
 from fpsim.ieee.numbers import to_float
+from fpsim.matrix_units.tensor_core import TensorCore, chain, emulated_chain
 
 BITS = {"f16": 16, "bf16": 16, "tf32": 32, "e4m3": 8, "e5m2": 8, "s8": 8, "u8": 8, "f32": 32, "s32": 32, "f64": 64}
 _STORAGE = {"f16": "binary16", "bf16": "bfloat16", "tf32": "tf32", "e4m3": "e4m3", "e5m2": "e5m2"}

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fpsim.array.containers import CHUNK, Array, pieces
-from fpsim.array.dispatch import operate
+from fpsim.array.rounding.operations import operate
 from fpsim.gpu.ptx.instructions.float_types import F32
 from fpsim.ieee.arithmetic import Arithmetic
 

@@ -14,7 +14,7 @@ from fpsim.gpu.ptx.instructions.fragments import Fragment
 from fpsim.gpu.ptx.instructions.matrices import product_step, register_kind, take_convergence, take_shape, whole_warps
 from fpsim.gpu.ptx.instructions.memory import take_space
 from fpsim.gpu.ptx.instructions.products import BITS, Product
-from fpsim.gpu.ptx.threads import Threads
+from fpsim.gpu.ptx.running.threads import Threads
 
 _DEPTH_16 = ("m16n16k16", "m32n8k16", "m8n32k16")
 _FACTOR_SHAPES = {**dict.fromkeys(("f16", "bf16", "s8", "u8"), _DEPTH_16), "tf32": ("m16n16k8",), "f64": ("m8n8k4",)}

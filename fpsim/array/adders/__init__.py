@@ -1,0 +1,1 @@
+"""What a summation order adds with: values, depths or error bounds. Start with `base.py`."""

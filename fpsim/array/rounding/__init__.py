@@ -1,0 +1,1 @@
+"""Correctly rounded arithmetic on arrays. Start with `operations.py`."""

@@ -1,0 +1,1 @@
+"""Analyses and rewrites of a parsed function, made once before it runs."""

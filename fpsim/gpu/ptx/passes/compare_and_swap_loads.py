@@ -1,0 +1,57 @@
+"""Loads that only guess what a compare-and-swap will find.
+
+CUDA's own way to build an atomic reads the cell with a plain load, and then swaps until the guess was right:
+
+    old = *cell;
+    do { assumed = old; old = atomicCAS(cell, assumed, f(assumed)); } while (assumed != old);
+
+A stale first value costs a trip and changes no result, so that load is taken as a relaxed atomic and is no race.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from fpsim.gpu.ptx.parsing.operands import registers_in
+from fpsim.gpu.ptx.parsing.syntax import Instruction
+
+# The instructions that a value may pass through on its way, which keep its bits.
+_COPIES = ("mov", "cvt")
+
+
+def with_relaxed_guesses(body: Sequence[Instruction]) -> tuple[Instruction, ...]:
+    swaps = [index for index, each in enumerate(body) if each.opcode == "atom" and "cas" in each.modifiers]
+    if not swaps:
+        return tuple(body)
+    writers: dict[str, list[int]] = defaultdict(list)
+    for index, instruction in enumerate(body):
+        if instruction.opcode in (*_COPIES, "ld", "atom"):
+            for name in registers_in(instruction.operands[:1]):
+                writers[name].append(index)
+    guesses = set()
+    for swap in swaps:
+        origins = _origins(registers_in(body[swap].operands[2:3]), body, writers)
+        if swap in origins:
+            guesses |= {index for index in origins if _is_plain_load(body[index])}
+    return tuple(_relaxed(each) if index in guesses else each for index, each in enumerate(body))
+
+
+def _origins(names: list[str], body: Sequence[Instruction], writers: Mapping[str, list[int]]) -> set[int]:
+    """The instructions whose results may be copied into some registers."""
+    found: set[int] = set()
+    while names:
+        for index in set(writers.get(names.pop(), ())) - found:
+            found.add(index)
+            if body[index].opcode in _COPIES:
+                names += registers_in(body[index].operands[1:])
+    return found
+
+
+def _is_plain_load(instruction: Instruction) -> bool:
+    return instruction.opcode == "ld" and not {"weak", "volatile", "relaxed", "acquire"} & set(instruction.modifiers)
+
+
+def _relaxed(load: Instruction) -> Instruction:
+    return replace(load, modifiers=("relaxed", *load.modifiers))

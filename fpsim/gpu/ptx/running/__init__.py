@@ -1,0 +1,1 @@
+"""Running a loaded kernel: its threads, memory and barriers. Start with `interpreter.py`."""

@@ -1,0 +1,133 @@
+"""A loaded kernel's launch, as a job for the machine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.adders.calculator import Calculator
+from fpsim.array.containers import Array
+from fpsim.errors import InputError, whole_number
+from fpsim.gpu.devices import Device
+from fpsim.gpu.machine.geometry import Dim3
+from fpsim.gpu.machine.interface import Job
+from fpsim.gpu.machine.memory import Buffer
+from fpsim.gpu.machine.raw_memory import RawBuffer
+from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.ptx.kernel import Kernel
+from fpsim.gpu.ptx.running import addresses
+from fpsim.gpu.ptx.running.arguments import Binding
+from fpsim.gpu.ptx.running.interpreter import Interpreter, Setup
+from fpsim.gpu.ptx.running.programs import decode
+from fpsim.gpu.ptx.running.state_spaces import Regions
+from fpsim.ieee.arithmetic import Arithmetic
+
+# CUDA's limits. More than the first must be dynamic shared memory, and the second is what the driver keeps in a block.
+_STATIC_SHARED_BYTES = 48 * 1024
+_RESERVED_SHARED_BYTES = 1024
+_MOST_GRID = Dim3(2**31 - 1, 65_535, 65_535)
+_MOST_BLOCK = Dim3(1024, 1024, 64)
+# The machine wants an adder, though every PTX instruction names its own arithmetic.
+_UNUSED_ADDER = Calculator(Arithmetic("binary32"))
+
+
+class LoadedKernel:
+    """A `Kernel` with its arguments. Whatever would stop it from starting is refused here."""
+
+    def __init__(
+        self, kernel: Kernel, args: Sequence[Any], extents: tuple[Dim3, Dim3], shared: int, device: Device
+    ) -> None:
+        self.program = decode(kernel, device)
+        self.extents = extents
+        self.device = device
+        self.dynamic_bytes = whole_number("shared", shared, 0, 2**32)
+        self.static_bytes = self.program.variables.bytes_in("shared")
+        _check_extents(kernel, *extents)
+        self._check_shared(kernel)
+        self.binding = Binding(kernel, args, self.program.parameter_offsets, self.program.parameter_bytes)
+
+    def job(self, seed: int, max_steps: int) -> Job:
+        allocations = self.binding.buffers()
+        buffers: dict[int, Buffer] = {self._address(number): buffer for number, buffer in enumerate(allocations)}
+        buffers[addresses.generic("const", addresses.PARAMETERS)] = RawBuffer("parameters", self._parameters(), None)
+        for placed in self.program.variables.placed:
+            if placed.initial is not None:
+                buffers[addresses.generic(placed.space, placed.address)] = RawBuffer(placed.name, placed.initial, None)
+        regions = Regions(buffers, self._shared_regions())
+        total = self.static_bytes + self.dynamic_bytes
+        setup = Setup(self.program, regions, self.dynamic_bytes, total, addresses.RESERVED_SHARED)
+        grid, block = self.extents
+        return Job(
+            Interpreter,
+            setup,
+            tuple(buffers.values()),
+            grid.size,
+            block.size,
+            _UNUSED_ADDER,
+            self.device,
+            checked=True,
+            max_steps=max_steps,
+            extents=self.extents,
+        )
+
+    def outputs(self, run: Run) -> list[Array]:
+        return [array.final(run.outputs[array.allocation]) for array in self.binding.arrays]
+
+    def _address(self, allocation: int) -> int:
+        return addresses.region_address("global", self.program.variables.count("global") + allocation)
+
+    def _parameters(self) -> Array:
+        parameters = self.binding.parameters.copy()
+        for array in self.binding.arrays:
+            address = (self._address(array.allocation) + array.start + array.displacement) % 2**64
+            parameters[array.position : array.position + 8] = np.array([address], "<u8").view(np.uint8)
+        return parameters
+
+    def _shared_regions(self) -> dict[int, tuple[str, int]]:
+        variables = self.program.variables
+        listed = [
+            (addresses.DYNAMIC_SHARED, variables.dynamic_name, self.dynamic_bytes),
+            (addresses.RESERVED_SHARED, "reserved shared memory", _RESERVED_SHARED_BYTES),
+            *((placed.address, placed.name, placed.size) for placed in variables.placed if placed.space == "shared"),
+        ]
+        regions: dict[int, tuple[str, int]] = {}
+        for address, name, size in listed:
+            taken = [name for name, _ in regions.values()]
+            regions[addresses.generic("shared", address)] = _unlike(name, taken), size
+        return regions
+
+    def _check_shared(self, kernel: Kernel) -> None:
+        if self.static_bytes > _STATIC_SHARED_BYTES:
+            raise InputError(
+                f"too much shared memory: {kernel.name} declares {self.static_bytes:,} bytes, and CUDA allows "
+                f"{_STATIC_SHARED_BYTES:,} unless it is dynamic"
+            )
+        if self.static_bytes + self.dynamic_bytes > self.device.shared_memory:
+            raise InputError(
+                f"too much shared memory: {kernel.name} would have {self.static_bytes:,} static and "
+                f"{self.dynamic_bytes:,} dynamic bytes, and a block of {self.device} has {self.device.shared_memory:,}"
+            )
+
+
+def _unlike(name: str, taken: Collection[str]) -> str:
+    """The machine knows shared memory by its name, which two functions' variables may have in common."""
+    return f"{name}#{len(taken)}" if name in taken else name
+
+
+def _check_extents(kernel: Kernel, grid: Dim3, block: Dim3) -> None:
+    for what, extents, most in (("grid", grid, _MOST_GRID), ("block", block, _MOST_BLOCK)):
+        for axis, extent, limit in zip(Dim3._fields, extents, most, strict=True):
+            if extent > limit:
+                raise InputError(f"CUDA allows a {what} at most {limit:,} along {axis}, not {extent:,}")
+    directives = kernel.function.directives
+    required, bound = directives.get("reqntid"), directives.get("maxntid")
+    if required and (*required, 1, 1)[:3] != block:
+        shown = " x ".join(map(str, required))
+        raise InputError(f"{kernel.name} is compiled for blocks of {shown} threads, not {' x '.join(map(str, block))}")
+    if bound and block.size > math.prod(bound):
+        raise InputError(
+            f"{kernel.name} is compiled for blocks of at most {math.prod(bound)} threads, not {block.size}"
+        )

@@ -1,0 +1,305 @@
+"""A kernel made ready to run: every function that it reaches, as basic blocks of decoded instructions."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import lru_cache
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
+
+import numpy as np
+
+from fpsim import limits
+from fpsim.errors import UnsupportedError
+from fpsim.gpu.devices import Device, require_cuda
+from fpsim.gpu.machine.raw_memory import WIDEST_ACCESS
+from fpsim.gpu.ptx.instructions import control
+from fpsim.gpu.ptx.instructions.base import Decoder, Reader, Scope, Step, source_line
+from fpsim.gpu.ptx.instructions.table import DECODERS
+from fpsim.gpu.ptx.kernel import Approximation, Kernel
+from fpsim.gpu.ptx.parsing import syntax
+from fpsim.gpu.ptx.parsing.operands import flattened, registers_in
+from fpsim.gpu.ptx.parsing.syntax import Instruction
+from fpsim.gpu.ptx.passes.block_order import Latch, running_order
+from fpsim.gpu.ptx.passes.compare_and_swap_loads import with_relaxed_guesses
+from fpsim.gpu.ptx.running import addresses
+from fpsim.gpu.ptx.running.threads import WARP_SIZE
+from fpsim.gpu.ptx.running.variables import STACK_BYTES, Variables, packed
+
+
+class Statement(NamedTuple):
+    """A decoded instruction. `dead` are the registers that nothing needs after it."""
+
+    instruction: Instruction
+    step: Step
+    guard: Reader | None
+    dead: tuple[str, ...]
+    approximation: Approximation | None
+
+
+@dataclass
+class Block:
+    """Statements that run one after another, and the `transfer` after them, which the threads take where `guard` holds.
+
+    The rest go on to block `following`. `targets` are the blocks of a branch's labels. `members` reads the lanes that
+    the first statement waits for. A latch has no statements, and `polls` if its loop may be waiting for other threads.
+    """
+
+    first: Instruction
+    last: Instruction
+    statements: list[Statement] = field(default_factory=list)
+    members: Reader | None = None
+    transfer: control.Transfer | None = None
+    guard: Reader | None = None
+    targets: tuple[int, ...] = ()
+    following: int = 0
+    polls: bool = False
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A function's blocks in running order, and the bytes of stack that one call of it takes."""
+
+    blocks: list[Block]
+    frame_bytes: int
+
+
+class Program:
+    """A kernel decoded for a device. `copy_lines` are the source lines of its asynchronous copies."""
+
+    def __init__(self, kernel: Kernel, device: Device) -> None:
+        _check_target(kernel, device)
+        self.module = kernel.module
+        self.entry = kernel.function
+        self.device = device
+        self.variables = Variables(kernel.module)
+        self.parameter_offsets, self.parameter_bytes = packed(kernel.function.parameters)
+        self.copy_lines: list[str] = []
+        self.routines: dict[str, Routine] = {}
+        callees: dict[str, list[str]] = {}
+        reached = [kernel.function]
+        while reached:
+            function = reached.pop()
+            if function.defined and function.name not in self.routines:
+                routine = self.routines[function.name] = _Builder(self, function).build()
+                called = [each.transfer.callee for each in routine.blocks if isinstance(each.transfer, control.Call)]
+                callees[function.name] = [callee.name for callee in called]
+                reached += called
+        self.recursive = _has_cycle(callees)
+        transfers = (block.transfer for routine in self.routines.values() for block in routine.blocks)
+        self.arrives_without_waiting = any(isinstance(each, control.Barrier) and not each.waits for each in transfers)
+
+
+@lru_cache(maxsize=32)
+def decode(kernel: Kernel, device: Device) -> Program:
+    """The kernel's program, or an UnsupportedError that names the first instruction that cannot run."""
+    return Program(kernel, device)
+
+
+def _has_cycle(graph: dict[str, list[str]]) -> bool:
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError:
+        return True
+    return False
+
+
+def _check_target(kernel: Kernel, device: Device) -> None:
+    require_cuda(device, "PTX")
+    if device.warp_size != WARP_SIZE:
+        raise UnsupportedError(
+            f"PTX runs in warps of {WARP_SIZE} threads, and those of {device} have {device.warp_size}"
+        )
+    found = re.match(r"sm_(\d{1,4})(a?)", kernel.module.target)
+    if found and (device.capability != int(found[1]) if found[2] else device.capability < int(found[1])):
+        raise UnsupportedError(
+            f"{kernel.name} is compiled for {found[0]}, which {device} cannot run: choose another device, "
+            f"or compile for sm_{device.capability}"
+        )
+
+
+def _results_and_sources(instruction: Instruction) -> tuple[list[str], list[str]]:
+    """The registers that an instruction sets, and those that it reads. A transfer's all count as read."""
+    operands = instruction.operands
+    first_is_read = instruction.opcode in (*control.TRANSFERS, "nanosleep")
+    results = 0 if first_is_read or not operands or isinstance(operands[0], syntax.Address) else 1
+    return registers_in(operands[:results]), registers_in([*operands[results:], instruction.predicate])
+
+
+def _may_poll(instruction: Instruction) -> bool:
+    """Whether an instruction is one with which a loop could watch for another thread's write."""
+    if instruction.opcode == "ld":
+        return any(order in instruction.modifiers for order in ("volatile", "relaxed", "acquire"))
+    return instruction.opcode == "atom"
+
+
+class _Builder:
+    """Decodes one function. Until they are put in order, blocks go by the index of their first instruction."""
+
+    def __init__(self, program: Program, function: syntax.Function) -> None:
+        self.program = program
+        self.function = function
+        last_line = function.body[-1].line if function.body else function.line
+        self.body = (*with_relaxed_guesses(function.body), Instruction("ret", (), (), line=last_line))
+        starts = self._block_starts()
+        self.spans = {
+            start: range(start, end) for start, end in zip(starts, [*starts[1:], len(self.body)], strict=True)
+        }
+        self.uses = [_results_and_sources(instruction) for instruction in self.body]
+        self.last_uses = self._temporaries()
+        read = {name for _, sources in self.uses for name in sources} | {result.name for result in function.results}
+        private = [variable for variable in function.variables.values() if variable.space in ("local", "param")]
+        self.frame_offsets, size = packed(private)
+        self.frame_bytes = size + -size % WIDEST_ACCESS
+        limits.check("bytes of local memory", self.frame_bytes, STACK_BYTES)
+        self.scope = Scope(
+            program.module,
+            function,
+            program.device,
+            self._symbols(),
+            frozenset(self.last_uses),
+            frozenset(function.registers) - read,
+            program.copy_lines,
+        )
+
+    def build(self) -> Routine:
+        blocks = {start: self._block(span) for start, span in self.spans.items()}
+        order = running_order({start: _successors(block) for start, block in blocks.items()})
+        places = {item: place for place, item in enumerate(order)}
+        latches = {item.header: item for item in order if isinstance(item, Latch)}
+
+        def destination(source: int, target: int) -> int:
+            goes_back = target in latches and source in latches[target].body
+            return places[latches[target]] if goes_back else places.get(target, 0)
+
+        ordered = []
+        for item in order:
+            if isinstance(item, Latch):
+                ordered.append(self._latch(item, blocks, places[item.header]))
+                continue
+            block = blocks[item]
+            block.targets = tuple(destination(item, target) for target in block.targets)
+            block.following = destination(item, block.following)
+            ordered.append(block)
+        return Routine(ordered, self.frame_bytes)
+
+    def _block_starts(self) -> list[int]:
+        """A block also starts where lanes must be gathered: at a warp's instruction, unless the last named the same."""
+        labels = self.function.labels
+        named = (part for each in self.body for part in flattened(each.operands))
+        starts = {0} | {labels[part.name] for part in named if isinstance(part, syntax.Label) and part.name in labels}
+        gathered = None
+        for index, instruction in enumerate(self.body):
+            if index in starts:
+                gathered = None
+            members = control.members_of(instruction)
+            if members is not None and (members != gathered or control.is_warp_barrier(instruction)):
+                starts.add(index)
+                gathered = members
+            if control.is_transfer(instruction):
+                starts.add(index + 1)
+        return sorted(starts - {len(self.body)})
+
+    def _temporaries(self) -> dict[str, int]:
+        """The registers that one block sets before it reads them, and no other uses. For each, its last use."""
+        last_uses: dict[str, int] = {}
+        users: Counter[str] = Counter(result.name for result in self.function.results)
+        for span in self.spans.values():
+            seen: set[str] = set()
+            for index in span:
+                results, sources = self.uses[index]
+                seen.update(sources)
+                fresh = [name for name in results if name not in seen and self.body[index].predicate is None]
+                last_uses.update(dict.fromkeys(fresh, index))
+                last_uses.update({name: index for name in results + sources if name in last_uses})
+                seen.update(results)
+            users.update(seen)
+            # A transfer may read its registers later, after other threads have run the same block.
+            last = self.body[span[-1]]
+            if control.is_transfer(last) and last.opcode != "bra":
+                users.update(self.uses[span[-1]][1])
+        return {name: index for name, index in last_uses.items() if users[name] == 1}
+
+    def _symbols(self) -> dict[str, Reader]:
+        named = (part for each in self.body for part in flattened(each.operands))
+        names = dict.fromkeys(part.name for part in named if isinstance(part, syntax.Symbol))
+        readers = {name: self._symbol(name) for name in names}
+        return {name: reader for name, reader in readers.items() if reader is not None}
+
+    def _symbol(self, name: str) -> Reader | None:
+        """Reads a name's address. That of a parameter is generic, and any other is within its own space."""
+        function, program = self.function, self.program
+        if name in self.frame_offsets:
+            is_local = function.variables[name].space == "local"
+            start = addresses.STACK if is_local else addresses.generic("local", addresses.STACK)
+            offset = start + self.frame_offsets[name]
+            return lambda threads: np.full((1, 1), offset + threads.stack_offset, np.uint64)
+        if name in function.variables:
+            address = program.variables.address(function.variables[name], function.name)
+        elif any(parameter.name == name for parameter in function.parameters + function.results):
+            if not function.entry:
+                return lambda threads: threads.parameters[name]
+            address = addresses.generic("const", addresses.PARAMETERS) + program.parameter_offsets[name]
+        elif name in program.module.variables:
+            address = program.variables.address(program.module.variables[name])
+        else:
+            return None
+        value = np.full((1, 1), address, np.uint64)
+        return lambda threads: value
+
+    def _block(self, span: range) -> Block:
+        first, last = self.body[span[0]], self.body[span[-1]]
+        block = Block(first, last, following=span.stop)
+        members = control.members_of(first)
+        if members is not None and (first.opcode in DECODERS or control.is_warp_barrier(first)):
+            block.members = Decoder(first, self.scope).reader(members, "b32")
+        for index in span:
+            instruction = self.body[index]
+            op = Decoder(instruction, self.scope)
+            guard = None if instruction.predicate is None else op.reader(instruction.predicate, "pred")
+            if control.is_transfer(instruction):
+                block.transfer, block.guard = control.TRANSFERS[op.opcode](op), guard
+            elif control.is_warp_barrier(instruction):
+                op.expect(1)
+                op.flag("warp")
+                op.require("sync")
+            else:
+                block.statements.append(self._statement(op, index, guard))
+            if op.modifiers:
+                raise op.refuse(f"fpsim has no .{op.modifiers[0]} for it")
+        if isinstance(block.transfer, control.Branch):
+            block.targets = tuple(self.function.labels[label] for label in block.transfer.labels)
+        return block
+
+    def _statement(self, op: Decoder, index: int, guard: Reader | None) -> Statement:
+        if op.opcode not in DECODERS:
+            raise op.refuse()
+        step = DECODERS[op.opcode](op)
+        results, sources = self.uses[index]
+        dead = tuple({name for name in results + sources if self.last_uses.get(name) == index})
+        approximation = None
+        if op.approximated is not None:
+            approximation = Approximation(op.approximated, source_line(op.instruction, self.program.module))
+        return Statement(op.instruction, step, guard, dead, approximation)
+
+    def _latch(self, latch: Latch, blocks: dict[int, Block], header: int) -> Block:
+        indices = [index for start in latch.body for index in self.spans[start]]
+        # An atomic whose result is dropped tells the loop nothing.
+        watching = (self.body[index] for index in indices if not self.scope.unread.issuperset(self.uses[index][0]))
+        calls = (blocks[start].transfer for start in latch.body)
+        polls = any(map(_may_poll, watching)) or any(self._callee_polls(call) for call in calls)
+        branch = blocks[max(latch.body)].last
+        return Block(branch, branch, following=header, polls=polls)
+
+    def _callee_polls(self, transfer: control.Transfer | None) -> bool:
+        if not isinstance(transfer, control.Call):
+            return False
+        functions = self.program.module.functions.values()
+        return any(_may_poll(each) for function in functions if not function.entry for each in function.body)
+
+
+def _successors(block: Block) -> tuple[int, ...]:
+    leaves = isinstance(block.transfer, control.Branch | control.Return | control.Trap)
+    return block.targets if leaves and block.guard is None else (*block.targets, block.following)

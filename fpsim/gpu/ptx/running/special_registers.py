@@ -1,0 +1,51 @@
+"""The special registers. Those that depend on the schedule, such as %clock and %smid, are left out and so refused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fpsim.gpu.machine.geometry import Dim3
+from fpsim.gpu.machine.interface import Group
+from fpsim.gpu.ptx.running.threads import WARP_SIZE
+
+Special = Callable[[Group], Any]
+
+
+def _coordinate(extents: Dim3, number: Any, axis: int) -> Any:
+    """Along an axis of extent 1 it is one zero, which keeps what is computed from it small."""
+    return extents.place(number)[axis] if extents[axis] > 1 else 0
+
+
+def _along(axis: int) -> dict[str, Special]:
+    name = Dim3._fields[axis]
+    return {
+        f"%tid.{name}": lambda group: _coordinate(group.job.block_dim, group.thread_id, axis),
+        f"%ctaid.{name}": lambda group: _coordinate(group.job.grid_dim, group.block_id, axis),
+        f"%ntid.{name}": lambda group: group.job.block_dim[axis],
+        f"%nctaid.{name}": lambda group: group.job.grid_dim[axis],
+    }
+
+
+def _lane_bit(group: Group) -> Any:
+    return 1 << group.thread_id % WARP_SIZE
+
+
+SPECIALS: dict[str, Special] = {
+    **_along(0),
+    **_along(1),
+    **_along(2),
+    "%laneid": lambda group: group.thread_id % WARP_SIZE,
+    "%warpid": lambda group: group.thread_id // WARP_SIZE,
+    "%nwarpid": lambda group: group.job.device.warps_per_sm,
+    "%nsmid": lambda group: group.job.device.sms,
+    "%lanemask_eq": _lane_bit,
+    "%lanemask_lt": lambda group: _lane_bit(group) - 1,
+    "%lanemask_le": lambda group: 2 * _lane_bit(group) - 1,
+    "%lanemask_ge": lambda group: ~(_lane_bit(group) - 1),
+    "%lanemask_gt": lambda group: ~(2 * _lane_bit(group) - 1),
+    "%dynamic_smem_size": lambda group: group.job.kernel.dynamic_bytes,
+    "%total_smem_size": lambda group: group.job.kernel.shared_bytes,
+    # Cooperative groups keep their scratch space in a part of shared memory that comes after the kernel's own.
+    "%reserved_smem_offset_1": lambda group: group.job.kernel.reserved_offset,
+}

@@ -1,0 +1,112 @@
+"""What an instruction sees as it runs: the registers of a group's threads, and which of them are active."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.gpu.machine.interface import Group
+from fpsim.gpu.machine.memory import Lanes
+
+if TYPE_CHECKING:
+    from fpsim.gpu.ptx.running.state_spaces import Memory
+
+WARP_SIZE = 32
+
+
+class Active:
+    """Some of a group's threads. `mask` broadcasts against the group, or is None for all of them.
+
+    `any` is false if there are none. They are `alone` while all the group's other threads have finished.
+    """
+
+    __slots__ = ("_group", "_lanes", "alone", "any", "mask")
+
+    def __init__(self, group: Group, mask: Array | None) -> None:
+        self._group = group
+        self._lanes: Lanes | None = None
+        self.mask = mask
+        self.any = mask is None or bool(mask.any())
+        self.alone = False
+
+    @property
+    def lanes(self) -> Lanes:
+        if self._lanes is None:
+            self._lanes = self._group.lanes(self.mask)
+        return self._lanes
+
+    @property
+    def as_array(self) -> Array:
+        return np.ones((1, 1), bool) if self.mask is None else self.mask
+
+    @property
+    def first(self) -> tuple[int, int]:
+        """The row and column of the first thread."""
+        return self._group.first_thread(self.as_array)
+
+    def where(self, condition: Array) -> Active:
+        """Those in which a predicate holds."""
+        if condition.all():
+            return self
+        return Active(self._group, condition if self.mask is None else self.mask & condition)
+
+    def union(self, other: Active) -> Active:
+        mask = self.as_array | other.as_array
+        return Active(self._group, None if mask.all() else mask)
+
+
+class Threads:
+    """One call of a function by a group of threads.
+
+    A register is an array of unsigned integers, or of booleans for a predicate. It has two axes and broadcasts against
+    `group.shape`, so a value that all blocks or all threads share stays small. Registers may share an array, so none
+    is ever changed in place. Inactive threads compute too, on whatever they hold, and their results are dropped.
+    """
+
+    def __init__(self, group: Group, memory: Memory, active: Active, stack_offset: int = 0) -> None:
+        self.group = group
+        self.memory = memory
+        self.active = active
+        # Where this call's variables start in each thread's local memory, and the addresses of its parameters.
+        self.stack_offset = stack_offset
+        self.parameters: dict[str, Array] = {}
+        self.registers: dict[str, Array] = {}
+
+    @property
+    def mask(self) -> Array | None:
+        """The threads that run this instruction, of which there is at least one, or None for all of them."""
+        return self.active.mask
+
+    @property
+    def lanes(self) -> Lanes:
+        """The same threads, as the machine's memory operations take them."""
+        return self.active.lanes
+
+    @property
+    def lane_id(self) -> Array:
+        """Each thread's place in its warp, as a row."""
+        return self.group.thread_id % WARP_SIZE
+
+    def assign(self, name: str, bits: Array) -> None:
+        """Set a register in the active threads. One that was never set holds zero."""
+        mask = self.active.mask
+        if mask is not None and not self.active.alone:
+            bits = np.where(mask, bits, self.registers.get(name, bits.dtype.type(0)))
+        self.registers[name] = bits
+
+    def by_warp(self, values: Array) -> Array:
+        """A register as (blocks or 1, warps, 32). `from_warps` undoes this."""
+        whole = np.broadcast_to(values, (len(values), self.group.shape[1]))
+        return whole.reshape(len(values), -1, WARP_SIZE)
+
+    def from_warps(self, values: Array) -> Array:
+        """(blocks or 1, warps or 1, 32 or 1) as a register."""
+        warps = self.group.shape[1] // WARP_SIZE
+        return np.broadcast_to(values, (len(values), warps, WARP_SIZE)).reshape(len(values), -1)
+
+    def count(self, flops: int) -> None:
+        """Count a floating-point instruction that is worth `flops` in each active thread."""
+        lanes = self.lanes
+        self.group.counters.issue(1, flops, lanes.count, lanes.warps)

@@ -1,0 +1,116 @@
+"""Where a kernel's variables and parameters lie, and what they hold at first."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fpsim import limits
+from fpsim.array.containers import Array
+from fpsim.errors import UnsupportedError
+from fpsim.gpu.ptx.instructions.base import encode_constant
+from fpsim.gpu.ptx.parsing import syntax
+from fpsim.gpu.ptx.parsing.syntax import TYPE_BYTES, Variable
+from fpsim.gpu.ptx.running import addresses
+
+# CUDA's limits on a module's constant memory and on a thread's stack.
+CONSTANT_BYTES = 2**16
+STACK_BYTES = 2**19
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A variable at an `address` of its space. `name` is the source's, and `initial` is None in shared memory."""
+
+    name: str
+    space: str
+    address: int
+    size: int
+    initial: Array | None
+
+
+def packed(variables: Iterable[Variable]) -> tuple[dict[str, int], int]:
+    """The offsets of variables laid one after another, and their total size."""
+    offsets, end = {}, 0
+    for variable in variables:
+        offsets[variable.name] = end + -end % variable.align
+        end = offsets[variable.name] + variable.size
+    return offsets, end
+
+
+class Variables:
+    """The global, shared and constant variables that a kernel uses. Each gets its place when first asked for."""
+
+    def __init__(self, module: syntax.Module) -> None:
+        self.module = module
+        self.placed: list[Placed] = []
+        self.dynamic_name = "dynamic shared memory"
+        self._unfilled: list[tuple[Variable, Array]] = []
+        self._addresses: dict[tuple[str, str], int] = {}
+        # The dynamic and reserved parts of shared memory come first, as do the parameters in constant memory.
+        self._regions = {"global": 0, "shared": 2, "const": 1}
+
+    def address(self, variable: Variable, owner: str = "") -> int:
+        """Within the variable's own space. `owner` is the function that declares it, if one does."""
+        address = self._address(variable, owner)
+        # Initial values may be the addresses of further variables.
+        while self._unfilled:
+            self._fill(*self._unfilled.pop())
+        return address
+
+    def _address(self, variable: Variable, owner: str = "") -> int:
+        if variable.space == "shared" and not variable.count:
+            self.dynamic_name = source_name(variable.name)
+            return addresses.DYNAMIC_SHARED
+        if (owner, variable.name) not in self._addresses:
+            self._place(variable, owner)
+        return self._addresses[owner, variable.name]
+
+    def bytes_in(self, space: str) -> int:
+        return sum(placed.size for placed in self.placed if placed.space == space)
+
+    def count(self, space: str) -> int:
+        return self._regions[space]
+
+    def _place(self, variable: Variable, owner: str) -> None:
+        space, name = variable.space, source_name(variable.name)
+        if space not in self._regions or variable.extern:
+            raise UnsupportedError(f"the .{space} variable {name} is not defined in this module in a way fpsim can use")
+        address = self._addresses[owner, variable.name] = addresses.region_address(space, self._regions[space])
+        self._regions[space] += 1
+        limits.check(f"{space} variables", self._regions[space], addresses.SHORT_REGIONS)
+        most = CONSTANT_BYTES if space == "const" else limits.PTX_VARIABLE_BYTES
+        limits.check(f"bytes of {space} variables", self.bytes_in(space) + variable.size, most)
+        initial = None if space == "shared" else np.zeros(variable.size, np.uint8)
+        if initial is not None and variable.initial:
+            self._unfilled.append((variable, initial))
+        self.placed.append(Placed(name, space, address, variable.size, initial))
+
+    def _fill(self, variable: Variable, data: Array) -> None:
+        if variable.type == "b128":
+            raise UnsupportedError(f"the .b128 variable {variable.name} cannot have initial values")
+        kind = variable.type if variable.type in ("f32", "f64") else f"b{8 * TYPE_BYTES[variable.type]}"
+        values = np.concatenate([encode_constant(self._resolved(value), kind) for value in variable.initial])
+        data[: values.nbytes] = values.view(np.uint8)
+
+    def _resolved(self, value: syntax.Integer | syntax.Float | syntax.Symbol) -> syntax.Integer | syntax.Float:
+        if not isinstance(value, syntax.Symbol):
+            return value
+        target = self.module.variables.get(value.name)
+        if target is None:
+            raise UnsupportedError(f"a variable holds the address of {value.name}; function pointers are not supported")
+        return syntax.Integer(addresses.generic(target.space, self._address(target)) + value.offset)
+
+
+def source_name(name: str) -> str:
+    """A variable's name in C++: `_ZZ6reducePfE4tile`, the `tile` inside `reduce`, gives `tile`."""
+    if name.startswith("_Z"):
+        stem = re.sub(r"_\d$", "", name)
+        for candidate in (stem, name, name.removesuffix("E")):
+            for found in re.finditer(r"(?=([1-9]\d{0,2})([A-Za-z_]\w*)$)", candidate):
+                if int(found[1]) == len(found[2]):
+                    return found[2]
+    return name

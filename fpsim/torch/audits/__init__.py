@@ -1,0 +1,1 @@
+"""Judging each operation of a capture. Start with `whole_capture.py`."""

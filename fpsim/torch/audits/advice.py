@@ -1,0 +1,77 @@
+"""What to say of a flagged operation, given the settings that the capture recorded with it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fpsim.ieee.formats import BFLOAT16
+from fpsim.torch.audits.one_call import Outcome
+from fpsim.torch.captures.records import Record
+from fpsim.torch.lowering.table import RULES
+
+
+class Switch(NamedTuple):
+    """A setting that lets some kernels round float32 inputs to tf32: its flag in a capture, and how to turn it off."""
+
+    flag: str
+    kernels: str
+    off: str
+
+
+_MATMUL = Switch("matmul_tf32", "matrix products", 'torch.set_float32_matmul_precision("highest")')
+_CONVOLUTION = Switch(
+    "cudnn_tf32", "cuDNN's convolutions, as it is by default", "torch.backends.cudnn.allow_tf32 = False"
+)
+_RNN = Switch("cudnn_rnn_tf32", "cuDNN's RNNs, as it is by default", "torch.backends.cudnn.allow_tf32 = False")
+_KERNEL_FIX = (
+    "the inputs are not the cause, so suspect the kernel: run this module on the CPU or in another PyTorch version, "
+    "and check any extension that replaces it"
+)
+
+
+def _switch(op: str) -> Switch:
+    if "conv" in op:
+        return _CONVOLUTION
+    return _RNN if any(word in op for word in ("rnn", "lstm", "gru")) else _MATMUL
+
+
+def _tf32_advice(record: Record, cause: str) -> tuple[str, str]:
+    switch = _switch(record.op)
+    if record.flags.get("simulated"):
+        return f"{cause}, in a simulated run", "pass tf32=False to fpsim.torch.simulate"
+    if record.flags.get(switch.flag) and record.device.startswith("cuda"):
+        return f"{cause}, since TF32 was on for {switch.kernels}", f"turn it off: {switch.off}"
+    fix = "look for a custom kernel, a cast, or TORCH_ALLOW_TF32_CUBLAS_OVERRIDE in the environment"
+    return f"{cause}, although the captured flags allow no TF32 here", fix
+
+
+def advice(record: Record, outcome: Outcome) -> tuple[str, str]:
+    """The cause of a verdict that is not rounding, and its fix."""
+    mechanism, detail = outcome.mechanism, outcome.detail
+    if outcome.kind == "not-rounding" or mechanism is None or detail is None:
+        unexplained = detail is not None and not detail.suspects
+        return "neither rounding nor a usual mistake gives these results" if unexplained else outcome.cause, _KERNEL_FIX
+    if outcome.kind == "undecided":
+        return outcome.cause, detail.fix
+    precision = record.flags.get("cpu_matmul_precision")
+    shown = "tf32" if mechanism.is_tf32 else "bf16" if mechanism.format == BFLOAT16 else None
+    if record.device == "cpu" and shown is not None and precision == shown:
+        return f"{outcome.cause}, since the CPU's matmul precision was {precision}", f"call {_MATMUL.off}"
+    if mechanism.is_tf32:
+        return _tf32_advice(record, outcome.cause)
+    return (
+        outcome.cause,
+        "the kernel uses less precision than its dtypes say: look for a fast-math or low-precision mode",
+    )
+
+
+def settings_notes(record: Record, outcome: Outcome) -> list[str]:
+    """What a report should say of the run as a whole, as this record shows it."""
+    notes = []
+    if outcome.kind != "unjudged" and record.op.startswith("aten."):
+        name = record.op.split(".")[1]
+        if name in RULES and RULES[name].from_source:
+            notes.append(f"the reference for {name} comes from PyTorch's schemas, and has never met a real capture")
+    if outcome.kind == "random":
+        notes.append("operations that draw at random, such as dropout, are not checked; --against compares their draws")
+    return notes

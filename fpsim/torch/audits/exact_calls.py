@@ -1,0 +1,95 @@
+"""Checking a call that has one right answer, such as a copy or a comparison, by running it again on this CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fpsim.array.containers import stretches_of
+from fpsim.torch.audits.lazy_tensors import Deferred, loaded
+from fpsim.torch.audits.loaded_calls import Call, flat
+from fpsim.torch.lowering import run_exact
+from fpsim.torch.lowering.schemas import FOREACH, base_name, listed_overload, tensors_in
+
+# An elementwise call is run again this many elements at a time.
+STRETCH = 2**21
+# These work element by element, though PyTorch does not tag them so.
+_ELEMENTWISE = ("_to_copy", "clone", "copy", "fill", "zero", "zeros_like", "ones_like", "full_like", "masked_fill")
+
+
+@dataclass
+class Mismatch:
+    """How a result is wrong. `first` describes one element of the `count`, or else the whole result."""
+
+    first: str
+    count: int = 0
+
+    def describe(self, got: Any) -> str:
+        if not self.count:
+            return self.first
+        return f"it has one right answer, but {self.count:,} of {got.numel():,} elements differ: {self.first}"
+
+
+def _mismatch(got: Any, right: Any, origin: tuple[int, ...]) -> Mismatch | None:
+    """Any NaN equals any other, and -0 equals 0. `origin` is where `got` starts in the whole result."""
+    if not isinstance(got, torch.Tensor) or not isinstance(right, torch.Tensor):
+        same = got == right or (got != got and right != right)
+        return None if same else Mismatch(f"it gave {got}, and not {right}")
+    if got.shape != right.shape or got.dtype != right.dtype:
+        kinds = (f"{x.dtype} of shape {list(x.shape)}" for x in (got, right))
+        return Mismatch("it gave {}, and not {}".format(*kinds))
+    if torch.equal(got, right):
+        return None
+    wrong = (got != right) & ((got == got) | (right == right))
+    if not wrong.any():
+        return None
+    at = tuple(map(int, np.unravel_index(int(wrong.flatten().byte().argmax()), got.shape)))
+    in_whole = [i + start for i, start in zip(at, origin + (0,) * len(at), strict=False)]
+    return Mismatch(f"at {in_whole} it gave {got[at].item()}, and not {right[at].item()}", int(wrong.sum()))
+
+
+def _rerun(call: Call) -> list[Any]:
+    """The right value for each of `call.written`."""
+    elements = sum(x.numel() for x in tensors_in(call.written))
+    args, kwargs, returned = run_exact(call.op, call.args, call.kwargs, elements)
+    before = tensors_in([*call.args, *call.kwargs.values()])
+    after = tensors_in([*call.args_after, *call.kwargs_after.values()])
+    rerun = tensors_in([*args, *kwargs.values()])
+    return [*flat(returned), *(right for old, new, right in zip(before, after, rerun, strict=True) if new is not old)]
+
+
+def _items(call: Call) -> list[Call]:
+    """A `_foreach_` call as one for each place in its lists, if any tensor is large. Otherwise the call itself."""
+    if FOREACH not in call.op or not any(isinstance(x, Deferred) for x in tensors_in(call.args)):
+        return [call]
+    return [call.item(i) for i in range(len(call.args[0]))]
+
+
+def _stretches(call: Call) -> Iterator[tuple[Call, tuple[int, ...]]]:
+    """Calls that together do the work of this one, loaded, each with the index at which its results start."""
+    results = tensors_in(call.written)
+    tagged = torch.Tag.pointwise in listed_overload(call.op).tags
+    elementwise = tagged or FOREACH in call.op or base_name(call.op) in _ELEMENTWISE
+    shapes = [x.shape for x in tensors_in([*call.args, *call.kwargs.values()])]
+    if not elementwise or not results or any(x.shape != np.broadcast_shapes(*shapes) for x in results):
+        yield call.mapped(loaded), ()
+        return
+    shape = tuple(results[0].shape)
+    for at in stretches_of(shape, STRETCH):
+        cut = call.mapped(lambda x, at=at: loaded(x.expand(shape)[at] if at and x.ndim else x))
+        yield cut, tuple(each.start for each in at)
+
+
+def mismatches(call: Call) -> Iterator[tuple[int, str]]:
+    """Which of `call.written` are not the right answer, and how."""
+    for number, item in enumerate(_items(call)):
+        found: dict[int, Mismatch] = {}
+        for stretch, origin in _stretches(item):
+            for output, pair in enumerate(zip(stretch.written, _rerun(stretch), strict=True)):
+                if (new := _mismatch(*pair, origin)) and found.setdefault(output, new) is not new:
+                    found[output].count += new.count
+        yield from ((number + output, each.describe(item.written[output])) for output, each in found.items())

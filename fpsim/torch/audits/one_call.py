@@ -1,0 +1,199 @@
+"""The verdict on one captured call: by the diagnosis if it rounds, and by running it again if it is exact."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from fpsim.diagnosis.describing import finding
+from fpsim.diagnosis.diagnosing import Op, judge, stated_hypothesis
+from fpsim.diagnosis.findings import Finding
+from fpsim.diagnosis.fits import Fit, finite
+from fpsim.diagnosis.mechanisms import Mechanism
+from fpsim.diagnosis.subjects import Subject
+from fpsim.diagnosis.verdicts import Judgement
+from fpsim.errors import FpsimError, UnsupportedError, first_line
+from fpsim.torch.audits.exact_calls import mismatches
+from fpsim.torch.audits.loaded_calls import Call, flat, load
+from fpsim.torch.audits.overflows import Special, special
+from fpsim.torch.audits.pieces import Piece, pieces, sample
+from fpsim.torch.captures.records import Record
+from fpsim.torch.lowering import lower
+from fpsim.torch.lowering.calls import Part
+from fpsim.torch.lowering.schemas import base_name, tensors_in
+from fpsim.torch.lowering.table import RULES
+
+# From the least alarming to the most. A call's outcome is that of its most alarming result.
+OUTCOMES = ("exact", "random", "rounding", "sampled", "unjudged", "undecided", "lower-precision", "not-rounding")
+# An operation that cannot be cut below this work could take over 10 GB to judge.
+MOST_WORK = 2**26
+# Devices may choose differently among equal values, so these ops have more than one right index.
+_BREAK_TIES = ("max", "min", "sort", "topk")
+# Of the exact ops, only casts can overflow.
+_CASTS = ("_to_copy", "to", "copy", "type_as")
+# A 16-bit accumulator vouches for errors of up to this share of the answers, in the norm and at the largest.
+_MOST_NARROW_ERROR = 0.25
+_HALF_FORMATS = {torch.float16: "binary16", torch.bfloat16: "bfloat16"}
+# What a program or PyTorch raises on arguments that no real call had.
+_BAD_ARGUMENTS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One of `OUTCOMES`, and why. `share` is how much of a sampled result was judged."""
+
+    kind: str
+    cause: str = ""
+    output: int = 0
+    share: float = 0.0
+    mechanism: Mechanism | None = None
+    detail: Finding | None = None
+    overflow: Special | None = None
+
+
+def _most_alarming(outcomes: Iterable[Outcome], least: str) -> Outcome:
+    worst = Outcome(least)
+    for outcome in outcomes:
+        if not worst.cause or (OUTCOMES.index(outcome.kind), -outcome.share) > (
+            OUTCOMES.index(worst.kind),
+            -worst.share,
+        ):
+            worst = outcome
+        if worst.kind == OUTCOMES[-1]:
+            break
+    return worst
+
+
+# Calls that round
+
+
+def _resembles_answer(fit: Fit) -> bool:
+    """Whether a result is still recognisably the answer. A long 16-bit sum has noise enough to excuse even zeros."""
+    errors, answers = finite(fit.error), finite(fit.hypothesis.answer)
+    whole = np.linalg.norm(errors) <= _MOST_NARROW_ERROR * np.linalg.norm(answers)
+    return bool(whole and np.abs(errors).max() <= _MOST_NARROW_ERROR * np.abs(answers).max())
+
+
+def _attempts(piece: Piece, which: int) -> Iterator[tuple[Subject, Judgement]]:
+    """The diagnosis in the tensors' formats, and then with what this op's 16-bit kernels are known to do."""
+    part, got = piece.part, piece.part.reconciled(which, piece.got)
+    if which == 0 and (named := part.named) is not None:
+        op: Op = named.name
+        inputs, options = named.inputs, named.options
+        if named.shape is not None:
+            got = got.reshape(named.shape)
+    else:
+        op, inputs, options = part.function(which), part.inputs, {}
+    yield judge(op, *inputs, got=got, **options)
+    dtype = part.inputs[0].dtype
+    if dtype not in _HALF_FORMATS:
+        return
+    if part.rule.rounds_intermediates and (which > 0 or part.rule.widens_results) and got.dtype == torch.float32:
+        # A result that is saved in float32, such as attention's normaliser, is no better than the steps to it.
+        yield judge(op, *inputs, got=got.to(dtype), **options)
+    if part.rule.accumulates_narrowly:
+        subject, judgement = judge(op, *inputs, got=got, arithmetic=_HALF_FORMATS[dtype], **options)
+        if judgement.verdict == "rounding" and not _resembles_answer(judgement.fit):
+            judgement = judgement._replace(verdict="undecided")
+        yield subject, judgement
+
+
+@np.errstate(all="ignore")
+def judge_piece(piece: Piece, which: int) -> Outcome:
+    """The verdict on result number `which`."""
+    if piece.work > MOST_WORK:
+        return Outcome("unjudged", "it is too large to judge; capture a smaller batch")
+    piece = piece.loaded()
+    part, failed = piece.part, []
+    for subject, judgement in _attempts(piece, which):
+        if judgement.verdict == "rounding":
+            return Outcome("rounding", str(judgement.fit.hypothesis.mechanism))
+        failed.append((subject, judgement))
+    subject, judgement = next((each for each in failed if each[1].verdict == "undecided"), failed[0])
+    mechanism = judgement.fit.hypothesis.mechanism
+    detail = finding(subject, stated_hypothesis(subject), judgement)
+    at = np.unravel_index(np.ravel_multi_index(detail.at, subject.shape) if detail.at else 0, piece.got.shape)
+    detail = replace(detail, at=piece.in_whole(tuple(map(int, at))))
+    cause = "; or ".join(detail.suspects) if detail.verdict == "not-rounding" and detail.suspects else detail.mechanism
+    return Outcome(detail.verdict, cause, part.places[which].index, mechanism=mechanism, detail=detail)
+
+
+def _judge_result(part: Part, which: int, got: torch.Tensor, whole: bool) -> Iterator[Outcome]:
+    part.check_fits(got)
+    for piece in pieces(part, which, got) if whole else [sample(part, which, got)]:
+        yield judge_piece(piece, which)
+        if not whole and piece.got.numel() < got.numel():
+            yield Outcome("sampled", "it is large, and --sample was asked for", share=piece.got.numel() / got.numel())
+
+
+def _results(call: Call, part: Part) -> list[torch.Tensor]:
+    return [place.find(call.args_after, call.kwargs_after, call.returned) for place in part.places]
+
+
+def _judge_parts(call: Call, parts: Sequence[Part], whole: bool) -> Iterator[Outcome]:
+    for part in parts:
+        for which, got in enumerate(_results(call, part)):
+            if got is None or not got.numel():
+                continue
+            try:
+                yield from _judge_result(part, which, got, whole)
+            except (FpsimError, *_BAD_ARGUMENTS) as error:
+                yield _failed(error)
+
+
+# Exact calls
+
+
+def _judge_exact(call: Call) -> Iterator[Outcome]:
+    name, written = base_name(call.op), call.written
+    chooses = any(word in name for word in _BREAK_TIES) and (len(written) > 1 or name.startswith("arg"))
+    for output, mismatch in mismatches(call):
+        if chooses and output == len(flat(call.returned)) - 1 and written[output].dtype == torch.int64:
+            yield Outcome("unjudged", "its indices differ from this CPU's, as they may where values tie")
+        else:
+            yield Outcome("not-rounding", mismatch, output)
+
+
+def _failed(error: Exception) -> Outcome:
+    if isinstance(error, FpsimError):
+        return Outcome("unjudged", first_line(error))
+    return Outcome("unjudged", f"its reference failed with {type(error).__name__}: {first_line(error)}")
+
+
+def _overflow(call: Call, kind: str, parts: Sequence[Part]) -> Special | None:
+    for part in parts:
+        if found := special(part.name, list(part.arguments.values()), _results(call, part), part.rule.elementwise):
+            return found
+    if kind == "unknown":
+        return special(call.op, [*call.args, *call.kwargs.values()], call.written, elementwise=False)
+    if kind == "exact" and base_name(call.op) in _CASTS:
+        source = call.args[1] if base_name(call.op) == "copy" else call.args[0]
+        narrows = any(x.dtype != y.dtype for x in tensors_in(source) for y in tensors_in(call.written))
+        return special(call.op, [source], call.written, elementwise=torch.is_tensor(source)) if narrows else None
+    return None
+
+
+def judge_record(record: Record, *, whole: bool, seek_overflow: bool) -> Outcome | None:
+    """What became of one call, or None if it has no values to judge."""
+    overflow = None
+    try:
+        call = load(record)
+        lowering = lower(call.op, call.args, call.kwargs)
+        if lowering.kind == "valueless":
+            return None
+        if seek_overflow:
+            overflow = _overflow(call, lowering.kind, lowering.parts)
+        if lowering.kind == "unknown":
+            raise UnsupportedError(lowering.reason)
+        if lowering.kind == "random" and base_name(call.op) in RULES:
+            raise UnsupportedError("it applies dropout inside the kernel, with a mask that no capture holds")
+        if lowering.kind == "program":
+            outcome = _most_alarming(_judge_parts(call, lowering.parts, whole), "exact")
+        else:
+            outcome = _most_alarming(_judge_exact(call) if lowering.kind == "exact" else (), lowering.kind)
+    except (FpsimError, *_BAD_ARGUMENTS) as error:
+        outcome = _failed(error)
+    return replace(outcome, overflow=overflow)

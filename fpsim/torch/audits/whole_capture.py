@@ -1,0 +1,133 @@
+"""`audit`: judge each record of a capture, and keep only what a report needs."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fpsim.compute.operations.base import Progress
+from fpsim.files import StrPath
+from fpsim.torch.audits.advice import advice, settings_notes
+from fpsim.torch.audits.one_call import Outcome, judge_record
+from fpsim.torch.audits.results import Audit, OpFinding, Overflow, Place, Unjudged
+from fpsim.torch.captures.reading import Capture
+from fpsim.torch.captures.records import Record
+from fpsim.torch.comparison.comparing import compare
+
+Kept = TypeVar("Kept", bound=Place)
+# The capture's reasons for leaving an operation out start so when the user asked for that.
+_CHOSEN = "outside the chosen"
+
+
+def _place(record: Record) -> dict[str, Any]:
+    where = {name: getattr(record, name) for name in ("index", "step", "phase", "module", "op")}
+    return {**where, "calls": 1}
+
+
+def _keep(kept: dict[tuple[str, ...], Kept], entry: Kept, *kind: str) -> None:
+    """Count an entry with the first like it, so that more steps of one model take no more memory."""
+    key = (entry.module, entry.op, entry.phase, *kind)
+    kept[key] = replace(kept[key], calls=kept[key].calls + 1) if key in kept else entry
+
+
+def _finding(record: Record, outcome: Outcome) -> OpFinding:
+    if outcome.kind in ("exact", "rounding"):
+        return OpFinding(**_place(record), verdict="rounding", cause=outcome.cause or "it is exact")
+    cause, fix = advice(record, outcome)
+    return OpFinding(
+        **_place(record), verdict=outcome.kind, cause=cause, fix=fix, output=outcome.output, detail=outcome.detail
+    )
+
+
+def _left_out(skipped: Mapping[str, int], *, chosen: bool) -> list[str]:
+    reasons = {reason: count for reason, count in skipped.items() if reason.startswith(_CHOSEN) == chosen}
+    return [f"{count:,} not captured: {reason}" for reason, count in reasons.items()]
+
+
+def _incomplete(capture: Capture, counts: Counter[str]) -> str | None:
+    reasons = _left_out(capture.skipped, chosen=False)
+    if not capture.finished:
+        reasons.insert(0, f"the run did not finish: {capture.stopped}")
+    if counts.total() == counts["random"]:
+        reasons.insert(0, "the capture has no operation to judge")
+    return "; ".join(reasons) or None
+
+
+def _run(capture: Capture) -> dict[str, Any]:
+    accelerators = [name for device, name in capture.devices.items() if device != "cpu"]
+    return {
+        "torch": capture.versions.get("torch", "unknown"),
+        "device": ", ".join(accelerators or capture.devices.values()) or "no device",
+        "versions": dict(capture.versions),
+        "flags": dict(capture.flags),
+    }
+
+
+def examine(
+    path: StrPath, *, against: StrPath | None = None, whole: bool = True, progress: Progress | None = None
+) -> Audit:
+    """`audit`, which tells `progress` what share of its work is done."""
+    first, second = Capture(path), None if against is None else Capture(against)
+    settings = {"path": os.fspath(path), "against": None if against is None else os.fspath(against), "whole": whole}
+    if second is None:
+        return replace(_judge_capture(first, whole, progress), settings=settings)
+    ours = _judge_capture(first, whole, progress and (lambda share: progress(share / 2)))
+    theirs = _judge_capture(second, whole, progress and (lambda share: progress((1 + share) / 2)))
+    return replace(ours, comparison=compare(first, second, (ours, theirs)), settings=settings)
+
+
+def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> Audit:
+    findings: dict[tuple[str, ...], OpFinding] = {}
+    unjudged: dict[tuple[str, ...], Unjudged] = {}
+    overflow = None
+    counts: Counter[str] = Counter()
+    notes = dict.fromkeys([*capture.notes, *_left_out(capture.skipped, chosen=True)])
+    for record in capture:
+        if progress is not None:
+            progress(record.index / len(capture))
+        # The caller may be inside `simulate` or a capture, and neither must see the reference at work.
+        with _disable_current_modes(), torch.inference_mode(False):
+            outcome = judge_record(record, whole=whole, seek_overflow=overflow is None)
+        if outcome is None:
+            continue
+        counts[outcome.kind] += 1
+        notes |= dict.fromkeys(settings_notes(record, outcome))
+        if (special := outcome.overflow) is not None:
+            overflow = Overflow(
+                **_place(record), cause=special.cause, fix=special.fix, value=special.value, count=special.elements
+            )
+        if outcome.kind in ("unjudged", "sampled"):
+            _keep(
+                unjudged,
+                Unjudged(**_place(record), reason=outcome.cause, share=outcome.share),
+                str(outcome.share),
+                outcome.cause,
+            )
+        elif outcome.kind != "random":
+            finding = _finding(record, outcome)
+            _keep(findings, finding, finding.verdict)
+    return Audit(
+        findings=tuple(findings.values()),
+        unjudged=tuple(unjudged.values()),
+        overflow=overflow,
+        incomplete=_incomplete(capture, counts),
+        counts=dict(counts),
+        run=_run(capture),
+        notes=tuple(notes),
+    )
+
+
+def audit(path: StrPath, *, against: StrPath | None = None, whole: bool = True) -> Audit:
+    """Judge each operation in a capture from its own inputs, as `diagnose` would. No GPU is needed.
+
+    Every result is judged. With `whole=False` a large operation is judged only on a sample, which is quicker. One that
+    was sampled or could not be judged is listed in `unjudged`, and the verdict is then undecided at best. With
+    `against`, another capture of the same model, `difference` says where the two runs part and why.
+    """
+    return examine(path, against=against, whole=whole)

@@ -1,0 +1,1 @@
+"""The real libraries: NumPy, CuPy and PyTorch. Nothing here is simulated."""

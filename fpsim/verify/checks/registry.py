@@ -1,0 +1,55 @@
+"""The kinds of check, by the names that recordings use. Each gets outputs from a backend, and judges them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fpsim.array.containers import Array
+from fpsim.verify.backends.libraries import NumPyBackend
+from fpsim.verify.checks import (
+    approximations,
+    arithmetic,
+    aten,
+    atomics,
+    block_scaled,
+    cpu_sums,
+    cublas,
+    matrix_cores,
+    mma,
+    products,
+    ptx_samples,
+    schedules,
+    sums,
+    tensor_cores,
+)
+from fpsim.verify.checks.cases import CheckCase, Setup
+from fpsim.verify.recordings.recording import Measured
+
+
+class Check(NamedTuple):
+    """`judge` returns None or a `Remark` for a pass, and otherwise what differs."""
+
+    observe: Callable[[NumPyBackend, CheckCase], Array | Measured]
+    judge: Callable[[CheckCase, Array, Setup], str | None]
+
+
+CHECKS = {
+    "aten": Check(aten.observe, aten.judge),
+    "torch-cpu": Check(cpu_sums.observe, cpu_sums.judge),
+    "sum": Check(sums.observe, sums.judge),
+    "arithmetic": Check(arithmetic.observe, arithmetic.judge),
+    "distribution": Check(schedules.observe_distribution, schedules.judge_distribution),
+    "completion": Check(schedules.observe_completion, schedules.judge_completion),
+    "timings": Check(schedules.observe_timings, schedules.judge_timings),
+    "atomics": Check(atomics.observe, atomics.judge),
+    "approximation": Check(approximations.observe, approximations.judge),
+    "matmul": Check(products.observe, products.judge),
+    "tensor-core": Check(tensor_cores.observe, tensor_cores.judge),
+    "block-scaled": Check(block_scaled.observe, block_scaled.judge),
+    "matrix-core": Check(matrix_cores.observe, matrix_cores.judge),
+    "cublas-tf32": Check(tensor_cores.observe_cublas, tensor_cores.judge_cublas),
+    "cublas-splits": Check(cublas.observe, cublas.judge),
+    "ptx": Check(ptx_samples.observe, ptx_samples.judge),
+    "mma": Check(mma.observe, mma.judge),
+}

@@ -1,0 +1,59 @@
+"""The check of a sum that has one answer: a library's, or that of a built-in order's CUDA kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fpsim.array.containers import Array
+from fpsim.compute.reductions import reduce
+from fpsim.errors import InputError
+from fpsim.ieee.formats import as_format
+from fpsim.orders.registry import as_order
+from fpsim.verify.backends.cuda_kernels import CudaKernels
+from fpsim.verify.backends.libraries import DTYPES, CuPyBackend, NumPyBackend, Unavailable
+from fpsim.verify.checks.cases import CheckCase, Setup, compare, recorded_device, summed_inputs
+
+
+def _inputs(case: CheckCase) -> list[Array]:
+    return [np.asfortranarray(x) if case.get("fortran") else x for x in summed_inputs(case, case.get("scale", 0))]
+
+
+def observe(backend: NumPyBackend, case: CheckCase) -> Array:
+    fmt = as_format(case["format"])
+    order = case["order"]
+    spec: Any = as_order(order)
+
+    def real(x: Array) -> Any:
+        if spec.family == "gpu":
+            return CudaKernels(backend).sums(x, order)[0]
+        if spec.name == "sequential":
+            return np.add.accumulate(x.astype(DTYPES[fmt]))[-1]
+        if not isinstance(backend, CuPyBackend):
+            return backend.reduce(x, case.get("op", "sum"), case.get("axis"), fmt, fmt)
+        with backend.accelerator(spec.accelerator):
+            # Device allocations are aligned, so a view from the second element is not.
+            return backend.download(
+                (backend.upload(x) if spec.aligned else backend.upload(np.append(x[:1], x))[1:]).sum()
+            )
+
+    return np.array([real(x) for x in _inputs(case)])
+
+
+def judge(case: CheckCase, real: Array, setup: Setup) -> str | None:
+    name, _, options = case["order"].partition(":")
+    if name == setup["name"]:
+        version = ".".join(setup["version"].split(".")[:2])
+        options = f"version={version},{options}".rstrip(",")
+    try:
+        order = as_order(f"{name}:{options}".rstrip(":"))
+    except InputError as error:
+        raise Unavailable(str(error)) from None
+    common = {
+        "op": case.get("op", "sum"),
+        "axis": case.get("axis"),
+        "arithmetic": case["format"],
+        "device": recorded_device(setup),
+    }
+    return compare(real, [reduce(x, order=order, **common).value for x in _inputs(case)], as_format(case["format"]))

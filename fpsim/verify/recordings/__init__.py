@@ -1,0 +1,1 @@
+"""The files that `fpsim verify --record` writes."""

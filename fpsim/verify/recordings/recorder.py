@@ -1,0 +1,122 @@
+"""Keep a recording on disk up to date while the battery runs, and within its size."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fpsim import __version__, files
+from fpsim.array.containers import Array
+from fpsim.errors import InputError
+from fpsim.verify.recordings.evidence import Archives, Packed
+from fpsim.verify.recordings.recording import KIND, RECORDING_FILE, VERSION, Record, encode, write
+
+# The JSON's shares of `evidence.FILE_BYTES`. The rest is for the cases themselves, and for brief messages.
+_OUTPUT_BYTES = 8_000_000
+_MESSAGE_BYTES = 3_000_000
+# The characters kept of a message or a traceback: at first, and once their share is spent.
+_LONGEST_MESSAGE = 50_000
+_BRIEF_MESSAGE = 100
+# Saving after each of several hundred quick cases would take longer than measuring them.
+_SAVE_SECONDS = 1.0
+
+
+class Recorder:
+    """A recording in the making. With no `path` it stays in memory, and has no room for evidence."""
+
+    def __init__(self, path: files.StrPath | None) -> None:
+        self.recording: Record = {
+            "kind": KIND,
+            "version": VERSION,
+            "fpsim": __version__,
+            "finished": False,
+            "backends": [],
+            "unavailable": [],
+        }
+        self.unwritten: InputError | None = None
+        self._path = path
+        self._archives = None if path is None else Archives(Path(path))
+        self._output_bytes = 0
+        self._message_bytes = 0
+        self._saved_at = time.monotonic()
+
+    @property
+    def room(self) -> int:
+        """The most bytes that the next case's evidence may take."""
+        return 0 if self._archives is None else self._archives.room
+
+    def add(self, observation: Record, case: Record, outputs: Array, evidence: Packed | None) -> None:
+        """Keep what one case of an entry gave."""
+        recorded: Record = {"case": case, **encode(outputs)}
+        if self._output_bytes + len(recorded["base64"]) > _OUTPUT_BYTES:
+            observation.setdefault("skipped", "measured, but the recording had no room for the outputs")
+            return
+        self._output_bytes += len(recorded["base64"])
+        if evidence is not None:
+            recorded |= self._stored(case, evidence)
+        observation["cases"].append(recorded)
+        if "evidence" in recorded:
+            self.save()
+
+    def _stored(self, case: Record, evidence: Packed) -> Record:
+        """Write a case's evidence, and return where it is and what was left out."""
+        if self._archives is None or not evidence.data:
+            return {"left_out": "all of its evidence, for want of room"}
+        try:
+            archive, member = self._archives.add(" ".join(map(str, case.values())), evidence.data)
+        except InputError as error:  # A full disk may still have room for the outputs to come.
+            self.unwritten = self.unwritten or error
+            return {"left_out": f"all of its evidence: {self.shortened(str(error))}"}
+        place: Record = {"evidence": {"archive": archive, "member": member, "every": evidence.every}}
+        if evidence.every > 1:
+            place["left_out"] = f"all but 1 in {evidence.every} of its evidence's inputs or runs, for want of room"
+        return place
+
+    def shortened(self, message: str) -> str:
+        """As much of a message's beginning and end as there is room for."""
+        kept = (_LONGEST_MESSAGE if self._message_bytes < _MESSAGE_BYTES else _BRIEF_MESSAGE) // 2
+        if len(message) > 2 * kept:
+            message = f"{message[:kept]} [{len(message) - 2 * kept:,} characters left out] {message[-kept:]}"
+        self._message_bytes += len(json.dumps(message))
+        return message
+
+    def save(self) -> None:
+        if self._path is not None:
+            write(self._path, self.recording)
+        self._saved_at = time.monotonic()
+
+    def save_if_due(self) -> None:
+        if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
+            self.save()
+
+
+def _set_aside(path: Path) -> None:
+    """Copy an earlier recording to the first free name of PATH.1, PATH.2 and so on. Its GPU may never be seen again."""
+    if path.is_file() and path.stat().st_size:
+        copy = next(name for number in itertools.count(1) if not (name := Path(f"{path}.{number}")).exists())
+        with files.replacing(copy, RECORDING_FILE) as stream:
+            stream.write(path.read_bytes())
+
+
+@contextmanager
+def recording_to(path: files.StrPath | None) -> Iterator[Recorder]:
+    """A recorder that saves however the block ends. If some evidence could not be written, that is raised last."""
+    if path is not None:
+        files.check_writable(path, RECORDING_FILE)
+        _set_aside(Path(path))
+    # A pipe or a device takes one document, and has no folder for archives.
+    stream = path is not None and Path(path).exists() and not Path(path).is_file()
+    recorder = Recorder(None if stream else path)
+    try:
+        recorder.save()
+        yield recorder
+        recorder.recording["finished"] = True
+    finally:
+        if path is not None:
+            write(path, recorder.recording)
+    if recorder.unwritten is not None:
+        raise recorder.unwritten

@@ -1,0 +1,150 @@
+"""Each backend measures in a process of its own.
+
+After a kernel faults, CUDA fails every later call in that process, and nothing but a new process mends it. A library
+may also crash or hang. So a *worker* that does any of these is replaced, and the other checks lose nothing.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+from fpsim.array.containers import Array
+from fpsim.verify.backends.libraries import BACKENDS, NumPyBackend, Unavailable
+from fpsim.verify.checks.cases import CheckCase, Setup
+from fpsim.verify.checks.registry import CHECKS
+from fpsim.verify.recordings.evidence import Packed, pack
+from fpsim.verify.recordings.recording import Measured, failure, whole_message
+
+# A case takes a few seconds at most, but on a cold disk the first one also waits for CUDA's libraries to load.
+START_SECONDS = 180
+CASE_SECONDS = 60
+_POLL_SECONDS = 0.2
+_EXIT_SECONDS = 5
+
+
+class Reply(NamedTuple):
+    """What a worker sends back: a `setup` as it starts, and then `outputs` for each case, or why there are none.
+
+    `broken` means that its process is of no more use.
+    """
+
+    setup: Setup | None = None
+    outputs: Array | None = None
+    evidence: Packed | None = None
+    skipped: str | None = None
+    failure: dict[str, str] | None = None
+    broken: bool = False
+
+
+def load(name: str) -> tuple[NumPyBackend | None, Reply]:
+    """A backend and its setup, or else why it does not load."""
+    try:
+        backend = BACKENDS[name]()
+        return backend, Reply(setup=backend.describe())
+    except Exception as error:  # A broken installation can raise anything.
+        return None, Reply(failure=failure(error), broken=True)
+
+
+def _observed(backend: NumPyBackend, check: str, case: CheckCase, room: int) -> Reply:
+    try:
+        measured = CHECKS[check].observe(backend, case)
+        if isinstance(measured, Measured):
+            return Reply(outputs=measured.outputs, evidence=pack(measured.evidence, room))
+        return Reply(outputs=measured)
+    except Unavailable as reason:
+        return Reply(skipped=whole_message(reason))
+    except Exception as error:
+        return Reply(failure=failure(error))
+
+
+def observe(backend: NumPyBackend, check: str, case: CheckCase, room: int) -> Reply:
+    """Measure one case, with up to `room` bytes of evidence, and see whether the device still works."""
+    reply = _observed(backend, check, case, room)
+    try:
+        backend.synchronize()
+    except Exception as error:
+        return Reply(failure=reply.failure or failure(error), broken=True)
+    return reply
+
+
+def _exit_with_parent() -> None:
+    """A worker that hangs must not hold the GPU after the run is killed."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)
+
+
+def _serve(name: str, connection: Any) -> None:
+    """The worker's process."""
+    # Ctrl-C is the parent's to handle, and so is standard output, where a library's chatter would spoil the JSON.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with suppress(OSError):
+        os.dup2(2, 1)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    backend, reply = load(name)
+    with suppress(EOFError, ConnectionError):
+        connection.send(reply)
+        while backend is not None:
+            connection.send(observe(backend, *connection.recv()))
+
+
+@contextmanager
+def safe_path() -> Iterator[None]:
+    """Keep a Python that starts meanwhile from importing the current folder's `signal.py`, say, for its own."""
+    before = os.environ.get("PYTHONSAFEPATH")
+    os.environ["PYTHONSAFEPATH"] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["PYTHONSAFEPATH"]
+        else:
+            os.environ["PYTHONSAFEPATH"] = before
+
+
+class Worker:
+    """The parent's end of a worker. It starts at once, and calls `meanwhile` now and then whenever it must wait."""
+
+    def __init__(self, name: str, meanwhile: Callable[[], None]) -> None:
+        # A forked process cannot use CUDA if its parent has.
+        context = multiprocessing.get_context("spawn")
+        self._meanwhile = meanwhile
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(name, theirs), daemon=True)
+        with safe_path():
+            self._process.start()
+        theirs.close()
+
+    def started(self) -> Reply:
+        """The backend's setup, once it has loaded."""
+        return self._reply(START_SECONDS)
+
+    def observe(self, check: str, case: CheckCase, room: int) -> Reply:
+        with suppress(ConnectionError):  # Reading the reply finds that the process has ended.
+            self._connection.send((check, case, room))
+        return self._reply(CASE_SECONDS)
+
+    def _reply(self, seconds: float) -> Reply:
+        deadline = time.monotonic() + seconds
+        try:
+            while not self._connection.poll(_POLL_SECONDS):
+                if time.monotonic() > deadline:
+                    return Reply(failure={"message": f"it gave no answer in {seconds} s"}, broken=True)
+                self._meanwhile()
+            reply: Reply = self._connection.recv()
+        except (EOFError, OSError):
+            self._process.join(_EXIT_SECONDS)
+            return Reply(failure={"message": f"its process ended with status {self._process.exitcode}"}, broken=True)
+        return reply
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join(_EXIT_SECONDS)
+        self._connection.close()
