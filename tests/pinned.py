@@ -26,7 +26,7 @@ from fpsim.diagnosis.findings import Finding, Tolerance
 from fpsim.gpu.devices import DEVICES
 from fpsim.gpu.ptx.kernel import Approximation, Argument
 from fpsim.gpu.python.warp import Warp
-from fpsim.gpu.schedulers import SCHEDULERS
+from fpsim.gpu.scheduler_presets import SCHEDULERS
 from fpsim.ieee.blocks import BLOCK_FORMATS
 from fpsim.ieee.formats import FORMATS
 from fpsim.orders.registry import ORDERS, options_of

@@ -53,5 +53,5 @@ def test_atomics_committed_in_pieces_keep_their_order(monkeypatch):
         ]
 
     whole = bits()
-    monkeypatch.setattr("fpsim.gpu.machine.atomics._INSTRUCTIONS_AT_ONCE", 5)
+    monkeypatch.setattr("fpsim.gpu.machine.atomic_log._INSTRUCTIONS_AT_ONCE", 5)
     assert bits() == whole

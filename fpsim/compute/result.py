@@ -15,7 +15,7 @@ from fpsim.compute.attribution import Attribution
 from fpsim.compute.bounds import Bounds, unwrapped
 from fpsim.compute.confirmation import Confirmation
 from fpsim.compute.operations.base import Operation, Progress
-from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.machine.finished_run import Run
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.ieee.decimals import exact_text
 from fpsim.ieee.formats import Format

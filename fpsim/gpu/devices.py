@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from fpsim.errors import InputError, UnsupportedError, quoted, unknown, whole_number
-from fpsim.gpu.schedulers import PACED, Scheduler, as_scheduler
+from fpsim.gpu.scheduler_presets import PACED, Scheduler, as_scheduler
 from fpsim.matrix_units.amd import Cdna1, Cdna2, Cdna3, MatrixCore, Rdna3
 from fpsim.matrix_units.block_scaled import BlockUnit
 from fpsim.matrix_units.tensor_core import TensorCore

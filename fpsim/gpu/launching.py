@@ -11,19 +11,19 @@ from fpsim import rng
 from fpsim.array.containers import Array
 from fpsim.errors import InputError, RaceWarning, whole_number
 from fpsim.gpu.devices import Device, as_device
+from fpsim.gpu.machine.engines.selection import EngineSelector
+from fpsim.gpu.machine.finished_run import Run
 from fpsim.gpu.machine.geometry import launch_extents
 from fpsim.gpu.machine.interface import MAX_STEPS
-from fpsim.gpu.machine.launcher import Launcher
-from fpsim.gpu.machine.runs import Run
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Stats
 from fpsim.gpu.ptx.kernel import Approximation, Kernel
-from fpsim.gpu.python.jobs import PythonKernel
+from fpsim.gpu.python.argument_buffers import PythonKernel
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, nested
 
 if TYPE_CHECKING:
-    from fpsim.gpu.ptx.running.jobs import LoadedKernel
+    from fpsim.gpu.ptx.running.launch_setup import LoadedKernel
 
 
 @prints_as("launches.launch_text")
@@ -90,18 +90,18 @@ class LaunchPlan:
         engine: str = "auto",
         max_steps: int = MAX_STEPS,
     ) -> None:
-        self._launcher = Launcher(engine)
+        self._engines = EngineSelector(engine)
         self.device = as_device(device)
         extents = launch_extents(grid, block)
         self.max_steps = whole_number("max_steps", max_steps, 1, 2**32)
         self._kernel: PythonKernel | LoadedKernel
         if isinstance(kernel, Kernel):
             # The instruction set takes a while to import, and Python kernels do not need it.
-            from fpsim.gpu.ptx.running import jobs
+            from fpsim.gpu.ptx.running import launch_setup
 
             if arithmetic is not None:
                 raise InputError("a loaded kernel's instructions fix its arithmetic, so it takes no arithmetic=")
-            self._kernel = jobs.LoadedKernel(kernel, args, extents, shared, self.device)
+            self._kernel = launch_setup.LoadedKernel(kernel, args, extents, shared, self.device)
         elif whole_number("shared", shared, 0, 2**32):
             raise InputError("shared= is for a loaded kernel; a Python kernel asks for its own with w.shared")
         else:
@@ -109,7 +109,7 @@ class LaunchPlan:
 
     def run(self, seed: int) -> Launch:
         seed = rng.check_seed(seed)
-        run = self._launcher.run(lambda: self._kernel.job(seed, self.max_steps), seed)
+        run = self._engines.run(lambda: self._kernel.job(seed, self.max_steps), seed)
         for race in run.races:
             warnings.warn(str(race), RaceWarning, stacklevel=3)
         outputs = tuple(self._kernel.outputs(run))

@@ -16,17 +16,17 @@ from fpsim.array.containers import Array
 from fpsim.array.intake.sources import Layout
 from fpsim.errors import InputError, no_model, quoted
 from fpsim.gpu.devices import Device
+from fpsim.gpu.machine.engines.selection import EngineSelector
+from fpsim.gpu.machine.finished_run import DeferredRun, Run
 from fpsim.gpu.machine.interface import Job
-from fpsim.gpu.machine.launcher import Launcher
 from fpsim.gpu.machine.memory import Buffer
-from fpsim.gpu.machine.runs import DeferredRun, Run
 from fpsim.gpu.python.front_end import PythonFrontEnd
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY32, Format
 
 # The lockstep pass of each of an order's launches, kept so that another seed replays only the schedule.
-PassCache = dict[int, Launcher]
+PassCache = dict[int, EngineSelector]
 
 
 @dataclass(frozen=True)
@@ -104,8 +104,8 @@ class Context:
         make_job = partial(built_in_job, kernel, args, adder, self.task.device, batch=(0,), **options)
         self.runs.append(DeferredRun(partial(self._launcher().run, make_job, self.seed)))
 
-    def _launcher(self) -> Launcher:
-        launcher = Launcher("stepped" if self.stepped else "auto")
+    def _launcher(self) -> EngineSelector:
+        launcher = EngineSelector("stepped" if self.stepped else "auto")
         return launcher if self.cache is None else self.cache.setdefault(len(self.runs), launcher)
 
 

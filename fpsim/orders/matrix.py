@@ -17,7 +17,7 @@ from fpsim.array.adders.calculator import Calculator
 from fpsim.array.containers import Array, pieces
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import Device
-from fpsim.gpu.machine.lockstep import run_in_lockstep
+from fpsim.gpu.machine.engines.lockstep import run_in_lockstep
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.python.warp import Warp

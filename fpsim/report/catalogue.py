@@ -6,7 +6,7 @@ from typing import Any
 
 from fpsim.data.generators import GENERATORS
 from fpsim.gpu.devices import DEVICES
-from fpsim.gpu.schedulers import SCHEDULERS
+from fpsim.gpu.scheduler_presets import SCHEDULERS
 from fpsim.ieee.arithmetic import ROUNDINGS
 from fpsim.ieee.blocks import BLOCK_FORMATS
 from fpsim.ieee.formats import ALIASES, FORMATS

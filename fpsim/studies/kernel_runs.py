@@ -14,7 +14,7 @@ from fpsim.array.containers import Array, from_bits
 from fpsim.array.intake.sources import Layout, Source
 from fpsim.errors import KernelError, RaceWarning
 from fpsim.gpu.launching import Launch, LaunchPlan
-from fpsim.gpu.machine.races import Race
+from fpsim.gpu.machine.races.detector import Race
 from fpsim.gpu.ptx.kernel import Approximation, Kernel
 from fpsim.gpu.ptx.running.arguments import Pointer
 from fpsim.ieee.formats import format_of_dtype

@@ -22,7 +22,7 @@ from fpsim.gpu.devices import Device
 from fpsim.gpu.ptx.kernel import Kernel
 from fpsim.gpu.ptx.loading import load_kernel
 from fpsim.gpu.ptx.parsing.locations import with_files_renamed
-from fpsim.gpu.ptx.running.programs import decode
+from fpsim.gpu.ptx.running.decoding import decode
 from fpsim.triton.driver import Driver
 
 # Targets whose products use `mma.sync`, for a device whose own code cannot run. Only the second has e4m3.

@@ -11,8 +11,8 @@ from fpsim import rng
 from fpsim.errors import UnsupportedError, first_line, needing_extra, unknown, whole_number
 from fpsim.gpu.devices import as_device, require_cuda
 from fpsim.gpu.launching import Launch
+from fpsim.gpu.machine.engines.selection import ENGINES
 from fpsim.gpu.machine.interface import MAX_STEPS
-from fpsim.gpu.machine.launcher import ENGINES
 
 # The releases that the tests have passed on. A newer one is tried, and refused only if it lacks something.
 _OLDEST_TRITON = (3, 8)

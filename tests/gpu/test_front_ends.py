@@ -6,9 +6,9 @@ import pytest
 from fpsim import Arithmetic, Device
 from fpsim.array.adders.calculator import Calculator
 from fpsim.errors import KernelError
-from fpsim.gpu.machine import reductions
+from fpsim.gpu.machine import atomic_ops
+from fpsim.gpu.machine.engines.selection import EngineSelector
 from fpsim.gpu.machine.interface import FrontEnd, Job
-from fpsim.gpu.machine.launcher import Launcher
 from fpsim.gpu.machine.raw_memory import RawBuffer
 
 U8, U16, U32, U64, I32, F32 = map(np.dtype, ("u1", "u2", "u4", "u8", "i4", "f4"))
@@ -64,7 +64,7 @@ class Strict(Script):
 def run(kernel, *arrays, grid=6, block=96, engine="auto", seed=1, front_end=Script, device=SMALL):
     buffers = tuple(RawBuffer.of(f"a{i}", array) for i, array in enumerate(arrays))
     job = Job(front_end, kernel, buffers, grid, block, Calculator(SINGLE), device, checked=True)
-    return Launcher(engine).run(lambda: job, seed)
+    return EngineSelector(engine).run(lambda: job, seed)
 
 
 def agreed(kernel, *arrays, engine="lockstep", **options):
@@ -144,13 +144,13 @@ def test_a_bad_address_names_its_lane_and_line(offset, kind, engine):
 
 
 def test_integer_reductions_of_several_types_run_in_lockstep():
-    kinds = reductions.ADD, reductions.MIN, reductions.MAX, reductions.AND, reductions.OR, reductions.XOR
+    kinds = atomic_ops.ADD, atomic_ops.MIN, atomic_ops.MAX, atomic_ops.AND, atomic_ops.OR, atomic_ops.XOR
 
     def kernel(s, x, out):
         value = s.load(x, 4 * s.i, I32)
         for place, kind in enumerate(kinds):
             s.reduce(kind, out, 4 * place, value)
-        s.reduce(reductions.MAX, out, 24, value.view(U32))
+        s.reduce(atomic_ops.MAX, out, 24, value.view(U32))
 
     x = floats(576).view(I32)
     out = agreed(kernel, x, np.array([0, 0, 0, -1, 0, 0, 0], I32))
@@ -160,8 +160,8 @@ def test_integer_reductions_of_several_types_run_in_lockstep():
 
 def test_different_reductions_of_one_address_are_stepped():
     def kernel(s, out):
-        s.reduce(reductions.ADD, out, 0, np.array(3, U32))
-        s.reduce(reductions.MIN, out, 0, np.array(50, U16))
+        s.reduce(atomic_ops.ADD, out, 0, np.array(3, U32))
+        s.reduce(atomic_ops.MIN, out, 0, np.array(50, U16))
 
     assert agreed(kernel, np.zeros(1, U32), engine="stepped").tolist() == [50]
 
@@ -170,7 +170,7 @@ def test_different_reductions_of_one_address_are_stepped():
 def test_float_atomics_round_in_their_own_type_in_the_order_of_the_clock(name, dtype, count):
     def kernel(s, x, out):
         value = s.load(x, 4 * s.i, dtype, count=count)
-        s.reduce(reductions.EncodedAdd(Arithmetic(name)), out, 0, value, count=count)
+        s.reduce(atomic_ops.EncodedAdd(Arithmetic(name)), out, 0, value, count=count)
 
     x, out = floats(576 * count).astype(dtype), np.zeros(count, dtype)
     schedule = run(kernel, x, out).schedule
@@ -180,13 +180,13 @@ def test_float_atomics_round_in_their_own_type_in_the_order_of_the_clock(name, d
 
 
 def test_shared_memory_takes_float_atomics_and_a_counter_side_by_side():
-    wrapping = reductions.Sequential(lambda old, limit: 0 if old >= limit else old + 1)
+    wrapping = atomic_ops.Sequential(lambda old, limit: 0 if old >= limit else old + 1)
 
     def kernel(s, x, out):
         pair = s.group.raw_shared("pair", 8)
         s.store(pair, 0, np.array(0, U64), s.t == 0)
         s.barrier()
-        s.reduce(reductions.EncodedAdd(SINGLE), pair, 0, s.load(x, 4 * s.i, F32))
+        s.reduce(atomic_ops.EncodedAdd(SINGLE), pair, 0, s.load(x, 4 * s.i, F32))
         s.reduce(wrapping, pair, 4, np.array(9, U32))
         s.barrier()
         s.store(out, 8 * s.b, s.load(pair, 0, U64, s.t == 0), s.t == 0)
@@ -274,7 +274,7 @@ def random_program(seed):
             elif action == "store":
                 s.store(tile, offset, (total + 1).astype(dtype), alive & blocks)
             elif action == "reduce":
-                s.reduce(reductions.ADD, tile, offset, np.array(200, dtype), alive & blocks)
+                s.reduce(atomic_ops.ADD, tile, offset, np.array(200, dtype), alive & blocks)
             elif action == "barrier":
                 s.barrier(alive & blocks)
             else:
@@ -295,9 +295,9 @@ def test_whatever_lockstep_accepts_the_stepped_driver_confirms():
 
 def test_a_launcher_runs_a_kernel_once_for_all_seeds():
     def kernel(s, x, out):
-        s.reduce(reductions.EncodedAdd(SINGLE), out, 0, s.load(x, 4 * s.i, F32))
+        s.reduce(atomic_ops.EncodedAdd(SINGLE), out, 0, s.load(x, 4 * s.i, F32))
 
-    arrays, jobs, launcher = (floats(576), np.zeros(1, F32)), [], Launcher()
+    arrays, jobs, launcher = (floats(576), np.zeros(1, F32)), [], EngineSelector()
 
     def make_job():
         buffers = tuple(RawBuffer.of("a", array) for array in arrays)

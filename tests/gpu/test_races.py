@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fpsim
 from fpsim import RaceWarning
-from fpsim.gpu.machine.happens_before import AccessEvent, HappensBefore, History
+from fpsim.gpu.machine.races.happens_before import AccessEvent, HappensBefore, History
 
 engines = pytest.mark.parametrize("engine", ["auto", "lockstep", "stepped"])
 

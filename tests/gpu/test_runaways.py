@@ -9,7 +9,7 @@ import pytest
 
 import fpsim
 from fpsim import KernelError, RaceWarning
-from fpsim.gpu.machine import runaways
+from fpsim.gpu.machine.engines import runaway_loops
 from tests.ptx import by_hand
 
 both_engines = pytest.mark.parametrize("engine", ["auto", "stepped"])
@@ -118,7 +118,7 @@ WAIT = "ld.volatile.global.u32 %r2, [%x]; setp.eq.u32 %p1, %r2, 0;"
 )
 def test_a_loop_that_no_scout_can_judge_stops_recording(monkeypatch, kernel, grid, engine):
     """Four times the steps take no more memory, though their records would take over half a megabyte more."""
-    monkeypatch.setattr(runaways, "RECORD_BYTES", 2**17)
+    monkeypatch.setattr(runaway_loops, "RECORD_BYTES", 2**17)
     (_, short), (message, long) = (stopped(kernel, grid, engine=engine, max_steps=steps) for steps in (250, 1000))
     assert message.startswith("runaway loop") and long < short + 0.1
 
@@ -173,7 +173,7 @@ def test_a_long_launch_is_the_same_in_every_way(monkeypatch, kernel, engine):
         return everything(fpsim.launch(kernel, x, out, grid=16, block=64, seed=3, engine=engine, **options))
 
     unwatched = launched(max_steps=2**32)
-    monkeypatch.setattr(runaways, "RECORD_BYTES", 2**14)
+    monkeypatch.setattr(runaway_loops, "RECORD_BYTES", 2**14)
     assert launched(max_steps=1000) == unwatched
 
 
@@ -187,7 +187,7 @@ def test_races_and_python_state_outlast_a_second_run(monkeypatch, hidden):
         w.store(x, 0, 1.0)
         log.append(next(counter) if hidden else len(log))
 
-    monkeypatch.setattr(runaways, "RECORD_BYTES", 2**14)
+    monkeypatch.setattr(runaway_loops, "RECORD_BYTES", 2**14)
     with pytest.warns(RaceWarning):
         fpsim.launch(kernel, np.zeros(32), grid=4, block=32)
     assert log == [0, 1, 2, 3]

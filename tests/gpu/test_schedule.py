@@ -8,7 +8,7 @@ from fpsim import Device, InputError
 from fpsim.gpu.devices import DEVICES
 from fpsim.gpu.machine import clock
 from fpsim.gpu.machine.schedule import RECORDED_V100, completion_statistics
-from fpsim.gpu.schedulers import SCHEDULERS
+from fpsim.gpu.scheduler_presets import SCHEDULERS
 
 
 def block_orders(device):

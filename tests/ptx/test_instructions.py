@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fpsim.errors import UnsupportedError
-from fpsim.gpu.ptx.instructions import rounding
+from fpsim.gpu.ptx.instructions import fast_rounding
 from fpsim.gpu.ptx.instructions.base import DECODERS
 from fpsim.gpu.ptx.instructions.computing import CARRY, compute
 from fpsim.gpu.ptx.instructions.forms import FORMS, computation_of
@@ -248,7 +248,7 @@ def test_other_spellings_are_refused_by_name_and_line(line):
 @pytest.mark.parametrize("text", ["ex2.approx.ftz.f32", "lg2.approx.f32", "tanh.approx.f32", "rsqrt.approx.f32"])
 def test_an_inaccurate_math_library_does_not_change_the_bits(text, monkeypatch):
     name = {"ex2": "exp2", "lg2": "log2"}.get(text[:3], text.split(".")[0])
-    function, margin = rounding._ESTIMATES[name]
+    function, margin = fast_rounding._ESTIMATES[name]
     x = np.arange(0x3F000000, 0x3F000000 + 2**21, dtype=np.uint32)
     extra_bits = function(x.view(np.float32).astype(np.float64), out=None).view(np.int64) % 2**29
     hard = x[np.abs(extra_bits - 2**28) < margin // 2].tolist()
@@ -258,7 +258,7 @@ def test_an_inaccurate_math_library_does_not_change_the_bits(text, monkeypatch):
         def spoiled(a, out, error=error):
             function(a, out=out).view(np.int64)[...] += error
 
-        monkeypatch.setitem(rounding._ESTIMATES, name, (spoiled, margin))
+        monkeypatch.setitem(fast_rounding._ESTIMATES, name, (spoiled, margin))
         check(text, spellings(text.split(".")[0])[text], [(word,) for word in hard])
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import fpsim
 from fpsim import Arithmetic, InputError
-from fpsim.gpu.machine import launcher
+from fpsim.gpu.machine.engines import selection
 from tests.gpu import kernels
 from tests.oracles import normal, same
 
@@ -43,7 +43,7 @@ def test_launches(kernel):
 
 
 def test_the_kernel_runs_once():
-    with mock.patch.object(launcher, "run_in_lockstep", wraps=launcher.run_in_lockstep) as passes:
+    with mock.patch.object(selection, "run_in_lockstep", wraps=selection.run_in_lockstep) as passes:
         runs = fpsim.ensemble(fpsim.launch, kernels.grid_stride, X, [0.0], grid=20, block=64, seeds=30)
     assert passes.call_count == 1 and runs.first.engine == "lockstep" and runs.distinct > 1
 

@@ -11,7 +11,7 @@ import fpsim
 from fpsim.array.containers import to_bits
 from fpsim.array.elementwise import add
 from fpsim.gpu.machine.schedule import completion_statistics
-from fpsim.gpu.schedulers import Scheduler
+from fpsim.gpu.scheduler_presets import Scheduler
 from fpsim.ieee.formats import as_format
 from fpsim.verify import battery
 from fpsim.verify.backends.libraries import CuPyBackend, Unavailable, device_of

@@ -16,7 +16,7 @@ from fpsim.compute.bounds import Bounds
 from fpsim.compute.confirmation import Confirmation
 from fpsim.compute.settings import Settings
 from fpsim.errors import UnsupportedError
-from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.machine.finished_run import Run
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import PassCache
 

@@ -12,7 +12,7 @@ from fpsim.compute.operations.matrix_product import Matmul
 from fpsim.compute.operations.program import Program, check_fits
 from fpsim.compute.settings import Settings
 from fpsim.errors import InputError
-from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.machine.finished_run import Run
 from fpsim.orders.base import PassCache
 
 

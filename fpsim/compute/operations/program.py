@@ -26,7 +26,7 @@ from fpsim.compute.programs.reference import Lift
 from fpsim.compute.programs.rounding import Simulation, order_for_sums
 from fpsim.compute.settings import Settings, resolve
 from fpsim.errors import InputError, UnsupportedError, quoted
-from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.machine.finished_run import Run
 from fpsim.orders.base import Call, PassCache
 from fpsim.strict_json import json_number
 

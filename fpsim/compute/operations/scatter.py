@@ -22,7 +22,7 @@ from fpsim.compute.operations.summation import Summation, ToItems
 from fpsim.compute.settings import resolve
 from fpsim.compute.tiling import outputs_per_tile
 from fpsim.errors import InputError, UnsupportedError, whole_number
-from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.machine.finished_run import Run
 from fpsim.orders.base import Context, PassCache, Task
 
 

@@ -24,7 +24,7 @@ from fpsim.compute.confirmation import Confirmation, confirm_sample, mpmath_tota
 from fpsim.compute.operations.base import Operation, Progress, Shape
 from fpsim.compute.sum_bounds import bounds_for
 from fpsim.compute.tiling import Tile, cut_terms, cut_tile, outputs_per_tile, tiles
-from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.machine.finished_run import Run
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.orders.base import Context, PassCache, Task
 

@@ -24,7 +24,7 @@ from fpsim.compute.operations.summation import rounding_key
 from fpsim.compute.programs.axes import Shape
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.settings import Settings
-from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.machine.finished_run import Run
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import Call, LibraryKernel, Order
 from fpsim.orders.cpu import Pairwise

@@ -18,7 +18,7 @@ import numpy as np
 from fpsim import rng
 from fpsim.array.containers import CHUNK, Array
 from fpsim.array.rounding.random_bits import words
-from fpsim.gpu.schedulers import TICKS_PER_CYCLE, Scheduler
+from fpsim.gpu.scheduler_presets import TICKS_PER_CYCLE, Scheduler
 
 GLOBAL, SHARED, BARRIER = range(3)
 # Fewer blocks than this are quicker to dispatch one at a time than as an array.

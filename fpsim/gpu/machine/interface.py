@@ -7,7 +7,7 @@ The machine owns time, memory and the order of warps. A front end owns registers
    gives a group of one warp, and lockstep gives many whole blocks. The same code must serve both.
 3. Tell the group of whatever other warps can observe: `load`, `store`, `reduce`, `atomic_update` and `barrier`.
    Only these move the clock. Each takes a mask, so that a warp that is not at the instruction is left out.
-4. Put the class in a `Job`, and give that to a `Launcher`, which picks the driver.
+4. Put the class in a `Job`, and give that to a `EngineSelector`, which picks the driver.
 
 For example, `if (i < n) atomicAdd(out, x[i])` on `RawBuffer`s of 32-bit integers is:
 
@@ -38,10 +38,10 @@ from fpsim.array.adders.base import Adder
 from fpsim.array.containers import Array
 from fpsim.errors import KernelError, UnsupportedError
 from fpsim.gpu.devices import Device
+from fpsim.gpu.machine.atomic_ops import Reduction
 from fpsim.gpu.machine.geometry import Dim3
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes, Window, ballots
 from fpsim.gpu.machine.raw_memory import RawAccess, RawBuffer
-from fpsim.gpu.machine.reductions import Reduction
 from fpsim.gpu.machine.stats import Counters
 
 MAX_STEPS = 200_000

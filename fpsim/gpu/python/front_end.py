@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.interface import FrontEnd, Group, Job
-from fpsim.gpu.python.divergence import Divergence, running_state
+from fpsim.gpu.python.divergent_loops import Divergence, running_state
 from fpsim.gpu.python.frames import kernel_frame, kernel_frames, kernel_line
 from fpsim.gpu.python.snapshots import HiddenStateError, Snapshot
 from fpsim.gpu.python.warp import Warp

@@ -12,8 +12,8 @@ from fpsim.array.containers import Array
 from fpsim.array.operands import ROUNDED, Operand, integers
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.machine.interface import Group
+from fpsim.gpu.python.division_by_zero import DECIDED_BY, DIVISIONS, Undefined, union, within
 from fpsim.gpu.python.frames import kernel_line
-from fpsim.gpu.python.undefined import DECIDED_BY, DIVISIONS, Undefined, union, within
 
 
 class Register(Operand):

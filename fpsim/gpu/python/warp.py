@@ -13,18 +13,18 @@ from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.array.containers import Array, same_bits
 from fpsim.array.operands import integers
 from fpsim.errors import InputError, UnsupportedError, quoted, whole_number
-from fpsim.gpu.machine import reductions
+from fpsim.gpu.machine import atomic_ops
 from fpsim.gpu.machine.geometry import Dim3
 from fpsim.gpu.machine.interface import Group
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes, Window
 from fpsim.gpu.python.casts import floats_to_integers, integer_dtype, integers_to_items
 from fpsim.gpu.python.consecutive import ConsecutiveAccess, shifted_down
+from fpsim.gpu.python.division_by_zero import Undefined, union, within
 from fpsim.gpu.python.registers import Register, is_from_memory, undefined_in
-from fpsim.gpu.python.undefined import Undefined, union, within
 from fpsim.ieee.formats import Format, as_format
 
 if TYPE_CHECKING:
-    from fpsim.gpu.python.divergence import Divergence
+    from fpsim.gpu.python.divergent_loops import Divergence
 
 # The most shared memory that any modelled GPU gives one block.
 SHARED_BYTES = 227 * 1024
@@ -132,12 +132,12 @@ class Warp:
     def atomic_max(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> None:
         """buffer[index] = fmax(buffer[index], value), which comes out the same under every schedule."""
         access = self._access("atomic_max", buffer, index, mask)
-        self._reduce(access, reductions.MAX if buffer.format is None else reductions.FloatExtreme(1), value)
+        self._reduce(access, atomic_ops.MAX if buffer.format is None else atomic_ops.FloatExtreme(1), value)
 
     def atomic_min(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> None:
         """buffer[index] = fmin(buffer[index], value), which comes out the same under every schedule."""
         access = self._access("atomic_min", buffer, index, mask)
-        self._reduce(access, reductions.MIN if buffer.format is None else reductions.FloatExtreme(-1), value)
+        self._reduce(access, atomic_ops.MIN if buffer.format is None else atomic_ops.FloatExtreme(-1), value)
 
     def atomic_fetch_add(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> Register:
         """As `atomic_add`, and return what each lane found there."""
@@ -343,15 +343,15 @@ class Warp:
             return Access(buffer.whole, lanes, np.asarray(flat + buffer.start))
         return Access(buffer, lanes, np.asarray(flat))
 
-    def _reduce(self, access: Access, reduction: reductions.Reduction, value: Any) -> None:
+    def _reduce(self, access: Access, reduction: atomic_ops.Reduction, value: Any) -> None:
         items = self._outgoing(access, value)
         if access.lanes.count:
             self._group.reduce(access, reduction, items)
 
-    def _addition(self, buffer: Buffer) -> reductions.Reduction:
+    def _addition(self, buffer: Buffer) -> atomic_ops.Reduction:
         if buffer.format is None:
-            return reductions.ADD
-        return reductions.FloatAdd(buffer.atomic_arithmetic(self._adder.arithmetic))
+            return atomic_ops.ADD
+        return atomic_ops.FloatAdd(buffer.atomic_arithmetic(self._adder.arithmetic))
 
     def _outgoing(self, access: Access, value: Any) -> Array:
         """The active lanes of a value, as the buffer would hold them."""

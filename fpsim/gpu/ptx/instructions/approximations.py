@@ -9,10 +9,10 @@ from __future__ import annotations
 import numpy as np
 
 from fpsim.array.containers import Array
+from fpsim.gpu.ptx.instructions.fast_rounding import SINGLE, rounded
 from fpsim.gpu.ptx.instructions.float_types import F32, F64, float_type
 from fpsim.gpu.ptx.instructions.floats import elementwise
 from fpsim.gpu.ptx.instructions.forms import Computation, Spelling, form
-from fpsim.gpu.ptx.instructions.rounding import SINGLE, rounded
 from fpsim.ieee.arithmetic import Arithmetic
 
 _FUNCTIONS = {"ex2": "exp2", "lg2": "log2"}

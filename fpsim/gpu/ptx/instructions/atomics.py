@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.gpu.machine import reductions
+from fpsim.gpu.machine import atomic_ops
+from fpsim.gpu.machine.atomic_ops import Reduction
 from fpsim.gpu.machine.raw_memory import WIDEST_ACCESS
-from fpsim.gpu.machine.reductions import Reduction
 from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Step, bits_dtype, decodes
 from fpsim.gpu.ptx.instructions.float_types import FLOAT_TYPES
 from fpsim.gpu.ptx.instructions.memory import (
@@ -31,15 +31,15 @@ _WORDS = ("b32", "b64")
 _FLOATS = ("f16", "f16x2", "bf16", "bf16x2", "f32", "f64")
 # Each operation on integers, and the types that it takes.
 _OPERATIONS: dict[str, tuple[Reduction, tuple[str, ...]]] = {
-    "add": (reductions.ADD, _INTEGERS),
-    "min": (reductions.MIN, _INTEGERS),
-    "max": (reductions.MAX, _INTEGERS),
-    "and": (reductions.AND, _WORDS),
-    "or": (reductions.OR, _WORDS),
-    "xor": (reductions.XOR, _WORDS),
-    "exch": (reductions.EXCHANGE, _WORDS),
-    "inc": (reductions.Sequential(lambda old, limit: 0 if old >= limit else old + 1), ("u32",)),
-    "dec": (reductions.Sequential(lambda old, limit: limit if old == 0 or old > limit else old - 1), ("u32",)),
+    "add": (atomic_ops.ADD, _INTEGERS),
+    "min": (atomic_ops.MIN, _INTEGERS),
+    "max": (atomic_ops.MAX, _INTEGERS),
+    "and": (atomic_ops.AND, _WORDS),
+    "or": (atomic_ops.OR, _WORDS),
+    "xor": (atomic_ops.XOR, _WORDS),
+    "exch": (atomic_ops.EXCHANGE, _WORDS),
+    "inc": (atomic_ops.Sequential(lambda old, limit: 0 if old >= limit else old + 1), ("u32",)),
+    "dec": (atomic_ops.Sequential(lambda old, limit: limit if old == 0 or old > limit else old - 1), ("u32",)),
 }
 _ONLY_ELEMENT = np.zeros(1, np.int64)
 
@@ -136,7 +136,7 @@ def _float_addition(kind: str, space: str) -> Reduction:
     """It rounds to nearest. Only binary32 in global memory flushes subnormals."""
     element = FLOAT_TYPES[kind.removesuffix("x2")]
     flushes = (kind, space) == ("f32", "global")
-    return reductions.EncodedAdd(Arithmetic(element.format, flush_subnormals=flushes), int(element.nan))
+    return atomic_ops.EncodedAdd(Arithmetic(element.format, flush_subnormals=flushes), int(element.nan))
 
 
 def _halved(registers: list[Array]) -> list[Array]:

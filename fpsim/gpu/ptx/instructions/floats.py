@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from fpsim.array.containers import Array
+from fpsim.gpu.ptx.instructions.fast_rounding import rounded
 from fpsim.gpu.ptx.instructions.float_types import F64, ROUNDING, FloatType, float_type, has_nan
 from fpsim.gpu.ptx.instructions.forms import Computation, Spelling, form, on_halves
-from fpsim.gpu.ptx.instructions.rounding import rounded
 
 _F16 = "f16|f16x2"
 _BF16 = "bf16|bf16x2"

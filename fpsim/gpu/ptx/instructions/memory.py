@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.gpu.machine import reductions
+from fpsim.gpu.machine import atomic_ops
 from fpsim.gpu.machine.raw_memory import WIDEST_ACCESS
 from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Reader, Step, bits_dtype, decodes
 from fpsim.gpu.ptx.parsing import syntax
@@ -112,7 +112,7 @@ def store(op: Decoder) -> Step:
         registers = [read(threads).view(dtype) for read in reads]
         for part in threads.memory.parts(space, threads.active, address(threads), dtype, count):
             if part.space in synchronising:
-                threads.group.reduce(part.access, reductions.EXCHANGE, picked(part, registers))
+                threads.group.reduce(part.access, atomic_ops.EXCHANGE, picked(part, registers))
             else:
                 threads.memory.write(part, picked(part, registers))
 

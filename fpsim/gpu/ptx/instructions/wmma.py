@@ -11,9 +11,9 @@ from fpsim.array.containers import Array
 from fpsim.gpu.ptx.instructions import fragments
 from fpsim.gpu.ptx.instructions.base import Decoder, Step, decodes
 from fpsim.gpu.ptx.instructions.fragments import Fragment
-from fpsim.gpu.ptx.instructions.matrices import product_step, register_kind, take_convergence, take_shape, whole_warps
 from fpsim.gpu.ptx.instructions.memory import take_space
-from fpsim.gpu.ptx.instructions.products import BITS, Product
+from fpsim.gpu.ptx.instructions.mma import product_step, register_kind, take_convergence, take_shape, whole_warps
+from fpsim.gpu.ptx.instructions.mma_arithmetic import BITS, Product
 from fpsim.gpu.ptx.running.threads import Threads
 
 _DEPTH_16 = ("m16n16k16", "m32n8k16", "m8n32k16")

@@ -14,8 +14,8 @@ from fpsim.gpu.machine.memory import ballots
 from fpsim.gpu.ptx.instructions import control
 from fpsim.gpu.ptx.instructions.base import Reader, source_line
 from fpsim.gpu.ptx.parsing import syntax
+from fpsim.gpu.ptx.running.decoding import Program
 from fpsim.gpu.ptx.running.divergent_paths import Strand
-from fpsim.gpu.ptx.running.programs import Program
 from fpsim.gpu.ptx.running.threads import WARP_SIZE, Active
 
 _BARRIERS = 16

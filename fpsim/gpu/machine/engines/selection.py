@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fpsim.errors import UnsupportedError, unknown
+from fpsim.gpu.machine.engines.lockstep import LockstepPass, ReturningAtomic, run_in_lockstep
+from fpsim.gpu.machine.finished_run import Run
 from fpsim.gpu.machine.interface import Job, NeedsStepping
-from fpsim.gpu.machine.lockstep import LockstepPass, ReturningAtomic, run_in_lockstep
-from fpsim.gpu.machine.runs import Run
 
 ENGINES = ("auto", "lockstep", "stepped")
 
 
-class Launcher:
+class EngineSelector:
     """One launch, under any number of seeds. It tries lockstep, and remembers what came of that."""
 
     def __init__(self, engine: str = "auto") -> None:
@@ -34,7 +34,7 @@ class Launcher:
                 return lockstep.run(seed)
             self._engine = "stepped"
         # Most launches never need greenlet, so it is not imported at start-up.
-        from fpsim.gpu.machine.stepped import run_stepped
+        from fpsim.gpu.machine.engines.stepped import run_stepped
 
         return run_stepped(job, seed)
 

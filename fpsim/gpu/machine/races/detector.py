@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fpsim.gpu.machine.happens_before import AccessEvent, HappensBefore, History
 from fpsim.gpu.machine.memory import Buffer
+from fpsim.gpu.machine.races.happens_before import AccessEvent, HappensBefore, History
 
 READ, WRITE, ATOMIC = "read", "write", "atomic"
 # The kind of an access and its source line.

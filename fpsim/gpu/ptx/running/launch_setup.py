@@ -12,16 +12,16 @@ from fpsim.array.adders.calculator import Calculator
 from fpsim.array.containers import Array
 from fpsim.errors import InputError, whole_number
 from fpsim.gpu.devices import Device
+from fpsim.gpu.machine.finished_run import Run
 from fpsim.gpu.machine.geometry import Dim3
 from fpsim.gpu.machine.interface import Job
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.machine.raw_memory import RawBuffer
-from fpsim.gpu.machine.runs import Run
 from fpsim.gpu.ptx.kernel import Kernel
 from fpsim.gpu.ptx.running import addresses
 from fpsim.gpu.ptx.running.arguments import Binding
+from fpsim.gpu.ptx.running.decoding import decode
 from fpsim.gpu.ptx.running.interpreter import Interpreter, Setup
-from fpsim.gpu.ptx.running.programs import decode
 from fpsim.gpu.ptx.running.state_spaces import Regions
 from fpsim.ieee.arithmetic import Arithmetic
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from fpsim.array.adders.base import Adder
 from fpsim.array.containers import Array, pieces
+from fpsim.gpu.machine.atomic_ops import Reduction
 from fpsim.gpu.machine.memory import Access, Buffer
 from fpsim.gpu.machine.raw_memory import typed_view
-from fpsim.gpu.machine.reductions import Reduction
 
 # Putting a lane's entry in order takes several times the entry's own memory, so a long log goes in pieces.
 _INSTRUCTIONS_AT_ONCE = 2**16

@@ -12,7 +12,7 @@ from fpsim.gpu.ptx.instructions import fragments
 from fpsim.gpu.ptx.instructions.base import Decoder, Reader, Step, decodes
 from fpsim.gpu.ptx.instructions.fragments import LANES_A_ROW, TILE_ROWS, Fragment
 from fpsim.gpu.ptx.instructions.memory import take_space
-from fpsim.gpu.ptx.instructions.products import BITS, Product
+from fpsim.gpu.ptx.instructions.mma_arithmetic import BITS, Product
 from fpsim.gpu.ptx.running.threads import WARP_SIZE, Active, Threads
 
 Shape = tuple[int, int, int]

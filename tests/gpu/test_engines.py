@@ -102,7 +102,7 @@ def test_the_size_of_a_lockstep_group_changes_nothing(monkeypatch):
         return [*own.outputs[1], fpsim.reduce(normal(5000), order="block", arithmetic=stochastic).value]
 
     before = results()
-    monkeypatch.setattr("fpsim.gpu.machine.lockstep.GROUP_LANES", 700)
+    monkeypatch.setattr("fpsim.gpu.machine.engines.lockstep.GROUP_LANES", 700)
     assert results() == before
 
 

@@ -16,10 +16,10 @@ from collections.abc import Callable, Hashable, Iterable
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.gpu.machine.atomics import Target, update_lane_by_lane
+from fpsim.gpu.machine.atomic_log import Target, update_lane_by_lane
+from fpsim.gpu.machine.atomic_ops import Reduction
 from fpsim.gpu.machine.interface import Group, Job, NeedsStepping
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes
-from fpsim.gpu.machine.reductions import Reduction
 from fpsim.gpu.machine.stats import Counters
 
 RECORD_BYTES = 2**28

@@ -18,16 +18,16 @@ from greenlet import getcurrent, greenlet
 from fpsim import rng
 from fpsim.array.containers import Array
 from fpsim.gpu.machine import clock
-from fpsim.gpu.machine.atomics import AtomicLog, Batch, Target, update_lane_by_lane
-from fpsim.gpu.machine.happens_before import AccessEvent, Address, History
+from fpsim.gpu.machine.atomic_log import AtomicLog, Batch, Target, update_lane_by_lane
+from fpsim.gpu.machine.atomic_ops import Reduction
+from fpsim.gpu.machine.engines.runaway_loops import Watchdog
+from fpsim.gpu.machine.engines.spin_waits import SpinWatch
+from fpsim.gpu.machine.finished_run import Run
 from fpsim.gpu.machine.interface import Group, Job, fault
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes
-from fpsim.gpu.machine.races import ATOMIC, READ, WRITE, Tracker
-from fpsim.gpu.machine.reductions import Reduction
-from fpsim.gpu.machine.runaways import Watchdog
-from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.machine.races.detector import ATOMIC, READ, WRITE, Tracker
+from fpsim.gpu.machine.races.happens_before import AccessEvent, Address, History
 from fpsim.gpu.machine.schedule import Schedule
-from fpsim.gpu.machine.spinning import SpinWatch
 from fpsim.gpu.machine.stats import Counters
 
 # At one time, warps act before a free slot takes its next block.

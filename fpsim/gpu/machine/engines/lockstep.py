@@ -16,13 +16,13 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.gpu.machine import clock
-from fpsim.gpu.machine.atomics import AtomicLog, Batch, Target, overlap
-from fpsim.gpu.machine.conflicts import Shadow, stamps
+from fpsim.gpu.machine.atomic_log import AtomicLog, Batch, Target, overlap
+from fpsim.gpu.machine.atomic_ops import Reduction
+from fpsim.gpu.machine.engines.runaway_loops import Watchdog
+from fpsim.gpu.machine.finished_run import Run
 from fpsim.gpu.machine.interface import Group, Job, NeedsStepping
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes
-from fpsim.gpu.machine.reductions import Reduction
-from fpsim.gpu.machine.runaways import Watchdog
-from fpsim.gpu.machine.runs import Run
+from fpsim.gpu.machine.races.shadow_memory import Shadow, stamps
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Counters
 

@@ -16,10 +16,10 @@ from fpsim.array.intake.sources import Source, natural_format
 from fpsim.errors import InputError, UnsupportedError, quoted
 from fpsim.gpu.devices import Device
 from fpsim.gpu.machine.aliasing import Allocation, allocate
+from fpsim.gpu.machine.finished_run import Run
 from fpsim.gpu.machine.geometry import Dim3
 from fpsim.gpu.machine.interface import Job
 from fpsim.gpu.machine.memory import Buffer, Window
-from fpsim.gpu.machine.runs import Run
 from fpsim.gpu.python.front_end import GuardedFrontEnd
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 

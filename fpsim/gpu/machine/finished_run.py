@@ -9,7 +9,7 @@ from functools import cached_property
 from fpsim.array.containers import Array
 from fpsim.gpu.devices import Device
 from fpsim.gpu.machine.interface import Job
-from fpsim.gpu.machine.races import Race
+from fpsim.gpu.machine.races.detector import Race
 from fpsim.gpu.machine.schedule import Schedule, taking_turns
 from fpsim.gpu.machine.stats import Counters, Stats, summarise
 

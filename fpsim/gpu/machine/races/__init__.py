@@ -1,0 +1,1 @@
+"""Finding data races. Start with `detector.py`."""
