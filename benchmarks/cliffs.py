@@ -15,8 +15,8 @@ import numpy as np
 
 import fpsim
 from fpsim.array.compiled.loader import forced
-from fpsim.data.options import ReadOptions
-from fpsim.data.reading import read_stream
+from fpsim.data.read_file import read_stream
+from fpsim.data.read_options import ReadOptions
 
 LIMIT = 10
 REPEATS = 3

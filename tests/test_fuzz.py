@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import fpsim
 from fpsim import Arithmetic, InputError, Tree
-from fpsim.data.options import ReadOptions
-from fpsim.data.reading import read_stream
+from fpsim.data.read_file import read_stream
+from fpsim.data.read_options import ReadOptions
 from fpsim.orders.registry import ORDERS, options_of
 from fpsim.report.checks import verification_text
 from fpsim.report.explanations import explanation_text

@@ -8,8 +8,8 @@ import pytest
 import fpsim
 from fpsim import InputError, limits
 from fpsim.cli.main import run
-from fpsim.data.options import ReadOptions
-from fpsim.data.reading import read_stream
+from fpsim.data.read_file import read_stream
+from fpsim.data.read_options import ReadOptions
 
 
 def test_values_need_no_room_for_exact_results(monkeypatch):

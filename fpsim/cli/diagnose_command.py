@@ -12,9 +12,9 @@ from fpsim.cli import flags, inputs, operation_options
 from fpsim.cli.sections import Command
 from fpsim.cli.terminal import progress_bar, show
 from fpsim.compute.operations.registry import OPERATIONS, operation_class
-from fpsim.data.cells import reading, tidy
-from fpsim.data.options import ReadOptions
-from fpsim.data.reading import read
+from fpsim.data.number_spellings import reading, tidy
+from fpsim.data.read_file import read
+from fpsim.data.read_options import ReadOptions
 from fpsim.diagnosis.diagnosing import examine
 from fpsim.diagnosis.observations import with_shown_format
 from fpsim.errors import InputError, quoted

@@ -10,8 +10,8 @@ from typing import Any
 
 from fpsim.array.intake.sources import Source, natural_format, value_format
 from fpsim.data.generators import Generated
-from fpsim.data.options import Loaded, ReadOptions
-from fpsim.data.reading import read
+from fpsim.data.read_file import read
+from fpsim.data.read_options import Loaded, ReadOptions
 from fpsim.errors import InputError, first_line, quoted
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32

@@ -17,7 +17,7 @@ from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Source
 from fpsim.cli import inputs
 from fpsim.data.generators import GENERATORS, Generated, as_count
-from fpsim.data.options import Loaded
+from fpsim.data.read_options import Loaded
 from fpsim.errors import InputError, UnsupportedError, quoted, unknown
 from fpsim.gpu.ptx.kernel import Argument, Kernel
 from fpsim.ieee.formats import ALIASES, BINARY64, as_format, format_of_dtype

@@ -11,8 +11,8 @@ from fpsim.array.containers import Array
 from fpsim.cli import flags
 from fpsim.cli.inputs import OptionValues
 from fpsim.compute.operations.arguments import SHARED_OPTIONS
-from fpsim.data.options import ReadOptions
-from fpsim.data.reading import read
+from fpsim.data.read_file import read
+from fpsim.data.read_options import ReadOptions
 from fpsim.errors import InputError, quoted
 
 _VALUED = ("axis", "ddof", "eps", "stride", "padding", "dilation", "groups", "scale")

@@ -15,7 +15,7 @@ from multiprocessing.connection import wait
 
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.studies.parallel import Cluster
-from fpsim.verify.workers import safe_path
+from fpsim.verify.worker_process import safe_path
 
 _CONNECT_SECONDS = 10
 # Windows waits on at most 63 handles at once, and a process pool needs two for itself.

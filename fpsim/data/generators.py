@@ -16,7 +16,7 @@ from fpsim.array.exact import exact_sums
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Layout, Source, nearest_double
 from fpsim.array.rounding.random_bits import as_uniform, permutation, words
-from fpsim.data.elementary import LN2, LOG2_10, cos_turns, exp2, log
+from fpsim.data.portable_math import LN2, LOG2_10, cos_turns, exp2, log
 from fpsim.errors import InputError, quoted, unknown
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format, as_format

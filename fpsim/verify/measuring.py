@@ -1,14 +1,14 @@
-"""Run the battery and judge none of it, since a GPU may be lent for only minutes."""
+"""Run the suite and judge none of it, since a GPU may be lent for only minutes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from fpsim.verify.battery import Entry
+from fpsim.verify.recordings.json_file import Record
 from fpsim.verify.recordings.recorder import Recorder
-from fpsim.verify.recordings.recording import Record
-from fpsim.verify.workers import Worker
+from fpsim.verify.suite import Entry
+from fpsim.verify.worker_process import Worker
 
 
 class _Section:
@@ -80,12 +80,12 @@ class _Section:
         self.worker.stop()
 
 
-def measure(battery: dict[str, list[Entry]], recorder: Recorder, advance: Callable[[], None]) -> None:
+def measure(suite: dict[str, list[Entry]], recorder: Recorder, advance: Callable[[], None]) -> None:
     """Measure every entry, stage by stage, and call `advance` after each."""
     with ExitStack() as stack:
         turns = []
         # The workers all start now, so that PyTorch loads while CuPy measures. Only one measures at a time.
-        for name, entries in battery.items():
+        for name, entries in suite.items():
             section = _Section(name, entries, recorder)
             stack.callback(section.stop)
             turns += [(entry.stage, section, index) for index, entry in enumerate(entries)]

@@ -1,4 +1,4 @@
-"""Run the battery on the backends that are present, or replay a recording of one that was."""
+"""Run the suite on the backends that are present, or replay a recording of one that was."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from fpsim import files
 from fpsim.errors import InputError
 from fpsim.strict_json import SCHEMA
 from fpsim.verify.backends.libraries import Unavailable, import_library
-from fpsim.verify.battery import BATTERY
 from fpsim.verify.checks.against_mpmath import REFERENCE_CHECKS
 from fpsim.verify.checks.registry import CHECKS
 from fpsim.verify.measuring import measure
+from fpsim.verify.recordings.json_file import Record, Remark, decode, read, recorded_cases, whole_message
 from fpsim.verify.recordings.recorder import recording_to
-from fpsim.verify.recordings.recording import Record, Remark, decode, read, recorded_cases, whole_message
+from fpsim.verify.suite import SUITE
 
 PASS = "pass"
 FAIL = "fail"
@@ -145,7 +145,7 @@ def _reference_outcome(title: str) -> CheckResult:
 
 def verify(progress: Callable[[float], None] | None = None, record: files.StrPath | None = None) -> Verification:
     """Check the simulator against mpmath and every backend here, saving to `record` as the outputs arrive."""
-    steps = 2 * sum(map(len, BATTERY.values()))
+    steps = 2 * sum(map(len, SUITE.values()))
     done = itertools.count(1)
 
     def advance() -> None:
@@ -153,12 +153,12 @@ def verify(progress: Callable[[float], None] | None = None, record: files.StrPat
             progress(next(done) / steps)
 
     with recording_to(record) as recorder:
-        measure(BATTERY, recorder, advance)
+        measure(SUITE, recorder, advance)
     recording = recorder.recording
     sections = {section["setup"]["name"]: section for section in recording["backends"]}
     reasons = {absent["name"]: absent["message"] for absent in recording["unavailable"]}
     outcomes = [_reference_outcome(title) for title in REFERENCE_CHECKS]
-    for name, entries in BATTERY.items():
+    for name, entries in SUITE.items():
         if name in reasons:
             outcomes += [CheckResult(name, entry.title, NOT_RUN, reasons[name]) for entry in entries]
             continue

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import fpsim
-from fpsim.data.elementary import cos_turns, exp2, log
+from fpsim.data.portable_math import cos_turns, exp2, log
 
 
 def test_elementary_functions_agree_with_numpy():

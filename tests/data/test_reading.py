@@ -11,8 +11,8 @@ import pytest
 
 import fpsim
 from fpsim import InputError
-from fpsim.data.options import ReadOptions
-from fpsim.data.reading import read
+from fpsim.data.read_file import read
+from fpsim.data.read_options import ReadOptions
 from fpsim.ieee.formats import BINARY32
 from tests.oracles import normal, same
 

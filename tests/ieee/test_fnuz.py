@@ -10,8 +10,8 @@ import fpsim
 from fpsim import Arithmetic, Format, ieee
 from fpsim.array.containers import from_bits, same_bits, to_bits
 from fpsim.array.intake.foreign_arrays import as_source
-from fpsim.data.options import ReadOptions
-from fpsim.data.reading import read
+from fpsim.data.read_file import read
+from fpsim.data.read_options import ReadOptions
 from fpsim.ieee.arithmetic import ROUNDINGS
 from fpsim.ieee.formats import as_format
 from fpsim.ieee.numbers import to_float

@@ -3,8 +3,8 @@ import pytest
 
 import fpsim
 from fpsim.data.generators import synthetic_temperatures
-from fpsim.data.options import ReadOptions
-from fpsim.data.reading import read
+from fpsim.data.read_file import read
+from fpsim.data.read_options import ReadOptions
 
 
 @pytest.fixture

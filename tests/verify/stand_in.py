@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from fpsim.verify import workers
+from fpsim.verify import worker_process
 
 NAME = "stand-in (no GPU)"
 
@@ -57,13 +57,13 @@ class InProcessWorker:
     """A worker with no process of its own, so that it sees what a test has patched."""
 
     def __init__(self, name, meanwhile):
-        self.backend, self.reply = workers.load(name)
+        self.backend, self.reply = worker_process.load(name)
 
     def started(self):
         return self.reply
 
     def observe(self, check, case, room):
-        return workers.observe(self.backend, check, case, room)
+        return worker_process.observe(self.backend, check, case, room)
 
     def stop(self):
         pass

@@ -11,13 +11,13 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.orders.aten import layer_norm, moments
 from fpsim.orders.aten.order import TorchOrder
 from fpsim.orders.aten.reduction import Tuning
-from fpsim.verify import verification, workers
+from fpsim.verify import verification, worker_process
 from fpsim.verify.backends.libraries import TorchBackend, Unavailable, device_of
-from fpsim.verify.battery import Entry
 from fpsim.verify.checks import aten
 from fpsim.verify.checks.aten import ENTRIES
 from fpsim.verify.checks.registry import CHECKS
-from fpsim.verify.recordings.recording import encode, write
+from fpsim.verify.recordings.json_file import encode, write
+from fpsim.verify.suite import Entry
 
 GPU = {"name": "a stand-in", "capability": 90, "sms": 132, "threads_per_sm": 2048}
 SETUP = {"name": "torch", "version": "2.13.0+stand-in", "gpu": GPU}
@@ -126,8 +126,8 @@ def test_a_build_without_contraction_fails_and_is_named(title):
 
 def test_a_recording_replays_and_a_damaged_one_is_refused(monkeypatch, tmp_path):
     entries = [Entry(title, "aten", light(title)[:1]) for title in ENTRIES]
-    monkeypatch.setattr(verification, "BATTERY", {"torch": entries})
-    monkeypatch.setattr(workers, "BACKENDS", {"torch": StandIn})
+    monkeypatch.setattr(verification, "SUITE", {"torch": entries})
+    monkeypatch.setattr(worker_process, "BACKENDS", {"torch": StandIn})
     monkeypatch.setattr(verification, "REFERENCE_CHECKS", {})
     path = tmp_path / "stand-in.json"
     live = verification.verify(record=path)

@@ -6,10 +6,10 @@ import pytest
 import fpsim
 from fpsim.ieee.formats import as_format
 from fpsim.report.checks import verification_text
-from fpsim.verify import verification, workers
+from fpsim.verify import verification, worker_process
 from fpsim.verify.backends.libraries import NumPyBackend, TorchBackend
-from fpsim.verify.battery import Entry
 from fpsim.verify.checks import cublas
+from fpsim.verify.suite import Entry
 
 GPU = {"name": "a stand-in", "capability": 90, "sms": 132, "threads_per_sm": 2048}
 CASE = {"storage": "binary16", "output": "binary16", "shape": [33, 403, 20]}
@@ -25,8 +25,8 @@ def verified(order, monkeypatch, tmp_path, capability=90):
         def product(self, op, a, b, *, storage):
             return fpsim.matmul(a, b, order=order, storage=storage, result_format=storage).value
 
-    monkeypatch.setattr(verification, "BATTERY", {"cupy": [Entry("splits", "cublas-splits", [CASE])]})
-    monkeypatch.setattr(workers, "BACKENDS", {"cupy": StandIn})
+    monkeypatch.setattr(verification, "SUITE", {"cupy": [Entry("splits", "cublas-splits", [CASE])]})
+    monkeypatch.setattr(worker_process, "BACKENDS", {"cupy": StandIn})
     monkeypatch.setattr(verification, "REFERENCE_CHECKS", {})
     live = verification.verify(record=tmp_path / "stand-in.json")
     assert verification.replay(tmp_path / "stand-in.json").outcomes == live.outcomes

@@ -1,4 +1,4 @@
-"""Each check of the battery accepts the model and rejects its near neighbours. No output here is a GPU's."""
+"""Each check of the suite accepts the model and rejects its near neighbours. No output here is a GPU's."""
 
 import hashlib
 import sys
@@ -13,7 +13,7 @@ from fpsim.array.elementwise import add
 from fpsim.gpu.machine.schedule import completion_statistics
 from fpsim.gpu.scheduler_presets import Scheduler
 from fpsim.ieee.formats import as_format
-from fpsim.verify import battery
+from fpsim.verify import suite
 from fpsim.verify.backends.libraries import CuPyBackend, Unavailable, device_of
 from fpsim.verify.checks import approximations, registry, schedules
 from fpsim.verify.checks import atomics as atomic_checks
@@ -24,7 +24,7 @@ V100 = {"name": "cupy", "version": "14.0", "gpu": GPU}
 
 
 def cases_of(check):
-    return [case for entry in battery.BATTERY["cupy"] if entry.check == check for case in entry.cases]
+    return [case for entry in suite.SUITE["cupy"] if entry.check == check for case in entry.cases]
 
 
 def name_of(case):

@@ -1,4 +1,4 @@
-"""The battery's checks of AMD's matrix cores, on a stand-in for CuPy. It is no GPU, and tests only the plumbing."""
+"""The suite's checks of AMD's matrix cores, on a stand-in for CuPy. It is no GPU, and tests only the plumbing."""
 
 import shutil
 import subprocess
@@ -12,12 +12,12 @@ import fpsim
 from fpsim import Device
 from fpsim.array.containers import from_bits, same_bits
 from fpsim.ieee.formats import as_format
-from fpsim.verify import battery
+from fpsim.verify import suite
 from fpsim.verify.backends.libraries import TorchBackend
 from fpsim.verify.checks import matrix_cores
 from fpsim.verify.checks.matrix_cores import ARCHITECTURES, ENTRIES
 from fpsim.verify.checks.tensor_inputs import register_format
-from fpsim.verify.recordings.recording import write
+from fpsim.verify.recordings.json_file import write
 from fpsim.verify.verification import replay, verify
 from tests.verify import stand_in
 from tests.verify.stand_in import titles
@@ -49,7 +49,7 @@ def stand_in_rocm(architecture, device):
 def run(monkeypatch):
     def verified(cupy, backends=("cupy", "rocm")):
         monkeypatch.setitem(sys.modules, "cupy", cupy)
-        monkeypatch.setattr("fpsim.verify.verification.BATTERY", {name: battery.BATTERY[name] for name in backends})
+        monkeypatch.setattr("fpsim.verify.verification.SUITE", {name: suite.SUITE[name] for name in backends})
         monkeypatch.setattr("fpsim.verify.verification.REFERENCE_CHECKS", {})
         return verify()
 

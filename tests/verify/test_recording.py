@@ -14,13 +14,13 @@ import pytest
 from fpsim import InputError
 from fpsim.cli.main import run
 from fpsim.gpu.machine.schedule import completion_statistics
-from fpsim.verify import battery
+from fpsim.verify import suite
 from fpsim.verify.backends import cuda_kernels
 from fpsim.verify.backends.libraries import NumPyBackend, Unavailable
-from fpsim.verify.battery import BATTERY, Entry, Stage
 from fpsim.verify.checks import approximations, registry
-from fpsim.verify.recordings import evidence, recording
-from fpsim.verify.recordings.recording import Measured, read_evidence
+from fpsim.verify.recordings import evidence_files, json_file
+from fpsim.verify.recordings.json_file import Measured, read_evidence
+from fpsim.verify.suite import SUITE, Entry, Stage
 from fpsim.verify.verification import replay, verify
 from tests.verify import stand_in
 
@@ -35,9 +35,9 @@ def observations(path, backend):
 
 
 def only(monkeypatch, entries, cupy=None):
-    """Make the battery just these entries, on a stand-in."""
+    """Make the suite just these entries, on a stand-in."""
     monkeypatch.setitem(sys.modules, "cupy", cupy or stand_in.stand_in_cupy())
-    monkeypatch.setattr("fpsim.verify.verification.BATTERY", {"cupy": entries})
+    monkeypatch.setattr("fpsim.verify.verification.SUITE", {"cupy": entries})
     monkeypatch.setattr("fpsim.verify.verification.REFERENCE_CHECKS", {})
 
 
@@ -47,11 +47,11 @@ def made_up(monkeypatch, observe, judge=lambda *_: None):
 
 
 def whole_battery(monkeypatch, observe):
-    """Every case of the real battery is measured by `observe`, and passes."""
+    """Every case of the real suite is measured by `observe`, and passes."""
     for name in registry.CHECKS:
         monkeypatch.setitem(registry.CHECKS, name, registry.Check(observe, lambda *_: None))
     monkeypatch.setattr(
-        "fpsim.verify.workers.BACKENDS", {name: type(name, (NumPyBackend,), {"name": name}) for name in BATTERY}
+        "fpsim.verify.worker_process.BACKENDS", {name: type(name, (NumPyBackend,), {"name": name}) for name in SUITE}
     )
     monkeypatch.setattr("fpsim.verify.verification.REFERENCE_CHECKS", {})
 
@@ -91,14 +91,14 @@ def test_the_gpu_s_own_units_are_measured_first_and_the_cpu_last(monkeypatch):
             ("numpy", {"format": "binary32", "op": "add", "n": 128}),
         )
     ]
-    assert turns == sorted(turns) and len(measured) == sum(len(e.cases) for each in BATTERY.values() for e in each)
-    on_cpu = {(name, entry.check) for name in BATTERY for entry in BATTERY[name] if entry.stage == Stage.CPU}
+    assert turns == sorted(turns) and len(measured) == sum(len(e.cases) for each in SUITE.values() for e in each)
+    on_cpu = {(name, entry.check) for name in SUITE for entry in SUITE[name] if entry.stage == Stage.CPU}
     assert on_cpu == {("numpy", "arithmetic"), ("numpy", "sum"), ("torch", "arithmetic"), ("torch", "torch-cpu")}
 
 
 @pytest.mark.parametrize("name", ["r.json", "-my gpu's $(name), `é`.json", "試", "x" * 240])
 def test_evidence_that_does_not_compress_is_thinned_or_left_out_and_that_is_said(name, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(evidence, "FILE_BYTES", 15_000)
+    monkeypatch.setattr(evidence_files, "FILE_BYTES", 15_000)
     sizes = [3000, 9000, 3000, 100, 4_000_000, 3000, 3000, 3000, 3000]
     made_up(monkeypatch, lambda _, case: Measured(np.ones(1), {"raw": noise(case["n"])}))
     only(monkeypatch, [Entry(f"table {index}", "made up", [{"n": n}]) for index, n in enumerate(sizes)])
@@ -119,7 +119,7 @@ def test_evidence_that_does_not_compress_is_thinned_or_left_out_and_that_is_said
 
 @pytest.mark.slow
 def test_archives_that_are_filled_to_the_last_byte_stay_within_15_mb(tmp_path):
-    archives = evidence.Archives(tmp_path / "r.json")
+    archives = evidence_files.Archives(tmp_path / "r.json")
     for size in (10, 7_000_000, 1000):
         archives.add("x" * 300, bytes(size))
     while archives.room > 0:
@@ -150,7 +150,7 @@ def test_packing_loses_nothing_even_where_differences_wrap(dtype):
     limits = np.iinfo(dtype)
     values = np.random.default_rng(0).choice(np.array([limits.min, limits.max, 0, 1, limits.max - 1], dtype), (7, 50))
     arrays = {"runs": values, "table": values.ravel(), "strided": values.T}
-    unpacked = evidence.unpack(evidence.pack(arrays, 10**6).data)
+    unpacked = evidence_files.unpack(evidence_files.pack(arrays, 10**6).data)
     assert all(unpacked[name].dtype == dtype and np.array_equal(unpacked[name], x) for name, x in arrays.items())
 
 
@@ -202,7 +202,7 @@ def test_on_a_full_disk_the_outputs_stay_and_the_status_is_2(monkeypatch, tmp_pa
 
 
 def test_why_cupy_did_not_load_is_shown_and_kept(monkeypatch, tmp_path, capsys):
-    only(monkeypatch, battery.BATTERY["cupy"])
+    only(monkeypatch, suite.SUITE["cupy"])
     monkeypatch.delitem(sys.modules, "cupy")
     (tmp_path / "cupy.py").write_text("raise ImportError('Failed to import\\n' * 30) from OSError('no libcudart.so')")
     monkeypatch.syspath_prepend(tmp_path)
@@ -215,7 +215,7 @@ def test_why_cupy_did_not_load_is_shown_and_kept(monkeypatch, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_block_orders_are_kept_with_their_sms_and_clocks(monkeypatch, tmp_path, host_kernels):
-    entries = [entry for entry in battery.BATTERY["cupy"] if entry.check in ("completion", "timings")]
+    entries = [entry for entry in suite.SUITE["cupy"] if entry.check in ("completion", "timings")]
     entries = [entry._replace(cases=[case | {"n": 4096, "runs": 3} for case in entry.cases]) for entry in entries]
     only(monkeypatch, entries, stand_in.stand_in_cupy(host_kernels, 90))
     assert verify(record=tmp_path / "r.json").outcomes[-1].status == "not run"
@@ -225,7 +225,7 @@ def test_block_orders_are_kept_with_their_sms_and_clocks(monkeypatch, tmp_path, 
         assert set(timed) == {"timed_order", *cuda_kernels.TIMINGS}
         assert order.tolist() == timed["timed_order"].tolist() == timed["sm"].tolist() == in_order
         assert (timed["start_cycle"] < timed["end_cycle"]).all() and (timed["end_ns"] == timed["end_cycle"] // 2).all()
-        judged = recording.decode(observations(tmp_path / "r.json", "cupy")[index]["cases"][0])
+        judged = json_file.decode(observations(tmp_path / "r.json", "cupy")[index]["cases"][0])
         assert judged.tolist() == list(completion_statistics(order[1:]).values())
 
 
@@ -248,7 +248,7 @@ def test_a_table_is_restored_from_its_evidence_and_correct_rounding_is_no_gpu(mo
 def test_a_gpu_with_no_model_is_measured_in_full_and_not_judged_as_another(monkeypatch, tmp_path, host_kernels):
     titles = ("cupy.sum, unaligned", "block, by distribution", "block completion order, 64 threads", "tiled")
     smaller = {"n": 4096, "runs": 3}
-    entries = [entry for entry in battery.BATTERY["cupy"] if entry.title in titles]
+    entries = [entry for entry in suite.SUITE["cupy"] if entry.title in titles]
     entries = [e._replace(cases=[c | smaller if "runs" in c else c for c in e.cases]) for e in entries]
     only(monkeypatch, entries, stand_in.stand_in_cupy(host_kernels, 120))
     live = verify(record=tmp_path / "r.json")
@@ -261,7 +261,7 @@ def test_a_gpu_with_no_model_is_measured_in_full_and_not_judged_as_another(monke
 @pytest.mark.parametrize("folder", [RECORDINGS, STAND_INS], ids=["real", "stand-in"])
 def test_there_is_a_sample_of_each_format_version(folder):
     versions = {json.loads(path.read_text())["version"] for path in folder.glob("*.json")}
-    assert versions == set(range(1, recording.VERSION + 1))
+    assert versions == set(range(1, json_file.VERSION + 1))
 
 
 @pytest.mark.parametrize(
@@ -288,7 +288,7 @@ def test_version_2_s_evidence_opens_whole_even_after_the_recording_is_set_aside(
     blocks, table = read_evidence(shutil.copy(STAND_INS / "v2.json", tmp_path / name))
     assert set(blocks.arrays) == {"order", "timed_order", *cuda_kernels.TIMINGS}
     assert blocks.arrays["order"].tolist() == blocks.arrays["sm"].tolist() == [list(range(64))] * 3
-    digest = recording.decode(observations(tmp_path / name, "cupy")[2]["cases"][0]).tobytes()
+    digest = json_file.decode(observations(tmp_path / name, "cupy")[2]["cases"][0]).tobytes()
     assert table.arrays["offsets"].any()
     assert hashlib.sha256(approximations.restored("ex2", table.arrays).tobytes()).digest() == digest
 

@@ -12,16 +12,16 @@ import numpy as np
 import pytest
 
 import fpsim
-from fpsim.verify import battery
+from fpsim.verify import suite
 from fpsim.verify.checks import ptx_samples
 from fpsim.verify.checks.ptx_samples import SAMPLES
 from fpsim.verify.checks.registry import CHECKS
-from fpsim.verify.recordings.recording import write
+from fpsim.verify.recordings.json_file import write
 from fpsim.verify.verification import replay, verify
 from tests.conftest import ROOT
 from tests.verify import stand_in
 
-ENTRIES = [entry for entry in battery.BATTERY["cupy"] if entry.check == "ptx"]
+ENTRIES = [entry for entry in suite.SUITE["cupy"] if entry.check == "ptx"]
 
 
 def verified(monkeypatch, capability=90, entries=ENTRIES, rewrite=str):
@@ -40,7 +40,7 @@ def verified(monkeypatch, capability=90, entries=ENTRIES, rewrite=str):
     cupy = stand_in.stand_in_cupy(capability=capability)
     cupy.RawModule = raw_module
     monkeypatch.setitem(sys.modules, "cupy", cupy)
-    monkeypatch.setattr("fpsim.verify.verification.BATTERY", {"cupy": entries})
+    monkeypatch.setattr("fpsim.verify.verification.SUITE", {"cupy": entries})
     monkeypatch.setattr("fpsim.verify.verification.REFERENCE_CHECKS", {})
     return verify()
 

@@ -1,4 +1,4 @@
-"""The battery's tensor-core checks tell every parameter of every device from its neighbours.
+"""The suite's tensor-core checks tell every parameter of every device from its neighbours.
 
 tests/samples/mmasim-tensor-cores.json holds a digest of MMA-Sim's outputs for each case, so that most of these tests
 need neither torch nor reference data. `python -m tests.verify.test_tensor_checks` writes it.
@@ -22,16 +22,16 @@ from fpsim import Device, InputError
 from fpsim.array.containers import from_bits, to_bits
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.formats import BINARY32, as_format
-from fpsim.verify import battery
+from fpsim.verify import suite
 from fpsim.verify.backends import libraries
-from fpsim.verify.checks import mma, registry, tensor_cores
+from fpsim.verify.checks import registry, tensor_cores, tensor_cores_v1
 from fpsim.verify.verification import replay, verify
 from tests.orders.tensor_oracle import AMD_GPUS, GPUS, mmasim_dots
 from tests.verify import stand_in
 from tests.verify.stand_in import titles
 
 DIGESTS = Path(__file__).parents[1] / "samples/mmasim-tensor-cores.json"
-ENTRIES = [entry for entry in battery.BATTERY["cupy"] if entry.check in ("tensor-core", "cublas-tf32")]
+ENTRIES = [entry for entry in suite.SUITE["cupy"] if entry.check in ("tensor-core", "cublas-tf32")]
 CASES = [case for entry in ENTRIES if entry.check == "tensor-core" for case in entry.cases]
 NUMBERS = ("k", "fraction_bits", "precision", "floor", "half_floor")
 
@@ -145,7 +145,7 @@ def computing(device, order="tensor-core:instruction={},tf32=truncate"):
 def run_battery(cupy):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", cupy)
-        patch.setattr("fpsim.verify.verification.BATTERY", {"cupy": ENTRIES})
+        patch.setattr("fpsim.verify.verification.SUITE", {"cupy": ENTRIES})
         patch.setattr("fpsim.verify.verification.REFERENCE_CHECKS", {})
         return verify()
 
@@ -238,7 +238,7 @@ def test_a_gpu_with_no_model_is_recorded_and_not_judged():
 @pytest.mark.parametrize("data", ["ordinary", "tiny", "special"])
 def test_a_version_1_case_accepts_mmasim_s_outputs(storage, data):
     case = {"storage": storage, "data": data, "tiles": 2}
-    a, b, c, _ = mma.whole_tiles(case)
+    a, b, c, _ = tensor_cores_v1.whole_tiles(case)
     real = mmasim_dots("Hopper", "mma", storage, "binary32", a[:, :, None], b[:, None], c)
     assert registry.CHECKS["mma"].judge(case, real, true_run("h100").setups[0]) is None
 

@@ -10,10 +10,10 @@ import pytest
 
 from fpsim import InputError
 from fpsim.cli.main import run
-from fpsim.verify import battery
+from fpsim.verify import suite
 from fpsim.verify.backends import cuda_kernels
 from fpsim.verify.backends.libraries import CuPyBackend, Unavailable
-from fpsim.verify.recordings.recording import write
+from fpsim.verify.recordings.json_file import write
 from fpsim.verify.verification import replay, verify
 from tests.verify import stand_in
 
@@ -101,10 +101,10 @@ def test_the_kernels_on_a_stand_in(no_gpu_libraries, monkeypatch, tmp_path, host
                 if np.prod(c.get("shape", 0)) < 10**5
             ]
         )
-        for entry in battery.BATTERY["cupy"]
+        for entry in suite.SUITE["cupy"]
         if entry.check in ("sum", "arithmetic", "distribution", "completion", "matmul")
     ]
-    monkeypatch.setitem(battery.BATTERY, "cupy", [entry for entry in entries if entry.cases])
+    monkeypatch.setitem(suite.SUITE, "cupy", [entry for entry in entries if entry.cases])
     live = verify()
     found = statuses(live, "cupy")
     for title in ("arithmetic in four modes", "warp, with flushing atomics", "two-pass", "tiled", "split-k"):

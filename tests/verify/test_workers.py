@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from fpsim.verify import battery
-from fpsim.verify.recordings import recording
+from fpsim.verify import suite
+from fpsim.verify.recordings import json_file
 from fpsim.verify.verification import replay
 from tests.verify import stand_in
 
@@ -30,10 +30,10 @@ HANG = """
 import signal
 # A shell that runs the tests in the background has them ignore SIGINT.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-from fpsim.verify import battery
+from fpsim.verify import suite
 from fpsim.verify.checks.registry import CHECKS
 for name in ("cupy", "rocm", "torch"):
-    del battery.BATTERY[name]
+    del suite.SUITE[name]
 sums, calls = CHECKS["sum"], []
 def observe(backend, case):
     calls.append(case)
@@ -48,9 +48,9 @@ CHECKS["sum"] = sums._replace(observe=observe)
 # As in CUDA, a fault makes every later call of its process fail.
 FAULTS = """
 import numpy as np
-from fpsim.verify import verification, workers
+from fpsim.verify import verification, worker_process
 from fpsim.verify.checks import registry as checks
-from fpsim.verify.battery import Entry
+from fpsim.verify.suite import Entry
 from tests.verify import stand_in
 if os.path.exists("gone"):
     sys.modules["cupy"] = None
@@ -74,9 +74,9 @@ def observe(backend, case):
 if sys.modules["cupy"]:
     cupy.cuda.runtime.deviceSynchronize = synchronize
 checks.CHECKS["made up"] = checks.Check(observe, lambda *_: None)
-workers.CASE_SECONDS = 2
+worker_process.CASE_SECONDS = 2
 verification.REFERENCE_CHECKS = {{}}
-verification.BATTERY = {{
+verification.SUITE = {{
     "cupy": [Entry(does, "made up", [{{"does": does}}, {{"does": "work"}}]) for does in {doings!r}]
 }}
 """
@@ -89,7 +89,7 @@ class Absent:
 sys.meta_path.insert(0, Absent())
 import ctypes, math
 from types import SimpleNamespace
-from fpsim.verify import battery
+from fpsim.verify import suite
 from fpsim.verify.backends import libraries
 from tests.verify import stand_in
 sys.modules["cupy"] = cupy = stand_in.stand_in_cupy(ctypes.CDLL({library!r}), 90)
@@ -118,7 +118,7 @@ def small(entry):
     }}
     case = case | ({{"n": 2048, "runs": 3}} if "runs" in case else smaller.get(entry.check, {{}}))
     return entry._replace(cases=[case])
-for entries in battery.BATTERY.values():
+for entries in suite.SUITE.values():
     entries[:] = map(small, entries)
 """
 OPTIONAL = (
@@ -160,11 +160,7 @@ def test_a_signal_loses_nothing_and_leaves_no_worker(tmp_path, name, status):
         process.send_signal(getattr(signal, name))
         # The pipe stays open for as long as any worker lives.
         assert "Traceback" not in process.communicate(timeout=60)[1] and process.returncode == status
-    assert [len(entry["cases"]) for entry in observations(tmp_path)][:3] == [
-        len(battery.BATTERY["numpy"][0].cases),
-        2,
-        0,
-    ]
+    assert [len(entry["cases"]) for entry in observations(tmp_path)][:3] == [len(suite.SUITE["numpy"][0].cases), 2, 0]
     first, *rest = replay(tmp_path / "r.json").outcomes
     assert first.status == "pass" and {outcome.status for outcome in rest} == {"not run"}
     assert "stopped before" in rest[0].detail and "cut short" in rest[-1].detail
@@ -177,7 +173,7 @@ def test_a_kernel_that_faults_crashes_or_hangs_costs_only_its_own_check(tmp_path
     causes = ("does not compile", "illegal memory access", "illegal memory access", "status 7", "no answer in 2 s")
     assert all(cause in check["detail"] for cause, check in zip(causes, checks[::2], strict=True))
     # An error that leaves the device working costs neither the entry's other case nor the process.
-    processes = [[recording.decode(case).item() for case in entry["cases"]] for entry in observations(tmp_path)]
+    processes = [[json_file.decode(case).item() for case in entry["cases"]] for entry in observations(tmp_path)]
     assert processes[0] == processes[1][:1] and len({each[0] for each in processes[1::2]}) == 5
 
 
@@ -211,7 +207,7 @@ def test_a_replay_without_greenlet_is_not_run_too(tmp_path):
     case = {"case": {"format": "binary32", "space": "shared", "blocks": 1}, "dtype": "<u4", "base64": "AAAAAA=="}
     setup = {"name": "cupy", "version": "14.2", "gpu": {"name": stand_in.NAME}}
     section = {"setup": setup, "observations": [{"title": "atomics", "check": "atomics", "cases": [case]}]}
-    recording.write(tmp_path / "r.json", {"kind": recording.KIND, "version": 2, "backends": [section]})
+    json_file.write(tmp_path / "r.json", {"kind": json_file.KIND, "version": 2, "backends": [section]})
     status, (check,) = checked(tmp_path, "sys.modules['greenlet'] = None", "--replay", "r.json")
     assert (status, check["status"]) == (1, "not run") and "needs greenlet" in check["detail"]
 
@@ -227,4 +223,4 @@ def test_a_worker_imports_nothing_from_the_current_folder(tmp_path):
 def test_a_pipe_gets_one_document(tmp_path):
     arguments = command(tmp_path, FAULTS.format(doings=["work"]), "--record", "/dev/stdout")
     done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert done.stdout.count(recording.KIND) == 1 and json.loads(done.stdout.splitlines()[0])["finished"]
+    assert done.stdout.count(json_file.KIND) == 1 and json.loads(done.stdout.splitlines()[0])["finished"]

@@ -8,9 +8,9 @@ from __future__ import annotations
 import re
 
 from fpsim.array.intake.sources import Source
-from fpsim.data.options import ReadOptions
 from fpsim.data.pastes import julia, matlab, pandas, python, r
-from fpsim.data.pastes.printed import Line
+from fpsim.data.pastes.common import Line
+from fpsim.data.read_options import ReadOptions
 from fpsim.errors import InputError
 
 _READERS = (julia.read, r.read, pandas.read_series, matlab.read, python.read)

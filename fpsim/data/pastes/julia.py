@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from fpsim.array.intake.sources import Source
-from fpsim.data.options import ReadOptions
-from fpsim.data.pastes.printed import Line, check_shape, literals, refuse_truncated, stated_format, to_source
+from fpsim.data.pastes.common import Line, check_shape, literals, refuse_truncated, stated_format, to_source
+from fpsim.data.read_options import ReadOptions
 from fpsim.errors import InputError
 
 _HEADING = re.compile(r"\s*(?P<shape>\d{1,9}-element|\d{1,9}(?:[\u00d7x]\d{1,9})+) (?P<container>[\w.]+[{(].*):")

@@ -9,8 +9,8 @@ import re
 from decimal import Decimal, InvalidOperation
 
 from fpsim.array.intake.sources import Source
-from fpsim.data.options import ReadOptions
-from fpsim.data.pastes.printed import Line, check_shape, is_value, literals, matrix_source, stated_format
+from fpsim.data.pastes.common import Line, check_shape, is_value, literals, matrix_source, stated_format
+from fpsim.data.read_options import ReadOptions
 from fpsim.errors import InputError, quoted
 from fpsim.ieee.formats import BINARY64, Format
 

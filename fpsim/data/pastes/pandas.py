@@ -6,10 +6,11 @@ import re
 from itertools import pairwise
 
 from fpsim.array.intake.sources import Source
-from fpsim.data.cells import tidy
-from fpsim.data.options import ReadOptions
-from fpsim.data.pastes.printed import Line, check_shape, is_value, literals, refuse_truncated, stated_format, to_source
-from fpsim.data.rows import Table, TableRow
+from fpsim.data.number_spellings import tidy
+from fpsim.data.pastes.common import Line, check_shape, is_value, literals, refuse_truncated, stated_format, to_source
+from fpsim.data.read_options import ReadOptions
+from fpsim.data.tables.delimiters import TableRow
+from fpsim.data.tables.headers import Table
 from fpsim.errors import InputError, quoted
 
 _SERIES_FOOTER = re.compile(

@@ -6,9 +6,9 @@ import re
 from typing import Any
 
 from fpsim.array.intake.sources import Source, widest
-from fpsim.data.cells import is_number
-from fpsim.data.options import ReadOptions
-from fpsim.data.pastes.printed import Line, check_shape, joined, literal, stated_format, to_source
+from fpsim.data.number_spellings import is_number
+from fpsim.data.pastes.common import Line, check_shape, joined, literal, stated_format, to_source
+from fpsim.data.read_options import ReadOptions
 from fpsim.errors import InputError, quoted
 from fpsim.ieee.formats import BINARY64, Format
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from fpsim.array.intake.sources import Source
-from fpsim.data.options import ReadOptions
-from fpsim.data.pastes.printed import Line, literals, to_source
+from fpsim.data.pastes.common import Line, literals, to_source
+from fpsim.data.read_options import ReadOptions
 from fpsim.errors import InputError, quoted
 from fpsim.ieee.formats import BINARY64
 

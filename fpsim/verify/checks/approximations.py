@@ -18,7 +18,7 @@ from fpsim.verify.backends.cuda_kernels import CudaKernels
 from fpsim.verify.backends.libraries import NumPyBackend, Unavailable
 from fpsim.verify.checks.cases import CheckCase, Setup
 from fpsim.verify.checks.inputs import hard_values
-from fpsim.verify.recordings.recording import Measured
+from fpsim.verify.recordings.json_file import Measured
 
 # SHA-256 of the little-endian results in tables that were measured on an RTX 4090.
 PUBLISHED = {

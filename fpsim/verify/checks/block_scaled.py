@@ -39,7 +39,7 @@ _DTYPES = {
 }
 # e4m3 scales have only this many whole binades.
 _NVFP4_SPREAD = 14
-# The cases under each title of the battery.
+# The cases under each title of the suite.
 ENTRIES: dict[str, list[CheckCase]] = {
     f"block-scaled core, {name}": [
         *({"storage": name, "spread": spread, "cancelling": False} for spread in spreads),

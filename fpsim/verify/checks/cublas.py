@@ -14,7 +14,7 @@ from fpsim.orders.split_search import kernels, reproducing
 from fpsim.verify.backends.libraries import NumPyBackend, TorchBackend, Unavailable
 from fpsim.verify.checks.cases import CheckCase, Setup, recorded_device
 from fpsim.verify.checks.inputs import plain_values
-from fpsim.verify.recordings.recording import Remark
+from fpsim.verify.recordings.json_file import Remark
 
 CORNER_ROWS = 32
 CORNER_COLUMNS = 64
@@ -39,7 +39,7 @@ def _entries(storage: str) -> dict[str, list[CheckCase]]:
     return {title: _cases(storage, storage, _ALIGNED), f"{title}, unaligned": _cases(storage, storage, _UNALIGNED)}
 
 
-# The cases under each title of the battery.
+# The cases under each title of the suite.
 CUPY_ENTRIES = _entries("binary16")
 TORCH_ENTRIES = CUPY_ENTRIES | _entries("bfloat16") | {"cuBLAS's splits, e4m3": _cases("e4m3", "bfloat16", _ALIGNED)}
 

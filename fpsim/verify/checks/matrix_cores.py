@@ -71,7 +71,7 @@ def _ties(storage: Format, output: Format) -> Dots:
 
 
 DATA = {**tensor_inputs.DATA, "apart": _apart, "ties": _ties}
-# The cases under each title of the battery.
+# The cases under each title of the suite.
 ENTRIES = {
     f"matrix core, {storage}": [
         {"storage": storage, "data": data} for data in DATA if data != "unrounded" or storage == "tf32"

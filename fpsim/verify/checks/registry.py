@@ -15,16 +15,16 @@ from fpsim.verify.checks import (
     block_scaled,
     cpu_sums,
     cublas,
+    matmul_kernels,
     matrix_cores,
-    mma,
-    products,
     ptx_samples,
     schedules,
     sums,
     tensor_cores,
+    tensor_cores_v1,
 )
 from fpsim.verify.checks.cases import CheckCase, Setup
-from fpsim.verify.recordings.recording import Measured
+from fpsim.verify.recordings.json_file import Measured
 
 
 class Check(NamedTuple):
@@ -44,12 +44,12 @@ CHECKS = {
     "timings": Check(schedules.observe_timings, schedules.judge_timings),
     "atomics": Check(atomics.observe, atomics.judge),
     "approximation": Check(approximations.observe, approximations.judge),
-    "matmul": Check(products.observe, products.judge),
+    "matmul": Check(matmul_kernels.observe, matmul_kernels.judge),
     "tensor-core": Check(tensor_cores.observe, tensor_cores.judge),
     "block-scaled": Check(block_scaled.observe, block_scaled.judge),
     "matrix-core": Check(matrix_cores.observe, matrix_cores.judge),
     "cublas-tf32": Check(tensor_cores.observe_cublas, tensor_cores.judge_cublas),
     "cublas-splits": Check(cublas.observe, cublas.judge),
     "ptx": Check(ptx_samples.observe, ptx_samples.judge),
-    "mma": Check(mma.observe, mma.judge),
+    "mma": Check(tensor_cores_v1.observe, tensor_cores_v1.judge),
 }

@@ -17,7 +17,7 @@ from fpsim.verify.backends.cuda_kernels import CudaKernels
 from fpsim.verify.backends.libraries import NumPyBackend, Unavailable
 from fpsim.verify.checks.cases import CheckCase, Setup, recorded_device
 from fpsim.verify.checks.inputs import LARGEST_INPUT, plain_values
-from fpsim.verify.recordings.recording import Measured
+from fpsim.verify.recordings.json_file import Measured
 
 
 def run_input(case: CheckCase) -> Array:

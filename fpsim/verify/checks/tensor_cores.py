@@ -45,7 +45,7 @@ def _entries(instruction: str, title: str, storages: tuple[str, ...]) -> dict[st
     return entries
 
 
-# The cases under each title of the battery.
+# The cases under each title of the suite.
 MMA_ENTRIES = _entries("mma", "tensor core", tuple(_MMA_CAPABILITY))
 NATIVE_ENTRIES = _entries("native", "native core", ("e4m3", "e5m2"))
 

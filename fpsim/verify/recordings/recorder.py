@@ -1,4 +1,4 @@
-"""Keep a recording on disk up to date while the battery runs, and within its size."""
+"""Keep a recording on disk up to date while the suite runs, and within its size."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from pathlib import Path
 from fpsim import __version__, files
 from fpsim.array.containers import Array
 from fpsim.errors import InputError
-from fpsim.verify.recordings.evidence import Archives, Packed
-from fpsim.verify.recordings.recording import KIND, RECORDING_FILE, VERSION, Record, encode, write
+from fpsim.verify.recordings.evidence_files import Archives, Packed
+from fpsim.verify.recordings.json_file import KIND, RECORDING_FILE, VERSION, Record, encode, write
 
 # The JSON's shares of `evidence.FILE_BYTES`. The rest is for the cases themselves, and for brief messages.
 _OUTPUT_BYTES = 8_000_000

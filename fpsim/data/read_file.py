@@ -13,16 +13,16 @@ from typing import IO
 
 from fpsim import limits
 from fpsim.array.intake.sources import Layout, Source
-from fpsim.data import binary
-from fpsim.data.json_objects import read_json_objects
-from fpsim.data.long_tables import read_long_table
-from fpsim.data.options import Loaded, ReadOptions
+from fpsim.data import binary_files
+from fpsim.data.json_files import read_json_objects
 from fpsim.data.pastes import output_lines, read_paste
+from fpsim.data.pastes.common import Line, joined
 from fpsim.data.pastes.matlab import FACTOR
 from fpsim.data.pastes.pandas import frame_table
-from fpsim.data.pastes.printed import Line, joined
-from fpsim.data.rows import COMMENT, Table, read_table
-from fpsim.data.tables import choose_column, clean_column, read_columns
+from fpsim.data.read_options import Loaded, ReadOptions
+from fpsim.data.tables.columns import choose_column, clean_column, read_columns
+from fpsim.data.tables.fast_path import read_long_table
+from fpsim.data.tables.headers import COMMENT, Table, read_table
 from fpsim.errors import InputError
 
 _MARKS = (
@@ -79,15 +79,15 @@ def _read_any_kind(stream: IO[bytes], options: ReadOptions, suffix: str) -> Load
     head = stream.read(16)
     stream.seek(0)
     if head.startswith(b"\x93NUMPY"):
-        source = binary.read_npy(stream, size, options)
+        source = binary_files.read_npy(stream, size, options)
     elif head.startswith(b"PK\x03\x04") or (suffix == ".npz" and head.startswith(b"PK")):
-        source = binary.read_npz(stream, options)
+        source = binary_files.read_npz(stream, options)
     elif options.raw is not None:
-        source = binary.read_raw(stream, size, options.raw)
+        source = binary_files.read_raw(stream, size, options.raw)
     elif suffix == ".safetensors" or (head[4:9] == b"\0\0\0\0{" and head[9:10] in b'" }\n'):
-        source = binary.read_safetensors(stream, size, options)
+        source = binary_files.read_safetensors(stream, size, options)
     elif suffix in (".pkl", ".pickle", ".pt", ".pth") or (head[:1] == b"\x80" and head[1:2] in b"\2\3\4\5"):
-        raise InputError(binary.PICKLE)
+        raise InputError(binary_files.PICKLE)
     elif suffix in (".npy", ".npz"):
         raise InputError(f"it is not a {suffix} file: it does not begin as one")
     elif suffix in (".bin", ".raw"):

@@ -7,16 +7,15 @@ import re
 from itertools import pairwise
 
 from fpsim.array.intake.sources import nearest_double
-from fpsim.data import labels
-from fpsim.data.cells import is_number, reading
-from fpsim.data.options import ReadOptions
-from fpsim.data.rows import Table, TableRow, short_header
+from fpsim.data.number_spellings import is_number, reading
+from fpsim.data.read_options import ReadOptions
+from fpsim.data.tables import row_labels
+from fpsim.data.tables.delimiters import SAMPLE_ROWS, TableRow
+from fpsim.data.tables.headers import Table, short_header
 from fpsim.errors import InputError, quoted
 
 SUMMARY_WORDS = r"(?:grand |sub-?)?(?:totals?|sum|mean|average|summe|gesamt)\b"
 _SUMMARY = re.compile(rf"{SUMMARY_WORDS}(?P<more>.*\w)?", re.IGNORECASE)
-# Rows enough to show how a text was written.
-_SAMPLE = 200
 _YEARS = range(1900, 2101)
 # A writer that gives 4.0 would not have given a bare 4 above it.
 _WHOLE_FLOAT = re.compile(r"-?[0-9]+[.,]0+")
@@ -82,12 +81,12 @@ def may_be_names(first: list[str], rows: list[list[str]]) -> bool:
     below = [cell for row in rows for cell in row if is_number(cell)]
     if not names or not below or len(set(names)) < len(names) or not all(n.isdecimal() and len(n) < 5 for n in names):
         return False
-    if len(names) > 1 and labels.are_default_names(names):
+    if len(names) > 1 and row_labels.are_default_names(names):
         words = len(names) == len(first) and any(cell and not is_number(cell) for cell in rows[0])
-        return words or not all(map(labels.is_whole, below)) or (len(names) > 2 and not _evenly_spaced(rows[0]))
+        return words or not all(map(row_labels.is_whole, below)) or (len(names) > 2 and not _evenly_spaced(rows[0]))
     if len(names) > 1 and all(map(_is_year, names)) and not any(map(_is_year, below)):
         return True
-    if any(labels.is_whole(cell) or "/" in cell for cell in below):
+    if any(row_labels.is_whole(cell) or "/" in cell for cell in below):
         return False
     if any(map(_WHOLE_FLOAT.fullmatch, below)):
         return True
@@ -112,19 +111,19 @@ def _check_numeric_header(table: Table) -> None:
 
 def check_label_columns(table: Table, columns: list[int]) -> None:
     """Refuse to read, among several columns, one that may hold row labels, to judge by the line above it."""
-    if (moved := labels.moved_labels(table.names, table.top, columns)) is not None:
+    if (moved := row_labels.moved_labels(table.names, table.top, columns)) is not None:
         raise InputError(
             f"line {table.rows[0].line}: column {moved} has no name, and could hold the rows' labels; "
             "keep it with --skip-rows 0, or move it to the front"
         )
     if len(columns) < 2 or columns[0]:
         return
-    if table.names and labels.may_name_labels(table.names, table.top):
+    if table.names and row_labels.may_name_labels(table.names, table.top):
         raise InputError(
             f"line {table.rows[0].line}: column {quoted(table.names[0])} could hold the rows' labels; "
             "keep it with --skip-rows 0, or delete its name from the header"
         )
-    if (header := short_header(table)) and labels.may_be_labels(table.top):
+    if (header := short_header(table)) and row_labels.may_be_labels(table.top):
         raise InputError(
             f"line {header.line}: {quoted(' '.join(header.cells))} could be a title, or names that leave out a first "
             'column of row labels; keep that column with --skip-rows 0, or start the line with an empty name ("")'
@@ -133,13 +132,13 @@ def check_label_columns(table: Table, columns: list[int]) -> None:
 
 def has_row_numbers(table: Table) -> bool:
     """Whether the first column counts the rows, from 0 or from 1."""
-    return labels.counts_rows([row.cells for row in table.rows])
+    return row_labels.counts_rows([row.cells for row in table.rows])
 
 
 def check_whole_cells(table: Table) -> None:
     """Refuse an array that the delimiter has cut up, since its first and last numbers would pass for labels."""
     titles = [row for row in table.skipped if any("[" in cell for cell in row.cells)]
-    for row in (*titles, *table.rows[:_SAMPLE]):
+    for row in (*titles, *table.rows[:SAMPLE_ROWS]):
         for cell in row.cells:
             unclosed = sum(map(cell.count, "[({")) > sum(map(cell.count, "])}"))
             if (unclosed and _OPENS_ARRAY.search(cell)) or (row is table.rows[0] and _WHOLE_ARRAY.match(cell)):
@@ -151,7 +150,7 @@ def check_whole_cells(table: Table) -> None:
 
 def check_unread_cells(table: Table, columns: list[int]) -> None:
     """With no header to go by, a column is passed over only if it holds labels, and not numbers in disguise."""
-    for row in () if table.names else table.rows[:_SAMPLE]:
+    for row in () if table.names else table.rows[:SAMPLE_ROWS]:
         for j, cell in enumerate(row.cells):
             stuck = _STUCK.fullmatch(cell) or (len(table.rows) == 1 and _ENCLOSED.fullmatch(cell))
             if stuck and j not in columns:

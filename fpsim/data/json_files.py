@@ -6,11 +6,11 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from fpsim.data.binary import choose_key
-from fpsim.data.options import Loaded, ReadOptions
-from fpsim.data.pastes.printed import literal, to_source
+from fpsim.data.binary_files import choose_key
+from fpsim.data.pastes.common import literal, to_source
 from fpsim.data.pastes.python import DEEPEST
-from fpsim.data.tables import choose_column
+from fpsim.data.read_options import Loaded, ReadOptions
+from fpsim.data.tables.columns import choose_column
 from fpsim.errors import InputError, quoted
 
 

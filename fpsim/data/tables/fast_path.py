@@ -14,10 +14,10 @@ from itertools import groupby
 import numpy as np
 
 from fpsim.array.intake.sources import from_literals
-from fpsim.data.ambiguous_rows import SUMMARY_WORDS, has_row_numbers
-from fpsim.data.options import Loaded, ReadOptions
-from fpsim.data.rows import Table
-from fpsim.data.tables import chosen_columns, read_columns
+from fpsim.data.read_options import Loaded, ReadOptions
+from fpsim.data.tables.ambiguities import SUMMARY_WORDS, has_row_numbers
+from fpsim.data.tables.columns import chosen_columns, read_columns
+from fpsim.data.tables.headers import Table
 from fpsim.errors import InputError
 from fpsim.ieee.literals import DECIMAL
 

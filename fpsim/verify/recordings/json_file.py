@@ -1,6 +1,6 @@
 """The file that `fpsim verify --record` writes: what is in it, and how to read it.
 
-A recording is JSON: a section for each backend, an observation for each entry of the battery, and the outputs of
+A recording is JSON: a section for each backend, an observation for each entry of the suite, and the outputs of
 each case. A case may also name its evidence, and say what was `left_out` for want of room.
 
 Version 1 has no evidence, and an entry has either all of its cases or none. In version 2, a case's evidence is a
@@ -24,7 +24,7 @@ import numpy as np
 from fpsim import files
 from fpsim.array.containers import Array
 from fpsim.errors import InputError, first_line
-from fpsim.verify.recordings.evidence import unpack
+from fpsim.verify.recordings.evidence_files import unpack
 
 KIND = "fpsim-recording"
 VERSION = 3

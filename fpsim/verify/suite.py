@@ -1,4 +1,4 @@
-"""The fixed battery that `fpsim verify` runs on each backend, and the order in which it is measured."""
+"""The fixed suite that `fpsim verify` runs on each backend, and the order in which it is measured."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ _BLOCK_RUNS = {
 }
 
 
-BATTERY = {
+SUITE = {
     "numpy": [
         Entry(
             "arithmetic and casts",

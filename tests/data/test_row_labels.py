@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from fpsim import InputError
-from fpsim.data.options import ReadOptions
-from fpsim.data.reading import read_stream
+from fpsim.data.read_file import read_stream
+from fpsim.data.read_options import ReadOptions
 
 MATRIX = [[1.5, 10], [2.5, 20], [4, 35.5]]
 COLUMN = [1.5, 2.5, 4]

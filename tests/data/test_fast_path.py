@@ -5,8 +5,9 @@ import random
 
 import pytest
 
-from fpsim.data import long_tables, reading
-from fpsim.data.options import ReadOptions
+from fpsim.data import read_file
+from fpsim.data.read_options import ReadOptions
+from fpsim.data.tables import fast_path
 from fpsim.errors import InputError
 
 ROWS = 620
@@ -52,7 +53,7 @@ def drawn_text(draw):
 
 def outcome(text, options):
     try:
-        source, notes, _ = reading.read_stream(io.BytesIO(text.encode()), options)
+        source, notes, _ = read_file.read_stream(io.BytesIO(text.encode()), options)
     except InputError as error:
         return str(error)
     literals = None if source.literals is None else source.literals.tolist()
@@ -64,17 +65,17 @@ def compare(monkeypatch, seeds):
     quick = []
 
     def counted(*arguments):
-        quick.append(long_tables.read_long_table(*arguments))
+        quick.append(fast_path.read_long_table(*arguments))
         return quick[-1]
 
-    monkeypatch.setattr(long_tables, "_PIECE_CHARACTERS", 100)
+    monkeypatch.setattr(fast_path, "_PIECE_CHARACTERS", 100)
     for seed in seeds:
         draw = random.Random(seed)
         text = drawn_text(draw)
         options = ReadOptions(**(draw.choice(OPTIONS[:7]) | draw.choice(OPTIONS)))
-        monkeypatch.setattr(reading, "read_long_table", counted)
+        monkeypatch.setattr(read_file, "read_long_table", counted)
         got = outcome(text, options)
-        monkeypatch.setattr(reading, "read_long_table", lambda *_: None)
+        monkeypatch.setattr(read_file, "read_long_table", lambda *_: None)
         assert got == outcome(text, options), seed
     return sum(loaded is not None for loaded in quick)
 

@@ -1,34 +1,23 @@
-"""Cut delimited text into rows of cells, and find where its data starts."""
+"""Find where a table's data start, below any titles, column names and units, and which line has the names."""
 
 from __future__ import annotations
 
-import csv
 import re
 from contextlib import suppress
 from statistics import median_high
 from typing import NamedTuple
 
-from fpsim.data import labels
-from fpsim.data.cells import MISSING, is_number, tidy
-from fpsim.data.options import ReadOptions
+from fpsim.data.number_spellings import MISSING, is_number, tidy
+from fpsim.data.read_options import ReadOptions
+from fpsim.data.tables import row_labels
+from fpsim.data.tables.delimiters import DELIMITERS, SAMPLE_ROWS, TableRow, guess_delimiter, split_rows
 from fpsim.errors import InputError, quoted
 
-DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " ", "none": "\0"}
 COMMENT = re.compile(r"\s*(?:#(?!N/A|DIV/0|VALUE!|REF!|NUM!|NAME\?|NULL!|#+\s*(?:$|[,;\t]))|%|//|```)")
 _TRAILING_COMMENT = re.compile(r"(?<=[0-9.])\s+#\s[^\"]*$")
-_QUOTED = re.compile(r'"[^"]*"')
 _LOOKS_NUMERIC = re.compile(r"#|[-+$(<>~\u00a3\u20ac]*\.?[0-9](?!.*[\s_-][^\W\d]{3})")
-_DECIMAL_COMMA = re.compile(
-    r"\s*[-+\u2212]?[0-9][0-9. \u00a0\u202f]*(?:,[0-9]+(?:\.[0-9]+)?)*(?:[eEdD][-+]?[0-9]+)?\s*"
-)
 _NO_LABEL = re.compile(r"-?|[\[(].*[\])]")
-_SAMPLE = 200
 TOP_ROWS = 50
-
-
-class TableRow(NamedTuple):
-    line: int
-    cells: list[str]
 
 
 class Table(NamedTuple):
@@ -52,49 +41,6 @@ class Table(NamedTuple):
         return [row.cells for row in self.rows[:TOP_ROWS]]
 
 
-def _delimiter(lines: list[str], options: ReadOptions) -> str:
-    filled = list(filter(str.strip, lines))
-    top = [_QUOTED.sub("q", line) for line in filled[:20]]
-    last = filled[-_SAMPLE:]
-    sample = [_QUOTED.sub("q", line) for line in last[len(last) // 2 :]]
-    for candidate in "\t;|":
-        if 2 * sum(candidate in line for line in sample) > len(sample):
-            return candidate
-    wordy = [line for line in top if re.search(r"[^\W\d]{2}|^[^\W\d]", line) and not is_number(tidy(line))]
-    # A header with no comma over numbers that have one means a single column.
-    headed = (
-        wordy and "," not in wordy[-1] and wordy[-1] not in sample and not options.table and options.column != "all"
-    )
-    numbers = all(_DECIMAL_COMMA.fullmatch(line) and is_number(tidy(line)) for line in sample)
-    if numbers and (options.decimal == "comma" or (headed and not any(re.search(r"\d \d|,.*,", s) for s in sample))):
-        return "\0"
-    if any("," in line for line in sample) and (options.decimal != "comma" or any("q" in line for line in sample)):
-        return ","
-    spaced = sum(len(re.split(r"[ \t]+", line.strip())) > 1 for line in sample)
-    return " " if 2 * spaced >= len(sample) or options.column == "all" else "\0"
-
-
-def _split(lines: list[str], delimiter: str) -> list[TableRow]:
-    if delimiter == " ":
-        lines = [line.replace("\t", " ").strip() for line in lines]
-    reader = csv.reader((line + "\n" for line in lines), delimiter=delimiter.replace("\0", "\1"), skipinitialspace=True)
-    rows = []
-    line = 1
-    try:
-        for cells in reader:
-            if len(cells) == 1 and reader.line_num > line + 20:
-                raise csv.Error
-            rows.append(TableRow(line, list(map(tidy, cells))))
-            line = reader.line_num + 1
-    except csv.Error:
-        raise InputError(f"line {line}: a quote is never closed, or a cell is far too long") from None
-    for row in filter(lambda row: '"' in lines[row.line - 1], rows):
-        if any("\n" in cell and any(is_number(part) for part in re.split(r"[\n,;\t]", cell)[1:]) for cell in row.cells):
-            raise InputError(f"line {row.line}: a quote is left open, and takes in numbers from the lines below")
-    # A lone "" is how a CSV writer marks an empty cell in a single column, as against a blank line.
-    return [row for row in rows if any(row.cells) or lines[row.line - 1].strip() == '""']
-
-
 def _filled(row: TableRow) -> int:
     return sum(map(bool, row.cells))
 
@@ -108,7 +54,7 @@ def _data_start(rows: list[TableRow]) -> int:
 
     An ambiguous row counts as data, where a bad cell is an error, rather than being passed over in silence.
     """
-    tail = rows[-_SAMPLE:][len(rows[-_SAMPLE:]) // 2 :]
+    tail = rows[-SAMPLE_ROWS:][len(rows[-SAMPLE_ROWS:]) // 2 :]
     width = median_high([_filled(row) for row in tail if any(map(is_number, row.cells))] or [1])
     numeric = {j for row in tail for j, cell in enumerate(row.cells) if is_number(cell)}
     dated = any(_has_digit(cell) for j, cell in enumerate(tail[-1].cells) if j not in numeric)
@@ -121,7 +67,9 @@ def _data_start(rows: list[TableRow]) -> int:
         values = [row.cells[j] for j in numeric if j < len(row.cells)]
         words = [cell for j, cell in enumerate(row.cells) if j not in numeric and not _NO_LABEL.fullmatch(cell)]
         if any(map(is_number, row.cells)):
-            if not header_line and labels.is_numbered_header(row.cells, [r.cells for r in rows[i + 1 : i + TOP_ROWS]]):
+            if not header_line and row_labels.is_numbered_header(
+                row.cells, [r.cells for r in rows[i + 1 : i + TOP_ROWS]]
+            ):
                 return i + 1
             # A title may hold a number ("Run, 3"), which its shape and a header below give away.
             below = rows[i + 1 : i + 6]
@@ -154,8 +102,8 @@ def read_table(text: str, options: ReadOptions) -> Table:
     if lines and re.fullmatch(r"sep=[,;\t|]", lines[0]):
         delimiter = delimiter or lines[0][4]
         lines[0] = ""
-    delimiter = delimiter or _delimiter(lines, options)
-    rows = _split(lines, delimiter)
+    delimiter = delimiter or guess_delimiter(lines, options)
+    rows = split_rows(lines, delimiter)
     if not rows:
         return Table([], [], [], delimiter)
     if delimiter == "\0" and options.delimiter is None and options.decimal != "comma":
@@ -184,14 +132,14 @@ def read_table(text: str, options: ReadOptions) -> Table:
         row.cells
         for row in above
         if len(row.cells) >= _filled(rows[start])
-        and 2 * _filled(row) >= _filled(rows[start]) - (labels.unnamed_columns(row.cells) if row.cells[-1] else 0)
+        and 2 * _filled(row) >= _filled(rows[start]) - (row_labels.unnamed_columns(row.cells) if row.cells[-1] else 0)
     ]
     names = headers[-1] if headers else []
     if len(headers) > 1 and width > 1 and _filled(TableRow(0, headers[-2])) >= _filled(rows[start]):
         names = headers[-2]
     if not above and (comment := comments.get(rows[0].line - 2)):
         # numpy.savetxt writes its header as a comment.
-        found = _split([comment.strip().lstrip("#%/ ")], delimiter)
+        found = split_rows([comment.strip().lstrip("#%/ ")], delimiter)
         names = found[0].cells if found and len(found[0].cells) == width else []
     table = Table(rows[start:], names, above, delimiter, commented, len(lines))
     return _with_labels(table, lines[rows[start].line - 1], last_skipped)
@@ -208,15 +156,15 @@ def short_header(table: Table) -> TableRow | None:
 def _with_labels(table: Table, first_line: str, last_skipped: list[str]) -> Table:
     """The table, with its columns of row labels counted. A header that --skip-rows left out still shows them."""
     width = len(table.rows[0].cells)
-    quoted_labels = labels.quotes_only_labels(first_line, table.rows[0].cells)
+    quoted_labels = row_labels.quotes_only_labels(first_line, table.rows[0].cells)
     header = short_header(table)
-    if header and (quoted_labels or labels.names_all_but_labels(header.cells, table.top, table.delimiter)):
+    if header and (quoted_labels or row_labels.names_all_but_labels(header.cells, table.top, table.delimiter)):
         return table._replace(names=["", *header.cells], label_columns=1)
     if table.names:
-        return table._replace(label_columns=labels.unnamed_columns(table.names))
+        return table._replace(label_columns=row_labels.unnamed_columns(table.names))
     count = int(quoted_labels)
     with suppress(InputError):
-        for skipped in _split(last_skipped, table.delimiter):
+        for skipped in split_rows(last_skipped, table.delimiter):
             if len(skipped.cells) == width and skipped.cells[-1]:
-                count = max(count, labels.unnamed_columns(skipped.cells))
+                count = max(count, row_labels.unnamed_columns(skipped.cells))
     return table._replace(label_columns=count)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from itertools import dropwhile, takewhile
 
-from fpsim.data.cells import MISSING, is_number
+from fpsim.data.number_spellings import MISSING, is_number
 
 # No name, or the name that pandas or readr made up when it read a file that had none.
 _NO_NAME = re.compile(r"|Unnamed: \d+(?:\.\d+|_level_\d+)?|\.\.\.\d+")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim.array.intake.sources import Layout, Source, from_literals
-from fpsim.data.cells import FILLS, MISSING, reading, tidy
-from fpsim.data.options import ReadOptions
+from fpsim.data.number_spellings import FILLS, MISSING, reading, tidy
+from fpsim.data.read_options import ReadOptions
 from fpsim.errors import InputError, quoted
 from fpsim.ieee.formats import BINARY64, Format, format_of_dtype
 

@@ -20,7 +20,7 @@ from fpsim import limits
 from fpsim.array.containers import Array, from_bits, item_bytes, pieces
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Layout, Source
-from fpsim.data.options import ReadOptions
+from fpsim.data.read_options import ReadOptions
 from fpsim.errors import InputError, quoted
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, TF32, Format, as_format
 

@@ -8,7 +8,9 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.intake.sources import Layout, Source, from_literals
-from fpsim.data.ambiguous_rows import (
+from fpsim.data.number_spellings import FILLS, MISSING, decimal_mark, is_number, reading
+from fpsim.data.read_options import Loaded, ReadOptions
+from fpsim.data.tables.ambiguities import (
     check_ambiguous_rows,
     check_label_columns,
     check_unread_cells,
@@ -16,9 +18,7 @@ from fpsim.data.ambiguous_rows import (
     has_row_numbers,
     may_be_names,
 )
-from fpsim.data.cells import FILLS, MISSING, decimal_mark, is_number, reading
-from fpsim.data.options import Loaded, ReadOptions
-from fpsim.data.rows import TOP_ROWS, Table
+from fpsim.data.tables.headers import TOP_ROWS, Table
 from fpsim.errors import InputError, quoted
 
 # An amount with a currency sign or a per cent, which is no number but is surely a numeric column.

@@ -19,8 +19,8 @@ from fpsim.array.containers import Array
 from fpsim.verify.backends.libraries import BACKENDS, NumPyBackend, Unavailable
 from fpsim.verify.checks.cases import CheckCase, Setup
 from fpsim.verify.checks.registry import CHECKS
-from fpsim.verify.recordings.evidence import Packed, pack
-from fpsim.verify.recordings.recording import Measured, failure, whole_message
+from fpsim.verify.recordings.evidence_files import Packed, pack
+from fpsim.verify.recordings.json_file import Measured, failure, whole_message
 
 # A case takes a few seconds at most, but on a cold disk the first one also waits for CUDA's libraries to load.
 START_SECONDS = 180
