@@ -31,7 +31,7 @@ if _typing.TYPE_CHECKING:
     from fpsim.gpu.ptx.loading import load_kernel
     from fpsim.ieee import Arithmetic, Flags, Format
     from fpsim.matrix_units.tensor_core import TensorCore
-    from fpsim.report.plots import plot
+    from fpsim.report.pictures.plotting import plot
     from fpsim.studies.ensembles import Ensemble, ensemble
     from fpsim.studies.sweeps import Sweep, sweep
     from fpsim.studies.training import Training, train
@@ -58,7 +58,7 @@ _HOMES = {
     "explaining.explanation": "Explanation explain",
     "trees.revealing": "reveal",
     "trees.tree": "Tree",
-    "report.plots": "plot",
+    "report.pictures.plotting": "plot",
     "diagnosis.diagnosing": "diagnose",
     "diagnosis.findings": "Diagnosis",
     "studies.ensembles": "Ensemble ensemble",

@@ -22,7 +22,7 @@ def prints_as(report: str) -> Callable[[Class], Class]:
     `report` is "MODULE.FUNCTION" within `fpsim.report`. It is a name rather than the function because reports
     are a higher layer than results, and are imported only when something is printed.
     """
-    module, _, function = report.partition(".")
+    module, _, function = report.rpartition(".")
 
     def text(result: object) -> str:
         write = getattr(importlib.import_module(f"fpsim.report.{module}"), function)

@@ -15,8 +15,8 @@ from fpsim import Arithmetic, InputError, Tree
 from fpsim.data.read_file import read_stream
 from fpsim.data.read_options import ReadOptions
 from fpsim.orders.registry import ORDERS, options_of
-from fpsim.report.checks import verification_text
 from fpsim.report.explanations import explanation_text
+from fpsim.report.verification import verification_text
 from fpsim.studies.sweeps import parse_sizes
 from fpsim.verify.verification import replay
 from tests.data.test_reading import saved

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import click
 
-from fpsim.cli import flags
-from fpsim.cli.sections import Command
-from fpsim.cli.terminal import progress_bar, show
+from fpsim.cli.shared import flags
+from fpsim.cli.shared.help_sections import Command
+from fpsim.cli.shared.terminal import progress_bar, show
 from fpsim.errors import InputError
-from fpsim.report import plots
-from fpsim.report.audits import audit_text
+from fpsim.report.pictures import plotting
+from fpsim.report.torch.audits import audit_text
 from fpsim.torch.extra import needing_torch
 
 
@@ -40,7 +40,7 @@ def command(path: str, against: str | None, whole: bool, plot: str | None, as_js
     if plot is not None:
         if against is None:
             raise InputError("--plot draws the gap between two runs, so it needs --against")
-        plots.check_plot(plot)
+        plotting.check_plot(plot)
     # Importing PyTorch takes seconds, which --help should not.
     with needing_torch():
         from fpsim.torch.audits.whole_capture import examine
@@ -48,7 +48,7 @@ def command(path: str, against: str | None, whole: bool, plot: str | None, as_js
     with progress_bar("audit") as progress:
         audit = examine(path, against=against, whole=whole, progress=progress)
     if plot is not None:
-        plots.plot(audit, plot)
+        plotting.plot(audit, plot)
     show(as_json, audit.to_dict, lambda: audit_text(audit))
     differs = audit.difference is not None and not audit.difference.harmless
     return int(audit.verdict != "rounding" or differs)

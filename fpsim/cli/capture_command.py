@@ -15,9 +15,9 @@ from contextlib import contextmanager
 import click
 
 from fpsim import files
-from fpsim.cli import flags
 from fpsim.cli.main import BAD_INPUT
-from fpsim.cli.sections import Command
+from fpsim.cli.shared import flags
+from fpsim.cli.shared.help_sections import Command
 from fpsim.errors import InputError, quoted
 from fpsim.torch.captures import layout
 from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES, select

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from fpsim.cli import flags, inputs, operation_options
-from fpsim.cli.sections import Command
-from fpsim.cli.terminal import progress_bar, show
+from fpsim.cli.shared import flags, inputs, operation_flags
+from fpsim.cli.shared.help_sections import Command
+from fpsim.cli.shared.terminal import progress_bar, show
 from fpsim.compute.operations.registry import OPERATIONS, operation_class
 from fpsim.data.number_spellings import reading, tidy
 from fpsim.data.read_file import read
@@ -41,7 +41,7 @@ def _typed(text: str, decimal: str | None) -> str | None:
 @flags.option("--got", multiple=True, required=True, metavar="NUMBER|FILE", help="A result to judge; repeat for more.")
 @flags.option("--got-key", multiple=True, metavar="NAME", help="The array to take from each --got file.")
 @flags.option("--got-skip-rows", type=click.IntRange(0), metavar="N", help="As --skip-rows, for each --got file.")
-@operation_options.flags_for_options
+@operation_flags.flags_for_options
 @flags.formats
 @flags.reading
 @flags.json
@@ -61,7 +61,7 @@ def command(op: str, paths: tuple[str, ...], got: tuple[str, ...], as_json: bool
     """
     operation: Any = inputs.import_function(op) if ":" in op else op
     matrices = operation_class(operation).takes_matrices or callable(operation)
-    options = operation_options.options_from(given)
+    options = operation_flags.options_from(given)
     if not paths:
         raise InputError(f"give a file for each input of {op}")
     keys = iter(given["got_key"])

@@ -8,17 +8,17 @@ import click
 import numpy as np
 
 from fpsim import limits
-from fpsim.cli import flags, inputs, operation_options
-from fpsim.cli.sections import Command
-from fpsim.cli.studies import check_flags, check_output, check_sizes, run_study, save_output
-from fpsim.cli.terminal import show
+from fpsim.cli.shared import flags, inputs, operation_flags
+from fpsim.cli.shared.help_sections import Command
+from fpsim.cli.shared.simulating import check_flags, check_output, check_sizes, run_study, save_output
+from fpsim.cli.shared.terminal import show
 from fpsim.compute.evaluation import evaluate
 from fpsim.compute.operations.registry import OPERATIONS, operation_class
 from fpsim.data.generators import as_count
 from fpsim.errors import InputError
-from fpsim.report.layout import extents
-from fpsim.report.plots import plot
-from fpsim.report.reductions import reduction_text
+from fpsim.report.formatting import extents
+from fpsim.report.pictures.plotting import plot
+from fpsim.report.results.single_value import reduction_text
 
 
 def _generated(shapes: tuple[str, ...], given: inputs.OptionValues) -> tuple[list[Any], str]:
@@ -46,7 +46,7 @@ def _read(paths: tuple[str, ...], given: inputs.OptionValues, table: bool) -> tu
 @click.argument("op")
 @click.argument("paths", nargs=-1, metavar="[FILE]...")
 @flags.orders
-@operation_options.flags_for_options
+@operation_flags.flags_for_options
 @flags.option("--output", metavar="FILE", help="Save the result as .npy.")
 @flags.formats
 @flags.generated
@@ -73,7 +73,7 @@ def command(op: str, paths: tuple[str, ...], output: str | None, as_json: bool, 
     check_output(output, paths, given, "result")
     operation: Any = inputs.import_function(op) if ":" in op else op
     kind = operation_class(operation)
-    options = operation_options.options_from(given)
+    options = operation_flags.options_from(given)
     if paths:
         arrays, description = _read(paths, given, table=kind.takes_matrices or "axis" in options or ":" in op)
     else:

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from fpsim.cli import flags
-from fpsim.cli.sections import Command
-from fpsim.cli.terminal import show
+from fpsim.cli.shared import flags
+from fpsim.cli.shared.help_sections import Command
+from fpsim.cli.shared.terminal import show
 from fpsim.errors import InputError, quoted
 from fpsim.explaining.explanation import explain
 from fpsim.ieee.arithmetic import Arithmetic
@@ -24,7 +24,7 @@ def _comparison(explanations: Sequence[Any]) -> dict[str, Any]:
 
 
 def _explain_blocks(words: tuple[str, ...], as_json: bool, given: dict[str, Any]) -> None:
-    from fpsim.report.blocks import BlockExplanation
+    from fpsim.report.block_formats import BlockExplanation
 
     for name in ("bits", "plot", "flush_subnormals"):
         if given[name]:
@@ -92,7 +92,7 @@ def command(words: tuple[str, ...], bits: str | None, as_json: bool, **given: An
         for name in given["format"] or ["binary32"]
     ]
     if given["plot"] is not None:
-        from fpsim.report.plots import plot
+        from fpsim.report.pictures.plotting import plot
 
         plot(explanations, given["plot"])
     if len(explanations) == 1:

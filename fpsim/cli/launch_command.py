@@ -14,10 +14,10 @@ import click
 import numpy as np
 
 from fpsim import files, limits, rng
-from fpsim.cli import flags, inputs, operation_options
-from fpsim.cli.kernel_arguments import argument_files, kernel_arguments
-from fpsim.cli.sections import Command
-from fpsim.cli.terminal import progress_bar, show
+from fpsim.cli.launch_arguments import argument_files, kernel_arguments
+from fpsim.cli.shared import flags, inputs, operation_flags
+from fpsim.cli.shared.help_sections import Command
+from fpsim.cli.shared.terminal import progress_bar, show
 from fpsim.compute.operations.registry import operation_class, prepare
 from fpsim.data.generators import as_count
 from fpsim.diagnosis.diagnosing import examine
@@ -133,7 +133,7 @@ def _save(path: str, runs: KernelRuns, result: Output | None) -> None:
 @flags.option("--result", metavar="NAME", help="The array to compare or save.  [default: the one of zeros]")
 @flags.option("--compare", metavar="OP", help="Diagnose the result as that of an operation or a module:function.")
 @flags.option("--input", multiple=True, metavar="NAME", help="OP's inputs, in order.  [default: the arrays with data]")
-@operation_options.flags_for_options
+@operation_flags.flags_for_options
 @flags.option("--data-seed", type=int, metavar="N", help="The first generated array's seed.  [default: 0]")
 @flags.reading
 @flags.json
@@ -160,7 +160,7 @@ def command(path: str, compare: str | None, output: str | None, as_json: bool, *
         launch["max_steps"] = as_count("--max-steps", given["max_steps"], 2**32)
     seeds = _seeds(given["seed"], given["runs"])
     _check_output(output, [path, *argument_files(given["arg"]), *filter(None, (given["mask"], given["add_mask"]))])
-    options = operation_options.options_from(given)
+    options = operation_flags.options_from(given)
     operation: Any = inputs.import_function(compare) if compare and ":" in compare else compare
     if compare is not None:
         operation_class(operation)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import click
 
-from fpsim.cli import flags
-from fpsim.cli.sections import Command
-from fpsim.cli.terminal import show
+from fpsim.cli.shared import flags
+from fpsim.cli.shared.help_sections import Command
+from fpsim.cli.shared.terminal import show
 from fpsim.errors import unknown
 from fpsim.report.catalogue import catalogue, catalogue_text
 from fpsim.strict_json import SCHEMA

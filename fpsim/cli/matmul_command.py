@@ -7,15 +7,15 @@ from typing import Any
 import click
 
 from fpsim import limits
-from fpsim.cli import flags, inputs
-from fpsim.cli.sections import Command
-from fpsim.cli.studies import check_flags, check_output, check_sizes, run_study, save_output
-from fpsim.cli.terminal import show
+from fpsim.cli.shared import flags, inputs
+from fpsim.cli.shared.help_sections import Command
+from fpsim.cli.shared.simulating import check_flags, check_output, check_sizes, run_study, save_output
+from fpsim.cli.shared.terminal import show
 from fpsim.compute.products import matmul
 from fpsim.data.generators import as_count
 from fpsim.errors import InputError, quoted
-from fpsim.report.arrays import array_study_text
-from fpsim.report.plots import plot
+from fpsim.report.pictures.plotting import plot
+from fpsim.report.results.many_values import array_study_text
 
 
 def _generated(given: inputs.OptionValues) -> tuple[list[Any], str]:

@@ -8,15 +8,15 @@ import click
 import numpy as np
 
 from fpsim import limits
-from fpsim.cli import flags, inputs
-from fpsim.cli.sections import Command
-from fpsim.cli.studies import check_flags, check_sizes, run_study
-from fpsim.cli.terminal import show
+from fpsim.cli.shared import flags, inputs
+from fpsim.cli.shared.help_sections import Command
+from fpsim.cli.shared.simulating import check_flags, check_sizes, run_study
+from fpsim.cli.shared.terminal import show
 from fpsim.compute.reductions import reduce
 from fpsim.data.generators import as_count
-from fpsim.report.layout import plural
-from fpsim.report.plots import plot
-from fpsim.report.reductions import reduction_text
+from fpsim.report.formatting import plural
+from fpsim.report.pictures.plotting import plot
+from fpsim.report.results.single_value import reduction_text
 
 # A table counts each order's distinct results over this many seeds, or fewer once that is too many terms.
 TABLE_RUNS = 20

@@ -13,15 +13,15 @@ import click
 import numpy as np
 
 from fpsim import files, limits
-from fpsim.cli import flags
-from fpsim.cli.inputs import import_function
-from fpsim.cli.sections import Command
-from fpsim.cli.terminal import show
+from fpsim.cli.shared import flags
+from fpsim.cli.shared.help_sections import Command
+from fpsim.cli.shared.inputs import import_function
+from fpsim.cli.shared.terminal import show
 from fpsim.compute.reductions import trace
 from fpsim.data.generators import as_count
 from fpsim.errors import FpsimError, InputError, UnsupportedError, first_line
-from fpsim.report.checks import tree_text
-from fpsim.report.layout import paragraph
+from fpsim.report.formatting import paragraph
+from fpsim.report.trees import tree_text
 from fpsim.strict_json import SCHEMA
 from fpsim.trees.revealing import reveal
 from fpsim.trees.tree import TREE_FILE, Tree

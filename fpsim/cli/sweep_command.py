@@ -10,16 +10,16 @@ from typing import Any
 import click
 
 from fpsim import limits
-from fpsim.cli import flags, operation_options
-from fpsim.cli.inputs import import_function
-from fpsim.cli.sections import Command
-from fpsim.cli.terminal import progress_bar, show
-from fpsim.cli.workers import executor_from
+from fpsim.cli.shared import flags, operation_flags
+from fpsim.cli.shared.executors import executor_from
+from fpsim.cli.shared.help_sections import Command
+from fpsim.cli.shared.inputs import import_function
+from fpsim.cli.shared.terminal import progress_bar, show
 from fpsim.data.generators import GENERATORS, as_count
 from fpsim.errors import FpsimError, InputError, first_line
 from fpsim.orders.registry import ORDERS
-from fpsim.report.plots import check_plot, plot
-from fpsim.report.research import sweep_text
+from fpsim.report.pictures.plotting import check_plot, plot
+from fpsim.report.sweeps import sweep_text
 from fpsim.studies.sweeps import sweep
 
 # The arguments of `sweep` itself, which are not an operation's options.
@@ -48,7 +48,7 @@ def _name_or_function(spec: str, names: Container[str]) -> Any:
 @flags.option("--runs", default="1", metavar="N", help="Seeds for each combination.")
 @flags.option("--data-seed", type=int, metavar="N", help="Fix the data.  [default: each run's own seed]")
 @flags.option("--op", default="sum", metavar="OP", help="An operation, such as dot, or your own module:function.")
-@operation_options.flags_for_options
+@operation_flags.flags_for_options
 @flags.edges
 @flags.option("--storage", multiple=True, metavar="NAME", help="The inputs' format, if not the arithmetic's.")
 @flags.option("--result-format", metavar="NAME", help="Round the answer once more, into this format.")
@@ -77,7 +77,7 @@ def command(runs: str, jobs: int | None, dask: str | None, as_json: bool, **give
     given["data"] = tuple(_name_or_function(spec, GENERATORS) for spec in given["data"])
     given["op"] = _name_or_function(given["op"], ())
     runs_own_code = any(map(callable, [*given["order"], *given["data"], given["op"]]))
-    options = operation_options.options_from(given)
+    options = operation_flags.options_from(given)
     if taken := sorted(options.keys() & _OWN_ARGUMENTS):
         raise InputError(f"--option cannot set {taken[0]}, which is the sweep's own")
     options |= {name: given[name] for name in (*_OWN_ARGUMENTS, "result_format") if given.get(name) not in (None, ())}

@@ -7,13 +7,13 @@ from typing import Any
 import click
 
 from fpsim import limits
-from fpsim.cli import flags, inputs
-from fpsim.cli.sections import Command
-from fpsim.cli.terminal import progress_bar, show
+from fpsim.cli.shared import flags, inputs
+from fpsim.cli.shared.help_sections import Command
+from fpsim.cli.shared.terminal import progress_bar, show
 from fpsim.data.generators import as_count
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.report.plots import check_plot, plot
-from fpsim.report.research import training_text
+from fpsim.report.pictures.plotting import check_plot, plot
+from fpsim.report.training import training_text
 from fpsim.studies.training import pair, train
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import click
 
-from fpsim.cli import flags
-from fpsim.cli.sections import Command
-from fpsim.cli.terminal import progress_bar, show
+from fpsim.cli.shared import flags
+from fpsim.cli.shared.help_sections import Command
+from fpsim.cli.shared.terminal import progress_bar, show
 from fpsim.errors import InputError
-from fpsim.report.checks import verification_text
+from fpsim.report.verification import verification_text
 from fpsim.verify import verification
 
 

@@ -50,7 +50,7 @@ class Addition:
     cancelled_bits: int
 
 
-@prints_as("printed.attribution_text")
+@prints_as("results.reports.attribution_text")
 @dataclass(frozen=True)
 class Attribution:
     """Where a sum's error came from. `reading` + `adding` + `finishing` is exactly value - exact.

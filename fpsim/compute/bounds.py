@@ -12,7 +12,7 @@ from fpsim.printing import prints_as
 from fpsim.strict_json import nested
 
 
-@prints_as("printed.bound_text")
+@prints_as("results.reports.bound_text")
 @dataclass(frozen=True)
 class Bound:
     """A bound on |error|. `fails` is None while its assumptions hold, and otherwise says which does not."""
@@ -30,7 +30,7 @@ def unwrapped(values: Array) -> Any:
     return values.item() if values.ndim == 0 else read_only(values)
 
 
-@prints_as("printed.bounds_text")
+@prints_as("results.reports.bounds_text")
 class Bounds:
     """The bounds on one result. They are infinite unless its operation knows better, as sums do."""
 

@@ -24,7 +24,7 @@ from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, nested
 
 
-@prints_as("printed.result_text")
+@prints_as("results.reports.result_text")
 @dataclass(frozen=True, eq=False)
 class Result:
     """A simulated result. `value` is a NumPy scalar or a read-only array, float32 if that holds the format.

@@ -11,8 +11,8 @@ from fpsim.ieee.arithmetic import ROUNDINGS
 from fpsim.ieee.blocks import BLOCK_FORMATS
 from fpsim.ieee.formats import ALIASES, FORMATS
 from fpsim.orders.registry import ORDERS, options_of
-from fpsim.report.blocks import block_entry, block_table
-from fpsim.report.layout import labelled, number, table
+from fpsim.report.block_formats import block_entry, block_table
+from fpsim.report.formatting import labelled, number, table
 
 Entries = list[dict[str, Any]]
 

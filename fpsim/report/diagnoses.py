@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from fpsim.diagnosis.findings import Diagnosis, Finding, Tolerance
-from fpsim.report.layout import labelled, number, paragraph, plural
+from fpsim.report.formatting import labelled, number, paragraph, plural
 
 MEANINGS = {
     "rounding": "explained by {}",

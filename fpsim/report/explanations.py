@@ -12,7 +12,7 @@ from fpsim.ieee.decimals import apart, approximate, decimal_digits, distinguishi
 from fpsim.ieee.formats import BINARY64, Format, binade
 from fpsim.ieee.modes import MODES
 from fpsim.ieee.rounding import Flags
-from fpsim.report.layout import elided, labelled, number, paragraph, plural, table
+from fpsim.report.formatting import elided, labelled, number, paragraph, plural, table
 
 # How many bits below the last kept one a picture shows.
 _TAIL = 12

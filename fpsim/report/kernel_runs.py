@@ -9,8 +9,8 @@ from fpsim.diagnosis.findings import Diagnosis
 from fpsim.files import plain_text
 from fpsim.ieee.formats import format_of_dtype
 from fpsim.report.diagnoses import diagnosis_text
+from fpsim.report.formatting import duration, extents, labelled, number, paragraph, plural
 from fpsim.report.launches import leading
-from fpsim.report.layout import duration, extents, labelled, number, paragraph, plural
 from fpsim.strict_json import SCHEMA, json_number
 from fpsim.studies.kernel_runs import KernelArgument, KernelRuns, Output
 

@@ -8,7 +8,7 @@ from fpsim.array.containers import Array
 from fpsim.gpu.launching import Launch
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Stats
-from fpsim.report.layout import duration, labelled, number, plural
+from fpsim.report.formatting import duration, labelled, number, plural
 
 # How many of an array's elements fit on a line.
 _SHOWN = 6

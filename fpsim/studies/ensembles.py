@@ -36,7 +36,7 @@ _PREPARERS: dict[Any, Callable[..., Any]] = {
 }
 
 
-@prints_as("printed.ensemble_text")
+@prints_as("results.reports.ensemble_text")
 @dataclass(frozen=True, eq=False)
 class Ensemble:
     """`values[k]` is what `seeds[k]` gave: a row of one array for results, a tuple of outputs for launches.

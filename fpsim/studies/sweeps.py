@@ -81,7 +81,7 @@ def _exponent(rows: list[SweepRow], column: str) -> float | None:
     return float(np.polyfit(np.log(sizes[usable]), np.log(errors[usable]), 1)[0]) if usable.sum() > 1 else None
 
 
-@prints_as("research.sweep_text")
+@prints_as("sweeps.sweep_text")
 @dataclass(frozen=True, eq=False)
 class Sweep:
     """`rows` is tidy data, a dict for each run. `resumed` of them were already in the CSV file."""

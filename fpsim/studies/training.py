@@ -39,7 +39,7 @@ MOMENTUM = 0.9
 WINDOWS = 1024
 
 
-@prints_as("research.training_text")
+@prints_as("training.training_text")
 @dataclass(frozen=True, eq=False)
 class Training:
     """Two training runs. Arrays with a first axis of 2 have a row for each run, and then a column for each step.

@@ -54,7 +54,7 @@ def _checked_ids(what: str, given: Any, low: int, high: int) -> frozenset[int]:
     return frozenset(whole_number(what, item, low, high) for item in ids)
 
 
-@prints_as("checks.tree_text")
+@prints_as("trees.tree_text")
 @dataclass(frozen=True, eq=False)
 class Tree:
     """Leaves 0 to n - 1 are the terms. Node i has id n + i, lists its children, and the last is the root.

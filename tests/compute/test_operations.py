@@ -22,8 +22,8 @@ from fpsim.compute.result import solve
 from fpsim.compute.settings import resolve
 from fpsim.orders.base import TreeOrder, ValueOrder
 from fpsim.orders.registry import ORDERS
-from fpsim.report.reductions import reduction_text
-from fpsim.report.results import Study
+from fpsim.report.results.result_sets import Study
+from fpsim.report.results.single_value import reduction_text
 
 REFERENCE_BITS = 200
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fpsim
-from fpsim.report.reductions import reduction_text
-from fpsim.report.results import Study
+from fpsim.report.results.result_sets import Study
+from fpsim.report.results.single_value import reduction_text
 
 pytest.importorskip("matplotlib")
 X = fpsim.generate("normal", 1000)

@@ -97,7 +97,7 @@ def test_a_name_cannot_drive_the_terminal():
 
 def test_every_named_report_exists():
     sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "fpsim").rglob("*.py"))
-    named = re.findall(r'@prints_as\("(\w+)\.(\w+)"\)', sources)
+    named = re.findall(r'@prints_as\("([\w.]+)\.(\w+)"\)', sources)
     assert named
     for module, function in named:
         assert callable(getattr(importlib.import_module(f"fpsim.report.{module}"), function))

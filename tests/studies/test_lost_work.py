@@ -12,8 +12,8 @@ import pytest
 
 import fpsim
 from fpsim import files
-from fpsim.cli import workers
 from fpsim.cli.main import run
+from fpsim.cli.shared import executors
 from fpsim.studies import parallel
 from fpsim.studies.sweep_rows import read_rows
 from tests.conftest import ROOT
@@ -64,8 +64,8 @@ def test_another_process_is_refused_until_the_first_is_killed(tmp_path):
 
 @pytest.mark.parametrize(("platform", "started"), [("win32", 61), ("linux", 100)])
 def test_jobs_are_capped_on_windows(platform, started, monkeypatch):
-    monkeypatch.setattr(workers, "sys", mock.Mock(platform=platform))
-    with mock.patch.object(workers, "ProcessPoolExecutor") as pool, workers.executor_from(100, None):
+    monkeypatch.setattr(executors, "sys", mock.Mock(platform=platform))
+    with mock.patch.object(executors, "ProcessPoolExecutor") as pool, executors.executor_from(100, None):
         assert pool.call_args.args[0] == started
 
 

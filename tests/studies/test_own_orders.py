@@ -15,7 +15,7 @@ import pytest
 
 import fpsim
 from fpsim.orders.registry import ORDERS
-from fpsim.report.research import sweep_text
+from fpsim.report.sweeps import sweep_text
 from fpsim.studies.fingerprints import fingerprint
 from fpsim.studies.sweep_rows import read_rows
 from tests.conftest import ROOT

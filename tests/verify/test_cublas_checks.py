@@ -5,7 +5,7 @@ import pytest
 
 import fpsim
 from fpsim.ieee.formats import as_format
-from fpsim.report.checks import verification_text
+from fpsim.report.verification import verification_text
 from fpsim.verify import verification, worker_process
 from fpsim.verify.backends.libraries import NumPyBackend, TorchBackend
 from fpsim.verify.checks import cublas

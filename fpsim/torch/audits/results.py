@@ -26,7 +26,7 @@ class Place:
     calls: int
 
 
-@prints_as("audits.finding_text")
+@prints_as("torch.audits.finding_text")
 @dataclass(frozen=True)
 class OpFinding(Place):
     """The verdict on an operation. Unless it is rounding, `detail` describes the worst element of `output`."""
@@ -65,7 +65,7 @@ class Overflow(Place):
         return {**asdict(self), "value": json_number(self.value)}
 
 
-@prints_as("audits.audit_text")
+@prints_as("torch.audits.audit_text")
 @dataclass(frozen=True, eq=False)
 class Audit:
     """The operations of a capture, each judged from its own inputs.

@@ -22,7 +22,7 @@ FIXES = {
 _NEGLIGIBLE = 100
 
 
-@prints_as("comparisons.difference_text")
+@prints_as("torch.comparisons.difference_text")
 @dataclass(frozen=True)
 class Difference:
     """A place where two runs part for a reason of its own, and not because they had parted before.
@@ -57,7 +57,7 @@ class Gap:
     size: float
 
 
-@prints_as("comparisons.comparison_text")
+@prints_as("torch.comparisons.comparison_text")
 @dataclass(frozen=True, eq=False)
 class Comparison:
     """Two runs: their `differences` and `gaps` in the first run's order, and how many operations were `compared`.

@@ -26,7 +26,7 @@ class Native(NamedTuple):
     reason: str
 
 
-@prints_as("simulations.simulation_text")
+@prints_as("torch.simulations.simulation_text")
 @dataclass
 class SimulationReport:
     """Counts of calls, which grow as the model runs. It describes one plausible run, and not a real GPU's bits.

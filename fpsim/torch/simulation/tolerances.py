@@ -44,7 +44,7 @@ Outputs = dict[str, Array]
 Shake = Callable[[torch.Tensor], torch.Tensor]
 
 
-@prints_as("simulations.port_tolerance_text")
+@prints_as("torch.simulations.port_tolerance_text")
 @dataclass(frozen=True)
 class PortTolerance:
     """`rtol` and `atol` for `torch.testing.assert_close(port.float(), reference)`, which cover every output.

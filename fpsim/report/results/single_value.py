@@ -9,9 +9,16 @@ import numpy as np
 from fpsim.compute.attribution import Addition, Attribution
 from fpsim.compute.result import Result
 from fpsim.ieee.decimals import approximate
-from fpsim.report.arrays import array_study_text, error_unit
-from fpsim.report.layout import duration, elided, labelled, number, paragraph, plural, table
-from fpsim.report.results import Study, evidence_rows, probabilistic_caveat, real_label, study_text, value_and_bits
+from fpsim.report.formatting import duration, elided, labelled, number, paragraph, plural, table
+from fpsim.report.results.many_values import array_study_text, error_unit
+from fpsim.report.results.result_sets import (
+    Study,
+    evidence_rows,
+    probabilistic_caveat,
+    real_label,
+    study_text,
+    value_and_bits,
+)
 from fpsim.studies.ensembles import Ensemble
 from fpsim.verify.backends.real_results import RealOutput
 

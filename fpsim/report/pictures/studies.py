@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.report.research import fixed_settings, has_backward_error, run_labels, series_label
-from fpsim.report.styles import GREY, MARKERS, colour, logarithmic
+from fpsim.report.pictures.styles import GREY, MARKERS, colour, logarithmic
+from fpsim.report.sweeps import fixed_settings, has_backward_error, series_label
+from fpsim.report.training import run_labels
 from fpsim.studies.sweeps import Sweep, root_mean_square
 from fpsim.studies.training import Training
 

@@ -46,7 +46,7 @@ def check_plot(path: files.StrPath | None) -> None:
 
 
 def _draw(figure: Figure, subjects: list[Any]) -> None:
-    from fpsim.report import comparison_pictures, gpu_pictures, number_pictures, research_pictures
+    from fpsim.report.pictures import errors, layer_gaps, number_lines, studies, timelines
 
     kind = type(subjects[0]).__name__
     first = subjects[0]
@@ -57,17 +57,17 @@ def _draw(figure: Figure, subjects: list[Any]) -> None:
     elif kind == "Result" and len(subjects) == 1 and first.schedule is not None:
         kind = "Launch"
     several: dict[str, Any] = {
-        "Explanation": number_pictures.number_lines,
-        "Ensemble": number_pictures.histograms,
-        "Result": number_pictures.error_paths,
-        "Array": number_pictures.error_maps,
+        "Explanation": number_lines.number_lines,
+        "Ensemble": errors.histograms,
+        "Result": errors.error_paths,
+        "Array": errors.error_maps,
     }
     single: dict[str, Any] = {
-        "Launch": lambda figure, run: gpu_pictures.timeline(figure, run.schedule),
-        "Schedule": gpu_pictures.timeline,
-        "Sweep": research_pictures.growth,
-        "Training": research_pictures.divergence,
-        "Audit": comparison_pictures.growing_gap,
+        "Launch": lambda figure, run: timelines.timeline(figure, run.schedule),
+        "Schedule": timelines.timeline,
+        "Sweep": studies.growth,
+        "Training": studies.divergence,
+        "Audit": layer_gaps.growing_gap,
     }
     if kind in several:
         several[kind](figure, subjects)

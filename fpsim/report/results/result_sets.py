@@ -14,7 +14,7 @@ from fpsim.compute.bounds import Bound
 from fpsim.compute.result import Result, operation_of
 from fpsim.ieee.decimals import shortest
 from fpsim.ieee.formats import Format
-from fpsim.report.layout import paragraph, plural
+from fpsim.report.formatting import paragraph, plural
 from fpsim.studies.ensembles import Ensemble
 from fpsim.verify.backends.real_results import RealOutput
 

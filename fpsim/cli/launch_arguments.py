@@ -15,7 +15,7 @@ from fpsim import limits
 from fpsim.array.containers import Array, to_bits
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Source
-from fpsim.cli import inputs
+from fpsim.cli.shared import inputs
 from fpsim.data.generators import GENERATORS, Generated, as_count
 from fpsim.data.read_options import Loaded
 from fpsim.errors import InputError, UnsupportedError, quoted, unknown

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING
 
-from fpsim.report.layout import elided, labelled, paragraph, plural, table
+from fpsim.report.formatting import elided, labelled, paragraph, plural, table
 
 if TYPE_CHECKING:
     from fpsim.torch.simulation.reports import SimulationReport

@@ -13,9 +13,9 @@ import numpy as np
 from fpsim import files, limits
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Source, value_format
-from fpsim.cli.inputs import OptionValues, arithmetic_from
-from fpsim.cli.terminal import progress_bar
-from fpsim.cli.workers import executor_from
+from fpsim.cli.shared.executors import executor_from
+from fpsim.cli.shared.inputs import OptionValues, arithmetic_from
+from fpsim.cli.shared.terminal import progress_bar
 from fpsim.compute.operations.program import Program
 from fpsim.compute.operations.registry import operation_class, result_shape
 from fpsim.compute.products import matmul
@@ -28,8 +28,8 @@ from fpsim.errors import InputError
 from fpsim.gpu.devices import as_device
 from fpsim.ieee.formats import BINARY16
 from fpsim.orders.registry import as_order
-from fpsim.report.plots import check_plot
-from fpsim.report.results import Study
+from fpsim.report.pictures.plotting import check_plot
+from fpsim.report.results.result_sets import Study
 from fpsim.studies.ensembles import Ensemble, ensemble
 from fpsim.verify.backends.real_results import real_outputs, real_torch_outputs
 

@@ -7,9 +7,9 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from fpsim.errors import InputError
-from fpsim.report.comparisons import headline, module_name
-from fpsim.report.layout import elided
-from fpsim.report.styles import GREY, colour, logarithmic
+from fpsim.report.formatting import elided
+from fpsim.report.pictures.styles import GREY, colour, logarithmic
+from fpsim.report.torch.comparisons import headline, module_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,8 +9,15 @@ import numpy as np
 from fpsim.array.containers import Array, same_bits
 from fpsim.compute.bounds import Bound
 from fpsim.compute.result import Result, operation_of
-from fpsim.report.layout import duration, elided, labelled, number, paragraph, plural, table
-from fpsim.report.results import Study, evidence_rows, probabilistic_caveat, real_detail, study_text, value_and_bits
+from fpsim.report.formatting import duration, elided, labelled, number, paragraph, plural, table
+from fpsim.report.results.result_sets import (
+    Study,
+    evidence_rows,
+    probabilistic_caveat,
+    real_detail,
+    study_text,
+    value_and_bits,
+)
 from fpsim.studies.ensembles import Ensemble
 from fpsim.verify.backends.real_results import RealOutput
 

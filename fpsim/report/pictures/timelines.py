@@ -8,7 +8,7 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.schedule import Schedule
-from fpsim.report.layout import plural
+from fpsim.report.formatting import plural
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

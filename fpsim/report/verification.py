@@ -1,14 +1,9 @@
-"""The text of `fpsim verify` and `fpsim reveal`."""
+"""The text of `fpsim verify`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from fpsim.report.layout import labelled, paragraph, plural
-from fpsim.trees.tree import Tree
+from fpsim.report.formatting import labelled
 from fpsim.verify.verification import FAIL, NOT_RUN, PASS, Verification
-
-_OUTLINE_LINES = 40
 
 
 def verification_text(verification: Verification, record: str | None = None) -> str:
@@ -36,27 +31,3 @@ def verification_text(verification: Verification, record: str | None = None) -> 
     if record is not None and verification.archives:
         lines.append(f"Keep {record} together with its evidence: {', '.join(verification.archives)}.")
     return "\n".join(lines)
-
-
-def tree_text(tree: Tree, known: Sequence[str] = (), full: bool = False) -> str:
-    """A tree's outline, and what is known about it."""
-    outline = tree.to_text().splitlines()
-    if len(outline) > _OUTLINE_LINES and not full:
-        outline[_OUTLINE_LINES:] = [f"... {len(outline) - _OUTLINE_LINES:,} more lines; --full or to_text() shows them"]
-    rows = [("depth", plural(tree.depth, "addition"))]
-    if tree.op == "dot":
-        rows.append(("fused", f"{len(tree.fused):,} of {plural(tree.n, 'product')}"))
-    if tree.wide:
-        rows.append(
-            (
-                "wider",
-                f"{plural(len(tree.wide), 'addition')} in {', '.join(sorted({str(f) for f in tree.wide.values()}))}",
-            )
-        )
-    if tree.confirmed:
-        rows.append(("confirmed", f"replay equals the function on {tree.confirmed} of {tree.confirmed} random inputs"))
-    if known:
-        rows.append(("same tree as", ", ".join(known)))
-    source = f"{tree.source}: " if tree.source else ""
-    title = f"{source}a {'dot product' if tree.op == 'dot' else 'sum'} of {plural(tree.n, 'term')} in {tree.format}"
-    return "\n".join([*paragraph(title), "", *outline, "", *labelled(rows)])

@@ -8,10 +8,10 @@ from fpsim.compute.attribution import Attribution
 from fpsim.compute.bounds import Bound, Bounds
 from fpsim.compute.result import Result, operation_of
 from fpsim.gpu.launching import Launch
+from fpsim.report.formatting import labelled, number, plural
 from fpsim.report.launches import caveat_rows
-from fpsim.report.layout import labelled, number, plural
-from fpsim.report.reductions import reduction_text, why_lines
-from fpsim.report.results import Study
+from fpsim.report.results.result_sets import Study
+from fpsim.report.results.single_value import reduction_text, why_lines
 from fpsim.studies.ensembles import Ensemble
 
 # How many groups of seeds an ensemble lists.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fpsim.report.layout import elided, first_rows, labelled, number, paragraph, plural
+from fpsim.report.formatting import elided, first_rows, labelled, number, paragraph, plural
 
 if TYPE_CHECKING:
     from fpsim.torch.comparison.differences import Comparison, Difference

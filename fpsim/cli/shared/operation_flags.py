@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.cli import flags
-from fpsim.cli.inputs import OptionValues
+from fpsim.cli.shared import flags
+from fpsim.cli.shared.inputs import OptionValues
 from fpsim.compute.operations.arguments import SHARED_OPTIONS
 from fpsim.data.read_file import read
 from fpsim.data.read_options import ReadOptions

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fpsim.report.comparisons import MODULE_WIDTH, comparison_text, module_name
 from fpsim.report.diagnoses import MEANINGS
-from fpsim.report.layout import elided, first_rows, labelled, number, paragraph, plural
+from fpsim.report.formatting import elided, first_rows, labelled, number, paragraph, plural
+from fpsim.report.torch.comparisons import MODULE_WIDTH, comparison_text, module_name
 
 if TYPE_CHECKING:
     from fpsim.torch.audits.results import Audit, OpFinding, Overflow, Place, Unjudged

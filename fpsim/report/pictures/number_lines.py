@@ -1,0 +1,87 @@
+"""The picture of `fpsim explain`: a stored value among its neighbours on the number line."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fpsim.explaining.blame import costliest_step
+from fpsim.explaining.explanation import Explanation
+from fpsim.ieee.decimals import apart, decimal_digits, distinguishing
+from fpsim.ieee.formats import Format, binade
+from fpsim.report.formatting import elided, number
+from fpsim.report.pictures.styles import GREY, colour
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# How many ULPs a number line shows on each side.
+_EDGE = Fraction(13, 5)
+
+
+def _number_line(axes: Any, fmt: Format, stored: int, exact: Fraction | None, title: str) -> None:
+    sign = 0 if stored == fmt.nan_bits else stored & fmt.sign_bit
+    patterns = [stored if fmt.classify(stored) not in ("nan", "infinite") else fmt.max_finite_bits | sign]
+    for _ in range(2):
+        reach = fmt.next_down(patterns[0]), *patterns, fmt.next_up(patterns[-1])
+        patterns = [bits for bits in reach if bits is not None and fmt.classify(bits) != "infinite"]
+    values = [Fraction(fmt.decode(bits)) for bits in patterns]
+    centre = values[len(values) // 2]
+    unit = fmt.ulp(centre)
+    places = [float((value - centre) / unit) for value in values]
+    axes.plot(places, [0] * len(places), "|", color=GREY, markersize=18)
+    if stored in patterns:
+        axes.plot(places[patterns.index(stored)], 0, "o", color=colour(0), markersize=9, label="stored")
+    if exact is not None:
+        offset = (exact - centre) / unit
+        beyond = "" if abs(offset) <= _EDGE else f", {number(abs(offset))} ULPs off the scale"
+        axes.plot(
+            float(max(min(offset, _EDGE), -_EDGE)), 0.35, "v", color=colour(1), markersize=9, label=f"exact{beyond}"
+        )
+    axes.axhline(0, color=GREY, linewidth=1, zorder=0)
+    labels = [f"{elided(distinguishing(bits, fmt, exact), 26)}\n{fmt.hex(bits)[:20]}" for bits in patterns]
+    # Below a power of two the ticks are twice as close, so every other long label drops down.
+    if fmt.width > 32 and np.diff(places).min() < 1:
+        labels[1::2] = [f"\n\n{label}" for label in labels[1::2]]
+    axes.set_xticks(places, labels, fontsize=8 if fmt.width <= 32 else 7)
+    axes.set(xlim=(-2.8, 2.8), ylim=(-0.4, 1.2), yticks=[])
+    axes.spines[["left", "bottom"]].set_visible(False)
+    axes.tick_params(length=0)
+    axes.set_title(f"{title}; spacing {number(unit)} = 2^{binade(unit)}", loc="left", fontsize=10)
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="upper right", ncols=2)
+
+
+def _draw_explanation(axes: Any, explanation: Explanation) -> None:
+    """A number among its neighbours. For an expression, that of the step whose rounding cost the most."""
+    fmt = explanation.arithmetic.format
+    steps = explanation.steps
+    value = elided(distinguishing(explanation.bits, fmt, explanation.exact), 26)
+    title = f"{elided(steps[-1].text if steps else explanation.input, 40)} is {value} in {fmt}"
+    step = costliest_step(steps) if len(steps) > 1 else None
+    if step is None:
+        _number_line(axes, fmt, explanation.bits, explanation.exact, title)
+        return
+    if explanation.exact is not None and explanation.error:
+        title += (
+            f", and {elided(apart(explanation.exact, explanation.value, decimal_digits(fmt)), 26)} with no rounding"
+        )
+    stored = elided(distinguishing(step.bits, step.format, step.unrounded), 26)
+    error = "" if step.error is None else f" (error {number(step.error, signed=True)})"
+    title += f"\nThe costliest rounding: {elided(step.text, 30)} becomes {stored}{error}"
+    _number_line(axes, step.format, step.bits, step.unrounded, title)
+
+
+def number_lines(figure: Figure, explanations: Sequence[Explanation]) -> None:
+    """A stored value among its neighbours, and the exact one between them. A comparison has a line for each side."""
+    sides = []
+    for explanation in explanations:
+        sides.append(explanation)
+        if explanation.comparison is not None:
+            sides.append(explanation.comparison.right)
+    figure.set_size_inches(10, 0.3 + 1.8 * len(sides))
+    for axes, side in zip(figure.subplots(len(sides), squeeze=False)[:, 0], sides, strict=True):
+        _draw_explanation(axes, side)
