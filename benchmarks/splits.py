@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 
 import fpsim
-from fpsim.orders.split_search import reproducing
+from fpsim.orders.products.split_search import reproducing
 from tests.diagnosis.hidden_splits import hidden, names_it
 
 # The tests, and the work on the search, used seeds below 16.

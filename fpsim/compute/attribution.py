@@ -22,7 +22,7 @@ from fpsim.errors import UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.decimals import exact_text
 from fpsim.orders.base import Context, TreeOrder
-from fpsim.orders.replay import SavedTree
+from fpsim.orders.saved_tree import SavedTree
 from fpsim.printing import prints_as
 from fpsim.strict_json import json_fields, json_number
 from fpsim.trees.tracing import Recorder

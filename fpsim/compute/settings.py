@@ -15,6 +15,7 @@ from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.ieee.blocks import BlockFormat, block_format
 from fpsim.ieee.formats import BINARY32, Format, as_format
 from fpsim.orders.base import Order
+from fpsim.orders.products.base import MatrixUnitOrder, for_blocks
 from fpsim.orders.registry import as_order
 
 
@@ -39,7 +40,9 @@ class Settings:
 
     def store(self, source: Source) -> Array:
         """An input, rounded once into storage."""
-        rounding = self.order.storage_rounding(self.storage, self.device)
+        rounding = "nearest-even"
+        if isinstance(self.order, MatrixUnitOrder):
+            rounding = self.order.storage_rounding(self.storage, self.device)
         return source.store(self.storage, saturate=self.arithmetic.saturate, rounding=rounding)
 
     def store_factor(self, source: Source, axis: int) -> Array:
@@ -60,7 +63,7 @@ class Settings:
 
 def default_storage(order: Order, sources: Sequence[Source]) -> Format | None:
     """The storage when no format is named: for a tensor core the inputs' own, and otherwise the arithmetic's."""
-    if not order.adds_in_binary32:
+    if not isinstance(order, MatrixUnitOrder):
         return None
     arrays = [source for source in sources if source.values.ndim] or sources
     typed = list(dict.fromkeys(source.format for source in arrays if source.format is not None))
@@ -91,5 +94,4 @@ def resolve(
     stored, result = (resolved.format if spec is None else as_format(spec) for spec in (storage, result_format))
     for fmt in (resolved.format, stored, result):
         container(fmt)
-    chosen = as_order(order) if blocks is None else as_order(order).for_blocks(blocks)
-    return Settings(resolved, stored, result, chosen, as_device(device), blocks)
+    return Settings(resolved, stored, result, for_blocks(as_order(order), blocks), as_device(device), blocks)

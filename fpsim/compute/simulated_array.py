@@ -28,6 +28,7 @@ from fpsim.compute.simulated_functions import history_of, template_of
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.ieee.decimals import shortest
+from fpsim.orders.libraries.base import check_operation, library_kernel
 from fpsim.orders.registry import as_order
 
 
@@ -277,8 +278,8 @@ class SimulatedArray(Operand):
     def var(self, axis: Axis = None, *, ddof: float = 0, keepdims: bool = False, **summing: Any) -> SimulatedArray:
         """The variance in two passes. `summing` is `order`, `device` and `seed`, as for `sum`."""
         order = as_order(summing.get("order", "sequential"))
-        order.check_operation("var", self.arithmetic.format, {"axis": axis})
-        if order.library_kernel("var") is not None:
+        check_operation(order, "var", self.arithmetic.format, {"axis": axis})
+        if library_kernel(order, "var") is not None:
             raise UnsupportedError("that library has its own variance, which fpsim.evaluate('var', x) simulates")
         variance = composites.two_pass_variance(self, axis, ddof, SimulatedArray._over, **summing)
         return self._kept(variance, axis, keepdims)

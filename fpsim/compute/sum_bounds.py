@@ -19,7 +19,7 @@ from fpsim.compute.bounds import Bound, Bounds, unwrapped
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import Context, TreeOrder, ValueOrder
-from fpsim.orders.growth import growth, underflow_allowance
+from fpsim.orders.error_bounds import growth, underflow_allowance
 
 if TYPE_CHECKING:
     from fpsim.compute.operations.summation import Summation
@@ -91,7 +91,7 @@ class _SumBounds(Bounds):
         narrowings = [fmt for before, fmt in pairwise(formats) if not fmt.holds(before)]
         if not operation.task.averages:
             return narrowings
-        divides = settings.order.mean_factor(operation.task) is None
+        divides = operation.mean_factor is None
         return [formats[0]] * (1 if divides else _FACTOR_ROUNDINGS) + narrowings
 
     def _on_result(self, on_sum: Array, assumes: str) -> Bound:

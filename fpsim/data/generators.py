@@ -15,7 +15,7 @@ from fpsim.array.containers import CHUNK, Array, container, pieces
 from fpsim.array.exact import exact_sums
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Layout, Source, nearest_double
-from fpsim.array.rounding.random_bits import as_uniform, permutation, words
+from fpsim.array.rounding.random_bits import as_uniform, bits_at, permutation
 from fpsim.data.portable_math import LN2, LOG2_10, cos_turns, exp2, log
 from fpsim.errors import InputError, quoted, unknown
 from fpsim.ieee.arithmetic import Arithmetic
@@ -31,7 +31,7 @@ class _Draws(NamedTuple):
     n: int
 
     def uniform(self, index: Array, part: int = 0) -> Array:
-        return as_uniform(words(rng.stream(self.seed, rng.Purpose.DATA, part), index))
+        return as_uniform(bits_at(rng.stream(self.seed, rng.Purpose.DATA, part), index))
 
     def normal(self, index: Array, part: int = 0) -> Array:
         radius = np.sqrt(-2 * log(1 - self.uniform(index, part)))

@@ -25,7 +25,7 @@ from fpsim.diagnosis.subjects import Match, Matches
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES, NO_CUDA, MatrixUnit
 from fpsim.ieee.formats import BINARY32
-from fpsim.orders.tensor import TensorCoreOrder, emulates_mma
+from fpsim.orders.products.tensor_core import TensorCoreOrder, emulates_mma
 from fpsim.verify.backends.libraries import NumPyBackend
 
 _SIMPLE = ("sequential", "reverse", "pairwise", "simd:lanes=4", "simd:lanes=8", "simd:lanes=16", "simd:lanes=32")

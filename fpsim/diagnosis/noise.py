@@ -33,7 +33,7 @@ from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
-from fpsim.orders.block_scaled import devices_with
+from fpsim.orders.products.block_scaled import devices_with
 
 STRETCHES = 8
 # Chains are run until about this many additions are spent, within these counts. One sum alone gets more of them,

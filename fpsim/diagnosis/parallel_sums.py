@@ -14,9 +14,9 @@ from fpsim.diagnosis.observations import Observation
 from fpsim.diagnosis.samples import selected, spread, varied
 from fpsim.errors import UnsupportedError
 from fpsim.ieee.formats import BINARY32
-from fpsim.orders.all_reduce import Nccl
 from fpsim.orders.base import Task
-from fpsim.orders.torch_cpu import GRAIN, TorchCpu
+from fpsim.orders.libraries.all_reduce import Nccl
+from fpsim.orders.libraries.torch_cpu import GRAIN, TorchCpu
 
 # Every small count, and those of common servers.
 THREAD_COUNTS = (*range(1, 17), 20, 24, 32, 48, 64)

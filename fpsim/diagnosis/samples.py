@@ -13,6 +13,7 @@ from fpsim.array.rounding.operations import operate
 from fpsim.compute.operations.dot_product import Dot
 from fpsim.compute.operations.summation import Summation
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.orders.products.base import for_blocks
 from fpsim.orders.registry import as_order
 
 # Steps of this share of a range visit it evenly, and fall in step with no row length.
@@ -25,7 +26,7 @@ def varied(problem: Summation, *, fma: bool | None = None, **changes: object) ->
         changes["order"] = as_order(changes["order"])
     settings = replace(problem.settings, **changes)  # type: ignore[arg-type]
     if settings.blocks is not None:
-        settings = replace(settings, order=settings.order.for_blocks(settings.blocks))
+        settings = replace(settings, order=for_blocks(settings.order, settings.blocks))
     task = replace(problem.task, arithmetic=settings.arithmetic, storage=settings.storage, device=settings.device)
     task = replace(task, result_format=settings.result_format)
     terms = problem.terms if fma is None or isinstance(problem.terms, np.ndarray) else replace(problem.terms, fused=fma)

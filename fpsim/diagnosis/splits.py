@@ -22,8 +22,8 @@ from fpsim.diagnosis.subjects import Hypothesis, Match, Matches
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, Format
+from fpsim.orders.products.split_search import Kernel, kernels, reproducing
 from fpsim.orders.registry import as_order
-from fpsim.orders.split_search import Kernel, kernels, reproducing
 
 LONGEST_SEARCHED = 100_000
 # A match that is less likely than this to be chance can clear a result by itself.

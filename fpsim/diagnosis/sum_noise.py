@@ -17,7 +17,7 @@ import numpy as np
 from fpsim.array.containers import Array, pieces
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
-from fpsim.orders.split_search import MOST_SPLITS_SEARCHED
+from fpsim.orders.products.split_search import MOST_SPLITS_SEARCHED
 
 # A number drawn evenly from -1 to 1 has this standard deviation.
 EVEN = 1 / math.sqrt(3)

@@ -24,7 +24,7 @@ from fpsim.strict_json import SCHEMA, json_number, json_value
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ExplainedComparison:
     """Whether a comparison holds: in the arithmetic, in binary64, and with no rounding where that is known."""
 
     symbol: str
@@ -57,7 +57,7 @@ class Explanation:
     exact: Fraction | None = field(repr=False)
     steps: tuple[Step, ...] = field(repr=False)
     modes: dict[str, int] = field(repr=False)
-    comparison: Comparison | None = field(default=None, repr=False)
+    comparison: ExplainedComparison | None = field(default=None, repr=False)
 
     @property
     def value(self) -> Fraction | float:
@@ -166,7 +166,7 @@ def _explained(program: list[Instruction], arithmetic: Arithmetic, seed: int, fi
     return Explanation(program[-1].text, arithmetic, seed, steps[-1].bits, flags, exact, tuple(steps), modes)
 
 
-def _compared(expression: Expression, left: Explanation) -> Comparison | None:
+def _compared(expression: Expression, left: Explanation) -> ExplainedComparison | None:
     if expression.comparison is None or expression.right is None:
         return None
     right = _explained(expression.right, left.arithmetic, left.seed, len(left.steps))
@@ -175,7 +175,7 @@ def _compared(expression: Expression, left: Explanation) -> Comparison | None:
     exactly = None if difference is None else test(difference, 0)
     a, b = (evaluate(side, Arithmetic(BINARY64), 0)[-1] for side in (expression.left, expression.right))
     holds = test(left.value, right.value)
-    return Comparison(expression.comparison, right, holds, test(a.value, b.value), exactly, (a.bits, b.bits))
+    return ExplainedComparison(expression.comparison, right, holds, test(a.value, b.value), exactly, (a.bits, b.bits))
 
 
 def explain(

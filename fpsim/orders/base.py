@@ -1,9 +1,25 @@
-"""What an order is, and what it may know about the sum it is given."""
+"""What an order is: the sequence and grouping in which a sum's terms are added.
+
+An order is a frozen dataclass with one method, `add_up`, which calls an adder. This is a whole one:
+
+    @dataclass(frozen=True)
+    class Halves(TreeOrder):
+        '''Each half in a loop, then the two sums.'''
+
+        name, family = "halves", "cpu"
+
+        def add_up(self, terms, adder, context, start):
+            half = len(terms) // 2
+            return adder.add(adder.fold(terms[:half]), adder.fold(terms[half:])) if half else adder.fold(terms)
+
+Listed in registry.py, it works for sums, products and scatters. An order that treats one of those in its own way also
+subclasses `ProductOrder` (products/base.py), `ScatterOrder` (scatters.py) or `LibraryOrder` (libraries/base.py).
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -11,10 +27,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fpsim import limits
-from fpsim.array.adders.base import Adder, Products, Terms
+from fpsim.array.adders.base import Adder, Terms
 from fpsim.array.containers import Array
 from fpsim.array.intake.sources import Layout
-from fpsim.errors import InputError, no_model, quoted
 from fpsim.gpu.devices import Device
 from fpsim.gpu.machine.engines.selection import EngineSelector
 from fpsim.gpu.machine.finished_run import DeferredRun, Run
@@ -22,7 +37,6 @@ from fpsim.gpu.machine.interface import Job
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.python.front_end import PythonFrontEnd
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY32, Format
 
 # The lockstep pass of each of an order's launches, kept so that another seed replays only the schedule.
@@ -72,7 +86,7 @@ class Context:
 
     `sizes` gives the terms' magnitudes, where they are known. `runs` collects the launches. `cache`,
     if given, lets a later run with another seed reuse this one's lockstep passes.
-    `unrounded` means that the terms have yet to be converted, by an order that `rounds_as_it_reads`.
+    `unrounded` means that the terms have yet to be converted, by a product order that `rounds_as_it_reads`.
     """
 
     task: Task
@@ -91,10 +105,11 @@ class Context:
         self.runs.append(run)
         return run.outputs
 
-    def rehearse(self, kernel: Callable[..., object], *args: Any, adder: Adder, **options: Any) -> None:
-        """Note a launch whose values are found another way, and whose timing does not depend on them.
+    def defer_launch(self, kernel: Callable[..., object], *args: Any, adder: Adder, **options: Any) -> None:
+        """Record a launch without running it, for an order that finds its values a quicker way.
 
-        It runs only if its schedule or statistics are asked for, and then on a batch of no problems.
+        It runs only if its schedule or statistics are asked for, and then with empty buffers. So its timing must not
+        depend on the data.
         """
 
         def emptied(buffer: Buffer) -> Buffer:
@@ -112,40 +127,6 @@ class Context:
 def built_in_job(kernel: Any, args: tuple[Any, ...], adder: Adder, device: Device, **options: Any) -> Job:
     """The job of one of fpsim's own kernels. They always end, so their steps have no limit."""
     return Job(PythonFrontEnd, kernel, args, adder=adder, device=device, max_steps=np.inf, **options)
-
-
-@dataclass(frozen=True)
-class Matrices:
-    """The operands of a @ b: `a` is (..., M, K) and `b` is (..., K, N). Their leading axes broadcast."""
-
-    a: Array
-    b: Array
-    fused: bool
-
-    def products(self) -> Products:
-        """The terms of every output's dot product: (K, ..., M, N)."""
-        rows = np.moveaxis(self.a, -1, 0)[..., :, None]
-        columns = np.moveaxis(self.b, -2, 0)[..., None, :]
-        return Products(rows, columns, self.fused)
-
-
-@dataclass(frozen=True)
-class Call:
-    """One call of a library's kernel. Its inputs sit in `storage`, and its answer is wanted in `result_format`.
-
-    `layout` is that of the first input as the user held it. None means contiguous, in C order.
-    """
-
-    arithmetic: Arithmetic
-    storage: Format
-    result_format: Format
-    device: Device
-    seed: int = 0
-    layout: Layout | None = None
-
-
-# A library's own code for a whole operation: kernel(call, *inputs, **options) takes and gives plain arrays.
-LibraryKernel = Callable[..., Array]
 
 
 def option(default: Any, allowed: Any = None, *, unset: str = "auto") -> Any:
@@ -174,10 +155,6 @@ class Order(ABC):
     scans_in_turn: ClassVar[bool] = False
     # Whether it stands for code on a GPU, so that reports name the device and call the result a prediction.
     on_gpu: ClassVar[bool] = False
-    # Whether it reads a block format's elements and scales, rather than the values that they stand for.
-    reads_scales: ClassVar[bool] = False
-    # Whether it reads narrow inputs as they are and adds in binary32, unless another arithmetic is named.
-    adds_in_binary32: ClassVar[bool] = False
     # Whether it keeps a rearranged copy of all its terms at once.
     holds_all_terms: ClassVar[bool] = False
 
@@ -198,44 +175,15 @@ class Order(ABC):
 
     def check(self, task: Task) -> None:
         """Refuse a task that this order has no model for."""
-        self.check_length(task.n, task.arithmetic)
-
-    def check_length(self, n: int, arithmetic: Arithmetic) -> None:
-        """Refuse a sum that would not fit in memory, where an item takes more than four bytes."""
-        if self.holds_all_terms and (arithmetic.stochastic or not BINARY32.holds(arithmetic.format)):
-            limits.check(f"terms for order {self} in {arithmetic}", n, limits.WIDE_TERMS)
-
-    def check_unfused(self) -> None:  # noqa: B027
-        """Refuse fma=False, if this order cannot round its products."""
-
-    def check_operation(self, name: str, fmt: Format, options: Mapping[str, Any]) -> None:
-        """Refuse an operation that this order's library computes in a way that has no model here."""
-        if self.family == "library" and self.library_kernel(name) is None:
-            raise no_model(self.name, name, "its library does more there than add terms as its sum does")
-
-    def storage_rounding(self, storage: Format, device: Device) -> str:
-        """The mode that rounds inputs into storage."""
-        return "nearest-even"
+        check_length(self, task.n, task.arithmetic)
 
     def evidence(self, task: Task) -> str:
         """How far this model is confirmed for the task."""
         return "model"
 
-    def working_arithmetic(self, task: Task) -> Arithmetic:
-        """What the order adds in."""
-        return task.arithmetic
-
-    def dividing_arithmetic(self, task: Task) -> Arithmetic:
-        """What a mean's division rounds in."""
-        return self.working_arithmetic(task)
-
-    def mean_factor(self, task: Task) -> float | None:
-        """What a mean multiplies its sum by, within three roundings of 1/n. None means that it divides by n."""
-        return None
-
     def operand_arithmetic(self, task: Task) -> Arithmetic | None:
         """What stored inputs are converted to as they are read, if anything."""
-        return self.working_arithmetic(task)
+        return task.arithmetic
 
     @abstractmethod
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
@@ -249,42 +197,15 @@ class Order(ABC):
             return np.asarray(self.add_up(terms, adder, context, start))
         return adder.add(self.add_up(terms, adder, context, None), start)
 
-    def multiply(self, matrices: Matrices, adder: Adder, context: Context, start: Array | None = None) -> Array:
-        """a @ b + start. Unless the order has a matrix kernel, each output is a sum of its own."""
-        return self.run(matrices.products(), adder, context, start)
-
     def runs_compiled(self, terms: Terms, adder: Adder, task: Task) -> bool:
         """Whether a compiled loop would take these terms. It holds no term for long, so tiles can be large."""
         return False
 
-    @property
-    def rounds_as_it_reads(self) -> bool:
-        """Whether its compiled loop can apply `operand_arithmetic`, which spares a converted copy of the inputs."""
-        return False
 
-    def library_kernel(self, name: str) -> LibraryKernel | None:
-        """The library's kernel for the operation `name`, to be simulated in place of its generic program."""
-        return None
-
-    def kernel_evidence(self, call: Call) -> str:
-        """How far this order's kernels are confirmed for the call."""
-        return "model"
-
-    def for_blocks(self, fmt: BlockFormat) -> Order:
-        """What this order means for a product whose inputs are in a block format."""
-        return self
-
-    def for_scatter(self) -> Order:
-        """What this order means for a scatter."""
-        return self
-
-    def padded_length(self, n: int, device: Device) -> int:
-        """A length that n terms can be padded to with the adder's zeros, changing nothing, so that sums share a run."""
-        return n
-
-    def scatter(self, rows: Array, index: Array, out: Array, adder: Adder, context: Context) -> Array | None:
-        """`out` after out[index[i]] += rows[i]. None means that each bin is a sum of its own."""
-        return None
+def check_length(order: Order, n: int, arithmetic: Arithmetic) -> None:
+    """Refuse a sum that would not fit in memory, where an item takes more than four bytes."""
+    if order.holds_all_terms and (arithmetic.stochastic or not BINARY32.holds(arithmetic.format)):
+        limits.check(f"terms for order {order} in {arithmetic}", n, limits.WIDE_TERMS)
 
 
 @dataclass(frozen=True)
@@ -308,11 +229,3 @@ class ValueOrder(Order):
     @abstractmethod
     def own_bound(self, task: Task, terms: Terms, start: Array | None, magnitude: Array) -> Array:
         """The worst-case error. `magnitude` is the sum of |terms|."""
-
-
-def parse_version(order: str, text: str) -> tuple[int, int]:
-    """(major, minor) of a library version. A bare major number means that series' last release."""
-    parts = text.split(".")
-    if not (len(parts) <= 3 and all(part.isascii() and part.isdigit() and len(part) < 5 for part in parts)):
-        raise InputError(f"order {order}: version must look like 2.3, not {quoted(text)}")
-    return int(parts[0]), int(parts[1]) if len(parts) > 1 else 9999

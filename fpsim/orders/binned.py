@@ -18,7 +18,7 @@ from fpsim.array.adders.base import Adder, Terms
 from fpsim.array.adders.calculator import values_of, with_values
 from fpsim.array.containers import Array, item_bytes
 from fpsim.array.exact import Exact
-from fpsim.array.rounding.random_bits import words as random_words
+from fpsim.array.rounding.random_bits import bits_at
 from fpsim.gpu.devices import MAX_BLOCK, WARP
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.python.warp import Warp
@@ -98,5 +98,5 @@ class Binned(Compensated):
         words = None
         if adder.arithmetic.stochastic:
             # Drawn from the total rather than from the terms' positions, so that a permutation changes nothing.
-            words = random_words(rng.stream(context.seed, rng.Purpose.ROUNDING), totals.sum(axis=-1))
+            words = bits_at(rng.stream(context.seed, rng.Purpose.ROUNDING), totals.sum(axis=-1))
         return with_values(items[0, ...], Exact(numerators, floor, special).rounded(adder.arithmetic, words))

@@ -10,8 +10,8 @@ from fpsim import rng
 from fpsim.array.adders.base import Adder, Terms, rearranged
 from fpsim.array.containers import Array
 from fpsim.array.rounding.random_bits import permutation
+from fpsim.orders.addition_patterns import adjacent_tree, halving_tree, lane_sums
 from fpsim.orders.base import Context, Task, TreeOrder, option
-from fpsim.orders.shapes import adjacent_tree, halving_tree, lane_sums
 
 
 @dataclass(frozen=True)

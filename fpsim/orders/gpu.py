@@ -17,8 +17,9 @@ from fpsim.array.containers import Array
 from fpsim.gpu.devices import MAX_BLOCK, WARP, Device
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.orders import kernels
+from fpsim.orders.addition_patterns import halving_tree
 from fpsim.orders.base import Context, Order, TreeOrder, option
-from fpsim.orders.shapes import halving_tree
+from fpsim.orders.scatters import ScatterOrder
 
 Kernel = Callable[..., None]
 
@@ -29,7 +30,7 @@ def buffer_of(name: str, items: Array, adder: Adder) -> Buffer:
 
 
 @dataclass(frozen=True)
-class GpuOrder(TreeOrder):
+class GpuOrder(TreeOrder, ScatterOrder):
     family, from_zero, on_gpu = "gpu", True, True
     threads: int = option(256, range(WARP, MAX_BLOCK + 1, WARP))
 

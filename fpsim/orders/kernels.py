@@ -9,7 +9,7 @@ from typing import Any
 
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.python.warp import Warp
-from fpsim.orders.shapes import power_of_two_below
+from fpsim.orders.addition_patterns import power_of_two_below
 
 
 def halving_offsets(w: Warp) -> list[int]:

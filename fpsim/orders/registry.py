@@ -8,16 +8,16 @@ from typing import Any
 
 from fpsim.errors import InputError, quoted, unknown
 from fpsim.orders import accurate, cpu, gpu
-from fpsim.orders.all_reduce import Gloo, Nccl
-from fpsim.orders.aten.order import TorchOrder
 from fpsim.orders.base import Order
 from fpsim.orders.binned import Binned
-from fpsim.orders.gpu_libraries import CuPySum
-from fpsim.orders.matrix import SplitK, Tiled
-from fpsim.orders.numpy_sum import NumPySum
-from fpsim.orders.replay import SavedTree
-from fpsim.orders.tensor import TensorCoreOrder
-from fpsim.orders.torch_cpu import TorchCpu
+from fpsim.orders.libraries.all_reduce import Gloo, Nccl
+from fpsim.orders.libraries.aten.order import TorchOrder
+from fpsim.orders.libraries.cupy_sum import CuPySum
+from fpsim.orders.libraries.numpy_sum import NumPySum
+from fpsim.orders.libraries.torch_cpu import TorchCpu
+from fpsim.orders.products.tensor_core import TensorCoreOrder
+from fpsim.orders.products.tiled import SplitK, Tiled
+from fpsim.orders.saved_tree import SavedTree
 from fpsim.trees.tree import Tree
 
 _CLASSES: tuple[type[Order], ...] = (

@@ -13,7 +13,7 @@ from fpsim.array.intake.sources import from_literals
 from fpsim.array.rounding.block_formats import decode, encode, values_to_encode
 from fpsim.ieee.blocks import SCALE_RULES, BlockFormat
 from fpsim.ieee.formats import BINARY32
-from fpsim.orders.block_scaled import devices_with
+from fpsim.orders.products.block_scaled import devices_with
 from fpsim.report.formatting import elided, number, paragraph, plural, table
 from fpsim.strict_json import SCHEMA, nested
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from fractions import Fraction
 
-from fpsim.explaining.explanation import Comparison, Explanation
+from fpsim.explaining.explanation import ExplainedComparison, Explanation
 from fpsim.explaining.steps import Step, flag_names
 from fpsim.ieee.decimals import apart, approximate, decimal_digits, distinguishing, exact_text, shortest
 from fpsim.ieee.formats import BINARY64, Format, binade
@@ -156,7 +156,7 @@ def _truth(holds: bool | None) -> str:
     return "not known" if holds is None else str(holds).lower()
 
 
-def _comparison_lines(left: Explanation, comparison: Comparison) -> list[str]:
+def _comparison_lines(left: Explanation, comparison: ExplainedComparison) -> list[str]:
     """Both sides' roundings, the two values that are compared, and the answer here, exactly and in binary64."""
     right = comparison.right
     fmt = left.arithmetic.format

@@ -28,6 +28,8 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat, block_format
 from fpsim.ieee.formats import Format, as_format
 from fpsim.orders.base import Order
+from fpsim.orders.libraries.base import check_operation
+from fpsim.orders.products.base import for_blocks
 from fpsim.orders.registry import as_order
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_fields
@@ -228,12 +230,12 @@ def _check_early(op: NameOrFunction, order: Any, sizes: list[int], options: dict
         return
     defaults = {name: parameter.default for name, parameter in kind.signature().parameters.items()}
     if kind not in REDUCTIONS.values():
-        order.check_operation(kind.name, options["arithmetic"].format, defaults | options)
+        check_operation(order, kind.name, options["arithmetic"].format, defaults | options)
     if not issubclass(kind, Summation):
         return
     problem = prepare(op, *map(np.zeros, kind.input_shapes(1)), **options)
     if problem.settings.blocks is not None:
-        order = order.for_blocks(problem.settings.blocks)
+        order = for_blocks(order, problem.settings.blocks)
     assert isinstance(problem, Summation)
     for size in sizes:
         order.check(replace(problem.task, n=size))

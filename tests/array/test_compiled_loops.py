@@ -13,7 +13,7 @@ from fpsim.array.compiled.loader import forced
 from fpsim.array.containers import CHUNK, from_bits
 from fpsim.array.exact import exact_sums
 from fpsim.array.rounding.operations import scalar
-from fpsim.array.rounding.random_bits import word_range
+from fpsim.array.rounding.random_bits import consecutive_bits
 from fpsim.array.rounding.to_format import rounder_for
 from fpsim.ieee.formats import Format, as_format
 from tests.array.test_elementwise import hard_patterns
@@ -49,7 +49,7 @@ def test_one_step_of_a_chain_equals_the_scalar_model(name, loops):
     for arithmetic in arithmetics(fmt):
         rounder = rounder_for(arithmetic)
         x, y, z = map(rounder.flush, (a, b, c))
-        words = word_range(1, COUNT)[:, None] if arithmetic.stochastic else None
+        words = consecutive_bits(1, COUNT)[:, None] if arithmetic.stochastic else None
         sums = x[:, None].copy()
         run_chains("scan", sums, words, z.copy(), arithmetic, 0)
         assert same(sums.ravel(), by_scalar_model("add", (x, z), arithmetic, words)), arithmetic

@@ -9,7 +9,7 @@ import pytest
 import fpsim
 from fpsim import Arithmetic, Format, InputError, ieee, rng
 from fpsim.array.containers import CHUNK, from_bits, to_bits
-from fpsim.array.rounding.random_bits import word_range
+from fpsim.array.rounding.random_bits import consecutive_bits
 from fpsim.ieee.formats import BINARY64, as_format
 from tests.oracles import MODES, as_float, normal, same
 
@@ -98,7 +98,7 @@ def test_quantize_equals_real_casts_from_float32(dtype):
 
 def test_the_hash_is_splitmix64_on_both_paths():
     published = [6457827717110365317, 3203168211198807973, 9817491932198370423]
-    assert [rng.word(1234567, i) for i in range(3)] == word_range(1234567, 3).tolist() == published
+    assert [rng.word(1234567, i) for i in range(3)] == consecutive_bits(1234567, 3).tolist() == published
 
 
 def test_defaults_follow_the_dtype():

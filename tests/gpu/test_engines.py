@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 import fpsim
 from fpsim import Arithmetic, Device
 from fpsim.array.adders.calculator import Calculator, values_of
-from fpsim.orders.base import Context, Matrices, Task
+from fpsim.orders.base import Context, Task
 from fpsim.orders.kernels import warp_sum
+from fpsim.orders.products.tiled import Matrices
 from fpsim.orders.registry import as_order
 from tests.gpu import kernels
 from tests.oracles import MODES, normal, same

@@ -10,7 +10,7 @@ import pytest
 
 import fpsim
 from fpsim import InputError, UnsupportedError
-from fpsim.orders.all_reduce import children
+from fpsim.orders.libraries.all_reduce import children
 from tests.oracles import normal, same
 
 RANKS = 5

@@ -9,7 +9,7 @@ from fpsim.array.rounding.block_formats import Blocks, encode
 from fpsim.compute import tiling
 from fpsim.ieee.blocks import BLOCK_FORMATS
 from fpsim.matrix_units.block_scaled import plain_scaled_chain, scaled_chain
-from fpsim.orders.block_scaled import unit_for
+from fpsim.orders.products.block_scaled import unit_for
 from tests.conftest import ROOT
 
 B200 = fpsim.Device("b200")

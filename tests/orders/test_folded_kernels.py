@@ -9,7 +9,8 @@ import pytest
 import fpsim
 from fpsim import Arithmetic
 from fpsim.array.containers import same_bits
-from fpsim.orders import base, matrix
+from fpsim.orders import base
+from fpsim.orders.products import tiled
 
 ORDERS = ["tiled:tile=5", "split-k:splits=7,tile=6", "split-k:splits=40", "split-k:splits=3,deterministic=true"]
 
@@ -23,7 +24,7 @@ def inputs(scale):
 
 
 def by_kernel(*inputs, **options):
-    with mock.patch.object(matrix, "_folds", return_value=False):
+    with mock.patch.object(tiled, "_folds", return_value=False):
         return fpsim.matmul(*inputs, **options)
 
 
@@ -57,7 +58,7 @@ def test_folding_gives_the_kernel_s_bits_and_timing(order, scale, options):
 def test_a_long_split_is_timed_from_a_short_launch_as_the_whole_one_would_be(order, shape, device):
     a, b = fpsim.generate("normal", shape[:2]), fpsim.generate("normal", shape[1:], seed=1)
     options = {"order": order, "device": device, "seed": 5}
-    with mock.patch.object(matrix.SplitK, "_turns", autospec=True, side_effect=matrix.SplitK._turns) as turns:
+    with mock.patch.object(tiled.SplitK, "_turns", autospec=True, side_effect=tiled.SplitK._turns) as turns:
         folded = fpsim.matmul(a, b, **options)
     launched = by_kernel(a, b, **options)
     assert "engine" not in vars(folded._runs[0])  # The whole launch was never made.

@@ -183,11 +183,11 @@ def test_verify_passes_and_tells_the_models_from_their_neighbours(torch, monkeyp
     assert not failing()
     for name, wrong in (("VECTOR_BYTES", 64), ("VECTOR_BYTES", 16), ("CASCADES", 2), ("SHORTEST_CHAIN", 32)):
         with monkeypatch.context() as patch:
-            patch.setattr(f"fpsim.orders.torch_cpu.{name}", wrong)
+            patch.setattr(f"fpsim.orders.libraries.torch_cpu.{name}", wrong)
             assert failing(10**5) == set(cpu_sums.FORMATS), name
     for name, wrong in (("torch_cpu.GRAIN", 16_384), ("all_reduce.GLOO_SEGMENT_BYTES", 2**21)):
         with monkeypatch.context() as patch:
-            patch.setattr(f"fpsim.orders.{name}", wrong)
+            patch.setattr(f"fpsim.orders.libraries.{name}", wrong)
             assert failing(), name
     with pytest.raises(Unavailable, match="x86"):
         check.judge(*observed[0], {"machine": "arm64"})

@@ -8,9 +8,9 @@ import pytest
 from fpsim.array.adders.calculator import Calculator
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.orders.aten import layer_norm, moments
-from fpsim.orders.aten.order import TorchOrder
-from fpsim.orders.aten.reduction import Tuning
+from fpsim.orders.libraries.aten import layer_norm, moments
+from fpsim.orders.libraries.aten.order import TorchOrder
+from fpsim.orders.libraries.aten.reduction import Tuning
 from fpsim.verify import verification, worker_process
 from fpsim.verify.backends.libraries import TorchBackend, Unavailable, device_of
 from fpsim.verify.checks import aten
@@ -103,7 +103,7 @@ NEIGHBOURS = [
 
 def caught(case, monkeypatch, name, value):
     with monkeypatch.context() as patch:
-        patch.setattr(f"fpsim.orders.aten.{name}", value)
+        patch.setattr(f"fpsim.orders.libraries.aten.{name}", value)
         observed = CHECK.observe(StandIn(), case)
     return CHECK.judge(case, observed, SETUP) is not None
 

@@ -9,7 +9,7 @@ import pytest
 import fpsim
 from fpsim.array.rounding.block_formats import decode
 from fpsim.ieee.blocks import BLOCK_FORMATS
-from fpsim.orders.block_scaled import unit_for
+from fpsim.orders.products.block_scaled import unit_for
 from fpsim.verify.backends.libraries import TorchBackend, Unavailable
 from fpsim.verify.checks import block_scaled
 from fpsim.verify.checks.registry import CHECKS

@@ -51,7 +51,7 @@ def test_every_recording_replays(path):
 
 @pytest.mark.slow
 def test_a_wrong_model_fails_live_and_on_replay(no_gpu_libraries, monkeypatch, capsys):
-    monkeypatch.setattr("fpsim.orders.numpy_sum.LEAF", 64)
+    monkeypatch.setattr("fpsim.orders.libraries.numpy_sum.LEAF", 64)
     assert (
         statuses(verify(), "numpy")["sum, binary32"]
         == statuses(replay(RECORDINGS[0]), "numpy")["sum, binary32"]

@@ -21,7 +21,7 @@ from fpsim.array.compiled.products import chain_loop, fold_products
 from fpsim.array.containers import Array, container, with_own_zeros
 from fpsim.array.exact import exact_dots, exact_sums
 from fpsim.array.rounding.operations import operate
-from fpsim.array.rounding.random_bits import mix, word_range, words
+from fpsim.array.rounding.random_bits import bits_at, consecutive_bits, mix
 from fpsim.array.rounding.to_format import rounder_for
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.elementary import FUNCTIONS
@@ -97,14 +97,14 @@ class Calculator(Adder):
         """Items for an input, each tagged by its position. `part` tells one input from another."""
         if not self.arithmetic.stochastic:
             return values
-        tags = word_range(rng.stream(self.seed, rng.Purpose.TAG, part), values.size)
+        tags = consecutive_bits(rng.stream(self.seed, rng.Purpose.TAG, part), values.size)
         return _tagged(values, tags.reshape(values.shape))
 
     def constants(self, values: Array, position: Array | int) -> Array:
         """Items for values of the format that a program supplies, tagged by value and position."""
         if not self.arithmetic.stochastic:
             return np.asarray(values, dtype=self.dtype)
-        place = words(rng.stream(self.seed, rng.Purpose.CONSTANT), np.asarray(position))
+        place = bits_at(rng.stream(self.seed, rng.Purpose.CONSTANT), np.asarray(position))
         tags = _mixed(np.asarray(values, dtype=np.float64).view(np.uint64) ^ place)
         return _tagged(values, tags * (values != 0))
 

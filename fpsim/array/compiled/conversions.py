@@ -8,7 +8,7 @@ from fpsim.array.compiled.intrinsics import prefer_wide_vectors
 from fpsim.array.compiled.loader import compiled
 from fpsim.array.compiled.rounding import Rule, randoms_for, round_carrier, round_row, rule_for
 from fpsim.array.containers import CHUNK, Array, is_plain, pieces, read_only
-from fpsim.array.rounding.random_bits import word_range
+from fpsim.array.rounding.random_bits import consecutive_bits
 from fpsim.array.rounding.to_format import Rounder
 
 # What the loop saves on each value, beside NumPy's several passes.
@@ -51,6 +51,6 @@ def converted(values: Array, rounder: Rounder, key: int | None) -> Array | None:
         loop(given, out, np.empty(_BLOCK), rule)
     else:
         for part in pieces(len(given), CHUNK):
-            words = word_range(key, len(given[part]), part.start)
+            words = consecutive_bits(key, len(given[part]), part.start)
             loop(given[part], out[part], randoms_for(rounder.arithmetic, words), rule)
     return out.reshape(values.shape)

@@ -19,7 +19,7 @@ import numpy as np
 from fpsim.array.compiled.conversions import converted
 from fpsim.array.containers import CHUNK, Array, pieces, with_own_zeros
 from fpsim.array.rounding.error_free import Pair, two_fma, two_product, two_quotient, two_root, two_sum
-from fpsim.array.rounding.random_bits import word_range
+from fpsim.array.rounding.random_bits import consecutive_bits
 from fpsim.array.rounding.rescaling import rescaled_fma
 from fpsim.array.rounding.to_format import Rounder, in_safe_range, rounder_for, to_odd
 from fpsim.ieee import numbers
@@ -77,7 +77,7 @@ def operate(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, word
             count = len(parts[0])
             chunk_words = parts.pop() if isinstance(words, np.ndarray) else None
             if isinstance(words, int):
-                chunk_words = word_range(words, count, start)
+                chunk_words = consecutive_bits(words, count, start)
             _round_chunk(name, parts, rounder, chunk_words, flat[start : start + count])
             start += count
         return with_own_zeros(out, arithmetic.format)

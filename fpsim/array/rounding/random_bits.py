@@ -22,7 +22,7 @@ def mix(values: Array) -> Array:
     return values
 
 
-def words(key: int, index: Array) -> Array:
+def bits_at(key: int, index: Array) -> Array:
     """`rng.word(key, i)` for each i in `index`."""
     state = np.array(index, dtype=np.uint64)
     state *= _GOLDEN
@@ -30,7 +30,7 @@ def words(key: int, index: Array) -> Array:
     return mix(state)
 
 
-def word_range(key: int, count: int, start: int = 0) -> Array:
+def consecutive_bits(key: int, count: int, start: int = 0) -> Array:
     """Words `start` to `start + count` of a stream."""
     out = np.empty(count, dtype=np.uint64)
     for low in range(0, count, CHUNK):
@@ -46,18 +46,18 @@ def as_uniform(bits: Array) -> Array:
 
 def uniform(key: int, count: int, start: int = 0) -> Array:
     """`as_uniform` of words `start` to `start + count` of a stream."""
-    return as_uniform(word_range(key, count, start))
+    return as_uniform(consecutive_bits(key, count, start))
 
 
 def permutation(key: int, count: int) -> Array:
     """A uniform shuffle of range(count). A stream never repeats a word, so any sort gives this order."""
-    return np.argsort(word_range(key, count))
+    return np.argsort(consecutive_bits(key, count))
 
 
 def sampled(key: int, count: int, size: int) -> Array:
     """The first `size` of `permutation(key, count)`, without sorting the rest."""
     if size >= count:
         return permutation(key, count)
-    drawn = word_range(key, count)
+    drawn = consecutive_bits(key, count)
     first = np.argpartition(drawn, size)[:size]
     return first[np.argsort(drawn[first])]

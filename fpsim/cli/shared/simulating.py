@@ -27,6 +27,7 @@ from fpsim.data.generators import as_count
 from fpsim.errors import InputError
 from fpsim.gpu.devices import as_device
 from fpsim.ieee.formats import BINARY16
+from fpsim.orders.base import check_length
 from fpsim.orders.registry import as_order
 from fpsim.report.pictures.plotting import check_plot
 from fpsim.report.results.result_sets import Study
@@ -76,7 +77,7 @@ def check_sizes(op: Any, inputs: Sequence[Any], flags: OptionValues, as_json: bo
     arithmetic = arithmetic_from(flags, [x for x in inputs if isinstance(x, Source)])
     if operation_class(op) in REDUCTIONS.values():
         for order in flags["order"]:
-            as_order(order).check_length(math.prod(shapes[0]) // max(outputs, 1), arithmetic)
+            check_length(as_order(order), math.prod(shapes[0]) // max(outputs, 1), arithmetic)
     if issubclass(operation_class(op), Program):
         named = [value_format(flags[key]) for key in ("storage", "result_format") if flags[key] is not None]
         sizes = [math.prod(each) for each in shapes]

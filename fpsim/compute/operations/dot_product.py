@@ -19,10 +19,12 @@ from fpsim.array.rounding.block_formats import Blocks, encode_along, values_to_e
 from fpsim.compute.operations.base import Shape
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.settings import resolve
-from fpsim.errors import InputError, quoted
+from fpsim.errors import InputError, UnsupportedError, quoted
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
 from fpsim.orders.base import Task
+from fpsim.orders.libraries.base import check_operation
+from fpsim.orders.products.base import MatrixUnitOrder
 from fpsim.orders.registry import as_order
 
 
@@ -62,16 +64,16 @@ class Dot(Summation):
         addend = None if c is None else as_source(c)
         batch, shape = cls.checked_shapes(left.values.shape, right.values.shape)
         # c has no say in the format if it is a single number, or if it goes into a tensor core's own accumulator.
-        own_accumulator = as_order(options.get("order", "sequential")).adds_in_binary32
-        typed = [left, right] if addend is None or not addend.values.ndim or own_accumulator else [left, right, addend]
+        on_unit = isinstance(as_order(options.get("order", "sequential")), MatrixUnitOrder)
+        typed = [left, right] if addend is None or not addend.values.ndim or on_unit else [left, right, addend]
         settings = resolve(typed, cls.takes_blocks, **options)
-        if not fma:
-            settings.order.check_unfused()
+        if on_unit and not fma:
+            raise UnsupportedError("a tensor core never rounds its products, so it has no unfused form")
         depth = left.values.shape[-1]
         task = Task(cls.name, settings.arithmetic, settings.storage, settings.device, depth, multiplies=True)
         task = replace(task, result_format=settings.result_format)
         settings.order.check(task)
-        settings.order.check_operation(cls.name, settings.arithmetic.format, {"fma": fma})
+        check_operation(settings.order, cls.name, settings.arithmetic.format, {"fma": fma})
 
         given = left.snapshot(), right.snapshot()
         blocks = None

@@ -14,6 +14,7 @@ from fpsim.compute.settings import Settings
 from fpsim.errors import InputError
 from fpsim.gpu.machine.finished_run import Run
 from fpsim.orders.base import PassCache
+from fpsim.orders.products.block_scaled import BlockScaledOrder
 
 
 class Linear(Program):
@@ -53,7 +54,7 @@ class Linear(Program):
     def _scaled_product(self) -> Matmul | None:
         """The whole layer as one product, if the order reads the inputs' scales, which a program's arrays lack."""
         order = self.settings.order
-        return self._product(order=order, device=self.settings.device) if order.reads_scales else None
+        return self._product(order=order, device=self.settings.device) if isinstance(order, BlockScaledOrder) else None
 
     @property
     def evidence(self) -> str:

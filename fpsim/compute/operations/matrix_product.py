@@ -11,7 +11,8 @@ from fpsim.array.containers import Array
 from fpsim.compute.operations.base import SWEEP_SIDE, Shape
 from fpsim.compute.operations.dot_product import Dot, depth_first
 from fpsim.errors import InputError
-from fpsim.orders.base import Context, Matrices
+from fpsim.orders.base import Context
+from fpsim.orders.products.tiled import Matrices, Tiled
 
 
 class Matmul(Dot):
@@ -50,12 +51,13 @@ class Matmul(Dot):
         return "matmul"
 
     def run_order(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        if self.settings.order.reads_scales:
+        order = self.settings.order
+        if not isinstance(order, Tiled):
             return super().run_order(terms, adder, context, start)
         rows, columns = factors_of(terms)
         a = np.moveaxis(rows[..., 0], 0, -1)
         b = np.moveaxis(columns[..., 0, :], 0, -2)
-        return self.settings.order.multiply(Matrices(a, b, is_fused(terms)), adder, context, start)
+        return order.multiply(Matrices(a, b, is_fused(terms)), adder, context, start)
 
     @property
     def launched_whole(self) -> bool:

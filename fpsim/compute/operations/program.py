@@ -27,7 +27,8 @@ from fpsim.compute.programs.rounding import Simulation, order_for_sums
 from fpsim.compute.settings import Settings, resolve
 from fpsim.errors import InputError, UnsupportedError, quoted
 from fpsim.gpu.machine.finished_run import Run
-from fpsim.orders.base import Call, PassCache
+from fpsim.orders.base import PassCache
+from fpsim.orders.libraries.base import LibraryCall, LibraryOrder, check_operation, library_kernel
 from fpsim.strict_json import json_number
 
 # Where a step would be far larger than the inputs and the result, it is taken about this many elements at a time.
@@ -74,7 +75,7 @@ class Program(Operation):
         own = cls.check(*shapes, **own)
         shape = cls.result_shape(*shapes, **own)
         settings = cls._settings(given, shared)
-        settings.order.check_operation(cls.name, settings.arithmetic.format, own)
+        check_operation(settings.order, cls.name, settings.arithmetic.format, own)
         return cls._made(tuple(None if x is None else x.snapshot() for x in given), settings, shape, own)
 
     @classmethod
@@ -157,21 +158,23 @@ class Program(Operation):
 
     # The simulation
 
-    def _library_call(self, seed: int) -> Call:
+    def _library_call(self, seed: int) -> LibraryCall:
         settings = self.settings
         layout = next(source.layout for source in self.sources if source is not None)
-        return Call(settings.arithmetic, settings.storage, settings.result_format, settings.device, seed, layout)
+        return LibraryCall(settings.arithmetic, settings.storage, settings.result_format, settings.device, seed, layout)
 
     @property
     def evidence(self) -> str:
         order = self.settings.order
-        return "model" if order.library_kernel(self.name) is None else order.kernel_evidence(self._library_call(0))
+        if isinstance(order, LibraryOrder) and order.kernel(self.name) is not None:
+            return order.kernel_evidence(self._library_call(0))
+        return "model"
 
     def solve(
         self, seed: int, progress: Progress | None = None, cache: PassCache | None = None
     ) -> tuple[Array, list[Run]]:
         simulation = Simulation(self.settings, seed, progress)
-        if (kernel := self.settings.order.library_kernel(self.name)) is not None:
+        if (kernel := library_kernel(self.settings.order, self.name)) is not None:
             values = kernel(self._library_call(seed), *self.inputs, **self.options)
         else:
             given = zip(self.inputs, self.sources, strict=True)

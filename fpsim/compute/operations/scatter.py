@@ -24,6 +24,7 @@ from fpsim.compute.tiling import outputs_per_tile
 from fpsim.errors import InputError, UnsupportedError, whole_number
 from fpsim.gpu.machine.finished_run import Run
 from fpsim.orders.base import Context, PassCache, Task
+from fpsim.orders.scatters import ScatterOrder
 
 
 def _checked_index(bins: Array | None, values: Shape, size: int) -> Array:
@@ -68,7 +69,8 @@ class ScatterAdd(Summation):
         shape = (size, *source.values.shape[1:])
         limits.check("outputs in a scatter", math.prod(shape), limits.MATRIX_OUTPUTS)
         settings = resolve([source], **options)
-        settings = replace(settings, order=settings.order.for_scatter())
+        if isinstance(settings.order, ScatterOrder):
+            settings = replace(settings, order=settings.order.for_scatter())
         source = source.snapshot()
         stored = settings.store(source)
         longest = int(np.bincount(bins).max(initial=0))
@@ -123,15 +125,17 @@ class ScatterAdd(Summation):
         out = adder.zeros(self.shape)
         if not terms.size:
             return out, []
-        context = Context(self.task, seed, cache=cache)
-        scattered = order.scatter(terms, self.index, out, adder, context)
-        if scattered is not None:
-            return scattered, context.runs
+        groups = self._groups()
+        if isinstance(order, ScatterOrder):
+            context = Context(self.task, seed, cache=cache)
+            if (scattered := order.scatter(terms, self.index, out, adder, context)) is not None:
+                return scattered, context.runs
+            groups = self._groups(partial(order.padded_length, device=self.task.device))
 
         def sizes_of(rows: Array) -> Array:
             return self.sizes(values[rows])
 
-        for bins, rows, present in self._groups(partial(order.padded_length, device=self.task.device)):
+        for bins, rows, present in groups:
             padded = terms[rows]
             padded[~present] = adder.zeros(())
             context = Context(replace(self.task, n=len(rows)), seed, partial(sizes_of, rows))

@@ -27,6 +27,9 @@ from fpsim.compute.tiling import Tile, cut_terms, cut_tile, outputs_per_tile, ti
 from fpsim.gpu.machine.finished_run import Run
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.orders.base import Context, PassCache, Task
+from fpsim.orders.libraries.base import LibraryOrder
+from fpsim.orders.products.base import ProductOrder
+from fpsim.orders.products.block_scaled import BlockScaledOrder
 
 # Turns an input's values into an adder's items. It is also told which input they are: 0, 1, or START.
 ToItems = Callable[[Array, int], Array]
@@ -76,7 +79,14 @@ class Summation(Operation):
     @cached_property
     def working(self) -> Arithmetic:
         """What the order adds in."""
-        return self.settings.order.working_arithmetic(self.task)
+        order = self.settings.order
+        return order.working_arithmetic(self.task) if isinstance(order, LibraryOrder) else self.task.arithmetic
+
+    @property
+    def mean_factor(self) -> float | None:
+        """What a library multiplies a mean's sum by, if it does not divide."""
+        order = self.settings.order
+        return order.mean_factor(self.task) if isinstance(order, LibraryOrder) else None
 
     # The inputs
 
@@ -153,10 +163,11 @@ class Summation(Operation):
         order = self.settings.order
         outputs, n = math.prod(self.batch), len(self.terms)
         compiled = outputs > outputs_per_tile(n) and order.runs_compiled(self.terms, adder, self.task)
-        unrounded = compiled and order.rounds_as_it_reads
+        unrounded = compiled and isinstance(order, ProductOrder) and order.rounds_as_it_reads
         values, start = (self.terms, self.start) if unrounded else self.operands(seed)
         inputs = itertools.count()
-        terms = values if order.reads_scales else rearranged(values, lambda x: items(x, next(inputs)))
+        reads_scales = isinstance(order, BlockScaledOrder)
+        terms = values if reads_scales else rearranged(values, lambda x: items(x, next(inputs)))
         start = None if start is None else items(start, START)
         batch = terms.shape[1:]
         budget = outputs_per_tile(n, compiled) if order.divisible else math.prod(batch)

@@ -26,12 +26,13 @@ from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.settings import Settings
 from fpsim.gpu.machine.finished_run import Run
 from fpsim.ieee.formats import Format
-from fpsim.orders.base import Call, LibraryKernel, Order
+from fpsim.orders.addition_patterns import adjacent_tree_prefixes
+from fpsim.orders.base import Order
 from fpsim.orders.cpu import Pairwise
-from fpsim.orders.matrix import ProductOrder
+from fpsim.orders.libraries.base import LibraryCall, LibraryKernel, check_operation, library_kernel
+from fpsim.orders.products.base import ProductOrder
+from fpsim.orders.products.tensor_core import TensorCoreOrder
 from fpsim.orders.registry import as_order
-from fpsim.orders.shapes import adjacent_tree_prefixes
-from fpsim.orders.tensor import TensorCoreOrder
 
 # What the other sums follow under an order that only multiplies matrices.
 ORDER_BESIDE_PRODUCTS = "pairwise"
@@ -121,12 +122,12 @@ class RoundingArray(ProgramArray):
         return Source(values, self._settings.arithmetic.format, layout, private=True)
 
     def check_library(self, name: str, axis: Any) -> None:
-        self._sum_order.check_operation(name, self._settings.arithmetic.format, {"axis": axis})
+        check_operation(self._sum_order, name, self._settings.arithmetic.format, {"axis": axis})
 
     def _by_kernel(self, kernel: LibraryKernel, **options: Any) -> Self:
         arithmetic, source = self._settings.arithmetic, self._source()
         seed = self.simulation.next_seed()
-        call = Call(arithmetic, arithmetic.format, arithmetic.format, self._settings.device, seed, source.layout)
+        call = LibraryCall(arithmetic, arithmetic.format, arithmetic.format, self._settings.device, seed, source.layout)
         return self.with_parts(np.array(kernel(call, source.values, **options)))
 
     def with_parts(self, *parts: Array) -> Self:
@@ -164,7 +165,7 @@ class RoundingArray(ProgramArray):
     def variance_over(self, axes: Shape, ddof: float, root: bool) -> Self:
         name = "std" if root else "var"
         self.check_library(name, axes)
-        kernel = self._sum_order.library_kernel(name)
+        kernel = library_kernel(self._sum_order, name)
         return (
             super().variance_over(axes, ddof, root) if kernel is None else self._by_kernel(kernel, axis=axes, ddof=ddof)
         )
@@ -187,7 +188,7 @@ class RoundingArray(ProgramArray):
     def cumsum_along(self, axis: int) -> Self:
         self.check_library("cumsum", axis)
         order = self._sum_order
-        if (kernel := order.library_kernel("cumsum")) is not None:
+        if (kernel := library_kernel(order, "cumsum")) is not None:
             return self._by_kernel(kernel, axis=axis)
         rows = np.moveaxis(self, axis, 0)  # type: ignore[type-var]
         if order.scans_in_turn:

@@ -17,7 +17,7 @@ import numpy as np
 
 from fpsim import rng
 from fpsim.array.containers import CHUNK, Array
-from fpsim.array.rounding.random_bits import words
+from fpsim.array.rounding.random_bits import bits_at
 from fpsim.gpu.scheduler_presets import TICKS_PER_CYCLE, Scheduler
 
 GLOBAL, SHARED, BARRIER = range(3)
@@ -77,7 +77,7 @@ class Clocks:
             latest = np.broadcast_to(self.now.max(axis=1, keepdims=True), self.now.shape)
             self.now = latest if active is None else np.where(active, latest, self.now)
             return
-        cycles = latency(self.scheduler, kind, words(self.key, self.index)).view(np.int64)
+        cycles = latency(self.scheduler, kind, bits_at(self.key, self.index)).view(np.int64)
         self.now = self.now + (cycles if active is None else cycles * active)
         self.index += np.uint64(1) if active is None else active
 
@@ -90,7 +90,7 @@ class Clocks:
             return
         for done in range(0, count, together):
             ahead = np.arange(min(together, count - done), dtype=np.uint64)
-            drawn = words(self.key, self.index + ahead[:, None, None])
+            drawn = bits_at(self.key, self.index + ahead[:, None, None])
             self.now = self.now + latency(self.scheduler, kind, drawn).view(np.int64).sum(axis=0)
             self.index += np.uint64(len(ahead))
 

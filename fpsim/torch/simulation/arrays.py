@@ -24,12 +24,13 @@ from fpsim.errors import InputError, UnsupportedError
 from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import TF32, Format, format_of_dtype
-from fpsim.orders.aten.context import HALVES, widened
 from fpsim.orders.base import Context, Task
+from fpsim.orders.gpu import AtomicScatter
+from fpsim.orders.libraries.aten.context import HALVES, widened
 from fpsim.orders.registry import as_order
 
 TORCH, TENSOR_CORE, CHAIN = as_order("torch"), as_order("tensor-core"), as_order("sequential")
-ATOMICS = as_order("atomic").for_scatter()
+ATOMICS = AtomicScatter(text="atomic")
 # For the sums that CUDA's order is not known for. Like a GPU's, its error grows with the logarithm of the length.
 FALLBACK = as_order("pairwise")
 CUDA_SUM = "sums in the order of CUDA's reduction"

@@ -19,9 +19,9 @@ from fpsim.array.rounding.operations import operate
 from fpsim.errors import UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
-from fpsim.orders.aten.layer_norm import normalised, statistics
-from fpsim.orders.aten.order import TorchOrder
-from fpsim.orders.base import Call
+from fpsim.orders.libraries.aten.layer_norm import normalised, statistics
+from fpsim.orders.libraries.aten.order import TorchOrder
+from fpsim.orders.libraries.base import LibraryCall
 from fpsim.torch.simulation.arrays import OpSimulation, source_of
 
 ORDER = TorchOrder()
@@ -34,15 +34,16 @@ Arguments = dict[str, Any]
 Kernel = Callable[[OpSimulation, Arguments], list[Array]]
 
 
-def _call(run: OpSimulation, x: torch.Tensor, widens: bool = False) -> tuple[Call, Array]:
+def _call(run: OpSimulation, x: torch.Tensor, widens: bool = False) -> tuple[LibraryCall, Array]:
     """The call of a kernel whose first input is x, and x's values."""
     source, settings = source_of(x), run.settings
     result = settings.arithmetic.format if widens else settings.storage
-    return Call(Arithmetic(result), settings.storage, result, settings.device, layout=source.layout), source.values
+    call = LibraryCall(Arithmetic(result), settings.storage, result, settings.device, layout=source.layout)
+    return call, source.values
 
 
-def _by_name(name: str, call: Call, x: Array, **options: Any) -> list[Array]:
-    kernel = ORDER.library_kernel(name)
+def _by_name(name: str, call: LibraryCall, x: Array, **options: Any) -> list[Array]:
+    kernel = ORDER.kernel(name)
     assert kernel is not None
     return [kernel(call, x, **options)]
 

@@ -14,7 +14,7 @@ from fpsim import rng
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import Device
 from fpsim.ieee.formats import BINARY16, BINARY32, as_format
-from fpsim.orders.aten.context import DTYPES
+from fpsim.orders.libraries.aten.context import DTYPES
 from fpsim.torch.lowering import Part
 from fpsim.torch.simulation.arrays import CUDA_SUM, OpSimulation
 from fpsim.torch.simulation.kernels import KERNELS, Arguments

@@ -14,7 +14,7 @@ from fpsim.compute.operations.dot_product import Dot
 from fpsim.compute.result import Result, operation_of
 from fpsim.errors import first_line
 from fpsim.ieee.formats import BINARY32, Format, as_format
-from fpsim.orders.torch_cpu import TorchCpu
+from fpsim.orders.libraries.torch_cpu import TorchCpu
 from fpsim.strict_json import nested
 from fpsim.verify.backends.libraries import CuPyBackend, NumPyBackend, Unavailable
 from fpsim.verify.backends.torch_cpu import CpuTorch

@@ -21,9 +21,9 @@ from fpsim.errors import InputError, UnsupportedError, whole_number
 from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, as_format
-from fpsim.orders.aten.layer_norm import statistics
-from fpsim.orders.aten.order import KERNELS, TorchOrder
-from fpsim.orders.base import Call
+from fpsim.orders.libraries.aten.layer_norm import statistics
+from fpsim.orders.libraries.aten.order import KERNELS, TorchOrder
+from fpsim.orders.libraries.base import LibraryCall
 from fpsim.verify.backends.libraries import NumPyBackend, TorchBackend, Unavailable
 from fpsim.verify.checks.cases import CheckCase, Setup, compare, recorded_device
 from fpsim.verify.checks.inputs import plain_values
@@ -185,7 +185,7 @@ def modelled(
     if op in ("sum", "mean"):
         result = reduce(arrays[0], op=op, axis=axis_of(case), arithmetic=fmt, order=order, device=device)
         return [np.asarray(result.value)]
-    launch = order.launch(op, Call(Arithmetic(fmt), fmt, fmt, device))
+    launch = order.launch(op, LibraryCall(Arithmetic(fmt), fmt, fmt, device))
     launch = replace(launch, calculator=calculator or launch.calculator)
     if op == "layer_norm":
         return [KERNELS[op](launch, *arrays, eps=EPS), *statistics(launch, arrays[0], EPS)]

@@ -15,13 +15,13 @@ import numpy as np
 from fpsim import rng
 from fpsim.array.containers import Array, from_bits, to_bits
 from fpsim.array.rounding.block_formats import Blocks
-from fpsim.array.rounding.random_bits import word_range
+from fpsim.array.rounding.random_bits import consecutive_bits
 from fpsim.errors import first_line, unknown, whole_number
 from fpsim.gpu.devices import Device
 from fpsim.ieee.blocks import BLOCK_FORMATS, MX_EXPONENT_LIMIT, BlockFormat
 from fpsim.ieee.formats import BINARY32
 from fpsim.matrix_units.block_scaled import scaled_chain
-from fpsim.orders.block_scaled import unit_for
+from fpsim.orders.products.block_scaled import unit_for
 from fpsim.verify.backends.libraries import NumPyBackend, TorchBackend, Unavailable
 from fpsim.verify.checks.cases import CheckCase, Setup, compare, recorded_device
 
@@ -58,7 +58,7 @@ def _format(case: CheckCase) -> BlockFormat:
 
 
 def _drawn(shape: tuple[int, int], below: int, part: int) -> Array:
-    words = word_range(rng.stream(0, rng.Purpose.SAMPLE, 1600 + part), shape[0] * shape[1])
+    words = consecutive_bits(rng.stream(0, rng.Purpose.SAMPLE, 1600 + part), shape[0] * shape[1])
     return (words % np.uint64(below)).astype(np.int32).reshape(shape)
 
 

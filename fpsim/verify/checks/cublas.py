@@ -10,7 +10,7 @@ import numpy as np
 from fpsim.array.containers import Array, same_bits, spacing
 from fpsim.errors import InputError, whole_number
 from fpsim.ieee.formats import as_format
-from fpsim.orders.split_search import kernels, reproducing
+from fpsim.orders.products.split_search import kernels, reproducing
 from fpsim.verify.backends.libraries import NumPyBackend, TorchBackend, Unavailable
 from fpsim.verify.checks.cases import CheckCase, Setup, recorded_device
 from fpsim.verify.checks.inputs import plain_values

@@ -9,7 +9,7 @@ import numpy as np
 from fpsim import limits, rng
 from fpsim.array import elementwise
 from fpsim.array.containers import Array, from_bits
-from fpsim.array.rounding.random_bits import as_uniform, word_range
+from fpsim.array.rounding.random_bits import as_uniform, consecutive_bits
 from fpsim.errors import whole_number
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
@@ -19,7 +19,7 @@ LARGEST_INPUT = 2**26
 
 def _words(count: int, part: int) -> Array:
     limits.check("elements in a recorded case", count, LARGEST_INPUT)
-    return word_range(rng.stream(0, rng.Purpose.SAMPLE, 100 + part), count)
+    return consecutive_bits(rng.stream(0, rng.Purpose.SAMPLE, 100 + part), count)
 
 
 def plain_values(shape: Any, fmt: Format, part: int, scale: int = 0) -> Array:

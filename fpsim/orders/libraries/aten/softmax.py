@@ -12,9 +12,9 @@ from fpsim.array.adders.calculator import values_of
 from fpsim.array.containers import Array
 from fpsim.gpu.devices import WARP
 from fpsim.ieee.formats import BFLOAT16, BINARY16
-from fpsim.orders.aten.context import HALVES, KernelContext, widened
-from fpsim.orders.aten.threads import block_total, by_shift, idle_threads, take_items, take_vectors
-from fpsim.orders.shapes import halving_tree, lane_sums, power_of_two_below
+from fpsim.orders.addition_patterns import halving_tree, lane_sums, power_of_two_below
+from fpsim.orders.libraries.aten.context import HALVES, KernelContext, widened
+from fpsim.orders.libraries.aten.threads import block_total, by_shift, idle_threads, take_items, take_vectors
 
 BLOCK = 1024
 # The longest row that one warp keeps in its registers: in items, in bytes, and from binary16 into binary32.

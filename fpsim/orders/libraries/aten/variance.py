@@ -6,10 +6,10 @@ import numpy as np
 
 from fpsim.array.adders.calculator import values_of
 from fpsim.array.containers import Array
-from fpsim.orders.aten.context import KernelContext
-from fpsim.orders.aten.iteration import Axes, Iteration, reduced_axes
-from fpsim.orders.aten.moments import Welford, unpacked
-from fpsim.orders.aten.reduction import Tuning, plan_for, reduce_items
+from fpsim.orders.libraries.aten.context import KernelContext
+from fpsim.orders.libraries.aten.iteration import Axes, Iteration, reduced_axes
+from fpsim.orders.libraries.aten.moments import Welford, unpacked
+from fpsim.orders.libraries.aten.reduction import Tuning, plan_for, reduce_items
 
 # Moments take more registers than sums do, so a thread keeps fewer.
 TUNING = Tuning(accumulators=2, vector=2)

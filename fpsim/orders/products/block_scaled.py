@@ -16,9 +16,9 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY32
 from fpsim.matrix_units.block_scaled import BlockUnit, scaled_chain
-from fpsim.orders.base import Context, Task, ValueOrder
-from fpsim.orders.growth import growth
-from fpsim.orders.matrix import ProductOrder
+from fpsim.orders.base import Context, Task
+from fpsim.orders.error_bounds import growth
+from fpsim.orders.products.base import MatrixUnitOrder
 
 _UNIT_ROUNDOFF = Arithmetic(BINARY32).unit_roundoff
 # With tensor scales, each stored value is rounded twice, and the unit's sum three times more on its way out.
@@ -42,15 +42,13 @@ def _sides(terms: Terms) -> tuple[Blocks, Blocks]:
 
 
 @dataclass(frozen=True)
-class BlockScaledOrder(ProductOrder, ValueOrder):
+class BlockScaledOrder(MatrixUnitOrder):
     """A chain of block-scaled tensor-core instructions.
 
     The unit knows nothing of a tensor's own scale. Where there is one, the chain starts from zero, its sum is
     multiplied by the product of the two tensors' scales, and c is added last, each step in binary32.
     """
 
-    name = "tensor-core"
-    reads_scales = True
     format: BlockFormat
 
     def unit(self, task: Task) -> BlockUnit:
@@ -67,9 +65,6 @@ class BlockScaledOrder(ProductOrder, ValueOrder):
                 f"a tensor core accumulates {self.format.name} products in binary32, with its own fixed rounding, "
                 f"not in {task.arithmetic}"
             )
-
-    def check_unfused(self) -> None:
-        raise UnsupportedError("a tensor core never rounds its products, so it has no unfused form")
 
     def evidence(self, task: Task) -> str:
         return self.unit(task).evidence

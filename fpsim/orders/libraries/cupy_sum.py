@@ -13,8 +13,9 @@ from fpsim.errors import InputError, no_model
 from fpsim.gpu.devices import WARP, CubTuning, Device, require_cuda
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
-from fpsim.orders.base import Context, Task, TreeOrder, option, parse_version
-from fpsim.orders.shapes import adjacent_tree, halving_tree, lane_sums, power_of_two_below
+from fpsim.orders.addition_patterns import adjacent_tree, halving_tree, lane_sums, power_of_two_below
+from fpsim.orders.base import Context, Task, option
+from fpsim.orders.libraries.base import LibraryOrder, parse_version
 
 ITEMS_PER_THREAD = 16
 
@@ -69,10 +70,10 @@ def cub_blocks(adder: Adder, items: Array, blocks: int, policy: _CubPolicy) -> A
 
 
 @dataclass(frozen=True)
-class CuPySum(TreeOrder):
+class CuPySum(LibraryOrder):
     """cupy.sum, which calls CUB: tiles of 16 items a thread, then a second pass."""
 
-    name, family = "cupy", "library"
+    name = "cupy"
     from_zero, follows_memory, on_gpu = True, True, True
 
     version: str = option("14")

@@ -12,9 +12,9 @@ import numpy as np
 from fpsim.array.adders.base import Adder
 from fpsim.array.containers import Array
 from fpsim.gpu.devices import WARP, Device
-from fpsim.orders.aten.iteration import Iteration
-from fpsim.orders.aten.threads import by_shift, idle_threads, take_items
-from fpsim.orders.shapes import adjacent_tree, halving_tree, lane_sums, power_of_two_below
+from fpsim.orders.addition_patterns import adjacent_tree, halving_tree, lane_sums, power_of_two_below
+from fpsim.orders.libraries.aten.iteration import Iteration
+from fpsim.orders.libraries.aten.threads import by_shift, idle_threads, take_items
 
 MAX_THREADS = 512
 # Where the outputs are contiguous, a thread works on up to this many at once.

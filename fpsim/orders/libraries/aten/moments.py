@@ -9,7 +9,7 @@ import numpy as np
 from fpsim.array.adders.base import Adder, Terms
 from fpsim.array.adders.calculator import values_of
 from fpsim.array.containers import Array
-from fpsim.orders.aten.context import KernelContext
+from fpsim.orders.libraries.aten.context import KernelContext
 
 
 class Moments(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from fpsim.array.adders.base import Adder
 from fpsim.array.containers import Array
 from fpsim.gpu.devices import WARP
-from fpsim.orders.shapes import halving_tree
+from fpsim.orders.addition_patterns import halving_tree
 
 
 def idle_threads(adder: Adder, threads: int, items: Array) -> Array:

@@ -13,7 +13,7 @@ from fpsim.array.intake.sources import Layout
 from fpsim.errors import UnsupportedError, no_model
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BFLOAT16, BINARY16, BINARY32, BINARY64, Format
-from fpsim.orders.base import Call
+from fpsim.orders.libraries.base import LibraryCall
 
 HALVES = (BINARY16, BFLOAT16)
 DTYPES = (*HALVES, BINARY32, BINARY64)
@@ -58,7 +58,7 @@ class KernelContext:
     `fma` says whether the compiler contracted each product with the addition that takes it.
     """
 
-    call: Call
+    call: LibraryCall
     calculator: Calculator
     offset: int | None
     fma: bool

@@ -17,12 +17,12 @@ from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format
 from fpsim.matrix_units.amd import MatrixCore
 from fpsim.matrix_units.split_k import MERGES
 from fpsim.matrix_units.tensor_core import TensorCore, chain, emulated_chain
-from fpsim.orders.base import Context, Order, Task, ValueOrder, option
-from fpsim.orders.block_scaled import BlockScaledOrder
-from fpsim.orders.cublas import SplitProduct, check_splits
-from fpsim.orders.growth import growth, lined_up_size
-from fpsim.orders.matrix import ProductOrder
-from fpsim.orders.matrix_core_bound import matrix_core_bound
+from fpsim.orders.base import Context, Order, Task, option
+from fpsim.orders.error_bounds import growth, lined_up_size
+from fpsim.orders.products.base import MatrixUnitOrder
+from fpsim.orders.products.block_scaled import BlockScaledOrder
+from fpsim.orders.products.cublas import SplitProduct, check_splits
+from fpsim.orders.products.matrix_core_bound import matrix_core_bound
 
 
 def emulates_mma(device: Device, storage: Format) -> bool:
@@ -31,11 +31,9 @@ def emulates_mma(device: Device, storage: Format) -> bool:
 
 
 @dataclass(frozen=True)
-class TensorCoreOrder(ProductOrder, ValueOrder):
+class TensorCoreOrder(MatrixUnitOrder):
     """A chain of tensor-core instructions, as the device computes them. K is whole unless splits is given."""
 
-    name = "tensor-core"
-    adds_in_binary32 = True
     instruction: str = option("native", ("native", "mma"))
     tf32: str = option("round", ("round", "truncate"))
     k: int = option(0, range(1, 1025))
@@ -97,9 +95,6 @@ class TensorCoreOrder(ProductOrder, ValueOrder):
         if self != TensorCoreOrder():
             raise UnsupportedError(f"order {self} has no model for {fmt.name} inputs: use tensor-core with no options")
         return BlockScaledOrder(fmt, text=self.text)
-
-    def check_unfused(self) -> None:
-        raise UnsupportedError("a tensor core never rounds its products, so it has no unfused form")
 
     def storage_rounding(self, storage: Format, device: Device) -> str:
         return self._input_rounding(device) if storage == TF32 else super().storage_rounding(storage, device)

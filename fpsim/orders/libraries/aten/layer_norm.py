@@ -7,9 +7,9 @@ import numpy as np
 from fpsim.array.adders.calculator import values_of
 from fpsim.array.containers import Array
 from fpsim.ieee.formats import BINARY32, BINARY64
-from fpsim.orders.aten.context import KernelContext
-from fpsim.orders.aten.moments import Moments, Welford, unpacked
-from fpsim.orders.aten.threads import block_total, idle_threads, take_vectors
+from fpsim.orders.libraries.aten.context import KernelContext
+from fpsim.orders.libraries.aten.moments import Moments, Welford, unpacked
+from fpsim.orders.libraries.aten.threads import block_total, idle_threads, take_vectors
 
 VECTOR = 4
 VECTOR_THREADS = 128

@@ -18,9 +18,11 @@ from fpsim.array.intake.sources import Layout
 from fpsim.errors import UnsupportedError, no_model
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, Format
-from fpsim.orders.base import Context, Order, Task, TreeOrder, option, parse_version
+from fpsim.orders.addition_patterns import adjacent_tree
+from fpsim.orders.base import Context, Order, Task, option
 from fpsim.orders.cpu import Sequential
-from fpsim.orders.shapes import adjacent_tree
+from fpsim.orders.libraries.base import LibraryOrder, parse_version
+from fpsim.orders.scatters import ScatterOrder
 
 BUFFER = 8192
 LEAF = 128
@@ -114,10 +116,10 @@ def _gives_scalar(task: Task) -> bool:
 
 
 @dataclass(frozen=True)
-class NumPySum(TreeOrder):
+class NumPySum(LibraryOrder, ScatterOrder):
     """numpy.sum: pairwise over blocks of 128, but a plain loop along an outer axis."""
 
-    name, family, from_zero, follows_memory = "numpy", "library", True, True
+    name, from_zero, follows_memory = "numpy", True, True
     scans_in_turn = True
     version: str = option("2.3")
 

@@ -19,9 +19,10 @@ from fpsim.array.containers import Array
 from fpsim.errors import InputError, no_model, quoted
 from fpsim.gpu.devices import require_cuda
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.orders.aten.context import check_dtypes
-from fpsim.orders.base import Context, Task, TreeOrder, option
-from fpsim.orders.shapes import power_of_two_below
+from fpsim.orders.addition_patterns import power_of_two_below
+from fpsim.orders.base import Context, Task, option
+from fpsim.orders.libraries.aten.context import check_dtypes
+from fpsim.orders.libraries.base import LibraryOrder
 
 GLOO_SEGMENT_BYTES = 2**20
 # NCCL's Simple protocol sends half of its 4 MiB buffer at a time, and aligns every chunk.
@@ -76,8 +77,7 @@ def tree_sums(adder: Adder, items: Array, rank: int = 0) -> Array:
 
 
 @dataclass(frozen=True)
-class AllReduce(TreeOrder):
-    family = "library"
+class AllReduce(LibraryOrder):
     divisible = False
 
     def check(self, task: Task) -> None:

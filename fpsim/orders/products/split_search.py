@@ -15,7 +15,7 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, Format
 from fpsim.matrix_units.split_k import MERGES, Split, merged, slice_totals
 from fpsim.matrix_units.tensor_core import TensorCore
-from fpsim.orders.cublas import CUTLASS_GRAIN, split_of
+from fpsim.orders.products.cublas import CUTLASS_GRAIN, split_of
 
 TILE_DEPTHS = (32, 64, 128)
 # Some CUTLASS kernels for unaligned shapes use Turing's instruction, with this many products, on later GPUs too.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,20 +16,20 @@ from fpsim.array.intake.sources import Layout
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.gpu.devices import require_cuda
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY32, Format
-from fpsim.orders.aten.context import HALVES, KernelContext, accumulating, check_formats, refusal, widened
-from fpsim.orders.aten.cumsum import cumsum
-from fpsim.orders.aten.iteration import Iteration, reduced_axes
-from fpsim.orders.aten.layer_norm import layer_norm
-from fpsim.orders.aten.reduction import Tuning, plan_for, reduce_items, totals
-from fpsim.orders.aten.softmax import log_softmax, softmax
-from fpsim.orders.aten.variance import std, var
-from fpsim.orders.base import Call, Context, LibraryKernel, Task, TreeOrder, option, parse_version
+from fpsim.ieee.formats import BINARY32
+from fpsim.orders.base import Context, Task, option
+from fpsim.orders.libraries.aten.context import HALVES, KernelContext, accumulating, check_formats, refusal, widened
+from fpsim.orders.libraries.aten.cumsum import cumsum
+from fpsim.orders.libraries.aten.iteration import Iteration, reduced_axes
+from fpsim.orders.libraries.aten.layer_norm import layer_norm
+from fpsim.orders.libraries.aten.reduction import Tuning, plan_for, reduce_items, totals
+from fpsim.orders.libraries.aten.softmax import log_softmax, softmax
+from fpsim.orders.libraries.aten.variance import std, var
+from fpsim.orders.libraries.base import LibraryCall, LibraryKernel, LibraryOrder, parse_version
 
 KERNELS: dict[str, LibraryKernel] = {
     kernel.__name__: kernel for kernel in (var, std, cumsum, softmax, log_softmax, layer_norm)
 }
-COVERED = f"it covers sum, mean, {', '.join(KERNELS)}"
 # The release that reshaped the reduction. Of those before it, only the plainest sum is known.
 RECENT = (2, 10)
 HALF_TUNING = Tuning(vector=8)
@@ -38,13 +37,14 @@ OLD_TUNING = Tuning(shortest_vectorised=129, halving_warps=False)
 
 
 @dataclass(frozen=True)
-class TorchOrder(TreeOrder):
+class TorchOrder(LibraryOrder):
     """PyTorch on CUDA: several accumulators a thread, then a tree in each block."""
 
-    name, family = "torch", "library"
+    name = "torch"
     from_zero, follows_memory, on_gpu = True, True, True
     # A sum's order depends on where in memory it starts, and so on its place in the batch.
     divisible = False
+    coverage = f"it covers sum, mean, {', '.join(KERNELS)}"
 
     version: str = option("2.10")
     offset: int | None = option(None, range(2**31))
@@ -70,7 +70,7 @@ class TorchOrder(TreeOrder):
 
     def _iteration(self, task: Task) -> Iteration:
         if task.layout is None:
-            raise refusal(task.op, COVERED)
+            raise refusal(task.op, self.coverage)
         return Iteration(task.layout, reduced_axes(task.axis, len(task.layout.shape)), self._offset(task.layout))
 
     def check(self, task: Task) -> None:
@@ -82,7 +82,7 @@ class TorchOrder(TreeOrder):
         if task.averages or task.storage != BINARY32 or not whole:
             self._check_recent(f"this {task.op}")
 
-    def evidence(self, task: Task | Call) -> str:
+    def evidence(self, task: Task | LibraryCall) -> str:
         return "source" if task.arithmetic == Arithmetic(task.arithmetic.format) and task.device.preset else "model"
 
     def working_arithmetic(self, task: Task) -> Arithmetic:
@@ -119,17 +119,13 @@ class TorchOrder(TreeOrder):
 
     # Whole operations
 
-    def library_kernel(self, name: str) -> LibraryKernel | None:
+    def kernel(self, name: str) -> LibraryKernel | None:
         return partial(self._run_kernel, name) if name in KERNELS else None
 
-    def check_operation(self, name: str, fmt: Format, options: Mapping[str, Any]) -> None:
-        if name not in KERNELS:
-            raise refusal(name, COVERED)
-
-    def kernel_evidence(self, call: Call) -> str:
+    def kernel_evidence(self, call: LibraryCall) -> str:
         return self.evidence(call)
 
-    def launch(self, name: str, call: Call) -> KernelContext:
+    def launch(self, name: str, call: LibraryCall) -> KernelContext:
         """What the kernel `name` runs with."""
         require_cuda(call.device, f"order {self.name}")
         self._check_recent(name)
@@ -138,6 +134,6 @@ class TorchOrder(TreeOrder):
             call, Calculator(accumulating(call.arithmetic), call.seed), self._offset(call.layout), self.fma
         )
 
-    def _run_kernel(self, name: str, call: Call, *inputs: Array | None, **options: Any) -> Array:
+    def _run_kernel(self, name: str, call: LibraryCall, *inputs: Array | None, **options: Any) -> Array:
         launch = self.launch(name, call)
         return KERNELS[name](launch, *inputs, **options)

@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders.base import Adder, Terms, factors_of, is_fused, rearranged
+from fpsim.array.adders.base import Adder, Products, Terms, factors_of, is_fused, rearranged
 from fpsim.array.adders.calculator import Calculator
 from fpsim.array.containers import Array, pieces
-from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import Device
 from fpsim.gpu.machine.engines.lockstep import run_in_lockstep
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.python.warp import Warp
-from fpsim.orders.base import Context, Matrices, Order, Task, TreeOrder, built_in_job, option
+from fpsim.orders.base import Context, TreeOrder, built_in_job, option
 from fpsim.orders.kernels import own_element
+from fpsim.orders.products.base import ProductOrder
 
 # A batch of matrices is launched this many at a time, which limits the memory that a lockstep pass holds.
 MATRICES_PER_PASS = 256
@@ -106,12 +106,18 @@ def _thread_sums(a: Buffer, b: Buffer, splits: int, fused: bool, start: Array, a
 
 
 @dataclass(frozen=True)
-class ProductOrder(Order):
-    family, from_zero, chained, on_gpu = "matmul", True, True, True
+class Matrices:
+    """The operands of a @ b: `a` is (..., M, K) and `b` is (..., K, N). Their leading axes broadcast."""
 
-    def check(self, task: Task) -> None:
-        if not task.multiplies:
-            raise UnsupportedError(f"order {self.name} is for dot and matmul, not for {task.op}")
+    a: Array
+    b: Array
+    fused: bool
+
+    def products(self) -> Products:
+        """The terms of every output's dot product: (K, ..., M, N)."""
+        rows = np.moveaxis(self.a, -1, 0)[..., :, None]
+        columns = np.moveaxis(self.b, -2, 0)[..., None, :]
+        return Products(rows, columns, self.fused)
 
 
 @dataclass(frozen=True)
@@ -127,7 +133,7 @@ class Tiled(ProductOrder, TreeOrder):
     def _product(self, a: Buffer, b: Buffer, out: Buffer, fused: bool, adder: Adder, context: Context) -> Array:
         if not _folds(adder, context):
             return self._launch(a, b, out, 1, fused, "continues", adder, context)
-        self._rehearse(a, b, out, 1, fused, "continues", adder, context)
+        self._defer_launch(a, b, out, 1, fused, "continues", adder, context)
         start = out.data.reshape(-1, a.shape[0], b.shape[1])
         return _thread_sums(a, b, 1, fused, start, adder, context)[0, ...]
 
@@ -135,11 +141,11 @@ class Tiled(ProductOrder, TreeOrder):
         tiles = -(-a.shape[0] // self.tile) * -(-b.shape[1] // self.tile)
         return {"grid": tiles * splits, "block": self.tile**2}
 
-    def _rehearse(
+    def _defer_launch(
         self, a: Buffer, b: Buffer, out: Buffer, splits: int, fused: bool, mode: str, adder: Adder, context: Context
     ) -> None:
         geometry = self._geometry(a, b, splits)
-        context.rehearse(tile_product, a, b, out, self.tile, splits, fused, mode, adder=adder, **geometry)
+        context.defer_launch(tile_product, a, b, out, self.tile, splits, fused, mode, adder=adder, **geometry)
 
     def _launch(
         self, a: Buffer, b: Buffer, out: Buffer, splits: int, fused: bool, mode: str, adder: Adder, context: Context
@@ -204,8 +210,8 @@ class SplitK(Tiled):
         empty = Buffer("workspace", adder.zeros((*batch, self.splits * out.size)), out.format)
         geometry = {"grid": -(-out.size // ADD_PLANES_THREADS), "block": ADD_PLANES_THREADS}
         if _folds(adder, context):
-            self._rehearse(a, b, empty, self.splits, fused, "workspace", adder, context)
-            context.rehearse(add_planes, empty, out, adder=adder, **geometry)
+            self._defer_launch(a, b, empty, self.splits, fused, "workspace", adder, context)
+            context.defer_launch(add_planes, empty, out, adder=adder, **geometry)
             return adder.fold(_thread_sums(a, b, self.splits, fused, adder.zeros(()), adder, context), out.data)
         partial_sums = self._launch(a, b, empty, self.splits, fused, "workspace", adder, context)
         planes = Buffer("workspace", partial_sums, out.format)
@@ -214,14 +220,14 @@ class SplitK(Tiled):
     def _by_atomics(self, a: Buffer, b: Buffer, out: Buffer, fused: bool, adder: Adder, context: Context) -> Array:
         if not _folds(adder, context):
             return self._launch(a, b, out, self.splits, fused, "atomic", adder, context)
-        self._rehearse(a, b, out, self.splits, fused, "atomic", adder, context)
+        self._defer_launch(a, b, out, self.splits, fused, "atomic", adder, context)
         sums = _thread_sums(a, b, self.splits, fused, adder.zeros(()), adder, context)
         turns = self._turns(a.shape[0], b.shape[1], self._schedule(a, b, fused, adder, context), context.task.device)
         atomics = adder.within(out.atomic_arithmetic(adder.arithmetic))
         return atomics.fold(np.take_along_axis(sums, turns[:, None], axis=0), out.data)
 
     def _schedule(self, a: Buffer, b: Buffer, fused: bool, adder: Adder, context: Context) -> Schedule:
-        """The schedule of the launch just rehearsed. For a long K it comes from a shorter launch, lengthened."""
+        """The schedule of the launch just deferred. For a long K it comes from a shorter launch, lengthened."""
         (rows, depth), columns = a.shape, b.shape[1]
         span = -(-depth // self.splits)
         last_slice = depth - (self.splits - 1) * span

@@ -18,9 +18,10 @@ from fpsim.array.containers import Array
 from fpsim.errors import no_model
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, Format
-from fpsim.orders.aten.context import accumulating, check_dtypes, widened
-from fpsim.orders.aten.iteration import Iteration, reduced_axes
-from fpsim.orders.base import Context, Task, TreeOrder, option
+from fpsim.orders.base import Context, Task, option
+from fpsim.orders.libraries.aten.context import accumulating, check_dtypes, widened
+from fpsim.orders.libraries.aten.iteration import Iteration, reduced_axes
+from fpsim.orders.libraries.base import LibraryOrder
 
 # The sum has no AVX-512 build, and the plain build imitates AVX2's vectors. So this holds on every x86 CPU.
 VECTOR_BYTES = 32
@@ -81,10 +82,10 @@ def contiguous_sum(adder: Adder, items: Array, dtype: Format) -> Array:
 
 
 @dataclass(frozen=True)
-class TorchCpu(TreeOrder):
+class TorchCpu(LibraryOrder):
     """PyTorch on an x86 CPU: cascades of vectors, in a chunk for each thread."""
 
-    name, family = "torch-cpu", "library"
+    name = "torch-cpu"
     from_zero, follows_memory = True, True
     divisible = False
 

@@ -12,7 +12,7 @@ import numpy as np
 from fpsim.array.containers import Array
 from fpsim.array.intake.sources import Layout
 from fpsim.ieee.formats import Format
-from fpsim.orders.aten.context import refusal
+from fpsim.orders.libraries.aten.context import refusal
 
 # A tensor that spans more bytes than a signed 32-bit index reaches is reduced in pieces.
 INDEXABLE_BYTES = 2**31 - 1

@@ -8,7 +8,7 @@ import numpy as np
 
 from fpsim.array.adders.base import Adder
 from fpsim.array.containers import Array
-from fpsim.orders.aten.context import KernelContext, refusal
+from fpsim.orders.libraries.aten.context import KernelContext, refusal
 
 # A block has 2**9 threads, of which at least 2**4 share a row.
 LOG_BLOCK = 9
