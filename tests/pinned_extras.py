@@ -6,7 +6,7 @@ import tempfile
 
 import fpsim
 from fpsim.torch.audits.results import OpFinding, Overflow, Unjudged
-from fpsim.torch.comparison.differences import FIXES, Comparison, Difference, Gap
+from fpsim.torch.comparison.differences import FIXES, Difference, Gap, RunComparison
 from tests.pinned import digest, json_keys, members, parameters, shown
 
 REACHED = {
@@ -14,7 +14,7 @@ REACHED = {
     "fpsim.torch.Audit.unjudged[]": Unjudged,
     "fpsim.torch.Audit.overflow": Overflow,
     "fpsim.torch.Audit.difference": Difference,
-    "fpsim.torch.Audit.comparison": Comparison,
+    "fpsim.torch.Audit.comparison": RunComparison,
     "fpsim.torch.Audit.comparison.gaps[]": Gap,
 }
 # The keys inside these name what a run happened to have: its outcomes, libraries, settings and operations.

@@ -107,7 +107,7 @@ def command(
     status = 0
     with recording(output, None, selection, script=True) as recorder:
         try:
-            with recorder.places.following(), recorder, _as_main_program(script, arguments):
+            with recorder.tracker.following(), recorder, _as_main_program(script, arguments):
                 runpy.run_path(script, run_name="__main__")
         except (Exception, SystemExit) as error:
             recorder.note_ending(error)

@@ -13,7 +13,7 @@ from torch import nn  # noqa: E402
 import fpsim.torch  # noqa: E402
 from benchmarks.corpus import torch_faults  # noqa: E402
 from fpsim.cli.main import run  # noqa: E402
-from fpsim.torch.audits import advice, lazy_tensors, one_call, pieces  # noqa: E402
+from fpsim.torch.audits import advice, chunks, lazy_tensors, one_call  # noqa: E402
 from fpsim.torch.captures.reading import Capture  # noqa: E402
 from tests.torch_models import MODELS, adam, build, train_step  # noqa: E402
 
@@ -140,7 +140,7 @@ def test_a_module_that_ran_in_another_thread_never_passes(path):
 
 
 def test_a_sample_never_passes_and_the_whole_finds_any_element(path, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_WORK", 500)
+    monkeypatch.setattr(chunks, "CHUNK_WORK", 500)
     a, b = normal(40, 8), normal(8, 50)
     sampled = audited(path, lambda: a @ b, whole=False)
     assert (sampled.verdict, sampled.findings) == ("undecided", ())
@@ -154,8 +154,8 @@ def test_a_sample_never_passes_and_the_whole_finds_any_element(path, monkeypatch
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt", "resnet", "encoder"])
-def test_every_piece_of_a_correct_operation_is_correct(path, monkeypatch, name):
-    monkeypatch.setattr(pieces, "PIECE_WORK", 400)
+def test_every_chunk_of_a_correct_operation_is_correct(path, monkeypatch, name):
+    monkeypatch.setattr(chunks, "CHUNK_WORK", 400)
     monkeypatch.setattr(lazy_tensors, "LARGEST_LOADED", 50)
     model, x = build(name)
     assert audited(path, lambda: train_step(model, x), model).verdict == "rounding"

@@ -1,4 +1,4 @@
-"""An audit judges every result of a large operation, and loads only a piece of it at a time."""
+"""An audit judges every result of a large operation, and loads only a chunk of it at a time."""
 
 # ruff: noqa: E402
 
@@ -15,7 +15,7 @@ import fpsim.torch
 from benchmarks.corpus import torch_faults
 from fpsim.cli.main import run
 from fpsim.compute.programs.double import DoubleArray
-from fpsim.torch.audits import exact_calls, lazy_tensors, pieces
+from fpsim.torch.audits import chunks, exact_calls, lazy_tensors
 from fpsim.torch.captures import records
 from fpsim.torch.captures.reading import Capture
 from tests.pytorch.test_audit import aten, audited, normal
@@ -44,18 +44,18 @@ def test_one_wrong_sign_in_a_million_is_found_with_no_flag(path, capsys):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_pieces_and_samples_have_the_values_of_the_whole(case, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_WORK", 60)
+def test_chunks_and_samples_have_the_values_of_the_whole(case, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_WORK", 60)
     for part, results in parts_of(calls_of(case, torch.float64)):
         for which, got in enumerate(results):
             if got is None or not got.numel():
                 continue
-            every = list(pieces.pieces(part, which, got))
-            assert sum(piece.got.numel() for piece in every) == got.numel()
-            for piece in (every[0], every[-1], pieces.sample(part, which, got)) if every[0].part is not part else ():
-                arrays = (DoubleArray.of(x.detach().numpy()) for x in piece.part.inputs)
-                answer = torch.tensor(piece.part.function(which)(*arrays).parts[0]).reshape(piece.got.shape)
-                torch.testing.assert_close(answer, piece.got.double(), rtol=1e-5, atol=1e-6, equal_nan=True)
+            every = list(chunks.chunks(part, which, got))
+            assert sum(chunk.got.numel() for chunk in every) == got.numel()
+            for chunk in (every[0], every[-1], chunks.sample(part, which, got)) if every[0].part is not part else ():
+                arrays = (DoubleArray.of(x.detach().numpy()) for x in chunk.part.inputs)
+                answer = torch.tensor(chunk.part.function(which)(*arrays).parts[0]).reshape(chunk.got.shape)
+                torch.testing.assert_close(answer, chunk.got.double(), rtol=1e-5, atol=1e-6, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -75,9 +75,9 @@ def test_a_deferred_view_loads_the_captured_values(path, monkeypatch, view, dtyp
 
 
 @pytest.mark.parametrize("op", [aten.relu.default, aten._to_copy.default, aten._foreach_neg.default])
-def test_a_large_exact_call_is_checked_in_stretches(path, monkeypatch, op):
+def test_a_large_exact_call_is_checked_in_chunks(path, monkeypatch, op):
     monkeypatch.setattr(lazy_tensors, "LARGEST_LOADED", 10)
-    monkeypatch.setattr(exact_calls, "STRETCH", 16)
+    monkeypatch.setattr(exact_calls, "CHUNK_ELEMENTS", 16)
     x = normal(9, 20)
     inputs = [x, x[:3]] if op is aten._foreach_neg.default else x
     assert audited(path, lambda: op(inputs)).verdict == "rounding"
@@ -95,10 +95,10 @@ def test_a_large_exact_call_is_checked_in_stretches(path, monkeypatch, op):
 
 
 @pytest.mark.slow
-def test_memory_follows_the_piece(path, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_WORK", 2**13)
-    monkeypatch.setattr(exact_calls, "STRETCH", 2**13)
-    monkeypatch.setattr("fpsim.torch.audits.overflows._STRETCH", 2**13)
+def test_memory_follows_the_chunk(path, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_WORK", 2**13)
+    monkeypatch.setattr(exact_calls, "CHUNK_ELEMENTS", 2**13)
+    monkeypatch.setattr("fpsim.torch.audits.overflows.CHUNK_ELEMENTS", 2**13)
     x, weight, labels = normal(1000, 4), normal(4, 2000), torch.arange(1000)
 
     def step():

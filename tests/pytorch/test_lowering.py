@@ -17,10 +17,11 @@ import fpsim
 from fpsim.compute.programs.double import DoubleArray
 from fpsim.diagnosis.diagnosing import judge
 from fpsim.errors import InputError, UnsupportedError
-from fpsim.torch.audits.one_call import judge_piece
-from fpsim.torch.audits.pieces import Piece
-from fpsim.torch.lowering import lower, run_exact
-from fpsim.torch.lowering.schemas import mapped, tensors_in
+from fpsim.torch.audits.chunks import Chunk
+from fpsim.torch.audits.one_call import judge_chunk
+from fpsim.torch.audits.rerunning import run_exact
+from fpsim.torch.lowering import lower
+from fpsim.torch.schemas import mapped, tensors_in
 
 aten = torch.ops.aten
 CLASSES = torch.tensor([1, 0, 4, 1])
@@ -191,7 +192,7 @@ def parts_of(calls):
             again = run_exact(op, *before, sum(x.numel() for x in tensors_in(after[2])))
             torch.testing.assert_close(again[2], after[2], rtol=0, atol=0, equal_nan=True)
         for part in lowering.parts:
-            yield part, [place.find(*after) for place in part.places]
+            yield part, [slot.find(*after) for slot in part.slots]
 
 
 def check_values(calls):
@@ -222,7 +223,7 @@ def test_onednn_runs_an_lstm_only_in_float32(case):
 def alarms(calls):
     for part, results in parts_of(calls):
         for which, result in enumerate(results):
-            verdict = judge_piece(Piece.whole(part, result), which).kind
+            verdict = judge_chunk(Chunk.whole(part, result), which).kind
             if verdict != "rounding":
                 yield part.name, which, verdict
 
@@ -244,7 +245,7 @@ def test_float32_gradients_of_a_bfloat16_lstm_still_show_a_fault():
     ((part, (grad_x, *_)),) = layers
     wrong = grad_x.clone()
     wrong[2, 1, 0] += grad_x.std() / 4
-    assert judge_piece(Piece.whole(part, wrong), 0).kind == "not-rounding"
+    assert judge_chunk(Chunk.whole(part, wrong), 0).kind == "not-rounding"
 
 
 def test_the_wrong_gelu_is_not_rounding():

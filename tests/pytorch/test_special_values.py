@@ -14,10 +14,10 @@ torch = pytest.importorskip("torch")
 from torch.nn import functional as F
 
 from fpsim.torch import simulate
-from fpsim.torch.audits.one_call import judge_piece
-from fpsim.torch.audits.pieces import Piece
+from fpsim.torch.audits.chunks import Chunk
+from fpsim.torch.audits.one_call import judge_chunk
 from fpsim.torch.lowering import lower
-from fpsim.torch.lowering.schemas import tensors_in
+from fpsim.torch.schemas import tensors_in
 from tests.oracles import normal_tensor as normal
 from tests.pytorch.test_lowering import CASES, HIDDEN, IMAGE, Calls, alarms, encoder, module, parts_of
 
@@ -205,7 +205,7 @@ def judged_with(function, changes):
     part, (got, *_) = list(parts_of(mode.calls))[-1]
     for at, value in changes.items():
         got[at] = value
-    return judge_piece(Piece.whole(part, got), 0).kind
+    return judge_chunk(Chunk.whole(part, got), 0).kind
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from fpsim.torch.audits.results import Audit
-    from fpsim.torch.comparison.differences import Comparison, Gap
+    from fpsim.torch.comparison.differences import Gap, RunComparison
 
 # More names than this would overlap along the axis.
 _MOST_LABELS = 48
@@ -33,7 +33,7 @@ def _draw_gaps(axes: Axes, gaps: tuple[Gap, ...], heights: list[float]) -> None:
         axes.plot(places, [heights[x] for x in places], "o", markersize=4, color=colour(2 * i), label=phase)
 
 
-def _mark_causes(axes: Axes, comparison: Comparison) -> None:
+def _mark_causes(axes: Axes, comparison: RunComparison) -> None:
     """A line where each cause first appears, solid for the one that matters."""
     leading = comparison.difference
     firsts = {each.cause: each for each in reversed(comparison.differences)}

@@ -10,7 +10,7 @@ from fpsim.report.formatting import elided, first_rows, labelled, number, paragr
 from fpsim.report.torch.comparisons import MODULE_WIDTH, comparison_text, module_name
 
 if TYPE_CHECKING:
-    from fpsim.torch.audits.results import Audit, OpFinding, Overflow, Place, Unjudged
+    from fpsim.torch.audits.results import Audit, Location, OpFinding, Overflow, Unjudged
 
 LISTED = 10
 _OUTCOMES = {
@@ -25,9 +25,9 @@ _OUTCOMES = {
 }
 
 
-def _place(place: Place) -> str:
-    module = f" in {module_name(place.module)}" if place.module else ""
-    return f"{place.op}{module} ({place.phase}, step {place.step}, operation {place.index:,})"
+def _location(location: Location) -> str:
+    module = f" in {module_name(location.module)}" if location.module else ""
+    return f"{location.op}{module} ({location.phase}, step {location.step}, operation {location.index:,})"
 
 
 def _finding_lines(finding: OpFinding) -> list[str]:
@@ -52,12 +52,12 @@ def _finding_lines(finding: OpFinding) -> list[str]:
 
 def finding_text(finding: OpFinding) -> str:
     """One operation's verdict."""
-    return "\n".join([*paragraph(_place(finding)), *_finding_lines(finding)])
+    return "\n".join([*paragraph(_location(finding)), *_finding_lines(finding)])
 
 
 def _overflow_lines(overflow: Overflow) -> list[str]:
     rows = [("got", f"{overflow.value} in {plural(overflow.count, 'element')}"), ("cause", overflow.cause)]
-    return ["", *paragraph(f"First overflow or NaN: {_place(overflow)}"), *labelled([*rows, ("fix", overflow.fix)])]
+    return ["", *paragraph(f"First overflow or NaN: {_location(overflow)}"), *labelled([*rows, ("fix", overflow.fix)])]
 
 
 def _other_lines(others: Sequence[OpFinding]) -> list[str]:
@@ -103,7 +103,7 @@ def audit_text(audit: Audit) -> str:
     lines += _headline(audit)
     flagged = [finding for finding in audit.findings if finding.verdict != "rounding"]
     if flagged:
-        lines += ["", *paragraph(f"First operation that is not rounding: {_place(flagged[0])}")]
+        lines += ["", *paragraph(f"First operation that is not rounding: {_location(flagged[0])}")]
         lines += _finding_lines(flagged[0])
     if audit.overflow is not None:
         lines += _overflow_lines(audit.overflow)

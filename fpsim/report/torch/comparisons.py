@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from fpsim.report.formatting import elided, first_rows, labelled, number, paragraph, plural
 
 if TYPE_CHECKING:
-    from fpsim.torch.comparison.differences import Comparison, Difference
+    from fpsim.torch.comparison.differences import Difference, RunComparison
 
 _LISTED = 8
 MODULE_WIDTH = 44
@@ -26,7 +26,7 @@ def module_name(module: str) -> str:
     return f"module {module}" if module.isdigit() else module or "(top level)"
 
 
-def headline(comparison: Comparison) -> str:
+def headline(comparison: RunComparison) -> str:
     """Why the runs differ, in one sentence."""
     leading = comparison.difference
     if leading is None:
@@ -60,7 +60,7 @@ def difference_text(difference: Difference) -> str:
     return "\n".join(labelled(rows))
 
 
-def _other_lines(comparison: Comparison) -> list[str]:
+def _other_lines(comparison: RunComparison) -> list[str]:
     """The very first difference if it does not lead, and then the rest, with rounding last."""
     first, leading = comparison.differences[0], comparison.difference
     lines = []
@@ -78,7 +78,7 @@ def _other_lines(comparison: Comparison) -> list[str]:
     return lines
 
 
-def comparison_text(comparison: Comparison) -> str:
+def comparison_text(comparison: RunComparison) -> str:
     """The difference that matters, the first one, the rest, and what was left out."""
     lines = paragraph(headline(comparison))
     if comparison.difference is not None:

@@ -11,12 +11,13 @@ import torch
 
 from fpsim.array.containers import stretches_of
 from fpsim.torch.audits.lazy_tensors import Deferred, loaded
-from fpsim.torch.audits.loaded_calls import Call, flat
-from fpsim.torch.lowering import run_exact
-from fpsim.torch.lowering.schemas import FOREACH, base_name, listed_overload, tensors_in
+from fpsim.torch.audits.loaded_calls import LoadedCall
+from fpsim.torch.audits.rerunning import run_exact
+from fpsim.torch.lowering.table import listed_overload
+from fpsim.torch.schemas import FOREACH, base_name, flat, tensors_in
 
 # An elementwise call is run again this many elements at a time.
-STRETCH = 2**21
+CHUNK_ELEMENTS = 2**21
 # These work element by element, though PyTorch does not tag them so.
 _ELEMENTWISE = ("_to_copy", "clone", "copy", "fill", "zero", "zeros_like", "ones_like", "full_like", "masked_fill")
 
@@ -52,7 +53,7 @@ def _mismatch(got: Any, right: Any, origin: tuple[int, ...]) -> Mismatch | None:
     return Mismatch(f"at {in_whole} it gave {got[at].item()}, and not {right[at].item()}", int(wrong.sum()))
 
 
-def _rerun(call: Call) -> list[Any]:
+def _rerun(call: LoadedCall) -> list[Any]:
     """The right value for each of `call.written`."""
     elements = sum(x.numel() for x in tensors_in(call.written))
     args, kwargs, returned = run_exact(call.op, call.args, call.kwargs, elements)
@@ -62,14 +63,14 @@ def _rerun(call: Call) -> list[Any]:
     return [*flat(returned), *(right for old, new, right in zip(before, after, rerun, strict=True) if new is not old)]
 
 
-def _items(call: Call) -> list[Call]:
+def _items(call: LoadedCall) -> list[LoadedCall]:
     """A `_foreach_` call as one for each place in its lists, if any tensor is large. Otherwise the call itself."""
     if FOREACH not in call.op or not any(isinstance(x, Deferred) for x in tensors_in(call.args)):
         return [call]
     return [call.item(i) for i in range(len(call.args[0]))]
 
 
-def _stretches(call: Call) -> Iterator[tuple[Call, tuple[int, ...]]]:
+def _chunks(call: LoadedCall) -> Iterator[tuple[LoadedCall, tuple[int, ...]]]:
     """Calls that together do the work of this one, loaded, each with the index at which its results start."""
     results = tensors_in(call.written)
     tagged = torch.Tag.pointwise in listed_overload(call.op).tags
@@ -79,17 +80,17 @@ def _stretches(call: Call) -> Iterator[tuple[Call, tuple[int, ...]]]:
         yield call.mapped(loaded), ()
         return
     shape = tuple(results[0].shape)
-    for at in stretches_of(shape, STRETCH):
+    for at in stretches_of(shape, CHUNK_ELEMENTS):
         cut = call.mapped(lambda x, at=at: loaded(x.expand(shape)[at] if at and x.ndim else x))
         yield cut, tuple(each.start for each in at)
 
 
-def mismatches(call: Call) -> Iterator[tuple[int, str]]:
+def mismatches(call: LoadedCall) -> Iterator[tuple[int, str]]:
     """Which of `call.written` are not the right answer, and how."""
     for number, item in enumerate(_items(call)):
         found: dict[int, Mismatch] = {}
-        for stretch, origin in _stretches(item):
-            for output, pair in enumerate(zip(stretch.written, _rerun(stretch), strict=True)):
+        for chunk, origin in _chunks(item):
+            for output, pair in enumerate(zip(chunk.written, _rerun(chunk), strict=True)):
                 if (new := _mismatch(*pair, origin)) and found.setdefault(output, new) is not new:
                     found[output].count += new.count
         yield from ((number + output, each.describe(item.written[output])) for output, each in found.items())

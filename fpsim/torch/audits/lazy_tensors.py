@@ -1,4 +1,4 @@
-"""A captured tensor that stays in its file until its values are needed, so that an audit loads a piece at a time."""
+"""A captured tensor that stays in its file until its values are needed, so that an audit loads a chunk at a time."""
 
 from __future__ import annotations
 

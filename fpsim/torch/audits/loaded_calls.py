@@ -11,14 +11,15 @@ import torch
 from fpsim.errors import UnsupportedError
 from fpsim.torch.audits.lazy_tensors import deferred
 from fpsim.torch.captures.records import Record, to_torch
-from fpsim.torch.lowering.schemas import listed_overload, mapped, tensors_in
+from fpsim.torch.lowering.table import listed_overload
+from fpsim.torch.schemas import flat, mapped, tensors_in
 
 # An op that returns two lists gives an LSTM's hidden and cell state in the first.
 _STATES = 2
 
 
 @dataclass(frozen=True)
-class Call:
+class LoadedCall:
     """An op with its arguments before and after it ran, and what it returned."""
 
     op: str
@@ -35,7 +36,7 @@ class Call:
         after = tensors_in([*self.args_after, *self.kwargs_after.values()])
         return [*flat(self.returned), *(new for old, new in zip(before, after, strict=True) if new is not old)]
 
-    def mapped(self, change: Callable[..., torch.Tensor]) -> Call:
+    def mapped(self, change: Callable[..., torch.Tensor]) -> LoadedCall:
         """The call with each tensor changed once, so that an argument that it left alone stays one tensor."""
         changed: dict[int, torch.Tensor] = {}
 
@@ -46,18 +47,14 @@ class Call:
 
         return self._with(lambda value: mapped(once, value))
 
-    def item(self, place: int) -> Call:
-        """The share of a `_foreach_` call that concerns one place in its lists."""
-        return self._with(lambda value: value[place : place + 1] if isinstance(value, list | tuple) else value)
+    def item(self, position: int) -> LoadedCall:
+        """The share of a `_foreach_` call that concerns one position in its lists."""
+        return self._with(lambda value: value[position : position + 1] if isinstance(value, list | tuple) else value)
 
-    def _with(self, change: Callable[[Any], Any]) -> Call:
+    def _with(self, change: Callable[[Any], Any]) -> LoadedCall:
         args, args_after, returned = ([*map(change, each)] for each in (self.args, self.args_after, self.returned))
         kwargs, kwargs_after = ({k: change(x) for k, x in each.items()} for each in (self.kwargs, self.kwargs_after))
-        return Call(self.op, args, kwargs, args_after, kwargs_after, returned)
-
-
-def flat(value: Any) -> list[Any]:
-    return [leaf for item in value for leaf in flat(item)] if isinstance(value, list | tuple) else [value]
+        return LoadedCall(self.op, args, kwargs, args_after, kwargs_after, returned)
 
 
 def _nested(outputs: list[Any], schema: Any) -> list[Any]:
@@ -70,7 +67,7 @@ def _nested(outputs: list[Any], schema: Any) -> list[Any]:
     return nested
 
 
-def load(record: Record) -> Call:
+def load(record: Record) -> LoadedCall:
     """The call, on the CPU. A tensor that is both returned and overwritten is loaded once."""
     args, kwargs, mutated = to_torch((record.args, dict(record.kwargs), dict(record.mutated)), deferred)
     loaded = dict(zip(flat(list(record.mutated.values())), flat(list(mutated.values())), strict=True))
@@ -78,9 +75,9 @@ def load(record: Record) -> Call:
     try:
         schema = listed_overload(record.op)._schema
     except UnsupportedError:
-        return Call(record.op, args, kwargs, args, kwargs, outputs)
+        return LoadedCall(record.op, args, kwargs, args, kwargs, outputs)
     args_after = [mutated.get(argument.name, value) for argument, value in zip(schema.arguments, args, strict=False)]
     kwargs_after = {name: mutated.get(name, value) for name, value in kwargs.items()}
-    return Call(
+    return LoadedCall(
         record.op, args, kwargs, args_after, kwargs_after, _nested(outputs, schema) if schema.returns else [None]
     )

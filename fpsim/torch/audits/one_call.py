@@ -16,15 +16,15 @@ from fpsim.diagnosis.mechanisms import Mechanism
 from fpsim.diagnosis.subjects import Subject
 from fpsim.diagnosis.verdicts import Judgement
 from fpsim.errors import FpsimError, UnsupportedError, first_line
+from fpsim.torch.audits.chunks import Chunk, chunks, sample
 from fpsim.torch.audits.exact_calls import mismatches
-from fpsim.torch.audits.loaded_calls import Call, flat, load
-from fpsim.torch.audits.overflows import Special, special
-from fpsim.torch.audits.pieces import Piece, pieces, sample
+from fpsim.torch.audits.loaded_calls import LoadedCall, load
+from fpsim.torch.audits.overflows import NonFinite, non_finite
 from fpsim.torch.captures.records import Record
 from fpsim.torch.lowering import lower
 from fpsim.torch.lowering.calls import Part
-from fpsim.torch.lowering.schemas import base_name, tensors_in
 from fpsim.torch.lowering.table import RULES
+from fpsim.torch.schemas import base_name, flat, tensors_in
 
 # From the least alarming to the most. A call's outcome is that of its most alarming result.
 OUTCOMES = ("exact", "random", "rounding", "sampled", "unjudged", "undecided", "lower-precision", "not-rounding")
@@ -51,7 +51,7 @@ class Outcome:
     share: float = 0.0
     mechanism: Mechanism | None = None
     detail: Finding | None = None
-    overflow: Special | None = None
+    overflow: NonFinite | None = None
 
 
 def _most_alarming(outcomes: Iterable[Outcome], least: str) -> Outcome:
@@ -77,9 +77,9 @@ def _resembles_answer(fit: Fit) -> bool:
     return bool(whole and np.abs(errors).max() <= _MOST_NARROW_ERROR * np.abs(answers).max())
 
 
-def _attempts(piece: Piece, which: int) -> Iterator[tuple[Subject, Judgement]]:
+def _attempts(chunk: Chunk, which: int) -> Iterator[tuple[Subject, Judgement]]:
     """The diagnosis in the tensors' formats, and then with what this op's 16-bit kernels are known to do."""
-    part, got = piece.part, piece.part.reconciled(which, piece.got)
+    part, got = chunk.part, chunk.part.reconciled(which, chunk.got)
     if which == 0 and (named := part.named) is not None:
         op: Op = named.name
         inputs, options = named.inputs, named.options
@@ -102,38 +102,38 @@ def _attempts(piece: Piece, which: int) -> Iterator[tuple[Subject, Judgement]]:
 
 
 @np.errstate(all="ignore")
-def judge_piece(piece: Piece, which: int) -> Outcome:
+def judge_chunk(chunk: Chunk, which: int) -> Outcome:
     """The verdict on result number `which`."""
-    if piece.work > MOST_WORK:
+    if chunk.work > MOST_WORK:
         return Outcome("unjudged", "it is too large to judge; capture a smaller batch")
-    piece = piece.loaded()
-    part, failed = piece.part, []
-    for subject, judgement in _attempts(piece, which):
+    chunk = chunk.loaded()
+    part, failed = chunk.part, []
+    for subject, judgement in _attempts(chunk, which):
         if judgement.verdict == "rounding":
             return Outcome("rounding", str(judgement.fit.hypothesis.mechanism))
         failed.append((subject, judgement))
     subject, judgement = next((each for each in failed if each[1].verdict == "undecided"), failed[0])
     mechanism = judgement.fit.hypothesis.mechanism
     detail = finding(subject, stated_hypothesis(subject), judgement)
-    at = np.unravel_index(np.ravel_multi_index(detail.at, subject.shape) if detail.at else 0, piece.got.shape)
-    detail = replace(detail, at=piece.in_whole(tuple(map(int, at))))
+    at = np.unravel_index(np.ravel_multi_index(detail.at, subject.shape) if detail.at else 0, chunk.got.shape)
+    detail = replace(detail, at=chunk.in_whole(tuple(map(int, at))))
     cause = "; or ".join(detail.suspects) if detail.verdict == "not-rounding" and detail.suspects else detail.mechanism
-    return Outcome(detail.verdict, cause, part.places[which].index, mechanism=mechanism, detail=detail)
+    return Outcome(detail.verdict, cause, part.slots[which].index, mechanism=mechanism, detail=detail)
 
 
 def _judge_result(part: Part, which: int, got: torch.Tensor, whole: bool) -> Iterator[Outcome]:
     part.check_fits(got)
-    for piece in pieces(part, which, got) if whole else [sample(part, which, got)]:
-        yield judge_piece(piece, which)
-        if not whole and piece.got.numel() < got.numel():
-            yield Outcome("sampled", "it is large, and --sample was asked for", share=piece.got.numel() / got.numel())
+    for chunk in chunks(part, which, got) if whole else [sample(part, which, got)]:
+        yield judge_chunk(chunk, which)
+        if not whole and chunk.got.numel() < got.numel():
+            yield Outcome("sampled", "it is large, and --sample was asked for", share=chunk.got.numel() / got.numel())
 
 
-def _results(call: Call, part: Part) -> list[torch.Tensor]:
-    return [place.find(call.args_after, call.kwargs_after, call.returned) for place in part.places]
+def _results(call: LoadedCall, part: Part) -> list[torch.Tensor]:
+    return [slot.find(call.args_after, call.kwargs_after, call.returned) for slot in part.slots]
 
 
-def _judge_parts(call: Call, parts: Sequence[Part], whole: bool) -> Iterator[Outcome]:
+def _judge_parts(call: LoadedCall, parts: Sequence[Part], whole: bool) -> Iterator[Outcome]:
     for part in parts:
         for which, got in enumerate(_results(call, part)):
             if got is None or not got.numel():
@@ -147,7 +147,7 @@ def _judge_parts(call: Call, parts: Sequence[Part], whole: bool) -> Iterator[Out
 # Exact calls
 
 
-def _judge_exact(call: Call) -> Iterator[Outcome]:
+def _judge_exact(call: LoadedCall) -> Iterator[Outcome]:
     name, written = base_name(call.op), call.written
     chooses = any(word in name for word in _BREAK_TIES) and (len(written) > 1 or name.startswith("arg"))
     for output, mismatch in mismatches(call):
@@ -163,16 +163,16 @@ def _failed(error: Exception) -> Outcome:
     return Outcome("unjudged", f"its reference failed with {type(error).__name__}: {first_line(error)}")
 
 
-def _overflow(call: Call, kind: str, parts: Sequence[Part]) -> Special | None:
+def _overflow(call: LoadedCall, kind: str, parts: Sequence[Part]) -> NonFinite | None:
     for part in parts:
-        if found := special(part.name, list(part.arguments.values()), _results(call, part), part.rule.elementwise):
+        if found := non_finite(part.name, list(part.arguments.values()), _results(call, part), part.rule.elementwise):
             return found
     if kind == "unknown":
-        return special(call.op, [*call.args, *call.kwargs.values()], call.written, elementwise=False)
+        return non_finite(call.op, [*call.args, *call.kwargs.values()], call.written, elementwise=False)
     if kind == "exact" and base_name(call.op) in _CASTS:
         source = call.args[1] if base_name(call.op) == "copy" else call.args[0]
         narrows = any(x.dtype != y.dtype for x in tensors_in(source) for y in tensors_in(call.written))
-        return special(call.op, [source], call.written, elementwise=torch.is_tensor(source)) if narrows else None
+        return non_finite(call.op, [source], call.written, elementwise=torch.is_tensor(source)) if narrows else None
     return None
 
 

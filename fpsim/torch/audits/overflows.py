@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from fpsim.array.containers import stretches_of
-from fpsim.torch.lowering.schemas import tensors_in
+from fpsim.torch.schemas import tensors_in
 
 # These have a pole or a limited domain, so a zero or a negative input is the likelier cause.
 _POLES = frozenset(("div", "reciprocal", "rsqrt", "log", "log2", "log10", "log1p", "addcdiv", "pow"))
-_STRETCH = 2**21
+CHUNK_ELEMENTS = 2**21
 
 
-class Special(NamedTuple):
+class NonFinite(NamedTuple):
     """How many results are infinite or NaN, the first of them, and what to do about it."""
 
     cause: str
@@ -26,9 +26,9 @@ class Special(NamedTuple):
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    """Unlike `isfinite`, this makes no array of the tensor's size, and loads only a stretch at a time."""
-    stretches = (tensor[at] for at in stretches_of(tuple(tensor.shape), _STRETCH))
-    return not tensor.numel() or all(math.isfinite(end) for each in stretches for end in torch.aminmax(each))
+    """Unlike `isfinite`, this makes no array of the tensor's size, and loads only a chunk at a time."""
+    chunks = (tensor[at] for at in stretches_of(tuple(tensor.shape), CHUNK_ELEMENTS))
+    return not tensor.numel() or all(math.isfinite(end) for each in chunks for end in torch.aminmax(each))
 
 
 def _floats(values: Sequence[Any]) -> list[torch.Tensor]:
@@ -68,7 +68,7 @@ def _infinity_cause(name: str, inputs: list[torch.Tensor], result: torch.Tensor)
     return cause, f"run this module in {wider}, or scale its inputs down"
 
 
-def special(name: str, arguments: Sequence[Any], results: Sequence[Any], elementwise: bool) -> Special | None:
+def non_finite(name: str, arguments: Sequence[Any], results: Sequence[Any], elementwise: bool) -> NonFinite | None:
     """The infinities or NaNs that a call made, if any."""
     for result in _floats(results):
         if _is_finite(result):
@@ -79,5 +79,5 @@ def special(name: str, arguments: Sequence[Any], results: Sequence[Any], element
         if made.any():
             cause, fix = _infinity_cause(name, inputs, result) if overflowed.any() else _nan_cause(inputs)
             first = result[overflowed if overflowed.any() else made][0]
-            return Special(cause, fix, float(first), int(made.sum()))
+            return NonFinite(cause, fix, float(first), int(made.sum()))
     return None

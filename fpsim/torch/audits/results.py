@@ -8,11 +8,11 @@ from typing import Any
 from fpsim.diagnosis.findings import VERDICTS, Finding
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_number
-from fpsim.torch.comparison.differences import Comparison, Difference
+from fpsim.torch.comparison.differences import Difference, RunComparison
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """Where an operation ran. `index` counts the capture's operations, and `module` is as in `named_modules`.
 
     A module's calls of one operation that come out alike are kept as the first of them, and `calls` counts them.
@@ -28,7 +28,7 @@ class Place:
 
 @prints_as("torch.audits.finding_text")
 @dataclass(frozen=True)
-class OpFinding(Place):
+class OpFinding(Location):
     """The verdict on an operation. Unless it is rounding, `detail` describes the worst element of `output`."""
 
     verdict: str
@@ -42,7 +42,7 @@ class OpFinding(Place):
 
 
 @dataclass(frozen=True)
-class Unjudged(Place):
+class Unjudged(Location):
     """An operation that has not passed, since only this `share` of its results was judged."""
 
     reason: str
@@ -53,7 +53,7 @@ class Unjudged(Place):
 
 
 @dataclass(frozen=True)
-class Overflow(Place):
+class Overflow(Location):
     """An operation with `count` results that are infinite or NaN, the first of which is `value`."""
 
     cause: str
@@ -83,7 +83,7 @@ class Audit:
     counts: dict[str, int]
     run: dict[str, Any]
     notes: tuple[str, ...] = ()
-    comparison: Comparison | None = None
+    comparison: RunComparison | None = None
     settings: dict[str, Any] = field(default_factory=dict)
 
     @property

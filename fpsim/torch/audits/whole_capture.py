@@ -15,17 +15,17 @@ from fpsim.compute.operations.base import Progress
 from fpsim.files import StrPath
 from fpsim.torch.audits.advice import advice, settings_notes
 from fpsim.torch.audits.one_call import Outcome, judge_record
-from fpsim.torch.audits.results import Audit, OpFinding, Overflow, Place, Unjudged
+from fpsim.torch.audits.results import Audit, Location, OpFinding, Overflow, Unjudged
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.captures.records import Record
 from fpsim.torch.comparison.comparing import compare
 
-Kept = TypeVar("Kept", bound=Place)
+Kept = TypeVar("Kept", bound=Location)
 # The capture's reasons for leaving an operation out start so when the user asked for that.
 _CHOSEN = "outside the chosen"
 
 
-def _place(record: Record) -> dict[str, Any]:
+def _location(record: Record) -> dict[str, Any]:
     where = {name: getattr(record, name) for name in ("index", "step", "phase", "module", "op")}
     return {**where, "calls": 1}
 
@@ -38,10 +38,10 @@ def _keep(kept: dict[tuple[str, ...], Kept], entry: Kept, *kind: str) -> None:
 
 def _finding(record: Record, outcome: Outcome) -> OpFinding:
     if outcome.kind in ("exact", "rounding"):
-        return OpFinding(**_place(record), verdict="rounding", cause=outcome.cause or "it is exact")
+        return OpFinding(**_location(record), verdict="rounding", cause=outcome.cause or "it is exact")
     cause, fix = advice(record, outcome)
     return OpFinding(
-        **_place(record), verdict=outcome.kind, cause=cause, fix=fix, output=outcome.output, detail=outcome.detail
+        **_location(record), verdict=outcome.kind, cause=cause, fix=fix, output=outcome.output, detail=outcome.detail
     )
 
 
@@ -98,14 +98,14 @@ def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> 
             continue
         counts[outcome.kind] += 1
         notes |= dict.fromkeys(settings_notes(record, outcome))
-        if (special := outcome.overflow) is not None:
+        if (made := outcome.overflow) is not None:
             overflow = Overflow(
-                **_place(record), cause=special.cause, fix=special.fix, value=special.value, count=special.elements
+                **_location(record), cause=made.cause, fix=made.fix, value=made.value, count=made.elements
             )
         if outcome.kind in ("unjudged", "sampled"):
             _keep(
                 unjudged,
-                Unjudged(**_place(record), reason=outcome.cause, share=outcome.share),
+                Unjudged(**_location(record), reason=outcome.cause, share=outcome.share),
                 str(outcome.share),
                 outcome.cause,
             )

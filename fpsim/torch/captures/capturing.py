@@ -40,7 +40,7 @@ def capture(
     """
     if model is not None and not isinstance(model, torch.nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    with recording(path, model, select(steps, modules, max_bytes)) as recorder, recorder.places.following(), recorder:
+    with recording(path, model, select(steps, modules, max_bytes)) as recorder, recorder.tracker.following(), recorder:
         yield
 
 

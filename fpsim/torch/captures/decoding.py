@@ -116,8 +116,8 @@ class RecordDecoder:
         )
         name = record.op.partition(".")[2].partition(".")[0]
         # A data set may be larger than the file, since judging reads no more of it than the operation did.
-        place = None if name.endswith("_like") else layout.PARTLY_READ.get(name)
-        data_set = record.args[place] if place is not None and place < len(record.args) else None
+        at = None if name.endswith("_like") else layout.PARTLY_READ.get(name)
+        data_set = record.args[at] if at is not None and at < len(record.args) else None
         for tensor in tensors_in([record.args, record.kwargs, record.outputs, record.mutated]):
             # An empty tensor's other axes count too, since a sum over the empty one has that many results.
             fits = _extent(tensor) <= max(layout.BROADCAST_ELEMENTS, self.position)

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from fpsim.errors import first_line
 from fpsim.files import StrPath
 from fpsim.torch.captures import environment, layout
+from fpsim.torch.captures.module_tracker import ModuleTracker, Scope
 from fpsim.torch.captures.partial_reads import elements_read, is_faithful_copy
-from fpsim.torch.captures.places import Place, Places
 from fpsim.torch.captures.schemas import effects
 from fpsim.torch.captures.selection import Selection
 from fpsim.torch.captures.storages import Storages, storable_text
@@ -67,7 +67,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._notes: list[str] = []
         self._writer = Writer(path, self._summary(), selection.max_bytes)
         self._storages = Storages(self._writer, sees_every_op=script)
-        self.places = Places(model, self._storages, self._sees_module)
+        self.tracker = ModuleTracker(model, self._storages, self._sees_module)
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -170,12 +170,12 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _begin(self, op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """The record of an operation with its inputs saved, or None if it is left out."""
         with self._guarded(op):
-            phase, places = self.places.locate(_tensors([args, *kwargs.values()]))
-            if not self._is_wanted(places):
+            phase, scopes = self.tracker.locate(_tensors([args, *kwargs.values()]))
+            if not self._is_wanted(scopes):
                 return None
             self._check_formula()
-            place = places[0] if len(places) == 1 else Place()
-            record: dict[str, Any] = {"op": str(op), **place._asdict(), "phase": phase, "step": self.places.step}
+            scope = scopes[0] if len(scopes) == 1 else Scope()
+            record: dict[str, Any] = {"op": str(op), **scope._asdict(), "phase": phase, "step": self.tracker.step}
             partly_read = layout.PARTLY_READ.get(op.overloadpacket.__name__) if op.namespace == "aten" else None
             record["args"] = [
                 self._storages.encode_part(value, lambda: elements_read(op, args, kwargs))
@@ -187,10 +187,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return record
         return None
 
-    def _is_wanted(self, places: list[Place]) -> bool:
-        if not self.selection.has_step(self.places.step):
+    def _is_wanted(self, scopes: list[Scope]) -> bool:
+        if not self.selection.has_step(self.tracker.step):
             self._skip("outside the chosen steps")
-        elif not any(self.selection.has_module(place.module) for place in places):
+        elif not any(self.selection.has_module(scope.module) for scope in scopes):
             self._skip("outside the chosen modules")
         elif self.full:
             self._skip_for_size()

@@ -14,8 +14,9 @@ import torch
 from fpsim.array.containers import Array
 from fpsim.errors import InputError
 from fpsim.torch.captures.records import Record, StoredTensor, Symbol, tensors_in
-from fpsim.torch.lowering.schemas import bound, listed_overload, split_name
+from fpsim.torch.lowering.table import listed_overload
 from fpsim.torch.lowering.unrounded import DROPOUTS, RANDOM, applies_dropout
+from fpsim.torch.schemas import bound, split_name
 
 WEIGHT_ROLES = ("parameter", "buffer")
 # Each device moves and packs data in its own way. Such a call's result stands for the argument at this position.
@@ -29,7 +30,7 @@ _INCIDENTAL = ("device", "layout", "pin_memory", "memory_format", "generator", "
 
 
 @dataclass(eq=False)
-class Call:
+class ComparedCall:
     """A record whose `inputs` have the name and source of what they are copies of."""
 
     record: Record
@@ -97,7 +98,7 @@ def _setting(value: Any) -> Any:
     return value.name if isinstance(value, Symbol) else value
 
 
-def _calls(records: Iterable[Record]) -> Iterator[Call]:
+def _calls(records: Iterable[Record]) -> Iterator[ComparedCall]:
     originals: dict[int | None, StoredTensor] = {}
 
     def traced(tensor: StoredTensor) -> StoredTensor:
@@ -113,10 +114,10 @@ def _calls(records: Iterable[Record]) -> Iterator[Call]:
         if op in _COPIES and _COPIES[op] < len(inputs):
             originals[record.index] = inputs[_COPIES[op]]
         elif op not in _BOOKKEEPING and any(tensors_in(record.outputs)):
-            yield Call(record, [tensor for tensor in inputs if tensor.role != "overwritten"])
+            yield ComparedCall(record, [tensor for tensor in inputs if tensor.role != "overwritten"])
 
 
-def steps(records: Iterable[Record]) -> Iterator[tuple[int, list[Call]]]:
+def steps(records: Iterable[Record]) -> Iterator[tuple[int, list[ComparedCall]]]:
     """Each step's number and calls."""
     for step, group in groupby(records, key=lambda record: record.step):
         yield step, list(_calls(group))

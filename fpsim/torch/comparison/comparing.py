@@ -9,10 +9,10 @@ from itertools import groupby
 from fpsim.errors import InputError
 from fpsim.torch.audits.results import Audit
 from fpsim.torch.captures.reading import Capture
-from fpsim.torch.comparison.alignment import Stretch, line_up
-from fpsim.torch.comparison.calls import Call, steps
+from fpsim.torch.comparison.alignment import Segment, line_up
+from fpsim.torch.comparison.calls import ComparedCall, steps
 from fpsim.torch.comparison.causes import Suspects, Tracker
-from fpsim.torch.comparison.differences import Comparison, Gap
+from fpsim.torch.comparison.differences import Gap, RunComparison
 
 _RUNS = ("first", "second")
 
@@ -22,7 +22,9 @@ def _suspects(audit: Audit) -> Suspects:
     return {(each.phase, each.module, each.op): each for each in flagged}
 
 
-def _shared_steps(first: Capture, second: Capture, lone: Counter[str]) -> Iterator[tuple[list[Call], list[Call]]]:
+def _shared_steps(
+    first: Capture, second: Capture, lone: Counter[str]
+) -> Iterator[tuple[list[ComparedCall], list[ComparedCall]]]:
     """The calls of each step that both runs have. `lone` counts the calls of the other steps."""
     their_steps = steps(second)
     theirs = next(their_steps, None)
@@ -38,11 +40,11 @@ def _shared_steps(first: Capture, second: Capture, lone: Counter[str]) -> Iterat
     lone["second"] += sum(len(calls) for _, calls in ([theirs, *their_steps] if theirs else ()))
 
 
-def _in_both(calls: list[Call], others: list[Call], other_is_partial: bool) -> list[Call]:
+def _in_both(calls: list[ComparedCall], others: list[ComparedCall], other_is_partial: bool) -> list[ComparedCall]:
     """The calls in phases that the other run has too, and in its modules if it left some out."""
     if other_is_partial:
-        places = {(call.record.phase, call.record.module) for call in others}
-        return [call for call in calls if (call.record.phase, call.record.module) in places]
+        modules = {(call.record.phase, call.record.module) for call in others}
+        return [call for call in calls if (call.record.phase, call.record.module) in modules]
     phases = {call.record.phase for call in others}
     return [call for call in calls if call.record.phase in phases]
 
@@ -51,19 +53,19 @@ def _is_partial(capture: Capture) -> bool:
     return not capture.finished or any("steps" not in reason for reason in capture.skipped)
 
 
-def _is_constant(stretch: Stretch) -> bool:
+def _is_constant(segment: Segment) -> bool:
     """Fresh zeros and an optimiser's count of steps agree however far apart the runs are."""
-    if all(call.record.phase == "optimizer" and not call.outputs[0].shape for call in stretch.calls):
+    if all(call.record.phase == "optimizer" and not call.outputs[0].shape for call in segment.calls):
         return True
-    return all(call.op.startswith(("zero", "ones")) for call in stretch.calls)
+    return all(call.op.startswith(("zero", "ones")) for call in segment.calls)
 
 
-def _gaps(sizes: dict[Stretch, float | None]) -> Iterator[Gap]:
-    """The largest gap in each run of one module's stretches."""
+def _gaps(sizes: dict[Segment, float | None]) -> Iterator[Gap]:
+    """The largest gap in each run of one module's segments."""
     measured = [(each, size) for each, size in sizes.items() if size is not None and not _is_constant(each)]
     for (phase, module), group in groupby(measured, key=lambda pair: (pair[0].calls[0].record.phase, pair[0].module)):
-        stretches, gaps = zip(*group, strict=True)
-        yield Gap(stretches[0].index, stretches[0].calls[0].record.step, phase, module, max(gaps))
+        segments, gaps = zip(*group, strict=True)
+        yield Gap(segments[0].index, segments[0].calls[0].record.step, phase, module, max(gaps))
 
 
 def _notes(first: Audit, second: Audit, lone: Counter[str]) -> Iterator[str]:
@@ -84,7 +86,7 @@ def _notes(first: Audit, second: Audit, lone: Counter[str]) -> Iterator[str]:
     yield from (f"in the second capture, {note}" for note in second.notes if note not in first.notes)
 
 
-def compare(first: Capture, second: Capture, audits: tuple[Audit, Audit]) -> Comparison:
+def compare(first: Capture, second: Capture, audits: tuple[Audit, Audit]) -> RunComparison:
     """Where two runs differ and why. Their audits tell a kernel's fault from rounding."""
     tracker = Tracker((_suspects(audits[0]), _suspects(audits[1])))
     lone: Counter[str] = Counter()
@@ -99,4 +101,4 @@ def compare(first: Capture, second: Capture, audits: tuple[Audit, Audit]) -> Com
     if not compared:
         raise InputError(f"{first.path} and {second.path} have no step in common; capture the same steps in both")
     run = audits[1].run | {"verdict": audits[1].verdict}
-    return Comparison(tracker.differences, tuple(gaps), compared, run, tuple(_notes(*audits, lone)))
+    return RunComparison(tracker.differences, tuple(gaps), compared, run, tuple(_notes(*audits, lone)))

@@ -48,7 +48,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Gap:
-    """How far apart two runs are after a stretch of one module's operations, the first of which is `index`."""
+    """How far apart two runs are after a segment of one module's operations, the first of which is `index`."""
 
     index: int
     step: int
@@ -59,7 +59,7 @@ class Gap:
 
 @prints_as("torch.comparisons.comparison_text")
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class RunComparison:
     """Two runs: their `differences` and `gaps` in the first run's order, and how many operations were `compared`.
 
     `run` says how the second was captured, and `notes` what could not be compared.

@@ -16,8 +16,7 @@ from fpsim.torch.lowering import (
     resampling,
     scatters,
 )
-from fpsim.torch.lowering.calls import Lowering, Part, Place, lower
-from fpsim.torch.lowering.rerunning import run_exact
+from fpsim.torch.lowering.calls import Lowering, Part, Slot, lower
 
 # Importing a family registers its ops.
 FAMILIES = (
@@ -37,4 +36,4 @@ FAMILIES = (
     reductions,
 )
 
-__all__ = ["Lowering", "Part", "Place", "lower", "run_exact"]
+__all__ = ["Lowering", "Part", "Slot", "lower"]

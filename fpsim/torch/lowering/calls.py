@@ -17,8 +17,8 @@ from fpsim.compute.programs.composites import product_shapes
 from fpsim.compute.programs.double import DoubleArray
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.torch.lowering import unrounded
-from fpsim.torch.lowering.schemas import FOREACH, base_name, bound, listed_overload, mapped, split_name, tensors_in
-from fpsim.torch.lowering.table import RULES, Named, Rule
+from fpsim.torch.lowering.table import RULES, Named, Rule, listed_overload
+from fpsim.torch.schemas import FOREACH, base_name, bound, mapped, split_name, tensors_in
 
 Kind = Literal["program", "exact", "random", "valueless", "unknown"]
 # Arguments that say how a result is stored, and not what it is.
@@ -30,7 +30,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
-class Place:
+class Slot:
     """Where a result is: number `index` of what the op returns, or of its arguments if `argument` names one.
 
     If that is a list, the result is its element `item`.
@@ -58,7 +58,7 @@ class Part:
     name: str
     rule: Rule
     arguments: dict[str, Any]
-    places: tuple[Place, ...]
+    slots: tuple[Slot, ...]
 
     @cached_property
     def inputs(self) -> tuple[torch.Tensor, ...]:
@@ -74,7 +74,7 @@ class Part:
     @cached_property
     def named(self) -> Named | None:
         """The first result as one of fpsim's own operations, which have better models than a program has."""
-        return self.rule.named(self.arguments) if self.rule.named and self.places[0].index == 0 else None
+        return self.rule.named(self.arguments) if self.rule.named and self.slots[0].index == 0 else None
 
     def check_fits(self, result: torch.Tensor) -> None:
         """Refuse arguments whose broadcast or product is larger than the result that a capture gives for them."""
@@ -87,9 +87,9 @@ class Part:
             raise InputError(f"the arguments give a result of shape {list(shape)}, and not {list(result.shape)}")
 
     def run(self, *arrays: Any) -> list[Any]:
-        """A result for each place, from a program array for each input."""
+        """A result for each slot, from a program array for each input."""
         with np.errstate(all="ignore"):
-            return [_forced(result) for result in self._results(arrays)[: len(self.places)]]
+            return [_forced(result) for result in self._results(arrays)[: len(self.slots)]]
 
     def reconciled(self, which: int, got: torch.Tensor) -> torch.Tensor:
         """The result to judge, once what correct kernels do differently with infinite or NaN inputs is set aside.
@@ -103,11 +103,11 @@ class Part:
             array = self.function(which)(*(DoubleArray.of(x.detach().double().numpy()) for x in self.inputs))
         answer = torch.from_numpy(np.array(array.parts[0])).reshape(got.shape)
         finite_inputs = all(x.isfinite().all() for x in tensors_in(list(self.arguments.values())))
-        reached = (~answer.isfinite() & (not finite_inputs)) | reach(self.arguments, self.places[which].index)
+        reached = (~answer.isfinite() & (not finite_inputs)) | reach(self.arguments, self.slots[which].index)
         return torch.where(reached & (got.isnan() | (got.isinf() & ~answer.isinf())), answer.to(got.dtype), got)
 
     def function(self, which: int) -> Callable[..., Any]:
-        """The result for one place as a function of the inputs, such as `evaluate` and `diagnose` take."""
+        """The result for one slot as a function of the inputs, such as `evaluate` and `diagnose` take."""
 
         def result(*arrays: Any) -> Any:
             return _forced(self._results(arrays, judging=True)[which])
@@ -234,11 +234,11 @@ def _parts(name: str, schema: Any, given: dict[str, Any], foreach: bool) -> Iter
     arguments = _taken(name, rule, schema, given, foreach)
     # A fused optimiser takes lists as a `_foreach_` op does.
     if not foreach and not (rule.elementwise and isinstance(arguments.get("x"), list | tuple)):
-        yield Part(name, rule, arguments, _places(rule, schema, arguments, None))
+        yield Part(name, rule, arguments, _slots(rule, schema, arguments, None))
         return
     for item in range(max(len(value) for value in arguments.values() if isinstance(value, list | tuple))):
         own = {key: _item(value, item) for key, value in arguments.items()}
-        yield Part(name, rule, own, _places(rule, schema, own, item))
+        yield Part(name, rule, own, _slots(rule, schema, own, item))
 
 
 def _item(value: Any, item: int) -> Any:
@@ -271,16 +271,16 @@ def _taken(name: str, rule: Rule, schema: Any, given: dict[str, Any], foreach: b
     return taken
 
 
-def _places(rule: Rule, schema: Any, arguments: dict[str, Any], item: int | None) -> tuple[Place, ...]:
+def _slots(rule: Rule, schema: Any, arguments: dict[str, Any], item: int | None) -> tuple[Slot, ...]:
     names = [argument.name for argument in schema.arguments]
     results = rule.results(arguments) if callable(rule.results) else rule.results
     if not schema.returns:
         written = [argument.name for argument in schema.arguments if _is_written(argument)]
         results = tuple(written[result] if isinstance(result, int) else result for result in results)
 
-    def place(result: int | str | tuple[int, int]) -> Place:
+    def slot(result: int | str | tuple[int, int]) -> Slot:
         if isinstance(result, str):
-            return Place(names.index(result), result, item)
-        return Place(result, None, item) if isinstance(result, int) else Place(result[0], None, result[1])
+            return Slot(names.index(result), result, item)
+        return Slot(result, None, item) if isinstance(result, int) else Slot(result[0], None, result[1])
 
-    return tuple(map(place, results))
+    return tuple(map(slot, results))

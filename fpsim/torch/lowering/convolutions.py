@@ -19,7 +19,7 @@ def _filters(weight: Any, groups: int) -> Any:
 
 
 def _patches(x: Any, windows: Windows, groups: int) -> Any:
-    return windows.unfolded(x).reshape(len(x), groups, -1, windows.places.shape[1])
+    return windows.unfolded(x).reshape(len(x), groups, -1, windows.indices.shape[1])
 
 
 def _by_group(y: Any, groups: int) -> Any:
@@ -28,7 +28,7 @@ def _by_group(y: Any, groups: int) -> Any:
 
 def _in_image(windows: Windows, channels: int) -> Any:
     """Which elements of one group's patches are not padding."""
-    inside = windows.places != PADDING
+    inside = windows.indices != PADDING
     return True if inside.all() else np.tile(inside, (channels, 1))
 
 
@@ -47,7 +47,7 @@ def _spread(y: Any, weight: Any, windows: Windows, groups: int, by_taps: bool) -
     """
     if by_taps:
         shares = _filters(weight, groups).mT @ _by_group(y, groups)
-        return windows.folded(shares.reshape(len(y), -1, *windows.places.shape))
+        return windows.folded(shares.reshape(len(y), -1, *windows.indices.shape))
     filters = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1).swapaxes(1, 2)
     return _gathered(y, filters.reshape(groups * weight.shape[1], -1), None, windows.reversed(), groups, True)
 
@@ -181,4 +181,4 @@ lowers("conv_transpose1d conv_transpose2d conv_transpose3d", **TRANSPOSED)(parti
 @lowers("col2im", rounds_intermediates=True)
 def _col2im(x: Any, output_size: Any, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> Any:
     windows = Windows.sliding(output_size, kernel_size, stride, padding, dilation)
-    return windows.folded(x.reshape(*x.shape[:-2], -1, *windows.places.shape))
+    return windows.folded(x.reshape(*x.shape[:-2], -1, *windows.indices.shape))

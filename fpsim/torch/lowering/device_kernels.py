@@ -33,7 +33,7 @@ def _output(given: Arguments) -> Results:
 
 def _gradients(given: Arguments) -> Results:
     _output(given)
-    return tuple(place for place, wanted in enumerate(given.get("grad_input_mask", (True,) * 3)) if wanted)
+    return tuple(number for number, wanted in enumerate(given.get("grad_input_mask", (True,) * 3)) if wanted)
 
 
 @lowers(

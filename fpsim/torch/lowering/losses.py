@@ -59,15 +59,15 @@ def _picks(x: Any, target: Any, weight: Any, ignore_index: int) -> tuple[tuple[A
     """Where in x each target's class is, whether the target counts, and its weight."""
     counted = target != ignore_index
     classes = np.where(counted, target, 0)
-    places = list(np.indices(target.shape, sparse=True))
-    places.insert(min(1, x.ndim - 1), classes)
-    return tuple(places), counted, x.lift(counted * 1.0) if weight is None else np.where(counted, weight[classes], 0)
+    at = list(np.indices(target.shape, sparse=True))
+    at.insert(min(1, x.ndim - 1), classes)
+    return tuple(at), counted, x.lift(counted * 1.0) if weight is None else np.where(counted, weight[classes], 0)
 
 
 def _nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignore_index: int) -> Any:
     """The loss, and the targets' total weight, which is zero if a batch's losses are not added up."""
-    places, counted, weights = _picks(x, target, weight, ignore_index)
-    losses = np.where(counted, -x[places] if weight is None else -x[places] * weights, 0)
+    at, counted, weights = _picks(x, target, weight, ignore_index)
+    losses = np.where(counted, -x[at] if weight is None else -x[at] * weights, 0)
     if reduction == NONE and x.ndim > 1:
         return losses, x.lift(0.0)
     total = weights.sum()
@@ -77,9 +77,9 @@ def _nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignore_index: in
 def _nll_loss_backward(
     grad_output: Any, x: Any, target: Any, weight: Any, reduction: int, ignore_index: int, total_weight: Any
 ) -> Any:
-    places, counted, weights = _picks(x, target, weight, ignore_index)
+    at, counted, weights = _picks(x, target, weight, ignore_index)
     grad = np.zeros_like(x)
-    grad[places] = np.where(counted, -(grad_output / total_weight if reduction == MEAN else grad_output) * weights, 0)
+    grad[at] = np.where(counted, -(grad_output / total_weight if reduction == MEAN else grad_output) * weights, 0)
     return grad
 
 

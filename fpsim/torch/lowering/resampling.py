@@ -26,10 +26,10 @@ def _averaged(x: Any, windows: Windows, counts: Any, grad_output: Any) -> Any:
     leading = x.shape[: x.ndim - len(windows.image)]
     if grad_output is None:
         return (windows.unfolded(x).sum(-2) / counts).reshape(*leading, *windows.positions)
-    shares = grad_output.reshape(-1, 1, windows.places.shape[1]) / counts
+    shares = grad_output.reshape(-1, 1, windows.indices.shape[1]) / counts
     size = math.prod(windows.image)
     # The padding's shares go to one more element, which is dropped.
-    total = added_at(zeros(x, (len(shares), size + 1)), (slice(None), windows.places), shares)
+    total = added_at(zeros(x, (len(shares), size + 1)), (slice(None), windows.indices), shares)
     return total[:, :size].reshape(x.shape)
 
 
@@ -47,7 +47,7 @@ def _avg_pool(
     image = x.shape[-axes:]
     stride = stride or kernel_size
     windows = Windows.sliding(image, kernel_size, stride, padding, [1], ceil_mode)
-    counts = (windows.places != PADDING).sum(0)
+    counts = (windows.indices != PADDING).sum(0)
     if count_include_pad:
         options = (per_axis(option, axes) for option in (kernel_size, stride, padding))
         counts = np.ones(1)
@@ -63,10 +63,10 @@ def _adaptive_avg_pool(axes: int, x: Any, output_size: Any = None, grad_output: 
         limits.check("elements in the result", count, limits.ELEMENTS)
         starts = np.arange(count) * size // count
         ends = -(-np.arange(1, count + 1) * size // count)
-        places = starts + np.arange((ends - starts).max())[:, None]
-        tables.append(np.where(places < ends, places, PADDING))
+        indices = starts + np.arange((ends - starts).max())[:, None]
+        tables.append(np.where(indices < ends, indices, PADDING))
     windows = Windows.of(image, tables)
-    return _averaged(x, windows, (windows.places != PADDING).sum(0), grad_output)
+    return _averaged(x, windows, (windows.indices != PADDING).sum(0), grad_output)
 
 
 def _cubic_weight(distance: Any, near: bool) -> Any:
@@ -140,10 +140,10 @@ def _interpolate(
         y = np.moveaxis(y, axis, -1)
         if x is None:
             total = zeros(y, (*y.shape[:-1], size))
-            for places, weight in taps:
-                total = added_at(total, along(-1, y.ndim, places), _weighted(y, weight, mode, size, judging))
+            for indices, weight in taps:
+                total = added_at(total, along(-1, y.ndim, indices), _weighted(y, weight, mode, size, judging))
         else:
-            first, *rest = (_weighted(y[..., places], weight, mode, size, judging) for places, weight in taps)
+            first, *rest = (_weighted(y[..., indices], weight, mode, size, judging) for indices, weight in taps)
             total = sum(rest, first)
         y = np.moveaxis(total, -1, axis)
     return y

@@ -45,10 +45,10 @@ def _scatter_add(x: Any, dim: int, index: Any, src: Any, reduce: str = "add") ->
     if not index.size:
         return x
     index = np.atleast_1d(index)
-    places = list(np.indices(index.shape, sparse=True))
-    terms = np.atleast_1d(src)[tuple(places)]
-    places[dim] = index
-    return added_at(np.atleast_1d(x), tuple(places), terms).reshape(x.shape)
+    at = list(np.indices(index.shape, sparse=True))
+    terms = np.atleast_1d(src)[tuple(at)]
+    at[dim] = index
+    return added_at(np.atleast_1d(x), tuple(at), terms).reshape(x.shape)
 
 
 @lowers("index_put _index_put_impl", ignores="accumulate unsafe", **IN_MEMORY)
@@ -64,12 +64,12 @@ def _embedding_backward(
     """Only the rows that were looked up are computed."""
     counted = indices.ravel() != padding_idx
     terms = grad_output.reshape(-1, grad_output.shape[-1])[counted]
-    rows, places, counts = np.unique(indices.ravel()[counted], return_inverse=True, return_counts=True)
+    rows, at, counts = np.unique(indices.ravel()[counted], return_inverse=True, return_counts=True)
     if scale_grad_by_freq:
-        terms = terms / counts[places, None]
+        terms = terms / counts[at, None]
     table = zeros(terms, (num_weights, terms.shape[-1]))
     if len(rows):
-        table[rows] = added_at(table[rows], places, terms)
+        table[rows] = added_at(table[rows], at, terms)
     return table
 
 
@@ -77,8 +77,8 @@ def _embedding_backward(
 @lowers("adaptive_max_pool2d_backward", **IN_MEMORY)
 def _max_pool_backward(grad_output: Any, x: Any, indices: Any, axes: int = 2) -> Any:
     planes = math.prod(x.shape[:-axes])
-    places = np.arange(planes)[:, None], indices.reshape(planes, -1)
-    return added_at(np.zeros_like(x).reshape(planes, -1), places, grad_output.reshape(planes, -1)).reshape(x.shape)
+    at = np.arange(planes)[:, None], indices.reshape(planes, -1)
+    return added_at(np.zeros_like(x).reshape(planes, -1), at, grad_output.reshape(planes, -1)).reshape(x.shape)
 
 
 @lowers("max_pool3d_with_indices_backward", ignores="kernel_size stride padding dilation ceil_mode", **IN_MEMORY)
@@ -91,9 +91,9 @@ def _unfold_backward(grad_in: Any, input_sizes: Any, dim: int, size: int, step: 
     if not input_sizes:
         return grad_in.sum()
     dim %= len(input_sizes)
-    places = np.arange(grad_in.shape[dim])[:, None] * step + np.arange(size)
+    at = np.arange(grad_in.shape[dim])[:, None] * step + np.arange(size)
     terms = np.moveaxis(grad_in, -1, dim + 1)
-    return added_at(zeros(grad_in, input_sizes), along(dim, len(input_sizes), places), terms)
+    return added_at(zeros(grad_in, input_sizes), along(dim, len(input_sizes), at), terms)
 
 
 def _padding_backward(reflects: bool) -> Any:
@@ -101,13 +101,13 @@ def _padding_backward(reflects: bool) -> Any:
         ends = list(zip(padding[::2], padding[1::2], strict=True))[::-1]
         ends = [(0, 0)] * (x.ndim - len(ends)) + ends
         limits.check("elements of padding", math.prod(np.add(x.shape, np.sum(ends, 1)).tolist()), grad_output.size)
-        places = np.arange(x.size).reshape(x.shape)
+        at = np.arange(x.size).reshape(x.shape)
         for axis, (size, (before, after)) in enumerate(zip(x.shape, ends, strict=True)):
             # Negative padding crops.
             reach = np.arange(-before, size + after)
             sources = size - 1 - abs(size - 1 - abs(reach)) if reflects else np.clip(reach, 0, size - 1)
-            places = places.take(sources, axis)
-        return added_at(np.zeros_like(x).ravel(), places, grad_output).reshape(x.shape)
+            at = at.take(sources, axis)
+        return added_at(np.zeros_like(x).ravel(), at, grad_output).reshape(x.shape)
 
     return backward
 

@@ -13,6 +13,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
+
+from fpsim.errors import UnsupportedError
+from fpsim.torch.lowering import unrounded
+from fpsim.torch.schemas import base_name, split_name
+
 Arguments = Mapping[str, Any]
 # Where results go: a number is a place among what the op returns, and a name is an argument that it overwrites.
 # A pair of numbers is an item of a list that it returns.
@@ -75,9 +81,21 @@ def lowers_each(functions: Mapping[str, Callable[..., Any]], **traits: Any) -> N
         lowers(names, **traits)(function)
 
 
+def listed_overload(op: Any) -> Any:
+    """PyTorch's op of this name, if it is listed as pure. No other name is ever looked up."""
+    name, overload = split_name(op)
+    base = base_name(op)
+    if not any(base in names for names in (RULES, unrounded.EXACT, unrounded.EXACT_WITHOUT, unrounded.DROPOUTS)):
+        raise UnsupportedError(f"fpsim has no model of aten.{name}")
+    packet: Any = getattr(torch.ops.aten, name, None)
+    if packet is None or overload not in packet.overloads():
+        raise UnsupportedError(f"PyTorch {torch.__version__} has no aten.{name}.{overload}")
+    return getattr(packet, overload)
+
+
 def masked_results(arguments: Arguments) -> Results:
     """The gradients that a backward op was asked for."""
-    return tuple(place for place, wanted in enumerate(arguments["output_mask"]) if wanted)
+    return tuple(number for number, wanted in enumerate(arguments["output_mask"]) if wanted)
 
 
 def by_mask(output_mask: Any, *gradients: Any) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from fpsim import limits
 from fpsim.array.containers import Array
 from fpsim.errors import InputError
 
-# The place of an element of the padding. A zero is put there, after the real elements.
+# The index of an element of the padding. A zero is put there, after the real elements.
 PADDING = -1
 
 
@@ -24,11 +24,11 @@ def per_axis(option: Sequence[int], count: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Windows:
-    """places[k, p] is where, in the flattened `image`, element k of the window at position p of `positions` lies."""
+    """indices[k, p] is where, in the flattened `image`, element k of the window at position p of `positions` lies."""
 
     image: tuple[int, ...]
     positions: tuple[int, ...]
-    places: Array
+    indices: Array
 
     @classmethod
     def sliding(
@@ -49,27 +49,27 @@ class Windows:
 
     @classmethod
     def of(cls, image: Sequence[int], along: Sequence[Array]) -> Windows:
-        """From each axis's own table of places. One that is outside the axis is padding."""
+        """From each axis's own table of indices. One that is outside the axis is padding."""
         limits.check("elements in the windows", math.prod(table.size for table in along), limits.ELEMENTS)
-        places = np.zeros((1, 1), dtype=np.int64)
+        indices = np.zeros((1, 1), dtype=np.int64)
         for size, table in zip(image, along, strict=True):
-            outer, inner = places[:, None, :, None], table[None, :, None, :]
+            outer, inner = indices[:, None, :, None], table[None, :, None, :]
             inside = (outer != PADDING) & (inner >= 0) & (inner < size)
-            places = np.where(inside, outer * size + inner, PADDING).reshape(len(places) * len(table), -1)
-        return cls(tuple(image), tuple(table.shape[1] for table in along), places)
+            indices = np.where(inside, outer * size + inner, PADDING).reshape(len(indices) * len(table), -1)
+        return cls(tuple(image), tuple(table.shape[1] for table in along), indices)
 
     def unfolded(self, x: Any) -> Any:
         """(..., *image) as (..., window, positions)."""
         flat = x.reshape(*x.shape[: x.ndim - len(self.image)], math.prod(self.image))
-        limits.check("elements in the windows", math.prod(flat.shape[:-1]) * self.places.size, limits.ELEMENTS)
-        return np.take(_with_zero(flat), self.places, -1)
+        limits.check("elements in the windows", math.prod(flat.shape[:-1]) * self.indices.size, limits.ELEMENTS)
+        return np.take(_with_zero(flat), self.indices, -1)
 
     def reversed(self) -> Windows:
         """The way back: for each element of the window and of the image, the position at which the two meet."""
         size = math.prod(self.image)
-        limits.check("elements in the windows", len(self.places) * size, limits.ELEMENTS)
-        sources = np.full((len(self.places), size + 1), PADDING)
-        np.put_along_axis(sources, self.places, np.arange(self.places.shape[1]), axis=1)
+        limits.check("elements in the windows", len(self.indices) * size, limits.ELEMENTS)
+        sources = np.full((len(self.indices), size + 1), PADDING)
+        np.put_along_axis(sources, self.indices, np.arange(self.indices.shape[1]), axis=1)
         return Windows(self.positions, self.image, sources[:, :size])
 
     def folded(self, columns: Any) -> Any:
@@ -77,9 +77,9 @@ class Windows:
         size = math.prod(self.image)
         limits.check("elements in the result", math.prod(columns.shape[:-2]) * size, limits.ELEMENTS)
         total: Any = None
-        for k, places in enumerate(self.places):
+        for k, indices in enumerate(self.indices):
             sources = np.full(size + 1, PADDING)
-            sources[places] = np.arange(len(places))
+            sources[indices] = np.arange(len(indices))
             term = np.take(_with_zero(columns[..., k, :]), sources[:size], -1)
             total = term if total is None else total + term
         return total.reshape(*columns.shape[:-2], *self.image)

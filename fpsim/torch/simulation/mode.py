@@ -19,13 +19,13 @@ from fpsim.errors import InputError, UnsupportedError, first_line, quoted
 from fpsim.gpu.devices import Device, as_device, require_cuda
 from fpsim.ieee.formats import TF32
 from fpsim.torch.lowering import Lowering, lower
-from fpsim.torch.lowering.schemas import bound, tensors_in
+from fpsim.torch.schemas import bound, tensors_in
 from fpsim.torch.simulation.arrays import MissingFormatError, check_core, has_core
-from fpsim.torch.simulation.environment import as_the_hardware, like_cuda
-from fpsim.torch.simulation.parts import Computed, Gpu
+from fpsim.torch.simulation.gpu import Computed, Gpu
 from fpsim.torch.simulation.precision import Precision
 from fpsim.torch.simulation.recurrent import NETWORKS, run_network
 from fpsim.torch.simulation.reports import Native, Simulated, SimulationReport
+from fpsim.torch.simulation.torch_state import as_the_hardware, like_cuda
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 HALVES = (torch.float16, torch.bfloat16)
@@ -121,7 +121,7 @@ class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
         returned = func(*args, **kwargs)
         written = []
         for part, result in zip(lowering.parts, computed, strict=True):
-            written += _write(result, [place.find(args, kwargs, returned) for place in part.places])
+            written += _write(result, [slot.find(args, kwargs, returned) for slot in part.slots])
         if watching and not _all_finite(written) and (func._schema.is_mutable or _all_finite(inputs)):
             self.report.overflow = name
         self.report.simulated.update({Simulated(name, *result.description) for result in computed})

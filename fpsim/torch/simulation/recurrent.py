@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fpsim.torch.lowering.schemas import tensors_in
+from fpsim.torch.schemas import tensors_in
 
 NETWORKS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _AUTOGRAD = "AutogradCPU"

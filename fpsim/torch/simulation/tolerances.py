@@ -29,19 +29,19 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BFLOAT16, BINARY16, BINARY32, TF32, Format, as_format
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA
-from fpsim.torch.simulation.environment import full_precision_cpu
 from fpsim.torch.simulation.mode import simulate
 from fpsim.torch.simulation.reports import SimulationReport
+from fpsim.torch.simulation.torch_state import full_precision_cpu
 
 DTYPES = {BINARY32: torch.float32, BFLOAT16: torch.bfloat16, BINARY16: torch.float16}
 # Correct kernels differ in where they round, and the worst of them errs about three times as much as the usual one.
 MARGIN = 3.0
 # One error says little about the next, so a small output is run until it has given this many, or this often.
 ERRORS_WANTED = 32
-MOST_SHAKEN = 12
+MOST_PERTURBED_RUNS = 12
 
 Outputs = dict[str, Array]
-Shake = Callable[[torch.Tensor], torch.Tensor]
+Perturb = Callable[[torch.Tensor], torch.Tensor]
 
 
 @prints_as("torch.simulations.port_tolerance_text")
@@ -114,7 +114,7 @@ def _modules(model: Any) -> Iterator[torch.nn.Module]:
     return model.modules() if isinstance(model, torch.nn.Module) else iter(())
 
 
-def _shaken(tensor: torch.Tensor, fmt: Format, key: int) -> torch.Tensor:
+def _perturbed(tensor: torch.Tensor, fmt: Format, key: int) -> torch.Tensor:
     """Each element moved by about one rounding into `fmt`, so that it and all that follows round differently."""
     noise = torch.from_numpy(uniform(key, tensor.numel())).reshape(tensor.shape)
     return (tensor * (1 + (2 * noise - 1) * Arithmetic(fmt).unit_roundoff)).to(tensor.dtype)
@@ -136,7 +136,7 @@ class _Runner:
                 module.training = False
         return model
 
-    def run(self, dtype: torch.dtype, shake: Shake | None = None, narrow: torch.dtype | None = None) -> Outputs:
+    def run(self, dtype: torch.dtype, perturb: Perturb | None = None, narrow: torch.dtype | None = None) -> Outputs:
         """The outputs in `dtype`. `narrow` has the precision that inputs are rounded to, if that is less."""
         model = self._prepared()
 
@@ -144,14 +144,14 @@ class _Runner:
             tensor = tensor.detach().cpu().clone()
             if not tensor.is_floating_point():
                 return tensor
-            if shake is not None:  # What a half type holds exactly may be a mask, and must stay as it is.
-                tensor = torch.where(tensor.to(narrow or dtype) == tensor, tensor, shake(tensor))
+            if perturb is not None:  # What a half type holds exactly may be a mask, and must stay as it is.
+                tensor = torch.where(tensor.to(narrow or dtype) == tensor, tensor, perturb(tensor))
             return tensor.to(dtype)
 
         if isinstance(model, torch.nn.Module):
             for parameter in model.parameters():
-                if shake is not None and parameter.is_floating_point():
-                    parameter.copy_(shake(parameter))
+                if perturb is not None and parameter.is_floating_point():
+                    parameter.copy_(perturb(parameter))
             model.to(dtype)
         args, kwargs = _with_tensors(cast, self.inputs)
         output = _tensors(model(*args, **kwargs))
@@ -172,16 +172,16 @@ class _Runner:
         return outputs
 
 
-def _shaker(fmt: Format, run: int) -> Shake:
+def _perturber(fmt: Format, run: int) -> Perturb:
     keys = (rng.stream(run, rng.Purpose.WEIGHTS, part) for part in range(rng.MASK))
-    return lambda tensor: _shaken(tensor, fmt, next(keys))
+    return lambda tensor: _perturbed(tensor, fmt, next(keys))
 
 
-def _shaken_in_tf32(runner: _Runner, reference: Outputs, run: int, device: Any, tf32: bool | None) -> Outputs:
+def _perturbed_in_tf32(runner: _Runner, reference: Outputs, run: int, device: Any, tf32: bool | None) -> Outputs:
     """The reference, with the error that tf32 makes in a slightly moved model. Only some of its layers may use tf32."""
-    wide = runner.run(torch.float32, _shaker(TF32, run), torch.float16)
+    wide = runner.run(torch.float32, _perturber(TF32, run), torch.float16)
     with simulate(device, tf32=tf32):
-        narrow = runner.run(torch.float32, _shaker(TF32, run), torch.float16)
+        narrow = runner.run(torch.float32, _perturber(TF32, run), torch.float16)
     _check_shapes(reference, [wide, narrow])
     with np.errstate(invalid="ignore"):
         return {name: values + (narrow[name] - wide[name]) for name, values in reference.items()}
@@ -219,7 +219,7 @@ def _overflowed(reference: Outputs, ports: list[Outputs]) -> int:
         np.isfinite(values) & np.any([~np.isfinite(port[name]) for port in ports], axis=0)
         for name, values in reference.items()
     )
-    return sum(int(places.sum()) for places in lost)
+    return sum(int(mask.sum()) for mask in lost)
 
 
 def _cautions(result: PortTolerance, reference: Outputs) -> Iterator[str]:
@@ -276,11 +276,11 @@ def tolerance(
         ports.append(runner.run(DTYPES[fmt]))
         narrowest = TF32 if tf32 or (fmt == BINARY32 and report.in_tf32) else fmt
         runs = math.ceil(ERRORS_WANTED / min(values.size for values in reference.values()))
-        for run in range(min(runs, MOST_SHAKEN)):
+        for run in range(min(runs, MOST_PERTURBED_RUNS)):
             if narrowest == TF32:
-                ports.append(_shaken_in_tf32(runner, reference, run, device, tf32))
+                ports.append(_perturbed_in_tf32(runner, reference, run, device, tf32))
             else:
-                ports.append(runner.run(DTYPES[fmt], _shaker(fmt, run)))
+                ports.append(runner.run(DTYPES[fmt], _perturber(fmt, run)))
 
     with np.errstate(all="ignore"):
         errors = _largest_errors(reference, ports)

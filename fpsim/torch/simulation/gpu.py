@@ -17,7 +17,7 @@ from fpsim.ieee.formats import BINARY16, BINARY32, as_format
 from fpsim.orders.libraries.aten.context import DTYPES
 from fpsim.torch.lowering import Part
 from fpsim.torch.simulation.arrays import CUDA_SUM, OpSimulation
-from fpsim.torch.simulation.kernels import KERNELS, Arguments
+from fpsim.torch.simulation.cuda_kernels import KERNELS, Arguments
 from fpsim.torch.simulation.precision import Precision, accumulates_in_half
 
 # The ops that add with atomics on CUDA. Other scatters, such as index_put's, sort or gather instead.
@@ -30,7 +30,7 @@ STEPS = "each step correctly rounded"
 
 
 class Computed(NamedTuple):
-    """A tensor for each of a part's places, not yet rounded to its type; and the format, method and evidence."""
+    """A tensor for each of a part's slots, not yet rounded to its type; and the format, method and evidence."""
 
     values: list[torch.Tensor | None]
     description: tuple[str, str, str]
@@ -73,7 +73,7 @@ class Gpu:
         if part.name in KERNELS:
             with contextlib.suppress(UnsupportedError), np.errstate(all="ignore"):
                 outputs = KERNELS[part.name](run, given)
-                values = [_tensor(outputs[place.index]) for place in part.places]
+                values = [_tensor(outputs[slot.index]) for slot in part.slots]
                 return Computed(values, (fmt, "CUDA's kernel", from_source))
 
         # Plain products, sums and elementwise steps never write to an input, so weights need no copy.

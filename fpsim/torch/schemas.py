@@ -9,8 +9,6 @@ from typing import Any
 import torch
 
 from fpsim.errors import InputError, UnsupportedError, quoted
-from fpsim.torch.lowering import unrounded
-from fpsim.torch.lowering.table import RULES
 
 FOREACH = "_foreach_"
 _NAME = re.compile(r"aten(?:\.|::)(\w+)(?:\.(\w+))?", re.ASCII)
@@ -28,18 +26,6 @@ def base_name(op: Any) -> str:
     """The name under which an op is listed: add for aten._foreach_add_.List."""
     name = split_name(op)[0].removeprefix(FOREACH)
     return name if name.endswith("__") else name.removesuffix("_")
-
-
-def listed_overload(op: Any) -> Any:
-    """PyTorch's op of this name, if it is listed as pure. No other name is ever looked up."""
-    name, overload = split_name(op)
-    base = base_name(op)
-    if not any(base in names for names in (RULES, unrounded.EXACT, unrounded.EXACT_WITHOUT, unrounded.DROPOUTS)):
-        raise UnsupportedError(f"fpsim has no model of aten.{name}")
-    packet: Any = getattr(torch.ops.aten, name, None)
-    if packet is None or overload not in packet.overloads():
-        raise UnsupportedError(f"PyTorch {torch.__version__} has no aten.{name}.{overload}")
-    return getattr(packet, overload)
 
 
 def bound(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,3 +49,8 @@ def mapped(change: Any, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [mapped(change, item) for item in value]
     return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def flat(value: Any) -> list[Any]:
+    """The items of nested lists and tuples, in order."""
+    return [leaf for item in value for leaf in flat(item)] if isinstance(value, list | tuple) else [value]

@@ -81,9 +81,9 @@ def _layer_norm(run: OpSimulation, given: Arguments) -> list[Array]:
 
 def _sums_by_key(keys: Array, rows: Array) -> tuple[Array, Array]:
     """The distinct keys, and the sum of each one's rows, added in order."""
-    distinct, places = np.unique(keys, return_inverse=True)
+    distinct, at = np.unique(keys, return_inverse=True)
     sums = np.zeros((len(distinct), rows.shape[1]), rows.dtype)
-    np.add.at(sums, places, rows)
+    np.add.at(sums, at, rows)
     return distinct, sums
 
 

@@ -11,7 +11,8 @@ import torch
 
 from fpsim.errors import InputError, UnsupportedError, first_line
 from fpsim.torch.lowering.calls import lower
-from fpsim.torch.lowering.schemas import base_name, bound, listed_overload, mapped, tensors_in
+from fpsim.torch.lowering.table import listed_overload
+from fpsim.torch.schemas import base_name, bound, mapped, tensors_in
 
 # These return at most their input's elements, times its axes, and may need its values to tell how many.
 _BOUNDED_BY_INPUT = frozenset(

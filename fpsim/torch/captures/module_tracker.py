@@ -27,23 +27,23 @@ from fpsim.torch.captures.storages import Label, Storages, storable_text
 _BOUNDARIES_REMEMBERED = 2**16
 
 
-class Place(NamedTuple):
+class Scope(NamedTuple):
     """A module's name and class. Both are empty outside any module."""
 
     module: str = ""
     module_type: str = ""
 
 
-class _Call(NamedTuple):
+class _OpenCall(NamedTuple):
     module: Any
-    place: Place
+    scope: Scope
     # Checkpointing calls modules again during the backward pass.
     in_backward: bool
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.calls: list[_Call] = []
+        self.calls: list[_OpenCall] = []
         self.optimizing = False
 
 
@@ -52,23 +52,23 @@ class _NodeOwners:
 
     def __init__(self) -> None:
         self._starts = array("q")
-        self._places: list[Place] = []
+        self._scopes: list[Scope] = []
 
-    def begin(self, place: Place) -> None:
-        """The nodes made from here on are those of `place`."""
+    def begin(self, scope: Scope) -> None:
+        """The nodes made from here on are those of `scope`."""
         start = torch.autograd._get_sequence_nr()
         if self._starts and self._starts[-1] == start:
-            self._places[-1] = place
+            self._scopes[-1] = scope
             return
         if len(self._starts) == 2 * _BOUNDARIES_REMEMBERED:
             del self._starts[:_BOUNDARIES_REMEMBERED]
-            del self._places[:_BOUNDARIES_REMEMBERED]
+            del self._scopes[:_BOUNDARIES_REMEMBERED]
         self._starts.append(start)
-        self._places.append(place)
+        self._scopes.append(scope)
 
-    def find(self, node: Any) -> Place:
+    def find(self, node: Any) -> Scope:
         after = bisect_right(self._starts, node._sequence_nr())
-        return self._places[after - 1] if after else Place()
+        return self._scopes[after - 1] if after else Scope()
 
 
 def _has_weights(module: Any) -> bool:
@@ -87,7 +87,7 @@ def _outermost_owner(module: Any) -> Any:
     return module
 
 
-class Places:
+class ModuleTracker:
     """Follows modules and optimisers as they run, and labels their tensors."""
 
     def __init__(self, model: Any, storages: Storages, on_call: Callable[[Any], bool]) -> None:
@@ -96,14 +96,14 @@ class Places:
         self._on_call = on_call
         self._thread = _Thread()
         self._main_thread = threading.get_ident()
-        self._places = WeakIdKeyDictionary()
+        self._scopes = WeakIdKeyDictionary()
         self._roots = WeakIdKeyDictionary()
-        self._by_name: dict[str, Place] = {}
+        self._by_name: dict[str, Scope] = {}
         self._models_named: Counter[str] = Counter()
         self._nodes = _NodeOwners()
         self._first_called: weakref.ref[Any] | None = None
         self._optimized = False
-        self._updating: list[Place] = []
+        self._updating: list[Scope] = []
         if model is not None:
             self._name_model(model, "")
             self._label_weights(model)
@@ -118,28 +118,28 @@ class Places:
             hooks.enter_context(register_optimizer_step_post_hook(self._leave_optimizer))
             yield
 
-    def locate(self, tensors: list[Any]) -> tuple[str, list[Place]]:
+    def locate(self, tensors: list[Any]) -> tuple[str, list[Scope]]:
         """The phase of the running operation, and its module. An optimiser's may update several modules at once."""
         calls = self._thread.calls
         node = torch._C._current_autograd_node()
         if self._thread.optimizing and node is None and not calls:
             # A step of the update that touches only temporaries belongs with the step before it.
             self._updating = self._owners(tensors) or self._updating
-            return "optimizer", self._updating or [Place()]
+            return "optimizer", self._updating or [Scope()]
         if self._optimized and not self._thread.optimizing:
             self._next_step()
         if node is None:
-            return "forward", [calls[-1].place if calls else Place()]
+            return "forward", [calls[-1].scope if calls else Scope()]
         if calls and calls[-1].in_backward:
-            return "backward", [calls[-1].place]
+            return "backward", [calls[-1].scope]
         if node.name().endswith("AccumulateGrad"):
-            return "backward", self._owners([node.variable]) or [Place()]
+            return "backward", self._owners([node.variable]) or [Scope()]
         return "backward", [self._nodes.find(node)]
 
-    def _owners(self, tensors: list[Any]) -> list[Place]:
+    def _owners(self, tensors: list[Any]) -> list[Scope]:
         names = (self._storages.label(tensor).name for tensor in tensors)
         modules = dict.fromkeys(name.rpartition(".")[0] for name in names if name)
-        return [self._by_name.get(module, Place(module)) for module in modules]
+        return [self._by_name.get(module, Scope(module)) for module in modules]
 
     def _next_step(self) -> None:
         self.step += 1
@@ -154,8 +154,8 @@ class Places:
         if not calls and not in_backward:
             self._enter_from_outside(module)
         # A module made on the spot, as in `nn.Softmax(-1)(x)`, counts as its caller.
-        place = self._places.get(module) or (calls[-1].place if calls else Place())
-        calls.append(_Call(module, place, in_backward))
+        scope = self._scopes.get(module) or (calls[-1].scope if calls else Scope())
+        calls.append(_OpenCall(module, scope, in_backward))
         self._mark_nodes()
 
     def _leave_module(self, module: Any, _args: Any, _output: Any) -> None:
@@ -169,17 +169,17 @@ class Places:
     def _mark_nodes(self) -> None:
         calls = self._thread.calls
         if threading.get_ident() == self._main_thread:
-            self._nodes.begin(calls[-1].place if calls else Place())
+            self._nodes.begin(calls[-1].scope if calls else Scope())
 
     def _enter_from_outside(self, module: Any) -> None:
         root = self._roots[module]() if module in self._roots else None
         if root is None:
             root = _outermost_owner(module)
-        if root not in self._places:
+        if root not in self._scopes:
             self._name_model(root, self._prefix(root))
         elif module is root:
             # Layers may have been added or replaced since the last call.
-            self._name_model(root, self._places[root].module)
+            self._name_model(root, self._scopes[root].module)
         if not _has_weights(module):
             return
         self._label_weights(module)
@@ -202,14 +202,14 @@ class Places:
 
     def _name_model(self, root: Any, prefix: str) -> None:
         for name, module in root.named_modules(prefix=prefix):
-            if module not in self._places:
-                place = Place(storable_text(name), storable_text(type(module).__name__))
-                self._places[module] = self._by_name[place.module] = place
+            if module not in self._scopes:
+                scope = Scope(storable_text(name), storable_text(type(module).__name__))
+                self._scopes[module] = self._by_name[scope.module] = scope
                 self._roots[module] = weakref.ref(root)
 
     def _label_weights(self, module: Any) -> None:
         """This is repeated at each call, since `to` and `half` give weights new storages."""
-        prefix = self._places.get(module, Place()).module
+        prefix = self._scopes.get(module, Scope()).module
         with torch._C.DisableTorchFunction():
             for name, parameter in module.named_parameters(prefix=prefix):
                 self._storages.set_label(parameter, Label("parameter", storable_text(name)))

@@ -19,10 +19,10 @@ import torch
 from fpsim.array import containers
 from fpsim.torch.audits.lazy_tensors import loaded
 from fpsim.torch.lowering.calls import Part
-from fpsim.torch.lowering.schemas import tensors_in
+from fpsim.torch.schemas import tensors_in
 
-# The work of a piece, counted in results. It takes a few hundredths of a second to judge.
-PIECE_WORK = 2**18
+# The work of a chunk, counted in results. It takes a few hundredths of a second to judge.
+CHUNK_WORK = 2**18
 # A matrix product's factors go through BLAS, so this many of their elements cost as much as one result.
 FACTORS_PER_RESULT = 12
 _FACTORS = {"mm": "x mat2", "bmm": "x mat2", "matmul": "x other", "addmm": "mat1 mat2", "baddbmm": "batch1 batch2"}
@@ -142,13 +142,13 @@ def _without_other_classes(part: Part) -> Part:
     x, target = part.arguments["x"], loaded(part.arguments["target"])
     counted = target != part.arguments["ignore_index"]
     classes = (target * counted).unsqueeze(1)
-    rows = containers.pieces(len(x), max(PIECE_WORK * len(x) // x.numel(), 1))
+    rows = containers.pieces(len(x), max(CHUNK_WORK * len(x) // x.numel(), 1))
     scores = torch.cat([x[each].gather(1, classes[each]) for each in rows])
     return replace(part, arguments=part.arguments | {"x": scores, "target": counted.long() - 1, "ignore_index": -1})
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     """An operation, and what it gave. Its element i along an axis is element `start + i * step` of the whole."""
 
     part: Part
@@ -157,7 +157,7 @@ class Piece:
     steps: tuple[int, ...]
 
     @classmethod
-    def whole(cls, part: Part, got: torch.Tensor) -> Piece:
+    def whole(cls, part: Part, got: torch.Tensor) -> Chunk:
         return cls(part, got, (0,) * got.ndim, (1,) * got.ndim)
 
     @property
@@ -170,7 +170,7 @@ class Piece:
             inputs.append(math.prod(query.shape[:-1]) * key.shape[-2])  # The scores.
         return float(max(self.got.numel(), *inputs))
 
-    def along(self, cuts: list[Cut], kept: Iterable[slice]) -> Piece:
+    def along(self, cuts: list[Cut], kept: Iterable[slice]) -> Chunk:
         """The part of the whole that has these indices along each cut's axis."""
         arguments, got = dict(self.part.arguments), self.got
         starts, steps = list(self.starts), list(self.steps)
@@ -178,23 +178,23 @@ class Piece:
             arguments |= {name: _sliced(arguments[name], axis, indices) for name, axis in cut.arguments.items()}
             got = _sliced(got, cut.axis, indices)
             starts[cut.axis], steps[cut.axis] = indices.start, indices.step or 1
-        return Piece(replace(self.part, arguments=arguments), got, tuple(starts), tuple(steps))
+        return Chunk(replace(self.part, arguments=arguments), got, tuple(starts), tuple(steps))
 
-    def loaded(self) -> Piece:
-        """The piece with its tensors read from the capture."""
+    def loaded(self) -> Chunk:
+        """The chunk with its tensors read from the capture."""
         return replace(self, part=replace(self.part, arguments=loaded(self.part.arguments)), got=loaded(self.got))
 
     def in_whole(self, at: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(start + i * step for i, start, step in zip(at, self.starts, self.steps, strict=True))
 
 
-def _runs(whole: Piece, cuts: list[Cut], counts: list[int]) -> list[list[slice]]:
+def _runs(whole: Chunk, cuts: list[Cut], counts: list[int]) -> list[list[slice]]:
     """For each cut, its axis in about so many runs."""
     lengths = [whole.got.shape[cut.axis] for cut in cuts]
     return [list(containers.pieces(n, -(-n // count))) for n, count in zip(lengths, counts, strict=True)]
 
 
-def _counts(whole: Piece, cuts: list[Cut]) -> list[int]:
+def _counts(whole: Chunk, cuts: list[Cut]) -> list[int]:
     """Into how many runs each axis is cut. They are odd, so that a sample does not keep in step with a kernel's tiles.
 
     Each turn cuts where that adds the least to the work in all. Of equals it takes the first, which reads faster.
@@ -202,13 +202,13 @@ def _counts(whole: Piece, cuts: list[Cut]) -> list[int]:
     lengths = [whole.got.shape[cut.axis] for cut in cuts]
 
     def work(counts: list[int]) -> tuple[float, float]:
-        """That of the first piece, and roughly that of them all."""
+        """That of the first chunk, and roughly that of them all."""
         runs = [-(-length // count) for length, count in zip(lengths, counts, strict=True)]
         first = whole.along(cuts, (slice(0, run) for run in runs)).work
         return first, round(math.log(first * math.prod(lengths) / math.prod(runs)), 3)
 
     counts = [1] * len(cuts)
-    while counts != lengths and work(counts)[0] > PIECE_WORK:
+    while counts != lengths and work(counts)[0] > CHUNK_WORK:
         finer = [
             [*counts[:i], min(math.ceil(1.5 * counts[i]) | 1, length), *counts[i + 1 :]]
             for i, length in enumerate(lengths)
@@ -218,26 +218,26 @@ def _counts(whole: Piece, cuts: list[Cut]) -> list[int]:
     return counts
 
 
-def _plan(part: Part, which: int, got: torch.Tensor) -> tuple[Piece, list[Cut], list[int]]:
-    whole = Piece.whole(part, got)
-    if whole.work <= PIECE_WORK:
+def _plan(part: Part, which: int, got: torch.Tensor) -> tuple[Chunk, list[Cut], list[int]]:
+    whole = Chunk.whole(part, got)
+    if whole.work <= CHUNK_WORK:
         return whole, [], []
     is_loss = part.name.startswith("nll_loss") and "backward" not in part.name
     if is_loss and part.arguments["x"].ndim > 1 and part.arguments["weight"] is None:
-        return Piece.whole(_without_other_classes(part), got), [], []
-    possible = _cuts(part, part.places[which].index, got.ndim)
+        return Chunk.whole(_without_other_classes(part), got), [], []
+    possible = _cuts(part, part.slots[which].index, got.ndim)
     cuts = [usable for cut in possible if (usable := _usable(cut, part, got.shape[cut.axis]))]
     return whole, cuts, _counts(whole, cuts)
 
 
-def pieces(part: Part, which: int, got: torch.Tensor) -> Iterator[Piece]:
-    """Pieces that together make result number `which`."""
+def chunks(part: Part, which: int, got: torch.Tensor) -> Iterator[Chunk]:
+    """Chunks that together make result number `which`."""
     whole, cuts, counts = _plan(part, which, got)
     return (whole.along(cuts, kept) for kept in itertools.product(*_runs(whole, cuts, counts)))
 
 
-def sample(part: Part, which: int, got: torch.Tensor) -> Piece:
-    """One piece that spans result number `which` evenly, and holds its last element."""
+def sample(part: Part, which: int, got: torch.Tensor) -> Chunk:
+    """One chunk that spans result number `which` evenly, and holds its last element."""
     whole, cuts, steps = _plan(part, which, got)
     ends = [got.shape[cut.axis] - 1 for cut in cuts]
     return whole.along(cuts, (slice(end % step, None, step) for end, step in zip(ends, steps, strict=True)))
