@@ -8,7 +8,7 @@ import pytest
 import fpsim
 from fpsim import InputError, UnsupportedError
 from fpsim.gpu.ptx.compiling import compilers
-from fpsim.gpu.ptx.compiling.mangling import demangle
+from fpsim.gpu.ptx.compiling.mangling import demangle, variable_name
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 FILL = "__global__ void fill(float* out, int n) {\n    out[threadIdx.x] = n;\n}\n"
@@ -36,7 +36,7 @@ def ptx(*symbols):
 
 
 def described(kernel):
-    return [(item.name, item.declaration, item.pointer, item.dtype, item.const) for item in kernel.arguments]
+    return [(item.name, item.declaration, item.pointer, item.dtype) for item in kernel.arguments]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,14 @@ def described(kernel):
         ("_ZN1a1b1kENS0_1PEPS1_PKPf", "a::b::k", "a::b::P, a::b::P*, float* const*"),
         ("_ZN12_GLOBAL__N_11kEPVi", "k", "int*"),
         ("_Z1k3BoxIfLi2EEPS_IiLi3EE", "k", "Box<float, 2>, Box<int, 3>*"),
-        ("_Z1kIfEvDTplfp_fp_E", "k<float>", None),
+        ("_Z1kIfEvDTplfp_fp_E", "k<float>", "decltype(fp + fp)"),
+        ("_Z1kILj256ELm7ELc97ELs2EL4Mode1EEvv", "k<256, 7, 97, 2, (Mode)1>", ""),
+        ("_Z1kIJPfiEEvDpT_", "k<float*, int>", "float*, int"),
+        (
+            "_Z1kIrPKyEvT_PK3BoxIS1_E",
+            "k<const unsigned long long*>",
+            "const unsigned long long*, const Box<const unsigned long long*>*",
+        ),
         ("plain", "plain", None),
         ("_Z99short", "_Z99short", None),
     ],
@@ -57,13 +64,28 @@ def described(kernel):
 def test_mangled_names(symbol, name, parameters):
     signature = demangle(symbol)
     assert signature.name == name
-    assert (None if signature.parameters is None else ", ".join(t.text for t in signature.parameters)) == parameters
+    assert (None if signature.parameters is None else ", ".join(signature.parameters)) == parameters
+
+
+def test_a_symbol_that_doubles_at_each_step_is_left_unread():
+    symbol = "_Z1k1BIiiE" + "".join(f"S_IS{digit}_S{digit}_E" for digit in "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ")
+    assert fpsim.load_kernel(ptx(symbol)).name == symbol
+
+
+@pytest.mark.parametrize("symbol", ["tile", "_ZL4tile", "_ZN2ns4tileE", "_ZZ1kvE4tile_0", "_ZZN2ns1kIfEEvPT_E4tile"])
+def test_a_variable_has_its_name_in_the_source(symbol):
+    assert variable_name(symbol) == "tile"
+
+
+def test_a_type_that_ptx_only_names_is_taken_from_the_parameter():
+    kernel = fpsim.load_kernel(ptx("_Z1kI1TEvNT_7pointerENS1_5valueE"))
+    assert described(kernel) == [("param_0", "T::pointer", None, None), ("param_1", "T::value", False, "float32")]
 
 
 def test_ptx_gives_what_it_knows_of_the_parameters():
     plain, mangled = (described(fpsim.load_kernel(ptx(symbol))) for symbol in ("k", "_Z1kPKdf"))
-    assert plain == [("param_0", "u64", None, None, False), ("param_1", "f32", False, "float32", False)]
-    assert mangled[0] == ("param_0", "const double*", True, "float64", True)
+    assert plain == [("param_0", "u64", None, None), ("param_1", "f32", False, "float32")]
+    assert mangled[0] == ("param_0", "const double*", True, "float64")
 
 
 def test_choosing_a_kernel():
@@ -122,14 +144,18 @@ def test_types_are_known_through_extern_c_typedefs_and_macros(compiler):
         typedef __nv_bfloat16 brain;
         struct Pair { int a, b; };
         extern "C" __global__ void __launch_bounds__(64)
-        k(const T* __restrict__ x, brain y[], /* four, */ float4* z, void* raw, uint8_t n, Pair pair) {}"""
+        k(const T* __restrict__ x, brain y[], /* four, */ float4* z, void* raw, uint8_t n, Pair pair,
+          const float (*rows)[4][8], float** table, double& total) {}"""
     assert described(fpsim.load_kernel(source, defines={"T": "double"})) == [
-        ("x", "const double*", True, "float64", True),
-        ("y", "__nv_bfloat16*", True, "bfloat16", False),
-        ("z", "float4*", True, "float32", False),
-        ("raw", "void*", True, None, False),
-        ("n", "unsigned char", False, "uint8", False),
-        ("pair", "Pair", False, None, False),
+        ("x", "const double*", True, "float64"),
+        ("y", "__nv_bfloat16*", True, "bfloat16"),
+        ("z", "float4*", True, "float32"),
+        ("raw", "void*", True, None),
+        ("n", "unsigned char", False, "uint8"),
+        ("pair", "Pair", False, None),
+        ("rows", "const float (*) [4][8]", True, "float32"),
+        ("table", "float**", True, None),
+        ("total", "double&", True, "float64"),
     ]
 
 

@@ -123,6 +123,7 @@ for entries in suite.SUITE.values():
 """
 OPTIONAL = (
     "greenlet",
+    "demangle",
     "gmpy2",
     "mpmath",
     "numba",

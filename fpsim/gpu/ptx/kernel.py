@@ -21,7 +21,6 @@ class Argument:
     declaration: str
     pointer: bool | None = None
     dtype: str | None = None
-    const: bool = False
 
 
 @dataclass(frozen=True, eq=False)

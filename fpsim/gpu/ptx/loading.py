@@ -13,7 +13,7 @@ from fpsim.errors import InputError, quoted
 from fpsim.gpu.devices import Device, as_device, require_cuda
 from fpsim.gpu.ptx.compiling.compiler_options import split_options
 from fpsim.gpu.ptx.compiling.compilers import CompileError, Source, compile_cuda
-from fpsim.gpu.ptx.compiling.mangling import Type, demangle, template_arguments
+from fpsim.gpu.ptx.compiling.mangling import demangle, parameters_of_argument
 from fpsim.gpu.ptx.compiling.signatures import arguments, choose_kernel, definitions, plain_name
 from fpsim.gpu.ptx.kernel import Kernel
 from fpsim.gpu.ptx.parsing.parser import parse
@@ -152,8 +152,7 @@ def _requested(source: Source, name: str) -> Kernel:
     answer = _ANSWER.search(ptx)
     if answer is None or not re.search(rf"\.entry {re.escape(answer[2])}\b", ptx):
         raise CompileError(f"{source.label}: {name} is not a __global__ function")
-    pointer = next(iter(template_arguments(answer[1])), None)
-    types = pointer.inner.parts if pointer and pointer.inner else None
+    types = parameters_of_argument(answer[1])
     ptx = ptx.replace(answer[0], "")
     return _kernel(ptx, f"PTX of {source.name}", answer[2], source.options, source.text, types)
 
@@ -169,12 +168,7 @@ def _header_of(kernel: Function) -> str:
 
 
 def _kernel(
-    ptx: str,
-    label: str,
-    name: str | None,
-    options: Iterable[str],
-    cuda: str = "",
-    types: tuple[Type, ...] | None = None,
+    ptx: str, label: str, name: str | None, options: Iterable[str], cuda: str = "", types: tuple[str, ...] | None = None
 ) -> Kernel:
     module = parse(ptx, label)
     symbol = choose_kernel(module, name).name

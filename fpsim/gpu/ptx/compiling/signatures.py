@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fpsim.errors import InputError, quoted
-from fpsim.gpu.ptx.compiling.mangling import Type, demangle
+from fpsim.gpu.ptx.compiling.mangling import demangle
 from fpsim.gpu.ptx.kernel import Argument
 from fpsim.gpu.ptx.parsing.syntax import Function, Module, Parameter
 
@@ -28,6 +29,8 @@ _VECTORS = {
 }
 _PTX_FLOATS = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 _MOST_LISTED = 20
+# `T*`, `T&` or `T (*) [4]`, where T is the first group.
+_POINTER = re.compile(r"(?:const )?(.*?)(?:[*&](?: const)?| \([*&]\) (?:\[\d*\])+)")
 
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"', re.DOTALL)
 _BRACKETS = r"\(((?:[^(){};]|\([^(){};]*\))*+)\)"
@@ -74,7 +77,7 @@ def _with_types(kernel: Function) -> str:
     signature = demangle(kernel.name)
     if signature.parameters is None:
         return kernel.name
-    return f"{signature.name}({', '.join(item.text for item in signature.parameters)})"
+    return f"{signature.name}({', '.join(signature.parameters)})"
 
 
 def _spellings(kernel: Function) -> set[str]:
@@ -94,7 +97,7 @@ def _choices(kernels: Sequence[Function]) -> str:
     return listed if len(kernels) <= _MOST_LISTED else f"{listed} and {len(kernels) - _MOST_LISTED:,} more"
 
 
-def arguments(kernel: Function, types: Sequence[Type] | None, source: str) -> tuple[Argument, ...]:
+def arguments(kernel: Function, types: Sequence[str] | None, source: str) -> tuple[Argument, ...]:
     """The kernel's parameters, with the `types` that the compiler gave, if any, and the names in `source`."""
     count = len(kernel.parameters)
     signature = demangle(kernel.name)
@@ -105,17 +108,16 @@ def arguments(kernel: Function, types: Sequence[Type] | None, source: str) -> tu
     names = [name or f"param_{index}" for index, name in enumerate(written)]
     if types is None or len(types) != count:
         return tuple(map(_from_ptx, names, kernel.parameters))
-    return tuple(map(_from_type, names, types))
+    return tuple(map(_from_type, names, types, kernel.parameters))
 
 
-def _from_type(name: str, declared: Type) -> Argument:
-    if declared.inner is None:
-        return Argument(name, declared.text, pointer=False, dtype=_SCALARS.get(declared.text.removeprefix("const ")))
-    element = declared.inner
-    while element.inner and not element.pointer:
-        element = element.inner
-    dtype = (_SCALARS | _VECTORS).get(element.text.removeprefix("const "))
-    return Argument(name, declared.text, pointer=True, dtype=dtype, const=element.const)
+def _from_type(name: str, declared: str, parameter: Parameter) -> Argument:
+    if pointer := _POINTER.fullmatch(declared):
+        return Argument(name, declared, pointer=True, dtype=(_SCALARS | _VECTORS).get(pointer[1]))
+    if dtype := _SCALARS.get(declared.removeprefix("const ")):
+        return Argument(name, declared, pointer=False, dtype=dtype)
+    # A struct, or a name such as `Traits<T>::type`, which may stand for anything.
+    return replace(_from_ptx(name, parameter), declaration=declared)
 
 
 def _from_ptx(name: str, parameter: Parameter) -> Argument:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ import numpy as np
 from fpsim import limits
 from fpsim.array.containers import Array
 from fpsim.errors import UnsupportedError
+from fpsim.gpu.ptx.compiling.mangling import variable_name
 from fpsim.gpu.ptx.instructions.base import encode_constant
 from fpsim.gpu.ptx.parsing import syntax
 from fpsim.gpu.ptx.parsing.syntax import TYPE_BYTES, Variable
@@ -63,7 +63,7 @@ class Variables:
 
     def _address(self, variable: Variable, owner: str = "") -> int:
         if variable.space == "shared" and not variable.count:
-            self.dynamic_name = source_name(variable.name)
+            self.dynamic_name = variable_name(variable.name)
             return addresses.DYNAMIC_SHARED
         if (owner, variable.name) not in self._addresses:
             self._place(variable, owner)
@@ -76,7 +76,7 @@ class Variables:
         return self._regions[space]
 
     def _place(self, variable: Variable, owner: str) -> None:
-        space, name = variable.space, source_name(variable.name)
+        space, name = variable.space, variable_name(variable.name)
         if space not in self._regions or variable.extern:
             raise UnsupportedError(f"the .{space} variable {name} is not defined in this module in a way fpsim can use")
         address = self._addresses[owner, variable.name] = addresses.region_address(space, self._regions[space])
@@ -103,14 +103,3 @@ class Variables:
         if target is None:
             raise UnsupportedError(f"a variable holds the address of {value.name}; function pointers are not supported")
         return syntax.Integer(addresses.generic(target.space, self._address(target)) + value.offset)
-
-
-def source_name(name: str) -> str:
-    """A variable's name in C++: `_ZZ6reducePfE4tile`, the `tile` inside `reduce`, gives `tile`."""
-    if name.startswith("_Z"):
-        stem = re.sub(r"_\d$", "", name)
-        for candidate in (stem, name, name.removesuffix("E")):
-            for found in re.finditer(r"(?=([1-9]\d{0,2})([A-Za-z_]\w*)$)", candidate):
-                if int(found[1]) == len(found[2]):
-                    return found[2]
-    return name
