@@ -1,14 +1,17 @@
-"""Write a file whole or not at all, never over one of another kind, and keep two updates of one file apart."""
+"""Reading and writing files safely, for every part of fpsim.
+
+`replacing` writes a file whole or not at all, and never over a file of another `Kind`. `reserved` locks a file that a
+run reads and writes back. `decode_text` turns a user's file into text. Each failure is a one-line `InputError`.
+"""
 
 from __future__ import annotations
 
-import errno
+import codecs
+import itertools
 import os
 import re
 import sys
-import threading
 import time
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,9 +25,6 @@ StrPath = str | os.PathLike[str]
 _LONGEST_NAME = 200
 # Windows refuses to replace a file while another reader or writer has it open, which is seldom for long.
 _REPLACE_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0) if sys.platform == "win32" else ()
-# A POSIX lock belongs to a whole process, so its threads are kept apart by a record of (process, lock file).
-_held: set[tuple[int, Path]] = set()
-_held_guard = threading.Lock()
 # Every kind of file says what it is within this many bytes.
 _HEAD_BYTES = 4096
 
@@ -52,18 +52,27 @@ def plain_text(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+@contextmanager
+def reporting(action: str) -> Iterator[None]:
+    """Turn an OSError in the block into the one-line error "cannot ACTION: why"."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot {action}: {error.strerror or error}") from None
+
+
 def check_writable(path: StrPath, kind: Kind, inputs: Iterable[StrPath] = ()) -> None:
     """Refuse a destination that cannot work or must not be lost, before any time is spent on its contents.
 
     A file that is there already must be empty or of this `kind`, and not one of the command's own `inputs`.
     """
     target = Path(path)
-    try:
+    with reporting(f"write {path}"):
         if target.is_dir():
             raise InputError(f"cannot write {path}: it is a folder")
         if not target.parent.is_dir():
             raise InputError(f"cannot write {path}: the folder {target.parent} does not exist")
-        if not _is_special(path) and not os.access(target.resolve().parent, os.W_OK):
+        if not is_special(path) and not os.access(target.resolve().parent, os.W_OK):
             raise InputError(f"cannot write {path}: its folder is read-only")
         if not target.is_file():
             return
@@ -73,15 +82,13 @@ def check_writable(path: StrPath, kind: Kind, inputs: Iterable[StrPath] = ()) ->
             raise InputError(f"cannot write {path}: it is also an input; choose another name")
         with target.open("rb") as stream:
             head = stream.read(_HEAD_BYTES)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
     if head and not re.match(kind.start, head):
         raise InputError(f"{path} exists and is not {kind.name}; choose another name or remove it")
 
 
-def _is_special(path: StrPath) -> bool:
-    """Whether it is a device or a pipe."""
-    return Path(path).exists() and not Path(path).is_file()
+def is_special(path: StrPath) -> bool:
+    """Whether it is a device or a pipe, such as /dev/stdout."""
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
 def _beside(target: Path, suffix: str) -> Path:
@@ -109,8 +116,8 @@ def replacing(path: StrPath, kind: Kind) -> Iterator[IO[bytes]]:
     Each writer has a draft of its own, so of several at once the last to finish leaves its whole file.
     """
     check_writable(path, kind)
-    try:
-        if _is_special(path):
+    with reporting(f"write {path}"):
+        if is_special(path):
             # A device or a pipe must be written through: renaming over it would destroy it.
             with open(path, "wb") as stream:
                 yield stream
@@ -126,76 +133,41 @@ def replacing(path: StrPath, kind: Kind) -> Iterator[IO[bytes]]:
         finally:
             with suppress(OSError):
                 draft.unlink()
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
-
-
-def _try_lock(descriptor: int) -> bool:
-    """Lock an open file unless another process has. The system unlocks it when this process ends, however it ends."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            # Not flock, which forked workers would inherit, and hold after their parent was killed.
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            return False
-        warnings.warn(f"this file system has no locks ({error.strerror}): let one run at a time use it", stacklevel=2)
-    return True
-
-
-def _acquire(lock: Path) -> int | None:
-    """The descriptor of a lock file that is now ours, or None if it is another's."""
-    while (os.getpid(), lock) not in _held:
-        descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
-        if not _try_lock(descriptor):
-            os.close(descriptor)
-            break
-        # Its last holder may have removed the file since we opened it, and a lock on that one keeps nobody out.
-        with suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(descriptor), lock.stat()):
-                _held.add((os.getpid(), lock))
-                return descriptor
-        os.close(descriptor)
-    return None
-
-
-def _release(lock: Path, descriptor: int) -> None:
-    _held.discard((os.getpid(), lock))
-    # POSIX must remove the file while it is still locked. Windows can remove it only when nobody has it open.
-    if sys.platform == "win32":
-        os.close(descriptor)
-    with suppress(OSError):
-        lock.unlink()
-    if sys.platform != "win32":
-        os.close(descriptor)
 
 
 @contextmanager
 def reserved(path: StrPath, kind: Kind) -> Iterator[None]:
     """Keep `path` for one run that reads it and writes it back. A second is refused, since it would undo the first."""
     check_writable(path, kind)
-    if _is_special(path):
+    if is_special(path):
         yield
         return
-    lock = _beside(Path(path).resolve(), "lock")
-    try:
-        with _held_guard:
-            descriptor = _acquire(lock)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error} for its lock, {lock.name}") from None
-    if descriptor is None:
-        raise InputError(f"another run is writing {path}; wait for it to finish, or choose another name")
+    import filelock
+
+    lock_file = _beside(Path(path).resolve(), "lock")
+    lock = filelock.FileLock(lock_file, blocking=False, thread_local=False)
+    with reporting(f"lock {path} with {lock_file.name}"):
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"another run is writing {path}; wait for it to finish, or choose another name") from None
     try:
         yield
     finally:
-        with _held_guard:
-            _release(lock, descriptor)
+        # Removing the file is safe only while it is locked, and a forked child does not hold its parent's lock.
+        if lock.is_locked:
+            with suppress(OSError):
+                lock_file.unlink()
+            lock.release()
+
+
+def set_aside(path: Path) -> Path | None:
+    """Rename a file to the first free name of PATH.1, PATH.2 and so on, and return that. An empty one stays."""
+    if not path.is_file() or not path.stat().st_size:
+        return None
+    names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+    with reporting(f"rename the earlier {path}"):
+        return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def write_text(path: StrPath, text: str, kind: Kind) -> None:
@@ -207,16 +179,36 @@ def write_text(path: StrPath, text: str, kind: Kind) -> None:
 def read_bytes(path: StrPath, limit: int) -> bytes:
     """The contents of a file of at most `limit` bytes."""
     too_long = InputError(f"{path} is longer than the limit of {limit:,} bytes for this kind of file")
-    try:
-        with open(path, "rb") as stream:
-            if os.fstat(stream.fileno()).st_size > limit:
-                raise too_long
-            data = stream.read(limit + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    with reporting(f"read {path}"), open(path, "rb") as stream:
+        if os.fstat(stream.fileno()).st_size > limit:
+            raise too_long
+        data = stream.read(limit + 1)
     if len(data) > limit:
         raise too_long
     return data
+
+
+def decode_text(data: bytes) -> str:
+    """A user's file as text, whether it was saved as UTF-8, UTF-16 with a BOM, Windows-1252 or Mac Roman.
+
+    Anything else, UTF-16 with no BOM included, keeps its control characters, by which the caller refuses it.
+    """
+    import ftfy
+
+    try:
+        # Left on a file with one stray byte, UTF-8's BOM would become three letters before the first number.
+        return ftfy.guess_bytes(data.removeprefix(codecs.BOM_UTF8))[0].lstrip("\ufeff")
+    except UnicodeDecodeError:
+        raise InputError("it starts as UTF-16 text does, but is damaged or cut short") from None
+
+
+def read_text(path: StrPath, limit: int) -> str:
+    """The text in a user's file of at most `limit` bytes."""
+    data = read_bytes(path, limit)
+    try:
+        return decode_text(data)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def read_versioned(path: StrPath, kind: str, newest: int, limit: int) -> dict[str, object]:

@@ -7,11 +7,13 @@ import io
 import json
 import math
 import re
+import tempfile
 import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -21,7 +23,7 @@ from fpsim.array.containers import Array, from_bits, item_bytes, pieces
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Layout, Source
 from fpsim.data.read_options import ReadOptions
-from fpsim.errors import InputError, quoted
+from fpsim.errors import InputError, first_line, quoted
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, TF32, Format, as_format
 
 PICKLE = (
@@ -157,36 +159,26 @@ def read_npz(stream: IO[bytes], options: ReadOptions) -> Source:
 
 
 def read_safetensors(stream: IO[bytes], size: int, options: ReadOptions) -> Source:
-    """One tensor from a safetensors file: a length, a JSON table, then the data."""
-    length = int.from_bytes(stream.read(8), "little")
+    """One tensor from a safetensors file. The others are not loaded."""
+    import safetensors
+
+    if isinstance(stream, io.BytesIO):  # A pipe's contents, and the library takes only a path.
+        with tempfile.TemporaryDirectory() as folder, Path(folder, "piped").open("w+b") as copy:
+            copy.write(stream.getbuffer())
+            copy.seek(0)
+            return read_safetensors(copy, size, options)
     try:
-        if length > min(size - 8, 100_000_000):
-            raise ValueError
-        table = json.loads(stream.read(length))
-        entry = table[choose_key((name for name in table if name != "__metadata__"), options.key)]
-        dtype = str(entry["dtype"])
-        shape = tuple(entry["shape"])
-        begin, end = entry["data_offsets"]
-        if not (type(begin) is type(end) is int and 0 <= begin <= end):
-            raise ValueError
-        spans = (
-            other["data_offsets"] for name, other in table.items() if name != "__metadata__" and other is not entry
-        )
-        others = [(int(low), int(high)) for low, high in spans if low != high]
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        raise InputError("its safetensors header is damaged") from None
+        with safetensors.safe_open(stream.name, "numpy", backend="pread") as tensors:
+            key = choose_key(tensors.offset_keys(), options.key)
+            tensor = tensors.get_slice(key)
+            dtype, shape = tensor.get_dtype(), tuple(tensor.get_shape())
+    except safetensors.SafetensorError as error:
+        raise InputError(f"it is a damaged or cut-short safetensors file ({first_line(error)})") from None
     if dtype not in _SAFETENSORS_INTEGERS and dtype not in _SAFETENSORS_FLOATS:
         raise InputError(f"its dtype {quoted(dtype)} is not one that fpsim reads")
     fmt = as_format(_SAFETENSORS_FLOATS[dtype]) if dtype in _SAFETENSORS_FLOATS else None
-    stored = _SAFETENSORS_INTEGERS[dtype] if fmt is None else f"<u{item_bytes(fmt)}"
-    stream.seek(min(begin, size), io.SEEK_CUR)
-    array = _read_array(stream, stored, shape, max(min(end, size - 8 - length) - begin, 0))
-    if array.nbytes != end - begin:
-        raise InputError(
-            f"its header is damaged: the offsets span {end - begin:,} bytes, and the shape {array.nbytes:,}"
-        )
-    if any(low < end and begin < high for low, high in others):
-        raise InputError("its header is damaged: two tensors share the same bytes")
+    # The library has checked the file, but its `get_tensor` cannot give NumPy an 8-bit float. So take the bit patterns.
+    header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+    stream.seek(header[key]["data_offsets"][0], io.SEEK_CUR)
+    array = _read_array(stream, _SAFETENSORS_INTEGERS[dtype] if fmt is None else f"<u{item_bytes(fmt)}", shape, size)
     return as_source(array) if fmt is None else _from_patterns(array, fmt)

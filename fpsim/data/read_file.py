@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import os
 import re
@@ -11,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import IO
 
-from fpsim import limits
+from fpsim import files, limits
 from fpsim.array.intake.sources import Layout, Source
 from fpsim.data import binary_files
 from fpsim.data.json_files import read_json_objects
@@ -25,31 +24,8 @@ from fpsim.data.tables.fast_path import read_long_table
 from fpsim.data.tables.headers import COMMENT, Table, read_table
 from fpsim.errors import InputError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f]")
-
-
-def decode(data: bytes) -> str:
-    """Text in whatever encoding an editor or a spreadsheet used."""
-    encodings = [encoding for mark, encoding in _MARKS if data.startswith(mark)][:1] or ["utf-8", "cp1252"]
-    for offset, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
-        high, low = data[offset:400:2], data[1 - offset : 400 : 2]
-        if high.count(0) > 0.8 * len(high) and 0 not in low and not data.startswith((b"\xff\xfe", b"\xfe\xff")):
-            encodings = [encoding]
-    for encoding in encodings:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if not _CONTROL.search(text):
-            return text.lstrip("\ufeff")
-    raise InputError("it is not text or a known array format; if it holds bare values, name their format with --raw")
+# Every control character but tabs, line and page breaks, and the ^Z that ends a DOS file.
+_NOT_IN_TEXT = [chr(code) for code in range(32) if chr(code) not in "\t\n\v\f\r\x1a"]
 
 
 def _one_column(loaded: Loaded, column: str | None) -> Loaded:
@@ -94,11 +70,16 @@ def _read_any_kind(stream: IO[bytes], options: ReadOptions, suffix: str) -> Load
         raise InputError("name the format of its values, as in --raw binary32")
     else:
         limits.check("bytes of text (save large arrays as .npy)", size, limits.TEXT_BYTES)
-        return _read_text(decode(stream.read()), options)
+        return _read_text(files.decode_text(stream.read()), options)
     return _one_column(Loaded(source), options.column)._replace(binary=True)
 
 
 def _read_text(text: str, options: ReadOptions) -> Loaded:
+    if any(character in text for character in _NOT_IN_TEXT):
+        raise InputError(
+            "it is not a known array format, or text in UTF-8 or in UTF-16 with a BOM; "
+            "save text as UTF-8, or name the format of bare values with --raw"
+        )
     table_options = replace(options, key=None)
     if table_options == ReadOptions() and (source := clean_column(text)) is not None:
         return Loaded(source)
@@ -130,18 +111,17 @@ def _parse(text: str, options: ReadOptions) -> Table | Loaded:
 def read(path: str, options: ReadOptions) -> Loaded:
     """The numbers in a file, or in standard input if `path` is "-". Every error names the file."""
     name = "standard input" if path == "-" else path
-    try:
-        if path == "-":
-            if sys.stdin is None:
-                raise InputError("it is closed")
-            return read_stream(_buffered(sys.stdin.buffer), options)
-        with open(path, "rb") as stream:
-            regular = os.path.isfile(path)
-            return read_stream(stream if regular else _buffered(stream), options, os.path.splitext(path)[1].lower())
-    except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror or error}") from None
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
+    with files.reporting(f"read {name}"):
+        try:
+            if path == "-":
+                if sys.stdin is None:
+                    raise InputError("it is closed")
+                return read_stream(_buffered(sys.stdin.buffer), options)
+            with open(path, "rb") as stream:
+                suffix = os.path.splitext(path)[1].lower()
+                return read_stream(_buffered(stream) if files.is_special(path) else stream, options, suffix)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
 
 
 def _buffered(stream: IO[bytes]) -> IO[bytes]:

@@ -276,9 +276,8 @@ def read_rows(path: files.StrPath) -> list[SweepRow]:
     """The rows that an earlier sweep left in a file. Any other file is refused, so that it is not overwritten."""
     if not Path(path).is_file():
         return []
-    data = files.read_bytes(path, 4 * limits.TEXT_BYTES)
+    contents = files.read_text(path, 4 * limits.TEXT_BYTES)
     try:
-        contents = data.decode("utf-8-sig")
         if contents.startswith(",".join(_FIRST_COLUMNS) + "\n"):
             # Lines end in a line feed, so a lone carriage return is part of a name that version 0.1.0 left unquoted.
             contents = re.sub(r"\r(?!\n)", r"\\r", contents)
@@ -286,7 +285,7 @@ def read_rows(path: files.StrPath) -> list[SweepRow]:
         columns = lines[0] if lines else _FIRST_COLUMNS
         if columns not in (list(COLUMNS), _FIRST_COLUMNS):
             raise ValueError
-        if lines and not data.endswith(b"\n") and _may_be_cut(lines[-1], columns):
+        if lines and not contents.endswith("\n") and _may_be_cut(lines[-1], columns):
             del lines[-1]
         return [
             dict.fromkeys(COLUMNS)

@@ -204,12 +204,9 @@ def test_a_second_array_in_a_npy_file_is_not_dropped(load):
         load(saved(np.save, np.ones(2)) * 2)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "offsets", "message"),
-    [("F32", [0, 12], "span"), ("I32", [0, 12], "span"), ("F32", [0, 4], "short"), ("F32", [8, 16], "share")],
-)
-def test_safetensors_offsets_must_fit_the_shape(load, dtype, offsets, message):
+@pytest.mark.parametrize(("dtype", "offsets"), [("F32", [0, 12]), ("I32", [0, 12]), ("F32", [0, 4]), ("F32", [8, 16])])
+def test_safetensors_offsets_must_fit_the_shape(load, dtype, offsets):
     table = {"w": {"dtype": dtype, "shape": [2], "data_offsets": offsets}}
     header = json.dumps(table | {"b": {"dtype": "F32", "shape": [1], "data_offsets": [12, 16]}}).encode()
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=r"damaged.*(shape|offset)"):
         load(struct.pack("<Q", len(header)) + header + bytes(16), key="w")

@@ -8,12 +8,13 @@ import struct
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import fpsim
 from fpsim import InputError
-from fpsim.data.read_file import read
+from fpsim.data.read_file import read, read_stream
 from fpsim.data.read_options import ReadOptions
-from fpsim.ieee.formats import BINARY32
+from fpsim.ieee.formats import BINARY32, as_format
 from tests.oracles import normal, same
 
 WANT = np.float32([0.1, -2.5, 1500])
@@ -42,7 +43,9 @@ def saved(save, *args, **arrays):
         "0.1\r\n-2.5\r\n1500",
         "0.1\r-2.5\r1500\r",
         "\ufeff0.1\n-2.5\n1500\n",
-        *("x\r\n0.1\r\n-2.5\r\n1500\r\n".encode(e) for e in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        *("\ufeffx\r\n0.1\r\n-2.5\r\n1500\r\n".encode(e) for e in ("utf-16-le", "utf-16-be")),
+        "H\u00f6he\r0,1\r-2,5\r1\u00a0500,0\r".encode("mac-roman"),
+        b"\xef\xbb\xbf0.1\n-2.5\n1500\n# \xb0C\n",
         "\u00b0C\n0.1\n-2.5\n1500\n".encode("cp1252"),
         "Results of run 3\n\nvalue\n0.1\n-2.5\n1500\n",
         "# made by hand, 2024\n0.1  # first\n\n\n-2.5\n% more\n1500\n",
@@ -130,11 +133,48 @@ def test_narrow_binary_formats(load):
         assert source.format.name == "bfloat16" and same(source.values, x.astype(np.float32))
 
 
-def test_real_safetensors(load):
-    safetensors = pytest.importorskip("safetensors.numpy")
-    tensors = {"a": normal((2, 3)), "h": normal(5, dtype=np.float16), "i": np.arange(3)}
-    for key, want in tensors.items():
-        assert same(load(safetensors.save(tensors, {"note": "x"}), "m.safetensors", key=key).values, want)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bool",
+        "int8",
+        "uint8",
+        "int16",
+        "uint16",
+        "int32",
+        "uint32",
+        "int64",
+        "uint64",
+        "float16",
+        "float32",
+        "float64",
+        "bfloat16",
+        "float8_e4m3fn",
+        "float8_e5m2",
+        "float8_e4m3fnuz",
+        "float8_e5m2fnuz",
+    ],
+)
+def test_safetensors_of_every_dtype_from_a_file_and_a_pipe(load, name):
+    want = np.array([[0, 1.25, 3], [0.4375, 20, 96]]).astype(getattr(ml_dtypes, name, name))
+    data = safetensors.numpy.save({"a": normal(3), "w": want, "z": np.ones(5, np.uint8)}, {"note": "x"})
+    for source in load(data, key="w"), read_stream(io.BytesIO(data), ReadOptions(key="w")).source:
+        assert source.values.tolist() == want.astype(np.float64).tolist()
+        assert source.format == (as_format(want.dtype) if "float" in name else None)
+
+
+def test_safetensors_cut_anywhere_are_refused_in_one_line(load):
+    data = safetensors.numpy.save({"w": WANT})
+    for length in range(1, len(data)):
+        with pytest.raises(InputError, match=r"m\.safetensors: it is a damaged or cut-short[^\n]*$"):
+            load(data[:length], "m.safetensors")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("text", ["7", "12", "0.1\r\n-2.5\r\n", "\u6e29\u5ea6\n15\n"])
+def test_encodings_that_are_not_read_are_never_misread(load, encoding, text):
+    with pytest.raises(InputError, match="save text as UTF-8"):
+        load(text.encode(encoding))
 
 
 def npy_claiming(shape):
@@ -193,6 +233,8 @@ def npy_claiming(shape):
         (npy_claiming((10**8,)), "cut short"),
         (npy_claiming((10**6, 10**6)), "limit"),
         (bytes(range(256)), "--raw"),
+        ("1.5\n25\n".encode("utf-16")[:-3], "UTF-16.*cut short"),
+        (safetensors.numpy.save({"w": np.zeros(2, np.complex64)}), "dtype 'C64'"),
     ],
 )
 def test_ambiguous_and_broken_files(load, content, message):

@@ -131,6 +131,8 @@ OPTIONAL = (
     "matplotlib",
     "pandas",
     "safetensors",
+    "ftfy",
+    "filelock",
     "triton",
     "cuda",
 )

@@ -82,14 +82,13 @@ def _read(source: files.StrPath) -> tuple[str, str | None]:
         text, path = source, None
     elif isinstance(source, str | os.PathLike) and "\0" not in os.fspath(source):
         path = os.fspath(source)
-        data = files.read_bytes(path, limits.KERNEL_SOURCE_BYTES)
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8", errors="replace")
+        text = files.read_text(path, limits.KERNEL_SOURCE_BYTES)
     else:
         raise InputError(f"a kernel's source must be a path or text, not {quoted(source)}")
     text = text.removeprefix("\ufeff").rstrip("\0")
     if "\0" in text:
         shown = files.plain_text(path or "the source")
-        raise InputError(f"{shown} is not text: fpsim reads CUDA C++ and PTX, and no compiled binary")
+        raise InputError(f"{shown} is not text in UTF-8, or in UTF-16 with a BOM: fpsim reads no compiled binary")
     return re.sub(r"\r\n?", "\n", text), path
 
 
@@ -163,7 +162,7 @@ def _header_of(kernel: Function) -> str:
     if location is None or not os.path.isfile(location.file):
         return ""
     with suppress(InputError):
-        return files.read_bytes(location.file, limits.KERNEL_SOURCE_BYTES).decode(errors="replace")
+        return files.read_text(location.file, limits.KERNEL_SOURCE_BYTES)
     return ""
 
 

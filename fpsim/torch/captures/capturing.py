@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from fpsim.errors import InputError
-from fpsim.files import StrPath, reserved
+from fpsim.files import StrPath, is_special, reserved, set_aside
 from fpsim.torch.captures import layout
-from fpsim.torch.captures.earlier import remove_if_superseded, set_aside
+from fpsim.torch.captures.earlier import remove_if_superseded
 from fpsim.torch.captures.recorder import Recorder
 from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES, Selection, select
 
@@ -47,7 +47,7 @@ def capture(
 @contextmanager
 def recording(path: StrPath, model: Any, selection: Selection, *, script: bool = False) -> Iterator[Recorder]:
     """A recorder that writes to `path`, and is closed when the block ends. With `script`, it sees a whole program."""
-    if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
+    if is_special(path):
         raise InputError(f"cannot write {path}: a capture must be an ordinary file")
     # The block may change the working directory.
     target, process = Path(path).resolve(), os.getpid()

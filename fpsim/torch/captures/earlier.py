@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from pathlib import Path
 
@@ -13,14 +12,6 @@ def _is_finished(path: Path) -> bool:
     with path.open("rb") as stream:
         start = stream.read(layout.PREAMBLE.size)
     return len(start) == layout.PREAMBLE.size and bool(layout.PREAMBLE.unpack(start)[-1])
-
-
-def set_aside(path: Path) -> Path | None:
-    """Rename an earlier run.fpsim to run.fpsim.1, or the next free number, where even a killed run leaves it."""
-    if not path.is_file() or not path.stat().st_size:
-        return None
-    names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
-    return path.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def remove_if_superseded(earlier: Path, new: Path) -> bool:

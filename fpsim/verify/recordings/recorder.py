@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import time
 from collections.abc import Iterator
@@ -94,22 +93,14 @@ class Recorder:
             self.save()
 
 
-def _set_aside(path: Path) -> None:
-    """Copy an earlier recording to the first free name of PATH.1, PATH.2 and so on. Its GPU may never be seen again."""
-    if path.is_file() and path.stat().st_size:
-        copy = next(name for number in itertools.count(1) if not (name := Path(f"{path}.{number}")).exists())
-        with files.replacing(copy, RECORDING_FILE) as stream:
-            stream.write(path.read_bytes())
-
-
 @contextmanager
 def recording_to(path: files.StrPath | None) -> Iterator[Recorder]:
     """A recorder that saves however the block ends. If some evidence could not be written, that is raised last."""
     if path is not None:
         files.check_writable(path, RECORDING_FILE)
-        _set_aside(Path(path))
+        files.set_aside(Path(path).resolve())  # The GPU of an earlier recording may never be seen again.
     # A pipe or a device takes one document, and has no folder for archives.
-    stream = path is not None and Path(path).exists() and not Path(path).is_file()
+    stream = path is not None and files.is_special(path)
     recorder = Recorder(None if stream else path)
     try:
         recorder.save()
