@@ -10,7 +10,8 @@ from fpsim.gpu.machine.stats import Counters
 from fpsim.gpu.ptx.instructions import computing, warps  # noqa: F401
 from fpsim.gpu.ptx.instructions.base import DECODERS, Decoder, Scope
 from fpsim.gpu.ptx.parsing.parser import parse
-from fpsim.gpu.ptx.running.threads import Active, Threads
+from fpsim.gpu.ptx.running.active_threads import Active
+from fpsim.gpu.ptx.running.threads import Threads
 
 # A register's letter gives its width.
 LETTERS = {1: "p", 8: "c", 16: "h", 32: "r", 64: "d"}

@@ -21,7 +21,6 @@ import numpy as np
 
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.python.registers import Register
-from fpsim.gpu.python.warp import Warp
 
 # The functions and classes of these packages remember nothing between calls.
 _STATELESS_PACKAGES = frozenset(
@@ -57,6 +56,12 @@ Parts = Iterable[tuple[Any, Any]]
 
 class HiddenStateError(Exception):
     """Something that a kernel can reach may change in a way that a snapshot would not show."""
+
+
+class SimulatorObject:
+    """An object that the simulator gives a kernel. Any attribute but its own was set by the kernel, and is state."""
+
+    _OWN_ATTRIBUTES: frozenset[str]
 
 
 def _is_stateless(module: Any) -> bool:
@@ -193,8 +198,8 @@ class Snapshot:
             return self._open_attributes(value, ["cell_contents"])
         if kind is types.ModuleType:
             return self._open_attributes(value, [name for name in vars(value) if not _is_special(name)])
-        if kind is Warp:
-            return [(name, part) for name, part in vars(value).items() if name not in Warp._OWN_ATTRIBUTES]
+        if isinstance(value, SimulatorObject):
+            return [(name, part) for name, part in vars(value).items() if name not in value._OWN_ATTRIBUTES]
         if kind is np.ndarray and not value.dtype.hasobject:
             if value.flags.writeable:
                 self._undo.append(functools.partial(np.copyto, value, value.copy()))

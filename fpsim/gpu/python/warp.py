@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,21 +19,19 @@ from fpsim.gpu.machine.interface import Group
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes, Window
 from fpsim.gpu.python.casts import floats_to_integers, integer_dtype, integers_to_items
 from fpsim.gpu.python.consecutive import ConsecutiveAccess, shifted_down
+from fpsim.gpu.python.divergent_loops import Divergence
 from fpsim.gpu.python.division_by_zero import Undefined, union, within
 from fpsim.gpu.python.registers import Register, is_from_memory, undefined_in
+from fpsim.gpu.python.snapshots import SimulatorObject
 from fpsim.ieee.formats import Format, as_format
-
-if TYPE_CHECKING:
-    from fpsim.gpu.python.divergent_loops import Divergence
 
 # The most shared memory that any modelled GPU gives one block.
 SHARED_BYTES = 227 * 1024
 
 
-class Warp:
+class Warp(SimulatorObject):
     """`warp_size` threads in lockstep. `grid` is the number of blocks, and `block` the threads in each."""
 
-    # Any other attribute was put there by the kernel, and is part of its state.
     _OWN_ATTRIBUTES = frozenset(
         ("_group", "_divergence", "_adder", "_everyone", "thread_id", "lane", "warp_id", "block_id", "global_id")
     ) | {"thread_idx", "block_idx"}

@@ -50,7 +50,7 @@ def parameters_of_argument(symbol: str) -> tuple[str, ...] | None:
     from demangle import DemanglingError, parse
 
     try:
-        function = next(parse(symbol, language="itanium").find("function"))
+        function = next(parse(symbol, language="itanium").find("function"))  # type: ignore[no-untyped-call]
     except DemanglingError:
         return None
     return tuple(_respelled(parameter.spell()) for parameter in function.parameters)

@@ -14,8 +14,9 @@ from fpsim.array.containers import Array
 from fpsim.gpu.ptx.instructions.base import Decoder, Reader, Step, decodes, source_line
 from fpsim.gpu.ptx.instructions.memory import take_cache_hints
 from fpsim.gpu.ptx.parsing import syntax
+from fpsim.gpu.ptx.running.active_threads import Active
 from fpsim.gpu.ptx.running.state_spaces import picked
-from fpsim.gpu.ptx.running.threads import Active, Threads
+from fpsim.gpu.ptx.running.threads import Threads
 
 _WORD = np.dtype("u4")
 _BYTE = np.dtype("u1")

@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.gpu.devices import WARP
+from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE
 
 TILE_ROWS = 8
-LANES_A_ROW = WARP // TILE_ROWS
+LANES_A_ROW = WARP_SIZE // TILE_ROWS
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,12 @@ class Fragment:
     @property
     def registers(self) -> int:
         """How many each lane needs."""
-        return self.rows * self.columns // (WARP * self.packed)
+        return self.rows * self.columns // (WARP_SIZE * self.packed)
 
     @cached_property
     def places(self) -> tuple[Array, Array]:
         """The row and the column of each element, both shaped (register, lane, place in the register)."""
-        register, lane, place = np.indices((self.registers, WARP, self.packed))
+        register, lane, place = np.indices((self.registers, WARP_SIZE, self.packed))
         tile, in_run = np.divmod(register * self.packed + place, self.run)
         width = self.rows if self.transposed else self.columns
         tiles = self.registers * self.packed // self.run
@@ -70,7 +70,9 @@ class Fragment:
 
     def matrices(self, registers: Array) -> Array:
         """From (registers, warps, lanes) to the elements' bits, shaped (rows, columns, warps)."""
-        held = np.ascontiguousarray(registers).view(self.element_type).reshape(self.registers, -1, WARP, self.packed)
+        held = (
+            np.ascontiguousarray(registers).view(self.element_type).reshape(self.registers, -1, WARP_SIZE, self.packed)
+        )
         matrices = np.empty((self.rows, self.columns, held.shape[1]), self.element_type)
         matrices[self.places] = held.transpose(0, 2, 3, 1)
         return matrices

@@ -13,7 +13,9 @@ from fpsim.gpu.ptx.instructions.base import Decoder, Reader, Step, decodes
 from fpsim.gpu.ptx.instructions.fragments import LANES_A_ROW, TILE_ROWS, Fragment
 from fpsim.gpu.ptx.instructions.memory import take_space
 from fpsim.gpu.ptx.instructions.mma_arithmetic import BITS, Product
-from fpsim.gpu.ptx.running.threads import WARP_SIZE, Active, Threads
+from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE
+from fpsim.gpu.ptx.running.active_threads import Active
+from fpsim.gpu.ptx.running.threads import Threads
 
 Shape = tuple[int, int, int]
 

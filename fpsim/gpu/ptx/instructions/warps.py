@@ -14,7 +14,8 @@ from fpsim.array.containers import Array
 from fpsim.gpu.machine.memory import ballots
 from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Reader, Step, Writer, decodes
 from fpsim.gpu.ptx.instructions.forms import select
-from fpsim.gpu.ptx.running.threads import WARP_SIZE, Threads
+from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE
+from fpsim.gpu.ptx.running.threads import Threads
 
 _LANE_FIELD = WARP_SIZE - 1
 _WHOLE_WARP = np.full((1, 1), 0xFFFF_FFFF, np.uint32)

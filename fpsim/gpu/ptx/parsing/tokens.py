@@ -12,7 +12,7 @@ from typing import TypeVar
 from fpsim import limits
 from fpsim.errors import InputError, quoted
 from fpsim.files import plain_text
-from fpsim.gpu.ptx.parsing.syntax import Float, Integer
+from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE, Float, Integer
 
 T = TypeVar("T")
 
@@ -34,7 +34,6 @@ _ENCODED_FLOAT = re.compile(r"0[fF][0-9a-fA-F]{8}|0[dD][0-9a-fA-F]{16}")
 _DECIMAL_FLOAT = re.compile(r"[0-9]+(\.[0-9]*([eE][+-]?[0-9]+)?|[eE][+-]?[0-9]+)")
 _ASM_MARKS = {"// begin inline asm": True, "// end inline asm": False}
 _LONGEST_NUMBER = 100
-_WARP_SIZE = 32
 
 
 def _quotient(a: int, b: int) -> int:
@@ -196,7 +195,7 @@ class Tokens:
         token = self.peek()
         value: Integer | Float
         if token == "WARP_SZ":
-            value = Integer(_WARP_SIZE)
+            value = Integer(WARP_SIZE)
         elif len(token) > _LONGEST_NUMBER:
             raise self.expected("a shorter number")
         elif _INTEGER.fullmatch(token):

@@ -14,9 +14,10 @@ from fpsim.gpu.machine.memory import ballots
 from fpsim.gpu.ptx.instructions import control
 from fpsim.gpu.ptx.instructions.base import Reader, source_line
 from fpsim.gpu.ptx.parsing import syntax
+from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE
+from fpsim.gpu.ptx.running.active_threads import Active
 from fpsim.gpu.ptx.running.decoding import Program
 from fpsim.gpu.ptx.running.divergent_paths import Strand
-from fpsim.gpu.ptx.running.threads import WARP_SIZE, Active
 
 _BARRIERS = 16
 

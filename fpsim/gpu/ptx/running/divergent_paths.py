@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fpsim.gpu.ptx.instructions.control import Call
+from fpsim.gpu.ptx.running.active_threads import Active
 from fpsim.gpu.ptx.running.decoding import Block, Routine
-from fpsim.gpu.ptx.running.threads import Active, Threads
+from fpsim.gpu.ptx.running.threads import Threads
 
 # The blocks of the calls that are under way, and then the block that runs next.
 Place = tuple[int, ...]

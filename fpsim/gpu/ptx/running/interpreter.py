@@ -22,10 +22,11 @@ from fpsim.gpu.machine.interface import FrontEnd, Group, Job, NeedsStepping
 from fpsim.gpu.ptx.instructions import control
 from fpsim.gpu.ptx.instructions.base import Reader, source_line
 from fpsim.gpu.ptx.running import barriers
+from fpsim.gpu.ptx.running.active_threads import Active
 from fpsim.gpu.ptx.running.decoding import Block, Program
 from fpsim.gpu.ptx.running.divergent_paths import Frame, Place, Strand, joined
 from fpsim.gpu.ptx.running.state_spaces import Memory, Regions
-from fpsim.gpu.ptx.running.threads import Active, Threads
+from fpsim.gpu.ptx.running.threads import Threads
 from fpsim.gpu.ptx.running.variables import STACK_BYTES
 
 # After so many trips of a loop that polls memory, the rest of the warp gets a turn.

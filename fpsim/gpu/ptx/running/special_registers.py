@@ -7,7 +7,7 @@ from typing import Any
 
 from fpsim.gpu.machine.geometry import Dim3
 from fpsim.gpu.machine.interface import Group
-from fpsim.gpu.ptx.running.threads import WARP_SIZE
+from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE
 
 Special = Callable[[Group], Any]
 

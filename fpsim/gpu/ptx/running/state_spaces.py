@@ -18,8 +18,9 @@ from fpsim.gpu.machine.interface import Group
 from fpsim.gpu.machine.memory import Access, Buffer
 from fpsim.gpu.machine.raw_memory import RawAccess, RawBuffer, ZeroedBuffer
 from fpsim.gpu.ptx.kernel import Approximation
+from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE
 from fpsim.gpu.ptx.running import addresses
-from fpsim.gpu.ptx.running.threads import WARP_SIZE, Active
+from fpsim.gpu.ptx.running.active_threads import Active
 
 _STACK = addresses.generic("local", addresses.STACK)
 # Cooperative groups count on the driver to clear this part of shared memory.
