@@ -41,7 +41,7 @@ def cost(depth):
         return found
 
     started = time.process_time()
-    with patch("fpsim.diagnosis.splits.reproducing", timed_search):
+    with patch("fpsim.diagnosis.known_orders.splits.reproducing", timed_search):
         fpsim.diagnose("matmul", a, b, got=got, **HALVES)
     return time.process_time() - started, sum(searches)
 

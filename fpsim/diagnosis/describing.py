@@ -6,11 +6,11 @@ import numpy as np
 
 from fpsim.array.containers import same_bits
 from fpsim.array.exact import Exact
+from fpsim.diagnosis.bugs.suspects import suspects
 from fpsim.diagnosis.findings import Finding
 from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, finite, limits
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
-from fpsim.diagnosis.subjects import Hypothesis, Matches, Stall, Subject
-from fpsim.diagnosis.suspects import suspects
+from fpsim.diagnosis.subjects.base import Hypothesis, Matches, Stall, Subject
 from fpsim.diagnosis.verdicts import Judgement
 
 # Random errors rarely reach this many standard deviations. A larger one may come from a stalled sum, which has grown
@@ -72,7 +72,7 @@ def _stall(subject: Subject, fit: Fit, at: tuple[int, ...]) -> Stall | None:
 
 def _hidden_bug(fit: Fit, stated: Hypothesis) -> float:
     """The largest outer limit, be it the fit's own or one that real orders would have set if it were in doubt."""
-    outer = np.maximum(fit.limits[1], limits(stated.deviation, stated.drift, fit.outputs)[1]) + fit.slack
+    outer = np.maximum(fit.limits[1], limits(stated.deviation, stated.bias, fit.outputs)[1]) + fit.slack
     in_range = np.isfinite(fit.error)
     return float(np.max(outer, where=in_range, initial=0)) if in_range.any() else np.inf
 

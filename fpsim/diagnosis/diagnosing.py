@@ -29,9 +29,9 @@ from fpsim.diagnosis.observations import (
     split_results,
     with_shown_format,
 )
-from fpsim.diagnosis.programs import ProgramSubject
-from fpsim.diagnosis.subjects import Hypothesis, Subject
-from fpsim.diagnosis.sums import SumSubject
+from fpsim.diagnosis.subjects.base import Hypothesis, Subject
+from fpsim.diagnosis.subjects.programs import ProgramSubject
+from fpsim.diagnosis.subjects.sums import SumSubject
 from fpsim.diagnosis.tolerances import tolerance
 from fpsim.diagnosis.verdicts import Judgement, decide
 from fpsim.errors import InputError

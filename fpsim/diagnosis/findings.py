@@ -7,7 +7,7 @@ from typing import Any
 
 from fpsim.array.containers import Array, to_bits
 from fpsim.compute.operations.base import Operation
-from fpsim.diagnosis.subjects import Match, Stall
+from fpsim.diagnosis.subjects.base import Match, Stall
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_fields, nested

@@ -11,7 +11,7 @@ import numpy as np
 from fpsim.array.containers import Array, same_bits, spacing
 from fpsim.array.rounding.operations import operate
 from fpsim.diagnosis.observations import Observation
-from fpsim.diagnosis.subjects import Hypothesis, Runs
+from fpsim.diagnosis.subjects.base import Hypothesis, Runs
 from fpsim.ieee.arithmetic import Arithmetic
 
 # From this many outputs on, the pattern of their errors is evidence in itself.
@@ -19,9 +19,9 @@ MANY_OUTPUTS = 16
 # The limits in deviations for one output, and what each factor of e in the number of outputs adds.
 INNER_DEVIATIONS, INNER_GROWTH = 4.5, 0.35
 OUTER_DEVIATIONS, OUTER_GROWTH = 7, 0.4
-# The limits as multiples of the largest drift that a real order showed.
-INNER_DRIFT = 1.25
-OUTER_DRIFT = 2
+# The limits as multiples of the largest bias that a real order showed.
+INNER_BIAS = 1.25
+OUTER_BIAS = 2
 # Outputs look as they should if this share of them lie within this many deviations.
 MOST_OUTPUTS = 0.9
 USUAL_DEVIATIONS = 2
@@ -31,14 +31,14 @@ SAME_STALL = 0.005
 STALL_MARGIN = 0.25
 
 
-def limits(deviation: Array, drift: Array | float, outputs: int) -> tuple[Array, Array]:
+def limits(deviation: Array, bias: Array | float, outputs: int) -> tuple[Array, Array]:
     """The error up to which an output is usual, and past which it is an outlier.
 
     A chain's error has an exponential tail, so the largest of many outputs grows with the log of their count.
     """
     more = math.log(max(outputs, 1))
-    inner = np.maximum((INNER_DEVIATIONS + INNER_GROWTH * more) * deviation, INNER_DRIFT * drift)
-    outer = np.maximum((OUTER_DEVIATIONS + OUTER_GROWTH * more) * deviation, OUTER_DRIFT * drift)
+    inner = np.maximum((INNER_DEVIATIONS + INNER_GROWTH * more) * deviation, INNER_BIAS * bias)
+    outer = np.maximum((OUTER_DEVIATIONS + OUTER_GROWTH * more) * deviation, OUTER_BIAS * bias)
     return inner, outer
 
 
@@ -82,7 +82,7 @@ class Fit:
     def _reached_special(self) -> Array:
         """Where an output is what the answer gives at the edge of the format's range, or what a real order gave."""
         hypothesis, values = self.hypothesis, self.observation.values
-        margin = limits(hypothesis.deviation, hypothesis.drift, self.outputs)[0] + hypothesis.slack
+        margin = limits(hypothesis.deviation, hypothesis.bias, self.outputs)[0] + hypothesis.slack
         farthest = np.asarray(hypothesis.answer + np.sign(hypothesis.answer) * finite(margin))
         reached = np.array(same_bits(values, operate("convert", (farthest,), Arithmetic(hypothesis.result))))
         if (runs := hypothesis.runs) is not None:
@@ -94,7 +94,7 @@ class Fit:
         """The inner and the outer limit on each output's distance."""
         hypothesis, values = self.hypothesis, self.observation.values
         deviation = np.broadcast_to(hypothesis.deviation, values.shape)
-        inner, outer = map(np.asarray, limits(deviation, hypothesis.drift, self.outputs))
+        inner, outer = map(np.asarray, limits(deviation, hypothesis.bias, self.outputs))
         if hypothesis.runs is not None and hypothesis.runs.stalled.any():
             self._narrow_where_stalled(hypothesis.runs, deviation, inner, outer)
         if np.any(hypothesis.may_overflow):
@@ -149,6 +149,6 @@ class Fit:
     def explains_most(self) -> bool:
         """Whether nine outputs in ten look as they should, so that the rest cannot be put down to more noise."""
         busy = np.broadcast_to(self.hypothesis.deviation > 0, self.distance.shape)
-        usual = self.distance <= np.maximum(USUAL_DEVIATIONS * self.hypothesis.deviation, self.hypothesis.drift)
+        usual = self.distance <= np.maximum(USUAL_DEVIATIONS * self.hypothesis.deviation, self.hypothesis.bias)
         count = np.count_nonzero(busy)
         return bool(count >= MANY_OUTPUTS and np.count_nonzero(usual & busy) >= MOST_OUTPUTS * count)

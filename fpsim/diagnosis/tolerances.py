@@ -10,8 +10,8 @@ import numpy as np
 from fpsim.array.containers import Array, read_only, spacing
 from fpsim.diagnosis.findings import Tolerance
 from fpsim.diagnosis.fits import Fit, finite, limits
-from fpsim.diagnosis.samples import spread
-from fpsim.diagnosis.subjects import Hypothesis, Subject
+from fpsim.diagnosis.subjects.base import Hypothesis, Subject
+from fpsim.diagnosis.subjects.samples import spread
 
 # The values of rtol that are tried are these quantiles of the outputs' relative limits.
 QUANTILES = (0.0, 0.1, 0.25, 0.5, 0.75, 0.9, 1.0)
@@ -28,7 +28,7 @@ def rounded_up(value: float) -> float:
 
 def _limit(hypothesis: Hypothesis, exact: Array) -> Array:
     """How far from the exact answer each output usually lies under a hypothesis."""
-    noise = limits(hypothesis.deviation, hypothesis.drift, exact.size)[0] + hypothesis.slack
+    noise = limits(hypothesis.deviation, hypothesis.bias, exact.size)[0] + hypothesis.slack
     last_rounding = spacing(finite(np.abs(hypothesis.answer) + noise), hypothesis.result) / 2
     return finite(np.abs(finite(hypothesis.answer - exact)) + noise + last_rounding)
 

@@ -28,8 +28,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fpsim.compute.operations.base import Progress
-from fpsim.diagnosis.fits import MANY_OUTPUTS, MOST_OUTPUTS, Fit, finite
-from fpsim.diagnosis.hypotheses import (
+from fpsim.diagnosis.alternatives import (
     block_alternatives,
     fitted,
     lower_alternatives,
@@ -37,11 +36,12 @@ from fpsim.diagnosis.hypotheses import (
     stated_alternatives,
     would_move_most,
 )
+from fpsim.diagnosis.bugs.error_patterns import unlike_rounding
+from fpsim.diagnosis.bugs.suspects import simple_bugs
+from fpsim.diagnosis.fits import MANY_OUTPUTS, MOST_OUTPUTS, Fit, finite
 from fpsim.diagnosis.mechanisms import Cause
 from fpsim.diagnosis.observations import Observation
-from fpsim.diagnosis.patterns import unlike_rounding
-from fpsim.diagnosis.subjects import Subject
-from fpsim.diagnosis.suspects import simple_bugs
+from fpsim.diagnosis.subjects.base import Subject
 from fpsim.ieee.formats import BINARY32
 
 # A value given as text is vague if its error is under this many times the uncertainty of its last digit.

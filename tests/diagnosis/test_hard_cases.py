@@ -11,8 +11,9 @@ from click.testing import CliRunner
 import fpsim
 from fpsim import InputError
 from fpsim.cli.diagnose_command import command
-from fpsim.diagnosis import candidates, sums
 from fpsim.diagnosis.diagnosing import examine, judge
+from fpsim.diagnosis.known_orders.sums import Candidates
+from fpsim.diagnosis.subjects import sums
 from tests.oracles import normal
 
 BF16 = ml_dtypes.bfloat16
@@ -208,7 +209,7 @@ def test_more_outputs_in_doubt_than_can_be_run():
 
 def test_a_plainly_right_result_runs_no_real_order(monkeypatch):
     monkeypatch.delattr(sums, "measure_noise")
-    monkeypatch.delattr(candidates.Candidates, "matching")
+    monkeypatch.delattr(Candidates, "matching")
     assert verdict("matmul", A, B, got=A @ B) == "rounding"
 
 

@@ -8,7 +8,7 @@ import fpsim
 from benchmarks.corpus.functions import gelu
 from benchmarks.corpus.judging import BUG, CASES, CORRECT, build
 from fpsim import Arithmetic
-from fpsim.diagnosis.noisy_array import Conditions
+from fpsim.diagnosis.noise.program_estimate import Conditions
 from tests.oracles import normal
 
 X, WEIGHT, BIAS = normal((8, 96)), normal((96,), 1), normal((96,), 2)
@@ -48,15 +48,15 @@ def test_the_deviation_is_that_of_real_chains():
 
 
 @pytest.mark.parametrize("as_product", [False, True])
-def test_constant_terms_drift_and_random_ones_do_not(as_product):
+def test_constant_terms_bias_and_random_ones_do_not(as_product):
     def total(terms):
         x = Conditions(Arithmetic("binary32")).array(terms)
         return x @ np.ones(len(terms)) if as_product else x.sum()
 
     terms = np.full(50_000, 0.1, np.float32)
     error = abs(np.cumsum(terms)[-1] - total(terms).values)
-    assert 10 * total(terms).deviation < error < total(terms).drift
-    assert total(normal((50_000,))).drift < 1e-30
+    assert 10 * total(terms).deviation < error < total(terms).bias
+    assert total(normal((50_000,))).bias < 1e-30
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import fpsim
+from fpsim.diagnosis.bugs.common_factor import common_factor
 from fpsim.diagnosis.diagnosing import judge
-from fpsim.diagnosis.factors import common_factor
 from tests.diagnosis.hidden_splits import hidden, names_it
 from tests.oracles import normal
 

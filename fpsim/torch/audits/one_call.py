@@ -13,7 +13,7 @@ from fpsim.diagnosis.diagnosing import Op, judge, stated_hypothesis
 from fpsim.diagnosis.findings import Finding
 from fpsim.diagnosis.fits import Fit, finite
 from fpsim.diagnosis.mechanisms import Mechanism
-from fpsim.diagnosis.subjects import Subject
+from fpsim.diagnosis.subjects.base import Subject
 from fpsim.diagnosis.verdicts import Judgement
 from fpsim.errors import FpsimError, UnsupportedError, first_line
 from fpsim.torch.audits.chunks import Chunk, chunks, sample

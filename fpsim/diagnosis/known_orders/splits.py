@@ -14,11 +14,11 @@ import numpy as np
 from fpsim.array.adders.base import factors_of
 from fpsim.array.containers import Array, spacing
 from fpsim.compute.operations.summation import Summation
-from fpsim.diagnosis import moments
 from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, finite
+from fpsim.diagnosis.noise import sum_estimate
 from fpsim.diagnosis.observations import Observation
-from fpsim.diagnosis.samples import selected
-from fpsim.diagnosis.subjects import Hypothesis, Match, Matches
+from fpsim.diagnosis.subjects.base import Hypothesis, Match, Matches
+from fpsim.diagnosis.subjects.samples import selected
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, Format
@@ -131,15 +131,15 @@ class SplitSearch:
             return fit.hypothesis
         deviation = np.hypot(fit.hypothesis.deviation, self._merge_deviation(found[0], fit.hypothesis.result))
         # What the compared outputs show, such as a core's truncation, is allowed to the others too.
-        drift = finite(fit.distance / deviation).flat[at].max() * deviation
-        return replace(fit.hypothesis, deviation=deviation, drift=drift)
+        bias = finite(fit.distance / deviation).flat[at].max() * deviation
+        return replace(fit.hypothesis, deviation=deviation, bias=bias)
 
     def _merge_deviation(self, kernel: Kernel, output: Format) -> Array:
         """Each rounding of a merge errs evenly, by up to half the spacing of what it rounds."""
         problem, length = self.problem, kernel.split.slice_length
         running = variance = np.zeros(problem.batch)
         for start in range(0, problem.n, length):
-            partial = moments.totals([x[start : start + length] for x in factors_of(problem.terms)], wide=False)[0]
+            partial = sum_estimate.totals([x[start : start + length] for x in factors_of(problem.terms)], wide=False)[0]
             running = running + partial
             if problem.start is not None and not start:
                 running = running + problem.start

@@ -7,10 +7,10 @@ import numpy as np
 from fpsim.array.adders.base import factors_of
 from fpsim.array.containers import Array
 from fpsim.compute.operations.summation import Summation
-from fpsim.diagnosis.factors import common_factor
+from fpsim.diagnosis.bugs.common_factor import common_factor
 from fpsim.diagnosis.fits import Fit, finite
-from fpsim.diagnosis.samples import selected, spread
-from fpsim.diagnosis.subjects import Subject
+from fpsim.diagnosis.subjects.base import Subject
+from fpsim.diagnosis.subjects.samples import selected, spread
 
 # A suspect term is checked at this many outliers, and this many terms are tried, alone or as a run at either end.
 CHECKED_OUTPUTS = 64

@@ -48,7 +48,7 @@ class Hypothesis:
     """What an operation gives under one mechanism. Arrays are float64, and broadcast to the result's shape.
 
     The result is `answer`, moved by random errors of standard deviation `deviation` or by one-sided ones of up to
-    `drift`, and by at most `slack` besides. It is then rounded into `result`, which the verdict allows for.
+    `bias`, and by at most `slack` besides. It is then rounded into `result`, which the verdict allows for.
     `remainder` is what float64 cannot hold of the answer. `may_overflow` marks where a step can pass its range.
     """
 
@@ -56,7 +56,7 @@ class Hypothesis:
     result: Format
     answer: Array
     deviation: Array
-    drift: Array | float = 0.0
+    bias: Array | float = 0.0
     slack: Array | float = 0.0
     remainder: Array | float = 0.0
     may_overflow: Array | bool = False

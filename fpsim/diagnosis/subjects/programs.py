@@ -14,11 +14,11 @@ import numpy as np
 from fpsim.array.containers import Array, same_bits, spacing
 from fpsim.array.rounding.operations import operate
 from fpsim.compute.operations.program import Program
+from fpsim.diagnosis.bugs.wrong_steps import likely_mistakes
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
-from fpsim.diagnosis.mistakes import likely_mistakes
-from fpsim.diagnosis.noisy_array import Conditions, NoisyArray
-from fpsim.diagnosis.subjects import Hypothesis, Match, Matches, Subject
-from fpsim.diagnosis.sum_noise import EVEN, most_slices
+from fpsim.diagnosis.noise.addition_errors import EVEN, most_slices
+from fpsim.diagnosis.noise.program_estimate import Conditions, NoisyArray
+from fpsim.diagnosis.subjects.base import Hypothesis, Match, Matches, Subject
 from fpsim.errors import FpsimError, UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
@@ -36,8 +36,8 @@ SIMULATED_PRODUCTS = 2**10
 REMEMBERED_OUTPUTS = 2**18
 # A normal distribution is as dense at its middle as an even one that is this many deviations wide.
 SCATTER_DEVIATIONS = 2.5
-# A drift comes on top of the random errors, of which this many deviations are allowed for.
-DEVIATIONS_WITH_DRIFT = 3
+# A bias comes on top of the random errors, of which this many deviations are allowed for.
+DEVIATIONS_WITH_BIAS = 3
 
 # Makes input number i into an array, under some conditions.
 Lift = Callable[[Conditions, int, Array], NoisyArray]
@@ -74,11 +74,11 @@ class ProgramSubject(Subject):
                     apart = np.abs(other.values - result.values)
                     slack = np.fmax(slack, np.where(apart > 0, apart + np.fmax(other.reach - result.reach, 0), 0.0))
         # An error that no float64 holds says nothing, and must not excuse everything.
-        deviation, drift, slack = (np.where(np.isfinite(x), x, 0.0) for x in (result.deviation, result.drift, slack))
-        drift = drift + np.minimum(drift, DEVIATIONS_WITH_DRIFT * deviation)
+        deviation, bias, slack = (np.where(np.isfinite(x), x, 0.0) for x in (result.deviation, result.bias, slack))
+        bias = bias + np.minimum(bias, DEVIATIONS_WITH_BIAS * deviation)
         fmt = self.operation.settings.result_format
         slack = slack + self._storage_slack
-        return Hypothesis(mechanism, fmt, result.values, deviation, drift, slack, may_overflow=result.overflows)
+        return Hypothesis(mechanism, fmt, result.values, deviation, bias, slack, may_overflow=result.overflows)
 
     @cached_property
     def _storage_slack(self) -> Array | float:
@@ -153,7 +153,7 @@ class ProgramSubject(Subject):
             if not multiplies:
                 return conditions.array(rounded)
             with np.errstate(invalid="ignore"):
-                return conditions.array(values, drift=0.0 if mechanism.is_tf32 else np.fmax(abs(rounded - values), 0))
+                return conditions.array(values, bias=0.0 if mechanism.is_tf32 else np.fmax(abs(rounded - values), 0))
 
         return self._modelled(mechanism, replace(conditions, factors=into), lift)
 

@@ -19,16 +19,16 @@ from fpsim.array.exact import Exact
 from fpsim.array.rounding.error_free import two_sum
 from fpsim.array.rounding.operations import operate
 from fpsim.compute.operations.summation import Summation
-from fpsim.diagnosis import moments
-from fpsim.diagnosis.block_inputs import likely_block_formats, with_inputs_in_blocks
-from fpsim.diagnosis.candidates import Candidates
+from fpsim.diagnosis.bugs.suspects import term_suspects
 from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, finite, limits
+from fpsim.diagnosis.known_orders.block_formats import likely_block_formats, with_inputs_in_blocks
+from fpsim.diagnosis.known_orders.sums import Candidates
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
-from fpsim.diagnosis.noise import FEWEST, MOST, Noise, core_noise, find_stall, joined, measure_noise
+from fpsim.diagnosis.noise import sum_estimate
+from fpsim.diagnosis.noise.sum_runs import FEWEST, MOST, Noise, core_noise, find_stall, joined, measure_noise
 from fpsim.diagnosis.observations import printed_width
-from fpsim.diagnosis.samples import selected, spread, varied, with_inputs_in
-from fpsim.diagnosis.subjects import Hypothesis, Matches, Runs, Stall, Subject
-from fpsim.diagnosis.suspects import term_suspects
+from fpsim.diagnosis.subjects.base import Hypothesis, Matches, Runs, Stall, Subject
+from fpsim.diagnosis.subjects.samples import selected, spread, varied, with_inputs_in
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY32, TF32
@@ -56,7 +56,7 @@ def _narrowing(mechanism: Mechanism) -> Narrowing | None:
 def _sums(problem: Summation) -> tuple[Array, Array | None]:
     """Each answer as a float64, and the rest of it if the working format is wide enough for that to matter."""
     wide = problem.working.format.precision > PLAIN_PRECISION
-    total, remainder = moments.totals(factors_of(problem.terms), wide=wide)
+    total, remainder = sum_estimate.totals(factors_of(problem.terms), wide=wide)
     if problem.start is not None and wide:
         total, lost = two_sum(total, problem.start.astype(np.float64))
         remainder = remainder + finite(lost)
@@ -92,11 +92,11 @@ class SumSubject(Subject):
 
     @cached_property
     def _norm(self) -> Array:
-        return self._shaped(moments.norms(factors_of(self.operation.terms)))
+        return self._shaped(sum_estimate.norms(factors_of(self.operation.terms)))
 
     @cached_property
     def _count(self) -> Array:
-        return self._shaped(moments.nonzero_terms(factors_of(self.operation.terms)))
+        return self._shaped(sum_estimate.nonzero_terms(factors_of(self.operation.terms)))
 
     @cached_property
     def _start(self) -> Array | float:
@@ -114,7 +114,7 @@ class SumSubject(Subject):
         fmt, result = problem.working.format, problem.settings.result_format
         count = max(problem.task.divisor, 1)
         total = finite(answer) * count
-        deviation = moments.chain_deviation(total, self._norm, self._count, self._start, fmt) / count
+        deviation = sum_estimate.chain_deviation(total, self._norm, self._count, self._start, fmt) / count
         slack: Array | float = 0.0
         if self.stores_inexactly:
             slack = self._shaped(np.abs(finite(problem.storage_error())))
@@ -141,7 +141,7 @@ class SumSubject(Subject):
         deviation = np.zeros(())
         for i, factor in enumerate(factors):
             widths = np.broadcast_to(printed_width(factor), factor.shape)
-            deviation = np.hypot(deviation, moments.norms([*factors[:i], widths, *factors[i + 1 :]]))
+            deviation = np.hypot(deviation, sum_estimate.norms([*factors[:i], widths, *factors[i + 1 :]]))
         if self.operation.start is not None:
             deviation = np.hypot(deviation, printed_width(self.operation.start))
         return self._shaped(deviation / math.sqrt(3) / self.operation.task.divisor)
@@ -219,8 +219,8 @@ class SumSubject(Subject):
         at = spread(math.prod(self.shape), self._outputs_within(SAMPLE_TERMS))
         noise = self._noise(hypothesis.mechanism, at)
         # What most of the sample shows is taken to hold for the other outputs, as on constant data.
-        typical = np.median(finite(noise.drift / np.asarray(hypothesis.deviation).flat[at]))
-        return _with_noise(replace(hypothesis, drift=typical * hypothesis.deviation), at, noise)
+        typical = np.median(finite(noise.bias / np.asarray(hypothesis.deviation).flat[at]))
+        return _with_noise(replace(hypothesis, bias=typical * hypothesis.deviation), at, noise)
 
     def _worst_case(self, problem: Summation) -> Array:
         """An error that no order reaches, even if it truncates or flushes."""
@@ -258,7 +258,7 @@ class SumSubject(Subject):
 
         def cleared(at: Array, noise: Noise) -> Array:
             distance = finite(fit.distance.flat[at])
-            return np.asarray(distance <= limits(noise.deviation, noise.drift, fit.outputs)[0] + fit.limits[0].flat[at])
+            return np.asarray(distance <= limits(noise.deviation, noise.bias, fit.outputs)[0] + fit.limits[0].flat[at])
 
         at = doubtful[np.union1d(np.arange(min(TRIAL_OUTPUTS, len(doubtful))), spread(len(doubtful), TRIAL_OUTPUTS))]
         noise = measure(at)
@@ -271,13 +271,13 @@ class SumSubject(Subject):
 
         # The untried outputs are less far off than the tried ones, and are allowed what those were.
         deviation = np.asarray(hypothesis.deviation)
-        allowed = finite(limits(noise.deviation, noise.drift, fit.outputs)[0] / deviation.flat[at])
-        drift = np.array(np.broadcast_to(hypothesis.drift, self.shape))
+        allowed = finite(limits(noise.deviation, noise.bias, fit.outputs)[0] / deviation.flat[at])
+        bias = np.array(np.broadcast_to(hypothesis.bias, self.shape))
         if on_cores:
-            drift = np.asarray(np.maximum(drift, np.median(allowed) * deviation))
+            bias = np.asarray(np.maximum(bias, np.median(allowed) * deviation))
         largest = allowed[cleared(at, noise)].max(initial=0)
-        drift.flat[untried] = np.maximum(drift.flat[untried], largest * deviation.flat[untried])
-        return _with_noise(replace(hypothesis, drift=drift), at, noise)
+        bias.flat[untried] = np.maximum(bias.flat[untried], largest * deviation.flat[untried])
+        return _with_noise(replace(hypothesis, bias=bias), at, noise)
 
     # What a report adds
 
@@ -321,7 +321,9 @@ class SumSubject(Subject):
         in_range = np.isfinite(right)
         if not in_range.any():
             return np.inf, np.inf
-        magnitude = self._shaped(moments.totals([np.abs(x) for x in factors_of(self.operation.terms)], wide=False)[0])
+        magnitude = self._shaped(
+            sum_estimate.totals([np.abs(x) for x in factors_of(self.operation.terms)], wide=False)[0]
+        )
         sizes = (np.ravel(magnitude + np.abs(self._start)), np.abs(right))
         at = np.unique([np.argmax(np.where(in_range, size, -1)) for size in sizes])
         problem = selected(self.operation, at)
@@ -335,11 +337,11 @@ def _with_noise(hypothesis: Hypothesis, at: Array, noise: Noise) -> Hypothesis:
     """A hypothesis with what real orders showed at some outputs."""
     shape = hypothesis.answer.shape
     deviation = np.array(np.broadcast_to(hypothesis.deviation, shape))
-    drift = np.array(np.broadcast_to(hypothesis.drift, shape))
+    bias = np.array(np.broadcast_to(hypothesis.bias, shape))
     # Where a sum stalls, its running sum is far smaller than the formula took it to be.
     deviation.flat[at] = np.where(noise.stalled, noise.deviation, np.maximum(noise.deviation, deviation.flat[at]))
-    drift.flat[at] = np.maximum(noise.drift, drift.flat[at])
+    bias.flat[at] = np.maximum(noise.bias, bias.flat[at])
     runs = Runs(at, noise.totals, noise.stalled)
     if hypothesis.runs is not None and not hypothesis.mechanism.on_cores:
         runs = hypothesis.runs.joined(runs)
-    return replace(hypothesis, deviation=deviation, drift=drift, runs=runs)
+    return replace(hypothesis, deviation=deviation, bias=bias, runs=runs)

@@ -3,7 +3,7 @@
 A worst-case bound is thousands of times too wide to judge a result, so this runs real chains of additions: the
 given order, its reverse and shuffles. A chain has the largest partial sums of any usual order, so it stands for
 them all. The root sum of squares of its single errors is the deviation that its total would have if their signs
-were random, and how far the totals of its stretches stray shows whether they are not.
+were random, and how far the totals of its segments stray shows whether they are not.
 """
 
 from __future__ import annotations
@@ -27,15 +27,15 @@ from fpsim.array.rounding.to_format import rounder_for
 from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.fits import finite
 from fpsim.diagnosis.observations import Observation
-from fpsim.diagnosis.samples import varied
-from fpsim.diagnosis.subjects import Stall, side_by_side
+from fpsim.diagnosis.subjects.base import Stall, side_by_side
+from fpsim.diagnosis.subjects.samples import varied
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 from fpsim.orders.products.block_scaled import devices_with
 
-STRETCHES = 8
+SEGMENTS = 8
 # Chains are run until about this many additions are spent, within these counts. One sum alone gets more of them,
 # since no other output shows how it behaves.
 BUDGET = 2e6
@@ -52,14 +52,14 @@ OTHER_ORDERS = ("pairwise", *(f"simd:lanes={lanes}" for lanes in (2, 4, 8, 16, 3
 STALLED_SHARE = 0.1
 # One device for each generation of tensor core.
 CORE_DEVICES = ("v100", "a100", "l40s", "h100")
-# With random signs, the stretches' totals add up to 2.3 deviations, give or take 0.6. Past this, errors are one-sided.
+# With random signs, the segments' totals add up to 2.3 deviations, give or take 0.6. Past this, errors are one-sided.
 ONE_SIDED_DEVIATIONS = 4.5
 
 
 class _Chain(NamedTuple):
     total: Array
     deviation: Array
-    drift: Array
+    bias: Array
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Noise:
     """
 
     deviation: Array
-    drift: Array
+    bias: Array
     totals: Array
     stalled: Array
 
@@ -78,9 +78,9 @@ class Noise:
 def joined(first: Noise, second: Noise) -> Noise:
     """The noise of two sets of outputs, one after the other."""
     deviation = np.concatenate([first.deviation, second.deviation])
-    drift = np.concatenate([first.drift, second.drift])
+    bias = np.concatenate([first.bias, second.bias])
     stalled = np.concatenate([first.stalled, second.stalled])
-    return Noise(deviation, drift, side_by_side(first.totals, second.totals), stalled)
+    return Noise(deviation, bias, side_by_side(first.totals, second.totals), stalled)
 
 
 def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
@@ -88,7 +88,7 @@ def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
     calculator, batch, n = Calculator(problem.working, seed), terms.shape[1:], len(terms)
     narrow = rounder_for(problem.working).narrow
     terms = rearranged(terms, calculator.leaves)
-    total, squares, nets = calculator.zeros(batch), np.zeros(batch), np.zeros((STRETCHES, *batch))
+    total, squares, nets = calculator.zeros(batch), np.zeros(batch), np.zeros((SEGMENTS, *batch))
 
     if problem.start is not None:
         total = calculator.leaves(
@@ -98,7 +98,7 @@ def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
     def values(items: Array) -> Array:
         return np.asarray(values_of(items), dtype=np.float64)
 
-    stretch = max(-(-n // STRETCHES), 1)
+    segment = max(-(-n // SEGMENTS), 1)
     for piece in pieces(n, max(2 * CHUNK // max(total.size, 1), 1)):
         part = terms[piece]
         addends = calculator.round_products(part)
@@ -110,17 +110,17 @@ def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
             a, b = map(values, factors_of(part))
             high, low = (a * b, np.zeros(())) if narrow else two_product(a, b)
             errors.append(np.nan_to_num((added - high) - low) if not narrow else added - high)
-        stretches = np.arange(piece.start // stretch, (piece.stop - 1) // stretch + 1)
+        segments = np.arange(piece.start // segment, (piece.stop - 1) // segment + 1)
         for error in errors:
             error /= unit
             squares += np.einsum("k...,k...->...", error, error)
-            nets[stretches] += np.add.reduceat(error, np.maximum(stretches * stretch - piece.start, 0))
+            nets[segments] += np.add.reduceat(error, np.maximum(segments * segment - piece.start, 0))
         total = totals[-1, ...]
     return _Chain(values(total), np.sqrt(squares), np.abs(nets).sum(axis=0))
 
 
 def _shuffle(count: int, seed: int) -> Array:
-    """An order of the terms. A long sum is cut into equal stretches, and visits one random place in each in turn."""
+    """An order of the terms. A long sum is cut into equal segments, and visits one random place in each in turn."""
     key = rng.stream(seed, rng.Purpose.SHUFFLE)
     if count <= LONGEST_SHUFFLE:
         return permutation(key, count)
@@ -160,18 +160,18 @@ def measure_noise(problem: Summation, most_chains: int = MOST) -> Noise:
     for seed in range(2, min(_chain_count(problem), most_chains)):
         chains.append(_chain(problem, terms[_shuffle(problem.n, seed)], seed, unit))
     deviations = finite(np.array([chain.deviation for chain in chains]))
-    drifts = finite(np.array([chain.drift for chain in chains]))
+    biases = finite(np.array([chain.bias for chain in chains]))
     size = unit / problem.task.divisor
     shuffled = np.sqrt(np.square(deviations[2:]).mean(axis=0))
     deviation = np.maximum(shuffled, deviations[:2].max(axis=0)) * size
-    drift = np.where(drifts > ONE_SIDED_DEVIATIONS * deviations, drifts, 0).max(axis=0) * size
+    bias = np.where(biases > ONE_SIDED_DEVIATIONS * deviations, biases, 0).max(axis=0) * size
     totals = [problem.round_result(chain.total, 0).astype(np.float64) for chain in chains]
-    if drift.any():
+    if bias.any():
         others = [_unrounded(problem, order=order) for order in OTHER_ORDERS]
-        drift = np.where(drift > 0, np.maximum(drift, _largest_error(problem, others)), 0)
+        bias = np.where(bias > 0, np.maximum(bias, _largest_error(problem, others)), 0)
         totals += [*others, _unrounded(problem, fma=True)]
-    stalled = (drift > STALLED_SHARE * size) & (np.abs(problem.exact.floats()) > size / 2)
-    return Noise(deviation, drift, _rounded(totals, problem.settings.result_format), stalled)
+    stalled = (bias > STALLED_SHARE * size) & (np.abs(problem.exact.floats()) > size / 2)
+    return Noise(deviation, bias, _rounded(totals, problem.settings.result_format), stalled)
 
 
 def core_noise(problem: Summation, result: Format, required: Observation | None) -> Noise:
@@ -197,7 +197,7 @@ def find_stall(problem: Summation, at: tuple[int, ...], error: float) -> Stall |
     for piece in pieces(len(terms)):
         totals = calculator.scan(terms[piece], total, len(terms))
         absorbed = (totals == np.concatenate([total[None], totals[:-1]])) & (terms[piece] != 0) & np.isfinite(totals)
-        # The stall is the last stretch in which the sum stays in one binade and loses terms.
+        # The stall is the last segment in which the sum stays in one binade and loses terms.
         final = np.flatnonzero(absorbed & (np.frexp(totals)[1] == np.frexp(totals[-1])[1]))
         if final.size and (not count or np.frexp(first[1])[1] != np.frexp(totals[-1])[1]):
             first = (piece.start + int(final[0]), float(totals[final[0]]))

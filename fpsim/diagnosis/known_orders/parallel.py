@@ -11,7 +11,7 @@ import numpy as np
 from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.observations import Observation
-from fpsim.diagnosis.samples import selected, spread, varied
+from fpsim.diagnosis.subjects.samples import selected, spread, varied
 from fpsim.errors import UnsupportedError
 from fpsim.ieee.formats import BINARY32
 from fpsim.orders.base import Task

@@ -12,8 +12,8 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.diagnosis.fits import Fit, finite
-from fpsim.diagnosis.samples import spread
-from fpsim.diagnosis.subjects import Hypothesis
+from fpsim.diagnosis.subjects.base import Hypothesis
+from fpsim.diagnosis.subjects.samples import spread
 
 SAMPLE_OUTPUTS = 4096
 # Errors grow with the answers if the two correlate by this much, and by this many times what chance gives.
@@ -43,9 +43,9 @@ def common_factor(fit: Fit) -> float | None:
     at = spread(fit.outputs, SAMPLE_OUTPUTS)
     # Equal outputs have equal errors, and count once.
     at = at[np.unique(np.asarray(hypothesis.answer).flat[at], return_index=True)[1]]
-    parts = (hypothesis.answer, fit.error, hypothesis.deviation, hypothesis.drift)
-    answer, error, deviation, drift = (np.broadcast_to(x, fit.error.shape).flat[at] for x in parts)
-    random = (deviation > drift) & np.isfinite(answer + error)
+    parts = (hypothesis.answer, fit.error, hypothesis.deviation, hypothesis.bias)
+    answer, error, deviation, bias = (np.broadcast_to(x, fit.error.shape).flat[at] for x in parts)
+    random = (deviation > bias) & np.isfinite(answer + error)
     answer, error, deviation = answer[random], error[random], deviation[random]
     if len(answer) <= CHANCE_CORRELATIONS**2:
         return None

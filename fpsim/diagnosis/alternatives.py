@@ -12,8 +12,8 @@ from fpsim.array.rounding.operations import operate
 from fpsim.diagnosis.fits import Fit, finite
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.observations import Observation, printed_width
-from fpsim.diagnosis.samples import spread
-from fpsim.diagnosis.subjects import Subject
+from fpsim.diagnosis.subjects.base import Subject
+from fpsim.diagnosis.subjects.samples import spread
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BFLOAT16, BINARY16, BINARY32, TF32, Format
 

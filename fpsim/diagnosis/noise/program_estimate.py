@@ -1,6 +1,6 @@
 """The array that carries each value in float64, and how far a real kernel's rounding may have moved it.
 
-An element has a *deviation*, the root of its random errors' variance, and a *drift*, the most that its one-sided
+An element has a *deviation*, the root of its random errors' variance, and a *bias*, the most that its one-sided
 errors add up to. A step passes on its operands' errors, scaled by its slope, and adds its own rounding.
 """
 
@@ -19,7 +19,7 @@ from fpsim.array.rounding.operations import operate
 from fpsim.compute.programs.axes import Shape, count_along, merged
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.programs.double import on_host
-from fpsim.diagnosis.sum_noise import (
+from fpsim.diagnosis.noise.addition_errors import (
     EVEN,
     addition_errors,
     largest_size,
@@ -45,10 +45,10 @@ LEANING_CHOICES = 1000
 SCAN_BLOCK = 32
 # A product is taken a few columns at a time, so that the second factor's temporaries have this many elements.
 TILE_ELEMENTS = 2**21
-# A larger step or sum is taken in stretches of about this many elements, since each has a dozen temporaries.
-STRETCH_ELEMENTS = 2**18
-# A sum's stretches are at least this long, however many sums there are.
-SHORTEST_STRETCH = 1024
+# A larger step or sum is taken in segments of about this many elements, since each has a dozen temporaries.
+SEGMENT_ELEMENTS = 2**18
+# A sum's segments are at least this long, however many sums there are.
+SHORTEST_SEGMENT = 1024
 
 
 @dataclass
@@ -73,10 +73,10 @@ class Conditions:
     longest_product: int = 0
     terms: int = 0
 
-    def array(self, values: Array, deviation: Array | float = 0.0, drift: Array | float = 0.0) -> NoisyArray:
+    def array(self, values: Array, deviation: Array | float = 0.0, bias: Array | float = 0.0) -> NoisyArray:
         """An input, copied, and how far it may be off."""
         shape = np.shape(values)
-        errors = [np.full(shape, error) if np.any(error) else np.zeros(shape) for error in (deviation, drift)]
+        errors = [np.full(shape, error) if np.any(error) else np.zeros(shape) for error in (deviation, bias)]
         return NoisyArray(self, np.array(values, dtype=np.float64), *errors, np.zeros(shape, dtype=bool))
 
     @property
@@ -129,7 +129,7 @@ class NoisyArray(ProgramArray):
     def __init__(self, conditions: Conditions, *parts: Array) -> None:
         self.conditions = conditions
         self.parts = tuple(np.asarray(part) for part in parts)
-        self.values, self.deviation, self.drift, self.overflows = self.parts
+        self.values, self.deviation, self.bias, self.overflows = self.parts
 
     def with_parts(self, *parts: Array) -> Self:
         return type(self)(self.conditions, *parts)
@@ -140,25 +140,25 @@ class NoisyArray(ProgramArray):
     @property
     def reach(self) -> Array:
         """How far off each value can plausibly be."""
-        return np.asarray(REACH_DEVIATIONS * self.deviation + self.drift)
+        return np.asarray(REACH_DEVIATIONS * self.deviation + self.bias)
 
-    def _result(self, values: Array, deviation: Array, drift: Array, overflows: Array) -> Self:
+    def _result(self, values: Array, deviation: Array, bias: Array, overflows: Array) -> Self:
         """A step's result, as it is kept for the next."""
         finite = np.isfinite(values)
         overflows = overflows | (finite & (np.abs(values) > self.conditions.largest))
         if self.conditions.intermediates is not None:
             deviation = np.hypot(deviation, EVEN * _rounding(values, Arithmetic(self.conditions.intermediates)))
-        return self.with_parts(values, *(np.where(finite, _no_nan(e), 0.0) for e in (deviation, drift)), overflows)
+        return self.with_parts(values, *(np.where(finite, _no_nan(e), 0.0) for e in (deviation, bias)), overflows)
 
     # Elementwise steps
 
     def apply(self, name: str, *operands: Self) -> Self:
         shape = np.broadcast_shapes(*(x.shape for x in operands))
-        if math.prod(shape) <= STRETCH_ELEMENTS:
+        if math.prod(shape) <= SEGMENT_ELEMENTS:
             return self._step(name, operands)
         whole: list[Any] = [np.broadcast_to(x, shape) for x in operands]
         result = self.with_parts(*(np.zeros(shape, part.dtype) for part in self.parts))
-        for at in stretches_of(shape, STRETCH_ELEMENTS):
+        for at in stretches_of(shape, SEGMENT_ELEMENTS):
             for part, new in zip(result.parts, self._step(name, [x[at] for x in whole]).parts, strict=True):
                 if part is result.values or new.any():  # Zeros that are never written take no memory.
                     part[at] = new
@@ -168,7 +168,7 @@ class NoisyArray(ProgramArray):
         arithmetic = self.conditions.arithmetic
         values = [operand.values for operand in operands]
         result = on_host(name, *values)
-        deviation, drift = self._own_errors(name, result)
+        deviation, bias = self._own_errors(name, result)
         if name in ("mul", "fma"):
             # Where both factors are near zero, the product of their errors is all there is.
             deviation = np.hypot(deviation, _no_nan(operands[0].reach * operands[1].deviation))
@@ -176,28 +176,28 @@ class NoisyArray(ProgramArray):
         for which, operand in enumerate(operands):
             # An operand is rounded once more, since a kernel may rearrange the algebra: (x - m) * s as x * s - m * s.
             uncertain = np.hypot(operand.deviation, EVEN * _rounding(operand.values, arithmetic))
-            slope = _slope(name, values, which, REACH_DEVIATIONS * uncertain + operand.drift, result)
+            slope = _slope(name, values, which, REACH_DEVIATIONS * uncertain + operand.bias, result)
             deviation = np.hypot(deviation, _no_nan(slope * uncertain))
-            if operand.drift.any():
-                drift = drift + _no_nan(slope * operand.drift)
+            if operand.bias.any():
+                bias = bias + _no_nan(slope * operand.bias)
             if operand.overflows.any():
                 overflows = overflows | operand.overflows
-                drift = drift + self._absorbed_overflow(name, values, which, result)
-        return self._result(result, deviation, drift, overflows)
+                bias = bias + self._absorbed_overflow(name, values, which, result)
+        return self._result(result, deviation, bias, overflows)
 
     def _own_errors(self, name: str, result: Array) -> tuple[Array, Array]:
-        """The deviation and the drift of a step's own rounding."""
+        """The deviation and the bias of a step's own rounding."""
         arithmetic = self.conditions.arithmetic
         # Libraries find erf as one minus something, so its error is absolute.
         error = _rounding(np.sign(result) if name == "erf" else result, arithmetic)
         directed = not arithmetic.mode.nearest and not arithmetic.stochastic
-        drift = error if directed else np.zeros(result.shape)
+        bias = error if directed else np.zeros(result.shape)
         if name in BASIC:
-            return EVEN * error, drift
+            return EVEN * error, bias
         if name in ("exp", "exp2"):
             # A fast exp gives zero where its result would be subnormal, or nearly so.
-            drift = drift + np.where(result < 2 * float(arithmetic.format.min_normal), result, 0.0)
-        return EVEN * math.sqrt(LIBRARY_ROUNDINGS) * error, drift
+            bias = bias + np.where(result < 2 * float(arithmetic.format.min_normal), result, 0.0)
+        return EVEN * math.sqrt(LIBRARY_ROUNDINGS) * error, bias
 
     def _absorbed_overflow(self, name: str, values: list[Array], which: int, result: Array) -> Array:
         """How far a result moves if an operand too large for its format is infinite, where it is then finite."""
@@ -218,7 +218,7 @@ class NoisyArray(ProgramArray):
         apart = np.fmax(rounded(self.values + self.reach) - values, values - rounded(self.values - self.reach))
         # Where the errors are larger than the spacing, they pass through.
         deviation = np.minimum(_no_nan(apart), np.hypot(self.deviation, _rounding(values, arithmetic)))
-        return self.with_parts(values, deviation, self.drift.copy(), self.overflows | np.isinf(apart))
+        return self.with_parts(values, deviation, self.bias.copy(), self.overflows | np.isinf(apart))
 
     def rounded(self, fmt: Format) -> Self:
         return self.copy() if fmt.holds(self.conditions.arithmetic.format) else self._rounded_in(Arithmetic(fmt))
@@ -228,7 +228,7 @@ class NoisyArray(ProgramArray):
 
         Their worst case would multiply at every layer or time step, until it excused any result.
         """
-        return self.with_parts(self.values, np.hypot(self.deviation, self.drift), np.zeros(self.shape), self.overflows)
+        return self.with_parts(self.values, np.hypot(self.deviation, self.bias), np.zeros(self.shape), self.overflows)
 
     # Choices
 
@@ -270,7 +270,7 @@ class NoisyArray(ProgramArray):
 
     def largest(self) -> Self:
         contenders = self._contenders(-1)
-        errors = (np.where(contenders, part, 0.0).max(-1) for part in (self.deviation, self.drift))
+        errors = (np.where(contenders, part, 0.0).max(-1) for part in (self.deviation, self.bias))
         return self.with_parts(self.values.max(-1), *errors, np.asarray(self.overflows.any(-1)))
 
     # Sums. The terms' errors may be independent, or share a factor, or share an offset; the largest total counts.
@@ -296,37 +296,37 @@ class NoisyArray(ProgramArray):
         x = merged(self, axes)
         self.conditions.terms += x.size
         length = max(x.shape[-1], 1)
-        step = max(STRETCH_ELEMENTS * length // max(x.size, 1), SHORTEST_STRETCH)
-        stretches = [x[..., at] for at in pieces(length, step)]
+        step = max(SEGMENT_ELEMENTS * length // max(x.size, 1), SHORTEST_SEGMENT)
+        segments = [x[..., at] for at in pieces(length, step)]
 
         def values() -> Iterator[Array]:
-            return (np.square(each.values) if squared else each.values for each in stretches)
+            return (np.square(each.values) if squared else each.values for each in segments)
 
         unit = unit_of(np.concatenate([largest_size(each, -1) for each in values()], -1), -1)
         terms = summed_terms(lambda: (each / unit for each in values()), arithmetic)
-        deviation, drift = (error * unit[..., 0] for error in addition_errors(terms, arithmetic))
-        totals = [(self.apply("mul", each, each) if squared else each)._totals() for each in stretches]
+        deviation, bias = (error * unit[..., 0] for error in addition_errors(terms, arithmetic))
+        totals = [(self.apply("mul", each, each) if squared else each)._totals() for each in segments]
         stacked = (np.stack(each, -1) for each in zip(*totals, strict=True))
-        total, sizes, apart, shared, least, drifts, overflows = stacked
+        total, sizes, apart, shared, least, biases, overflows = stacked
         inherited = [root_sum_square(apart), np.abs(shared.sum(-1)), least.min(-1) * terms.length]
         deviation = np.hypot(deviation, np.max(inherited, 0))
         if arithmetic.flush_subnormals:
-            drift = drift + terms.length * _underflow(arithmetic)
+            bias = bias + terms.length * _underflow(arithmetic)
         overflows = overflows.any(-1) | (sizes.sum(-1) > float(arithmetic.format.max_finite))
-        return self._result(total.sum(-1), deviation, drift + drifts.sum(-1), overflows)
+        return self._result(total.sum(-1), deviation, bias + biases.sum(-1), overflows)
 
     def _totals(self) -> tuple[Any, ...]:
-        """Along the last axis: the values, their sizes, their three kinds of error, their drift, and any overflow."""
+        """Along the last axis: the values, their sizes, their three kinds of error, their bias, and any overflow."""
         errors = [np.zeros(self.shape[:-1])] * 3
         if self.deviation.any():
             errors = [root_sum_square(self.deviation), self._shared_error().sum(-1), self.deviation.min(-1)]
-        return self.values.sum(-1), np.abs(self.values).sum(-1), *errors, self.drift.sum(-1), self.overflows.any(-1)
+        return self.values.sum(-1), np.abs(self.values).sum(-1), *errors, self.bias.sum(-1), self.overflows.any(-1)
 
     def mean_over(self, axes: Shape) -> Self:
         """A running mean, as in Welford's method, divides every term, and each quotient may underflow."""
         mean = super().mean_over(axes)
         lost = count_along(axes, self.shape) * _underflow(self.conditions.arithmetic) / 2
-        return self.with_parts(mean.values, mean.deviation, mean.drift + lost, mean.overflows)
+        return self.with_parts(mean.values, mean.deviation, mean.bias + lost, mean.overflows)
 
     def cumsum_along(self, axis: int) -> Self:
         arithmetic = self.conditions.arithmetic
@@ -342,12 +342,12 @@ class NoisyArray(ProgramArray):
             # A parallel scan keeps its partial sums, at each level of a tree and from each block to the next.
             roundoff = Arithmetic(self.conditions.intermediates).unit_roundoff
             deviation = np.hypot(deviation, EVEN * roundoff * np.sqrt(running / SCAN_BLOCK + levels * squares) * unit)
-        # The loop itself shows the drift, since its order is the only chain that a scan can use.
+        # The loop itself shows the bias, since its order is the only chain that a scan can use.
         looped = _looped_cumsum(x.values, arithmetic)
         strayed = np.fmax.accumulate(np.where(np.isfinite(looped), np.abs(looped - totals), 0.0), -1)
         overflows = np.logical_or.accumulate(x.overflows | (np.abs(totals) > self.conditions.largest), -1)
         deviation = np.hypot(deviation, x.deviation.cumsum(-1))
-        return self._result(totals, deviation, strayed + x.drift.cumsum(-1), overflows).swapaxes(axis, -1)
+        return self._result(totals, deviation, strayed + x.bias.cumsum(-1), overflows).swapaxes(axis, -1)
 
     def product(self, b: Self, c: Self | None) -> Self:
         self.conditions.products += 1
@@ -368,8 +368,8 @@ class NoisyArray(ProgramArray):
         if not self.deviation.any():
             return self._rounded_in(into)
         error = _rounding(self.values, into)
-        drift = self.drift if into.mode.nearest else self.drift + error
-        return self.with_parts(self.values, np.hypot(self.deviation, EVEN * error), drift, self.overflows)
+        bias = self.bias if into.mode.nearest else self.bias + error
+        return self.with_parts(self.values, np.hypot(self.deviation, EVEN * error), bias, self.overflows)
 
     def _tile_product(self, b: Self, c: Self | None) -> Self:
         arithmetic = self.conditions.arithmetic
@@ -380,23 +380,23 @@ class NoisyArray(ProgramArray):
         terms = product_terms(self.values / row_unit, b.values / column_unit, start, arithmetic)
         values = self.values @ b.values
         self.conditions.terms += values.size * terms.length
-        deviation, drift = (error * unit for error in addition_errors(terms, arithmetic, self.conditions.on_cores))
+        deviation, bias = (error * unit for error in addition_errors(terms, arithmetic, self.conditions.on_cores))
         if self.conditions.merges is not None:
             deviation = np.hypot(deviation, merge_deviation(terms, self.conditions.merges) * unit)
         # Products that underflow may all round the same way.
-        drift = drift + terms.length * _underflow(arithmetic) / 2
+        bias = bias + terms.length * _underflow(arithmetic) / 2
         from_a = self._passed_on(b.values)
         from_b = [error.swapaxes(-1, -2) for error in b.mT._passed_on(self.mT.values)]
         deviation = np.hypot(deviation, np.hypot(from_a[0], from_b[0]))
-        drift = drift + from_a[1] + from_b[1]
+        bias = bias + from_a[1] + from_b[1]
         overflows = self.overflows.any(-1, keepdims=True) | b.overflows.any(-2, keepdims=True)
         overflows = overflows | (np.sqrt(terms.length * terms.squares) * unit > float(arithmetic.format.max_finite))
-        product = self._result(values, deviation, drift, overflows)
+        product = self._result(values, deviation, bias, overflows)
         return product if c is None else self.apply("add", product, c)
 
     def _passed_on(self, other: Array) -> tuple[Array, Array]:
-        """The deviation and the drift that self @ other takes from self."""
-        deviation = drift = np.zeros((1, 1))
+        """The deviation and the bias that self @ other takes from self."""
+        deviation = bias = np.zeros((1, 1))
         if self.deviation.any():
             row_unit = unit_of(self.deviation, -1)
             column_unit = unit_of(other, -2)
@@ -404,6 +404,6 @@ class NoisyArray(ProgramArray):
             shared_factor = np.abs(self._shared_error() @ other)
             shared_offset = self.deviation.min(-1, keepdims=True) * np.abs(other.sum(-2, keepdims=True))
             deviation = np.maximum(np.sqrt(variance) * row_unit * column_unit, np.maximum(shared_factor, shared_offset))
-        if self.drift.any():
-            drift = self.drift @ np.abs(other)
-        return deviation, drift
+        if self.bias.any():
+            bias = self.bias @ np.abs(other)
+        return deviation, bias

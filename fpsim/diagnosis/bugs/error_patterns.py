@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.diagnosis.factors import common_factor
-from fpsim.diagnosis.fits import INNER_DRIFT, MANY_OUTPUTS, Fit, finite
-from fpsim.diagnosis.subjects import Subject
-from fpsim.diagnosis.suspects import simple_bugs
+from fpsim.diagnosis.bugs.common_factor import common_factor
+from fpsim.diagnosis.bugs.suspects import simple_bugs
+from fpsim.diagnosis.fits import INNER_BIAS, MANY_OUTPUTS, Fit, finite
+from fpsim.diagnosis.subjects.base import Subject
 from fpsim.ieee.formats import BINARY32
 
 # In deviations, the root mean square of a chain's errors is about 1, and the square root of 3 if its largest terms
@@ -28,14 +28,14 @@ TELLING_ROOMS = 3
 
 def _too_noisy(fit: Fit) -> bool:
     """Whether the errors are too large as a whole, though none may be alone."""
-    scale = np.maximum(fit.hypothesis.deviation, INNER_DRIFT * fit.hypothesis.drift)
+    scale = np.maximum(fit.hypothesis.deviation, INNER_BIAS * fit.hypothesis.bias)
     scores = finite(fit.distance / scale)
     return bool(np.mean(np.square(scores)) > LARGEST_RMS**2)
 
 
 def _rank_one(fit: Fit) -> bool:
     """Whether a matrix's errors are nearly an outer product, as one wrong term's are."""
-    if fit.error.ndim < 2 or np.any(fit.hypothesis.drift):
+    if fit.error.ndim < 2 or np.any(fit.hypothesis.bias):
         return False
     corner: Any = (*[0] * (fit.error.ndim - 2), slice(RANK_ONE_MAX_SIDE), slice(RANK_ONE_MAX_SIDE))
     scores = finite(fit.error / fit.hypothesis.deviation)[corner]
@@ -49,7 +49,7 @@ def _is_simple_bug(subject: Subject, fit: Fit) -> bool:
     """Whether a simple bug, with additions in binary32, accounts for the errors down to the last rounding."""
     hypothesis = fit.hypothesis
     quieter = hypothesis.deviation * 2.0 ** (subject.accumulator(hypothesis.mechanism).precision - BINARY32.precision)
-    sharp = Fit(replace(hypothesis, deviation=quieter, drift=0.0, runs=None), fit.observation)
+    sharp = Fit(replace(hypothesis, deviation=quieter, bias=0.0, runs=None), fit.observation)
     telling = fit.observation.values[np.abs(finite(sharp.error)) > TELLING_ROOMS * sharp.room]
     return len(np.unique(telling)) >= TELLING_VALUES and bool(simple_bugs(subject, sharp))
 

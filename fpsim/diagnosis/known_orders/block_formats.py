@@ -18,7 +18,7 @@ from fpsim.array.containers import Array
 from fpsim.array.rounding.block_formats import encode_along
 from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.fits import Fit
-from fpsim.diagnosis.samples import selected, spread, varied
+from fpsim.diagnosis.subjects.samples import selected, spread, varied
 from fpsim.ieee.blocks import BLOCK_FORMATS, BlockFormat
 from fpsim.ieee.formats import BINARY32
 
