@@ -1,9 +1,15 @@
-"""From an op's name and a call's arguments to the listed op and its arguments by name."""
+"""What an aten op's name and schema say: its arguments by name, and which of them it changes.
+
+Captures, the lowering table and the simulation all read ops through this file. The lists here have what PyTorch's
+schemas leave out.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +18,27 @@ from fpsim.errors import InputError, UnsupportedError, quoted
 
 FOREACH = "_foreach_"
 _NAME = re.compile(r"aten(?:\.|::)(\w+)(?:\.(\w+))?", re.ASCII)
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These return uninitialised memory, or no tensor at all. As in the lowering table, they go by `base_name`.
+VALUELESS = names("""
+    empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as set record_stream
+    is_pinned _pin_memory is_same_size _has_compatible_shallow_copy_type _assert_async _assert_scalar
+    _reshape_alias _assert_tensor_metadata _fused_sdp_choice sym_size sym_stride sym_numel sym_storage_offset
+""")
+_UNDECLARED_VIEWS = names("_unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk")
+# In place, these set all of their first argument, and read none of it.
+_FILLS = names("copy fill zero bernoulli cauchy exponential geometric log_normal normal random uniform")
+# These return a tensor whose values came from NumPy, a list or a file.
+_LOADS = names("lift_fresh set_")
+# Copies and casts, with the position of the argument that each one copies.
+_COPIES = {"_to_copy": 0, "to": 0, "clone": 0, "contiguous": 0, "reshape": 0, "copy_": 1}
+# Batch norm updates these, though its schema says that it does not.
+_RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
 def split_name(op: Any) -> tuple[str, str]:
@@ -30,11 +57,48 @@ def base_name(op: Any) -> str:
 
 def bound(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument by name, in the schema's order, with the defaults filled in."""
-    names = [argument.name for argument in schema.arguments]
-    if len(args) > len(names) or not kwargs.keys() <= set(names[len(args) :]):
+    keys = [argument.name for argument in schema.arguments]
+    if len(args) > len(keys) or not kwargs.keys() <= set(keys[len(args) :]):
         raise InputError(f"the arguments do not fit {schema.name}")
-    given = dict(zip(names, args, strict=False)) | dict(kwargs)
+    given = dict(zip(keys, args, strict=False)) | dict(kwargs)
     return {argument.name: given.get(argument.name, argument.default_value) for argument in schema.arguments}
+
+
+@dataclass(frozen=True)
+class Effects:
+    """`names` are all of an op's arguments, `written` those that it changes, and `overwritten` those it does not read.
+
+    `copies` is the position of the argument that it copies or casts, if that is all that it does.
+    """
+
+    names: tuple[str, ...]
+    written: tuple[str, ...]
+    overwritten: tuple[str, ...]
+    has_values: bool
+    may_be_view: bool
+    loads: bool
+    copies: int | None
+
+
+@cache
+def effects(op: Any) -> Effects:
+    """The effects of one overload. An extension's op is known only by its schema, whatever its name."""
+    name, base = (split_name(op)[0], base_name(op)) if op.namespace == "aten" else ("", "")
+    arguments = op._schema.arguments
+    written = [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
+    if "backward" not in op.name():
+        written += [argument.name for argument in arguments if argument.name in _RUNNING_STATISTICS]
+    outs = [argument.name for argument in arguments if argument.is_out]
+    keeps_books = op.namespace in ("profiler", "prim") or torch.Tag.inplace_view in op.tags
+    return Effects(
+        names=tuple(argument.name for argument in arguments),
+        written=tuple(dict.fromkeys(written)),
+        overwritten=(arguments[0].name,) if base in _FILLS and name.endswith("_") else tuple(outs),
+        has_values=base not in VALUELESS and not keeps_books,
+        may_be_view=op.is_view or name in _UNDECLARED_VIEWS,
+        loads=name in _LOADS,
+        copies=None if outs else _COPIES.get(name),
+    )
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -272,6 +272,53 @@ def test_a_script_may_load_its_data_in_any_way(script, load):
     assert [value for value in data.ravel() if value.tobytes() in contents] == list(data[:2].ravel())
 
 
+CASTS = """
+import numpy, torch
+class Cast(torch.nn.Module):
+    def forward(self, x):
+        return torch.empty(2, 3).copy_(x.T.contiguous().T.half()).clone()
+model = torch.nn.Sequential(torch.nn.Linear(3, 3), Cast())
+data = torch.from_numpy(numpy.ones((2, 3))).float()
+model(data)
+"""
+
+
+def test_a_selection_keeps_the_copies_of_results_that_it_left_out(script):
+    Path("casts.py").write_text(CASTS)
+    assert run(["capture", "-o", "all.fpsim", "casts.py"]) == run(["capture", "--module", "1", "casts.py"]) == 0
+    wanted = ["aten.clone.default", "aten._to_copy.default", "aten.copy_.default", "aten.clone.default"]
+    assert [record.op for record in Capture("all.fpsim") if record.module == "1"] == wanted
+    assert not any(record.op == "aten._to_copy.default" for record in Capture("all.fpsim") if not record.module)
+    assert [record.op for record in Capture("run.fpsim")] == wanted
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_copy_onto_its_own_source_is_saved_before_it_runs(torch, tmp_path, loaded):
+    with fpsim.torch.capture(path := tmp_path / "run.fpsim"):
+        x = torch.tensor([3.5, 4.5]) if loaded else torch.arange(3.5, 5)
+        x.view(torch.int32).copy_(x)
+    assert list(Capture(path))[-1].args[1].numpy().tolist() == [3.5, 4.5]
+    assert fpsim.torch.audit(path).verdict == "rounding"
+
+
+def test_a_cast_of_a_sparse_tensor_is_counted_as_left_out(torch, tmp_path):
+    x = torch.eye(2).to_sparse()
+    with fpsim.torch.capture(path := tmp_path / "run.fpsim"):
+        x.half(), torch.ones(2)
+    assert "sparse" in fpsim.torch.audit(path).incomplete
+
+
+def test_an_extensions_op_is_not_taken_for_its_namesake(torch, tmp_path):
+    x = torch.ones(2)
+    with torch.library._scoped_library("mine", "DEF") as library:
+        for name in ("copy_", "empty"):
+            library.define(f"{name}(Tensor(a!) x) -> Tensor(a!)")
+            library.impl(name, lambda x: x.add_(1), "CPU")
+        with fpsim.torch.capture(path := tmp_path / "run.fpsim"):
+            torch.ops.mine.empty(torch.ops.mine.copy_(x))
+    assert [record.args[0].numpy()[0] for record in Capture(path)] == [1, 2]
+
+
 def test_the_suggested_command_keeps_a_name_as_text(script, capsys):
     name = "a b,'\"$(touch x)`touch y`.fpsim"
     assert run(["capture", "-o", name, script()]) == 0

@@ -18,6 +18,7 @@ from fpsim.compute.programs.double import DoubleArray
 from fpsim.torch.audits import chunks, exact_calls, lazy_tensors
 from fpsim.torch.captures import records
 from fpsim.torch.captures.reading import Capture
+from fpsim.torch.schemas import tensors_in
 from tests.pytorch.test_audit import aten, audited, normal
 from tests.pytorch.test_lowering import CASES, calls_of, parts_of
 
@@ -92,6 +93,35 @@ def test_a_large_exact_call_is_checked_in_chunks(path, monkeypatch, op):
     with torch_faults.Planted(wrong_twice):
         first = audited(path, lambda: op(inputs)).first
     assert "2 of 180 elements differ: at [5, 17]" in first.cause
+
+
+UNEVEN = {
+    "a list": lambda x, y: torch._foreach_neg([x, y]),
+    "in place": lambda x, y: torch._foreach_abs_([x, y]),
+    "overwritten": lambda x, y: torch._foreach_zero_([x, y]),
+    "copied": lambda x, y: torch._foreach_copy_([torch.empty_like(x), torch.empty_like(y)], [x, y]),
+    "a resized out": lambda x, y: torch.abs(x, out=torch.empty(0)),
+}
+
+
+class LastIsWrong(TorchDispatchMode):
+    """Adds 1 to the end of the last tensor that each op returns or overwrites."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        tensors_in(args[0] if result is None else result)[-1][-1:] += 1
+        return result
+
+
+@pytest.mark.parametrize("largest_loaded", [2, 100])
+@pytest.mark.parametrize("call", UNEVEN.values(), ids=UNEVEN)
+def test_an_exact_call_is_judged_though_its_tensors_differ_in_shape(path, monkeypatch, call, largest_loaded):
+    monkeypatch.setattr(lazy_tensors, "LARGEST_LOADED", largest_loaded)
+    x, y = normal(2, 5), normal(3)
+    assert audited(path, lambda: call(x, y)).verdict == "rounding"
+
+    with LastIsWrong():
+        assert audited(path, lambda: call(x, y)).verdict == "not-rounding"
 
 
 @pytest.mark.slow

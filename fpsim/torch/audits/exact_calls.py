@@ -64,22 +64,27 @@ def _rerun(call: LoadedCall) -> list[Any]:
 
 
 def _items(call: LoadedCall) -> list[LoadedCall]:
-    """A `_foreach_` call as one for each place in its lists, if any tensor is large. Otherwise the call itself."""
-    if FOREACH not in call.op or not any(isinstance(x, Deferred) for x in tensors_in(call.args)):
+    """A `_foreach_` call as one call for each item of its lists, if any tensor is large. Otherwise the call itself."""
+    if FOREACH not in call.op or not any(isinstance(x, Deferred) for x in tensors_in([call.args, call.written])):
         return [call]
     return [call.item(i) for i in range(len(call.args[0]))]
 
 
+def _common_shape(call: LoadedCall) -> tuple[int, ...] | None:
+    """The shape of an elementwise call's results, if its arguments broadcast to just that."""
+    tagged = torch.Tag.pointwise in listed_overload(call.op).tags
+    if not (tagged or FOREACH in call.op or base_name(call.op) in _ELEMENTWISE):
+        return None
+    try:
+        shape = np.broadcast_shapes(*(x.shape for x in tensors_in([*call.args, *call.kwargs.values()])))
+    except ValueError:  # The items of a list need not match, nor need an `out` that the op resizes.
+        return None
+    return shape if {x.shape for x in tensors_in(call.written)} == {shape} else None
+
+
 def _chunks(call: LoadedCall) -> Iterator[tuple[LoadedCall, tuple[int, ...]]]:
     """Calls that together do the work of this one, loaded, each with the index at which its results start."""
-    results = tensors_in(call.written)
-    tagged = torch.Tag.pointwise in listed_overload(call.op).tags
-    elementwise = tagged or FOREACH in call.op or base_name(call.op) in _ELEMENTWISE
-    shapes = [x.shape for x in tensors_in([*call.args, *call.kwargs.values()])]
-    if not elementwise or not results or any(x.shape != np.broadcast_shapes(*shapes) for x in results):
-        yield call.mapped(loaded), ()
-        return
-    shape = tuple(results[0].shape)
+    shape = _common_shape(call) or ()
     for at in stretches_of(shape, CHUNK_ELEMENTS):
         cut = call.mapped(lambda x, at=at: loaded(x.expand(shape)[at] if at and x.ndim else x))
         yield cut, tuple(each.start for each in at)

@@ -12,14 +12,14 @@ import torch
 from fpsim.errors import InputError, UnsupportedError, first_line
 from fpsim.torch.lowering.calls import lower
 from fpsim.torch.lowering.table import listed_overload
-from fpsim.torch.schemas import base_name, bound, mapped, tensors_in
+from fpsim.torch.schemas import base_name, bound, mapped, names, tensors_in
 
 # These return at most their input's elements, times its axes, and may need its values to tell how many.
-_BOUNDED_BY_INPUT = frozenset(
-    "_local_scalar_dense item is_nonzero equal nonzero _unique2 unique_consecutive "  # noqa: SIM905
-    "_nested_tensor_from_mask_left_aligned clone _to_copy to copy fill zero zeros_like ones_like full_like tril triu "
-    "all any max_pool1d sum cumsum amax amin argmax argmin sort topk index_put _index_put_impl".split()
-)
+_BOUNDED_BY_INPUT = names("""
+    _local_scalar_dense item is_nonzero equal nonzero _unique2 unique_consecutive _nested_tensor_from_mask_left_aligned
+    clone _to_copy to copy fill zero zeros_like ones_like full_like tril triu all any max_pool1d sum cumsum amax amin
+    argmax argmin sort topk index_put _index_put_impl
+""")
 
 
 def run_exact(
@@ -60,7 +60,7 @@ def _elements_made(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     """How many elements a call allocates beyond the size of its inputs, found without allocating them."""
     name = base_name(overload)
     given = bound(overload._schema, args, kwargs)
-    tensors = tensors_in(list(given.values()))
+    tensors = tensors_in([given[each.name] for each in overload._schema.arguments if not each.is_out])
     if name in _BOUNDED_BY_INPUT or overload.is_view or "_foreach_" in str(overload):
         return 0
     if torch.Tag.pointwise in overload.tags or name in ("where", "masked_fill", "masked_select"):

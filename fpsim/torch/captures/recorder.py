@@ -17,27 +17,17 @@ from fpsim.files import StrPath
 from fpsim.torch.captures import environment, layout
 from fpsim.torch.captures.module_tracker import ModuleTracker, Scope
 from fpsim.torch.captures.partial_reads import elements_read, is_faithful_copy
-from fpsim.torch.captures.schemas import effects
 from fpsim.torch.captures.selection import Selection
 from fpsim.torch.captures.storages import Storages, storable_text
 from fpsim.torch.captures.writing import FullError, UnstorableError, Writer
+from fpsim.torch.schemas import effects, flat, tensors_in
 
 # Under any dispatch mode, PyTorch differentiates these by a formula that does not look for zeros first.
 _OTHER_FORMULAS = ("ProdBackward0", "ProdBackward1", "CumprodBackward0")
 
 
-def _flattened(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return [leaf for item in value for leaf in _flattened(item)]
-    return [value]
-
-
-def _tensors(value: Any) -> list[Any]:
-    return [leaf for leaf in _flattened(value) if isinstance(leaf, torch.Tensor)]
-
-
 def _is_view(result: Any, base: Any) -> bool:
-    return all(torch._C._is_alias_of(tensor, base) or not torch._C._has_storage(tensor) for tensor in _tensors(result))
+    return all(torch._C._is_alias_of(x, base) or not torch._C._has_storage(x) for x in tensors_in(result))
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
@@ -77,27 +67,27 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             with self._guarded(op):
                 self._skip(f"{op} runs other operations out of sight")
             return op(*args, **kwargs)
-        if effects(op).loads:
+        effect = effects(op)
+        if effect.loads:
             result = op(*args, **kwargs)
             with self._guarded(op):
                 self._storages.mark_loaded(result)
             return result
-        if not effects(op).has_values:
+        if not effect.has_values:
             return op(*args, **kwargs)
-        if effects(op).may_be_view or effects(op).copies:
+        loaded = self._loaded_source(op, args)
+        if effect.may_be_view or loaded is not None:
             # Under inference_mode, `to` and `reshape` arrive whole, and only the result shows whether they copied.
             result = op(*args, **kwargs)
-            source = args[1] if effects(op).written else args[0]
-            if _is_view(result, source) and not effects(op).written:
+            if effect.may_be_view and _is_view(result, args[0]):
                 return result
-            if effects(op).copies and self._goes_on_loading(op, source, result):
+            if loaded is not None and self._loaded_faithfully(op, loaded, result):
                 return result
             record = self._begin(op, args, kwargs)
         else:
             record = self._begin(op, args, kwargs)
             result = op(*args, **kwargs)
-        if record is not None:
-            self._complete(record, op, args, kwargs, result)
+        self._complete(record, op, args, kwargs, result)
         return result
 
     def note_ending(self, error: BaseException) -> None:
@@ -156,13 +146,17 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 with suppress(OSError):
                     self._writer.close()
 
-    def _goes_on_loading(self, op: Any, source: Any, result: Any) -> bool:
-        """Whether a copy only brings loaded data into its type and device, as `torch.tensor(data_set)` does.
+    def _loaded_source(self, op: Any, args: Any) -> Any:
+        """The data that a call only brings into another type or device, as `torch.tensor(data_set)` does, or None."""
+        if (position := effects(op).copies) is not None:
+            with self._guarded(op):
+                return args[position] if self._storages.is_loading(args[position], args[0]) else None
+        return None
 
-        Saving it would put the whole data set in the file, so it is checked here, and saved only if it is wrong.
-        """
+    def _loaded_faithfully(self, op: Any, source: Any, result: Any) -> bool:
+        """Saving such a copy would put the whole data set in the file. So it is checked here, and saved if wrong."""
         with self._guarded(op), suppress(RuntimeError):
-            if self._storages.is_loading(source, result) and is_faithful_copy(result, source):
+            if is_faithful_copy(result, source):
                 self._storages.mark_loaded(result)
                 return True
         return False
@@ -170,7 +164,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _begin(self, op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """The record of an operation with its inputs saved, or None if it is left out."""
         with self._guarded(op):
-            phase, scopes = self.tracker.locate(_tensors([args, *kwargs.values()]))
+            phase, scopes = self.tracker.locate(tensors_in([args, *kwargs.values()]))
             if not self._is_wanted(scopes):
                 return None
             self._check_formula()
@@ -210,16 +204,20 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return self._storages.encode_destination(value)
         return self._storages.encode(value)
 
-    def _complete(self, record: dict[str, Any], op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def _complete(self, record: dict[str, Any] | None, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Add the results to a record, and write it."""
         if not self._is_recording():
             return
         with self._guarded(op):
             given = dict(zip(effects(op).names, args, strict=False)) | kwargs
             written = {name: given[name] for name in effects(op).written if given.get(name) is not None}
-            outputs = _flattened(list(written.values()) if result is None else result)
+            outputs = flat(list(written.values()) if result is None else result)
+            if record is None:
+                self._storages.mark_unrecorded(tensors_in(outputs))
+                return
             record["outputs"] = self._storages.encode(outputs, self.count)
             record["mutated"] = {name: self._storages.encode(value, self.count) for name, value in written.items()}
-            self._note_environment(_tensors([outputs, args]))
+            self._note_environment(tensors_in([outputs, args]))
             self._writer.add_json(layout.OPERATION, record)
             self.count += 1
             self._writer.commit()

@@ -59,6 +59,8 @@ class _History:
     labels: dict[int, Label] = field(default_factory=dict)
     source: int | None = None
     loaded: bool = False
+    # Whether an op that was left out of the capture has written to it.
+    unrecorded: bool = False
 
 
 def obstacle(tensor: Any) -> str:
@@ -152,12 +154,20 @@ class Storages:
         if not obstacle(tensor):
             self._history(tensor).loaded = True
 
-    def is_loading(self, source: Any, copy: Any) -> bool:
-        """Whether a copy is of loaded data, and neither it nor its source is a weight or a captured result."""
-        if not isinstance(source, torch.Tensor) or obstacle(source) or obstacle(copy):
+    def mark_unrecorded(self, tensors: list[Any]) -> None:
+        """Note that these are results, although no record has them, so that they never pass for loaded data."""
+        for tensor in tensors:
+            if not obstacle(tensor):
+                self._history(tensor).unrecorded = True
+
+    def is_loading(self, source: Any, target: Any) -> bool:
+        """Whether a copy would only move loaded data. `target` is the tensor that it writes to, or else the source."""
+        if not isinstance(source, torch.Tensor) or obstacle(source) or obstacle(target):
             return False
-        histories = self._history(source), self._history(copy)
-        is_data = all(history.source is None and not history.labels for history in histories)
+        histories = self._history(source), self._history(target)
+        if source is not target and histories[0] is histories[1]:
+            return False
+        is_data = not any(each.source is not None or each.unrecorded or each.labels for each in histories)
         return is_data and (histories[0].loaded or self._sees_every_op)
 
     def encode(self, value: Any, written_by: int | None = None) -> Any:

@@ -18,7 +18,7 @@ from fpsim.compute.programs.double import DoubleArray
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.torch.lowering import unrounded
 from fpsim.torch.lowering.table import RULES, Named, Rule, listed_overload
-from fpsim.torch.schemas import FOREACH, base_name, bound, mapped, split_name, tensors_in
+from fpsim.torch.schemas import FOREACH, VALUELESS, base_name, bound, mapped, split_name, tensors_in
 
 Kind = Literal["program", "exact", "random", "valueless", "unknown"]
 # Arguments that say how a result is stored, and not what it is.
@@ -158,7 +158,7 @@ def lower(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None)
 
 def _lower(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lowering:
     name = base_name(op)
-    if name in unrounded.VALUELESS or name in unrounded.RANDOM:
+    if name in VALUELESS or name in unrounded.RANDOM:
         return Lowering("random" if name in unrounded.RANDOM else "valueless")
     schema = listed_overload(op)._schema
     given = bound(schema, args, kwargs)

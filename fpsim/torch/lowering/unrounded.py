@@ -1,17 +1,14 @@
-"""The ops that need no program: those with one right answer, those that draw at random, and those with no values."""
+"""The ops that need no program: those with one right answer, such as copies, and those that draw at random."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
+from fpsim.torch.schemas import names
 
 # Views, copies, casts, choices and integer work. All are pure, and give the same bits on every device.
-EXACT = _names("""
+EXACT = names("""
     alias as_strided detach diagonal expand expand_as flatten lift_fresh movedim narrow permute reshape reshape_as
     select slice split split_with_sizes chunk unsafe_chunk unsafe_split unsafe_split_with_sizes squeeze t transpose
     swapaxes mT numpy_T unbind unflatten unfold unsqueeze view view_as _unsafe_view broadcast_to
@@ -38,24 +35,18 @@ EXACT = _names("""
 # These are exact only while they overwrite. An argument of this name makes them add instead.
 EXACT_WITHOUT = {"index_put": "accumulate", "_index_put_impl": "accumulate", "scatter": "reduce"}
 # On integers these give integers, unless a scalar is a float.
-ARITHMETIC = _names("add sub subtract rsub mul multiply pow square")
+ARITHMETIC = names("add sub subtract rsub mul multiply pow square")
 # These make floats of integers. Every other op keeps them as they are, and is then exact.
-MAKE_FLOATS = _names("""
+MAKE_FLOATS = names("""
     div divide true_divide reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh atanh
     erf erfc sigmoid logit xlogy logsumexp
 """)
-RANDOM = _names("""
+RANDOM = names("""
     bernoulli binomial cauchy exponential geometric log_normal multinomial normal poisson rand rand_like randint
     randint_like randn randn_like random randperm uniform native_dropout _fused_dropout rrelu_with_noise
 """)
 # These are random while training, and copies otherwise.
-DROPOUTS = _names("dropout feature_dropout alpha_dropout feature_alpha_dropout")
-# What these return is memory that they have not written, or no tensor at all.
-VALUELESS = _names("""
-    empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as set record_stream
-    is_pinned _pin_memory is_same_size _has_compatible_shallow_copy_type _assert_async _assert_scalar
-    _reshape_alias _assert_tensor_metadata _fused_sdp_choice sym_size sym_stride sym_numel sym_storage_offset
-""")
+DROPOUTS = names("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 
 
 def applies_dropout(given: Mapping[str, Any]) -> bool:
