@@ -1,8 +1,10 @@
-"""GPUs as data."""
+"""The GPUs that can be simulated, as data: a `Device` has the sizes, rates, scheduler and matrix units of one.
+
+To add a GPU, add a row to `_PRESETS`. No other code tests a device's name.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
@@ -14,6 +16,7 @@ from fpsim.gpu.scheduler_presets import PACED, Scheduler, as_scheduler
 from fpsim.matrix_units.amd import Cdna1, Cdna2, Cdna3, MatrixCore, Rdna3
 from fpsim.matrix_units.block_scaled import BlockUnit
 from fpsim.matrix_units.tensor_core import TensorCore
+from fpsim.options import parse_options
 
 # Threads in a warp of any NVIDIA GPU, and by default. The machine asks the device instead.
 WARP = 32
@@ -138,21 +141,12 @@ def _checked(fields: dict[str, Any]) -> dict[str, Any]:
     return {**fields, **counts, "tensor_cores": cores, "scheduler": as_scheduler(fields["scheduler"])}
 
 
-def _read_options(listed: str) -> dict[str, Any]:
-    """The `key=value,key=value` after a device's name."""
-    options: dict[str, Any] = {}
-    for item in listed.lower().split(","):
-        key, _, text = (part.strip() for part in item.partition("="))
-        key = key.replace("-", "_")
-        if key not in _OPTIONS:
-            raise InputError(f"a device has no option {quoted(key)}; its options are {', '.join(_OPTIONS)}")
-        if key in options:
-            raise InputError(f"the device's {key} is given twice")
-        options[key] = text
-        # Text that is no number stays text, and is refused with the field's own message.
-        with contextlib.suppress(ValueError):
-            options[key] = float(text) if key in _RATES else int(text)
-    return options
+def _option_value(key: str, text: str) -> Any:
+    """Text that is no number stays text, so that `_checked` refuses it with the field's own message."""
+    try:
+        return float(text) if key in _RATES else int(text)
+    except ValueError:
+        return text.lower()
 
 
 @dataclass(frozen=True, init=False)
@@ -197,28 +191,16 @@ class Device:
         capability: int | None = None,
         shared_memory: int | None = None,
     ) -> None:
-        given: dict[str, Any] = {
-            "sms": sms,
-            "warps_per_sm": warps_per_sm,
-            "blocks_per_sm": blocks_per_sm,
-            "peak_flops": peak_flops,
-            "bandwidth": bandwidth,
-            "clock": clock,
-            "tensor_cores": tensor_cores,
-            "scheduler": scheduler,
-            "cub_tuning": cub_tuning,
-            "warp_size": warp_size,
-            "capability": capability,
-            "shared_memory": shared_memory,
-        }
-        given = {field: value for field, value in given.items() if value is not None}
+        arguments = locals()
+        given = {field: arguments[field] for field in _CUSTOM if arguments[field] is not None}
         if not isinstance(name, str):
             raise unknown("device", name, _PRESETS)
-        head, colon, listed = name.partition(":")
+        head, colon, _ = name.partition(":")
         key = head.lower().replace(" ", "").replace("-", "")
         # A new name that comes with `sms` is only a label, and may hold a colon.
         if colon and (key in _PRESETS or sms is None):
-            name, given = head, _read_options(listed) | given
+            texts = parse_options(name, f"device {quoted(head)}", _OPTIONS)
+            name, given = head, {field: _option_value(field, text) for field, text in texts.items()} | given
         if key not in _PRESETS and "sms" not in given:
             raise unknown("device", name, _PRESETS)
         vars(self).update(_checked(_PRESETS.get(key, _CUSTOM) | given), name=key if key in _PRESETS else name)

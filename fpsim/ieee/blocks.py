@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fpsim.errors import InputError, quoted, unknown
+from fpsim.errors import unknown
 from fpsim.ieee.formats import BLOCK_PREFIXES, FORMATS, Format, binade
+from fpsim.options import parse_options
 
 # How an MX format takes its scale from the largest magnitude in a block. The first is the OCP standard's.
 SCALE_RULES = ("floor", "ceil", "even", "rceil")
@@ -89,17 +89,11 @@ def block_format(spec: Any) -> BlockFormat | None:
         return spec
     if not isinstance(spec, str) or not spec.strip().lower().startswith(BLOCK_PREFIXES):
         return None
-    name, colon, option = spec.strip().lower().replace("_", "-").partition(":")
+    name = spec.strip().lower().replace("_", "-").partition(":")[0]
     fmt = BLOCK_FORMATS.get(_ALIASES.get(name, name))
     if fmt is None:
         raise unknown("block format", name, BLOCK_FORMATS)
-    if not colon:
-        return fmt
-    if fmt.rule is None:
-        raise InputError(f"{fmt} takes no options: only the MX formats have a choice of scale")
-    given = re.fullmatch(r"\s*scale\s*=\s*(\S*)", option)
-    if given is None:
-        raise InputError(f"{fmt} has the one option scale={'|'.join(SCALE_RULES)}, not {quoted(option)}")
-    if given[1] not in SCALE_RULES:
-        raise unknown("scale", given[1], SCALE_RULES)
-    return replace(fmt, rule=given[1])
+    rule = parse_options(spec.lower(), f"format {fmt}", ["scale"] if fmt.rule else []).get("scale", fmt.rule)
+    if rule is not None and rule not in SCALE_RULES:
+        raise unknown("scale", rule, SCALE_RULES)
+    return replace(fmt, rule=rule)

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from fpsim.errors import InputError, quoted, unknown, whole_number
+from fpsim.options import parse_options
 
 # The values besides finite numbers and +0 that each kind of format has.
 _SPECIAL_VALUES = {"ieee": {"inf", "nan", "-0"}, "nan": {"nan", "-0"}, "none": {"-0"}, "fnuz": {"nan"}}
@@ -242,7 +243,7 @@ ALIASES = {
 }
 # How the names in blocks.py start.
 BLOCK_PREFIXES = ("mxfp", "mxint", "nvfp")
-_CUSTOM = re.compile(r"e([0-9]{1,4})m([0-9]{1,4})(?::bias=(-?[0-9]{1,6}))?(?:[:,]specials=(\w+))?")
+_CUSTOM = re.compile(r"e([0-9]{1,4})m([0-9]{1,4})(?::(.*))?")
 
 
 def _spell(layout: _Layout) -> str:
@@ -277,23 +278,30 @@ def format_of_dtype(dtype: Any) -> Format | None:
     return _BY_NAME.get(str(name).removeprefix("torch."))
 
 
+def _custom_format(text: str) -> Format | None:
+    """The format that `eXmY` or `eXmY:bias=B,specials=S` spells, or None if the text is not of that form."""
+    if (custom := _CUSTOM.fullmatch(text)) is None:
+        return None
+    owner = f"format e{custom[1]}m{custom[2]}"
+    # A colon also separates options, for a format that is itself an option's value.
+    listed = "" if custom[3] is None else ":" + custom[3].replace(":", ",")
+    options: dict[str, Any] = parse_options(listed, owner, ("bias", "specials"))
+    if re.fullmatch(r"-?[0-9]{1,6}", options.get("bias", "")):
+        options["bias"] = int(options["bias"])
+    try:
+        return Format(int(custom[1]), int(custom[2]), **options)
+    except InputError as error:
+        raise InputError(f"{owner}: {error}") from None
+
+
 def as_format(spec: Any) -> Format:
     """The format that a Format, a name in any case or a dtype stands for."""
     if isinstance(spec, Format):
         return spec
-    if not isinstance(spec, str):
+    if isinstance(spec, str):
+        found = _BY_NAME.get(spec.strip().lower()) or _custom_format(spec.strip().lower())
+    else:
         found = format_of_dtype(spec)
-    elif (found := _BY_NAME.get(spec.strip().lower())) is None and (custom := _CUSTOM.fullmatch(spec.strip().lower())):
-        exponent_bits, fraction_bits, bias, specials = custom.groups()
-        try:
-            found = Format(
-                int(exponent_bits),
-                int(fraction_bits),
-                bias=None if bias is None else int(bias),
-                specials=specials or "ieee",
-            )
-        except InputError as error:
-            raise InputError(f"format {spec.strip()[:40]}: {error}") from None
     if found is None and str(spec).strip().lower().startswith(BLOCK_PREFIXES):
         raise InputError(
             f"{quoted(str(spec))} names a block format, which only quantize and the storage of dot, matmul and "

@@ -1,4 +1,4 @@
-"""Every order by name, and the `name:key=value,key=value` syntax."""
+"""Every order by name, and how the text of its options, as in "simd:lanes=4", becomes its fields."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import Field, fields
 from typing import Any
 
 from fpsim.errors import InputError, quoted, unknown
+from fpsim.options import parse_options
 from fpsim.orders import accurate, cpu, gpu
 from fpsim.orders.base import Order
 from fpsim.orders.binned import Binned
@@ -66,21 +67,12 @@ def as_order(spec: Any) -> Order:
         return SavedTree(Tree.load(spec), text=os.fspath(spec))
     if not isinstance(spec, str):
         raise InputError(f"an order is a name such as 'pairwise', or a Tree, not {quoted(spec)}")
-    name, colon, listed = (part.strip() for part in spec.lower().partition(":"))
-    cls = ORDERS.get(name.replace("_", "-"))
+    name = spec.partition(":")[0]
+    cls = ORDERS.get(name.strip().lower().replace("_", "-"))
     if cls is None:
-        raise unknown("order", spec.partition(":")[0], ORDERS)
+        raise unknown("order", name, ORDERS)
     options = options_of(cls)
-    given = {}
-    texts = []
-    for item in listed.split(",") if colon else ():
-        key, _, text = (part.strip() for part in item.partition("="))
-        key = key.replace("-", "_")
-        if key not in options:
-            takes = f"its options are {', '.join(options)}" if options else "it takes none"
-            raise InputError(f"order {cls.name} has no option {quoted(key)}; {takes}")
-        if key in given:
-            raise InputError(f"order {cls.name}: {key} is given twice")
-        given[key] = _option_value(cls.name, options[key], text)
-        texts.append(f"{key}={text}")
-    return cls(**given, text=f"{cls.name}:{','.join(texts)}" if texts else cls.name)
+    texts = parse_options(spec.lower(), f"order {cls.name}", options)
+    given = {key: _option_value(cls.name, options[key], text) for key, text in texts.items()}
+    listed = ",".join(f"{key}={text}" for key, text in texts.items())
+    return cls(**given, text=f"{cls.name}:{listed}" if listed else cls.name)

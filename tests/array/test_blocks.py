@@ -153,9 +153,9 @@ def test_text_is_rounded_once():
     [
         ("mxfp5", "unknown block format"),
         ("mxfp4:scale=up", "unknown scale"),
-        ("mxfp4:size=16", "the one option scale="),
-        ("mxfp4:", "the one option scale="),
-        ("nvfp4:scale=ceil", "takes no options"),
+        ("mxfp4:size=16", "it takes scale"),
+        ("mxfp4:", "it takes scale"),
+        ("nvfp4:scale=ceil", "it takes none"),
     ],
 )
 def test_a_bad_name_is_refused(spec, message):
