@@ -13,20 +13,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 
-from fpsim.array.compiled.tensor_cores import OVERFLOW
 from fpsim.array.containers import Array
 from fpsim.array.rounding.block_formats import Blocks
-from fpsim.array.rounding.operations import operate
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY32, BINARY64
-from fpsim.ieee.numbers import to_float
-from fpsim.ieee.rounding import round_fraction
-from fpsim.matrix_units.tensor_core import exponent_of, exponents
+from fpsim.matrix_units.tensor_core import cut_and_add, exponent_of, exponents, plain_cut_and_add
 
 _CUT = Arithmetic(BINARY32, "toward-zero")
 
@@ -66,19 +61,8 @@ def plain_scaled_chain(unit: BlockUnit, fmt: BlockFormat, a: Blocks, b: Blocks, 
                 exponent += exponent_of(left[first], fmt.element) + exponent_of(right[first], fmt.element)
             if any(products) and all(scales):
                 term_exponents.append(exponent)
-        accumulator = _plain_sum(terms, max([unit.floor, *term_exponents]) - unit.fraction_bits)
+        accumulator = plain_cut_and_add(terms, max([unit.floor, *term_exponents]) - unit.fraction_bits, _CUT)
     return accumulator
-
-
-def _plain_sum(terms: list[float], last_bit: int) -> float:
-    """Steps 3 to 5: cut each term to a multiple of 2**last_bit, add, and round."""
-    if not all(map(math.isfinite, terms)):
-        return sum(terms)
-    step = Fraction(2) ** last_bit
-    exact = sum(math.trunc(Fraction(term) / step) for term in terms) * step
-    if abs(exact) >= OVERFLOW:
-        return math.copysign(math.inf, exact)
-    return to_float(round_fraction(exact, _CUT).bits, BINARY32) + 0.0
 
 
 def _factors(unit: BlockUnit, fmt: BlockFormat, side: Blocks) -> tuple[Array, Array]:
@@ -107,13 +91,8 @@ def scaled_chain(unit: BlockUnit, fmt: BlockFormat, a: Blocks, b: Blocks, c: Arr
         terms = left[step] * right[step]
         if unit.group > 1:
             terms = terms.reshape(len(terms) // unit.group, unit.group, *terms.shape[1:]).sum(axis=1)
-        # 2. Line up, by scaling the last bit kept to 1.
+        # 2. Line up.
         largest = (left_exponents[step] + right_exponents[step]).max(axis=0)
         largest = np.maximum(np.maximum(largest, exponents(total, BINARY32)), unit.floor)
-        scale = np.ldexp(1.0, unit.fraction_bits - largest.astype(np.int32))
-        # 3. Cut, and 4. add.
-        exact = (np.trunc(terms * scale).sum(axis=0) + np.trunc(total * scale)) / scale
-        # 5. Round.
-        exact = np.where(np.abs(exact) >= OVERFLOW, exact * np.inf, exact)
-        total = operate("convert", (exact,), _CUT).astype(np.float64) + 0.0  # A zero result is +0.
+        total = cut_and_add(terms, total, largest - unit.fraction_bits, _CUT)
     return total

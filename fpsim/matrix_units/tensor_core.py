@@ -14,7 +14,7 @@ to an accumulator of 1, it cuts each to a multiple of 2**-23, which is 0. It giv
 exact 1 + 2**-22.
 
 `plain_chain` is the specification, in exact arithmetic on one dot product. `chain` is what runs: the same
-steps on arrays, or in the loop of `compiled/tensor_cores.py`. Both are tested against it bit for bit.
+steps on arrays, or in the loop of `array/compiled/tensor_cores.py`. Both are tested against it bit for bit.
 """
 
 from __future__ import annotations
@@ -123,17 +123,22 @@ def _plain_block(core: TensorCore, factors: list[tuple[float, float]], accumulat
     """The five steps, on one block."""
     # 1. Multiply. Factors have at most 24 bits, so a float holds each product exactly.
     terms = [x * y for x, y in factors] + [accumulator]
-    if not all(map(math.isfinite, terms)):
-        return sum(terms)  # Infinities and NaN follow IEEE 754.
 
     # 2. Line up. Zeros take no part.
     term_exponents = [exponent_of(x, core.storage) + exponent_of(y, core.storage) for x, y in factors if x and y]
     if accumulator:
         term_exponents.append(exponent_of(accumulator, output))
     largest = max([_floor(core, output), *term_exponents])
+    return plain_cut_and_add(terms, largest - core.fraction_bits, core.final_rounding(output))
+
+
+def plain_cut_and_add(terms: list[float], last_bit: int, rounding: Arithmetic) -> float:
+    """Steps 3 to 5, on terms that keep their bits down to 2**last_bit."""
+    if not all(map(math.isfinite, terms)):
+        return sum(terms)  # Infinities and NaN follow IEEE 754.
 
     # 3. Cut each term to a whole number of units.
-    unit = Fraction(2) ** (largest - core.fraction_bits)
+    unit = Fraction(2) ** last_bit
     units = [math.trunc(Fraction(term) / unit) for term in terms]
 
     # 4. Add.
@@ -142,14 +147,13 @@ def _plain_block(core: TensorCore, factors: list[tuple[float, float]], accumulat
     # 5. Round.
     if abs(exact) >= OVERFLOW:
         return math.copysign(math.inf, exact)
-    rounding = core.final_rounding(output)
     rounded = to_float(round_fraction(exact, rounding).bits, rounding.format)
     return rounded + 0.0  # A zero result is +0.
 
 
 def exponent_of(value: float, fmt: Format) -> int:
-    """The exponent of a value's leading bit. A subnormal has that of the smallest normal number."""
-    return max(math.frexp(value)[1] - 1, fmt.min_exponent)
+    """The exponent of a value's leading bit. A subnormal or a zero has that of the smallest normal number."""
+    return max(math.frexp(value)[1] - 1, fmt.min_exponent) if value else fmt.min_exponent
 
 
 def exponents(values: Array, fmt: Format) -> Array:
@@ -187,22 +191,24 @@ def chain(core: TensorCore, a: Array, b: Array, c: Array, output: Format, readin
             block = slice(start, start + core.k)
             # 1. Multiply.
             products = a[block] * b[block]
-            # 2. Line up, by scaling the last bit kept to 1.
+            # 2. Line up.
             largest = (a_exponents[block] + b_exponents[block]).max(axis=0)
-            largest = np.maximum(largest, exponents(total, output))
-            largest = np.maximum(largest, floor)
-            scale = np.ldexp(1.0, core.fraction_bits - largest.astype(np.int32))
-            products *= scale
-            # 3. Cut.
-            np.trunc(products, out=products)
-            accumulator = np.trunc(total * scale)
-            # 4. Add.
-            exact = (products.sum(axis=0) + accumulator) / scale
-            # 5. Round.
-            exact = np.where(np.abs(exact) >= OVERFLOW, exact * np.inf, exact)
-            rounded = operate("convert", (exact,), rounding)
-            total = rounded.astype(np.float64) + 0.0  # A zero result is +0.
+            largest = np.maximum(np.maximum(largest, exponents(total, output)), floor)
+            total = cut_and_add(products, total, largest - core.fraction_bits, rounding)
     return total
+
+
+def cut_and_add(terms: Array, accumulator: Array, last_bit: Array, rounding: Arithmetic) -> Array:
+    """`plain_cut_and_add` along the first axis of `terms`, which it overwrites. Everything is float64."""
+    # 3. Cut, by scaling the last bit kept to 1.
+    scale = np.ldexp(1.0, -last_bit.astype(np.int32))
+    terms *= scale
+    np.trunc(terms, out=terms)
+    # 4. Add.
+    exact = (terms.sum(axis=0) + np.trunc(accumulator * scale)) / scale
+    # 5. Round.
+    exact = np.where(np.abs(exact) >= OVERFLOW, exact * np.inf, exact)
+    return operate("convert", (exact,), rounding).astype(np.float64) + 0.0  # A zero result is +0.
 
 
 def emulated_chain(core: TensorCore, a: Array, b: Array, c: Array, output: Format) -> Array:

@@ -19,9 +19,10 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY32, Format, as_format, binade
+from fpsim.ieee.formats import BINARY32, Format, as_format
 from fpsim.ieee.numbers import to_float
 from fpsim.ieee.rounding import round_fraction
+from fpsim.matrix_units.tensor_core import exponent_of
 
 # The exponent that stands for a block with no products. It is below that of any product's last bit.
 NO_EXPONENT = -400
@@ -91,14 +92,9 @@ class MatrixCore(ABC):
         return np.concatenate([part, np.zeros((self.k - len(part), *part.shape[1:]))])
 
 
-def exponent(value: float | Fraction, fmt: Format) -> int:
-    """The exponent of a value's leading bit. A subnormal or a zero has that of the smallest normal number."""
-    return max(binade(Fraction(value)), fmt.min_exponent) if value else fmt.min_exponent
-
-
 def largest_product_exponent(a: list[float], b: list[float], fmt: Format) -> int:
     """A product's exponent is the sum of its factors'. Zeros take no part."""
-    found = [exponent(x, fmt) + exponent(y, fmt) for x, y in zip(a, b, strict=True) if x and y]
+    found = [exponent_of(x, fmt) + exponent_of(y, fmt) for x, y in zip(a, b, strict=True) if x and y]
     return max(found, default=NO_EXPONENT)
 
 

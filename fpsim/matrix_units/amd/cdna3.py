@@ -20,8 +20,8 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.ieee.formats import BINARY32
-from fpsim.matrix_units.amd.base import NO_EXPONENT, MatrixCore, exponent, largest_product_exponent, nearest, single
-from fpsim.matrix_units.tensor_core import exponents
+from fpsim.matrix_units.amd.base import NO_EXPONENT, MatrixCore, largest_product_exponent, nearest, single
+from fpsim.matrix_units.tensor_core import exponent_of, exponents
 
 _OVERFLOW = 2.0**128
 
@@ -57,13 +57,13 @@ class Cdna3(MatrixCore):
             product_sum += _plain_floor(group_sum, largest - self.term_bits)
 
         # 3. Add the accumulator.
-        largest = max(largest, exponent(c, BINARY32))
-        if exponent(c, BINARY32) < largest - self.accumulator_reach:
+        largest = max(largest, exponent_of(c, BINARY32))
+        if exponent_of(c, BINARY32) < largest - self.accumulator_reach:
             c = 0.0
         total = _plain_floor(product_sum, largest - self.sum_bits) + _plain_floor(Fraction(c), largest - self.term_bits)
 
         # 4. Round.
-        return nearest(_plain_floor(total, exponent(total, BINARY32) - self.total_bits))
+        return nearest(_plain_floor(total, exponent_of(float(total), BINARY32) - self.total_bits))
 
     def block(self, a: Array, b: Array, c: Array) -> Array:
         # 1. Multiply. Infinities and NaN pass through every floor unchanged.
@@ -102,5 +102,5 @@ def _floor(values: Array, last_bit: Array) -> Array:
 
 
 def _exponents(values: Array) -> Array:
-    """`exponent` of each value in binary32."""
+    """`exponent_of` of each value in binary32."""
     return np.asarray(np.frexp(np.maximum(np.abs(values), 2.0**BINARY32.min_exponent))[1] - 1)
