@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import asdict, dataclass, field
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,18 +18,18 @@ from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.array.containers import Array, freeze_arrays
 from fpsim.array.exact import exact_sums
 from fpsim.array.rounding.error_free import two_sum
+from fpsim.compute.operations.array_sum import Sum
+from fpsim.compute.operations.base import Operation
+from fpsim.compute.operations.summation import Summation
 from fpsim.errors import UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.decimals import exact_text
 from fpsim.orders.base import Context, TreeOrder
-from fpsim.orders.saved_tree import SavedTree
 from fpsim.printing import prints_as
 from fpsim.strict_json import json_fields, json_number
+from fpsim.trees.replay import Replay
 from fpsim.trees.tracing import Recorder
 from fpsim.trees.tree import Tree
-
-if TYPE_CHECKING:
-    from fpsim.compute.operations.summation import Summation
 
 SHOWN = 5
 CANCELLATIONS_SHOWN = 3
@@ -189,13 +189,16 @@ class _Nodes:
         return Addition(node, self.tree.describe(node), left, right, result, error, int(self.cancelled[i]))
 
 
-def attribute(operation: Summation, seed: int, value: float) -> Attribution:
-    """The attribution for a single sum that gave `value` under `seed`."""
+def attribute(operation: Operation, seed: int, result: Array) -> Attribution:
+    """The attribution for a single sum or mean that gave `result` under `seed`."""
+    if not isinstance(operation, Sum) or result.ndim:
+        raise UnsupportedError("why explains a single sum or mean, not an array of them or a product")
+    value = float(result)
     tree = tree_of(operation, seed)
     precision = operation.working.format.precision
     calculator = Calculator(operation.working, seed)
     leaves = calculator.leaves(np.asarray(operation.operands(seed)[0]))
-    values = values_of(SavedTree(tree).evaluate(leaves, calculator, every_node=True))
+    values = values_of(Replay(tree).evaluate(leaves, calculator, every_node=True))
     with np.errstate(all="ignore"):
         nodes = _Nodes(tree, values, precision)
 

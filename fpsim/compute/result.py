@@ -11,10 +11,11 @@ import numpy as np
 
 from fpsim import rng
 from fpsim.array.containers import Array, read_only, to_bits
-from fpsim.compute.attribution import Attribution
+from fpsim.compute.attribution import Attribution, attribute
 from fpsim.compute.bounds import Bounds, unwrapped
 from fpsim.compute.confirmation import Confirmation
 from fpsim.compute.operations.base import Operation, Progress
+from fpsim.compute.sum_bounds import bounds_for
 from fpsim.gpu.machine.finished_run import Run
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.ieee.decimals import exact_text
@@ -121,7 +122,7 @@ class Result:
     @cached_property
     def bounds(self) -> Bounds:
         """The worst-case, running and probabilistic bounds."""
-        return self._operation.bounds(self.seed, np.asarray(self.value), partial(getattr, self, "error"))
+        return bounds_for(self._operation, self.seed, np.asarray(self.value), partial(getattr, self, "error"))
 
     @property
     def bound(self) -> Any:
@@ -160,7 +161,7 @@ class Result:
     @cached_property
     def why(self) -> Attribution:
         """The error of a single sum or mean, traced exactly to single additions."""
-        return self._operation.attribute(self.seed, np.asarray(self.value))
+        return attribute(self._operation, self.seed, np.asarray(self.value))
 
     def to_dict(self) -> dict[str, Any]:
         """The result as strict JSON. `exact` is decimal text with every digit."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +16,12 @@ from fpsim.array.adders.calculator import Calculator
 from fpsim.array.adders.depth_and_bound import DepthAdder, RunningBoundAdder
 from fpsim.array.containers import Array
 from fpsim.compute.bounds import Bound, Bounds, unwrapped
+from fpsim.compute.operations.base import Operation
+from fpsim.compute.operations.summation import Summation
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import Context, TreeOrder, ValueOrder
 from fpsim.orders.error_bounds import growth, underflow_allowance
-
-if TYPE_CHECKING:
-    from fpsim.compute.operations.summation import Summation
 
 CONFIDENCE = 0.99
 # The running bound reruns the sum with a second number beside every value, which this keeps affordable.
@@ -42,8 +41,10 @@ class _Operands(NamedTuple):
     moved: Array | float
 
 
-def bounds_for(operation: Summation, seed: int, value: Array, error: Callable[[], Array]) -> Bounds:
+def bounds_for(operation: Operation, seed: int, value: Array, error: Callable[[], Array]) -> Bounds:
     """The bounds on the `value` that `seed` gave. Each is worked out on first use."""
+    if not isinstance(operation, Summation):
+        return Bounds(operation.shape)
     order = operation.settings.order
     if isinstance(order, TreeOrder):
         return _TreeBounds(operation, order, seed, value, error)

@@ -32,9 +32,5 @@ class SavedTree(TreeOrder):
     def _replay(self) -> Replay:
         return Replay(self.tree)
 
-    def evaluate(self, terms: Terms, adder: Adder, every_node: bool = False) -> Array:
-        """An item for each leaf and node. Nodes inside a chain get theirs only with `every_node`."""
-        return self._replay.evaluate(terms, adder, every_node)
-
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         return self._replay.total(terms, adder)

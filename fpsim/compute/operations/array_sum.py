@@ -10,7 +10,6 @@ import numpy as np
 from fpsim.array.containers import Array, pieces
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Layout, Source
-from fpsim.compute.attribution import Attribution, attribute
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.programs.axes import Axis, Shape, axes_of, count_along, merged, reduced_shape
 from fpsim.compute.settings import Settings, resolve
@@ -94,8 +93,3 @@ class Sum(Summation):
     @property
     def numpy_name(self) -> str | None:
         return self.name
-
-    def attribute(self, seed: int, value: Array) -> Attribution:
-        if value.ndim:
-            return super().attribute(seed, value)
-        return attribute(self, seed, float(value))

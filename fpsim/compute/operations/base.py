@@ -1,4 +1,9 @@
-"""What an operation is: all that results, ensembles and reports may ask of one."""
+"""The interface of an operation, such as a sum, a matmul or a softmax.
+
+`prepare` checks and stores the inputs, `solve` simulates them under one seed, and `exact` is the reference that errors
+are measured from. `Result`, ensembles and reports use nothing else. To add an operation, subclass `Summation` if each
+output is one sum, and otherwise `Program`.
+"""
 
 from __future__ import annotations
 
@@ -6,22 +11,17 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.array.exact import Exact
-from fpsim.compute.bounds import Bounds
 from fpsim.compute.confirmation import Confirmation
 from fpsim.compute.settings import Settings
-from fpsim.errors import UnsupportedError
 from fpsim.gpu.machine.finished_run import Run
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import PassCache
-
-if TYPE_CHECKING:
-    from fpsim.compute.attribution import Attribution
 
 Shape = tuple[int, ...]
 Progress = Callable[[float], None]
@@ -35,7 +35,7 @@ class Operation(ABC):
 
     `shape` is the result's, and `options` are the operation's own, such as `axis`. `storage_error` works out how
     far storing the inputs moved the reference. A subclass supplies the abstract methods. The others have defaults
-    that claim nothing: no bound, no tree and no confirmed model.
+    that claim nothing, such as no confirmed model. Only a `Summation` has error bounds and a tree.
     """
 
     name: ClassVar[str]
@@ -130,14 +130,6 @@ class Operation(ABC):
         """Some result's errors, absolutely and in ULPs of `fmt`, in that result's shape."""
         absolute, ulps = self.exact.errors(np.reshape(values, self.exact.special.shape), fmt)
         return absolute.reshape(np.shape(values)), ulps.reshape(np.shape(values))
-
-    def bounds(self, seed: int, value: Array, error: Callable[[], Array]) -> Bounds:
-        """The bounds on the error of the `value` that `seed` gave."""
-        return Bounds(self.shape)
-
-    def attribute(self, seed: int, value: Array) -> Attribution:
-        """The error of the `value` that `seed` gave, traced to single additions."""
-        raise UnsupportedError("why explains a single sum or mean, not an array of them or a product")
 
     def warps_with_data(self, warps: Array) -> Array:
         """Those of the first launch's warps that are not past the end of the data."""

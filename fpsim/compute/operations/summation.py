@@ -1,4 +1,8 @@
-"""What the operations share whose every output is one sum, and so has an exact answer and error bounds."""
+"""The base of sum, mean, dot, matmul and scatter_add: the operations whose every output is one sum.
+
+`add_up` gives the terms and an adder to the order. `solve` does that with the adder that computes values, while
+sum_bounds.py and attribution.py do it with others. The reference is an exact sum in integers.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +23,8 @@ from fpsim.array.containers import Array, finish
 from fpsim.array.exact import Exact, exact_sums
 from fpsim.array.rounding.operations import operate
 from fpsim.array.rounding.to_format import rounder_for
-from fpsim.compute.bounds import Bounds
 from fpsim.compute.confirmation import Confirmation, confirm_sample, mpmath_total
 from fpsim.compute.operations.base import Operation, Progress, Shape
-from fpsim.compute.sum_bounds import bounds_for
 from fpsim.compute.tiling import Tile, cut_terms, cut_tile, outputs_per_tile, tiles
 from fpsim.gpu.machine.finished_run import Run
 from fpsim.ieee.arithmetic import Arithmetic
@@ -143,9 +145,6 @@ class Summation(Operation):
 
     def confirm(self) -> Confirmation:
         return confirm_sample(self.exact, self.task.n, self.mpmath_value)
-
-    def bounds(self, seed: int, value: Array, error: Callable[[], Array]) -> Bounds:
-        return bounds_for(self, seed, value, error)
 
     # The simulation
 

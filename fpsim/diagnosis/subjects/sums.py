@@ -19,6 +19,7 @@ from fpsim.array.exact import Exact
 from fpsim.array.rounding.error_free import two_sum
 from fpsim.array.rounding.operations import operate
 from fpsim.compute.operations.summation import Summation
+from fpsim.compute.sum_bounds import bounds_for
 from fpsim.diagnosis.bugs.suspects import term_suspects
 from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, finite, limits
 from fpsim.diagnosis.known_orders.block_formats import likely_block_formats, with_inputs_in_blocks
@@ -329,7 +330,7 @@ class SumSubject(Subject):
         problem = selected(self.operation, at)
         if self.stores_inexactly:
             problem = replace(problem, storage_error=self._shaped(self.operation.storage_error()).flat[at].copy)
-        bounds = problem.bounds(0, right[at], lambda: np.zeros(()))
+        bounds = bounds_for(problem, 0, right[at], lambda: np.zeros(()))
         return float(np.max(bounds.worst_case.value)), float(np.max(bounds.probabilistic.value))
 
 
