@@ -90,11 +90,28 @@ class Attribution:
         return int(np.count_nonzero(self.errors < 0))
 
     @property
-    def one_sided(self) -> bool:
-        """Whether the errors add up to over four times what random signs would give."""
+    def _scaled_errors(self) -> Array:
+        """The finite, nonzero errors over the largest of them, so that their squares cannot overflow."""
         errors = self.errors[np.isfinite(self.errors) & (self.errors != 0)]
-        errors = errors / np.abs(errors).max(initial=1e-300)
-        return bool(abs(errors.sum()) > 4 * math.sqrt(np.square(errors).sum()))
+        return np.asarray(errors / np.abs(errors).max(initial=0))
+
+    @property
+    def mostly_cancel(self) -> bool:
+        """Whether the errors add up to less than half the sum of their sizes."""
+        errors = self._scaled_errors
+        return bool(abs(errors.sum()) < np.abs(errors).sum() / 2)
+
+    @property
+    def one_sided(self) -> bool:
+        """Whether the errors lean one way: they all share a sign, or far more of them do than chance would give."""
+        errors = self._scaled_errors
+        total = errors.sum()
+        # A slight bias shows only in many errors. With random signs their total is about their root sum of squares.
+        if abs(total) > 4 * math.sqrt(np.square(errors).sum()):
+            return True
+        # Few errors, or ones of very different sizes, cannot pass that test, so their signs are counted.
+        majority = np.where(np.signbit(errors) == np.signbit(total), 1, -1).sum()
+        return bool(majority == len(errors) > 1 or majority > 3 * math.sqrt(len(errors))) and not self.mostly_cancel
 
     def to_dict(self) -> dict[str, Any]:
         """The attribution as strict JSON. The parts are decimal text with every digit."""

@@ -153,6 +153,17 @@ def _addition_row(item: Addition, note: str) -> list[str]:
     return [note, f"{number(item.left, 8)} + {number(item.right, 8)}", item.terms]
 
 
+def _direction(why: Attribution) -> str:
+    counts = f"{why.rounded_up:,} rounded up and {why.rounded_down:,} down"
+    if why.one_sided:
+        return f"{counts}; one-sided: the errors pile up"
+    if why.mostly_cancel:
+        return f"{counts}; not one-sided: the errors mostly cancel"
+    if why.rounded_up and why.rounded_down:
+        return f"{counts}; not clearly one-sided, but the largest errors do not cancel"
+    return counts if why.rounded_up or why.rounded_down else "no addition rounded"
+
+
 def why_lines(why: Attribution, label: str) -> list[str]:
     """Where a sum's error came from."""
     rows = []
@@ -168,16 +179,7 @@ def why_lines(why: Attribution, label: str) -> list[str]:
         )
         shown = ", ".join(f"{number(part, 6, True)} from {name}" for name, part in parts if part or name == parts[0][0])
         rows.append(("total", f"{number(why.total, 6, True)}, which is exactly {shown}"))
-    lean = "one-sided: the errors pile up" if why.one_sided else "not one-sided: the errors mostly cancel"
-    inexact = why.rounded_up + why.rounded_down
-    rows.append(
-        (
-            "direction",
-            f"{why.rounded_up:,} rounded up and {why.rounded_down:,} down; {lean}"
-            if inexact
-            else "no addition rounded",
-        )
-    )
+    rows.append(("direction", _direction(why)))
     first = ", ".join(f"x{i}" for i in why.absorbed[:4].tolist()) + (", ..." if len(why.absorbed) > 4 else "")
     absorbed = f"{plural(len(why.absorbed), 'input')} lost whole, worth {number(why.absorbed_sum)}: {first}"
     rows.append(("absorbed", absorbed if len(why.absorbed) else "no input was lost whole"))
