@@ -19,7 +19,8 @@ def parse_options(spec: str, owner: str, keys: Collection[str]) -> dict[str, str
         key, _, text = (part.strip() for part in item.partition("="))
         key = key.lower().replace("-", "_")
         if key not in keys:
-            raise InputError(f"{owner} has no option {quoted(key)}; it takes {', '.join(keys) or 'none'}")
+            takes = f"its options are {', '.join(keys)}" if keys else "it takes none"
+            raise InputError(f"{owner} has no option {quoted(key)}; {takes}")
         if key in options:
             raise InputError(f"{owner}: {key} is given twice")
         options[key] = text

@@ -24,7 +24,7 @@ def test_case_and_spaces_do_not_matter(read, name, key, value):
 @pytest.mark.parametrize(("read", "name", "key", "value"), READERS)
 def test_a_bad_option_is_named(read, name, key, value):
     for listed, message in (
-        ("colour=red", f"{name}'? has no option 'colour'; it takes .*{key}"),
+        ("colour=red", f"{name}'? has no option 'colour'; its options are .*{key}"),
         ("", "has no option ''"),
         (f"{key}={value},{key}={value}", f"{name}'?: {key} is given twice"),
         (f"{key}=many", f"{key}.*'many'"),

@@ -153,8 +153,8 @@ def test_text_is_rounded_once():
     [
         ("mxfp5", "unknown block format"),
         ("mxfp4:scale=up", "unknown scale"),
-        ("mxfp4:size=16", "it takes scale"),
-        ("mxfp4:", "it takes scale"),
+        ("mxfp4:size=16", "its options are scale"),
+        ("mxfp4:", "its options are scale"),
         ("nvfp4:scale=ceil", "it takes none"),
     ],
 )

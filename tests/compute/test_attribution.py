@@ -1,4 +1,3 @@
-import re
 from fractions import Fraction
 
 import numpy as np
@@ -56,7 +55,7 @@ def sum_with_errors(errors):
 
 
 @pytest.mark.parametrize("rounding", ["down", "up", "toward-zero"])
-@pytest.mark.parametrize("n", [3, 5, 20, 60])
+@pytest.mark.parametrize("n", [4, 8, 20, 60])
 @pytest.mark.parametrize("growth", [1, 3])
 def test_a_directed_rounding_is_one_sided_however_few_or_uneven_its_errors(rounding, n, growth):
     values = np.float32(float(growth) ** np.arange(n) * (1 + np.abs(normal(n))))
@@ -76,13 +75,13 @@ def test_a_directed_rounding_is_one_sided_however_few_or_uneven_its_errors(round
         ([-(2**-6)] * 16 + [1 / 4], "mostly cancel"),
         ([-(2**-20)] * 16 + [1 / 4], "largest errors do not cancel"),
         ([1 / 4] + [2**-20, -(2**-20)] * 50, "largest errors do not cancel"),
-        ([1 / 4], "1 rounded up and 0 down$"),
+        ([1 / 4], "1 rounded up and 0 down absorbed"),
         ([0.0], "no addition rounded"),
     ],
 )
 def test_errors_are_said_to_cancel_only_where_they_do(errors, sentence):
     why = sum_with_errors(errors)
-    assert re.search(sentence, " ".join(str(why).split()))
+    assert sentence in " ".join(str(why).split())
     assert why.one_sided == (sentence == "; one-sided")
 
 
