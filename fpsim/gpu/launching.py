@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fpsim import rng
@@ -14,7 +15,7 @@ from fpsim.gpu.devices import Device, as_device
 from fpsim.gpu.machine.engines.selection import EngineSelector
 from fpsim.gpu.machine.finished_run import Run
 from fpsim.gpu.machine.geometry import launch_extents
-from fpsim.gpu.machine.interface import MAX_STEPS
+from fpsim.gpu.machine.interface import MAX_STEPS, Job
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Stats
 from fpsim.gpu.ptx.kernel import Approximation, Kernel
@@ -93,7 +94,15 @@ class LaunchPlan:
         self._engines = EngineSelector(engine)
         self.device = as_device(device)
         extents = launch_extents(grid, block)
-        self.max_steps = whole_number("max_steps", max_steps, 1, 2**32)
+        self._new_job = partial(
+            Job,
+            grid=extents[0].size,
+            block=extents[1].size,
+            extents=extents,
+            device=self.device,
+            checked=True,
+            max_steps=whole_number("max_steps", max_steps, 1, 2**32),
+        )
         self._kernel: PythonKernel | LoadedKernel
         if isinstance(kernel, Kernel):
             # The instruction set takes a while to import, and Python kernels do not need it.
@@ -105,11 +114,11 @@ class LaunchPlan:
         elif whole_number("shared", shared, 0, 2**32):
             raise InputError("shared= is for a loaded kernel; a Python kernel asks for its own with w.shared")
         else:
-            self._kernel = PythonKernel(kernel, args, extents, arithmetic, self.device)
+            self._kernel = PythonKernel(kernel, args, arithmetic)
 
     def run(self, seed: int) -> Launch:
         seed = rng.check_seed(seed)
-        run = self._engines.run(lambda: self._kernel.job(seed, self.max_steps), seed)
+        run = self._engines.run(lambda: self._kernel.job(self._new_job, seed), seed)
         for race in run.races:
             warnings.warn(str(race), RaceWarning, stacklevel=3)
         outputs = tuple(self._kernel.outputs(run))

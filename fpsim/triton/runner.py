@@ -17,7 +17,7 @@ from fpsim.gpu.machine.geometry import launch_extents
 from fpsim.gpu.ptx.running.arguments import Pointer
 from fpsim.triton.compiling import Compiler
 from fpsim.triton.parameters import Parameter, flattened, scalar_bytes
-from fpsim.triton.tensors import address_of, allocations, host_tensor, values_of
+from fpsim.triton.tensors import host_tensor, pointer_to, values_of
 
 
 class Runner:
@@ -55,16 +55,11 @@ class Runner:
 
     def _run(self, compiled: Any, grid: tuple[int, ...], parameters: list[Parameter], tensors: list[Any]) -> Launch:
         """Run on copies of the tensors' memory, and copy back once the launch has succeeded."""
-        named = [(p.name, tensor) for p, tensor in zip(parameters, tensors, strict=True) if tensor is not None]
-        homes = allocations(named)
-        copies = {home: home.copy() for home in set(homes.values())}
-        arguments: list[Any] = []
-        for parameter, tensor in zip(parameters, tensors, strict=True):
-            if tensor is None:
-                arguments.append(scalar_bytes(parameter))
-            else:
-                home = homes[parameter.name]
-                arguments.append(Pointer(copies[home], address_of(tensor) - home.origin, home.name))
+        arguments = [
+            scalar_bytes(parameter) if tensor is None else pointer_to(parameter.name, tensor)
+            for parameter, tensor in zip(parameters, tensors, strict=True)
+        ]
+        pointers = [argument for argument in arguments if isinstance(argument, Pointer)]
         metadata = compiled.metadata
         if metadata.num_ctas > 1:
             raise UnsupportedError(f"{compiled.name} has num_ctas={metadata.num_ctas}, and fpsim has no clusters")
@@ -74,9 +69,10 @@ class Runner:
         arguments += _scratch(metadata, math.prod(grid))
         launch = LaunchPlan(kernel, *arguments, shared=metadata.shared, **shape, **self._options).run(self._seed)
         self._seed = (self._seed + 1) % 2**64
-        final = {homes[name]: memory for (name, _), memory in zip(named, launch.outputs, strict=False)}
-        for home, memory in final.items():
-            home.update(memory)
+        for pointer, final in zip(pointers, launch.outputs, strict=False):
+            # Memory that the kernel left alone is not written, since it may be read-only.
+            if not np.array_equal(final, pointer.memory):
+                pointer.memory[:] = final
         return launch
 
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,36 +10,7 @@ import numpy as np
 from fpsim.array.containers import Array
 from fpsim.array.intake.foreign_arrays import as_source, integer_array
 from fpsim.errors import InputError, quoted
-
-# Triton compiles wider accesses for an address that is a multiple of this, so a copy must keep the remainder.
-_ALIGNMENT = 16
-
-
-@dataclass(eq=False)
-class Allocation:
-    """The host's bytes from address `start` up to `end`, named after the first argument that points into them."""
-
-    name: str
-    start: int
-    end: int
-
-    @property
-    def origin(self) -> int:
-        """The address of the first byte of `copy`."""
-        return self.start - self.start % _ALIGNMENT
-
-    def copy(self) -> Array:
-        return np.concatenate([np.zeros(self.start - self.origin, np.uint8), self._bytes()])
-
-    def update(self, copy: Array) -> None:
-        """Take a copy's bytes. Memory that the kernel left alone is not written, since it may be read-only."""
-        final = copy[self.start - self.origin :]
-        if not np.array_equal(final, self._bytes()):
-            self._bytes()[:] = final
-
-    def _bytes(self) -> Array:
-        memory = (ctypes.c_uint8 * (self.end - self.start)).from_address(self.start)
-        return np.frombuffer(memoryview(memory), np.uint8)
+from fpsim.gpu.ptx.running.arguments import Pointer
 
 
 def host_tensor(name: str, argument: Any) -> Any:
@@ -57,23 +26,12 @@ def host_tensor(name: str, argument: Any) -> Any:
     return tensor
 
 
-def allocations(tensors: Iterable[tuple[str, Any]]) -> dict[str, Allocation]:
-    """Each named tensor's whole storage, as a GPU would let a kernel reach it. Storages that overlap are one."""
-    found: dict[str, Allocation] = {}
-    last = None
-    for name, tensor in sorted(tensors, key=lambda named: named[1].untyped_storage().data_ptr()):
-        storage = tensor.untyped_storage()
-        start = storage.data_ptr()
-        if last is None or start >= last.end:
-            last = Allocation(name, start, start)
-        last.end = max(last.end, start + storage.nbytes())
-        found[name] = last
-    return found
-
-
-def address_of(tensor: Any) -> int:
-    """Where a tensor starts. Its own `data_ptr` is 0 if it has no elements."""
-    return int(tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.element_size())
+def pointer_to(name: str, tensor: Any) -> Pointer:
+    """A tensor's address within its whole storage, all of which a GPU would let a kernel reach. Nothing is copied."""
+    storage = tensor.untyped_storage()
+    memory = np.frombuffer(memoryview((ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())), np.uint8)
+    # Triton compiles wider accesses for an aligned address.
+    return Pointer(memory, tensor.storage_offset() * tensor.element_size(), name, keeps_alignment=True)
 
 
 def values_of(tensor: Any) -> Array:

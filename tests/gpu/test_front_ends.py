@@ -61,8 +61,12 @@ class Strict(Script):
     exit_releases_barriers = False
 
 
+def raw_buffer(name, array):
+    return RawBuffer(name, array.reshape(-1).view(np.uint8), None)
+
+
 def run(kernel, *arrays, grid=6, block=96, engine="auto", seed=1, front_end=Script, device=SMALL):
-    buffers = tuple(RawBuffer.of(f"a{i}", array) for i, array in enumerate(arrays))
+    buffers = tuple(raw_buffer(f"a{i}", array) for i, array in enumerate(arrays))
     job = Job(front_end, kernel, buffers, grid, block, Calculator(SINGLE), device, checked=True)
     return EngineSelector(engine).run(lambda: job, seed)
 
@@ -300,7 +304,7 @@ def test_a_launcher_runs_a_kernel_once_for_all_seeds():
     arrays, jobs, launcher = (floats(576), np.zeros(1, F32)), [], EngineSelector()
 
     def make_job():
-        buffers = tuple(RawBuffer.of("a", array) for array in arrays)
+        buffers = tuple(raw_buffer("a", array) for array in arrays)
         jobs.append(Job(Script, kernel, buffers, 6, 96, Calculator(SINGLE), SMALL, checked=True))
         return jobs[-1]
 

@@ -158,6 +158,18 @@ def test_a_tensor_descriptor(device):
     assert torch.equal(out, torch.cat([x[4:], torch.zeros(2, 8)]))
 
 
+@triton.jit
+def address_bits(out, x):
+    tl.store(out, x.to(tl.int64) % 16)
+
+
+def test_a_storage_that_starts_unaligned_stays_so():
+    out, x = torch.zeros(1, dtype=torch.int64), torch.from_numpy(np.zeros(8, np.float32)[1:])
+    with simulate():
+        address_bits[(1,)](out, x)
+    assert out.item() == x.data_ptr() % 16 != 0
+
+
 def test_an_empty_grid_launches_nothing_and_an_empty_tensor_is_a_pointer():
     with simulate() as launches:
         affine[(0,)](torch.empty(0), torch.empty(0), None, 0, 2.0)

@@ -204,10 +204,10 @@ class Group(ABC):
         """A mask as one word for each warp, shaped (blocks, warps), with lane 0 in the lowest bit."""
         return ballots(np.broadcast_to(mask, self.shape), self.warp_size)
 
-    def raw_shared(self, name: str, size: int, kind: type[RawBuffer] = RawBuffer) -> Buffer:
+    def raw_shared(self, name: str, size: int, zeroed: bool = False) -> Buffer:
         """The `size` bytes of shared memory called `name`, of which each block has its own."""
         if name not in self.shared:
-            self.shared[name] = kind.for_blocks(name, size, self.shape[0])
+            self.shared[name] = RawBuffer.for_blocks(name, size, self.shape[0], zeroed)
         return self.shared[name]
 
     def raw_access(self, buffer: Buffer, lanes: Lanes, offset: Array, dtype: np.dtype[Any], count: int = 1) -> Access:

@@ -19,31 +19,20 @@ def unsigned(values: Array) -> Array:
 
 
 class RawBuffer(Buffer):
-    """A buffer whose cells are bytes. `RawBuffer.of(name, array)` makes one in global memory."""
+    """A buffer whose cells are bytes."""
 
-    __slots__ = ()
     widest_span = WIDEST_ACCESS
 
     @classmethod
-    def of(cls, name: str, array: Array) -> RawBuffer:
-        """The bytes of an array, in C order. A launch copies them before it writes."""
-        return cls(name, np.ascontiguousarray(array).reshape(-1).view(np.uint8), None)
-
-    @classmethod
-    def for_blocks(cls, name: str, size: int, blocks: int) -> RawBuffer:
+    def for_blocks(cls, name: str, size: int, blocks: int, zeroed: bool) -> RawBuffer:
         """Shared memory of `size` bytes for each of some blocks."""
-        return cls(name, np.zeros(blocks * _padded(size), np.uint8), None, (size,), shared=True)
+        buffer = cls(name, np.zeros(blocks * _padded(size), np.uint8), None, (size,), shared=True)
+        buffer.zeroed = zeroed
+        return buffer
 
     @property
     def stride(self) -> int:
         return _padded(self.size)
-
-
-class ZeroedBuffer(RawBuffer):
-    """Shared memory that is cleared before each block starts."""
-
-    __slots__ = ()
-    zeroed = True
 
 
 def _padded(size: int) -> int:

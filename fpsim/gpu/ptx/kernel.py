@@ -36,9 +36,13 @@ class Kernel:
     function: Function = field(repr=False)
     ptx: str = field(repr=False)
 
-    def __repr__(self) -> str:
+    @property
+    def signature(self) -> str:
         listed = ", ".join(f"{argument.declaration} {argument.name}" for argument in self.arguments)
-        return f"<kernel {self.name}({listed})>"
+        return f"{self.name}({listed})"
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.signature}>"
 
 
 class Approximation(NamedTuple):

@@ -14,10 +14,8 @@ from fpsim.array.containers import Array, finish
 from fpsim.array.intake.foreign_arrays import as_source, integer_array
 from fpsim.array.intake.sources import Source, natural_format
 from fpsim.errors import InputError, UnsupportedError, quoted
-from fpsim.gpu.devices import Device
 from fpsim.gpu.machine.aliasing import Allocation, allocate
 from fpsim.gpu.machine.finished_run import Run
-from fpsim.gpu.machine.geometry import Dim3
 from fpsim.gpu.machine.interface import Job
 from fpsim.gpu.machine.memory import Buffer, Window
 from fpsim.gpu.python.front_end import GuardedFrontEnd
@@ -77,17 +75,8 @@ def _parameter_names(kernel: Callable[..., object], count: int) -> list[str]:
 class PythonKernel:
     """A Python function with its arguments."""
 
-    def __init__(
-        self,
-        kernel: Callable[..., object],
-        args: tuple[Any, ...],
-        extents: tuple[Dim3, Dim3],
-        arithmetic: Any,
-        device: Device,
-    ) -> None:
+    def __init__(self, kernel: Callable[..., object], args: tuple[Any, ...], arithmetic: Any) -> None:
         self.kernel = kernel
-        self.extents = extents
-        self.device = device
         names = _parameter_names(kernel, len(args))
         self.arrays = [_argument(i, names[i], arg) for i, arg in enumerate(args) if _is_array(arg)]
         self.args = [None if _is_array(arg) else arg for arg in args]
@@ -100,7 +89,7 @@ class PythonKernel:
         self.arithmetic: Arithmetic = as_arithmetic(natural_format(floats) if arithmetic is None else arithmetic)
         self.default_arithmetic = arithmetic is None
 
-    def job(self, seed: int, max_steps: int) -> Job:
+    def job(self, new_job: Callable[..., Job], seed: int) -> Job:
         calculator, args = Calculator(self.arithmetic, seed), list(self.args)
         for allocation in self.allocations:
             members = [self.arrays[number] for number in allocation.addresses]
@@ -108,18 +97,8 @@ class PythonKernel:
             for array in members:
                 window = Window(array.name, whole, array.start, array.given.shape or (1,))
                 args[array.position] = whole if len(members) == 1 else window
-        return Job(
-            GuardedFrontEnd,
-            self.kernel,
-            tuple(args),
-            self.extents[0].size,
-            self.extents[1].size,
-            calculator,
-            self.device,
-            checked=True,
-            max_steps=max_steps,
-            extents=self.extents,
-            default_arithmetic=self.default_arithmetic,
+        return new_job(
+            GuardedFrontEnd, self.kernel, tuple(args), adder=calculator, default_arithmetic=self.default_arithmetic
         )
 
     def _buffer(self, members: list[_Argument], allocation: Allocation, calculator: Calculator) -> Buffer:

@@ -12,7 +12,8 @@ from fpsim.gpu.machine import atomic_ops
 from fpsim.gpu.machine.atomic_ops import Reduction
 from fpsim.gpu.machine.raw_memory import WIDEST_ACCESS
 from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Step, bits_dtype, decodes
-from fpsim.gpu.ptx.instructions.float_types import FLOAT_TYPES
+from fpsim.gpu.ptx.instructions.float_types import float_type
+from fpsim.gpu.ptx.instructions.forms import pack, unpack
 from fpsim.gpu.ptx.instructions.memory import (
     SCOPES,
     address_in,
@@ -81,7 +82,9 @@ def atomic(op: Decoder) -> Step:
                 results.append((part, from_lane_order(part, old)))
         if returns:
             registers = memory.registers(results)
-            for write, register in zip(writes, _joined(registers) if halves == 2 else registers, strict=True):
+            if halves == 2:
+                registers = list(map(pack, registers[::2], registers[1::2]))
+            for write, register in zip(writes, registers, strict=True):
                 write(threads, register)
 
     return step
@@ -114,7 +117,9 @@ def _reducing(op: Decoder, operation: str, kind: str, count: int, returns: bool)
 
     def apply(threads: Threads, part: Part) -> Array | None:
         registers = [read(threads).view(held) for read in reads]
-        items = picked(part, _halved(registers) if kind.endswith("x2") else registers)
+        if kind.endswith("x2"):
+            registers = [half for register in registers for half in unpack(register, 2)]
+        items = picked(part, registers)
         group, reduction = threads.group, by_space[part.space]
         if not returns:
             group.reduce(part.access, reduction, items)
@@ -134,14 +139,6 @@ def _reducing(op: Decoder, operation: str, kind: str, count: int, returns: bool)
 
 def _float_addition(kind: str, space: str) -> Reduction:
     """It rounds to nearest. Only binary32 in global memory flushes subnormals."""
-    element = FLOAT_TYPES[kind.removesuffix("x2")]
+    element = float_type(kind)
     flushes = (kind, space) == ("f32", "global")
     return atomic_ops.EncodedAdd(Arithmetic(element.format, flush_subnormals=flushes), int(element.nan))
-
-
-def _halved(registers: list[Array]) -> list[Array]:
-    return [half.astype(np.uint16) for register in registers for half in (register, register >> 16)]
-
-
-def _joined(halves: list[Array]) -> list[Array]:
-    return [high.astype(np.uint32) << 16 | low for low, high in zip(halves[::2], halves[1::2], strict=True)]

@@ -217,18 +217,12 @@ class Decoder:
         offset = encode_constant(syntax.Integer(operand.offset), kind)
         return lambda threads: read(threads) + offset
 
-    def computes(self, function: Callable[..., Array], result: str, *sources: str, flops: int = 0) -> Step:
+    def computes(self, function: Callable[..., Array], result: str, *sources: str) -> Step:
         """The step `d = function(a, b, ...)`, given the type of each operand."""
         self.expect(1 + len(sources))
         write = self.writer(0, result)
         reads = [self.reader(position, kind) for position, kind in enumerate(sources, 1)]
-
-        def step(threads: Threads) -> None:
-            write(threads, function(*[read(threads) for read in reads]))
-            if flops:
-                threads.count(flops)
-
-        return step
+        return lambda threads: write(threads, function(*[read(threads) for read in reads]))
 
     def _held_as(self, register: syntax.Register, dtype: np.dtype[Any]) -> np.dtype[Any]:
         """How a register is held. It must be able to hold a `dtype`."""

@@ -7,18 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.gpu.ptx.instructions.forms import (
-    BITS,
-    INTEGERS,
-    Computation,
-    Spelling,
-    form,
-    pack,
-    select,
-    unpack,
-    unsigned,
-    width_of,
-)
+from fpsim.gpu.machine.raw_memory import unsigned
+from fpsim.gpu.ptx.instructions.forms import BITS, INTEGERS, Computation, Spelling, form, pack, select, unpack, width_of
 
 LOGIC: dict[str, Callable[..., Array]] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _BYTE_COUNTS = np.array([byte.bit_count() for byte in range(256)], np.uint32)

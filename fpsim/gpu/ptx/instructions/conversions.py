@@ -10,18 +10,9 @@ from fpsim.array.containers import Array
 from fpsim.array.rounding.error_free import two_sum
 from fpsim.array.rounding.operations import operate
 from fpsim.array.rounding.to_format import to_odd
-from fpsim.gpu.ptx.instructions.float_types import F16, F32, F64, ROUNDING, float_type, has_nan
-from fpsim.gpu.ptx.instructions.forms import (
-    INTEGERS,
-    Computation,
-    Spelling,
-    dtype_of,
-    form,
-    on_halves,
-    pack,
-    unsigned,
-    width_of,
-)
+from fpsim.gpu.machine.raw_memory import unsigned
+from fpsim.gpu.ptx.instructions.float_types import F16, F32, F64, ROUNDING, TF32_MASK, float_type, has_nan
+from fpsim.gpu.ptx.instructions.forms import INTEGERS, Computation, Spelling, dtype_of, form, on_halves, pack, width_of
 from fpsim.ieee.arithmetic import Arithmetic
 
 _INTEGERS = f"u8|s8|{INTEGERS}"
@@ -30,7 +21,6 @@ _FP8 = "e4m3x2|e5m2x2"
 _TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 _WHOLE = "|".join(_TO_WHOLE)
 _HALF = Arithmetic(F16.format)
-_TF32_MASK = np.uint32(0xFFFF_E000)
 
 
 def _misplaced_modifier(spelling: Spelling) -> bool:
@@ -168,7 +158,7 @@ def _to_tf32(spelling: Spelling) -> Computation:
         values = F32.values(a)
         if "satfinite" in spelling or not has_nan(values):
             return convert(a)
-        return np.where(np.isnan(values), a & _TF32_MASK, convert(a))
+        return np.where(np.isnan(values), a & TF32_MASK, convert(a))
 
     return Computation(compute, "tf32", ("f32",))
 

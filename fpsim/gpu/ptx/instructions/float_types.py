@@ -13,6 +13,8 @@ from fpsim.ieee.formats import as_format
 
 ROUNDINGS = {"rn": "nearest-even", "rna": "nearest-away", "rz": "toward-zero", "rm": "down", "rp": "up"}
 ROUNDING = "rn|rz|rm|rp"
+# The bits of a register that hold a tf32. A tensor core ignores the other 13.
+TF32_MASK = np.uint32(0xFFFF_E000)
 
 
 class FloatType:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array
+from fpsim.gpu.machine.raw_memory import unsigned
 
 _TYPE = re.compile(r"pred|([bsuf]|bf|tf)\d+(x2)?|e\dm\dx2")
 _WIDTHS = {"pred": 1, "e4m3x2": 16, "e5m2x2": 16}
@@ -137,11 +138,6 @@ def dtype_of(name: str) -> np.dtype[Any]:
         return np.dtype(bool)
     signed = name.startswith("s") and not name.endswith("x2")
     return np.dtype(f"{'i' if signed else 'u'}{width_of(name) // 8}")
-
-
-def unsigned(values: Array) -> Array:
-    """The same bits as unsigned integers."""
-    return values.view(f"u{values.itemsize}")
 
 
 def pack(*parts: Array) -> Array:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fpsim.array.containers import Array
+from fpsim.gpu.machine.raw_memory import unsigned
 from fpsim.gpu.ptx.instructions.forms import (
     INTEGERS,
     SIGNED,
@@ -17,7 +18,6 @@ from fpsim.gpu.ptx.instructions.forms import (
     on_halves,
     pack,
     unpack,
-    unsigned,
     width_of,
 )
 

@@ -40,8 +40,6 @@ def take_convergence(op: Decoder) -> None:
     """`.sync.aligned`: the lanes of a warp must all be at the instruction."""
     op.require("sync")
     op.flag("aligned")
-    if op.scope.device.warp_size != WARP_SIZE:
-        raise op.refuse(f"it needs warps of {WARP_SIZE} threads")
 
 
 def whole_warps(threads: Threads) -> Array | None:

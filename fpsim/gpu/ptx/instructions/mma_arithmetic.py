@@ -10,13 +10,12 @@ import numpy as np
 from fpsim.array.containers import Array
 from fpsim.array.rounding.operations import operate
 from fpsim.gpu.devices import Device
+from fpsim.gpu.ptx.instructions.float_types import FLOAT_TYPES, TF32_MASK
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, as_format
-from fpsim.ieee.numbers import to_float
+from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64
 from fpsim.matrix_units.tensor_core import TensorCore, chain, emulated_chain
 
 BITS = {"f16": 16, "bf16": 16, "tf32": 32, "e4m3": 8, "e5m2": 8, "s8": 8, "u8": 8, "f32": 32, "s32": 32, "f64": 64}
-_STORAGE = {"f16": "binary16", "bf16": "bfloat16", "tf32": "tf32", "e4m3": "e4m3", "e5m2": "e5m2"}
 _NATIVE = {"f16": "f2", "f32": "f4", "f64": "f8", "s8": "i1", "u8": "u1", "s32": "i4"}
 # The accumulators that each type of factor may have.
 _ACCUMULATORS = {
@@ -27,8 +26,6 @@ _ACCUMULATORS = {
 }
 # The first GPUs whose tensor cores have the accumulators that need no model of their own.
 _FIRST_CAPABILITY = {"s32": 72, "f64": 80}
-# The instruction ignores the last 13 bits of a tf32 operand's register.
-_TF32_BITS = np.uint32(0xFFFFE000)
 # Products in one call of `chain`, so that its float64 temporaries stay in the processor's cache.
 _PRODUCTS_AT_ONCE = 2**18
 
@@ -54,7 +51,7 @@ class Product:
         return alike and self.accumulator in _ACCUMULATORS.get(self.a, ()) and (may_saturate or not self.saturate)
 
     def runs_on(self, device: Device) -> bool:
-        if self.a in _STORAGE:
+        if self.accumulator not in _FIRST_CAPABILITY:
             return _core(device, self.a) is not None
         return bool(device.tensor_cores) and device.capability >= _FIRST_CAPABILITY[self.accumulator]
 
@@ -95,7 +92,7 @@ class Product:
 
 
 def _core(device: Device, factor: str) -> TensorCore | None:
-    storage = as_format(_STORAGE[factor])
+    storage = FLOAT_TYPES[factor].format
     return next((x for x in device.tensor_cores if isinstance(x, TensorCore) and x.storage == storage), None)
 
 
@@ -106,14 +103,7 @@ def _fused_chain(a: Array, b: Array, c: Array) -> Array:
     return c
 
 
-_BYTE_VALUES = {name: np.array([to_float(bits, as_format(name)) for bits in range(256)]) for name in ("e4m3", "e5m2")}
-
-
 def _values(encodings: Array, type_name: str) -> Array:
-    if type_name in _BYTE_VALUES:
-        return _BYTE_VALUES[type_name].take(encodings)
-    if type_name == "bf16":
-        return (encodings.astype(np.uint32) << 16).view(np.float32)
-    if type_name == "tf32":
-        return np.asarray(encodings & _TF32_BITS).view(np.float32)
-    return encodings.view(_NATIVE[type_name])
+    if type_name in _NATIVE:
+        return encodings.view(_NATIVE[type_name])
+    return FLOAT_TYPES[type_name].values(encodings & TF32_MASK if type_name == "tf32" else encodings)

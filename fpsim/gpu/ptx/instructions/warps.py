@@ -35,14 +35,9 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 }
 
 
-def _ballot(threads: Threads, holds: Array) -> Array:
-    """In every lane, the word that has a bit for each lane of its warp in which a predicate holds."""
-    return threads.from_warps(ballots(threads.by_warp(holds), WARP_SIZE))
-
-
 def _active_mask(threads: Threads) -> Array:
     mask = threads.lanes.mask
-    return _WHOLE_WARP if mask is None else _ballot(threads, mask)
+    return _WHOLE_WARP if mask is None else threads.ballot(mask)
 
 
 def _members(op: Decoder, position: int) -> Reader:
@@ -124,7 +119,7 @@ def vote(op: Decoder) -> Step:
 
     def step(threads: Threads) -> None:
         members = read_members(threads)
-        write(threads, _VOTES[mode](_ballot(threads, read(threads)) & members, members))
+        write(threads, _VOTES[mode](threads.ballot(read(threads)) & members, members))
 
     return step
 

@@ -26,11 +26,15 @@ _NUMPY_FLOATS = ("float16", "float32", "float64")
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
-    """The address `offset` bytes into `memory`, an array of any type. Messages call the memory `name`."""
+    """The address `offset` bytes into `memory`, an array of any type. Messages call the memory `name`.
+
+    An allocation starts aligned, unless it `keeps_alignment`: then it is off by as much as it is on the host.
+    """
 
     memory: Array
     offset: int = 0
     name: str | None = None
+    keeps_alignment: bool = False
 
 
 @dataclass
@@ -46,6 +50,7 @@ class ArrayArgument:
     position: int
     displacement: int = 0
     patterns: Format | None = None
+    keeps_alignment: bool = False
     allocation: int = 0
     start: int = 0
 
@@ -60,8 +65,7 @@ class Binding:
 
     def __init__(self, kernel: Kernel, values: Sequence[Any], offsets: dict[str, int], size: int) -> None:
         if len(values) != len(kernel.arguments):
-            listed = ", ".join(f"{argument.declaration} {argument.name}" for argument in kernel.arguments)
-            raise InputError(f"{kernel.name}({listed}) takes {len(kernel.arguments)} argument(s), not {len(values)}")
+            raise InputError(f"{kernel.signature} takes {len(kernel.arguments)} argument(s), not {len(values)}")
         self.parameters = np.zeros(size, np.uint8)
         self.arrays: list[ArrayArgument] = []
         self._converted: dict[int, tuple[Array, Format | None]] = {}
@@ -88,9 +92,9 @@ class Binding:
     def _laid_out(self, number: int, allocation: Allocation) -> Array:
         """Place an allocation's arrays in it, and give a copy of its bytes."""
         origin = min(allocation.addresses.values())
-        if max(allocation.addresses.values()) != origin:
-            origin -= origin % _ALIGNMENT
         family = [self.arrays[position] for position in allocation.addresses]
+        if max(allocation.addresses.values()) != origin or family[0].keeps_alignment:
+            origin -= origin % _ALIGNMENT
         for each, address in zip(family, allocation.addresses.values(), strict=True):
             each.allocation, each.start = number, address - origin
         memory = np.zeros(max(each.start + each.array.nbytes for each in family), np.uint8)
@@ -116,8 +120,9 @@ class Binding:
 
     def _bind_pointer(self, name: str, element: str | None, position: int, value: Any) -> None:
         if isinstance(value, Pointer):
-            self.arrays.append(ArrayArgument(value.name or name, value.memory, position, value.offset))
-            self._given.append((value.name or name, value.memory))
+            name = value.name or name
+            self.arrays.append(ArrayArgument(name, value.memory, position, value.offset, None, value.keeps_alignment))
+            self._given.append((name, value.memory))
         elif value is not None:
             # A list that is passed twice is one array, with the type of its first parameter.
             if id(value) not in self._converted:

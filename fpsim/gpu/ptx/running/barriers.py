@@ -10,7 +10,6 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.interface import Group, NeedsStepping
-from fpsim.gpu.machine.memory import ballots
 from fpsim.gpu.ptx.instructions import control
 from fpsim.gpu.ptx.instructions.base import Reader, source_line
 from fpsim.gpu.ptx.parsing import syntax
@@ -24,20 +23,14 @@ _BARRIERS = 16
 # Lanes of a warp
 
 
-def warp_words(group: Group, strands: Sequence[Strand]) -> Array:
-    """For each thread, a word with a bit for each lane of its warp that is in one of the strands."""
-    if not strands:
-        return np.zeros((1, 1), np.uint32)
-    mask = reduce(Active.union, (strand.active for strand in strands)).as_array
-    words = ballots(np.broadcast_to(mask, (len(mask), group.shape[1])), WARP_SIZE)
-    return np.repeat(words, WARP_SIZE, axis=1)
-
-
 def lacking_members(strand: Strand, elsewhere: Sequence[Strand]) -> Array:
     """The threads whose next instruction names a lane that is in another strand."""
     threads, members = strand.frame.threads, strand.block.members
     assert members is not None
-    return np.asarray(members(threads) & warp_words(threads.group, elsewhere) != 0)
+    if not elsewhere:
+        return np.zeros((1, 1), bool)
+    absent = reduce(Active.union, (other.active for other in elsewhere))
+    return np.asarray(members(threads) & threads.ballot(absent.as_array) != 0)
 
 
 def meet(one: Strand, other: Strand) -> bool:

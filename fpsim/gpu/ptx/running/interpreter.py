@@ -11,7 +11,7 @@ warp takes the same steps in a group of many as it does alone.
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,13 +19,14 @@ import numpy as np
 from fpsim import limits
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.interface import FrontEnd, Group, Job, NeedsStepping
+from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.ptx.instructions import control
 from fpsim.gpu.ptx.instructions.base import Reader, source_line
 from fpsim.gpu.ptx.running import barriers
 from fpsim.gpu.ptx.running.active_threads import Active
 from fpsim.gpu.ptx.running.decoding import Block, Program
 from fpsim.gpu.ptx.running.divergent_paths import Frame, Place, Strand, joined
-from fpsim.gpu.ptx.running.state_spaces import Memory, Regions
+from fpsim.gpu.ptx.running.state_spaces import Memory
 from fpsim.gpu.ptx.running.threads import Threads
 from fpsim.gpu.ptx.running.variables import STACK_BYTES
 
@@ -40,13 +41,12 @@ PRINTF_NOTE = "the kernel calls printf, whose output is not shown"
 
 @dataclass(frozen=True)
 class Setup:
-    """What a `Job` holds as its kernel. The three figures are those of the special registers for shared memory."""
+    """What a `Job` holds as its kernel. `buffers` and `shared` are as `Memory` takes them."""
 
     program: Program
-    regions: Regions
+    buffers: Mapping[int, Buffer]
+    shared: Mapping[int, tuple[str, int]]
     dynamic_bytes: int
-    shared_bytes: int
-    reserved_offset: int
 
 
 class Interpreter(FrontEnd):
@@ -56,7 +56,7 @@ class Interpreter(FrontEnd):
         super().__init__(group)
         setup: Setup = group.job.kernel
         self.program = setup.program
-        self.memory = Memory(group, setup.regions)
+        self.memory = Memory(group, setup.buffers, setup.shared)
         self.active = Active(group, group.live)
         routine = self.program.routines[self.program.entry.name]
         self.root = Frame(routine, Threads(group, self.memory, self.active))
@@ -147,7 +147,7 @@ class Interpreter(FrontEnd):
     def _join_gathering(self, strand: Strand) -> None:
         """Add a strand to the lanes of its own warps that are waiting at the same place."""
         if earlier := self.gathering.pop(strand.place, None):
-            own_warps = barriers.warp_words(self.group, [strand]) != 0
+            own_warps = strand.frame.threads.ballot(strand.active.as_array) != 0
             self._schedule(Strand(strand.frame, strand.number, earlier.active.where(~own_warps)), self.gathering)
             strand = joined(Strand(strand.frame, strand.number, earlier.active.where(own_warps)), strand)
         self._gather(strand, self._strands())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,6 @@ from fpsim.gpu.ptx.running import addresses
 from fpsim.gpu.ptx.running.arguments import Binding
 from fpsim.gpu.ptx.running.decoding import decode
 from fpsim.gpu.ptx.running.interpreter import Interpreter, Setup
-from fpsim.gpu.ptx.running.state_spaces import Regions
 from fpsim.ieee.arithmetic import Arithmetic
 
 # CUDA's limits. More than the first must be dynamic shared memory, and the second is what the driver keeps in a block.
@@ -41,37 +40,21 @@ class LoadedKernel:
         self, kernel: Kernel, args: Sequence[Any], extents: tuple[Dim3, Dim3], shared: int, device: Device
     ) -> None:
         self.program = decode(kernel, device)
-        self.extents = extents
-        self.device = device
         self.dynamic_bytes = whole_number("shared", shared, 0, 2**32)
         self.static_bytes = self.program.variables.bytes_in("shared")
         _check_extents(kernel, *extents)
-        self._check_shared(kernel)
+        self._check_shared(kernel, device)
         self.binding = Binding(kernel, args, self.program.parameter_offsets, self.program.parameter_bytes)
 
-    def job(self, seed: int, max_steps: int) -> Job:
+    def job(self, new_job: Callable[..., Job], seed: int) -> Job:
         allocations = self.binding.buffers()
         buffers: dict[int, Buffer] = {self._address(number): buffer for number, buffer in enumerate(allocations)}
         buffers[addresses.generic("const", addresses.PARAMETERS)] = RawBuffer("parameters", self._parameters(), None)
         for placed in self.program.variables.placed:
             if placed.initial is not None:
                 buffers[addresses.generic(placed.space, placed.address)] = RawBuffer(placed.name, placed.initial, None)
-        regions = Regions(buffers, self._shared_regions())
-        total = self.static_bytes + self.dynamic_bytes
-        setup = Setup(self.program, regions, self.dynamic_bytes, total, addresses.RESERVED_SHARED)
-        grid, block = self.extents
-        return Job(
-            Interpreter,
-            setup,
-            tuple(buffers.values()),
-            grid.size,
-            block.size,
-            _UNUSED_ADDER,
-            self.device,
-            checked=True,
-            max_steps=max_steps,
-            extents=self.extents,
-        )
+        setup = Setup(self.program, buffers, self._shared_regions(), self.dynamic_bytes)
+        return new_job(Interpreter, setup, tuple(buffers.values()), adder=_UNUSED_ADDER)
 
     def outputs(self, run: Run) -> list[Array]:
         return [array.final(run.outputs[array.allocation]) for array in self.binding.arrays]
@@ -99,16 +82,16 @@ class LoadedKernel:
             regions[addresses.generic("shared", address)] = _unlike(name, taken), size
         return regions
 
-    def _check_shared(self, kernel: Kernel) -> None:
+    def _check_shared(self, kernel: Kernel, device: Device) -> None:
         if self.static_bytes > _STATIC_SHARED_BYTES:
             raise InputError(
                 f"too much shared memory: {kernel.name} declares {self.static_bytes:,} bytes, and CUDA allows "
                 f"{_STATIC_SHARED_BYTES:,} unless it is dynamic"
             )
-        if self.static_bytes + self.dynamic_bytes > self.device.shared_memory:
+        if self.static_bytes + self.dynamic_bytes > device.shared_memory:
             raise InputError(
                 f"too much shared memory: {kernel.name} would have {self.static_bytes:,} static and "
-                f"{self.dynamic_bytes:,} dynamic bytes, and a block of {self.device} has {self.device.shared_memory:,}"
+                f"{self.dynamic_bytes:,} dynamic bytes, and a block of {device} has {device.shared_memory:,}"
             )
 
 

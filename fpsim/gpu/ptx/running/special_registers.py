@@ -8,6 +8,7 @@ from typing import Any
 from fpsim.gpu.machine.geometry import Dim3
 from fpsim.gpu.machine.interface import Group
 from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE
+from fpsim.gpu.ptx.running.addresses import RESERVED_SHARED
 
 Special = Callable[[Group], Any]
 
@@ -45,7 +46,9 @@ SPECIALS: dict[str, Special] = {
     "%lanemask_ge": lambda group: ~(_lane_bit(group) - 1),
     "%lanemask_gt": lambda group: ~(2 * _lane_bit(group) - 1),
     "%dynamic_smem_size": lambda group: group.job.kernel.dynamic_bytes,
-    "%total_smem_size": lambda group: group.job.kernel.shared_bytes,
+    "%total_smem_size": lambda group: (
+        group.job.kernel.program.variables.bytes_in("shared") + group.job.kernel.dynamic_bytes
+    ),
     # Cooperative groups keep their scratch space in a part of shared memory that comes after the kernel's own.
-    "%reserved_smem_offset_1": lambda group: group.job.kernel.reserved_offset,
+    "%reserved_smem_offset_1": lambda group: RESERVED_SHARED,
 }

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ import numpy as np
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.interface import Group
 from fpsim.gpu.machine.memory import Access, Buffer
-from fpsim.gpu.machine.raw_memory import RawAccess, RawBuffer, ZeroedBuffer
+from fpsim.gpu.machine.raw_memory import RawAccess, RawBuffer
 from fpsim.gpu.ptx.kernel import Approximation
 from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE
 from fpsim.gpu.ptx.running import addresses
@@ -30,14 +29,6 @@ _TRITON_SHARED = "global_smem"
 _UNEQUAL_COPIES = "st.shared of several lanes' unequal copies"
 
 
-@dataclass(frozen=True)
-class Regions:
-    """A launch's memory by generic address: the buffers that all blocks see, and each shared region's name and size."""
-
-    buffers: Mapping[int, Buffer]
-    shared: Mapping[int, tuple[str, int]]
-
-
 class Part(NamedTuple):
     """Those of an instruction's threads whose addresses are in one region."""
 
@@ -47,11 +38,16 @@ class Part(NamedTuple):
 
 
 class Memory:
-    """One group's view of memory. A space of None means that addresses are generic."""
+    """One group's view of memory. Where a method takes a state space, None means that addresses are generic.
 
-    def __init__(self, group: Group, regions: Regions) -> None:
+    `buffers` has the memory that all blocks see, and `shared` each shared region's name and size, both by generic
+    address.
+    """
+
+    def __init__(self, group: Group, buffers: Mapping[int, Buffer], shared: Mapping[int, tuple[str, int]]) -> None:
         self.group = group
-        self.regions = regions
+        self.buffers = buffers
+        self.shared = shared
         # The threads' stacks, one after another. Its size is that of one.
         self.stack = RawBuffer("local memory", np.zeros(0, np.uint8), None)
         # Asynchronous copies: those that this group has begun, and how many sets of them each thread has committed.
@@ -143,12 +139,9 @@ class Memory:
     def text_at(self, address: int) -> str:
         """The C string that a global variable holds at a generic address."""
         start = addresses.nearest_region(address)[0]
-        buffer = self.regions.buffers.get(start)
-        return (
-            ""
-            if buffer is None
-            else buffer.data[address - start :].tobytes().partition(b"\0")[0].decode(errors="replace")
-        )
+        buffer = self.buffers.get(start)
+        data = b"" if buffer is None else buffer.data[address - start :].tobytes()
+        return data.partition(b"\0")[0].decode(errors="replace")
 
     def in_flight(self, access: Access) -> Access:
         """The same bytes of a map of shared memory, in which those that a `cp.async` has yet to fill are not zero."""
@@ -172,9 +165,9 @@ class Memory:
         return np.arange(0, end, end // math.prod(self.group.shape)).reshape(self.group.shape)
 
     def _buffer(self, start: int) -> Buffer | None:
-        if start in self.regions.shared:
-            return self.group.raw_shared(*self.regions.shared[start], ZeroedBuffer if start == _RESERVED else RawBuffer)
-        return self.stack if start == _STACK else self.regions.buffers.get(start)
+        if start in self.shared:
+            return self.group.raw_shared(*self.shared[start], zeroed=start == _RESERVED)
+        return self.stack if start == _STACK else self.buffers.get(start)
 
     def _split(self, active: Active, address: Array, window: int) -> Iterator[tuple[int, Active]]:
         """The start of each region that is pointed into, lowest first, and the threads that point there."""

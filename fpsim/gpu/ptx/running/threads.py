@@ -6,7 +6,7 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.interface import Group
-from fpsim.gpu.machine.memory import Lanes
+from fpsim.gpu.machine.memory import Lanes, ballots
 from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE
 from fpsim.gpu.ptx.running.active_threads import Active
 from fpsim.gpu.ptx.running.state_spaces import Memory
@@ -60,6 +60,10 @@ class Threads:
         """(blocks or 1, warps or 1, 32 or 1) as a register."""
         warps = self.group.shape[1] // WARP_SIZE
         return np.broadcast_to(values, (len(values), warps, WARP_SIZE)).reshape(len(values), -1)
+
+    def ballot(self, holds: Array) -> Array:
+        """In every lane, the word that has a bit for each lane of its warp in which a predicate holds."""
+        return self.from_warps(ballots(self.by_warp(holds), WARP_SIZE))
 
     def count(self, flops: int) -> None:
         """Count a floating-point instruction that is worth `flops` in each active thread."""
