@@ -47,6 +47,12 @@ def first_line(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:160]
 
 
+def whole_message(error: BaseException) -> str:
+    """Everything that an error and its causes say."""
+    text = str(error).strip() or type(error).__name__
+    return text if error.__cause__ is None else f"{text}: {whole_message(error.__cause__)}"
+
+
 def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     """The error for a name that is not one of `choices`, with the nearest one as a hint."""
     from difflib import get_close_matches

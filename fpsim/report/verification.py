@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from fpsim.report.formatting import labelled
-from fpsim.verify.verification import FAIL, NOT_RUN, PASS, Verification
+from fpsim.verify.judging import FAIL, NOT_RUN, PASS
+from fpsim.verify.verification import Verification
 
 
 def verification_text(verification: Verification, record: str | None = None) -> str:

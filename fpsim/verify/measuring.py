@@ -1,4 +1,7 @@
-"""Run the suite and judge none of it, since a GPU may be lent for only minutes."""
+"""Run the suite's cases on the real backends, each in a worker process, and record what they return.
+
+Nothing is compared with the simulator here. That is slow, and can wait until the GPU has been given back.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Run the suite on the backends that are present, or replay a recording of one that was."""
+"""`verify` runs the suite on the backends of this machine, and `replay` judges a recording from another."""
 
 from __future__ import annotations
 
@@ -8,31 +8,15 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
-
 from fpsim import files
 from fpsim.errors import InputError
 from fpsim.strict_json import SCHEMA
-from fpsim.verify.backends.libraries import Unavailable, import_library
 from fpsim.verify.checks.against_mpmath import REFERENCE_CHECKS
-from fpsim.verify.checks.registry import CHECKS
+from fpsim.verify.judging import FAIL, NOT_RUN, PASS, CheckResult, described, judge_by_mpmath, judge_entry, judge_live
 from fpsim.verify.measuring import measure
-from fpsim.verify.recordings.json_file import Record, Remark, decode, read, recorded_cases, whole_message
+from fpsim.verify.recordings.json_file import Record, read, recorded_cases
 from fpsim.verify.recordings.recorder import recording_to
 from fpsim.verify.suite import SUITE
-
-PASS = "pass"
-FAIL = "fail"
-NOT_RUN = "not run"
-_UNFINISHED = "the recording stopped before this was done"
-
-
-@dataclass(frozen=True)
-class CheckResult:
-    backend: str
-    check: str
-    status: str
-    detail: str = ""
 
 
 @dataclass(frozen=True)
@@ -79,68 +63,9 @@ class Verification:
         }
 
 
-def _described(case: Record) -> str:
-    return ", ".join(f"{key}={value}" for key, value in case.items())
-
-
 def _left_out(recording: Record) -> tuple[str, ...]:
     cases = [(title, recorded) for title, recorded in recorded_cases(recording) if "left_out" in recorded]
-    return tuple(f"{title} ({_described(recorded['case'])}): {recorded['left_out']}" for title, recorded in cases)
-
-
-def _difference(check: str, recorded: Record, setup: Record) -> str | None:
-    """What a check says of one case. A model that needs a library which is not here cannot judge it."""
-    try:
-        with np.errstate(invalid="ignore"):
-            return CHECKS[check].judge(recorded["case"], decode(recorded), setup)
-    except ImportError as error:
-        library = (error.name or "fpsim").partition(".")[0]
-        if library == "fpsim":
-            raise
-        raise Unavailable(f"measured, but its model needs {library}: replay a recording where that loads") from None
-
-
-def _judge(setup: Record, observed: Record, live: bool) -> CheckResult:
-    """An entry passes only if all of its cases ran and passed. One that differs fails it, whatever the rest did."""
-    name = str(setup["name"])
-    title = str(observed["title"])
-    reason = _UNFINISHED if observed.get("unfinished") else observed.get("skipped")
-    remarks = []
-    for recorded in observed.get("cases", []):
-        try:
-            difference = _difference(observed["check"], recorded, setup)
-        except Unavailable as unjudged:
-            reason = reason or unjudged
-            continue
-        if isinstance(difference, Remark):
-            remarks.append(difference)
-        elif difference is not None:
-            return CheckResult(name, title, FAIL, f"{difference} ({_described(recorded['case'])})")
-    if "error" in observed:
-        return CheckResult(name, title, FAIL if live else NOT_RUN, f"the backend failed: {observed['error']}")
-    if reason is not None:
-        return CheckResult(name, title, NOT_RUN, str(reason))
-    if not observed["cases"]:
-        raise InputError(f"its entry {title!r} has no cases, and no reason for that")
-    return CheckResult(name, title, PASS, "; ".join(remarks))
-
-
-def _judge_live(setup: Record, observed: Record) -> CheckResult:
-    try:
-        return _judge(setup, observed, live=True)
-    except Exception as error:  # The other verdicts still stand.
-        return CheckResult(setup["name"], observed["title"], FAIL, f"the simulator raised: {whole_message(error)}")
-
-
-def _reference_outcome(title: str) -> CheckResult:
-    try:
-        import_library("mpmath", "mpmath")
-        difference = REFERENCE_CHECKS[title]()
-    except Unavailable as reason:
-        return CheckResult("mpmath", title, NOT_RUN, whole_message(reason))
-    except Exception as error:
-        difference = f"the check raised: {whole_message(error)}"
-    return CheckResult("mpmath", title, FAIL if difference else PASS, difference or "")
+    return tuple(f"{title} ({described(recorded['case'])}): {recorded['left_out']}" for title, recorded in cases)
 
 
 def verify(progress: Callable[[float], None] | None = None, record: files.StrPath | None = None) -> Verification:
@@ -157,13 +82,13 @@ def verify(progress: Callable[[float], None] | None = None, record: files.StrPat
     recording = recorder.recording
     sections = {section["setup"]["name"]: section for section in recording["backends"]}
     reasons = {absent["name"]: absent["message"] for absent in recording["unavailable"]}
-    outcomes = [_reference_outcome(title) for title in REFERENCE_CHECKS]
+    outcomes = [judge_by_mpmath(title, check) for title, check in REFERENCE_CHECKS.items()]
     for name, entries in SUITE.items():
         if name in reasons:
             outcomes += [CheckResult(name, entry.title, NOT_RUN, reasons[name]) for entry in entries]
             continue
         for observed in sections[name]["observations"]:
-            outcomes.append(_judge_live(sections[name]["setup"], observed))
+            outcomes.append(judge_live(sections[name]["setup"], observed))
             advance()
     return Verification(outcomes, recording, left_out=() if record is None else _left_out(recording))
 
@@ -176,11 +101,10 @@ def replay(path: files.StrPath) -> Verification:
         for section in recording["backends"]:
             setup = section["setup"]
             json.dumps(setup, allow_nan=False)
-            if not all(
-                isinstance(text, str) for text in (setup["name"], setup["version"], (setup["gpu"] or setup)["name"])
-            ):
+            names = setup["name"], setup["version"], (setup["gpu"] or setup)["name"]
+            if not all(isinstance(name, str) for name in names):
                 raise TypeError
-            outcomes += [_judge(setup, observed, live=False) for observed in section["observations"]]
+            outcomes += [judge_entry(setup, observed, live=False) for observed in section["observations"]]
         for absent in recording.get("unavailable", []):
             outcomes.append(CheckResult(str(absent["name"]), "every check", NOT_RUN, str(absent["message"])))
         if not recording.get("finished", True):

@@ -1,4 +1,4 @@
-"""Each backend measures in a process of its own.
+"""The process in which one backend runs its checks, and the parent's end of it.
 
 After a kernel faults, CUDA fails every later call in that process, and nothing but a new process mends it. A library
 may also crash or hang. So a *worker* that does any of these is replaced, and the other checks lose nothing.
@@ -8,25 +8,29 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import re
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from fpsim.array.containers import Array
+from fpsim.errors import whole_message
 from fpsim.verify.backends.libraries import BACKENDS, NumPyBackend, Unavailable
-from fpsim.verify.checks.cases import CheckCase, Setup
+from fpsim.verify.checks.cases import CheckCase, Measured, Setup
 from fpsim.verify.checks.registry import CHECKS
 from fpsim.verify.recordings.evidence_files import Packed, pack
-from fpsim.verify.recordings.json_file import Measured, failure, whole_message
 
 # A case takes a few seconds at most, but on a cold disk the first one also waits for CUDA's libraries to load.
 START_SECONDS = 180
 CASE_SECONDS = 60
 _POLL_SECONDS = 0.2
 _EXIT_SECONDS = 5
+# In a traceback, all of a file's path but its last folder and its name.
+_FOLDERS = re.compile(r'(File ")[^"\n]*[/\\](?=[^"/\\]+[/\\][^"/\\]+")')
 
 
 class Reply(NamedTuple):
@@ -41,6 +45,12 @@ class Reply(NamedTuple):
     skipped: str | None = None
     failure: dict[str, str] | None = None
     broken: bool = False
+
+
+def failure(error: BaseException) -> dict[str, str]:
+    """An error as a recording keeps it. Recordings are passed on, so its traceback names no one's home folder."""
+    whole = "".join(traceback.format_exception(error))
+    return {"message": whole_message(error), "traceback": _FOLDERS.sub(r"\1", whole)}
 
 
 def load(name: str) -> tuple[NumPyBackend | None, Reply]:

@@ -179,7 +179,7 @@ def test_stored_ptx_has_no_paths(stored):
 
 def test_every_sample_is_checked_here_and_by_verify():
     here = {reference.__name__ for reference in (*EXACT, softmax, layer_norm)} | {"atomic_sum"}
-    assert here == set(SAMPLES) == {name for names in ptx_samples.ENTRIES.values() for name in names}
+    assert here == set(SAMPLES) == {name for names in ptx_samples.GROUPS.values() for name in names}
 
 
 @pytest.mark.slow

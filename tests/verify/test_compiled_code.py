@@ -108,7 +108,7 @@ def test_the_file_of_a_sample_is_whole():
 
 
 def test_under_cupy_s_options_each_probe_has_its_tensor_core_instruction(tmp_path):
-    kernels = disassembled(as_raw_kernel(tensor_cores.source(), 90), tmp_path)
+    kernels = disassembled(as_raw_kernel(tensor_cores.source(tensor_cores.PROBES), 90), tmp_path)
     for case, *_ in tensor_cores.MMA_ENTRIES.values():
         accumulator = "F16" if case["output"] == "binary16" else "F32"
         assert re.search(rf"HMMA\.\d+\.{accumulator}", kernels[f"mma_{case['storage']}_{case['output']}"]), case

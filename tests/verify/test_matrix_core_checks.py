@@ -115,7 +115,7 @@ def test_the_inputs_tell_every_parameter_from_its_neighbours(name):
 @pytest.mark.skipif(not shutil.which("hipcc"), reason="hipcc is not installed")
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles(architecture, tmp_path):
-    (tmp_path / "probes.hip").write_text(matrix_cores.source())
+    (tmp_path / "probes.hip").write_text(matrix_cores.source(matrix_cores.PROBES))
     command = ["hipcc", "-S", "--cuda-device-only", f"--offload-arch={architecture}", "probes.hip", "-o", "probes.s"]
     subprocess.run(command, cwd=tmp_path, check=True)
     assembly = (tmp_path / "probes.s").read_text()

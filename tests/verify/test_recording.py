@@ -18,8 +18,9 @@ from fpsim.verify import suite
 from fpsim.verify.backends import cuda_kernels
 from fpsim.verify.backends.libraries import NumPyBackend, Unavailable
 from fpsim.verify.checks import approximations, registry
+from fpsim.verify.checks.cases import Measured
 from fpsim.verify.recordings import evidence_files, json_file
-from fpsim.verify.recordings.json_file import Measured, read_evidence
+from fpsim.verify.recordings.evidence_files import read_evidence
 from fpsim.verify.suite import SUITE, Entry, Stage
 from fpsim.verify.verification import replay, verify
 from tests.verify import stand_in
@@ -46,7 +47,7 @@ def made_up(monkeypatch, observe, judge=lambda *_: None):
     only(monkeypatch, [Entry(title, "made up", [{"n": n} for n in range(3)]) for title in ("first", "second")])
 
 
-def whole_battery(monkeypatch, observe):
+def whole_suite(monkeypatch, observe):
     """Every case of the real suite is measured by `observe`, and passes."""
     for name in registry.CHECKS:
         monkeypatch.setitem(registry.CHECKS, name, registry.Check(observe, lambda *_: None))
@@ -78,7 +79,7 @@ def test_another_kind_of_file_is_refused_before_the_work(monkeypatch, tmp_path, 
 
 def test_the_gpu_s_own_units_are_measured_first_and_the_cpu_last(monkeypatch):
     measured = []
-    whole_battery(monkeypatch, lambda backend, case: measured.append((backend.name, case)) or np.ones(1))
+    whole_suite(monkeypatch, lambda backend, case: measured.append((backend.name, case)) or np.ones(1))
     verify()
     turns = [
         measured.index(turn)
@@ -137,7 +138,7 @@ def test_the_json_stays_within_15_mb_whatever_comes_back(monkeypatch, tmp_path):
             return np.ones(50_000)
         raise (Unavailable if len(calls) % 5 == 0 else RuntimeError)("first " + "\U0001f4a5" * 60_000 + " last")
 
-    whole_battery(monkeypatch, observe)
+    whole_suite(monkeypatch, observe)
     verify(record=tmp_path / "r.json")
     assert 10_000_000 < (tmp_path / "r.json").stat().st_size <= 15_000_000
     details = [outcome.detail for outcome in replay(tmp_path / "r.json").outcomes]

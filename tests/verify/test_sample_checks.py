@@ -91,7 +91,7 @@ def test_an_atomic_sum_must_be_its_blocks_in_some_order():
 
 
 def test_a_damaged_case_is_refused():
-    with pytest.raises(fpsim.InputError, match="unknown sample kernel"):
+    with pytest.raises(fpsim.InputError, match="unknown kernel"):
         judged("../kernels", np.zeros(1, np.float32))
     with pytest.raises(fpsim.InputError, match="3 outputs where its case gives 8"):
         judged("shared_sum", np.zeros(3, np.float32))

@@ -142,7 +142,7 @@ def computing(device, order="tensor-core:instruction={},tf32=truncate"):
     return compute
 
 
-def run_battery(cupy):
+def run_suite(cupy):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", cupy)
         patch.setattr("fpsim.verify.verification.SUITE", {"cupy": ENTRIES})
@@ -152,7 +152,7 @@ def run_battery(cupy):
 
 @cache
 def true_run(name):
-    return run_battery(stand_in_cupy(GPUS[name][1], computing(name)))
+    return run_suite(stand_in_cupy(GPUS[name][1], computing(name)))
 
 
 @pytest.mark.slow
@@ -187,7 +187,7 @@ def can_show(field, core, other):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "storage"), [(name, storage) for name in GPUS for storage in GPUS[name][2]])
-def test_every_step_in_a_parameter_fails_against_mmasim_and_fails_the_battery(name, storage, monkeypatch, tmp_path):
+def test_every_step_in_a_parameter_fails_against_mmasim_and_fails_the_suite(name, storage, monkeypatch, tmp_path):
     recording = json.loads(json.dumps(true_run(name).recording))
     section = recording["backends"][0]
     section["observations"] = [each for each in section["observations"] if f", {storage}" in each["title"]]
@@ -199,20 +199,20 @@ def test_every_step_in_a_parameter_fails_against_mmasim_and_fails_the_battery(na
         mutant = Device(name, tensor_cores=[other if each is core else each for each in cores])
         monkeypatch.setattr("fpsim.verify.checks.cases.device_of", lambda gpu, mutant=mutant: mutant)
         unlike_mmasim = not all(equals_mmasim(name, mutant, case) for case in cases)
-        fails_the_battery = replay(tmp_path / "stand-in.json").count("fail") > 0
-        assert unlike_mmasim == fails_the_battery == can_show(field, core, other), other
+        fails_the_suite = replay(tmp_path / "stand-in.json").count("fail") > 0
+        assert unlike_mmasim == fails_the_suite == can_show(field, core, other), other
 
 
 @pytest.mark.slow
 def test_exact_rounding_fails_every_check_of_an_instruction():
     for name in ("l40s", "h100", "b200"):
-        exact = run_battery(stand_in_cupy(GPUS[name][1], computing(name, "exact")))
+        exact = run_suite(stand_in_cupy(GPUS[name][1], computing(name, "exact")))
         assert titles(exact, "pass") == {"cuBLAS's rounding to tf32"}
         assert titles(exact, "fail") | titles(exact, "pass") == titles(true_run(name), "pass")
 
 
 def test_an_instruction_that_rounds_to_tf32_fails():
-    rounding = run_battery(stand_in_cupy(80, computing("a100", "tensor-core:tf32=round")))
+    rounding = run_suite(stand_in_cupy(80, computing("a100", "tensor-core:tf32=round")))
     assert titles(rounding, "fail") == {"tensor core, tf32"}
 
 
@@ -220,12 +220,12 @@ def test_an_instruction_that_rounds_to_tf32_fails():
 @pytest.mark.parametrize(("mode", "status"), [("nearest-even", "fail"), ("toward-zero", "fail"), (None, "not run")])
 def test_a_cublas_that_narrows_otherwise_does_not_pass(mode, status):
     cupy = stand_in_cupy(80, computing("a100"), tf32=mode)
-    assert "cuBLAS's rounding to tf32" in titles(run_battery(cupy), status)
+    assert "cuBLAS's rounding to tf32" in titles(run_suite(cupy), status)
     assert cupy._core.mode == "default"
 
 
 def test_a_gpu_with_no_model_is_recorded_and_not_judged():
-    unknown = run_battery(stand_in_cupy(120, computing("l40s")))
+    unknown = run_suite(stand_in_cupy(120, computing("l40s")))
     observations = unknown.recording["backends"][0]["observations"]
     assert [each["case"] for seen in observations if seen["check"] == "tensor-core" for each in seen["cases"]] == [
         case for case in CASES if case["instruction"] == "mma"
@@ -252,7 +252,7 @@ def test_every_kernel_compiles(name, target, tmp_path):
     known = subprocess.run(["nvcc", "--list-gpu-code"], capture_output=True, text=True, check=True).stdout.split()
     if "sm_100" not in known:
         pytest.skip("nvcc is older than 12.8")
-    (tmp_path / "probes.cu").write_text(tensor_cores.source())
+    (tmp_path / "probes.cu").write_text(tensor_cores.source(tensor_cores.PROBES))
     native = ["-DNATIVE"] if target.endswith("a") else []
     subprocess.run(["nvcc", "-cubin", f"-arch={target}", "-ftz=true", *native, "probes.cu"], cwd=tmp_path, check=True)
     binary = (tmp_path / "probes.cubin").read_bytes()

@@ -13,17 +13,19 @@ from fpsim.array.containers import Array, to_bits
 from fpsim.gpu.devices import WARP
 from fpsim.ieee.formats import Format
 from fpsim.orders.registry import as_order
-from fpsim.verify.backends.libraries import NumPyBackend, Unavailable
+from fpsim.verify.backends.libraries import NumPyBackend
 
 PTX_ROUNDINGS = {"nearest-even": "rn", "toward-zero": "rz", "up": "rp", "down": "rm"}
 OPERATIONS = ("add", "sub", "mul", "div", "sqrt", "fma")
 # Cycles are counted by each SM for itself. Nanoseconds are common to all, but advance in coarse steps.
 TIMINGS = ("sm", "start_cycle", "end_cycle", "start_ns", "end_ns")
+_TWO_PASSES = {"two-pass": ("block_partials", "final_sum"), "grid-stride": ("grid_stride_partials",) * 2}
 _LEAST_CAPABILITY = {"binary16 atomic": 70, "bfloat16 atomic": 90, "tanh.approx": 75}
 
 
-def source() -> str:
-    return resources.files("fpsim.verify").joinpath("kernels", "kernels.cu").read_text()
+def source(file: str = "kernels/kernels.cu") -> str:
+    """The text of a file in the folder kernels/ or samples/ of this package."""
+    return resources.files("fpsim.verify").joinpath(file).read_text()
 
 
 def compiled_kernel(backend: NumPyBackend, name: str, code: bytes, suffix: str) -> Any:
@@ -76,11 +78,7 @@ class CudaKernels:
                 orders.append(self.backend.download(finished)[1:])
             elif spec.name in ("random", "atomic"):
                 self._launch("warp_sum" if spec.name == "random" else "atomic_sum", grid, threads, x, n, out)
-            elif spec.name == "grid-stride" and spec.deterministic:
-                partials = self._zeros(grid)
-                self._launch("grid_stride_partials", grid, threads, x, n, partials)
-                self._launch("grid_stride_partials", 1, threads, partials, grid, out)
-            elif spec.name == "grid-stride":
+            elif spec.name == "grid-stride" and not spec.deterministic:
                 self._launch("grid_stride_sum", grid, threads, x, n, out)
             elif spec.name == "warp":
                 partials = self._zeros(-(-n // WARP))
@@ -88,8 +86,9 @@ class CudaKernels:
                 self._launch("atomics_in_order", 1, 1, partials, -(-n // WARP), out)
             else:
                 partials = self._zeros(grid)
-                self._launch("block_partials", grid, threads, x, n, partials)
-                self._launch("final_sum", 1, threads, partials, grid, out)
+                first, second = _TWO_PASSES[spec.name]
+                self._launch(first, grid, threads, x, n, partials)
+                self._launch(second, 1, threads, partials, grid, out)
             results.append(self.backend.download(out)[0])
         return np.array(results), np.array(orders)
 
@@ -110,9 +109,7 @@ class CudaKernels:
         return {"timed_order": np.array(orders), **dict(zip(TIMINGS, np.stack(timings, axis=1), strict=True))}
 
     def _need(self, instruction: str) -> None:
-        gpu = self.backend.gpu or {}
-        if gpu["capability"] < _LEAST_CAPABILITY.get(instruction, 0):
-            raise Unavailable(f"{gpu['name']} has no {instruction} instruction")
+        self.backend.require(_LEAST_CAPABILITY.get(instruction, 0), f"{instruction} instruction")
 
     def atomics(self, cells: Array, addends: Array, fmt: Format, space: str, threads: int) -> Array:
         """The pattern in each cell after one atomic addition in "global" or "shared" memory."""

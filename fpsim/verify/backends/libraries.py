@@ -1,4 +1,7 @@
-"""The real libraries. Whatever a backend returns was computed by that library, never by the simulator."""
+"""One class for each real library that fpsim compares itself with. Each takes and returns NumPy arrays.
+
+Whatever a backend returns was computed by that library, never by the simulator.
+"""
 
 from __future__ import annotations
 
@@ -29,8 +32,7 @@ def import_library(module: str, name: str) -> Any:
             warnings.simplefilter("ignore")
             return importlib.import_module(module)
     except Exception as error:  # A broken CUDA installation can raise anything.
-        absent = isinstance(error, ModuleNotFoundError) and error.name == module
-        if absent:
+        if isinstance(error, ModuleNotFoundError) and error.name == module:
             raise Unavailable(f"{name} is not installed") from None
         raise Unavailable(f"{name} is installed but does not load") from error
 
@@ -62,6 +64,13 @@ class NumPyBackend:
 
     def synchronize(self) -> None:
         """Wait for the device. After a kernel has faulted, this raises every time."""
+
+    def require(self, capability: int = 0, feature: str = "") -> None:
+        """Raise Unavailable unless there is a GPU with at least the compute capability that `feature` needs."""
+        if self.gpu is None:
+            raise Unavailable("PyTorch finds no CUDA device")  # CuPy's backends do not load without one.
+        if self.gpu["capability"] < capability:
+            raise Unavailable(f"{self.gpu['name']} has no {feature}")
 
     def upload(self, values: Array) -> Any:
         return values
@@ -171,6 +180,15 @@ class RocmBackend(CuPyBackend):
             raise Unavailable("this CuPy is built for CUDA, and these checks are of AMD's GPUs")
 
 
+def torch_dtype(torch: Any, fmt: Format) -> Any:
+    return getattr(torch, fmt.name.replace("binary", "float"))
+
+
+def from_torch(tensor: Any) -> Array:
+    """A tensor's values on the host. Half types come out as float32."""
+    return np.asarray((tensor.float() if tensor.element_size() < 4 else tensor).cpu().numpy())
+
+
 class TorchBackend(NumPyBackend):
     """PyTorch: its CPU arithmetic anywhere, and its CUDA kernels where there is a device."""
 
@@ -195,20 +213,13 @@ class TorchBackend(NumPyBackend):
         if self.gpu is not None:
             self.xp.cuda.synchronize()
 
-    def require_gpu(self) -> None:
-        if self.gpu is None:
-            raise Unavailable("PyTorch finds no CUDA device")
-
-    def _dtype(self, fmt: Format) -> Any:
-        return getattr(self.xp, fmt.name.replace("binary", "float"))
-
     def _tensor(self, values: Array, fmt: Format, offset: int = 0) -> Any:
         """A contiguous tensor on the device, which starts `offset` elements into its allocation."""
         padded = self.xp.from_numpy(np.pad(values.ravel(), (offset, 0)))
-        return padded.to(self.device, self._dtype(fmt))[offset:].view(values.shape)
+        return padded.to(self.device, torch_dtype(self.xp, fmt))[offset:].view(values.shape)
 
     def download(self, result: Any) -> Array:
-        return np.asarray((result.float() if result.element_size() < 4 else result).cpu().numpy())
+        return from_torch(result)
 
     def function(self, name: str, arguments: Array) -> Array:
         """The device's own binary32 exp, log or rsqrt."""
@@ -220,7 +231,8 @@ class TorchBackend(NumPyBackend):
             return self.download(self._tensor(a, storage) @ self._tensor(b, storage))
         left, right = (self._tensor(x, BINARY32).to(self.xp.float8_e4m3fn) for x in (a, b.T))
         one = self.xp.ones((), device=self.device)
-        return self.download(self.xp._scaled_mm(left, right.T, scale_a=one, scale_b=one, out_dtype=self._dtype(output)))
+        dtype = torch_dtype(self.xp, output)
+        return self.download(self.xp._scaled_mm(left, right.T, scale_a=one, scale_b=one, out_dtype=dtype))
 
     def operation(self, op: str, inputs: list[Array], fmt: Format, axis: Any, offset: int, eps: float) -> list[Array]:
         """An operation's result on the device. layer_norm also gives the mean and the scale of each row."""
@@ -232,11 +244,11 @@ class TorchBackend(NumPyBackend):
         return [self.download(getattr(self.xp, op)(x, dim=axis, **options))]
 
     def reduce(self, values: Array, op: str, axis: int | None, storage: Format, accumulator: Format) -> Array | None:
-        self.require_gpu()
+        self.require()
         return np.asarray(getattr(self.xp.from_numpy(values).cuda(), op)().cpu().numpy())
 
     def elementwise(self, op: str, operands: list[Array], fmt: Format) -> Array:
-        tensors = [self.xp.from_numpy(x).to(self._dtype(fmt)) for x in operands]
+        tensors = [self.xp.from_numpy(x).to(torch_dtype(self.xp, fmt)) for x in operands]
         return np.asarray((tensors[0] if op == "convert" else getattr(self.xp, op)(*tensors)).float().numpy())
 
 

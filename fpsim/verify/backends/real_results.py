@@ -1,4 +1,4 @@
-"""What the real libraries on this machine return for the inputs of a simulated result."""
+"""Run real NumPy, CuPy or PyTorch on the inputs of a simulated result, for the "real NumPy" lines of a report."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class RealOutput:
     dtype: Format | None = None
 
     def belongs_with(self, result: Result) -> bool:
-        """Whether it ran on as many threads as the result stands for."""
+        """Whether it ran on the number of threads that the result simulates."""
         return self.threads in (None, _cpu_threads(result))
 
     @property
@@ -69,7 +69,7 @@ def _cpu_threads(result: Result) -> int | None:
 
 
 def real_torch_outputs(results: Sequence[Result], source: Source) -> list[RealOutput]:
-    """PyTorch's answer on this CPU, for each thread count that a result in order torch-cpu stands for."""
+    """PyTorch's answer on this CPU, for each thread count that a result in order torch-cpu simulates."""
     by_threads = {threads: result for result in results if (threads := _cpu_threads(result))}
     return [_real_torch(result, source, threads) for threads, result in by_threads.items()]
 

@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from fpsim.array.containers import Array
 from fpsim.array.intake.sources import Layout
 from fpsim.ieee.formats import Format
-from fpsim.verify.backends.libraries import Unavailable, import_library
+from fpsim.verify.backends.libraries import Unavailable, from_torch, import_library, torch_dtype
 
 # OpenMP ends the process if it cannot start a thread, so only so many are asked for.
 MOST_THREADS = 256
@@ -29,21 +29,15 @@ class CpuTorch:
         self.torch = import_library("torch", "PyTorch")
         self.version = str(self.torch.__version__)
 
-    def _dtype(self, fmt: Format) -> Any:
-        return getattr(self.torch, fmt.name.replace("binary", "float"))
-
     def _tensor(self, values: Array, fmt: Format, layout: Layout) -> Any:
         """A new tensor with the layout's strides."""
         strides = [int(stride) if size > 1 else 1 for size, stride in zip(layout.shape, layout.strides, strict=True)]
         if not values.size:
-            return self.torch.zeros(values.shape, dtype=self._dtype(fmt))
+            return self.torch.zeros(values.shape, dtype=torch_dtype(self.torch, fmt))
         span = sum((size - 1) * stride for size, stride in zip(layout.shape, strides, strict=True)) + 1
         memory = np.zeros(span, values.dtype.newbyteorder("="))
         as_strided(memory, values.shape, [stride * memory.itemsize for stride in strides])[...] = values
-        return self.torch.from_numpy(memory).to(self._dtype(fmt)).as_strided(values.shape, strides)
-
-    def _array(self, tensor: Any) -> Array:
-        return np.asarray((tensor.float() if tensor.element_size() < 4 else tensor).numpy())
+        return self.torch.from_numpy(memory).to(torch_dtype(self.torch, fmt)).as_strided(values.shape, strides)
 
     @contextmanager
     def _threads(self, count: int) -> Iterator[None]:
@@ -64,8 +58,9 @@ class CpuTorch:
     ) -> Array:
         """torch.sum or torch.mean, with `dtype=` where that is not the tensor's own."""
         tensor = self._tensor(values, storage, layout)
+        wider = None if dtype == storage else torch_dtype(self.torch, dtype)
         with self._threads(threads):
-            return self._array(getattr(tensor, op)(dim=axis, dtype=None if dtype == storage else self._dtype(dtype)))
+            return from_torch(getattr(tensor, op)(dim=axis, dtype=wider))
 
     def all_reduce(self, buffers: Array, fmt: Format) -> Array:
         """Rank 0's sum. Each rank is a thread of this process, and they connect over the loopback address."""
@@ -87,4 +82,4 @@ class CpuTorch:
         with ThreadPoolExecutor(len(tensors)) as pool:
             # Every group is kept until all have finished, so that no rank hangs up on another.
             list(pool.map(take_part, range(len(tensors))))
-        return self._array(tensors[0])
+        return from_torch(tensors[0])

@@ -29,9 +29,8 @@ def _arithmetic() -> str | None:
     def fma(a: object, b: object, c: object, precision: int, mode: str) -> object:
         return libmp.mpf_add(libmp.mpf_mul(a, b), c, precision, mode)
 
-    functions: dict[str, Any] = {op: getattr(libmp, f"mpf_{op}") for op in ("add", "sub", "mul", "div", "sqrt")} | {
-        "fma": fma
-    }
+    functions: dict[str, Any] = {op: getattr(libmp, f"mpf_{op}") for op in ("add", "sub", "mul", "div", "sqrt")}
+    functions["fma"] = fma
     for fmt in (BINARY16, BFLOAT16, BINARY32, BINARY64):
         columns = np.array([hard_values(200, fmt, part) for part in range(3)])
         columns = columns[:, (np.isfinite(columns) & (columns != 0)).all(axis=0)]
@@ -40,17 +39,14 @@ def _arithmetic() -> str | None:
             for op, function in functions.items():
                 operands = np.abs(columns[:1]) if op == "sqrt" else columns[: ARITY[op]]
                 array = to_bits(getattr(elementwise, op)(*operands, arithmetic=arithmetic), fmt).tolist()
-                for row, patterns, bits in zip(
-                    operands.T.tolist(), to_bits(operands.T, fmt).tolist(), array, strict=True
-                ):
-                    sign, mantissa, exponent, _ = function(*map(libmp.from_float, row), fmt.precision, mode)
+                for row, bits in zip(operands.T, array, strict=True):
+                    values, patterns = tuple(row.tolist()), tuple(to_bits(row, fmt).tolist())
+                    sign, mantissa, exponent, _ = function(*map(libmp.from_float, values), fmt.precision, mode)
                     want = (-1) ** sign * int(mantissa) * Fraction(2) ** int(exponent)
-                    scalar = operations.operate(op, tuple(patterns), arithmetic, None, 0).bits
-                    if (
-                        fmt.min_normal < abs(want) <= fmt.max_finite
-                        and not fmt.decode(bits) == fmt.decode(scalar) == want
-                    ):
-                        return f"{op}{tuple(row)} in {arithmetic} should be {float(want)!r}"
+                    scalar = operations.operate(op, patterns, arithmetic, None, 0).bits
+                    in_range = fmt.min_normal < abs(want) <= fmt.max_finite
+                    if in_range and not fmt.decode(bits) == fmt.decode(scalar) == want:
+                        return f"{op}{values} in {arithmetic} should be {float(want)!r}"
     return None
 
 

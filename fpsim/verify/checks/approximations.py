@@ -1,4 +1,4 @@
-"""Tables of a GPU's approximate instructions, such as `rcp.approx.f32`.
+"""The check of a GPU's approximate instructions, such as `rcp.approx.f32`, over a whole table of inputs.
 
 A case's output is the SHA-256 of its table. Its evidence is the table itself, as bit patterns.
 """
@@ -16,9 +16,8 @@ from fpsim.errors import InputError
 from fpsim.ieee.formats import BINARY32
 from fpsim.verify.backends.cuda_kernels import CudaKernels
 from fpsim.verify.backends.libraries import NumPyBackend, Unavailable
-from fpsim.verify.checks.cases import CheckCase, Setup
+from fpsim.verify.checks.cases import CheckCase, Measured, Setup
 from fpsim.verify.checks.inputs import hard_values
-from fpsim.verify.recordings.json_file import Measured
 
 # SHA-256 of the little-endian results in tables that were measured on an RTX 4090.
 PUBLISHED = {

@@ -17,15 +17,15 @@ from fpsim.array import elementwise
 from fpsim.array.adders.calculator import Calculator
 from fpsim.array.containers import Array
 from fpsim.compute.reductions import reduce
-from fpsim.errors import InputError, UnsupportedError, whole_number
+from fpsim.errors import InputError, whole_number
 from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, as_format
 from fpsim.orders.libraries.aten.layer_norm import statistics
 from fpsim.orders.libraries.aten.order import KERNELS, TorchOrder
 from fpsim.orders.libraries.base import LibraryCall
-from fpsim.verify.backends.libraries import NumPyBackend, TorchBackend, Unavailable
-from fpsim.verify.checks.cases import CheckCase, Setup, compare, recorded_device
+from fpsim.verify.backends.libraries import NumPyBackend, TorchBackend
+from fpsim.verify.checks.cases import CheckCase, Setup, compare, minor_version, recorded_device, skipping
 from fpsim.verify.checks.inputs import plain_values
 
 SOFTMAXES = ("softmax", "log_softmax")
@@ -142,7 +142,7 @@ def _kept(case: CheckCase, result: Array) -> Array:
 def observe(backend: NumPyBackend, case: CheckCase) -> Array:
     """For each function that the kernel calls: a count, that many arguments, and their values. Then the results."""
     assert isinstance(backend, TorchBackend)
-    backend.require_gpu()
+    backend.require()
     arrays = inputs(case)
     parts = []
     for function in FUNCTIONS.get(case["op"], ()):
@@ -198,14 +198,10 @@ def simulated(
     """The results that `observe` should have recorded, from a GPU with these functions."""
     offset = whole_number("offset", case["offset"], 0, 64)
     calculator = TableCalculator(Arithmetic(BINARY32), tables) if tables else None
-    try:
-        order = TorchOrder(".".join(version.split(".")[:2]), offset, fma)
-    except InputError as error:
-        raise Unavailable(str(error)) from None
-    try:
+    with skipping(InputError):
+        order = TorchOrder(minor_version(version), offset, fma)
+    with skipping():
         results = modelled(case, inputs(case), order, device, calculator)
-    except UnsupportedError as error:
-        raise Unavailable(str(error)) from None
     return np.concatenate([_kept(case, result) for result in results])
 
 

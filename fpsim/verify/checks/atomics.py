@@ -5,19 +5,24 @@ from __future__ import annotations
 import numpy as np
 
 from fpsim.array.containers import Array, from_bits, to_bits
-from fpsim.errors import unknown, whole_number
+from fpsim.errors import whole_number
 from fpsim.gpu.launching import launch
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.python.warp import Warp
 from fpsim.ieee.formats import Format, as_format
 from fpsim.verify.backends.cuda_kernels import CudaKernels
 from fpsim.verify.backends.libraries import NumPyBackend
-from fpsim.verify.checks.cases import CheckCase, Setup, compare
+from fpsim.verify.checks.cases import CheckCase, Setup, choice, compare
 from fpsim.verify.checks.inputs import hard_values, plain_values
 
 SPACES = ("global", "shared")
 # Each kind of input fills whole blocks of this many threads, one cell a thread.
 THREADS = 256
+ENTRIES = {
+    f"{fmt} atomics in {space} memory": [{"format": fmt, "space": space, "blocks": 1}]
+    for fmt in ("binary32", "binary16", "bfloat16")
+    for space in SPACES
+}
 
 
 def operands(case: CheckCase) -> tuple[Array, Array]:
@@ -63,9 +68,7 @@ def _add_in_shared(w: Warp, cells: Buffer, addends: Buffer) -> None:
 
 def simulated(case: CheckCase) -> Array:
     """The cells after the simulated kernel."""
-    if case["space"] not in SPACES:
-        raise unknown("memory space", case["space"], SPACES)
-    kernel = _add_in_shared if case["space"] == "shared" else _add_in_global
+    kernel = _add_in_shared if choice(case, "space", SPACES) == "shared" else _add_in_global
     cells, addends = operands(case)
     run = launch(kernel, cells, addends, grid=len(cells) // THREADS, block=THREADS, arithmetic=case["format"])
     return np.asarray(run.outputs[0])

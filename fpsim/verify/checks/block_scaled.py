@@ -16,14 +16,14 @@ from fpsim import rng
 from fpsim.array.containers import Array, from_bits, to_bits
 from fpsim.array.rounding.block_formats import Blocks
 from fpsim.array.rounding.random_bits import consecutive_bits
-from fpsim.errors import first_line, unknown, whole_number
+from fpsim.errors import first_line, whole_number
 from fpsim.gpu.devices import Device
 from fpsim.ieee.blocks import BLOCK_FORMATS, MX_EXPONENT_LIMIT, BlockFormat
 from fpsim.ieee.formats import BINARY32
 from fpsim.matrix_units.block_scaled import scaled_chain
 from fpsim.orders.products.block_scaled import unit_for
 from fpsim.verify.backends.libraries import NumPyBackend, TorchBackend, Unavailable
-from fpsim.verify.checks.cases import CheckCase, Setup, compare, recorded_device
+from fpsim.verify.checks.cases import CheckCase, Setup, choice, compare, recorded_device
 
 # cuBLAS reads scales in tiles of 128 rows and 4 blocks, so these sizes need no padding.
 _SIDE = 128
@@ -48,13 +48,11 @@ ENTRIES: dict[str, list[CheckCase]] = {
     for name, spreads in (("mxfp8", (1, 8)), ("mxfp4", (16, 32)), ("nvfp4", (_NVFP4_SPREAD,)))
 }
 # The scale of a cancelling block: enough to push the last bits of its neighbours' products past those that are kept.
-_LOUD_SCALES = {"mxfp8": 2.0**4, "mxfp4": 2.0**17, "nvfp4": 448.0}
+_CANCELLING_SCALES = {"mxfp8": 2.0**4, "mxfp4": 2.0**17, "nvfp4": 448.0}
 
 
 def _format(case: CheckCase) -> BlockFormat:
-    if case["storage"] not in _DTYPES:
-        raise unknown("storage", case["storage"], _DTYPES)
-    return BLOCK_FORMATS[case["storage"]]
+    return BLOCK_FORMATS[choice(case, "storage", _DTYPES)]
 
 
 def _drawn(shape: tuple[int, int], below: int, part: int) -> Array:
@@ -74,7 +72,7 @@ def operand(case: CheckCase, side: int) -> Blocks:
         per_binade = 2**fmt.scale_format.fraction_bits
         scales = from_bits(per_binade + _drawn(shape, spread * per_binade, 2 * side + 1), fmt.scale_format)
     if case["cancelling"]:
-        scales[:, 0] = _LOUD_SCALES[fmt.name]
+        scales[:, 0] = _CANCELLING_SCALES[fmt.name]
         elements[:, : fmt.size] = fmt.largest * (-1) ** (side * np.arange(fmt.size))
     return Blocks(np.nan_to_num(elements), scales)
 
@@ -97,10 +95,8 @@ def scale_bytes(blocks: Blocks, fmt: BlockFormat) -> Array:
 def observe(backend: NumPyBackend, case: CheckCase) -> Array:
     """The first rows of the real product."""
     assert isinstance(backend, TorchBackend)
-    backend.require_gpu()
-    torch, gpu, fmt = backend.xp, backend.gpu or {}, _format(case)
-    if gpu["capability"] < _LEAST_CAPABILITY:
-        raise Unavailable(f"{gpu['name']} has no tensor core for {fmt}")
+    torch, fmt = backend.xp, _format(case)
+    backend.require(_LEAST_CAPABILITY, f"tensor core for {fmt}")
 
     def tensor(data: Array, dtype: str) -> Any:
         return torch.from_numpy(np.ascontiguousarray(data)).to(backend.device).view(getattr(torch, dtype))

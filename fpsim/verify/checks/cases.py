@@ -1,21 +1,24 @@
-"""What every kind of check shares: its case, the setup that it ran on, and the comparison of bits.
+"""What every kind of check shares.
 
-A case is a small JSON object from which the inputs are generated again, so a recording holds only outputs.
-The meaning of a case's fields is frozen, because old recordings must keep replaying.
+A *case* is one run of a check, as a small JSON object such as `{"format": "binary16", "op": "add", "n": 128}`. Its
+inputs are generated from that, so a recording holds only outputs. The meaning of a case's fields is frozen, because
+old recordings must keep replaying.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fpsim import limits
 from fpsim.array.containers import Array, same_bits, to_bits
-from fpsim.errors import InputError, whole_number
+from fpsim.errors import InputError, UnsupportedError, unknown, whole_number
 from fpsim.gpu.devices import Device, as_device
 from fpsim.ieee.formats import Format, as_format
-from fpsim.verify.backends.libraries import device_of
+from fpsim.verify.backends.libraries import Unavailable, device_of
 from fpsim.verify.checks.inputs import LARGEST_INPUT, plain_values
 
 CheckCase = dict[str, Any]
@@ -23,12 +26,48 @@ CheckCase = dict[str, Any]
 Setup = dict[str, Any]
 
 
+class Remark(str):
+    """What a check found out about a case that passed. Any other text that it returns is a difference."""
+
+
+class Measured(NamedTuple):
+    """A case's outputs, with its evidence: arrays of integers, by name."""
+
+    outputs: Array
+    evidence: dict[str, Array]
+
+
+def choice(case: CheckCase, field: str, choices: Collection[str]) -> str:
+    """A field that must be one of `choices`, which in a damaged recording it may not be."""
+    if case[field] not in choices:
+        raise unknown(field, case[field], choices)
+    return str(case[field])
+
+
+def check_count(real: Array, count: int) -> None:
+    if real.size != count:
+        raise InputError(f"it has {real.size} outputs where its case gives {count}")
+
+
+@contextmanager
+def skipping(refusal: type[InputError] = UnsupportedError) -> Iterator[None]:
+    """Count the case as not run if the simulator refuses it, as it does what it has no model of."""
+    try:
+        yield
+    except refusal as error:
+        raise Unavailable(str(error)) from None
+
+
+def minor_version(version: str) -> str:
+    """2.13 for 2.13.0+cpu."""
+    return ".".join(version.split(".")[:2])
+
+
 def compare(real: Array, simulated: Any, fmt: Format) -> str | None:
     """None if the bits are the same, and otherwise the first difference."""
     real = np.ravel(real)
     simulated = np.ravel(simulated)
-    if real.shape != simulated.shape:
-        raise InputError(f"it has {real.size} outputs where its case gives {simulated.size}")
+    check_count(real, simulated.size)
     wrong = np.flatnonzero(~same_bits(real, simulated))
     if not wrong.size:
         return None

@@ -8,12 +8,12 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.array.intake.sources import Layout
-from fpsim.compute.reductions import reduce
 from fpsim.ieee.formats import as_format
 from fpsim.orders.registry import as_order
 from fpsim.verify.backends.libraries import NumPyBackend, Unavailable
 from fpsim.verify.backends.torch_cpu import CpuTorch
 from fpsim.verify.checks.cases import CheckCase, Setup, compare, summed_inputs
+from fpsim.verify.checks.sums import simulated_sums
 
 FORMATS = ("binary16", "bfloat16", "binary32", "binary64")
 X86 = ("x86_64", "amd64")
@@ -87,12 +87,8 @@ def observe(backend: NumPyBackend, case: CheckCase) -> Array:
     return _recorded(case, sums)
 
 
-def simulated(case: CheckCase, machine: str) -> Array:
-    if case["order"] != "gloo" and machine.lower() not in X86:
-        raise Unavailable(f"measured, but order torch-cpu is a model of x86, not of {machine}")
-    options = {"op": case.get("op", "sum"), "axis": case.get("axis"), "arithmetic": case["format"]}
-    return _recorded(case, [reduce(x, order=case["order"], **options).value for x in _inputs(case)])
-
-
 def judge(case: CheckCase, real: Array, setup: Setup) -> str | None:
-    return compare(real, simulated(case, setup["machine"]), as_format(case["format"]))
+    if case["order"] != "gloo" and setup["machine"].lower() not in X86:
+        raise Unavailable(f"measured, but order torch-cpu is a model of x86, not of {setup['machine']}")
+    sums = simulated_sums(case, _inputs(case), order=case["order"])
+    return compare(real, _recorded(case, sums), as_format(case["format"]))

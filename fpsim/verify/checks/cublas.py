@@ -1,4 +1,4 @@
-"""The check of cuBLAS's splits: real products, and a search for the split that gives each bit for bit.
+"""The check of cuBLAS's products: some way of splitting K and merging the parts must give each one bit for bit.
 
 A case has the inputs' `storage`, the `output` format and the `shape`, as M, K and N. Only a corner is recorded.
 """
@@ -8,13 +8,12 @@ from __future__ import annotations
 import numpy as np
 
 from fpsim.array.containers import Array, same_bits, spacing
-from fpsim.errors import InputError, whole_number
+from fpsim.errors import whole_number
 from fpsim.ieee.formats import as_format
 from fpsim.orders.products.split_search import kernels, reproducing
 from fpsim.verify.backends.libraries import NumPyBackend, TorchBackend, Unavailable
-from fpsim.verify.checks.cases import CheckCase, Setup, recorded_device
+from fpsim.verify.checks.cases import CheckCase, Remark, Setup, check_count, recorded_device
 from fpsim.verify.checks.inputs import plain_values
-from fpsim.verify.recordings.json_file import Remark
 
 CORNER_ROWS = 32
 CORNER_COLUMNS = 64
@@ -62,11 +61,7 @@ def matrices(case: CheckCase) -> tuple[Array, Array]:
 
 def observe(backend: NumPyBackend, case: CheckCase) -> Array:
     """A corner of the library's product."""
-    if isinstance(backend, TorchBackend):
-        backend.require_gpu()
-    gpu = backend.gpu or {}
-    if gpu["capability"] < _CAPABILITY[case["storage"]]:
-        raise Unavailable(f"cuBLAS has no known tensor-core kernel for {case['storage']} on {gpu['name']}")
+    backend.require(_CAPABILITY[case["storage"]], f"known tensor-core kernel of cuBLAS for {case['storage']}")
     storage = as_format(case["storage"])
     product: Array | None
     if isinstance(backend, TorchBackend):
@@ -82,8 +77,7 @@ def judge(case: CheckCase, real: Array, setup: Setup) -> str:
     a, b = matrices(case)
     a, b = a[:CORNER_ROWS].astype(np.float64), b[:, :CORNER_COLUMNS].astype(np.float64)
     exact, real = (a @ b).ravel(), np.ravel(real).astype(np.float64)
-    if real.size != exact.size:
-        raise InputError(f"it has {real.size} outputs where its case gives {exact.size}")
+    check_count(real, exact.size)
     output = as_format(case["output"])
     tried = kernels([device], as_format(case["storage"]), output, len(b))
     if not tried:

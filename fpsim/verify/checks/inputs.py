@@ -1,4 +1,4 @@
-"""The inputs that checks run on. They are frozen, because a recording holds only the outputs."""
+"""Seeded inputs for the checks. They may never change, because a recording holds only the outputs."""
 
 from __future__ import annotations
 
@@ -22,13 +22,18 @@ def _words(count: int, part: int) -> Array:
     return consecutive_bits(rng.stream(0, rng.Purpose.SAMPLE, 100 + part), count)
 
 
+def rounded(values: Array, fmt: Format) -> Array:
+    """To nearest, and to the largest finite value on overflow."""
+    return elementwise.quantize(values, arithmetic=Arithmetic(fmt, saturate=True))
+
+
 def plain_values(shape: Any, fmt: Format, part: int, scale: int = 0) -> Array:
     """Values of both signs, below 2**scale, spread over four binades."""
     shape = [whole_number("a size", size, 1, LARGEST_INPUT) for size in shape]
     bits = _words(int(np.prod(shape, dtype=object)), part)
     fraction = 2 * as_uniform(bits) - 1
     exponent = whole_number("scale", scale, -200, 200) - (bits & np.uint64(3)).astype(np.int32)
-    return elementwise.quantize(np.ldexp(fraction, exponent), arithmetic=Arithmetic(fmt, saturate=True)).reshape(shape)
+    return rounded(np.ldexp(fraction, exponent), fmt).reshape(shape)
 
 
 def hard_values(count: int, fmt: Format, part: int) -> Array:

@@ -7,24 +7,23 @@ They are frozen, because a recording holds only the outputs.
 from __future__ import annotations
 
 import itertools
-from importlib import resources
 from typing import Any
 
 import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.array.elementwise import quantize
-from fpsim.errors import unknown
 from fpsim.gpu.devices import DEVICES, Device
-from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, BINARY64, Format, as_format
+from fpsim.verify.backends.cuda_kernels import source
 from fpsim.verify.backends.libraries import NumPyBackend, Unavailable
 from fpsim.verify.checks import tensor_inputs
-from fpsim.verify.checks.cases import CheckCase, Setup, compare
-from fpsim.verify.checks.inputs import plain_values
+from fpsim.verify.checks.cases import CheckCase, Setup, choice, compare
+from fpsim.verify.checks.inputs import plain_values, rounded
 from fpsim.verify.checks.tensor_cores import modelled, run_instructions
-from fpsim.verify.checks.tensor_inputs import Dots, register_format
+from fpsim.verify.checks.tensor_inputs import Dots, instruction_depth, register_format
 
+PROBES = "kernels/matrix_probes.hip"
 # The preset that has the matrix cores of each of ROCm's architectures.
 ARCHITECTURES = {
     "gfx908": "mi100",
@@ -38,18 +37,13 @@ _ROWS = 1024
 _GAPS = range(-30, 31)
 
 
-def _depth(storage: Format) -> int:
-    """The products in one instruction."""
-    return tensor_inputs.INSTRUCTION_BITS // register_format(storage).width
-
-
 def _apart(storage: Format, output: Format) -> Dots:
     """A few products, and an accumulator at every distance from them."""
-    a, b, sizes = (plain_values([_ROWS, _depth(storage)], BINARY64, 40 + part) for part in range(3))
+    a, b, sizes = (plain_values([_ROWS, instruction_depth(storage)], BINARY64, 40 + part) for part in range(3))
     row = np.arange(_ROWS)
     a[:, 4:] = 0
     below = (np.abs(sizes) * 1024).astype(np.int32) % 14
-    a, b = (quantize(np.ldexp(x, 7 - below), arithmetic=Arithmetic(storage, saturate=True)) for x in (a, b))
+    a, b = (rounded(np.ldexp(x, 7 - below), storage) for x in (a, b))
     c = np.ldexp(plain_values([_ROWS], BINARY64, 43), 14 + np.take(_GAPS, row % len(_GAPS)))
     # In the first rows one product meets a negative accumulator, which shows for as long as it is floored.
     first = slice(len(_GAPS))
@@ -64,7 +58,7 @@ def _ties(storage: Format, output: Format) -> Dots:
     ties = (0.5, -0.5, 1.5, -1.5, 0.75, -0.75)
     rows = np.array(list(itertools.product(starts, ties, (1, -1), range(1, 13))))
     start, tie, direction, gap = rows.T
-    a, b = np.zeros((2, len(rows), _depth(storage)))
+    a, b = np.zeros((2, len(rows), instruction_depth(storage)))
     a[:, 0], b[:, 0] = tie, 128
     a[:, 1], b[:, 1] = direction, np.ldexp(128.0, -gap.astype(np.int32))
     return a, b, start * 128 / float(output.epsilon)
@@ -80,15 +74,9 @@ ENTRIES = {
 }
 
 
-def source() -> str:
-    return resources.files("fpsim.verify").joinpath("kernels", "matrix_probes.hip").read_text()
-
-
 def dots(case: CheckCase) -> Dots:
     """A case's inputs."""
-    if case["storage"] not in _STORAGES:
-        raise unknown("storage", case["storage"], _STORAGES)
-    return DATA[case["data"]](as_format(case["storage"]), BINARY32)
+    return DATA[case["data"]](as_format(choice(case, "storage", _STORAGES)), BINARY32)
 
 
 def device_of(gpu: dict[str, Any]) -> Device:
@@ -104,7 +92,7 @@ def observe(backend: NumPyBackend, case: CheckCase) -> Array:
     device, storage = device_of(gpu), as_format(case["storage"])
     if all(core.storage != storage for core in device.tensor_cores):
         raise Unavailable(f"{gpu['name']} has no matrix core for {storage}")
-    kernel = backend.xp.RawKernel(source(), f"matrix_{storage}", options=("-std=c++17",))
+    kernel = backend.xp.RawKernel(source(PROBES), f"matrix_{storage}", options=("-std=c++17",))
     return run_instructions(backend, kernel, device.warp_size, dots(case), storage, BINARY32)
 
 

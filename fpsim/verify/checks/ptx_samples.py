@@ -9,19 +9,17 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable
-from importlib import resources
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.errors import unknown
 from fpsim.gpu.launching import Launch, launch
 from fpsim.gpu.ptx.loading import load_kernel
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, as_format
-from fpsim.verify.backends.cuda_kernels import compiled_kernel
-from fpsim.verify.backends.libraries import NumPyBackend, Unavailable
-from fpsim.verify.checks.cases import CheckCase, Setup, compare
+from fpsim.verify.backends.cuda_kernels import compiled_kernel, source
+from fpsim.verify.backends.libraries import NumPyBackend
+from fpsim.verify.checks.cases import CheckCase, Setup, choice, compare
 from fpsim.verify.checks.inputs import plain_values
 
 LEAST_CAPABILITY = 80
@@ -93,33 +91,25 @@ SAMPLES = {
     "half_pairs": Sample("headers", "half_pairs", (2,), (128,), _halves),
     "contractions": Sample("contractions", "contractions", (1,), (128,), _factors),
 }
-ENTRIES = {
+GROUPS = {
     "sums and a scan": ("shuffle_sum", "shared_sum", "atomic_sum", "block_scan", "butterfly_sum"),
     "a tiled matmul": ("tiled_matmul",),
     "softmax and layer norm, within a tolerance": ("softmax", "layer_norm"),
     "cooperative groups, CUB and half types": ("group_sum", "cub_sum", "half_pairs"),
     "products that the assembler fuses": ("contractions",),
 }
-
-
-def sample_of(case: CheckCase) -> Sample:
-    if case["kernel"] not in SAMPLES:
-        raise unknown("sample kernel", case["kernel"], SAMPLES)
-    return SAMPLES[case["kernel"]]
+ENTRIES = {f"interpreted PTX: {title}": [{"kernel": name} for name in names] for title, names in GROUPS.items()}
 
 
 def ptx(file: str) -> str:
     """A file's PTX, as both the driver and the interpreter get it."""
-    text = resources.files("fpsim.verify").joinpath("samples", f"{file}.ptx").read_text()
-    return re.sub(r"(?m)^\.version .*", _VERSION, text, count=1)
+    return re.sub(r"(?m)^\.version .*", _VERSION, source(f"samples/{file}.ptx"), count=1)
 
 
 def observe(backend: NumPyBackend, case: CheckCase) -> Array:
     """The output of a sample on the backend's GPU."""
-    sample = sample_of(case)
-    gpu = backend.gpu or {}
-    if gpu["capability"] < LEAST_CAPABILITY:
-        raise Unavailable(f"{gpu['name']} cannot run PTX that is compiled for sm_{LEAST_CAPABILITY}")
+    sample = SAMPLES[choice(case, "kernel", SAMPLES)]
+    backend.require(LEAST_CAPABILITY, f"support for PTX that is compiled for sm_{LEAST_CAPABILITY}")
     arguments = tuple(backend.upload(x) if isinstance(x, np.ndarray) else x for x in sample.arguments())
     kernel = compiled_kernel(backend, sample.entry, ptx(sample.file).encode(), ".ptx")
     kernel(sample.grid, sample.block, arguments, shared_mem=sample.shared)
@@ -141,7 +131,7 @@ def _possible_totals(sample: Sample) -> Array:
 
 def expected(case: CheckCase, real: Array) -> Array:
     """The interpreter's output. Where a GPU has a choice, and made one that is allowed, that choice stands."""
-    sample = sample_of(case)
+    sample = SAMPLES[choice(case, "kernel", SAMPLES)]
     run = interpreted(sample)
     simulated = run.outputs[-1].ravel()
     if real.shape != simulated.shape:

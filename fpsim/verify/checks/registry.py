@@ -1,4 +1,4 @@
-"""The kinds of check, by the names that recordings use. Each gets outputs from a backend, and judges them."""
+"""Every kind of check, by the name that the suite and recordings use for it."""
 
 from __future__ import annotations
 
@@ -23,12 +23,11 @@ from fpsim.verify.checks import (
     tensor_cores,
     tensor_cores_v1,
 )
-from fpsim.verify.checks.cases import CheckCase, Setup
-from fpsim.verify.recordings.json_file import Measured
+from fpsim.verify.checks.cases import CheckCase, Measured, Setup
 
 
 class Check(NamedTuple):
-    """`judge` returns None or a `Remark` for a pass, and otherwise what differs."""
+    """`observe` gets a case's real outputs. `judge` returns None or a `Remark` if they pass, or else what differs."""
 
     observe: Callable[[NumPyBackend, CheckCase], Array | Measured]
     judge: Callable[[CheckCase, Array, Setup], str | None]

@@ -10,14 +10,13 @@ import numpy as np
 from fpsim.array.containers import Array, spacing
 from fpsim.compute.reductions import reduction
 from fpsim.compute.result import solver
-from fpsim.errors import InputError, whole_number
+from fpsim.errors import whole_number
 from fpsim.gpu.machine.schedule import RECORDED_V100, completion_statistics
 from fpsim.ieee.formats import BINARY32
 from fpsim.verify.backends.cuda_kernels import CudaKernels
 from fpsim.verify.backends.libraries import NumPyBackend, Unavailable
-from fpsim.verify.checks.cases import CheckCase, Setup, recorded_device
+from fpsim.verify.checks.cases import CheckCase, Measured, Setup, check_count, recorded_device
 from fpsim.verify.checks.inputs import LARGEST_INPUT, plain_values
-from fpsim.verify.recordings.json_file import Measured
 
 
 def run_input(case: CheckCase) -> Array:
@@ -45,8 +44,7 @@ def observe_distribution(backend: NumPyBackend, case: CheckCase) -> Array:
 
 def judge_distribution(case: CheckCase, real: Array, setup: Setup) -> str | None:
     """The two spreads are within a factor of 4, and the two means within 3 deviations."""
-    if len(real) != case["runs"]:
-        raise InputError(f"it has {len(real)} outputs where its case gives {case['runs']}")
+    check_count(real, case["runs"])
     simulated = np.array([result.value for result in _simulated_runs(case, setup)], dtype=np.float64)
     ulp = float(spacing(simulated, BINARY32).max())
     with np.errstate(all="ignore"):

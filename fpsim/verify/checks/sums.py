@@ -12,12 +12,18 @@ from fpsim.errors import InputError
 from fpsim.ieee.formats import as_format
 from fpsim.orders.registry import as_order
 from fpsim.verify.backends.cuda_kernels import CudaKernels
-from fpsim.verify.backends.libraries import DTYPES, CuPyBackend, NumPyBackend, Unavailable
-from fpsim.verify.checks.cases import CheckCase, Setup, compare, recorded_device, summed_inputs
+from fpsim.verify.backends.libraries import DTYPES, CuPyBackend, NumPyBackend
+from fpsim.verify.checks.cases import CheckCase, Setup, compare, minor_version, recorded_device, skipping, summed_inputs
 
 
 def _inputs(case: CheckCase) -> list[Array]:
     return [np.asfortranarray(x) if case.get("fortran") else x for x in summed_inputs(case, case.get("scale", 0))]
+
+
+def simulated_sums(case: CheckCase, inputs: list[Array], **options: Any) -> list[Any]:
+    """The simulator's sum or mean of each input, along the case's axis and in its format."""
+    options |= {"op": case.get("op", "sum"), "axis": case.get("axis"), "arithmetic": case["format"]}
+    return [reduce(x, **options).value for x in inputs]
 
 
 def observe(backend: NumPyBackend, case: CheckCase) -> Array:
@@ -44,16 +50,8 @@ def observe(backend: NumPyBackend, case: CheckCase) -> Array:
 def judge(case: CheckCase, real: Array, setup: Setup) -> str | None:
     name, _, options = case["order"].partition(":")
     if name == setup["name"]:
-        version = ".".join(setup["version"].split(".")[:2])
-        options = f"version={version},{options}".rstrip(",")
-    try:
+        options = f"version={minor_version(setup['version'])},{options}".rstrip(",")
+    with skipping(InputError):
         order = as_order(f"{name}:{options}".rstrip(":"))
-    except InputError as error:
-        raise Unavailable(str(error)) from None
-    common = {
-        "op": case.get("op", "sum"),
-        "axis": case.get("axis"),
-        "arithmetic": case["format"],
-        "device": recorded_device(setup),
-    }
-    return compare(real, [reduce(x, order=order, **common).value for x in _inputs(case)], as_format(case["format"]))
+    sums = simulated_sums(case, _inputs(case), order=order, device=recorded_device(setup))
+    return compare(real, sums, as_format(case["format"]))

@@ -8,21 +8,21 @@ or Blackwell's `tcgen05.mma`. Observing needs no model, so a GPU that has none i
 from __future__ import annotations
 
 from functools import cache
-from importlib import resources
 from typing import Any
 
 import numpy as np
 
 from fpsim.array.containers import Array, to_bits
 from fpsim.compute.products import dot
-from fpsim.errors import UnsupportedError, first_line, unknown, whole_number
+from fpsim.errors import whole_number
 from fpsim.gpu.devices import WARP, Device
-from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format, as_format
-from fpsim.verify.backends.cuda_kernels import compiled_kernel
+from fpsim.ieee.formats import BINARY16, BINARY32, Format, as_format
+from fpsim.verify.backends.cuda_kernels import compiled_kernel, source
 from fpsim.verify.backends.libraries import NumPyBackend, Unavailable
-from fpsim.verify.checks.cases import CheckCase, Setup, compare, recorded_device
+from fpsim.verify.checks.cases import CheckCase, Setup, choice, compare, recorded_device, skipping
 from fpsim.verify.checks.tensor_inputs import DATA, INSTRUCTION_BITS, Dots, register_format, unrounded_tf32
 
+PROBES = "kernels/tensor_probes.cu"
 # The least compute capability with an `mma.sync` for each input format.
 _MMA_CAPABILITY = {"binary16": 70, "bfloat16": 80, "tf32": 80, "e4m3": 89, "e5m2": 89}
 # The least NVRTC that compiles an 8-bit `mma.sync`, by its output, and a native instruction, by capability.
@@ -50,24 +50,18 @@ MMA_ENTRIES = _entries("mma", "tensor core", tuple(_MMA_CAPABILITY))
 NATIVE_ENTRIES = _entries("native", "native core", ("e4m3", "e5m2"))
 
 
-def source() -> str:
-    return resources.files("fpsim.verify").joinpath("kernels", "tensor_probes.cu").read_text()
-
-
 def dots(case: CheckCase) -> Dots:
     """A case's inputs."""
-    for field, choices in (("instruction", _THREADS), ("storage", _MMA_CAPABILITY), ("output", _BYTE_MMA_NVRTC)):
-        if case[field] not in choices:
-            raise unknown(field, case[field], choices)
-    return DATA[case["data"]](as_format(case["storage"]), as_format(case["output"]))
+    choice(case, "instruction", _THREADS)
+    storage, output = choice(case, "storage", _MMA_CAPABILITY), choice(case, "output", _BYTE_MMA_NVRTC)
+    return DATA[case["data"]](as_format(storage), as_format(output))
 
 
 def _require(backend: NumPyBackend, case: CheckCase) -> None:
     """Say why the case's instruction cannot run here, if it cannot."""
     gpu = backend.gpu or {}
     storage = case["storage"]
-    if gpu["capability"] < _MMA_CAPABILITY[storage]:
-        raise Unavailable(f"{gpu['name']} has no tensor core for {storage}")
+    backend.require(_MMA_CAPABILITY[storage], f"tensor core for {storage}")
     if as_format(storage).width != 8:
         return
     needed = _BYTE_MMA_NVRTC[case["output"]] if case["instruction"] == "mma" else _NATIVE_NVRTC.get(gpu["capability"])
@@ -80,7 +74,7 @@ def _require(backend: NumPyBackend, case: CheckCase) -> None:
 @cache
 def native_binary(nvrtc: Any, capability: int) -> bytes:
     """The kernels compiled for a target such as sm_90a, which CuPy's own compiler cannot be asked for."""
-    program = nvrtc.createProgram(source(), "tensor_probes.cu", (), ())
+    program = nvrtc.createProgram(source(PROBES), "tensor_probes.cu", (), ())
     try:
         nvrtc.compileProgram(program, (f"-arch=sm_{capability}a", "-DNATIVE"))
         # CuPy takes the ELF file's last byte, a zero, for the end of a C string, and drops it.
@@ -95,7 +89,7 @@ def _kernel(backend: NumPyBackend, case: CheckCase) -> Any:
     cupy = backend.xp
     name = f"{case['instruction']}_{case['storage']}_{case['output']}"
     if case["instruction"] == "mma":
-        return cupy.RawKernel(source(), name)
+        return cupy.RawKernel(source(PROBES), name)
     return compiled_kernel(backend, name, native_binary(cupy.cuda.nvrtc, (backend.gpu or {})["capability"]), ".cubin")
 
 
@@ -130,10 +124,8 @@ def run_instructions(
 
 def modelled(a: Any, b: Any, c: Any, **options: Any) -> Array:
     """A simulated dot product. One that has no model is not judged."""
-    try:
+    with skipping():
         return np.asarray(dot(a, b, c, **options).value)
-    except UnsupportedError as error:
-        raise Unavailable(first_line(error)) from None
 
 
 def simulated(case: CheckCase, device: Device) -> Array:
@@ -154,11 +146,9 @@ def _cublas_input(case: CheckCase) -> Array:
 
 def observe_cublas(backend: NumPyBackend, case: CheckCase) -> Array:
     """A product with the identity in cuBLAS's tf32 mode, which is its rounded input in any order of addition."""
-    gpu = backend.gpu or {}
+    backend.require(_MMA_CAPABILITY["tf32"], "tensor core for tf32")
     core = backend.xp._core
     a = _cublas_input(case)
-    if gpu["capability"] < _MMA_CAPABILITY[TF32.name]:
-        raise Unavailable(f"{gpu['name']} has no tensor core for tf32")
     before = core.get_compute_type(np.float32)
     core.set_compute_type(np.float32, core._routines_linalg.COMPUTE_TYPE_TF32)
     try:
@@ -170,10 +160,7 @@ def observe_cublas(backend: NumPyBackend, case: CheckCase) -> Array:
     return product[:_CUBLAS_ROWS]
 
 
-def simulated_cublas(case: CheckCase, device: Device) -> Array:
-    a = _cublas_input(case)[:_CUBLAS_ROWS, :, None]
-    return modelled(a, [1.0], None, order="tensor-core", arithmetic=BINARY32, device=device)
-
-
 def judge_cublas(case: CheckCase, real: Array, setup: Setup) -> str | None:
-    return compare(real, simulated_cublas(case, recorded_device(setup)), BINARY32)
+    a = _cublas_input(case)[:_CUBLAS_ROWS, :, None]
+    rounded = modelled(a, [1.0], None, order="tensor-core", arithmetic=BINARY32, device=recorded_device(setup))
+    return compare(real, rounded, BINARY32)

@@ -1,8 +1,6 @@
-"""The check of tensor cores in recordings of version 1. It is only replayed: see tensor_checks.py for today's."""
+"""The check of tensor cores in recordings of format version 1, which is only replayed. See `tensor_cores.py`."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from fpsim.array.containers import Array
 from fpsim.compute.products import dot
@@ -20,9 +18,8 @@ def whole_tiles(case: CheckCase) -> tuple[Array, Array, Array, Format]:
     rows = 16
     columns = 16 if storage == BINARY16 else 8
     depth = 8 if storage == TF32 else 256 // storage.width
-    scale = {"ordinary": 1, "tiny": storage.min_exponent // (2 if storage.exponent_bits == 8 else 1) - 1, "special": 1}[
-        case["data"]
-    ]
+    tiny = storage.min_exponent // (2 if storage.exponent_bits == 8 else 1) - 1
+    scale = {"ordinary": 1, "tiny": tiny, "special": 1}[case["data"]]
     a, b = (plain_values([tiles, size, depth], storage, part, scale) for part, size in enumerate((rows, columns)))
     c = plain_values([tiles, rows, columns], BINARY32, 2, 2 * scale)
     if case["data"] == "special":
@@ -40,10 +37,6 @@ def observe(backend: NumPyBackend, case: CheckCase) -> Array:
 
 def judge(case: CheckCase, real: Array, setup: Setup) -> str | None:
     a, b, c, storage = whole_tiles(case)
-    options: dict[str, Any] = {
-        "storage": storage,
-        "arithmetic": BINARY32,
-        "order": "tensor-core:instruction=mma",
-        "device": recorded_device(setup),
-    }
-    return compare(real, dot(a[:, :, None], b[:, None], c, **options).value, BINARY32)
+    order, device = "tensor-core:instruction=mma", recorded_device(setup)
+    result = dot(a[:, :, None], b[:, None], c, storage=storage, arithmetic=BINARY32, order=order, device=device)
+    return compare(real, result.value, BINARY32)

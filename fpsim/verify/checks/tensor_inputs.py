@@ -1,6 +1,6 @@
-"""Dot products that tell each parameter of a tensor core from its neighbours.
+"""Inputs for the checks of tensor cores: dot products whose results change if any parameter of the core is one off.
 
-They assume no device, so their outputs also show the parameters of a core that has no model yet. They are frozen,
+They assume no device, so their outputs also show the parameters of a core that has no model yet. They may never change,
 because a recording holds only the outputs.
 """
 
@@ -10,11 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fpsim.array import elementwise
 from fpsim.array.containers import Array, from_bits, to_bits
-from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, TF32, Format
-from fpsim.verify.checks.inputs import hard_values, plain_values
+from fpsim.verify.checks.inputs import hard_values, plain_values, rounded
 
 # The rows of a and b, and the c that each of their dot products starts from.
 Dots = tuple[Array, Array, Array]
@@ -37,12 +35,13 @@ def register_format(storage: Format) -> Format:
     return BINARY32 if storage == TF32 else storage
 
 
+def instruction_depth(storage: Format) -> int:
+    """The products in one instruction."""
+    return INSTRUCTION_BITS // register_format(storage).width
+
+
 def _depth(storage: Format) -> int:
-    return _INSTRUCTIONS * INSTRUCTION_BITS // register_format(storage).width
-
-
-def _rounded(values: Array, fmt: Format) -> Array:
-    return elementwise.quantize(values, arithmetic=Arithmetic(fmt, saturate=True))
+    return _INSTRUCTIONS * instruction_depth(storage)
 
 
 def _powers_of_two(rows: list[dict[int, float]], storage: Format) -> Dots:
@@ -52,7 +51,7 @@ def _powers_of_two(rows: list[dict[int, float]], storage: Format) -> Dots:
         for position, product in products.items():
             a[row, position] = 2.0 ** (int(np.frexp(product)[1] - 1) // 2)
             b[row, position] = product / a[row, position]
-    return _rounded(a, storage), _rounded(b, storage), np.zeros(len(rows), dtype=np.float32)
+    return rounded(a, storage), rounded(b, storage), np.zeros(len(rows), dtype=np.float32)
 
 
 def _cancelling(storage: Format, output: Format) -> Dots:
@@ -77,7 +76,7 @@ def _scaled(storage: Format, output: Format, scales: Array) -> Dots:
     a, b = (plain_values([_ROWS, _depth(storage)], BINARY64, 20 + part) for part in range(2))
     c = plain_values([_ROWS], BINARY64, 22) * (np.arange(_ROWS) % 3 > 0)
     start = np.ldexp(c, 2 * scales.max(axis=1))
-    return _rounded(np.ldexp(a, scales), storage), _rounded(np.ldexp(b, scales), storage), _rounded(start, output)
+    return rounded(np.ldexp(a, scales), storage), rounded(np.ldexp(b, scales), storage), rounded(start, output)
 
 
 def _mixed(storage: Format, output: Format) -> Dots:

@@ -1,8 +1,10 @@
-"""Evidence: the raw data of a case, which no check reads but which repairing or fitting a model needs.
+"""A recording's evidence: raw data that no check reads, kept for repairing or fitting a model.
 
-A case's evidence is some named arrays of integers. Each is stored as the differences between its neighbours along the
-last axis, which compress well for a smooth table or a list of rising times. The arrays make one .npz, and that is a
-member of one of the zip archives beside the recording.
+A case's evidence is some named arrays of integers, such as the order in which a kernel's blocks finished. Each is
+stored as the differences between its neighbours along the last axis, which compress well for a smooth table or a list
+of rising times. The arrays make one .npz, inside one of the zip archives beside the recording.
+
+That is format version 3. Version 2 has a plain .npz for each case in the folder FILE.evidence, and version 1 has none.
 """
 
 from __future__ import annotations
@@ -11,7 +13,8 @@ import io
 import os
 import re
 import zipfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +22,8 @@ import numpy as np
 
 from fpsim import files
 from fpsim.array.containers import Array
+from fpsim.errors import InputError, first_line
+from fpsim.verify.recordings.json_file import Record, read, recorded_cases
 
 # A borrowed machine, a mail or a bug report takes only so much. With its JSON, a recording is at most four such files.
 FILE_BYTES = 15_000_000
@@ -29,6 +34,16 @@ _THINNINGS = (1, 3, 9, 27, 81, 243)
 # More than a zip spends on a member's two headers and on its own ending, with names of at most `_LONGEST_NAME`.
 _ZIP_OVERHEAD = 500
 _LONGEST_NAME = 80
+_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, KeyError, TypeError, ValueError, AttributeError)
+
+
+class Evidence(NamedTuple):
+    """The evidence of a recorded case. Its arrays hold one in `every` of the rows that were measured."""
+
+    title: str
+    case: Record
+    arrays: dict[str, Array]
+    every: int
 
 
 class Packed(NamedTuple):
@@ -93,3 +108,38 @@ class Archives:
                 written.writestr(name, contents)
         self._members[archive] = members
         return archive, member
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if Path(name).name != name:
+        raise ValueError(f"{name} is not the name of a file beside it")
+    return folder / name
+
+
+def _from_folder(path: Path, name: str) -> dict[str, Array]:
+    """Version 2's evidence. A recording that was set aside as FILE.1 left its own in FILE.evidence."""
+    folder = Path(f"{path}.evidence")
+    if not folder.is_dir():
+        folder = Path(re.sub(r"(\.\d+)?$", "", str(path)) + ".evidence")
+    with np.load(_inside(folder, name)) as stored:
+        return dict(stored)
+
+
+def _from_archive(path: Path, place: Record) -> dict[str, Array]:
+    with zipfile.ZipFile(_inside(path.resolve().parent, place["archive"])) as archive:
+        return unpack(archive.read(place["member"]))
+
+
+def read_evidence(path: files.StrPath) -> Iterator[Evidence]:
+    """The evidence of each case that has any, from a recording of any version."""
+    recording = read(path)
+    try:
+        for title, recorded in recorded_cases(recording):
+            if (place := recorded.get("evidence")) is None:
+                continue
+            if recording["version"] == 2:
+                yield Evidence(title, recorded["case"], _from_folder(Path(path), place), 1)
+            else:
+                yield Evidence(title, recorded["case"], _from_archive(Path(path), place), place["every"])
+    except _DAMAGE as error:
+        raise InputError(f"cannot read the evidence of {path}: {first_line(error)}") from None

@@ -14,7 +14,7 @@ from fpsim.errors import InputError
 from fpsim.verify.recordings.evidence_files import Archives, Packed
 from fpsim.verify.recordings.json_file import KIND, RECORDING_FILE, VERSION, Record, encode, write
 
-# The JSON's shares of `evidence.FILE_BYTES`. The rest is for the cases themselves, and for brief messages.
+# The JSON's shares of `evidence_files.FILE_BYTES`. The rest is for the cases themselves, and for brief messages.
 _OUTPUT_BYTES = 8_000_000
 _MESSAGE_BYTES = 3_000_000
 # The characters kept of a message or a traceback: at first, and once their share is spent.
@@ -25,7 +25,7 @@ _SAVE_SECONDS = 1.0
 
 
 class Recorder:
-    """A recording in the making. With no `path` it stays in memory, and has no room for evidence."""
+    """Collects a run's outputs, and saves them as it goes. With no `path` it saves nothing, and keeps no evidence."""
 
     def __init__(self, path: files.StrPath | None) -> None:
         self.recording: Record = {
