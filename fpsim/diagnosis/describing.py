@@ -7,10 +7,10 @@ import numpy as np
 from fpsim.array.containers import same_bits
 from fpsim.array.exact import Exact
 from fpsim.diagnosis.bugs.suspects import suspects
-from fpsim.diagnosis.findings import Finding
-from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, finite, limits
+from fpsim.diagnosis.findings import Finding, Matches, Stall
+from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, Hypothesis, finite, limits
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
-from fpsim.diagnosis.subjects.base import Hypothesis, Matches, Stall, Subject
+from fpsim.diagnosis.subjects.base import Subject
 from fpsim.diagnosis.verdicts import Judgement
 
 # Random errors rarely reach this many standard deviations. A larger one may come from a stalled sum, which has grown

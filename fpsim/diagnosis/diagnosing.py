@@ -20,6 +20,7 @@ from fpsim.compute.operations.registry import operation_class, prepare
 from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.describing import finding
 from fpsim.diagnosis.findings import Diagnosis
+from fpsim.diagnosis.fits import Hypothesis
 from fpsim.diagnosis.observations import (
     Observation,
     needs_binary64,
@@ -29,7 +30,7 @@ from fpsim.diagnosis.observations import (
     split_results,
     with_shown_format,
 )
-from fpsim.diagnosis.subjects.base import Hypothesis, Subject
+from fpsim.diagnosis.subjects.base import Subject
 from fpsim.diagnosis.subjects.programs import ProgramSubject
 from fpsim.diagnosis.subjects.sums import SumSubject
 from fpsim.diagnosis.tolerances import tolerance

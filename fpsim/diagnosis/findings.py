@@ -3,17 +3,46 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from fpsim.array.containers import Array, to_bits
 from fpsim.compute.operations.base import Operation
-from fpsim.diagnosis.subjects.base import Match, Stall
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_fields, nested
 
 # From the least alarming to the most.
 VERDICTS = ("rounding", "undecided", "lower-precision", "not-rounding")
+
+
+@dataclass(frozen=True)
+class Match:
+    """A model that gives a result bit for bit. `device` is None where it makes no difference."""
+
+    order: str
+    device: str | None
+    fma: bool | None
+    format: str
+    evidence: str
+
+    def __str__(self) -> str:
+        return self.order + (f" on {self.device}" if self.device else "") + (" unfused" if self.fma is False else "")
+
+
+class Matches(NamedTuple):
+    """The models that agree on the `compared` outputs, and how likely an unrelated order is to agree with one."""
+
+    models: tuple[Match, ...] = ()
+    chance: float = 0.0
+    compared: int = 0
+
+
+class Stall(NamedTuple):
+    """A chain that absorbed terms whole: the first such term, the running sum there, and how many in all."""
+
+    term: int
+    value: float
+    absorbed: int
 
 
 @prints_as("diagnoses.tolerance_text")

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from fpsim.array.containers import Array, same_bits, spacing
 from fpsim.array.rounding.operations import operate
+from fpsim.diagnosis.mechanisms import Mechanism
 from fpsim.diagnosis.observations import Observation
-from fpsim.diagnosis.subjects.base import Hypothesis, Runs
 from fpsim.ieee.arithmetic import Arithmetic
+from fpsim.ieee.formats import Format
 
 # From this many outputs on, the pattern of their errors is evidence in itself.
 MANY_OUTPUTS = 16
@@ -29,6 +31,48 @@ USUAL_DEVIATIONS = 2
 SAME_STALL = 0.005
 # No result lies farther out than the worst stalled order by more than this share of that order's sum.
 STALL_MARGIN = 0.25
+
+
+class Runs(NamedTuple):
+    """What real orders gave at some outputs: `totals` has a row for each order and a column for each of `at`.
+
+    `at` holds flat indices. `stalled` marks the outputs of which a running sum loses a large share.
+    """
+
+    at: Array
+    totals: Array
+    stalled: Array
+
+    def joined(self, other: Runs) -> Runs:
+        """These outputs and then another's."""
+        at, stalled = np.concatenate([self.at, other.at]), np.concatenate([self.stalled, other.stalled])
+        return Runs(at, side_by_side(self.totals, other.totals), stalled)
+
+
+def side_by_side(first: Array, second: Array) -> Array:
+    """Two tables of totals as one. The one with fewer orders repeats some."""
+    orders = np.arange(max(len(first), len(second)))
+    return np.concatenate([first[orders % len(first)], second[orders % len(second)]], axis=1)
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    """What an operation gives under one mechanism. Arrays are float64, and broadcast to the result's shape.
+
+    The result is `answer`, moved by random errors of standard deviation `deviation` or by one-sided ones of up to
+    `bias`, and by at most `slack` besides. It is then rounded into `result`, which the verdict allows for.
+    `remainder` is what float64 cannot hold of the answer. `may_overflow` marks where a step can pass its range.
+    """
+
+    mechanism: Mechanism
+    result: Format
+    answer: Array
+    deviation: Array
+    bias: Array | float = 0.0
+    slack: Array | float = 0.0
+    remainder: Array | float = 0.0
+    may_overflow: Array | bool = False
+    runs: Runs | None = None
 
 
 def limits(deviation: Array, bias: Array | float, outputs: int) -> tuple[Array, Array]:

@@ -9,8 +9,8 @@ import numpy as np
 
 from fpsim.array.containers import Array, read_only, spacing
 from fpsim.diagnosis.findings import Tolerance
-from fpsim.diagnosis.fits import Fit, finite, limits
-from fpsim.diagnosis.subjects.base import Hypothesis, Subject
+from fpsim.diagnosis.fits import Fit, Hypothesis, finite, limits
+from fpsim.diagnosis.subjects.base import Subject
 from fpsim.diagnosis.subjects.samples import spread
 
 # The values of rtol that are tried are these quantiles of the outputs' relative limits.

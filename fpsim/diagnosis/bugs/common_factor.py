@@ -11,8 +11,7 @@ import math
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.diagnosis.fits import Fit, finite
-from fpsim.diagnosis.subjects.base import Hypothesis
+from fpsim.diagnosis.fits import Fit, Hypothesis, finite
 from fpsim.diagnosis.subjects.samples import spread
 
 SAMPLE_OUTPUTS = 4096

@@ -14,10 +14,10 @@ import numpy as np
 from fpsim.array.adders.base import factors_of
 from fpsim.array.containers import Array, spacing
 from fpsim.compute.operations.summation import Summation
-from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, finite
+from fpsim.diagnosis.findings import Match, Matches
+from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, Hypothesis, finite
 from fpsim.diagnosis.noise import sum_estimate
 from fpsim.diagnosis.observations import Observation
-from fpsim.diagnosis.subjects.base import Hypothesis, Match, Matches
 from fpsim.diagnosis.subjects.samples import selected
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.arithmetic import Arithmetic

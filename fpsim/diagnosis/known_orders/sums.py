@@ -16,11 +16,11 @@ from fpsim.array.containers import Array, spacing
 from fpsim.array.rounding.to_format import rounder_for
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.tiling import cut_terms, cut_tile, tiles
+from fpsim.diagnosis.findings import Match, Matches
 from fpsim.diagnosis.fits import Fit, finite
 from fpsim.diagnosis.known_orders.parallel import parallel_orders, searched_rings
 from fpsim.diagnosis.known_orders.splits import SPREAD_DEVIATIONS, SplitSearch, most_telling
 from fpsim.diagnosis.observations import Observation
-from fpsim.diagnosis.subjects.base import Match, Matches
 from fpsim.diagnosis.subjects.samples import selected, spread, varied
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES, NO_CUDA, MatrixUnit

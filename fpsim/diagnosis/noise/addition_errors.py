@@ -141,7 +141,7 @@ def summed_terms(segments: Callable[[], Iterable[Array]], arithmetic: Arithmetic
 
 
 def _sampled_mean_error(a: Array, b: Array, shape: tuple[int, ...], arithmetic: Arithmetic) -> float:
-    """The largest mean_error among a sample of the outputs of a @ b."""
+    """The largest mean error among a sample of the outputs of a @ b."""
     count = a.shape[-1]
     outputs = math.prod(shape)
     picks = np.arange(min(outputs, max(SAMPLED_TERMS // count, 1))) * _STEP % outputs

@@ -25,9 +25,9 @@ from fpsim.array.rounding.operations import operate
 from fpsim.array.rounding.random_bits import permutation
 from fpsim.array.rounding.to_format import rounder_for
 from fpsim.compute.operations.summation import Summation
-from fpsim.diagnosis.fits import finite
+from fpsim.diagnosis.findings import Stall
+from fpsim.diagnosis.fits import finite, side_by_side
 from fpsim.diagnosis.observations import Observation
-from fpsim.diagnosis.subjects.base import Stall, side_by_side
 from fpsim.diagnosis.subjects.samples import varied
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES

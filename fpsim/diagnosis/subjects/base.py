@@ -5,92 +5,18 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.array.exact import Exact
 from fpsim.compute.operations.base import Operation, Shape
+from fpsim.diagnosis.findings import Matches, Stall
+from fpsim.diagnosis.fits import Fit, Hypothesis
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY32, Format
-
-if TYPE_CHECKING:
-    from fpsim.diagnosis.fits import Fit
-
-
-class Runs(NamedTuple):
-    """What real orders gave at some outputs: `totals` has a row for each order and a column for each of `at`.
-
-    `at` holds flat indices. `stalled` marks the outputs of which a running sum loses a large share.
-    """
-
-    at: Array
-    totals: Array
-    stalled: Array
-
-    def joined(self, other: Runs) -> Runs:
-        """These outputs and then another's."""
-        at, stalled = np.concatenate([self.at, other.at]), np.concatenate([self.stalled, other.stalled])
-        return Runs(at, side_by_side(self.totals, other.totals), stalled)
-
-
-def side_by_side(first: Array, second: Array) -> Array:
-    """Two tables of totals as one. The one with fewer orders repeats some."""
-    orders = np.arange(max(len(first), len(second)))
-    return np.concatenate([first[orders % len(first)], second[orders % len(second)]], axis=1)
-
-
-@dataclass(frozen=True)
-class Hypothesis:
-    """What an operation gives under one mechanism. Arrays are float64, and broadcast to the result's shape.
-
-    The result is `answer`, moved by random errors of standard deviation `deviation` or by one-sided ones of up to
-    `bias`, and by at most `slack` besides. It is then rounded into `result`, which the verdict allows for.
-    `remainder` is what float64 cannot hold of the answer. `may_overflow` marks where a step can pass its range.
-    """
-
-    mechanism: Mechanism
-    result: Format
-    answer: Array
-    deviation: Array
-    bias: Array | float = 0.0
-    slack: Array | float = 0.0
-    remainder: Array | float = 0.0
-    may_overflow: Array | bool = False
-    runs: Runs | None = None
-
-
-@dataclass(frozen=True)
-class Match:
-    """A model that gives a result bit for bit. `device` is None where it makes no difference."""
-
-    order: str
-    device: str | None
-    fma: bool | None
-    format: str
-    evidence: str
-
-    def __str__(self) -> str:
-        return self.order + (f" on {self.device}" if self.device else "") + (" unfused" if self.fma is False else "")
-
-
-class Matches(NamedTuple):
-    """The models that agree on the `compared` outputs, and how likely an unrelated order is to agree with one."""
-
-    models: tuple[Match, ...] = ()
-    chance: float = 0.0
-    compared: int = 0
-
-
-class Stall(NamedTuple):
-    """A chain that absorbed terms whole: the first such term, the running sum there, and how many in all."""
-
-    term: int
-    value: float
-    absorbed: int
 
 
 @dataclass(eq=False)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,17 +14,16 @@ from fpsim.array.containers import Array, same_bits, spacing
 from fpsim.array.rounding.operations import operate
 from fpsim.compute.operations.program import Program
 from fpsim.diagnosis.bugs.wrong_steps import likely_mistakes
+from fpsim.diagnosis.findings import Match, Matches
+from fpsim.diagnosis.fits import Fit, Hypothesis
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.noise.addition_errors import EVEN, most_slices
 from fpsim.diagnosis.noise.program_estimate import Conditions, NoisyArray
-from fpsim.diagnosis.subjects.base import Hypothesis, Match, Matches, Subject
+from fpsim.diagnosis.subjects.base import Subject
 from fpsim.errors import FpsimError, UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
 from fpsim.orders.registry import as_order
-
-if TYPE_CHECKING:
-    from fpsim.diagnosis.fits import Fit
 
 # The orders that are simulated in search of the very same bits, if the program adds up at most so many terms.
 ORDERS = ("sequential", "torch")

@@ -21,14 +21,15 @@ from fpsim.array.rounding.operations import operate
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.sum_bounds import bounds_for
 from fpsim.diagnosis.bugs.suspects import term_suspects
-from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, finite, limits
+from fpsim.diagnosis.findings import Matches, Stall
+from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, Hypothesis, Runs, finite, limits
 from fpsim.diagnosis.known_orders.block_formats import likely_block_formats, with_inputs_in_blocks
 from fpsim.diagnosis.known_orders.sums import Candidates
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.noise import sum_estimate
 from fpsim.diagnosis.noise.sum_runs import FEWEST, MOST, Noise, core_noise, find_stall, joined, measure_noise
 from fpsim.diagnosis.observations import printed_width
-from fpsim.diagnosis.subjects.base import Hypothesis, Matches, Runs, Stall, Subject
+from fpsim.diagnosis.subjects.base import Subject
 from fpsim.diagnosis.subjects.samples import selected, spread, varied, with_inputs_in
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
@@ -322,9 +323,8 @@ class SumSubject(Subject):
         in_range = np.isfinite(right)
         if not in_range.any():
             return np.inf, np.inf
-        magnitude = self._shaped(
-            sum_estimate.totals([np.abs(x) for x in factors_of(self.operation.terms)], wide=False)[0]
-        )
+        magnitudes = [np.abs(x) for x in factors_of(self.operation.terms)]
+        magnitude = self._shaped(sum_estimate.totals(magnitudes, wide=False)[0])
         sizes = (np.ravel(magnitude + np.abs(self._start)), np.abs(right))
         at = np.unique([np.argmax(np.where(in_range, size, -1)) for size in sizes])
         problem = selected(self.operation, at)
