@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 class Launch:
     """A finished launch. `outputs` holds the final array for each array argument, in order: the caller's own copies.
 
-    `engine` is the driver that gave the result. `approximate` has the instructions that ran with no bit-exact model,
+    `engine` says which one gave the result. `approximate` has the instructions that ran with no bit-exact model,
     each with its source line; if there are any, a GPU's last bits may differ. `notes` say what else to know of the run.
     """
 
@@ -77,7 +77,10 @@ def _listed(output: Array) -> Any:
 
 
 class LaunchPlan:
-    """A launch with everything fixed but the seed. Runs share one lockstep pass where they can."""
+    """A launch with everything fixed but the seed. `launch` runs one once, and an ensemble once for each seed.
+
+    The arguments are checked and copied once. Where lockstep serves, the kernel too runs only once.
+    """
 
     def __init__(
         self,

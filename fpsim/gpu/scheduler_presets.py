@@ -1,4 +1,8 @@
-"""The constants that decide a schedule, as data. Changing one changes the bits that every seed gives."""
+"""The choices for a device's `scheduler`: how long memory operations take, and how fast blocks start.
+
+`machine/clock.py` turns these constants and a seed into a schedule. Changing one changes the bits that every seed
+gives.
+"""
 
 from __future__ import annotations
 

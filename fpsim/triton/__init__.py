@@ -1,4 +1,7 @@
-"""Triton kernels on the simulated GPU. Triton itself is imported only when `simulate` is entered."""
+"""Triton kernels on the simulated GPU. Start with `simulation.py`. Triton is imported only when `simulate` is entered.
+
+`hooks.py` intercepts each launch, `compiling.py` gets its PTX, and `runner.py` runs that.
+"""
 
 from fpsim.triton.simulation import simulate
 

@@ -59,8 +59,8 @@ class Compiler:
             return None
         try:
             self.runnable(compiled)
-        except UnsupportedError as lack:
-            return self._substitute(function, build, lack)
+        except UnsupportedError as unsupported:
+            return self._substitute(function, build, unsupported)
         return compiled
 
     def runnable(self, compiled: Any) -> Kernel:
@@ -74,8 +74,8 @@ class Compiler:
         own = f"compiled by Triton {compiled.metadata.triton_version} for sm_{compiled.metadata.target.arch}"
         if compiled.hash not in self.substitutes:
             return own
-        lack = f"for sm_{self.device.capability}, {self.substitutes[compiled.hash]}"
-        return f"{own}, so the device's own code may give other bits; {lack}"
+        reason = f"for sm_{self.device.capability}, {self.substitutes[compiled.hash]}"
+        return f"{own}, so the device's own code may give other bits; {reason}"
 
     def load(self, compiled: Any) -> None:
         """What loading onto a GPU would tell: launchers read `n_regs` to choose a grid."""
@@ -101,7 +101,7 @@ class Compiler:
         for function, key in self._cached:
             function.device_caches.pop(key, None)
 
-    def _substitute(self, function: Any, build: Callable[[], Any], lack: UnsupportedError) -> Any:
+    def _substitute(self, function: Any, build: Callable[[], Any], unsupported: UnsupportedError) -> Any:
         for capability in _OLDER_TARGETS:
             if capability >= self.device.capability:
                 break
@@ -110,9 +110,9 @@ class Compiler:
                 self.runnable(compiled)
             except InputError:
                 continue
-            self.substitutes[compiled.hash] = str(lack)
+            self.substitutes[compiled.hash] = str(unsupported)
             return compiled
-        raise lack
+        raise unsupported
 
     def _build(self, function: Any, build: Callable[[], Any], capability: int) -> Any:
         self.driver.capability = capability

@@ -1,4 +1,7 @@
-"""What Triton, and the code around a kernel, ask of a GPU's driver."""
+"""A stand-in for `triton.runtime.driver.active`, which Triton and user code ask about the GPU.
+
+"Driver" is Triton's word for that object. It has nothing to do with the engines that run warps.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The places where a simulation takes over from Triton, each put back when it ends."""
+"""Patch Triton's launch, autotuning and loading methods for the length of a simulation, and restore them after it."""
 
 from __future__ import annotations
 

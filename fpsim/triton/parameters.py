@@ -14,8 +14,8 @@ from fpsim.errors import InputError, quoted
 _FLOATS = {"fp16": "f2", "bf16": "f4", "fp32": "f4", "f32": "f4", "fp64": "f8"}
 
 
-class Parameter(NamedTuple):
-    """`type` is Triton's, such as "*fp16" or "i32"."""
+class FlatArgument(NamedTuple):
+    """One argument as the PTX takes it. `type` is Triton's, such as "*fp16" or "i32"."""
 
     name: str
     type: str
@@ -26,7 +26,7 @@ class Parameter(NamedTuple):
         return self.type.startswith("*") and self.value is not None
 
 
-def flattened(compiled: Any, args: Sequence[Any]) -> list[Parameter]:
+def flattened(compiled: Any, args: Sequence[Any]) -> list[FlatArgument]:
     """Tuples and tensor descriptors become their parts. What Triton made a constant of, such as a 1, is left out."""
     signature = compiled.src.signature
     if len(args) != len(signature):
@@ -34,7 +34,7 @@ def flattened(compiled: Any, args: Sequence[Any]) -> list[Parameter]:
     return [part for (name, kind), arg in zip(signature.items(), args, strict=True) for part in _parts(name, kind, arg)]
 
 
-def _parts(name: str, kind: Any, value: Any) -> Iterator[Parameter]:
+def _parts(name: str, kind: Any, value: Any) -> Iterator[FlatArgument]:
     if isinstance(kind, str) and kind.startswith("tensordesc"):
         kind = tuple(expand_signature([kind], None, "nvTmaDesc"))
         value = decompose_descriptor(value)
@@ -42,10 +42,10 @@ def _parts(name: str, kind: Any, value: Any) -> Iterator[Parameter]:
         for position, (part_kind, part) in enumerate(zip(kind, value, strict=True)):
             yield from _parts(f"{name}[{position}]", part_kind, part)
     elif kind != "constexpr":
-        yield Parameter(name, kind, value)
+        yield FlatArgument(name, kind, value)
 
 
-def scalar_bytes(parameter: Parameter) -> bytes | None:
+def scalar_bytes(parameter: FlatArgument) -> bytes | None:
     """What Triton's launcher would pass. A null pointer stays None."""
     name, kind, value = parameter
     if kind.startswith("*"):

@@ -16,7 +16,7 @@ from fpsim.gpu.launching import Launch, LaunchPlan
 from fpsim.gpu.machine.geometry import launch_extents
 from fpsim.gpu.ptx.running.arguments import Pointer
 from fpsim.triton.compiling import Compiler
-from fpsim.triton.parameters import Parameter, flattened, scalar_bytes
+from fpsim.triton.parameters import FlatArgument, flattened, scalar_bytes
 from fpsim.triton.tensors import host_tensor, pointer_to, values_of
 
 
@@ -53,7 +53,7 @@ class Runner:
         notes = (self.compiler.evidence(compiled), *self._notes, *launch.notes)
         self.launches.append(replace(launch, outputs=outputs, _as_launched=outputs, notes=notes))
 
-    def _run(self, compiled: Any, grid: tuple[int, ...], parameters: list[Parameter], tensors: list[Any]) -> Launch:
+    def _run(self, compiled: Any, grid: tuple[int, ...], parameters: list[FlatArgument], tensors: list[Any]) -> Launch:
         """Run on copies of the tensors' memory, and copy back once the launch has succeeded."""
         arguments = [
             scalar_bytes(parameter) if tensor is None else pointer_to(parameter.name, tensor)

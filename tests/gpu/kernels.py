@@ -1,4 +1,4 @@
-"""Kernels that the driver tests share."""
+"""Kernels that the engine tests share."""
 
 import types
 

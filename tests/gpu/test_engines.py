@@ -1,4 +1,4 @@
-"""Both drivers give the same bits and the same schedule."""
+"""Both engines give the same bits and the same schedule."""
 
 import importlib
 
@@ -86,7 +86,7 @@ def test_auto_steps_only_when_it_must(kernel, engine):
 
 
 @pytest.mark.slow
-def test_both_drivers_agree_where_the_pace_and_the_slots_both_bind():
+def test_both_engines_agree_where_the_pace_and_the_slots_both_bind():
     x, device = normal(32 * 1200), Device("v100:sms=14")
     options = {"grid": 1200, "block": 32, "device": device, "seed": 5}
     auto, stepped = (

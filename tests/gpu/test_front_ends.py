@@ -1,4 +1,4 @@
-"""The machine's interface, through a front end that has no `w` and reads no frames. Both drivers must agree."""
+"""The machine's interface, through a front end that has no `w` and reads no frames. Both engines must agree."""
 
 import numpy as np
 import pytest
@@ -72,7 +72,7 @@ def run(kernel, *arrays, grid=6, block=96, engine="auto", seed=1, front_end=Scri
 
 
 def agreed(kernel, *arrays, engine="lockstep", **options):
-    """The last output, on which the drivers agree, as on the schedule and the counts. `engine` is auto's choice."""
+    """The last output, on which the engines agree, as on the schedule and the counts. `engine` is auto's choice."""
     quick, stepped = (run(kernel, *arrays, engine=name, **options) for name in ("auto", "stepped"))
     assert (quick.engine, stepped.races) == (engine, ())
     assert [out.tobytes() for out in quick.outputs] == [out.tobytes() for out in stepped.outputs]
@@ -229,7 +229,7 @@ def test_a_barrier_in_some_blocks_does_not_hide_a_race_in_the_others():
 
 
 def test_warps_meet_at_barriers_of_one_identity():
-    def meeting(identity):
+    def with_barrier(identity):
         def kernel(s, out):
             s.barrier(s.t < 32, identity)
             s.barrier(s.t >= 32, identity)
@@ -237,9 +237,9 @@ def test_warps_meet_at_barriers_of_one_identity():
 
         return kernel
 
-    assert agreed(meeting(0), np.zeros(576, U8), engine="stepped").all()
+    assert agreed(with_barrier(0), np.zeros(576, U8), engine="stepped").all()
     with pytest.raises(KernelError, match=r"never reached by warp \d, which waits at script:"):
-        run(meeting(None), np.zeros(576, U8))
+        run(with_barrier(None), np.zeros(576, U8))
 
 
 def test_an_atomic_returns_its_old_value_and_a_fingerprint_shows_a_deadlock():
@@ -289,7 +289,7 @@ def random_program(seed):
 
 
 @pytest.mark.slow
-def test_whatever_lockstep_accepts_the_stepped_driver_confirms():
+def test_whatever_lockstep_accepts_the_stepped_engine_confirms():
     out = np.zeros(3 * 96, U64)
     accepted = [kernel for kernel in map(random_program, range(80)) if run(kernel, out, grid=3).engine == "lockstep"]
     assert 20 < len(accepted) < 80
@@ -297,17 +297,17 @@ def test_whatever_lockstep_accepts_the_stepped_driver_confirms():
         agreed(kernel, out, grid=3)
 
 
-def test_a_launcher_runs_a_kernel_once_for_all_seeds():
+def test_a_selector_runs_a_kernel_once_for_all_seeds():
     def kernel(s, x, out):
         s.reduce(atomic_ops.EncodedAdd(SINGLE), out, 0, s.load(x, 4 * s.i, F32))
 
-    arrays, jobs, launcher = (floats(576), np.zeros(1, F32)), [], EngineSelector()
+    arrays, jobs, selector = (floats(576), np.zeros(1, F32)), [], EngineSelector()
 
     def make_job():
         buffers = tuple(raw_buffer("a", array) for array in arrays)
         jobs.append(Job(Script, kernel, buffers, 6, 96, Calculator(SINGLE), SMALL, checked=True))
         return jobs[-1]
 
-    sums = [launcher.run(make_job, seed).outputs[1].tobytes() for seed in range(4)]
+    sums = [selector.run(make_job, seed).outputs[1].tobytes() for seed in range(4)]
     assert sums == [run(kernel, *arrays, engine="stepped", seed=seed).outputs[1].tobytes() for seed in range(4)]
     assert len(jobs) == 1 < len(set(sums))

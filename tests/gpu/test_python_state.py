@@ -1,4 +1,4 @@
-"""Whatever holds a kernel's Python state, `auto` gives the stepped driver's result."""
+"""Whatever holds a kernel's Python state, `auto` gives the stepped engine's result."""
 
 import collections
 import dataclasses

@@ -116,7 +116,7 @@ WAIT = "ld.volatile.global.u32 %r2, [%x]; setp.eq.u32 %p1, %r2, 0;"
     ],
     ids=["lockstep", "shared", "stepped", "ptx"],
 )
-def test_a_loop_that_no_scout_can_judge_stops_recording(monkeypatch, kernel, grid, engine):
+def test_a_loop_that_no_trial_run_can_judge_stops_recording(monkeypatch, kernel, grid, engine):
     """Four times the steps take no more memory, though their records would take over half a megabyte more."""
     monkeypatch.setattr(runaway_loops, "RECORD_BYTES", 2**17)
     (_, short), (message, long) = (stopped(kernel, grid, engine=engine, max_steps=steps) for steps in (250, 1000))

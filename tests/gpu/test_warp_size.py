@@ -23,7 +23,7 @@ def test_lanes_shuffles_and_ballots_span_the_warp(engine):
 
 
 @pytest.mark.parametrize("kernel", [kernels.grid_stride, kernels.histogram, kernels.in_place])
-def test_the_drivers_agree(kernel):
+def test_the_engines_agree(kernel):
     arrays = fpsim.generate("normal", 1500), np.zeros(4)
     options = {"grid": 5, "block": 150, "device": WIDE, "seed": 2}
     quick, stepped = (fpsim.launch(kernel, *arrays, engine=engine, **options) for engine in ("auto", "stepped"))

@@ -1,4 +1,4 @@
-"""Small kernels written in PTX by hand, run on both drivers."""
+"""Small kernels written in PTX by hand, run on both engines."""
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def run(body, x=None, out=None, *, before="", grid=1, block=32, **options):
 
 
 def agreed(body, *arrays, engine="lockstep", **options):
-    """`out`, on which the drivers agree, as on the schedule and the counts. `engine` is auto's choice."""
+    """`out`, on which the engines agree, as on the schedule and the counts. `engine` is auto's choice."""
     quick, stepped = (run(body, *arrays, engine=name, **options) for name in ("auto", "stepped"))
     assert (quick.engine, stepped.stats.races) == (engine, ())
     assert [out.tobytes() for out in quick.outputs] == [out.tobytes() for out in stepped.outputs]

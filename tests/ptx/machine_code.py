@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from fpsim.gpu.ptx.compiling.compilers import Source, compile_cuda
+from fpsim.gpu.ptx.compiling.compilers import CudaSource, compile_cuda
 from fpsim.gpu.ptx.parsing.parser import parse
 from fpsim.gpu.ptx.passes.contraction import find_fusions
 
@@ -81,7 +81,7 @@ def main(paths):
     for path in map(Path, paths):
         text = path.read_text()
         if path.suffix != ".ptx":
-            text = compile_cuda(Source(text, str(path), folders=[str(path.parent)]))
+            text = compile_cuda(CudaSource(text, str(path), folders=[str(path.parent)]))
         counts, wrong = audit(text)
         print(f"{path}: {counts['fused']} additions fused, {counts['separate']} separate, {len(wrong)} lines wrong")
         for line in wrong:

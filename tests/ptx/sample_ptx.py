@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from fpsim.gpu.ptx.compiling.compilers import Source, compile_cuda
+from fpsim.gpu.ptx.compiling.compilers import CudaSource, compile_cuda
 from tests.conftest import ROOT
 from tests.ptx.triton_ptx import portable
 
@@ -30,7 +30,7 @@ def with_one_function_name(ptx):
 
 
 def compiled(source):
-    ptx = compile_cuda(Source(source.read_text(), source.name, macros={}, folders=(), options=()))
+    ptx = compile_cuda(CudaSource(source.read_text(), source.name, macros={}, folders=(), options=()))
     release = re.search(r"release [\d.]+, V([\d.]+)", ptx)[1]
     header = f"// {source.name}, compiled by CUDA {release}. To compile it again: python -m tests.ptx.sample_ptx\n"
     return header + with_one_function_name(without_unused_variables(portable(ptx)))

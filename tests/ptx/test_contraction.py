@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fpsim
-from fpsim.gpu.ptx.compiling.compilers import Source, compile_cuda
+from fpsim.gpu.ptx.compiling.compilers import CudaSource, compile_cuda
 from fpsim.gpu.ptx.parsing.parser import parse
 from fpsim.gpu.ptx.passes.contraction import find_fusions
 from tests.conftest import ROOT
@@ -89,7 +89,7 @@ def test_ptxas_agrees_on_stored_kernels(name):
 @pytest.mark.slow
 def test_ptxas_agrees_on_numerical_kernels():
     pytest.importorskip("cuda.bindings.nvrtc")
-    counts, wrong = audit(compile_cuda(Source((KERNELS / "numerics.cu").read_text(), "numerics.cu")))
+    counts, wrong = audit(compile_cuda(CudaSource((KERNELS / "numerics.cu").read_text(), "numerics.cu")))
     assert counts["fused"] > 100 and not wrong
 
 

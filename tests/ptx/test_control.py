@@ -68,7 +68,7 @@ def random_flow(seed, blocks=7):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
-def test_any_flow_gives_each_thread_its_own_result_and_both_drivers_one_schedule(seed):
+def test_any_flow_gives_each_thread_its_own_result_and_both_engines_one_schedule(seed):
     body, alone = random_flow(seed)
     assert agreed(body, grid=2, block=40).tolist() == [alone(i) for i in range(80)]
 

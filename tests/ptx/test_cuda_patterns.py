@@ -46,7 +46,7 @@ def test_the_last_block_adds_up_the_others_partial_sums():
     assert result("last_block_sums", X, zeros(2), zeros(1), grid=2, block=64) == [X.sum()]
 
 
-def test_the_first_guess_of_a_swapping_loop_is_no_race():
+def test_the_first_load_of_a_compare_and_swap_loop_is_no_race():
     assert result("sum_by_swapping", X, zeros(1), block=40) == [X[:40].sum()]
 
 

@@ -187,7 +187,7 @@ def test_a_wrong_array_is_refused_by_name(nvrtc):
 
 
 def test_asking_by_name_leaves_the_code_as_it_was(nvrtc):
-    whole = fpsim.load_kernel(compilers.compile_cuda(compilers.Source(FILL, "<cuda>")))
+    whole = fpsim.load_kernel(compilers.compile_cuda(compilers.CudaSource(FILL, "<cuda>")))
     asked = fpsim.load_kernel(FILL)
     assert [(i.spelling, i.operands) for i in asked.function.body] == [
         (i.spelling, i.operands) for i in whole.function.body

@@ -189,7 +189,7 @@ def test_nvcc_is_given_none_of_the_users_text(stand_in, tmp_path, monkeypatch, n
     folder = tmp_path / f"x{name}x"
     settle_in(folder, monkeypatch)
     options = [f"-DB={name}", "-isystem", str(folder), "-Xcompiler", "-DC,-O2", "--fmad=false"]
-    compilers.compile_cuda(compilers.Source(FILL, f"{folder}/{name}.cu", {"A": "1"}, [str(folder)], options))
+    compilers.compile_cuda(compilers.CudaSource(FILL, f"{folder}/{name}.cu", {"A": "1"}, [str(folder)], options))
     seen = stand_in()
     assert seen["response"] == [f"-I{folder}", f"-DB={name}", "-isystem", str(folder)]
     assert seen["words"][6:9] == options[3:]

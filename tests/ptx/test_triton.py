@@ -200,7 +200,7 @@ def test_a_kernel_compiled_ahead_is_launched_with_all_its_arguments():
     assert torch.equal(out, 2 * x) and 0 < compiled.n_regs < 256
 
 
-def test_seeds_and_drivers():
+def test_seeds_and_engines():
     def total(seed, engine="auto"):
         out = torch.zeros(1)
         with simulate(seed=seed, engine=engine):

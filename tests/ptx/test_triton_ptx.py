@@ -30,8 +30,8 @@ def launch(name, *args, grid, edit=lambda ptx: ptx, **options):
     return fpsim.launch(kernel, *args, *scratch, grid=grid, block=32 * STORED[name][2], shared=shared, **options)
 
 
-def on_both_drivers(name, *args, **options):
-    """The launch in lockstep, once the stepped driver has given the same bits, schedule and counts."""
+def on_both_engines(name, *args, **options):
+    """The launch in lockstep, once the stepped engine has given the same bits, schedule and counts."""
     fast, slow = (launch(name, *args, engine=engine, seed=5, **options) for engine in ("auto", "stepped"))
     assert (fast.engine, slow.engine) == ("lockstep", "stepped")
     assert fast.outputs[0].tobytes() == slow.outputs[0].tobytes()
@@ -52,7 +52,7 @@ def softmax(x):
 def test_softmax():
     x = normal((6, 201)) * 3
     x[1], x[2], x[3, :100] = 7, np.sort(x[2]), -np.inf
-    done = on_both_drivers("softmax", np.zeros_like(x), x, 201, 201, grid=6)
+    done = on_both_engines("softmax", np.zeros_like(x), x, 201, 201, grid=6)
     np.testing.assert_allclose(done.outputs[0], softmax(x.astype("f8")), rtol=3e-6)
     assert re.search(rf"ex2\.approx.*{line_of('tl.exp(row')}\b", "\n".join(map(str, done.approximate)))
 
@@ -60,7 +60,7 @@ def test_softmax():
 def test_layer_norm():
     x, gain, bias = normal((5, 300), "f2") + 3, normal(300, "f2", 1), normal(300, "f2", 2)
     x[4] = 2
-    done = on_both_drivers("layer_norm", np.zeros_like(x), x, gain, bias, 300, 1e-5, grid=5)
+    done = on_both_engines("layer_norm", np.zeros_like(x), x, gain, bias, 300, 1e-5, grid=5)
     wide = x.astype("f8")
     expected = (wide - wide.mean(1, keepdims=True)) / np.sqrt(wide.var(1, keepdims=True) + 1e-5) * gain + bias
     np.testing.assert_allclose(done.outputs[0], expected, rtol=2**-11, atol=1e-5)
@@ -70,7 +70,7 @@ def test_layer_norm():
 @pytest.mark.parametrize("device", ["a100", "h100"])
 def test_matmul_has_the_bits_of_the_tensor_core_order(device):
     a, b = normal((48, 112), "f2"), normal((112, 16), "f2", 1)
-    done = on_both_drivers("matmul", np.zeros((48, 16), "f4"), a, b, 48, 16, 112, grid=(2, 1), device=device)
+    done = on_both_engines("matmul", np.zeros((48, 16), "f4"), a, b, 48, 16, 112, grid=(2, 1), device=device)
     expected = fpsim.matmul(a, b, order="tensor-core", storage="binary16", arithmetic="binary32", device=device)
     assert done.outputs[0].tobytes() == expected.value.tobytes()
     np.testing.assert_allclose(done.outputs[0], a.astype("f8") @ b.astype("f8"), atol=1e-4)
@@ -80,7 +80,7 @@ def test_matmul_has_the_bits_of_the_tensor_core_order(device):
 @pytest.mark.slow
 def test_attention():
     q, k, v = (normal((2, 96, 16), "f2", seed) for seed in range(3))
-    done = on_both_drivers("attention", np.zeros_like(q), q, k, v, 96, 0.25, grid=(3, 2))
+    done = on_both_engines("attention", np.zeros_like(q), q, k, v, 96, 0.25, grid=(3, 2))
     scores = np.where(np.tri(96), q.astype("f8") @ k.astype("f8").swapaxes(1, 2) * 0.25, -np.inf)
     np.testing.assert_allclose(done.outputs[0], softmax(scores) @ v, atol=2e-3)
 
@@ -88,7 +88,7 @@ def test_attention():
 def test_atomics_make_the_sum_depend_on_the_seed():
     x = normal(4000)
     args = np.zeros(1, "f4"), x, len(x)
-    on_both_drivers("atomic_sum", *args, grid=63)
+    on_both_engines("atomic_sum", *args, grid=63)
     totals = {float(launch("atomic_sum", *args, grid=63, seed=seed).outputs[0][0]) for seed in range(8)}
     assert len(totals) > 1
     assert all(total == pytest.approx(math.fsum(x), abs=1e-3) for total in totals)

@@ -58,32 +58,32 @@ class Allocation:
 
 def allocate(arrays: Sequence[tuple[str, Any]], *, typed: bool) -> list[Allocation]:
     """The allocations for some named arrays, in order of first use. In `typed` memory, each holds one type."""
-    prints = [_footprint(array) for _, array in arrays]
+    footprints = [_footprint(array) for _, array in arrays]
     family = list(range(len(arrays)))
     refusals = {
         position: f"the elements of {name} share memory with each other, so a kernel cannot write it: pass a copy"
-        for position, ((name, _), each) in enumerate(zip(arrays, prints, strict=True))
+        for position, ((name, _), each) in enumerate(zip(arrays, footprints, strict=True))
         if each is not None and _overlaps_itself(each.outline)
     }
     for i, j in combinations(range(len(arrays)), 2):
-        one, other = prints[i], prints[j]
+        one, other = footprints[i], footprints[j]
         if arrays[i][1] is not arrays[j][1]:
             if one is None or other is None or not _overlap(one, other):
                 continue
-            if lack := _lack(one, other, typed):
+            if condition := _missing_condition(one, other, typed):
                 both = f"{arrays[i][0]} and {arrays[j][0]}"
-                refusals[i] = refusals[j] = f"{both} share memory and the kernel writes it, so they must {lack}"
+                refusals[i] = refusals[j] = f"{both} share memory and the kernel writes it, so they must {condition}"
                 continue
         family = [family[i] if number == family[j] else number for number in family]
     allocations: dict[int, Allocation] = {}
-    for position, (number, each) in enumerate(zip(family, prints, strict=True)):
+    for position, (number, each) in enumerate(zip(family, footprints, strict=True)):
         allocation = allocations.setdefault(number, Allocation(1 if each is None else each.outline.itemsize))
         allocation.addresses[position] = 0 if each is None else each.address
         allocation.unwritable = allocation.unwritable or refusals.get(position)
     return list(allocations.values())
 
 
-def _lack(one: _Footprint, other: _Footprint, typed: bool) -> str | None:
+def _missing_condition(one: _Footprint, other: _Footprint, typed: bool) -> str | None:
     """What two arrays that overlap would need in order to be one memory."""
     if one.view == other.view:
         return None

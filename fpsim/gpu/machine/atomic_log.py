@@ -1,4 +1,9 @@
-"""Atomic reductions: logged as a kernel runs, then committed in the order that the clock gives them."""
+"""The log of the atomics whose result is not read, such as an `atomicAdd` onto a total.
+
+Lockstep meets all warps' atomics at once, before it knows their order. So it logs them, and later *commits* the log: it
+applies the entries to memory in the order that a seed's clock gives. Another seed commits the same log in another
+order.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +23,8 @@ from fpsim.gpu.machine.raw_memory import typed_view
 _INSTRUCTIONS_AT_ONCE = 2**16
 
 
-class Target(NamedTuple):
-    """What the atomics of one log have in common. `dtype` is None in a typed buffer."""
+class AtomicTarget(NamedTuple):
+    """What the atomics of one log have in common: the buffer, the operation, and in a raw buffer the values' type."""
 
     buffer: Buffer
     reduction: Reduction
@@ -47,10 +52,10 @@ def update_lane_by_lane(access: Access, update: Callable[[int, Array], Array]) -
     return old
 
 
-class Batch(NamedTuple):
-    """One atomic instruction of a group. Each of `warps` has `counts` consecutive entries of the rest.
+class LoggedAtomic(NamedTuple):
+    """One atomic instruction of a group, with an entry in `elements` and `items` for each active lane.
 
-    `elements` has one entry if every lane has the same address.
+    Warp `warps[i]` has the next `counts[i]` entries. `elements` has just one if every lane has the same address.
     """
 
     warps: Array
@@ -59,7 +64,7 @@ class Batch(NamedTuple):
     items: Array
 
     @classmethod
-    def of(cls, access: Access, items: Array, first_warp: int) -> Batch:
+    def of(cls, access: Access, items: Array, first_warp: int) -> LoggedAtomic:
         warps, counts = access.lanes.per_warp()
         if access.count > 1:
             counts = counts.astype(np.int64) * access.count
@@ -75,22 +80,22 @@ class Batch(NamedTuple):
 class AtomicLog:
     """Every pending atomic of one target."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: AtomicTarget) -> None:
         self.target = target
-        self.batches: list[Batch] = []
+        self.instructions: list[LoggedAtomic] = []
 
     @cached_property
-    def _whole(self) -> Batch:
-        elements = [batch.elements for batch in self.batches]
+    def _whole(self) -> LoggedAtomic:
+        elements = [logged.elements for logged in self.instructions]
         if any(len(part) > 1 or part[0] != elements[0][0] for part in elements):
-            elements = [np.broadcast_to(batch.elements, batch.items.shape[-1:]) for batch in self.batches]
+            elements = [np.broadcast_to(logged.elements, logged.items.shape[-1:]) for logged in self.instructions]
         else:
             elements = elements[:1]
-        return Batch(
-            np.concatenate([batch.warps for batch in self.batches]),
-            np.concatenate([batch.counts for batch in self.batches]),
+        return LoggedAtomic(
+            np.concatenate([logged.warps for logged in self.instructions]),
+            np.concatenate([logged.counts for logged in self.instructions]),
             np.concatenate(elements),
-            np.concatenate([np.moveaxis(batch.items, -1, 0) for batch in self.batches]),
+            np.concatenate([np.moveaxis(logged.items, -1, 0) for logged in self.instructions]),
         )
 
     @property
@@ -119,11 +124,11 @@ class AtomicLog:
         else:
             # No warp has two instructions at one time, so the keys differ and any sort gives this order.
             order = np.argsort(times * (int(warps.max()) + 1) + warps)
-        for entries in _entries_in_order(order, counts) if len(items) > len(warps) else [order]:
+        for entries in _instructionsin_order(order, counts) if len(items) > len(warps) else [order]:
             self.target.apply(data, elements if len(elements) == 1 else elements[entries], items[entries], adder)
 
 
-def _entries_in_order(order: Array, counts: Array) -> Iterator[Array]:
+def _instructionsin_order(order: Array, counts: Array) -> Iterator[Array]:
     """From an order of instructions, each with `counts` consecutive entries, to the entries' order, in pieces."""
     old_starts = np.cumsum(counts, dtype=np.int64) - counts
     for piece in pieces(len(order), _INSTRUCTIONS_AT_ONCE):

@@ -1,4 +1,4 @@
-"""The operations of atomics whose result is not read. Lockstep can log these and apply them later."""
+"""What an atomic does to memory: add, minimum, exchange and so on. One whose result is unread is a *reduction*."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The integer clock that both drivers keep. It is all that decides a schedule.
+"""The integer clock that both engines keep. It is all that decides a schedule.
 
 - A warp's clock advances only at its memory operations, by a hash of (seed, warp, operations so far).
 - A barrier sets the clock of each warp at it to the latest in the block, counting warps that have finished.
@@ -29,15 +29,15 @@ def latency_stream(seed: int) -> int:
     return rng.stream(seed, rng.Purpose.LATENCY)
 
 
-def latency(scheduler: Scheduler, kind: int, word: Any) -> Any:
+def latency(scheduler: Scheduler, kind: int, bits: Any) -> Any:
     """Cycles for one memory operation. The product of two uniform fields skews it to the right."""
     least, span = scheduler.shared_latency if kind == SHARED else scheduler.global_latency
-    high, low = word >> 48, word & 0xFFFF
+    high, low = bits >> 48, bits & 0xFFFF
     return least + (high * low * span >> 32)
 
 
 def operation_index(warp: Any, count: Any) -> Any:
-    """Which word of the latency stream a warp's next memory operation draws."""
+    """Where in the latency stream a warp's next memory operation draws its random bits."""
     return (warp << 32) + count
 
 

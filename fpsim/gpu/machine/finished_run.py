@@ -1,4 +1,4 @@
-"""A finished launch, as either driver returns it."""
+"""`Run`, which either engine returns: the final memory, schedule and statistics. A user's `Launch` wraps one."""
 
 from __future__ import annotations
 

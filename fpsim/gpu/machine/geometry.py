@@ -10,7 +10,7 @@ from fpsim.gpu.devices import MAX_BLOCK
 
 
 class Dim3(NamedTuple):
-    """The extents of a grid or a block, or a place in one."""
+    """The extents of a grid or a block, or the coordinates of a block or a thread."""
 
     x: Any
     y: Any = 1
@@ -20,7 +20,7 @@ class Dim3(NamedTuple):
     def size(self) -> int:
         return int(self.x * self.y * self.z)
 
-    def place(self, number: Any) -> Dim3:
+    def coordinates(self, number: Any) -> Dim3:
         """The coordinates of the block or thread with this number, which may be an array."""
         return Dim3(number % self.x, number // self.x % self.y, number // (self.x * self.y))
 

@@ -3,11 +3,11 @@
 The machine owns time, memory and the order of warps. A front end owns registers and control flow. To write one:
 
 1. Subclass `FrontEnd`. The machine makes an instance for each `Group` of warps, and calls its `run`.
-2. In `run`, compute on arrays that broadcast against `group.shape`, which is (blocks, threads). The stepped driver
+2. In `run`, compute on arrays that broadcast against `group.shape`, which is (blocks, threads). The stepped engine
    gives a group of one warp, and lockstep gives many whole blocks. The same code must serve both.
 3. Tell the group of whatever other warps can observe: `load`, `store`, `reduce`, `atomic_update` and `barrier`.
    Only these move the clock. Each takes a mask, so that a warp that is not at the instruction is left out.
-4. Put the class in a `Job`, and give that to a `EngineSelector`, which picks the driver.
+4. Put the class in a `Job`, and give that to an `EngineSelector`, which picks the engine.
 
 For example, `if (i < n) atomicAdd(out, x[i])` on `RawBuffer`s of 32-bit integers is:
 
@@ -22,7 +22,7 @@ register, and `lanes.spread` puts them into one.
 
 A front end makes one promise: in a group of many, each warp makes the same calls, in the same order and with the same
 values, as it would alone. Where it cannot be sure of that, it raises `NeedsStepping`. So does the machine, from any
-call, where the order of warps might matter. The launch then starts again on the stepped driver.
+call, where the order of warps might matter. The launch then starts again on the stepped engine.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ MAX_STEPS = 200_000
 
 
 class NeedsStepping(BaseException):
-    """Lockstep cannot show that it would give the stepped driver's result. A kernel cannot catch this."""
+    """Lockstep cannot show that it would give the stepped engine's result. A kernel cannot catch this."""
 
 
 class FrontEnd(ABC):
@@ -129,12 +129,12 @@ class Job:
 
     @property
     def grid_dim(self) -> Dim3:
-        """CUDA's gridDim. `grid_dim.place(group.block_id)` is blockIdx."""
+        """CUDA's gridDim. `grid_dim.coordinates(group.block_id)` is blockIdx."""
         return self.extents[0] if self.extents else Dim3(self.grid)
 
     @property
     def block_dim(self) -> Dim3:
-        """CUDA's blockDim. `block_dim.place(group.thread_id)` is threadIdx."""
+        """CUDA's blockDim. `block_dim.coordinates(group.thread_id)` is threadIdx."""
         return self.extents[1] if self.extents else Dim3(self.block)
 
     @property
@@ -153,7 +153,9 @@ def fault(what: str, block: int, warp: int, location: str) -> KernelError:
 
 
 class Group(ABC):
-    """`blocks` blocks from `first_block`, each with `warps` warps from `first_warp`. Each driver has a subclass.
+    """The warps that a front end runs together, and its way to reach memory and barriers. Each engine has a subclass.
+
+    It has `blocks` blocks from `first_block`, each with `warps` warps from `first_warp`.
 
     `thread_id` is a row and `block_id` a column, so both broadcast against `shape`. `live` masks out the lanes of a
     ragged last warp that have no thread, or is None. The machine counts memory operations itself; a front end adds
@@ -161,7 +163,7 @@ class Group(ABC):
     """
 
     front_end: FrontEnd
-    # Whether other warps run while this group waits for memory, as they do on the stepped driver.
+    # Whether other warps run while this group waits for memory, as they do on the stepped engine.
     interleaved: ClassVar[bool] = False
 
     def __init__(
@@ -184,7 +186,7 @@ class Group(ABC):
         self.review_at = job.max_steps
 
     def execute(self) -> None:
-        """Run the kernel on this group. It is the driver that calls this."""
+        """Run the kernel on this group. It is the engine that calls this."""
         self.front_end = self.job.front_end(self)
         try:
             self.front_end.run()
@@ -251,7 +253,7 @@ class Group(ABC):
     def atomic_update(self, name: str, access: Access, update: Callable[[int, Array], Array]) -> Array:
         """Replace each lane's value by `update(position among the active lanes, old)`, one lane after another.
 
-        Returns the old values along one axis. This always needs the stepped driver, and `name` says why.
+        Returns the old values along one axis. This always needs the stepped engine, and `name` says why.
         """
         self._count(access, atomic=True)
         self._note_write(access)
@@ -280,7 +282,7 @@ class Group(ABC):
     def partial_barrier(self, identity: Hashable, warps: int, waits: bool, counts: Array) -> Array:
         """Arrive at a barrier that opens once so many `warps` have, and give the sum of their `counts`.
 
-        A warp that does not wait goes straight on. This always needs the stepped driver.
+        A warp that does not wait goes straight on. This always needs the stepped engine.
         """
         raise NeedsStepping
 
@@ -296,8 +298,8 @@ class Group(ABC):
     def poll(self) -> None:  # noqa: B027
         """Call this at each test of a loop that may be waiting for another warp, so that a deadlock is found."""
 
-    def glance(self) -> None:  # noqa: B027
-        """A front end that polls only every so many trips may call this between, to find a deadlock sooner."""
+    def check_deadlock(self) -> None:  # noqa: B027
+        """As `poll`, but it never counts as a sign of a runaway loop. Call it between polls that are far apart."""
 
     def fault(self, what: str, row: int = 0, column: int = 0) -> KernelError:
         """An error at the running instruction, in the thread at that row and column of the group."""
@@ -309,7 +311,7 @@ class Group(ABC):
         row, column = np.argwhere(np.broadcast_to(mask, self.shape))[0].tolist()
         return row, column
 
-    # The rest is for the drivers.
+    # The rest is for the engines.
 
     def _count(self, access: Access, atomic: bool = False) -> None:
         lanes = access.lanes

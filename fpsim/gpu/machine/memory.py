@@ -1,4 +1,4 @@
-"""Buffers in global and shared memory, and which cells a masked instruction touches."""
+"""Memory in the machine: a `Buffer` of cells, the `Lanes` that a mask leaves active, and an `Access` by those."""
 
 from __future__ import annotations
 
@@ -175,7 +175,7 @@ def ballots(mask: Array, warp_size: int) -> Array:
 
 
 class Access:
-    """One instruction's reach into a buffer. Its three kinds of position are picked like `lanes.pick`.
+    """The cells of a buffer that one memory instruction touches. Each array has values for the active lanes only.
 
     `index` is each lane's first cell, and `cells` is the same counted from the group's first block, which differs in
     shared memory. `elements` index the memory as the access's type sees it, which differs only in a raw buffer.

@@ -1,4 +1,4 @@
-"""Byte-addressed memory, in which each access brings its own type and width."""
+"""Byte-addressed memory, for PTX, in which each access brings its own type and width."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""When each block and warp of a launch ran."""
+"""`Schedule`, the record of when each block and warp of a launch ran. It is `clock.py` that decides those times."""
 
 from __future__ import annotations
 
@@ -53,9 +53,10 @@ class Schedule:
 
 
 def taking_turns(free: Schedule, slots: int) -> Schedule:
-    """A schedule again, with each warp's atomic waiting for the warp before it.
+    """The schedule of a launch whose atomics go in launch order, from the `free` one in which no warp waits for that.
 
-    Blocks then finish in order, so block b takes the slot of block b - `slots`.
+    Each warp's atomic waits for the warp before it. Blocks then finish in order, so block b takes the slot of block b -
+    `slots`.
     """
     per_block, blocks = free.warps_per_block, len(free.block_start)
     own = free.warp_end - np.repeat(free.block_start, per_block)

@@ -12,7 +12,7 @@ from fpsim import files, limits
 from fpsim.errors import InputError, quoted
 from fpsim.gpu.devices import Device, as_device, require_cuda
 from fpsim.gpu.ptx.compiling.compiler_options import split_options
-from fpsim.gpu.ptx.compiling.compilers import CompileError, Source, compile_cuda
+from fpsim.gpu.ptx.compiling.compilers import CompileError, CudaSource, compile_cuda
 from fpsim.gpu.ptx.compiling.mangling import demangle, parameters_of_argument
 from fpsim.gpu.ptx.compiling.signatures import arguments, choose_kernel, definitions, plain_name
 from fpsim.gpu.ptx.kernel import Kernel
@@ -72,7 +72,7 @@ def load_kernel(
     beside = os.path.dirname(path or "") or os.curdir
     target = as_device(device)
     require_cuda(target, "CUDA C++")
-    return _compiled(Source(text, path or _CUDA_TEXT, macros, [beside, *folders], flags, target.capability), name)
+    return _compiled(CudaSource(text, path or _CUDA_TEXT, macros, [beside, *folders], flags, target.capability), name)
 
 
 def _read(source: files.StrPath) -> tuple[str, str | None]:
@@ -114,7 +114,7 @@ def _macros(defines: Mapping[str, object] | None) -> dict[str, str]:
     return macros
 
 
-def _compiled(source: Source, name: str | None) -> Kernel:
+def _compiled(source: CudaSource, name: str | None) -> Kernel:
     """Ask the compiler for the kernel by name. Where that name is not enough, choose among all that it compiles."""
     written = list(dict.fromkeys(kernel for kernel, _ in definitions(source.text)))
     wanted = written[0] if name is None and len(written) == 1 else name
@@ -145,7 +145,7 @@ def _compiled(source: Source, name: str | None) -> Kernel:
     return _kernel(ptx, f"PTX of {source.name}", symbol, source.options, source.text)
 
 
-def _requested(source: Source, name: str) -> Kernel:
+def _requested(source: CudaSource, name: str) -> Kernel:
     request = _REQUEST.format(file=_REQUEST_FILE, name=name)
     ptx = compile_cuda(replace(source, text=source.text + request))
     answer = _ANSWER.search(ptx)

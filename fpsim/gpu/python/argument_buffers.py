@@ -1,4 +1,4 @@
-"""A Python kernel's launch, as a job for the machine."""
+"""From the arrays given to a Python kernel's launch to buffers in global memory, and from those to its outputs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Lanes that lie side by side, as in nearly every reduction, move as slices and need no gather."""
+"""Fast paths for loads and shuffles in which consecutive lanes use consecutive cells: a slice replaces a gather."""
 
 from __future__ import annotations
 

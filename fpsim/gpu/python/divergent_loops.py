@@ -1,9 +1,9 @@
-"""Keep `while w.any(...)` honest in lockstep.
+"""Run `while w.any(...)` in lockstep when some warps leave the loop before others.
 
 Lockstep repeats the loop until every warp of the group is done, so a warp that exits early is carried through
 iterations that it would not really run. That is harmless if it touches no memory, the iterations change nothing but
 registers, and no register that is used afterwards changes in its lanes. Anything else goes to the stepped
-driver, and so does any state that cannot be inspected.
+engine, and so does any state that cannot be inspected.
 """
 
 from __future__ import annotations

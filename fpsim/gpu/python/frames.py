@@ -22,7 +22,7 @@ def kernel_frame() -> FrameType:
 
 
 def kernel_frames(innermost: FrameType) -> Iterator[FrameType]:
-    """The kernel's frames, from one of them out to the driver."""
+    """The kernel's frames, from one of them out to the engine."""
     frame: FrameType | None = innermost
     while frame is not None and not frame.f_code.co_filename.startswith(_OWN_FILES):
         yield frame

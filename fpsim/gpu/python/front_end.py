@@ -1,4 +1,6 @@
-"""Run a Python function as a kernel. What the machine asks about it is read from its frames."""
+"""The `FrontEnd` that calls a Python function as a kernel. Its source line and its state are read from its stack
+frames.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""See everything that a Python kernel could remember, or say that it cannot be seen.
+"""Snapshots of the Python objects that a kernel can reach, to notice a change to them and to undo it.
 
 Lockstep runs a kernel's Python once for many warps. That is right only if the Python state, apart from
 registers, would be the same in each of them. A snapshot follows every reference from some variables, through

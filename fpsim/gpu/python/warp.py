@@ -79,12 +79,12 @@ class Warp(SimulatorObject):
     @cached_property
     def thread_idx(self) -> Dim3:
         """The thread's x, y and z within its block."""
-        return Dim3(*(Register(self._group, axis) for axis in self.block_dim.place(self._group.thread_id)))
+        return Dim3(*(Register(self._group, axis) for axis in self.block_dim.coordinates(self._group.thread_id)))
 
     @cached_property
     def block_idx(self) -> Dim3:
         """The block's x, y and z within the grid."""
-        return Dim3(*(Register(self._group, axis) for axis in self.grid_dim.place(self._group.block_id)))
+        return Dim3(*(Register(self._group, axis) for axis in self.grid_dim.coordinates(self._group.block_id)))
 
     def shared(self, name: str, size: int, dtype: Any = None) -> Buffer:
         """The block's shared buffer called `name`: floats of the launch's arithmetic, or of `dtype`."""

@@ -1,4 +1,4 @@
-"""The lockstep driver: many blocks run each instruction together, as one NumPy operation.
+"""The lockstep engine: many blocks run each instruction together, as one NumPy operation.
 
 What lanes compute rarely depends on the schedule. So the kernel runs once, noting its memory operations and
 logging its atomics, and each seed then replays only the clock and the commit.
@@ -16,13 +16,13 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.gpu.machine import clock
-from fpsim.gpu.machine.atomic_log import AtomicLog, Batch, Target, overlap
+from fpsim.gpu.machine.atomic_log import AtomicLog, AtomicTarget, LoggedAtomic, overlap
 from fpsim.gpu.machine.atomic_ops import Reduction
 from fpsim.gpu.machine.engines.runaway_loops import Watchdog
 from fpsim.gpu.machine.finished_run import Run
 from fpsim.gpu.machine.interface import Group, Job, NeedsStepping
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes
-from fpsim.gpu.machine.races.shadow_memory import Shadow, stamps
+from fpsim.gpu.machine.races.shadow_memory import ShadowMemory, stamps
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Counters
 
@@ -30,10 +30,10 @@ from fpsim.gpu.machine.stats import Counters
 GROUP_LANES = 131_072
 # A whole group's registers are costly to compare, so that waits for this many loop tests, and then for each doubling.
 _FIRST_SPIN_CHECK = 256
-# A scout is worth sending ahead of a group of this many blocks, after this share of `max_steps` and at each doubling.
-_SCOUTED_BLOCKS, _FIRST_SCOUT = 16, 1 / 256
-# About what Python takes to hold an event, or a batch of atomics, apart from its arrays.
-_EVENT_BYTES, _BATCH_BYTES = 200, 1000
+# A trial run is worth making for a group of this many blocks, after this share of `max_steps` and at each doubling.
+_BLOCKS_FOR_TRIAL, _FIRST_TRIAL = 16, 1 / 256
+# About what Python takes to hold an event, or a logged atomic, apart from its arrays.
+_EVENT_BYTES, _ATOMIC_BYTES = 200, 1000
 
 
 class ReturningAtomic(NeedsStepping):
@@ -50,7 +50,7 @@ class _Trace(NamedTuple):
     first_block: int
     blocks: int
     events: list[clock.Event]
-    atomics: list[tuple[int, Target, Array]]
+    atomics: list[tuple[int, AtomicTarget, Array]]
 
     def lengthened(self, barriers: int, trips: int) -> _Trace:
         """With `trips` more copies of the second trip of a loop that has this many barriers in each."""
@@ -69,11 +69,11 @@ class LockstepPass:
     """
 
     job: Job
-    shadows: dict[Buffer, Shadow]
+    shadows: dict[Buffer, ShadowMemory]
     reusable: bool
     counters: Counters
     traces: list[_Trace] = field(default_factory=list)
-    logs: dict[Target, AtomicLog] = field(default_factory=dict)
+    logs: dict[AtomicTarget, AtomicLog] = field(default_factory=dict)
     accessed: set[Buffer] = field(default_factory=set)
     outputs: list[Array] = field(default_factory=list)
 
@@ -81,11 +81,11 @@ class LockstepPass:
     def _contention(self) -> int:
         return max((log.contention for log in self.logs.values()), default=0)
 
-    def _times_within_blocks(self, seed: int) -> tuple[Array, dict[Target, Array]]:
+    def _times_within_blocks(self, seed: int) -> tuple[Array, dict[AtomicTarget, Array]]:
         """When each warp ends and each logged atomic happens, counted from the start of its own block."""
         job, key = self.job, clock.latency_stream(seed)
         ends = np.empty((job.grid, job.warps), dtype=np.int64)
-        times: dict[Target, list[Array]] = {target: [] for target in self.logs}
+        times: dict[AtomicTarget, list[Array]] = {target: [] for target in self.logs}
         for first_block, blocks, events, atomics in self.traces:
             clocks = clock.Clocks(job.device.scheduler, key, first_block, blocks, job.warps)
             for until, target, warps in atomics:
@@ -94,7 +94,7 @@ class LockstepPass:
             ends[first_block : first_block + blocks] = clocks.advance(events, len(events))
         return ends, {target: np.concatenate(parts) for target, parts in times.items()}
 
-    def _replay(self, seed: int) -> tuple[Schedule, dict[Target, Array]]:
+    def _replay(self, seed: int) -> tuple[Schedule, dict[AtomicTarget, Array]]:
         """A seed's schedule, and the time of each logged atomic."""
         job, device = self.job, self.job.device
         ends, times = self._times_within_blocks(seed)
@@ -138,8 +138,8 @@ class _Blocks(Group):
         super().__init__(job, whole.counters, first_block, blocks, 0, job.warps)
         self.whole = whole
         self.watchdog = watchdog
-        if blocks >= _SCOUTED_BLOCKS:
-            self.review_at *= _FIRST_SCOUT
+        if blocks >= _BLOCKS_FOR_TRIAL:
+            self.review_at *= _FIRST_TRIAL
         self.seed = seed
         self.trace = _Trace(first_block, blocks, [], [])
         self.warp_id = self.thread_id // self.warp_size
@@ -152,9 +152,9 @@ class _Blocks(Group):
         self.writes = 0
         self.polls = 0
         self.earlier_state: Hashable = None
-        self.shadows: dict[Buffer, Shadow] = {}
+        self.shadows: dict[Buffer, ShadowMemory] = {}
         # Atomics on shared memory since the last barrier, and their times.
-        self.pending: dict[Target, tuple[AtomicLog, list[Array]]] = {}
+        self.pending: dict[AtomicTarget, tuple[AtomicLog, list[Array]]] = {}
 
     @cached_property
     def clocks(self) -> clock.Clocks:
@@ -224,11 +224,11 @@ class _Blocks(Group):
     def _stamps(self, buffer: Buffer) -> Array:
         return stamps(0 if buffer.shared else self.block_id, self.barriers, self.warp_id)
 
-    def _shadow(self, buffer: Buffer) -> Shadow | None:
+    def _shadow(self, buffer: Buffer) -> ShadowMemory | None:
         if not buffer.shared:
             return self.whole.shadows.get(buffer)
         if self.job.checked and buffer not in self.shadows:
-            self.shadows[buffer] = Shadow(buffer)
+            self.shadows[buffer] = ShadowMemory(buffer)
         return self.shadows.get(buffer)
 
     def _load(self, access: Access) -> Array:
@@ -242,7 +242,7 @@ class _Blocks(Group):
         self.writes += 1
         buffer, whole = access.buffer, self.whole
         if self.job.checked and not buffer.shared and buffer not in whole.shadows:
-            whole.shadows[buffer] = Shadow(buffer)
+            whole.shadows[buffer] = ShadowMemory(buffer)
             if buffer in whole.accessed:
                 raise _Restart
         self._add_plain_access(access)
@@ -258,18 +258,18 @@ class _Blocks(Group):
         if access.buffer in self.whole.accessed:
             raise NeedsStepping
         self._add_access(access)
-        target = Target(access.buffer, reduction, access.dtype)
+        target = AtomicTarget(access.buffer, reduction, access.dtype)
         if access.buffer.shared:
             self._reduce_shared(access, target, items)
             return
         log = self.whole.logs.setdefault(target, AtomicLog(target))
         if self.watchdog.recording:
-            batch = Batch.of(access, items, self.first_block * self.job.warps)
-            log.batches.append(batch)
-            self.trace.atomics.append((len(self.trace.events), target, batch.warps))
-            self._count_record(_BATCH_BYTES + batch.nbytes)
+            logged = LoggedAtomic.of(access, items, self.first_block * self.job.warps)
+            log.instructions.append(logged)
+            self.trace.atomics.append((len(self.trace.events), target, logged.warps))
+            self._count_record(_ATOMIC_BYTES + logged.nbytes)
 
-    def _reduce_shared(self, access: Access, target: Target, items: Array) -> None:
+    def _reduce_shared(self, access: Access, target: AtomicTarget, items: Array) -> None:
         """A block's shared atomics are ordered by its own clocks alone, so they can commit at its next barrier."""
         if shadow := self._shadow(access.buffer):
             shadow.require_ordered(access, self._stamps(access.buffer))
@@ -279,11 +279,11 @@ class _Blocks(Group):
             target.apply_now(access, items, self.job.adder)
             return
         self.whole.reusable &= target.reduction.associative
-        batch = Batch.of(access, items, 0)
+        logged = LoggedAtomic.of(access, items, 0)
         now = self.clocks.advance(self.trace.events, len(self.trace.events)).ravel()
-        log.batches.append(batch)
-        times.append(now[batch.warps])
-        self._count_record(_BATCH_BYTES + batch.nbytes)
+        log.instructions.append(logged)
+        times.append(now[logged.warps])
+        self._count_record(_ATOMIC_BYTES + logged.nbytes)
 
     def _atomic_update(self, name: str, access: Access, update: Callable[[int, Array], Array]) -> Array:
         raise ReturningAtomic(name)
@@ -326,11 +326,11 @@ class _Blocks(Group):
 
 
 def run_in_lockstep(job: Job, seed: int) -> LockstepPass:
-    """Run a kernel in lockstep. Raises NeedsStepping if the result might not be the stepped driver's."""
+    """Run a kernel in lockstep. Raises NeedsStepping if the result might not be the stepped engine's."""
     watched: list[Buffer] = []
     known_to_end = False
     while True:
-        shadows = {buffer: Shadow(buffer) for buffer in watched}
+        shadows = {buffer: ShadowMemory(buffer) for buffer in watched}
         whole = LockstepPass(job, shadows, not job.adder.arithmetic.stochastic, Counters())
         watchdog = Watchdog(job, drop_records=not known_to_end)
         try:

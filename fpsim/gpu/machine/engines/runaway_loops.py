@@ -1,12 +1,12 @@
 """Stop an endless loop early and in bounded memory, without refusing a launch that is only long.
 
 A loop is runaway once one warp has run `max_steps` instructions. Thousands of warps take far too long to get there
-together, and the drivers keep a record of each atomic on the way. So when much has run and nothing has finished:
+together, and the engines keep a record of each atomic on the way. So when much has run and nothing has finished:
 
-1. A *scout* runs one block alone, from the start of the launch, and records nothing. If it passes `max_steps`, so would
+1. One block has a *trial run*: alone, from the start of the launch, with no records. If it passes `max_steps`, so would
    that block in the launch. If it finishes, that block's records are needed, and the launch goes on.
-2. A scout proves nothing if a loop watches memory, which another block might write. Then, once the records pass
-   `RECORD_BYTES`, the driver goes on without them. If the launch does end, it runs again and keeps them all.
+2. That proves nothing if a loop's test reads memory, which another block might write. Then, once the records pass
+   `RECORD_BYTES`, the engine goes on without them. If the launch does end, it runs again and keeps them all.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Iterable
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.gpu.machine.atomic_log import Target, update_lane_by_lane
+from fpsim.gpu.machine.atomic_log import AtomicTarget, update_lane_by_lane
 from fpsim.gpu.machine.atomic_ops import Reduction
 from fpsim.gpu.machine.interface import Group, Job, NeedsStepping
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes
@@ -28,17 +28,17 @@ _OPENING = 0.01
 
 
 class _Endless(BaseException):
-    """Carries a scout's error past any handler in the kernel."""
+    """Carries a trial run's error past any handler in the kernel."""
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
 
 
 class _NeedsAtomics(BaseException):
-    """A buffer whose atomics the scout has skipped turns out to be read."""
+    """A buffer whose atomics the trial run has skipped turns out to be read."""
 
 
-class _Scout(Group):
+class _TrialRun(Group):
     """One block, all at the same instruction. Memory operations take effect at once, and nothing is checked.
 
     Atomics are slow and seldom read back, so it skips them until it has learnt otherwise.
@@ -85,7 +85,7 @@ class _Scout(Group):
         if self.skips_atomics:
             self.skipped.add(access.buffer)
         else:
-            Target(access.buffer, reduction, access.dtype).apply_now(access, items, self.job.adder)
+            AtomicTarget(access.buffer, reduction, access.dtype).apply_now(access, items, self.job.adder)
 
     def _atomic_update(self, name: str, access: Access, update: Callable[[int, Array], Array]) -> Array:
         self._note_read(access)
@@ -93,15 +93,15 @@ class _Scout(Group):
 
 
 def _run_alone(job: Job, block: int, skips_atomics: bool) -> bool:
-    """Run a scout to its end, and say whether it did so without watching memory."""
+    """Make a trial run to its end, and say whether it did so without watching memory."""
     for buffer in job.buffers:
         buffer.reset()
-    scout = _Scout(job, block, skips_atomics)
+    trial = _TrialRun(job, block, skips_atomics)
     try:
-        scout.execute()
+        trial.execute()
     except _NeedsAtomics:
         return _run_alone(job, block, skips_atomics=False)
-    return not scout.has_watched
+    return not trial.has_watched
 
 
 def _ends_alone(job: Job, block: int) -> bool:
@@ -127,9 +127,9 @@ def _ends_alone(job: Job, block: int) -> bool:
 
 
 class Watchdog:
-    """Decides for one run of a launch whether its driver is still `recording`.
+    """Watches one run of a launch for a runaway loop. The engine keeps records of atomics only while `recording`.
 
-    One that may not `drop_records` only sends scouts. A built-in kernel needs neither.
+    One that may not `drop_records` only makes trial runs. A built-in kernel needs neither.
     """
 
     def __init__(self, job: Job, drop_records: bool) -> None:
@@ -149,13 +149,13 @@ class Watchdog:
         return self._bytes > RECORD_BYTES
 
     def ends(self, block: int) -> bool:
-        """Whether a scout shows that a block will finish. Raises KernelError if it shows that it will not."""
+        """Whether a trial run shows that a block will finish. Raises KernelError if it shows that it will not."""
         if block not in self._ends:
             self._ends[block] = not self._job.checked or _ends_alone(self._job, block)
         return self._ends[block]
 
     def review(self, running: Iterable[int]) -> None:
-        """Scout one of the blocks that are running, if possible one not yet tried."""
+        """Make a trial run of one of the blocks that are running, if possible one not yet tried."""
         ends = self.ends(min(running, key=self._ends.__contains__))
         if self._bytes > RECORD_BYTES:
             self.recording &= ends or not self._drop_records

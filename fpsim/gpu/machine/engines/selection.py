@@ -1,4 +1,7 @@
-"""Choose a launch's driver, and reuse its lockstep pass for other seeds."""
+"""Choose a launch's engine: lockstep first, and the stepped engine if lockstep raises `NeedsStepping`.
+
+A lockstep pass that does not depend on the seed is kept, so that an ensemble runs the kernel only once.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ ENGINES = ("auto", "lockstep", "stepped")
 
 
 class EngineSelector:
-    """One launch, under any number of seeds. It tries lockstep, and remembers what came of that."""
+    """Runs one launch under any number of seeds, and remembers which engine it needs."""
 
     def __init__(self, engine: str = "auto") -> None:
         if engine not in ENGINES:
@@ -52,6 +55,6 @@ class EngineSelector:
         except NeedsStepping as need:
             if isinstance(need, ReturningAtomic) and self._engine == "lockstep":
                 raise UnsupportedError(
-                    f'{need} returns a value, which needs the stepped driver: use engine="auto" or "stepped"'
+                    f'{need} returns a value, which needs the stepped engine: use engine="auto" or "stepped"'
                 ) from None
             return None

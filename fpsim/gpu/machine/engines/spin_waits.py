@@ -1,8 +1,7 @@
-"""Tell a warp that spins for ever from one that is only slow.
+"""Tell a warp that spins for ever from one that is only slow. The stepped engine reports a deadlock if all spin.
 
-A warp spins when it comes back to a loop's test with the same registers as last time, and memory has not changed
-in between: it will then do the same again until some other warp writes. Only
-memory that some warp has read counts.
+A warp spins when it comes back to a loop's test with the same registers as last time, and memory has not changed in
+between: it will then do the same again until some other warp writes. Only memory that some warp has read counts.
 """
 
 from __future__ import annotations

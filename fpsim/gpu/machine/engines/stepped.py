@@ -1,4 +1,4 @@
-"""The stepped driver, which is the reference: each warp runs alone, and always the one whose clock is least.
+"""The stepped engine, which is the reference: each warp runs alone, and always the one whose clock is least.
 
 A warp is a greenlet. It advances its clock at a memory operation and gives way until that time comes, so
 memory sees every operation in order of (time, warp, lane).
@@ -18,26 +18,26 @@ from greenlet import getcurrent, greenlet
 from fpsim import rng
 from fpsim.array.containers import Array
 from fpsim.gpu.machine import clock
-from fpsim.gpu.machine.atomic_log import AtomicLog, Batch, Target, update_lane_by_lane
+from fpsim.gpu.machine.atomic_log import AtomicLog, AtomicTarget, LoggedAtomic, update_lane_by_lane
 from fpsim.gpu.machine.atomic_ops import Reduction
 from fpsim.gpu.machine.engines.runaway_loops import Watchdog
 from fpsim.gpu.machine.engines.spin_waits import SpinWatch
 from fpsim.gpu.machine.finished_run import Run
 from fpsim.gpu.machine.interface import Group, Job, fault
 from fpsim.gpu.machine.memory import Access, Buffer, Lanes
-from fpsim.gpu.machine.races.detector import ATOMIC, READ, WRITE, Tracker
+from fpsim.gpu.machine.races.detector import ATOMIC, READ, WRITE, RaceDetector
 from fpsim.gpu.machine.races.happens_before import AccessEvent, Address, History
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Counters
 
 # At one time, warps act before a free slot takes its next block.
 _WARP, _SLOT = 0, 1
-# A scout is sent once the warps have run this share of `max_steps` between them, with none finishing.
-_FIRST_SCOUT = 1 / 8
-# Where a scout cannot tell, many warps in one endless loop would take far too long to reach their own limits. So while
-# none finishes, they share an allowance of loop tests: this percentage of `max_steps`, and one more for each warp.
+# A trial run is made once the warps have run this share of `max_steps` between them, with none finishing.
+_FIRST_TRIAL = 1 / 8
+# Where a trial run cannot tell, many warps in one endless loop would take far too long to reach their own limits. So
+# while none finishes, they share an allowance of loop tests: this percentage of `max_steps`, and one more a warp.
 _SHARED_POLLS_PERCENT = 25
-# About what the race tracker keeps for each cell of an access.
+# About what the race detector keeps for each cell of an access.
 _CELL_BYTES = 400
 
 T = TypeVar("T")
@@ -49,8 +49,8 @@ def _changes_nothing(access: Access, items: Array) -> bool:
 
 
 @dataclass
-class _Meeting:
-    """One use of a barrier for some of a block's warps. To the race tracker it is an atomic on `cell`."""
+class _PartialBarrier:
+    """One use of a barrier for some of a block's warps. To the race detector it is an atomic on `cell`."""
 
     cell: Buffer = field(default_factory=lambda: Buffer("barrier", np.zeros(1), None))
     arrived: int = 0
@@ -68,18 +68,18 @@ class _Block:
     # Reads of unwritten shared memory. Each is an error unless a late write shows it to be a race.
     early_reads: dict[Address, AccessEvent] = field(default_factory=dict)
     # The barriers for some of the warps that are not yet open.
-    meetings: dict[Hashable, _Meeting] = field(default_factory=dict)
+    partial_barriers: dict[Hashable, _PartialBarrier] = field(default_factory=dict)
 
 
 class _OneWarp(Group):
     interleaved = True
 
-    def __init__(self, driver: _Driver, block: _Block, block_id: int, warp: int, start: int) -> None:
-        super().__init__(driver.job, driver.counters, block_id, 1, warp, 1)
-        self.driver = driver
+    def __init__(self, engine: _SteppedEngine, block: _Block, block_id: int, warp: int, start: int) -> None:
+        super().__init__(engine.job, engine.counters, block_id, 1, warp, 1)
+        self.engine = engine
         self.block = block
         self.shared = block.shared
-        self.id = block_id * driver.job.warps + warp
+        self.id = block_id * engine.job.warps + warp
         self.now = start
         self.operations = 0
         self.barriers = 0
@@ -89,53 +89,53 @@ class _OneWarp(Group):
         self.line = ""
         # What the warp brings to a barrier that adds up, and then the sum.
         self.count = 0
-        self.task = greenlet(self.execute, driver.main)
+        self.task = greenlet(self.execute, engine.main)
 
     def _wait(self, access: Access, kind: str, reads: bool = False, items: Array | None = None) -> None:
         """Let time pass until this operation happens, and note it. An atomic that `reads` acquires.
 
         A store gives its `items`.
         """
-        driver, buffer, tracker = self.driver, access.buffer, self.driver.tracker
-        word = rng.word(driver.key, clock.operation_index(self.id, self.operations))
-        self.now += clock.latency(self.job.device.scheduler, clock.SHARED if buffer.shared else clock.GLOBAL, word)
+        engine, buffer, detector = self.engine, access.buffer, self.engine.detector
+        bits = rng.word(engine.key, clock.operation_index(self.id, self.operations))
+        self.now += clock.latency(self.job.device.scheduler, clock.SHARED if buffer.shared else clock.GLOBAL, bits)
         self.operations += 1
-        heapq.heappush(driver.queue, (self.now, _WARP, self.id))
-        driver.main.switch()
+        heapq.heappush(engine.queue, (self.now, _WARP, self.id))
+        engine.main.switch()
         if (reads or kind == READ) and not buffer.shared:
-            driver.read.add(buffer)
-        if not driver.watchdog.recording:
+            engine.read.add(buffer)
+        if not engine.watchdog.recording:
             return
         if kind == ATOMIC and not buffer.shared:
-            driver.atomics.append((self.now, self.id))
+            engine.atomics.append((self.now, self.id))
             elements = access.in_lane_order(access.elements).tolist()
             width = access.span // access.count
-            driver.contention.update((buffer, element * width) for element in elements)
+            engine.contention.update((buffer, element * width) for element in elements)
         if self.job.checked:
-            tracker.moment += 1
+            detector.moment += 1
             repeats = items is not None and access.redundant and _changes_nothing(access, items)
             self._track(access, self._event(kind), reads, repeats)
 
     def _event(self, kind: str) -> AccessEvent:
         return AccessEvent(
-            kind, self.first_block, self.first_warp, self.driver.tracker.moment, self.front_end.location()
+            kind, self.first_block, self.first_warp, self.engine.detector.moment, self.front_end.location()
         )
 
     def _track(self, access: Access, event: AccessEvent, reads: bool, repeats: bool) -> None:
         """Look for races, and for reads of unwritten shared memory."""
-        buffer, tracker, early_reads = access.buffer, self.driver.tracker, self.block.early_reads
+        buffer, detector, early_reads = access.buffer, self.engine.detector, self.block.early_reads
         starts = list(dict.fromkeys(access.lanes.flat(access.cells).tolist()))
         if event.kind == ATOMIC:
-            tracker.order.atomic([(buffer, start) for start in starts], event, self.history, reads)
-        cells = tracker.covered(buffer, starts, access.span)
-        self.driver.review_due |= self.driver.watchdog.record(_CELL_BYTES * len(cells))
-        raced = tracker.access(buffer, cells, event, self.history, repeats)
+            detector.order.atomic([(buffer, start) for start in starts], event, self.history, reads)
+        cells = detector.covered(buffer, starts, access.span)
+        self.engine.review_due |= self.engine.watchdog.record(_CELL_BYTES * len(cells))
+        raced = detector.access(buffer, cells, event, self.history, repeats)
         if event.kind == WRITE:
             for cell in raced:
                 early_reads.pop((buffer, cell), None)
         elif buffer.shared and not buffer.zeroed:
             for cell in cells:
-                if not tracker.written(buffer, cell):
+                if not detector.written(buffer, cell):
                     early_reads.setdefault((buffer, cell), event)
 
     def _load(self, access: Access) -> Array:
@@ -143,12 +143,12 @@ class _OneWarp(Group):
         return access.read()
 
     def _changing(self, access: Access, change: Callable[[], T]) -> T:
-        if not (access.buffer.shared or access.buffer in self.driver.read):
+        if not (access.buffer.shared or access.buffer in self.engine.read):
             return change()
         before = access.read().tobytes()
         result = change()
         if access.read().tobytes() != before:
-            self.driver.spins.memory_changed()
+            self.engine.spins.memory_changed()
         return result
 
     def _store(self, access: Access, items: Array) -> None:
@@ -163,14 +163,16 @@ class _OneWarp(Group):
         winner = int(np.flatnonzero(cells == cells[loser])[-1])
         lanes = np.arange(self.warp_size)[access.lanes.columns].tolist()
         pair = lanes[loser], lanes[winner]
-        self.driver.tracker.lanes_race(access.buffer, int(cells[loser]), self._event(WRITE), pair)
+        self.engine.detector.lanes_race(access.buffer, int(cells[loser]), self._event(WRITE), pair)
 
     def _reduce(self, access: Access, reduction: Reduction, items: Array) -> None:
         self._wait(access, ATOMIC)
         buffer = access.buffer
-        target = Target(buffer, reduction, access.dtype)
+        target = AtomicTarget(buffer, reduction, access.dtype)
         if self.job.in_launch_order and not buffer.shared:
-            self.driver.logs.setdefault(target, AtomicLog(target)).batches.append(Batch.of(access, items, self.id))
+            self.engine.logs.setdefault(target, AtomicLog(target)).instructions.append(
+                LoggedAtomic.of(access, items, self.id)
+            )
             return
         self._changing(access, lambda: target.apply_now(access, items, self.job.adder))
 
@@ -185,8 +187,8 @@ class _OneWarp(Group):
         self.barrier_identity = self.line if identity is None else identity
         self.barriers += 1
         self.block.waiting.append(self)
-        self.driver.warp_stopped(self.block)
-        self.driver.main.switch()
+        self.engine.warp_stopped(self.block)
+        self.engine.main.switch()
 
     def summing_barrier(self, lanes: Lanes, identity: Hashable, counts: Array) -> Array:
         self.count = counts.item()
@@ -194,66 +196,66 @@ class _OneWarp(Group):
         return np.full((1, 1), self.count)
 
     def partial_barrier(self, identity: Hashable, warps: int, waits: bool, counts: Array) -> Array:
-        driver, block = self.driver, self.block
+        engine, block = self.engine, self.block
         self.line = self.front_end.location()
         self.barriers += 1
-        meeting = block.meetings.setdefault(identity, _Meeting())
-        meeting.arrived += 1
-        meeting.time = max(meeting.time, self.now)
-        meeting.total += counts.item()
-        self._signal(meeting, acquires=False)
+        barrier = block.partial_barriers.setdefault(identity, _PartialBarrier())
+        barrier.arrived += 1
+        barrier.time = max(barrier.time, self.now)
+        barrier.total += counts.item()
+        self._signal(barrier, acquires=False)
         if waits:
-            meeting.waiting.append(self)
-        if meeting.arrived >= warps:
-            del block.meetings[identity]
-            driver.wake(meeting.waiting, meeting.time)
+            barrier.waiting.append(self)
+        if barrier.arrived >= warps:
+            del block.partial_barriers[identity]
+            engine.wake(barrier.waiting, barrier.time)
         elif waits:
-            driver.warp_stopped(block)
+            engine.warp_stopped(block)
         if waits:
-            driver.main.switch()
-            self._signal(meeting, acquires=True)
-        return np.full((1, 1), meeting.total)
+            engine.main.switch()
+            self._signal(barrier, acquires=True)
+        return np.full((1, 1), barrier.total)
 
-    def _signal(self, meeting: _Meeting, acquires: bool) -> None:
-        driver = self.driver
-        if driver.watchdog.recording:
-            driver.tracker.moment += 1
-            driver.tracker.order.atomic([(meeting.cell, 0)], self._event(ATOMIC), self.history, acquires)
-            driver.review_due |= driver.watchdog.record(2 * _CELL_BYTES)
+    def _signal(self, barrier: _PartialBarrier, acquires: bool) -> None:
+        engine = self.engine
+        if engine.watchdog.recording:
+            engine.detector.moment += 1
+            engine.detector.order.atomic([(barrier.cell, 0)], self._event(ATOMIC), self.history, acquires)
+            engine.review_due |= engine.watchdog.record(2 * _CELL_BYTES)
 
     def poll(self) -> None:
-        driver = self.driver
-        driver.polls += 1
-        if driver.polls > self.job.max_steps * (_SHARED_POLLS_PERCENT + len(driver.live)) / 100:
-            if not driver.watchdog.ends(self.first_block):
+        engine = self.engine
+        engine.polls += 1
+        if engine.polls > self.job.max_steps * (_SHARED_POLLS_PERCENT + len(engine.live)) / 100:
+            if not engine.watchdog.ends(self.first_block):
                 raise self._runaway()
-            driver.polls = 0
+            engine.polls = 0
         self._watch("polls")
 
-    def glance(self) -> None:
-        self._watch("glances")
+    def check_deadlock(self) -> None:
+        self._watch("deadlock checks")
 
     def _watch(self, series: str) -> None:
-        driver = self.driver
-        driver.spins.observe(self.id, series, self.barriers, self.front_end.fingerprint)
-        if driver.spins.spinning(self.id) and driver.stuck():
+        engine = self.engine
+        engine.spins.observe(self.id, series, self.barriers, self.front_end.fingerprint)
+        if engine.spins.spinning(self.id) and engine.stuck():
             raise self.fault("deadlock: every resident warp waits for memory that no running warp will change")
 
 
-class _Driver:
+class _SteppedEngine:
     def __init__(self, job: Job, seed: int, drop_records: bool) -> None:
         self.job = job
         self.watchdog = Watchdog(job, drop_records)
         self.review_due = False
         # The steps of all warps since one finished, and how many of those call for a review.
         self.steps = 0
-        self.review_at = job.max_steps * _FIRST_SCOUT
+        self.review_at = job.max_steps * _FIRST_TRIAL
         # The global buffers that some warp has read.
         self.read: set[Buffer] = set()
         self.key = clock.latency_stream(seed)
         self.main: Any = getcurrent()
         self.counters = Counters()
-        self.tracker = Tracker()
+        self.detector = RaceDetector()
         self.spins = SpinWatch()
         slots = min(job.device.resident_blocks(job.block), job.grid)
         self.dispatcher = clock.Dispatcher(job.device.scheduler)
@@ -265,7 +267,7 @@ class _Driver:
         self.ends = np.zeros(job.grid * job.warps, dtype=np.int64)
         self.atomics: list[tuple[int, int]] = []
         self.contention: Counter[Address] = Counter()
-        self.logs: dict[Target, AtomicLog] = {}
+        self.logs: dict[AtomicTarget, AtomicLog] = {}
 
     def run(self) -> None:
         for buffer in self.job.buffers:
@@ -319,10 +321,10 @@ class _Driver:
 
     def warp_stopped(self, block: _Block) -> None:
         """Once no warp of a block is running, release its barrier or free its slot."""
-        stranded = [warp for meeting in block.meetings.values() for warp in meeting.waiting]
-        if len(block.waiting) + len(block.finished) + len(stranded) < self.job.warps:
+        blocked = [warp for barrier in block.partial_barriers.values() for warp in barrier.waiting]
+        if len(block.waiting) + len(block.finished) + len(blocked) < self.job.warps:
             return
-        for warp in stranded:
+        for warp in blocked:
             what = "deadlock: a barrier waits for more warps than will reach it"
             raise fault(what, warp.first_block, warp.first_warp, warp.line)
         time = max(warp.now for warp in block.waiting + block.finished)
@@ -336,7 +338,7 @@ class _Driver:
 
     def _free_slot(self, block: _Block, time: int) -> None:
         for buffer in block.shared.values():
-            self.tracker.forget(buffer)
+            self.detector.forget(buffer)
         block.finished.clear()
         self.free_slots += 1
         heapq.heappush(self.queue, (time, _SLOT, block.slot))
@@ -351,7 +353,7 @@ class _Driver:
             what = f"a barrier is never reached by warp {absent[0].first_warp}, which {where}"
             raise fault(what, first.first_block, first.first_warp, first.line)
         histories = [warp.history for warp in block.waiting + block.finished]
-        self.tracker.order.barrier(histories, self.tracker.moment)
+        self.detector.order.barrier(histories, self.detector.moment)
         total = sum(warp.count for warp in block.waiting)
         for warp in block.waiting:
             warp.count = total
@@ -367,18 +369,18 @@ class _Driver:
 def run_stepped(job: Job, seed: int) -> Run:
     """Run a kernel one warp at a time."""
     undo = job.front_end.checkpoint(job)
-    driver = _Driver(job, seed, drop_records=undo is not None)
-    driver.run()
-    if undo is not None and not driver.watchdog.recording:
+    engine = _SteppedEngine(job, seed, drop_records=undo is not None)
+    engine.run()
+    if undo is not None and not engine.watchdog.recording:
         undo()
-        driver = _Driver(job, seed, drop_records=False)
-        driver.run()
-    for target, log in driver.logs.items():
+        engine = _SteppedEngine(job, seed, drop_records=False)
+        engine.run()
+    for target, log in engine.logs.items():
         log.commit(target.buffer.writable(), None, job.adder)
-    starts, slots = np.array(driver.started, dtype=np.int64).reshape(-1, 2).T
-    times, warps = np.array(driver.atomics, dtype=np.int64).reshape(-1, 2).T
-    schedule = Schedule(seed, job.warps, starts, slots % job.device.sms, driver.ends, times, warps)
+    starts, slots = np.array(engine.started, dtype=np.int64).reshape(-1, 2).T
+    times, warps = np.array(engine.atomics, dtype=np.int64).reshape(-1, 2).T
+    schedule = Schedule(seed, job.warps, starts, slots % job.device.sms, engine.ends, times, warps)
     outputs = [buffer.data for buffer in job.buffers]
-    contention = max(driver.contention.values(), default=0)
-    races = tuple(driver.tracker.races.values())
-    return Run.of(job, outputs, "stepped", driver.counters, contention, schedule, races)
+    contention = max(engine.contention.values(), default=0)
+    races = tuple(engine.detector.races.values())
+    return Run.of(job, outputs, "stepped", engine.counters, contention, schedule, races)

@@ -47,7 +47,7 @@ def _conflict(earlier: str, now: str) -> bool:
     return earlier == WRITE or earlier != now
 
 
-class Tracker:
+class RaceDetector:
     """The accesses to each cell since it was last written. One race is kept for each pair of sites."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Which accesses of a stepped run are ordered.
+"""The happens-before relation: whether barriers and atomics order two accesses of a stepped run.
 
 Accesses of one warp are ordered, and a barrier orders the warps of a block. An atomic *releases* at its
 address what its warp has done and seen. An atomic whose result is read also *acquires* what was released

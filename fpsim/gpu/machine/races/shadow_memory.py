@@ -1,7 +1,7 @@
-"""Notice, in lockstep, that the order of warps might matter.
+"""Lockstep's screen for possible races. Beside each cell it keeps which warp last wrote it, and which have read it.
 
 Lockstep runs every warp's instruction at once, which hides a missing barrier. These checks are quick and err
-on the safe side: they only hand the launch to the stepped driver, whose tracker says what is really a race.
+on the safe side: they only hand the launch to the stepped engine, whose detector says what is really a race.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def _ordered(earlier: Array, now: Array) -> Array:
     return np.asarray((earlier == _NOBODY) | (difference == 0) | barrier_between)
 
 
-class Shadow:
+class ShadowMemory:
     """Who last wrote each cell of a buffer, and who has read it.
 
     While every block of a group uses its shared memory alike, one block's worth of cells stands for all.

@@ -64,7 +64,7 @@ class CompileError(InputError):
 
 
 @dataclass(frozen=True)
-class Source:
+class CudaSource:
     """CUDA C++ that messages call `name`, with its macros, the folders of its includes and the compiler's options."""
 
     text: str
@@ -101,7 +101,7 @@ class Source:
         return ["-lineinfo", f"-arch=compute_{nearest}", *given]
 
 
-def compile_cuda(source: Source) -> str:
+def compile_cuda(source: CudaSource) -> str:
     """The PTX of `source`. NVRTC goes first, since it is faster and needs no host compiler."""
     nvrtc, nvcc = _find_nvrtc(), shutil.which("nvcc")
     if nvrtc is None:
@@ -143,7 +143,7 @@ def _toolkit_folders() -> list[str]:
     return [str(folder) for folder in folders if folder.is_dir()]
 
 
-def _with_nvrtc(nvrtc: Any, source: Source) -> str:
+def _with_nvrtc(nvrtc: Any, source: CudaSource) -> str:
     headers = {name.encode(): text.encode() for names, text in _C_HEADERS.items() for name in names}
     options = [*source.text_options, *(TextOption("-I", folder) for folder in _toolkit_folders())]
     flags = [os.fsencode(word) for word in (*(word for option in options for word in option.words), *source.switches)]
@@ -168,7 +168,7 @@ def _with_nvrtc(nvrtc: Any, source: Source) -> str:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def _with_nvcc(nvcc: str, source: Source) -> str:
+def _with_nvcc(nvcc: str, source: CudaSource) -> str:
     try:
         ptx, log, links = run_nvcc(nvcc, source.code, source.text_options, source.switches)
     except subprocess.TimeoutExpired:
@@ -180,18 +180,18 @@ def _with_nvcc(nvcc: str, source: Source) -> str:
     return _with_real_names(ptx, source, links)
 
 
-def _real_name(path: str, source: Source, links: Mapping[str, str]) -> str:
+def _real_name(path: str, source: CudaSource, links: Mapping[str, str]) -> str:
     """The user's name for a file that a compiler names. It may have put the working folder before the alias."""
     if path.endswith(_ALIAS):
         return source.name
     return next((real + path.removeprefix(link) for link, real in links.items() if path.startswith(link)), path)
 
 
-def _with_real_names(ptx: str, source: Source, links: Mapping[str, str]) -> str:
+def _with_real_names(ptx: str, source: CudaSource, links: Mapping[str, str]) -> str:
     return with_files_renamed(ptx, lambda path: _real_name(path, source, links))
 
 
-def _first_error(log: str, source: Source, links: Mapping[str, str]) -> CompileError:
+def _first_error(log: str, source: CudaSource, links: Mapping[str, str]) -> CompileError:
     """One line for a compiler's log. An error inside another file's template starts with the line that used it."""
     last_line = source.text.rstrip().count("\n") + 1
     log = log.replace("At end of source:", f"{_ALIAS}({last_line}):")

@@ -1,4 +1,4 @@
-"""Run nvcc, which pastes its arguments, its own path and that of its temporary folder into shell commands.
+"""Run nvcc safely. It pastes its arguments, its own path and that of its temporary folder into shell commands.
 
 So it is given only *plain* words, which mean nothing to a shell. The source is a copy in a private folder with a plain
 path. Folders and macros go in a response file, which the host's preprocessor reads itself. A program whose path is not

@@ -1,4 +1,4 @@
-"""What C++ says about a kernel: its name among the others, and its parameters' names and types."""
+"""Choose a kernel in a module by its C++ name, and find its parameters' names and types."""
 
 from __future__ import annotations
 

@@ -19,11 +19,11 @@ from fpsim.gpu.ptx.instructions.memory import (
     address_in,
     from_lane_order,
     take_cache_hints,
-    take_space,
+    take_state_space,
     take_vector,
 )
 from fpsim.gpu.ptx.parsing import syntax
-from fpsim.gpu.ptx.running.state_spaces import Part, picked
+from fpsim.gpu.ptx.running.state_spaces import RegionAccess, picked
 from fpsim.gpu.ptx.running.threads import Threads
 from fpsim.ieee.arithmetic import Arithmetic
 
@@ -45,14 +45,14 @@ _OPERATIONS: dict[str, tuple[Reduction, tuple[str, ...]]] = {
 _ONLY_ELEMENT = np.zeros(1, np.int64)
 
 # From the threads and their part of an instruction, to the values that memory held.
-Apply = Callable[[Threads, Part], Array | None]
+Apply = Callable[[Threads, RegionAccess], Array | None]
 
 
 @decodes("atom", "red")
 def atomic(op: Decoder) -> Step:
     op.take("relaxed", "acquire", "release", "acq_rel")
     op.take(*SCOPES)
-    space, count = take_space(op), take_vector(op)
+    space, count = take_state_space(op), take_vector(op)
     operation = op.require(*_OPERATIONS, "cas")
     has_result = int(op.opcode == "atom")
     op.expect(has_result + 2 + (operation == "cas") + take_cache_hints(op))
@@ -98,7 +98,7 @@ def _swapping(op: Decoder, kind: str, position: int) -> Apply:
     read_expected, read_new = op.reader(position, kind), op.reader(position + 1, kind)
     name = op.instruction.spelling
 
-    def apply(threads: Threads, part: Part) -> Array:
+    def apply(threads: Threads, part: RegionAccess) -> Array:
         expected = part.access.in_lane_order(picked(part, [read_expected(threads)]))
         new = part.access.in_lane_order(picked(part, [read_new(threads)]))
         return threads.group.atomic_update(name, part.access, lambda i, old: new[i] if old == expected[i] else old)
@@ -115,7 +115,7 @@ def _reducing(op: Decoder, operation: str, kind: str, count: int, returns: bool)
     held: np.dtype[Any] = bits_dtype(DTYPES[kind]) if kind in _FLOATS else DTYPES[kind]
     name = op.instruction.spelling
 
-    def apply(threads: Threads, part: Part) -> Array | None:
+    def apply(threads: Threads, part: RegionAccess) -> Array | None:
         registers = [read(threads).view(held) for read in reads]
         if kind.endswith("x2"):
             registers = [half for register in registers for half in unpack(register, 2)]

@@ -1,9 +1,10 @@
-"""How a family of instructions is written. Each instruction is decoded once, before anything runs, into a step:
+"""How to write an instruction's decoder. It runs once, before the launch, and returns a *step* that executes it:
 
-    @decodes("popc")
-    def population_count(op: Decoder) -> Step:
-        kind = op.type("b32", "b64")
-        return op.computes(count_ones, "u32", kind)
+    @decodes("activemask")
+    def active_mask(op: Decoder) -> Step:
+        op.expect(1)
+        write = op.writer(0, op.type("b32"))
+        return lambda threads: write(threads, threads.ballot(threads.active.as_array))
 
 A decoder takes the modifiers that it implements. If any is left over, the instruction is refused by name and line.
 """

@@ -1,4 +1,4 @@
-"""The decoder of every instruction in `forms.FORMS`, and `mov`."""
+"""The decoder of all the instructions written with `@form`, which wires their functions to registers. Also `mov`."""
 
 from __future__ import annotations
 

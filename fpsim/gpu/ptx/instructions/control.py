@@ -33,7 +33,7 @@ class Trap:
 
 
 @dataclass(frozen=True)
-class Call:
+class FunctionCall:
     """The callee's param variables are the caller's own, which `addresses` reads. Its registers are copied."""
 
     callee: syntax.Function
@@ -58,9 +58,9 @@ class Barrier:
     result: Writer | None = None
 
 
-Transfer = Branch | Return | Trap | Call | Barrier
+Transfer = Branch | Return | Trap | FunctionCall | Barrier
 
-# Functions that the driver supplies.
+# System calls: functions that CUDA supplies, and that a module only declares.
 ASSERT_FAIL, PRINTF = "__assertfail", "vprintf"
 
 
@@ -98,7 +98,7 @@ def _return(op: Decoder) -> Return:
     return Return(op.opcode == "exit")
 
 
-def _call(op: Decoder) -> Call:
+def _call(op: Decoder) -> FunctionCall:
     op.flag("uni")
     operands = list(op.operands)
     results = operands.pop(0).items if isinstance(op.operand(0), syntax.Arguments) else ()  # type: ignore[union-attr]
@@ -111,7 +111,7 @@ def _call(op: Decoder) -> Call:
     arguments = operands[1].items if len(operands) > 1 and isinstance(operands[1], syntax.Arguments) else ()
     if (len(arguments), len(results)) != (len(callee.parameters), len(callee.results)):
         raise op.refuse(f"{callee.name} has {len(callee.parameters)} parameter(s) and {len(callee.results)} result(s)")
-    call = Call(callee, {}, {}, [])
+    call = FunctionCall(callee, {}, {}, [])
     for formal, actual in zip(callee.parameters + callee.results, arguments + results, strict=True):
         if formal.space == "param":
             if not isinstance(actual, syntax.Symbol):

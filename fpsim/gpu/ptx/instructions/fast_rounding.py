@@ -1,4 +1,4 @@
-"""One rounded operation, with a shorter way for the binary32 instructions that kernels spend their time in.
+"""Correct rounding of one operation, with a fast path for binary32 `fma`, `exp2`, `log2`, `tanh` and `rsqrt`.
 
 Those are first estimated in float64. Rounding the estimate gives the right result unless it lies near a point halfway
 between two binary32 values, or below the normals. Only those few elements go to `operate`, so the bits are its bits.

@@ -1,4 +1,4 @@
-"""PTX's floating-point types: between bit patterns and values, and the modifiers that work on either side."""
+"""PTX's floating-point types: between bit patterns and values, with modifiers such as `.ftz` and `.sat` applied."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Instructions that only compute, as pure functions of arrays, and the spellings that each accepts.
+"""How to write an instruction that only computes: a pure function of arrays, under the spellings that it accepts.
+
+    @form("popc", "", "b32|b64")
+    def _count_ones(spelling: Spelling) -> Computation:
+        return Computation(_population, "u32", spelling.types)
 
 A family lists each syntax line of the PTX ISA with `@form`. A spelling that fits no line is refused, so no modifier is
 ever ignored. A function gets its sources as arrays that broadcast together: predicates as booleans, signed types as

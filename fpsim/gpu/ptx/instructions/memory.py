@@ -12,11 +12,11 @@ from fpsim.gpu.machine.raw_memory import WIDEST_ACCESS
 from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Reader, Step, bits_dtype, decodes
 from fpsim.gpu.ptx.parsing import syntax
 from fpsim.gpu.ptx.running import addresses
-from fpsim.gpu.ptx.running.state_spaces import Part, picked
+from fpsim.gpu.ptx.running.state_spaces import RegionAccess, picked
 from fpsim.gpu.ptx.running.threads import Threads
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
-_SPACES = ("global", "shared", "shared::cta", "const", "local", "param", "param::entry", "param::func")
+_STATE_SPACES = ("global", "shared", "shared::cta", "const", "local", "param", "param::entry", "param::func")
 _VECTORS = ("v2", "v4", "v8")
 _TYPES = tuple(kind for kind in DTYPES if kind not in ("pred", "tf32"))
 # These choose how caches behave, which changes no value.
@@ -24,9 +24,9 @@ _CACHE_OPERATORS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc")
 _CACHE_LEVELS = ("L1::", "L2::")
 
 
-def take_space(op: Decoder) -> str | None:
+def take_state_space(op: Decoder) -> str | None:
     """The instruction's state space, or None if its addresses are generic, as those of parameters are here."""
-    space = (op.take(*_SPACES) or "param").partition("::")[0]
+    space = (op.take(*_STATE_SPACES) or "param").partition("::")[0]
     return None if space == "param" else space
 
 
@@ -55,7 +55,7 @@ def address_in(op: Decoder, position: int, space: str | None) -> Reader:
 
 
 def _take_synchronising(op: Decoder) -> tuple[str, ...]:
-    """The spaces in which the access is one that warps may signal with, and so counts as an atomic.
+    """The state spaces in which the access is one that warps may signal with, and so counts as an atomic.
 
     Volatile shared memory is mostly a warp's own scratch space, where a race with another warp is a mistake.
     """
@@ -75,7 +75,7 @@ def _take_shape(op: Decoder) -> tuple[str, np.dtype[Any], int]:
     return kind, bits_dtype(DTYPES[kind]), count
 
 
-def from_lane_order(part: Part, values: Array) -> Array:
+def from_lane_order(part: RegionAccess, values: Array) -> Array:
     """What `atomic_update` returns, as picked values."""
     shape, count = part.active.lanes.picked_shape, part.access.count
     return values.reshape(shape) if count == 1 else values.reshape(-1, count).T.reshape(count, *shape)
@@ -83,12 +83,12 @@ def from_lane_order(part: Part, values: Array) -> Array:
 
 @decodes("ld", "ldu")
 def load(op: Decoder) -> Step:
-    space, synchronising = take_space(op), _take_synchronising(op)
+    space, synchronising = take_state_space(op), _take_synchronising(op)
     kind, dtype, count = _take_shape(op)
     writes, address = op.writers(0, kind, count), address_in(op, 1, space)
     name = op.instruction.spelling
 
-    def read(threads: Threads, part: Part) -> Array:
+    def read(threads: Threads, part: RegionAccess) -> Array:
         if part.space in synchronising:
             return from_lane_order(part, threads.group.atomic_load(name, part.access))
         return threads.memory.read(part)
@@ -104,7 +104,7 @@ def load(op: Decoder) -> Step:
 
 @decodes("st")
 def store(op: Decoder) -> Step:
-    space, synchronising = take_space(op), _take_synchronising(op)
+    space, synchronising = take_state_space(op), _take_synchronising(op)
     kind, dtype, count = _take_shape(op)
     address, reads = address_in(op, 0, space), op.readers(1, kind, count)
 
@@ -122,9 +122,9 @@ def store(op: Decoder) -> Step:
 @decodes("cvta")
 def convert_address(op: Decoder) -> Step:
     from_generic = op.flag("to")
-    if not any(name in _SPACES for name in op.modifiers):
+    if not any(name in _STATE_SPACES for name in op.modifiers):
         raise op.refuse("it needs a state space")
-    window = addresses.WINDOWS.get(take_space(op) or "", 0)
+    window = addresses.WINDOWS.get(take_state_space(op) or "", 0)
     op.type("u64")
     if not window:
         return op.computes(lambda address: address, "u64", "u64")
@@ -135,7 +135,7 @@ def convert_address(op: Decoder) -> Step:
 
 
 @decodes("isspacep")
-def is_in_space(op: Decoder) -> Step:
+def is_in_state_space(op: Decoder) -> Step:
     space = op.require("global", "shared", "shared::cta", "const", "local").partition("::")[0]
     wanted = list(addresses.WINDOWS.values()) if space == "global" else [addresses.WINDOWS[space]]
     shift = np.uint64(addresses.GLOBAL_SHIFT)

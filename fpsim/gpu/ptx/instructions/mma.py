@@ -11,7 +11,7 @@ from fpsim.array.containers import Array
 from fpsim.gpu.ptx.instructions import fragments
 from fpsim.gpu.ptx.instructions.base import Decoder, Reader, Step, decodes
 from fpsim.gpu.ptx.instructions.fragments import LANES_A_ROW, TILE_ROWS, Fragment
-from fpsim.gpu.ptx.instructions.memory import take_space
+from fpsim.gpu.ptx.instructions.memory import take_state_space
 from fpsim.gpu.ptx.instructions.mma_arithmetic import BITS, Product
 from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE
 from fpsim.gpu.ptx.running.active_threads import Active
@@ -146,7 +146,7 @@ def _addressing(threads: Threads, tiles: int) -> Active:
 def load_tiles(op: Decoder) -> Step:
     transpose = _take_tiles(op)
     tiles = int(op.require("x1", "x2", "x4")[1])
-    space = take_space(op)
+    space = take_state_space(op)
     writes = op.writers(0, "b32", tiles)
     address = op.address(1)
 
@@ -166,7 +166,7 @@ def load_tiles(op: Decoder) -> Step:
 def store_tiles(op: Decoder) -> Step:
     transpose = _take_tiles(op)
     tiles = int(op.require("x1", "x2", "x4")[1])
-    space = take_space(op)
+    space = take_state_space(op)
     address = op.address(0)
     reads = op.readers(1, "b32", tiles)
 

@@ -11,7 +11,7 @@ from fpsim.array.containers import Array
 from fpsim.gpu.ptx.instructions import fragments
 from fpsim.gpu.ptx.instructions.base import Decoder, Step, decodes
 from fpsim.gpu.ptx.instructions.fragments import Fragment
-from fpsim.gpu.ptx.instructions.memory import take_space
+from fpsim.gpu.ptx.instructions.memory import take_state_space
 from fpsim.gpu.ptx.instructions.mma import product_step, register_kind, take_convergence, take_shape, whole_warps
 from fpsim.gpu.ptx.instructions.mma_arithmetic import BITS, Product
 from fpsim.gpu.ptx.running.threads import Threads
@@ -60,7 +60,7 @@ class _InMemory:
         a, b, c = fragments.operands(*take_shape(op, shapes[kind]), BITS[kind], BITS[kind])
         self.fragment: Fragment = {"a": a, "b": b}.get(matrix, c)
         self.listed = _HALF_REGISTERS if matrix in "ab" and kind == "f16" else self.fragment.registers
-        self.space = take_space(op)
+        self.space = take_state_space(op)
         by_rows = op.require("row", "col") == "row"
         rows, columns = (place.swapaxes(1, 2) for place in self.fragment.places)
         self._line, self._in_line = (rows, columns) if by_rows else (columns, rows)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from fpsim import limits
 from fpsim.errors import quoted
 from fpsim.gpu.ptx.parsing import syntax
-from fpsim.gpu.ptx.parsing.declarations import SPACES, Qualifiers, read_offset, read_qualifiers, read_variables
+from fpsim.gpu.ptx.parsing.declarations import STATE_SPACES, Qualifiers, read_offset, read_qualifiers, read_variables
 from fpsim.gpu.ptx.parsing.locations import Locations
 from fpsim.gpu.ptx.parsing.syntax import Function, Instruction, Label, Operand, Register, Special, Symbol, Vector
 from fpsim.gpu.ptx.parsing.tokens import Tokens, is_name
@@ -97,7 +97,7 @@ class BodyParser:
             qualifiers = read_qualifiers(tokens)
             tokens.separated(lambda: self._declare_register(qualifiers))
             tokens.expect(";")
-        elif tokens.peek() in SPACES:
+        elif tokens.peek() in STATE_SPACES:
             for variable in read_variables(tokens):
                 name = self._unique(variable.name)
                 self._variables[name] = replace(variable, name=name)

@@ -10,7 +10,7 @@ from fpsim.errors import quoted
 from fpsim.gpu.ptx.parsing.syntax import TYPE_BYTES, Float, Integer, Parameter, Symbol, Variable
 from fpsim.gpu.ptx.parsing.tokens import Tokens, is_name
 
-SPACES = (".global", ".shared", ".const", ".local", ".param")
+STATE_SPACES = (".global", ".shared", ".const", ".local", ".param")
 _VECTORS = {".v2": 2, ".v4": 4, ".v8": 8}
 _MOST_DIMENSIONS = 8
 
@@ -19,7 +19,7 @@ _Value = Integer | Float | Symbol
 
 @dataclass
 class Qualifiers:
-    """What stands between a declaration's space and its name."""
+    """What stands between a declaration's state space and its name."""
 
     type: str = ""
     lanes: int = 1
@@ -39,7 +39,7 @@ def read_qualifiers(tokens: Tokens) -> Qualifiers:
             align = tokens.count()
             if align.bit_count() != 1 or align > limits.PTX_VARIABLE_BYTES:
                 raise tokens.error(f"{align} is not a possible alignment")
-            # After `.ptr`, the alignment and the space are those of the memory pointed at.
+            # After `.ptr`, the alignment and the state space are those of the memory pointed at.
             found.align = found.align if found.pointer else align
         elif word == ".ptr":
             found.pointer = True
@@ -49,7 +49,7 @@ def read_qualifiers(tokens: Tokens) -> Qualifiers:
             found.lanes = _VECTORS[word]
         elif word[1:] in TYPE_BYTES and not found.type:
             found.type = word[1:]
-        elif not (found.pointer and word in SPACES):
+        elif not (found.pointer and word in STATE_SPACES):
             raise tokens.error(f"{quoted(word)} is not a type that fpsim supports")
     if not found.type:
         raise tokens.expected("a type")
@@ -68,7 +68,7 @@ def read_parameter(tokens: Tokens) -> Parameter:
 
 
 def read_variables(tokens: Tokens, extern: bool = False) -> tuple[Variable, ...]:
-    """One statement, from its space to its semicolon."""
+    """One statement, from its state space to its semicolon."""
     space = tokens.take()[1:]
     qualifiers = read_qualifiers(tokens)
     variables = tokens.separated(lambda: _read_variable(tokens, space, qualifiers, extern))

@@ -1,4 +1,4 @@
-"""What an instruction's operands name."""
+"""List the registers, labels and constants inside an instruction's operands, such as `{a, b}` or `[a + 4]`."""
 
 from __future__ import annotations
 

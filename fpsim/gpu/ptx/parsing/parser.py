@@ -10,7 +10,7 @@ from typing import Any
 from fpsim import limits
 from fpsim.errors import quoted
 from fpsim.gpu.ptx.parsing.bodies import BodyParser
-from fpsim.gpu.ptx.parsing.declarations import SPACES, read_parameter, read_variables
+from fpsim.gpu.ptx.parsing.declarations import STATE_SPACES, read_parameter, read_variables
 from fpsim.gpu.ptx.parsing.locations import Locations
 from fpsim.gpu.ptx.parsing.syntax import Function, Module, Parameter, Symbol, Variable
 from fpsim.gpu.ptx.parsing.tokens import END, Tokens
@@ -61,7 +61,7 @@ class _ModuleParser:
         linkage = tokens.take() if tokens.peek() in _LINKAGES else None
         if tokens.peek() in (".entry", ".func"):
             self._function()
-        elif tokens.peek() in SPACES:
+        elif tokens.peek() in STATE_SPACES:
             for variable in read_variables(tokens, extern=linkage == ".extern"):
                 earlier = self._variables.get(variable.name)
                 if variable.name in self._functions or (earlier and not earlier.extern):

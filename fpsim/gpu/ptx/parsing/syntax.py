@@ -1,7 +1,7 @@
 """The syntax tree of a PTX module.
 
 The parser resolves names, so a function is a flat list of instructions with no scopes left in it: a register, variable
-or label whose name is declared twice gets a suffix (`t`, `t#2`). Types, spaces and modifiers have no leading dot.
+or label whose name is declared twice gets a suffix (`t`, `t#2`). Types, state spaces and modifiers have no dot.
 """
 
 from __future__ import annotations
@@ -136,7 +136,7 @@ class Instruction:
 
 @dataclass(frozen=True, slots=True)
 class Variable:
-    """Memory in a `space`: global, shared, const, local or param.
+    """Memory in a state `space`: global, shared, const, local or param.
 
     `count` is the number of elements, 1 for a scalar, and 0 for an array of no stated size (dynamic shared memory).
     `initial` is flat, and the elements after it are zero.
@@ -159,7 +159,7 @@ class Variable:
 
 @dataclass(frozen=True, slots=True)
 class Parameter(Variable):
-    """A function's parameter or result, in the space param or reg. A struct passed by value is an array of b8."""
+    """A function's parameter or result, in the state space param or reg. A struct by value is an array of b8."""
 
     pointer: bool = False  # marked `.ptr`, which older compilers leave out
 

@@ -1,1 +1,1 @@
-"""Analyses and rewrites of a parsed function, made once before it runs."""
+"""Analyses and rewrites of a parsed function, made once before it runs. Only `contraction.py` affects rounding."""

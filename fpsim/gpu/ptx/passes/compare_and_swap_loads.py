@@ -1,11 +1,11 @@
-"""Loads that only guess what a compare-and-swap will find.
+"""Mark the load that starts a compare-and-swap loop as relaxed, so that it is not reported as a race.
 
-CUDA's own way to build an atomic reads the cell with a plain load, and then swaps until the guess was right:
+CUDA's own way to build an atomic reads the cell with a plain load, and then swaps until the cell held that value:
 
     old = *cell;
     do { assumed = old; old = atomicCAS(cell, assumed, f(assumed)); } while (assumed != old);
 
-A stale first value costs a trip and changes no result, so that load is taken as a relaxed atomic and is no race.
+A stale first value costs a trip and changes no result.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from fpsim.gpu.ptx.parsing.syntax import Instruction
 _COPIES = ("mov", "cvt")
 
 
-def with_relaxed_guesses(body: Sequence[Instruction]) -> tuple[Instruction, ...]:
+def with_relaxed_cas_loads(body: Sequence[Instruction]) -> tuple[Instruction, ...]:
     swaps = [index for index, each in enumerate(body) if each.opcode == "atom" and "cas" in each.modifiers]
     if not swaps:
         return tuple(body)
@@ -30,12 +30,12 @@ def with_relaxed_guesses(body: Sequence[Instruction]) -> tuple[Instruction, ...]
         if instruction.opcode in (*_COPIES, "ld", "atom"):
             for name in registers_in(instruction.operands[:1]):
                 writers[name].append(index)
-    guesses = set()
+    cas_loads = set()
     for swap in swaps:
         origins = _origins(registers_in(body[swap].operands[2:3]), body, writers)
         if swap in origins:
-            guesses |= {index for index in origins if _is_plain_load(body[index])}
-    return tuple(_relaxed(each) if index in guesses else each for index, each in enumerate(body))
+            cas_loads |= {index for index in origins if _is_plain_load(body[index])}
+    return tuple(_relaxed(each) if index in cas_loads else each for index, each in enumerate(body))
 
 
 def _origins(names: list[str], body: Sequence[Instruction], writers: Mapping[str, list[int]]) -> set[int]:

@@ -1,4 +1,4 @@
-"""Where a function's values go: its basic blocks, and the instructions that read each result."""
+"""Def-use chains for `contraction.py`: a function's basic blocks, and the instructions that read each result."""
 
 from __future__ import annotations
 
@@ -26,7 +26,9 @@ def _following(indices: list[int], index: int, otherwise: int) -> int:
 
 
 class Flow:
-    """Instructions are known by their index in the body. A label that nothing branches to starts no block.
+    """Who writes and who reads each register of a function. Instructions are known by their index in the body.
+
+    A label that nothing branches to starts no block.
 
     A first operand that is not an address is taken for a result, which is true wherever it is a float.
     """

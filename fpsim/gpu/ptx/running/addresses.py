@@ -1,8 +1,8 @@
-"""What a pointer's bits mean.
+"""How a pointer's bits say which array or variable it points into, and in which state space.
 
 Each array and each variable is a *region* of its own, far from the next, so that running off its end is an error and
 never reaches a neighbour. An address is the region's number in the high bits, plus an offset. Shared, constant and
-local addresses fit 32 bits, and become generic by adding their space's *window*. A global address is already generic.
+local addresses fit 32 bits, and become generic by adding their state space's *window*. A global one is generic.
 """
 
 from __future__ import annotations
@@ -14,11 +14,11 @@ SHORT_REGIONS = 2 ** (32 - SHORT_SHIFT) - 1
 
 WINDOWS = {"shared": 1 << GLOBAL_SHIFT, "const": 2 << GLOBAL_SHIFT, "local": 3 << GLOBAL_SHIFT}
 _FIRST_GLOBAL = len(WINDOWS) + 1
-_SPACES = {window >> GLOBAL_SHIFT: space for space, window in WINDOWS.items()}
+_STATE_SPACES = {window >> GLOBAL_SHIFT: space for space, window in WINDOWS.items()}
 
 
 def region_address(space: str, index: int) -> int:
-    """Where the region with this index starts, within its space. No region starts at the null pointer."""
+    """Where the region with this index starts, within its state space. None starts at the null pointer."""
     return (_FIRST_GLOBAL + index) << GLOBAL_SHIFT if space == "global" else (1 + index) << SHORT_SHIFT
 
 
@@ -26,14 +26,14 @@ def generic(space: str, address: int) -> int:
     return WINDOWS.get(space, 0) + address
 
 
-def space_of(address: int) -> str:
-    """The space that a generic address is in."""
-    return _SPACES.get(_nearest(address, GLOBAL_SHIFT) >> GLOBAL_SHIFT, "global")
+def state_space_of(address: int) -> str:
+    """The state space that a generic address is in."""
+    return _STATE_SPACES.get(_nearest(address, GLOBAL_SHIFT) >> GLOBAL_SHIFT, "global")
 
 
 def nearest_region(address: int) -> tuple[int, int]:
     """The generic address of the region that an address is meant for, and how far its addresses reach either way."""
-    shift = GLOBAL_SHIFT if space_of(address) == "global" else SHORT_SHIFT
+    shift = GLOBAL_SHIFT if state_space_of(address) == "global" else SHORT_SHIFT
     return _nearest(address, shift), 1 << (shift - 1)
 
 

@@ -1,4 +1,7 @@
-"""A kernel made ready to run: every function that it reaches, as basic blocks of decoded instructions."""
+"""Decode a kernel for the interpreter: every function that it reaches becomes basic blocks of executable steps.
+
+This happens once for a kernel and a device, and is when an unsupported instruction is refused.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ from fpsim.gpu.ptx.parsing import syntax
 from fpsim.gpu.ptx.parsing.operands import flattened, registers_in
 from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE, Instruction
 from fpsim.gpu.ptx.passes.block_order import Latch, running_order
-from fpsim.gpu.ptx.passes.compare_and_swap_loads import with_relaxed_guesses
+from fpsim.gpu.ptx.passes.compare_and_swap_loads import with_relaxed_cas_loads
 from fpsim.gpu.ptx.running import addresses
 from fpsim.gpu.ptx.running.variables import STACK_BYTES, Variables, packed
 
@@ -39,11 +42,12 @@ class Statement(NamedTuple):
 
 
 @dataclass
-class Block:
-    """Statements that run one after another, and the `transfer` after them, which the threads take where `guard` holds.
+class BasicBlock:
+    """A basic block: statements, and then perhaps a branch, call, return or barrier, which is its `transfer`.
 
-    The rest go on to block `following`. `targets` are the blocks of a branch's labels. `members` reads the lanes that
-    the first statement waits for. A latch has no statements, and `polls` if its loop may be waiting for other threads.
+    Threads take the transfer where `guard` holds. The rest go on to block `following`. `targets` are the blocks of a
+    branch's labels. `members` reads the member mask of the first statement, which waits for those lanes. A loop's latch
+    has no statements, and `polls` if the loop may be waiting for other threads.
     """
 
     first: Instruction
@@ -58,14 +62,14 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Routine:
+class DecodedFunction:
     """A function's blocks in running order, and the bytes of stack that one call of it takes."""
 
-    blocks: list[Block]
+    blocks: list[BasicBlock]
     frame_bytes: int
 
 
-class Program:
+class DecodedKernel:
     """A kernel decoded for a device. `copy_lines` are the source lines of its asynchronous copies."""
 
     def __init__(self, kernel: Kernel, device: Device) -> None:
@@ -76,14 +80,16 @@ class Program:
         self.variables = Variables(kernel.module)
         self.parameter_offsets, self.parameter_bytes = packed(kernel.function.parameters)
         self.copy_lines: list[str] = []
-        self.routines: dict[str, Routine] = {}
+        self.routines: dict[str, DecodedFunction] = {}
         callees: dict[str, list[str]] = {}
         reached = [kernel.function]
         while reached:
             function = reached.pop()
             if function.defined and function.name not in self.routines:
                 routine = self.routines[function.name] = _Builder(self, function).build()
-                called = [each.transfer.callee for each in routine.blocks if isinstance(each.transfer, control.Call)]
+                called = [
+                    each.transfer.callee for each in routine.blocks if isinstance(each.transfer, control.FunctionCall)
+                ]
                 callees[function.name] = [callee.name for callee in called]
                 reached += called
         self.recursive = _has_cycle(callees)
@@ -92,9 +98,9 @@ class Program:
 
 
 @lru_cache(maxsize=32)
-def decode(kernel: Kernel, device: Device) -> Program:
+def decode(kernel: Kernel, device: Device) -> DecodedKernel:
     """The kernel's program, or an UnsupportedError that names the first instruction that cannot run."""
-    return Program(kernel, device)
+    return DecodedKernel(kernel, device)
 
 
 def _has_cycle(graph: dict[str, list[str]]) -> bool:
@@ -137,11 +143,11 @@ def _may_poll(instruction: Instruction) -> bool:
 class _Builder:
     """Decodes one function. Until they are put in order, blocks go by the index of their first instruction."""
 
-    def __init__(self, program: Program, function: syntax.Function) -> None:
+    def __init__(self, program: DecodedKernel, function: syntax.Function) -> None:
         self.program = program
         self.function = function
         last_line = function.body[-1].line if function.body else function.line
-        self.body = (*with_relaxed_guesses(function.body), Instruction("ret", (), (), line=last_line))
+        self.body = (*with_relaxed_cas_loads(function.body), Instruction("ret", (), (), line=last_line))
         starts = self._block_starts()
         self.spans = {
             start: range(start, end) for start, end in zip(starts, [*starts[1:], len(self.body)], strict=True)
@@ -163,7 +169,7 @@ class _Builder:
             program.copy_lines,
         )
 
-    def build(self) -> Routine:
+    def build(self) -> DecodedFunction:
         blocks = {start: self._block(span) for start, span in self.spans.items()}
         order = running_order({start: _successors(block) for start, block in blocks.items()})
         places = {item: place for place, item in enumerate(order)}
@@ -182,21 +188,21 @@ class _Builder:
             block.targets = tuple(destination(item, target) for target in block.targets)
             block.following = destination(item, block.following)
             ordered.append(block)
-        return Routine(ordered, self.frame_bytes)
+        return DecodedFunction(ordered, self.frame_bytes)
 
     def _block_starts(self) -> list[int]:
-        """A block also starts where lanes must be gathered: at a warp's instruction, unless the last named the same."""
+        """A block also starts where lanes must converge: at a warp's instruction, unless the last named the same."""
         labels = self.function.labels
         named = (part for each in self.body for part in flattened(each.operands))
         starts = {0} | {labels[part.name] for part in named if isinstance(part, syntax.Label) and part.name in labels}
-        gathered = None
+        last_members = None
         for index, instruction in enumerate(self.body):
             if index in starts:
-                gathered = None
+                last_members = None
             members = control.members_of(instruction)
-            if members is not None and (members != gathered or control.is_warp_barrier(instruction)):
+            if members is not None and (members != last_members or control.is_warp_barrier(instruction)):
                 starts.add(index)
-                gathered = members
+                last_members = members
             if control.is_transfer(instruction):
                 starts.add(index + 1)
         return sorted(starts - {len(self.body)})
@@ -228,7 +234,7 @@ class _Builder:
         return {name: reader for name, reader in readers.items() if reader is not None}
 
     def _symbol(self, name: str) -> Reader | None:
-        """Reads a name's address. That of a parameter is generic, and any other is within its own space."""
+        """Reads a name's address. That of a parameter is generic, and any other is within its state space."""
         function, program = self.function, self.program
         if name in self.frame_offsets:
             is_local = function.variables[name].space == "local"
@@ -248,9 +254,9 @@ class _Builder:
         value = np.full((1, 1), address, np.uint64)
         return lambda threads: value
 
-    def _block(self, span: range) -> Block:
+    def _block(self, span: range) -> BasicBlock:
         first, last = self.body[span[0]], self.body[span[-1]]
-        block = Block(first, last, following=span.stop)
+        block = BasicBlock(first, last, following=span.stop)
         members = control.members_of(first)
         if members is not None and (first.opcode in DECODERS or control.is_warp_barrier(first)):
             block.members = Decoder(first, self.scope).reader(members, "b32")
@@ -283,22 +289,22 @@ class _Builder:
             approximation = Approximation(op.approximated, source_line(op.instruction, self.program.module))
         return Statement(op.instruction, step, guard, dead, approximation)
 
-    def _latch(self, latch: Latch, blocks: dict[int, Block], header: int) -> Block:
+    def _latch(self, latch: Latch, blocks: dict[int, BasicBlock], header: int) -> BasicBlock:
         indices = [index for start in latch.body for index in self.spans[start]]
         # An atomic whose result is dropped tells the loop nothing.
         watching = (self.body[index] for index in indices if not self.scope.unread.issuperset(self.uses[index][0]))
         calls = (blocks[start].transfer for start in latch.body)
         polls = any(map(_may_poll, watching)) or any(self._callee_polls(call) for call in calls)
         branch = blocks[max(latch.body)].last
-        return Block(branch, branch, following=header, polls=polls)
+        return BasicBlock(branch, branch, following=header, polls=polls)
 
     def _callee_polls(self, transfer: control.Transfer | None) -> bool:
-        if not isinstance(transfer, control.Call):
+        if not isinstance(transfer, control.FunctionCall):
             return False
         functions = self.program.module.functions.values()
         return any(_may_poll(each) for function in functions if not function.entry for each in function.body)
 
 
-def _successors(block: Block) -> tuple[int, ...]:
+def _successors(block: BasicBlock) -> tuple[int, ...]:
     leaves = isinstance(block.transfer, control.Branch | control.Return | control.Trap)
     return block.targets if leaves and block.guard is None else (*block.targets, block.following)

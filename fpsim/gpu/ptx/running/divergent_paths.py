@@ -1,4 +1,9 @@
-"""Where threads are in a kernel: in which call, and at which block."""
+"""Where the threads of a kernel are, once branches have sent them different ways.
+
+After `if (threadIdx.x < 8)`, eight threads are at one basic block and the rest at another. Each set is a
+`DivergentPath`: a mask of threads, a call frame and a basic block. Paths that reach the same program counter are
+joined.
+"""
 
 from __future__ import annotations
 
@@ -6,33 +11,33 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fpsim.gpu.ptx.instructions.control import Call
+from fpsim.gpu.ptx.instructions.control import FunctionCall
 from fpsim.gpu.ptx.running.active_threads import Active
-from fpsim.gpu.ptx.running.decoding import Block, Routine
+from fpsim.gpu.ptx.running.decoding import BasicBlock, DecodedFunction
 from fpsim.gpu.ptx.running.threads import Threads
 
-# The blocks of the calls that are under way, and then the block that runs next.
-Place = tuple[int, ...]
+# The basic block of each call that is under way, outermost first, and then the one that runs next.
+ProgramCounter = tuple[int, ...]
 
 
 @dataclass(eq=False)
 class Frame:
-    """A function as called from one place, its `path`. All threads that come that way share the frame."""
+    """A function as reached through one chain of `call_sites`. All threads that come that way share the frame."""
 
-    routine: Routine
+    routine: DecodedFunction
     threads: Threads
-    path: Place = ()
+    call_sites: ProgramCounter = ()
     caller: Frame | None = None
-    call: Call | None = None
+    call: FunctionCall | None = None
     callees: dict[int, Frame] = field(default_factory=dict)
 
-    def callee(self, site: int, call: Call, routine: Routine) -> Frame:
+    def callee(self, site: int, call: FunctionCall, routine: DecodedFunction) -> Frame:
         """The frame of the call that ends block `site`."""
         if site not in self.callees:
             own = self.threads
             threads = Threads(own.group, own.memory, own.active, own.stack_offset + self.routine.frame_bytes)
             threads.parameters = {name: read(own) for name, read in call.addresses.items()}
-            self.callees[site] = Frame(routine, threads, (*self.path, site), self, call)
+            self.callees[site] = Frame(routine, threads, (*self.call_sites, site), self, call)
         return self.callees[site]
 
     def tree(self) -> Iterator[Frame]:
@@ -41,27 +46,31 @@ class Frame:
             yield from callee.tree()
 
 
-class Strand(NamedTuple):
-    """Threads at block `number` of a frame. If `gathered`, they need wait for no other lanes to start it."""
+class DivergentPath(NamedTuple):
+    """The `active` threads at basic block `number` of a frame.
+
+    A block that starts with a shuffle or the like waits for the lanes that it names. `converged` says that the wait is
+    over.
+    """
 
     frame: Frame
     number: int
     active: Active
-    gathered: bool = False
+    converged: bool = False
 
     @property
-    def block(self) -> Block:
+    def block(self) -> BasicBlock:
         return self.frame.routine.blocks[self.number]
 
     @property
-    def place(self) -> Place:
-        # Gathered threads come after those that are yet to be, and before any call that the block makes.
-        return (*self.frame.path, self.number, -1) if self.gathered else (*self.frame.path, self.number)
+    def pc(self) -> ProgramCounter:
+        # Converged threads come after those that are yet to be, and before any call that the block makes.
+        return (*self.frame.call_sites, self.number, -1) if self.converged else (*self.frame.call_sites, self.number)
 
-    def at(self, number: int) -> Strand:
-        return Strand(self.frame, number, self.active)
+    def at(self, number: int) -> DivergentPath:
+        return DivergentPath(self.frame, number, self.active)
 
 
-def joined(earlier: Strand | None, strand: Strand) -> Strand:
-    """Two strands at one place as one."""
-    return strand if earlier is None else strand._replace(active=strand.active.union(earlier.active))
+def joined(earlier: DivergentPath | None, path: DivergentPath) -> DivergentPath:
+    """Two paths at one program counter as one."""
+    return path if earlier is None else path._replace(active=path.active.union(earlier.active))

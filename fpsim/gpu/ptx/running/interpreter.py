@@ -1,10 +1,11 @@
-"""Run a PTX kernel on a group of threads.
+"""Run a PTX kernel on a group of threads, one basic block at a time.
 
-Threads at one place form a *strand*, and the earliest strand always runs next, so strands that have parted meet again
-(see `ordering.py`). A place inside a call is the call's place followed by the callee's block, which keeps that order.
+The threads at one program counter form a *divergent path*. The earliest path always runs next, so paths that have
+parted join again (see `passes/block_order.py`). Inside a call, the program counter is the call's own followed by the
+callee's block, which keeps that order.
 
-A strand is set aside when it reaches a barrier, when a warp's instruction names lanes that are elsewhere, and when it
-has polled memory for long. It goes on once nothing else can run. Each of these rules looks only within a warp, so a
+A path is set aside when it reaches a barrier, when a shuffle or the like names lanes that are on another path, and when
+it has polled memory for long. It goes on once nothing else can run. Each of these rules looks only within a warp, so a
 warp takes the same steps in a group of many as it does alone.
 """
 
@@ -24,8 +25,8 @@ from fpsim.gpu.ptx.instructions import control
 from fpsim.gpu.ptx.instructions.base import Reader, source_line
 from fpsim.gpu.ptx.running import barriers
 from fpsim.gpu.ptx.running.active_threads import Active
-from fpsim.gpu.ptx.running.decoding import Block, Program
-from fpsim.gpu.ptx.running.divergent_paths import Frame, Place, Strand, joined
+from fpsim.gpu.ptx.running.decoding import BasicBlock, DecodedKernel
+from fpsim.gpu.ptx.running.divergent_paths import DivergentPath, Frame, ProgramCounter, joined
 from fpsim.gpu.ptx.running.state_spaces import Memory
 from fpsim.gpu.ptx.running.threads import Threads
 from fpsim.gpu.ptx.running.variables import STACK_BYTES
@@ -40,10 +41,10 @@ PRINTF_NOTE = "the kernel calls printf, whose output is not shown"
 
 
 @dataclass(frozen=True)
-class Setup:
+class KernelSetup:
     """What a `Job` holds as its kernel. `buffers` and `shared` are as `Memory` takes them."""
 
-    program: Program
+    program: DecodedKernel
     buffers: Mapping[int, Buffer]
     shared: Mapping[int, tuple[str, int]]
     dynamic_bytes: int
@@ -54,23 +55,23 @@ class Interpreter(FrontEnd):
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
-        setup: Setup = group.job.kernel
+        setup: KernelSetup = group.job.kernel
         self.program = setup.program
         self.memory = Memory(group, setup.buffers, setup.shared)
         self.active = Active(group, group.live)
         routine = self.program.routines[self.program.entry.name]
         self.root = Frame(routine, Threads(group, self.memory, self.active))
         self.instruction = routine.blocks[0].first
-        self.ready: dict[Place, Strand] = {}
-        self.gathering: dict[Place, Strand] = {}
-        self.polling: deque[Strand] = deque()
+        self.ready: dict[ProgramCounter, DivergentPath] = {}
+        self.converging: dict[ProgramCounter, DivergentPath] = {}
+        self.polling: deque[DivergentPath] = deque()
         self.at_barriers: list[barriers.Arrival] = []
-        self.trips: Counter[Place] = Counter()
+        self.trips: Counter[ProgramCounter] = Counter()
         self.barriers_passed = 0
 
     @classmethod
     def thread_weight(cls, job: Job) -> int:
-        program: Program = job.kernel.program
+        program: DecodedKernel = job.kernel.program
         stack = sum(routine.frame_bytes for routine in program.routines.values())
         return (1 + stack // _STACK_BYTES_A_THREAD) * (_USUAL_RECURSION if program.recursive else 1)
 
@@ -81,36 +82,36 @@ class Interpreter(FrontEnd):
         return self.active.lanes.active
 
     def fingerprint(self) -> Hashable:
-        places = tuple((strand.place, _bytes(strand.active.mask)) for strand in self._strands())
+        counters = tuple((path.pc, _bytes(path.active.mask)) for path in self._paths())
         registers = tuple(
             frozenset((name, _bytes(bits)) for name, bits in frame.threads.registers.items())
             for frame in self.root.tree()
         )
-        return places, registers, self.memory.stack.data.tobytes(), self.barriers_passed
+        return counters, registers, self.memory.stack.data.tobytes(), self.barriers_passed
 
     def run(self) -> None:
         self.memory.grow_stack(self.root.routine.frame_bytes)
-        self._schedule(Strand(self.root, 0, self.active))
+        self._schedule(DivergentPath(self.root, 0, self.active))
         with np.errstate(all="ignore"):
             while self.ready or self._resume():
                 self._run_block(self.ready.pop(min(self.ready)))
 
     # Choosing what runs
 
-    def _strands(self) -> list[Strand]:
+    def _paths(self) -> list[DivergentPath]:
         """All but the one that is running."""
-        arrived = (arrival.strand for arrival in self.at_barriers)
-        return [*self.ready.values(), *self.gathering.values(), *self.polling, *arrived]
+        arrived = (arrival.path for arrival in self.at_barriers)
+        return [*self.ready.values(), *self.converging.values(), *self.polling, *arrived]
 
-    def _schedule(self, strand: Strand, into: dict[Place, Strand] | None = None) -> None:
-        strands = self.ready if into is None else into
-        if strand.active.any:
-            strands[strand.place] = joined(strands.get(strand.place), strand)
+    def _schedule(self, path: DivergentPath, into: dict[ProgramCounter, DivergentPath] | None = None) -> None:
+        paths = self.ready if into is None else into
+        if path.active.any:
+            paths[path.pc] = joined(paths.get(path.pc), path)
 
     def _resume(self) -> bool:
-        """Let some strands that were set aside go on, if there are any."""
-        at_barriers = [arrival.strand for arrival in self.at_barriers]
-        if self._release_gathered([*self.polling, *at_barriers]):
+        """Let some paths that were set aside go on, if there are any."""
+        at_barriers = [arrival.path for arrival in self.at_barriers]
+        if self._release_converged([*self.polling, *at_barriers]):
             return True
         if self.polling:
             self._stand_at(self.polling[0])
@@ -118,75 +119,77 @@ class Interpreter(FrontEnd):
             self._schedule(self.polling.popleft())
             return True
         # Lanes at a block's barrier will never come to a warp's instruction, which runs without them.
-        if self._release_gathered([]):
+        if self._release_converged([]):
             return True
-        if self.gathering:
-            first, *others = self.gathering.values()
+        if self.converging:
+            first, *others = self.converging.values()
             self._stand_at(first)
             raise barriers.warp_deadlock(first, others, self.program.module)
         if self.at_barriers:
             self._pass_barrier()
         return bool(self.ready)
 
-    def _stand_at(self, strand: Strand) -> None:
-        self.instruction, self.active = strand.block.first, strand.active
+    def _stand_at(self, path: DivergentPath) -> None:
+        self.instruction, self.active = path.block.first, path.active
 
-    def _release_gathered(self, elsewhere: list[Strand]) -> bool:
-        waiting = list(self.gathering.values())
-        self.gathering = {}
-        for strand in waiting:
-            self._gather(strand, elsewhere + [other for other in waiting if not barriers.meet(strand, other)])
+    def _release_converged(self, elsewhere: list[DivergentPath]) -> bool:
+        waiting = list(self.converging.values())
+        self.converging = {}
+        for path in waiting:
+            self._converge(
+                path, elsewhere + [other for other in waiting if not barriers.at_same_instruction(path, other)]
+            )
         return bool(self.ready)
 
-    def _gather(self, strand: Strand, elsewhere: list[Strand]) -> None:
+    def _converge(self, path: DivergentPath, elsewhere: list[DivergentPath]) -> None:
         """Hold the lanes whose instruction names some that are `elsewhere`, and let the others go on."""
-        held = barriers.lacking_members(strand, elsewhere)
-        self._schedule(Strand(strand.frame, strand.number, strand.active.where(held)), self.gathering)
-        self._schedule(Strand(strand.frame, strand.number, strand.active.where(~held), gathered=True))
+        held = barriers.lacking_members(path, elsewhere)
+        self._schedule(DivergentPath(path.frame, path.number, path.active.where(held)), self.converging)
+        self._schedule(DivergentPath(path.frame, path.number, path.active.where(~held), converged=True))
 
-    def _join_gathering(self, strand: Strand) -> None:
-        """Add a strand to the lanes of its own warps that are waiting at the same place."""
-        if earlier := self.gathering.pop(strand.place, None):
-            own_warps = strand.frame.threads.ballot(strand.active.as_array) != 0
-            self._schedule(Strand(strand.frame, strand.number, earlier.active.where(~own_warps)), self.gathering)
-            strand = joined(Strand(strand.frame, strand.number, earlier.active.where(own_warps)), strand)
-        self._gather(strand, self._strands())
+    def _join_converging(self, path: DivergentPath) -> None:
+        """Add a path to the lanes of its own warps that are waiting at the same program counter."""
+        if earlier := self.converging.pop(path.pc, None):
+            own_warps = path.frame.threads.ballot(path.active.as_array) != 0
+            self._schedule(DivergentPath(path.frame, path.number, earlier.active.where(~own_warps)), self.converging)
+            path = joined(DivergentPath(path.frame, path.number, earlier.active.where(own_warps)), path)
+        self._converge(path, self._paths())
 
     def _pass_barrier(self) -> None:
         arrivals, self.at_barriers = self.at_barriers, []
-        self.instruction, self.active = arrivals[0].strand.block.last, arrivals[0].strand.active
+        self.instruction, self.active = arrivals[0].path.block.last, arrivals[0].path.active
         barriers.pass_barrier(self.group, arrivals, self.program)
         self.barriers_passed += 1
         for arrival in arrivals:
-            self._schedule(arrival.strand.at(arrival.strand.block.following))
+            self._schedule(arrival.path.at(arrival.path.block.following))
 
     # Running a block
 
-    def _run_block(self, strand: Strand) -> None:
-        block, active, threads = strand.block, strand.active, strand.frame.threads
-        self._stand_at(strand)
-        active.alone = not (self.ready or self.gathering or self.polling or self.at_barriers)
-        if block.members is not None and not (active.alone or strand.gathered):
-            self._join_gathering(strand)
+    def _run_block(self, path: DivergentPath) -> None:
+        block, active, threads = path.block, path.active, path.frame.threads
+        self._stand_at(path)
+        active.alone = not (self.ready or self.converging or self.polling or self.at_barriers)
+        if block.members is not None and not (active.alone or path.converged):
+            self._join_converging(path)
             return
         self.group.step()
         self._run_statements(block, threads, active)
         self.instruction, threads.active = block.last, active
-        onward = strand.at(block.following)
+        onward = path.at(block.following)
         if block.polls:
             self._end_trip(onward)
         elif block.transfer is None:
             self._schedule(onward)
         elif block.guard is None:
-            self._transfer(strand, block.transfer)
+            self._transfer(path, block.transfer)
         else:
             taken = block.guard(threads)
-            self._schedule(Strand(strand.frame, block.following, active.where(~taken)))
+            self._schedule(DivergentPath(path.frame, block.following, active.where(~taken)))
             if (taking := active.where(taken)).any:
                 threads.active = self.active = taking
-                self._transfer(Strand(strand.frame, strand.number, taking), block.transfer)
+                self._transfer(DivergentPath(path.frame, path.number, taking), block.transfer)
 
-    def _run_statements(self, block: Block, threads: Threads, active: Active) -> None:
+    def _run_statements(self, block: BasicBlock, threads: Threads, active: Active) -> None:
         registers, noted = threads.registers, self.group.counters.noted
         # Compilers guard runs of instructions with one predicate, whose lanes are worked out once.
         guarded: tuple[Array | None, Active] = (None, active)
@@ -204,88 +207,86 @@ class Interpreter(FrontEnd):
             for name in dead:
                 registers.pop(name, None)
 
-    def _end_trip(self, strand: Strand) -> None:
+    def _end_trip(self, path: DivergentPath) -> None:
         self.group.watch_memory()
-        self.trips[strand.place] += 1
-        if self.trips[strand.place] % _TRIPS_A_TURN:
-            alone = not (self.ready or self.gathering or self.polling)
-            self._schedule(strand)
-            if alone and strand.active.any:
-                self._stand_at(strand)
-                self.group.glance()
+        self.trips[path.pc] += 1
+        if self.trips[path.pc] % _TRIPS_A_TURN:
+            alone = not (self.ready or self.converging or self.polling)
+            self._schedule(path)
+            if alone and path.active.any:
+                self._stand_at(path)
+                self.group.check_deadlock()
         elif not self.group.interleaved:
             # The loop may be waiting for a warp that lockstep holds back.
             raise NeedsStepping
         else:
-            self.polling.append(strand)
+            self.polling.append(path)
 
     # Leaving a block
 
-    def _transfer(self, strand: Strand, transfer: control.Transfer) -> None:
+    def _transfer(self, path: DivergentPath, transfer: control.Transfer) -> None:
         if isinstance(transfer, control.Branch):
-            self._branch(strand, transfer.index)
+            self._branch(path, transfer.index)
         elif isinstance(transfer, control.Barrier):
-            self.at_barriers.append(barriers.arrive(strand, transfer, self.location()))
-        elif isinstance(transfer, control.Call):
-            self._call(strand, transfer)
+            self.at_barriers.append(barriers.arrive(path, transfer, self.location()))
+        elif isinstance(transfer, control.FunctionCall):
+            self._call(path, transfer)
         elif isinstance(transfer, control.Trap):
-            raise self.memory.fault("the kernel ran a trap instruction", strand.active)
+            raise self.memory.fault("the kernel ran a trap instruction", path.active)
         elif not transfer.exits:
-            self._return(strand)
+            self._return(path)
 
-    def _branch(self, strand: Strand, index: Reader | None) -> None:
-        targets = strand.block.targets
+    def _branch(self, path: DivergentPath, index: Reader | None) -> None:
+        targets = path.block.targets
         if index is None:
-            self._schedule(strand.at(targets[0]))
+            self._schedule(path.at(targets[0]))
             return
-        chosen = index(strand.frame.threads)
-        if (stray := strand.active.where(chosen >= len(targets))).any:
+        chosen = index(path.frame.threads)
+        if (stray := path.active.where(chosen >= len(targets))).any:
             raise self.memory.fault(f"an indexed branch goes past its {len(targets)} target(s)", stray)
         for number, target in enumerate(targets):
-            self._schedule(Strand(strand.frame, target, strand.active.where(chosen == number)))
+            self._schedule(DivergentPath(path.frame, target, path.active.where(chosen == number)))
 
-    def _call(self, strand: Strand, call: control.Call) -> None:
+    def _call(self, path: DivergentPath, call: control.FunctionCall) -> None:
         if not call.callee.defined:
-            self._call_driver(strand, call)
+            self._system_call(path, call)
             return
-        caller = strand.frame
-        if len(caller.path) >= limits.PTX_CALL_DEPTH:
-            raise self.memory.fault(
-                f"stack overflow: calls are nested over {limits.PTX_CALL_DEPTH} deep", strand.active
-            )
-        frame = caller.callee(strand.number, call, self.program.routines[call.callee.name])
+        caller = path.frame
+        if len(caller.call_sites) >= limits.PTX_CALL_DEPTH:
+            raise self.memory.fault(f"stack overflow: calls are nested over {limits.PTX_CALL_DEPTH} deep", path.active)
+        frame = caller.callee(path.number, call, self.program.routines[call.callee.name])
         stack_end = frame.threads.stack_offset + frame.routine.frame_bytes
         if stack_end > STACK_BYTES:
-            raise self.memory.fault(f"stack overflow: a thread has {STACK_BYTES:,} bytes", strand.active)
+            raise self.memory.fault(f"stack overflow: a thread has {STACK_BYTES:,} bytes", path.active)
         self.memory.grow_stack(stack_end)
-        frame.threads.active = strand.active
+        frame.threads.active = path.active
         for name, read in call.arguments.items():
             frame.threads.assign(name, control.as_bits(read(caller.threads)))
-        self._schedule(Strand(frame, 0, strand.active))
+        self._schedule(DivergentPath(frame, 0, path.active))
 
-    def _return(self, strand: Strand) -> None:
-        frame = strand.frame
+    def _return(self, path: DivergentPath) -> None:
+        frame = path.frame
         if frame.caller is None or frame.call is None:
             return
-        caller, site = frame.caller, frame.path[-1]
-        caller.threads.active = strand.active
+        caller, site = frame.caller, frame.call_sites[-1]
+        caller.threads.active = path.active
         for read, write in frame.call.results:
             write(caller.threads, read(frame.threads))
-        if not any(other.place[: len(frame.path)] == frame.path for other in self._strands()):
+        if not any(other.pc[: len(frame.call_sites)] == frame.call_sites for other in self._paths()):
             del caller.callees[site]
-        self._schedule(Strand(caller, caller.routine.blocks[site].following, strand.active))
+        self._schedule(DivergentPath(caller, caller.routine.blocks[site].following, path.active))
 
-    def _call_driver(self, strand: Strand, call: control.Call) -> None:
+    def _system_call(self, path: DivergentPath, call: control.FunctionCall) -> None:
         if call.callee.name == control.ASSERT_FAIL:
-            raise self.memory.fault(f"assertion failed: {self._first_text(strand, call)}", strand.active)
+            raise self.memory.fault(f"assertion failed: {self._first_text(path, call)}", path.active)
         self.group.counters.noted.add(PRINTF_NOTE)
-        self._schedule(strand.at(strand.block.following))
+        self._schedule(path.at(path.block.following))
 
-    def _first_text(self, strand: Strand, call: control.Call) -> str:
+    def _first_text(self, path: DivergentPath, call: control.FunctionCall) -> str:
         """The string that a call's first parameter points at."""
         for read in call.addresses.values():
-            pointer = self.memory.load(None, strand.active, read(strand.frame.threads), np.dtype("u8"))[0]
-            return self.memory.text_at(int(np.broadcast_to(pointer, self.group.shape)[strand.active.first]))
+            pointer = self.memory.load(None, path.active, read(path.frame.threads), np.dtype("u8"))[0]
+            return self.memory.text_at(int(np.broadcast_to(pointer, self.group.shape)[path.active.first]))
         return ""
 
 

@@ -1,4 +1,4 @@
-"""A loaded kernel's launch, as a job for the machine."""
+"""Set up a PTX kernel's launch: check it against CUDA's limits, and give each array and variable its address."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from fpsim.gpu.ptx.kernel import Kernel
 from fpsim.gpu.ptx.running import addresses
 from fpsim.gpu.ptx.running.arguments import Binding
 from fpsim.gpu.ptx.running.decoding import decode
-from fpsim.gpu.ptx.running.interpreter import Interpreter, Setup
+from fpsim.gpu.ptx.running.interpreter import Interpreter, KernelSetup
 from fpsim.ieee.arithmetic import Arithmetic
 
 # CUDA's limits. More than the first must be dynamic shared memory, and the second is what the driver keeps in a block.
@@ -53,7 +53,7 @@ class LoadedKernel:
         for placed in self.program.variables.placed:
             if placed.initial is not None:
                 buffers[addresses.generic(placed.space, placed.address)] = RawBuffer(placed.name, placed.initial, None)
-        setup = Setup(self.program, buffers, self._shared_regions(), self.dynamic_bytes)
+        setup = KernelSetup(self.program, buffers, self._shared_regions(), self.dynamic_bytes)
         return new_job(Interpreter, setup, tuple(buffers.values()), adder=_UNUSED_ADDER)
 
     def outputs(self, run: Run) -> list[Array]:

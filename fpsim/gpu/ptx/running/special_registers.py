@@ -15,7 +15,7 @@ Special = Callable[[Group], Any]
 
 def _coordinate(extents: Dim3, number: Any, axis: int) -> Any:
     """Along an axis of extent 1 it is one zero, which keeps what is computed from it small."""
-    return extents.place(number)[axis] if extents[axis] > 1 else 0
+    return extents.coordinates(number)[axis] if extents[axis] > 1 else 0
 
 
 def _along(axis: int) -> dict[str, Special]:

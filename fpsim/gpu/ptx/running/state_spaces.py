@@ -1,4 +1,4 @@
-"""Memory as a group's threads see it: from an address to the region that it is in.
+"""Loads and stores in PTX's state spaces: global, shared, constant and local memory.
 
 Global and shared memory belong to the machine, where each access moves the clock and is checked for races. Constant
 and local memory are no other warp's concern, so they are plain arrays.
@@ -29,8 +29,8 @@ _TRITON_SHARED = "global_smem"
 _UNEQUAL_COPIES = "st.shared of several lanes' unequal copies"
 
 
-class Part(NamedTuple):
-    """Those of an instruction's threads whose addresses are in one region."""
+class RegionAccess(NamedTuple):
+    """An instruction's access to one array or variable, by those of its threads that point into it."""
 
     space: str
     active: Active
@@ -78,7 +78,7 @@ class Memory:
         for part in self.parts(space, active, address, registers[0].dtype, len(registers)):
             self.write(part, picked(part, registers))
 
-    def read(self, part: Part) -> Array:
+    def read(self, part: RegionAccess) -> Array:
         if part.space in ("const", "local"):
             return part.access.read()
         values = self.group.load(part.access)
@@ -86,7 +86,7 @@ class Memory:
             self._require_arrived(part)
         return values
 
-    def write(self, part: Part, items: Array) -> None:
+    def write(self, part: RegionAccess, items: Array) -> None:
         if part.space == "const":
             raise self.fault(f"a store to {part.access.buffer.name!r}, which is read-only", part.active)
         if part.space == "local":
@@ -103,7 +103,7 @@ class Memory:
         if access.overwritten(items).any():
             self.group.counters.noted.add(Approximation(_UNEQUAL_COPIES, self.group.front_end.location()))
 
-    def registers(self, results: Sequence[tuple[Part, Array]]) -> list[Array]:
+    def registers(self, results: Sequence[tuple[RegionAccess, Array]]) -> list[Array]:
         """The values that each part has read, put together."""
         whole: Any = None
         for part, values in results:
@@ -113,7 +113,7 @@ class Memory:
 
     def parts(
         self, space: str | None, active: Active, address: Array, dtype: np.dtype[Any], count: int = 1
-    ) -> list[Part]:
+    ) -> list[RegionAccess]:
         """An instruction's access to each region that its threads point into, which is nearly always one."""
         window = addresses.WINDOWS.get(space or "", 0)
         if window and address.itemsize == 8:
@@ -121,7 +121,7 @@ class Memory:
         address = address.astype(np.uint64, copy=False)
         parts = []
         for start, some in self._split(active, address, window):
-            found, buffer = addresses.space_of(start), self._buffer(start)
+            found, buffer = addresses.state_space_of(start), self._buffer(start)
             if buffer is None or space not in (None, found):
                 raise self._stray(space, some, address)
             offset = address - np.uint64((start - window) % 2**64)
@@ -129,7 +129,7 @@ class Memory:
             if start == _STACK:
                 own_stack = self._stack_starts()
                 access = RawAccess(buffer, some.lanes, access.index + some.lanes.pick(own_stack), dtype, count)
-            parts.append(Part(found, some, access))
+            parts.append(RegionAccess(found, some, access))
         return parts
 
     def fault(self, what: str, active: Active) -> Exception:
@@ -149,7 +149,7 @@ class Memory:
         marks = self.group.raw_shared(_marks_name(access.buffer), access.buffer.size)
         return RawAccess(marks, access.lanes, access.index, access.dtype, access.count)
 
-    def _require_arrived(self, part: Part) -> None:
+    def _require_arrived(self, part: RegionAccess) -> None:
         buffer = part.access.buffer
         if _marks_name(buffer) not in self.group.shared:
             return
@@ -189,13 +189,13 @@ class Memory:
         return self.fault(f"out-of-bounds access: lane {column % WARP_SIZE} reaches {where}", active)
 
 
-def picked(part: Part, registers: Sequence[Array]) -> Array:
+def picked(part: RegionAccess, registers: Sequence[Array]) -> Array:
     """Registers as the machine takes a vector: the part's lanes of each, along a first axis if there are several."""
     values = [part.active.lanes.pick(register) for register in registers]
     return values[0] if len(values) == 1 else np.stack(np.broadcast_arrays(*values))
 
 
-def _spread(part: Part, values: Array) -> Array:
+def _spread(part: RegionAccess, values: Array) -> Array:
     """Picked values as whole registers. Those that all blocks share stay one row."""
     lanes = part.active.lanes
     if lanes.mask is None or (lanes.uniform and values.shape[-1] == 1):

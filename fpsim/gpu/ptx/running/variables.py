@@ -22,8 +22,8 @@ STACK_BYTES = 2**19
 
 
 @dataclass(frozen=True)
-class Placed:
-    """A variable at an `address` of its space. `name` is the source's, and `initial` is None in shared memory."""
+class PlacedVariable:
+    """A variable at an `address` of its state space. `name` is the source's, and `initial` is None in shared memory."""
 
     name: str
     space: str
@@ -46,7 +46,7 @@ class Variables:
 
     def __init__(self, module: syntax.Module) -> None:
         self.module = module
-        self.placed: list[Placed] = []
+        self.placed: list[PlacedVariable] = []
         self.dynamic_name = "dynamic shared memory"
         self._unfilled: list[tuple[Variable, Array]] = []
         self._addresses: dict[tuple[str, str], int] = {}
@@ -54,7 +54,7 @@ class Variables:
         self._regions = {"global": 0, "shared": 2, "const": 1}
 
     def address(self, variable: Variable, owner: str = "") -> int:
-        """Within the variable's own space. `owner` is the function that declares it, if one does."""
+        """Within the variable's state space. `owner` is the function that declares it, if one does."""
         address = self._address(variable, owner)
         # Initial values may be the addresses of further variables.
         while self._unfilled:
@@ -87,7 +87,7 @@ class Variables:
         initial = None if space == "shared" else np.zeros(variable.size, np.uint8)
         if initial is not None and variable.initial:
             self._unfilled.append((variable, initial))
-        self.placed.append(Placed(name, space, address, variable.size, initial))
+        self.placed.append(PlacedVariable(name, space, address, variable.size, initial))
 
     def _fill(self, variable: Variable, data: Array) -> None:
         if variable.type == "b128":
