@@ -105,7 +105,7 @@ _DISTRIBUTIONS = {
     f"{order}, by distribution": [{"order": order, "n": 2_000_000, "runs": 100, "sorted": True}]
     for order in ("random", "atomic", "block")
 }
-_KERNEL_PRODUCTS = {
+_KERNEL_PRODUCTS: dict[str, list[CheckCase]] = {
     "tiled": [{"order": "tiled", "shape": [19, 100, 21], "fma": fma} for fma in (True, False)],
     "split-k": [{"order": f"split-k{end}", "shape": [19, 150, 21], "fma": True} for end in ("", ":deterministic=true")],
 }

@@ -21,6 +21,7 @@ from fpsim.verify.checks import approximations, registry
 from fpsim.verify.checks.cases import Measured
 from fpsim.verify.recordings import evidence_files, json_file
 from fpsim.verify.recordings.evidence_files import read_evidence
+from fpsim.verify.recordings.recorder import recording_to
 from fpsim.verify.suite import SUITE, Entry, Stage
 from fpsim.verify.verification import replay, verify
 from tests.verify import stand_in
@@ -68,6 +69,15 @@ def test_an_earlier_recording_is_kept_with_its_evidence(monkeypatch, tmp_path):
     for seed, name in enumerate(("r.json.1", "r.json.2", "r.json")):
         assert replay(tmp_path / name).count("pass") == 2
         assert [each.arrays["raw"].tolist() for each in read_evidence(tmp_path / name)] == [noise(5, seed).tolist()] * 6
+
+
+def test_a_run_that_finishes_meanwhile_under_the_same_name_is_kept(tmp_path):
+    with recording_to(tmp_path / "r.json") as first:
+        first.recording["unavailable"].append("first")
+        with recording_to(tmp_path / "r.json") as second:
+            second.recording["unavailable"].append("second")
+    saved = [json_file.read(path) for path in tmp_path.iterdir()]
+    assert sorted(each["unavailable"] for each in saved if each["finished"]) == [["first"], ["second"]]
 
 
 def test_another_kind_of_file_is_refused_before_the_work(monkeypatch, tmp_path, capsys):

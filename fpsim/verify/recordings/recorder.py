@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from fpsim import __version__, files
 from fpsim.array.containers import Array
 from fpsim.errors import InputError
 from fpsim.verify.recordings.evidence_files import Archives, Packed
-from fpsim.verify.recordings.json_file import KIND, RECORDING_FILE, VERSION, Record, encode, write
+from fpsim.verify.recordings.json_file import KIND, RECORDING_BYTES, RECORDING_FILE, VERSION, Record, encode, write
 
 # The JSON's shares of `evidence_files.FILE_BYTES`. The rest is for the cases themselves, and for brief messages.
 _OUTPUT_BYTES = 8_000_000
@@ -22,6 +23,8 @@ _LONGEST_MESSAGE = 50_000
 _BRIEF_MESSAGE = 100
 # Saving after each of several hundred quick cases would take longer than measuring them.
 _SAVE_SECONDS = 1.0
+# A recording says near its start that it is whole.
+_FINISHED = re.compile(rb'.{,100}"finished":true')
 
 
 class Recorder:
@@ -83,8 +86,18 @@ class Recorder:
         self._message_bytes += len(json.dumps(message))
         return message
 
+    @staticmethod
+    def _keep_another_run(path: Path) -> None:
+        """Set aside a recording that another run has meanwhile finished under this name.
+
+        There is no lock, because verify runs on machines where its library cannot be installed.
+        """
+        if path.is_file() and _FINISHED.match(files.read_bytes(path, RECORDING_BYTES)):
+            files.set_aside(path)
+
     def save(self) -> None:
         if self._path is not None:
+            self._keep_another_run(Path(self._path).resolve())
             write(self._path, self.recording)
         self._saved_at = time.monotonic()
 
@@ -107,7 +120,8 @@ def recording_to(path: files.StrPath | None) -> Iterator[Recorder]:
         yield recorder
         recorder.recording["finished"] = True
     finally:
-        if path is not None:
+        recorder.save()
+        if path is not None and stream:
             write(path, recorder.recording)
     if recorder.unwritten is not None:
         raise recorder.unwritten
