@@ -1,4 +1,4 @@
-"""The `name:key=value,key=value` syntax that formats, orders and devices share."""
+"""The `name:key=value,key=value` syntax that formats, orders, devices and generators share."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from fpsim.cli.shared import flags, inputs, operation_flags
 from fpsim.cli.shared.help_sections import Command
 from fpsim.cli.shared.terminal import progress_bar, show
 from fpsim.compute.operations.registry import OPERATIONS, operation_class
-from fpsim.data.number_spellings import reading, tidy
+from fpsim.data.number_spellings import plain_number, tidy
 from fpsim.data.read_file import read
 from fpsim.data.read_options import ReadOptions
 from fpsim.diagnosis.diagnosing import examine
@@ -26,7 +26,7 @@ def _typed(text: str, decimal: str | None) -> str | None:
     if text == "-" or os.path.exists(text):
         return None
     cell = tidy(text.partition("(")[2].rstrip(")").split(", ")[0] if text.endswith(")") else text)
-    literal = reading(cell, "," if decimal == "comma" else ".") if decimal or "," not in cell else None
+    literal = plain_number(cell, "," if decimal == "comma" else ".") if decimal or "," not in cell else None
     if literal is None:
         hint = "; for a decimal comma, add --decimal comma" if "," in cell else ""
         raise InputError(f"--got {quoted(text, 80)} is neither a number nor a file{hint}")

@@ -1,4 +1,4 @@
-"""Seeded test data. A seed gives the same bits on every machine and NumPy version."""
+"""Seeded test data, for `--data` and `fpsim.generate`. A seed gives the same bits on every machine and NumPy."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format, as_format
 from fpsim.ieee.literals import as_literal
 from fpsim.ieee.rounding import round_fraction
+from fpsim.options import parse_options
 
 
 class _Draws(NamedTuple):
@@ -144,21 +145,14 @@ class GeneratorSpec(NamedTuple):
     placement: tuple[float, float] | None = None
 
 
-def _options(name: str, listed: str) -> dict[str, float]:
-    defaults = GENERATORS[name].options
-    given = {}
-    for item in listed.split(","):
-        key, _, text = (part.strip() for part in item.lower().partition("="))
-        if key not in defaults or not text:
-            example = ",".join(f"{option}={value}" for option, value in defaults.items())
-            raise InputError(f"the generator {name} takes options as in {name}:{example}, not {quoted(item)}")
-        if key in given:
-            raise InputError(f"the generator {name}: {key} is given twice")
+def _options(name: str, spec: str) -> dict[str, float]:
+    options = dict(GENERATORS[name].options)
+    for key, text in parse_options(spec, f"the generator {name}", options).items():
         value = as_literal(text).value
         if not -LARGEST_OPTION <= value <= LARGEST_OPTION:
             raise InputError(f"the generator {name}: {key} must be within {LARGEST_OPTION:g} of 0, not {quoted(text)}")
-        given[key] = float(value)
-    return {**defaults, **given}
+        options[key] = float(value)
+    return options
 
 
 def parse_generator(data: Any) -> GeneratorSpec:
@@ -169,7 +163,7 @@ def parse_generator(data: Any) -> GeneratorSpec:
         raise unknown("data generator", name, GENERATORS)
     generator = GENERATORS[name]
     if colon and generator.placement is not None:
-        return GeneratorSpec(name, "0", generator.placement(**_options(name, parameter)))
+        return GeneratorSpec(name, "0", generator.placement(**_options(name, str(data))))
     if colon and generator.parameter is None:
         raise InputError(f"the generator {name} takes no parameter")
     parameter = parameter if colon else generator.parameter or "0"
@@ -182,7 +176,7 @@ def parse_generator(data: Any) -> GeneratorSpec:
 
 @dataclass(frozen=True)
 class Generated:
-    """A specification of generated data, accepted wherever an array is. Workers get this, not the values."""
+    """A recipe for generated data, accepted wherever an array is. A sweep's workers get this, and not the values."""
 
     data: str
     shape: tuple[int, ...]

@@ -1,4 +1,7 @@
-"""One cell of text as a number, however a person or a spreadsheet spelled it."""
+"""Numbers as people and spreadsheets spell them: `1.234,5`, `1 200`, `1.5D+03`, a Unicode minus.
+
+Each becomes a plain literal, which stays text so that it is rounded only once, straight into the storage format.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ def tidy(cell: str) -> str:
     return cell if "x" in cell.lower() else _FORTRAN.sub("e", cell)
 
 
-def reading(cell: str, mark: str) -> str | None:
+def plain_number(cell: str, mark: str) -> str | None:
     """A tidy cell as a plain literal, if it is a number when `mark` is the decimal mark."""
     other = "," if mark == "." else "."
     if other in cell:
@@ -45,7 +48,7 @@ def reading(cell: str, mark: str) -> str | None:
 
 def is_number(cell: str) -> bool:
     """Whether a tidy cell is a number under either decimal mark."""
-    return reading(cell, ".") is not None or reading(cell, ",") is not None
+    return plain_number(cell, ".") is not None or plain_number(cell, ",") is not None
 
 
 def decimal_mark(cells: Iterable[tuple[int, str]], used: list[tuple[int, str]], semicolons: bool) -> str:
@@ -57,7 +60,7 @@ def decimal_mark(cells: Iterable[tuple[int, str]], used: list[tuple[int, str]], 
     grouping_shown = False
     for line, cell in cells:
         if "," in cell or ("." in cell and "." not in shown):
-            marks = [mark for mark in ".," if reading(cell, mark) is not None]
+            marks = [mark for mark in ".," if plain_number(cell, mark) is not None]
             if len(marks) == 1:
                 shown.setdefault(marks[0], (line, cell))
                 grouping_shown |= "." in cell and "," in cell

@@ -1,7 +1,7 @@
-"""log, exp2 and cos from +, -, x and / alone.
+"""log, exp2 and cos for the generators, with the same bits on every machine.
 
-A library's versions differ in the last bit between releases and CPUs. These use only operations that IEEE 754
-fixes, so generated data is the same everywhere. They are accurate to about 1e-15, and frozen.
+NumPy's differ in the last bit between releases and CPUs. These use only +, -, x and /, whose results IEEE 754 fixes.
+They are accurate to about 1e-15, and may never change.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Read a user's file, telling its kind from its contents."""
+"""Read the numbers in a user's file or in standard input. Every command that takes data calls `read`.
+
+A file's first bytes tell whether it is a binary array. Anything else is text, which is tried as one number a line, as
+a long plain table, as JSON, as an array pasted from a console, and last as any delimited table.
+"""
 
 from __future__ import annotations
 

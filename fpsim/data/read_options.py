@@ -1,4 +1,4 @@
-"""How to read a file, where it does not say so itself."""
+"""What every reader is given, `ReadOptions`, and what it returns, `Loaded`."""
 
 from __future__ import annotations
 

@@ -58,8 +58,8 @@ def test_a_range_or_a_mean_moves_the_same_draws_and_rounds_once():
     ("spec", "message"),
     [
         ("uniform:low=2", "low below high"),
-        ("uniform:3", "uniform:low=0,high=1"),
-        ("normal:low=1", "normal:mean=0,std=1"),
+        ("uniform:3", "its options are low, high"),
+        ("normal:low=1", "its options are mean, std"),
         ("normal:std=-1", "0 or more"),
         ("normal:mean=nan", "within"),
         ("normal:mean=1e999", "within"),

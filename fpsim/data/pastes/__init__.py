@@ -1,6 +1,6 @@
-"""Arrays as programs print them. Each printer has a reader, and nothing is evaluated.
+"""Arrays copied from a console, such as `tensor([1., 2.])`. Each language has a reader, and nothing is evaluated.
 
-A reader returns None for a text that its printer did not write. Otherwise it accounts for every line, or refuses.
+A reader returns None for text that its language did not print. Otherwise it must understand every line, or refuse.
 """
 
 from __future__ import annotations

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim.array.intake.sources import Layout, Source, from_literals
-from fpsim.data.number_spellings import FILLS, MISSING, reading, tidy
+from fpsim.data.number_spellings import FILLS, MISSING, plain_number, tidy
 from fpsim.data.read_options import ReadOptions
 from fpsim.errors import InputError, quoted
 from fpsim.ieee.formats import BINARY64, Format, format_of_dtype
@@ -34,7 +34,7 @@ def joined(lines: list[Line]) -> str:
 
 def is_value(cell: str) -> bool:
     """Whether a cell is a number, or stands for a missing one."""
-    return reading(tidy(cell), ".") is not None or cell.lower() in _NULLS
+    return plain_number(tidy(cell), ".") is not None or cell.lower() in _NULLS
 
 
 def refuse_truncated(cell: str, where: str) -> None:
@@ -46,7 +46,7 @@ def refuse_truncated(cell: str, where: str) -> None:
 
 def literal(cell: str, where: str, missing: str | None) -> list[str]:
     """A cell as a list of one literal, or of none if it is missing and may be skipped."""
-    number = reading(tidy(cell), ".") if "," not in cell else None
+    number = plain_number(tidy(cell), ".") if "," not in cell else None
     if number is not None:
         return [number]
     refuse_truncated(cell, where)

@@ -1,4 +1,8 @@
-"""Rows that hold numbers, but may not be data. Each ambiguity is an error that names the option that settles it."""
+"""Refuse a table that could be read in two ways, and name the option that settles it.
+
+A last row may be a total, a first row of whole numbers may be column names, and a first column may be row labels.
+Taking any of them for data would give a wrong result in silence.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +11,10 @@ import re
 from itertools import pairwise
 
 from fpsim.array.intake.sources import nearest_double
-from fpsim.data.number_spellings import is_number, reading
+from fpsim.data.number_spellings import is_number, plain_number
 from fpsim.data.read_options import ReadOptions
 from fpsim.data.tables import row_labels
-from fpsim.data.tables.delimiters import SAMPLE_ROWS, TableRow
+from fpsim.data.tables.delimiters import SAMPLE_ROWS
 from fpsim.data.tables.headers import Table, short_header
 from fpsim.errors import InputError, quoted
 
@@ -29,9 +33,8 @@ _STUCK = re.compile(r".*[^\W\d]\s*[:=]\s*[-+]?[0-9.]*[0-9][0-9.eE+-]*|[-+]?[0-9]
 _ENCLOSED = re.compile(r"[<\[({]*[-+]?\.?[0-9][0-9.]*(?:[eE][-+]?[0-9]+)?[>\])};]*")
 
 
-def _value(row: TableRow, column: int) -> float:
-    cell = row.cells[column] if column < len(row.cells) else ""
-    return nearest_double(reading(cell, ".") or reading(cell, ",") or "0")
+def _value(cell: str, otherwise: str = "nan") -> float:
+    return nearest_double(plain_number(cell, ".") or plain_number(cell, ",") or otherwise)
 
 
 def _check_summaries(table: Table, columns: list[int]) -> None:
@@ -41,15 +44,13 @@ def _check_summaries(table: Table, columns: list[int]) -> None:
     summed = 0
     for i, row in enumerate(rows[1:], 1):
         named = next(filter(None, map(_SUMMARY.match, row.cells)), None)
-        unlabelled = i == len(rows) - 1 and i > 1 and words and not any(row.cells[j : j + 1] > [""] for j in words)
+        unlabelled = i == len(rows) - 1 and i > 1 and words and not any(map(row.cell, words))
         if named is None and not unlabelled:
             continue
         # "Total sales" could be a name, and a blank label an oversight, unless the row repeats the sum above it.
-        sums = [
-            sum((_value(above, j) for above in rows[summed:i]), total) for j, total in zip(columns, sums, strict=True)
-        ]
+        sums = [sum((_value(above.cell(j), "0") for above in rows[summed:i]), sums[k]) for k, j in enumerate(columns)]
         summed = i
-        totals = zip(sums, (_value(row, j) for j in columns), strict=True)
+        totals = zip(sums, (_value(row.cell(j), "0") for j in columns), strict=True)
         if (named and not named["more"]) or any(x and math.isclose(x, y, rel_tol=1e-4) for x, y in totals):
             cure = f"--skip-footer {table.lines - row.line + 1}" if len(rows) - i <= 5 else "an editor"
             raise InputError(
@@ -58,12 +59,8 @@ def _check_summaries(table: Table, columns: list[int]) -> None:
             )
 
 
-def _floats(cells: list[str]) -> list[float]:
-    return [nearest_double(reading(cell, ".") or reading(cell, ",") or "nan") for cell in cells]
-
-
 def _evenly_spaced(cells: list[str]) -> bool:
-    steps = [b - a for a, b in pairwise(_floats(cells))]
+    steps = [b - a for a, b in pairwise(map(_value, cells))]
     return len(steps) > 1 and all(math.isclose(step, steps[0], rel_tol=1e-4) for step in steps)
 
 
@@ -92,7 +89,7 @@ def may_be_names(first: list[str], rows: list[list[str]]) -> bool:
         return True
     if names == ["0"]:
         return not _evenly_spaced(names + below)
-    values = _floats(names + below)
+    values = list(map(_value, names + below))
     in_order = values in (sorted(values), sorted(values, reverse=True))
     return all(map(_is_year, names)) or (len(below) >= _MANY_FLOATS and not in_order)
 
@@ -149,7 +146,7 @@ def check_whole_cells(table: Table) -> None:
 
 
 def check_unread_cells(table: Table, columns: list[int]) -> None:
-    """With no header to go by, a column is passed over only if it holds labels, and not numbers in disguise."""
+    """With no header to go by, a column is passed over only if it holds labels, and not cells such as "x: 1.5"."""
     for row in () if table.names else table.rows[:SAMPLE_ROWS]:
         for j, cell in enumerate(row.cells):
             stuck = _STUCK.fullmatch(cell) or (len(table.rows) == 1 and _ENCLOSED.fullmatch(cell))
@@ -165,7 +162,7 @@ def check_ambiguous_rows(table: Table, columns: list[int], options: ReadOptions)
         _check_summaries(table, columns)
     width = len(table.rows[0].cells)
     for row in table.commented if options.comments is None else ():
-        if len(row.cells) == width > 1 and any(is_number(row.cells[j]) for j in columns if j < width):
+        if len(row.cells) == width > 1 and any(is_number(row.cell(j)) for j in columns):
             raise InputError(
                 f"line {row.line}: {quoted(row.cells[0])} could start a comment or a row of data; "
                 "settle it with --comments skip or --comments none"

@@ -1,4 +1,4 @@
-"""Numbers from delimited text: choose the columns, and account for every cell in them."""
+"""Choose which of a table's columns to read, and parse their cells. A cell that is no number is an error."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.intake.sources import Layout, Source, from_literals
-from fpsim.data.number_spellings import FILLS, MISSING, decimal_mark, is_number, reading
+from fpsim.data.number_spellings import FILLS, MISSING, decimal_mark, is_number, plain_number
 from fpsim.data.read_options import Loaded, ReadOptions
 from fpsim.data.tables.ambiguities import (
     check_ambiguous_rows,
@@ -23,6 +23,7 @@ from fpsim.errors import InputError, quoted
 
 # An amount with a currency sign or a per cent, which is no number but is surely a numeric column.
 _AMOUNT = re.compile(r"[-+(]?[$\u00a3\u20ac] ?-?[0-9].*|-?[0-9][0-9., ]*[%$\u00a3\u20ac]")
+_UNSIGNED = re.compile(r"[0-9][0-9.eE+-]*")
 
 
 def _name_key(name: str) -> str:
@@ -53,9 +54,7 @@ def _label(table: Table, j: int) -> str:
 
 def _comma_hint(table: Table) -> str:
     cells = table.rows[0].cells
-    unclear = (
-        table.delimiter == "," and not table.names and all(re.fullmatch(r"[0-9][0-9.eE+-]*", c) for c in cells[1:])
-    )
+    unclear = table.delimiter == "," and not table.names and all(map(_UNSIGNED.fullmatch, cells[1:]))
     return ", or --decimal comma or --delimiter none if the commas are inside the numbers" if unclear else ""
 
 
@@ -74,8 +73,7 @@ def chosen_columns(table: Table, options: ReadOptions) -> list[int] | None:
         _check_rows(table)
     if options.column is not None and not everything:
         return [choose_column(table.names, width, options.column)]
-    filled = [j for j in range(width) if any(j < len(row.cells) and row.cells[j] for row in rows)]
-    numeric = [j for j in filled if any(map(_numeric, (row.cells[j] for row in rows if j < len(row.cells))))]
+    numeric = [j for j in range(width) if any(_numeric(row.cell(j)) for row in rows)]
     if everything and not table.names and len({len(row.cells) for row in rows}) > 1:
         if not options.table:
             return None
@@ -143,20 +141,17 @@ def read_columns(table: Table, options: ReadOptions) -> Loaded:
         used = [(row.line, row.cells[j] if j < len(row.cells) else "") for row in table.rows for j in columns]
     limits.check("elements", len(used), limits.ELEMENTS)
     everywhere = ((row.line, cell) for row in table.rows for cell in row.cells)
-    mark = {"point": ".", "comma": ","}.get(options.decimal or "") or decimal_mark(
-        everywhere, used, table.delimiter == ";"
-    )
+    stated = {"point": ".", "comma": ","}.get(options.decimal or "")
+    mark = stated or decimal_mark(everywhere, used, table.delimiter == ";")
     matrix = columns is not None and (options.table or len(columns) > 1)
     literals = []
     absent = 0
     for position, (line, cell) in enumerate(used):
-        literal = reading(cell, mark)
+        literal = plain_number(cell, mark)
         if literal is None:
-            where = f"line {line}" + (
-                f", column {_label(table, columns[position % len(columns)])}"
-                if columns and len(table.rows[0].cells) > 1
-                else ""
-            )
+            where = f"line {line}"
+            if columns and len(table.rows[0].cells) > 1:
+                where += f", column {_label(table, columns[position % len(columns)])}"
             if cell.lower() not in MISSING:
                 # Skipping a line that holds other numbers would lose them.
                 first = table.rows[0]

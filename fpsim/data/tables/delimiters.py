@@ -23,8 +23,13 @@ class TableRow(NamedTuple):
     line: int
     cells: list[str]
 
+    def cell(self, column: int) -> str:
+        """A cell, which is empty if the row stops short of it."""
+        return self.cells[column] if column < len(self.cells) else ""
+
 
 def guess_delimiter(lines: list[str], options: ReadOptions) -> str:
+    """The delimiter of the last lines, which are the likeliest to be data. Quoted text is not counted."""
     filled = list(filter(str.strip, lines))
     top = [_QUOTED.sub("q", line) for line in filled[:20]]
     last = filled[-SAMPLE_ROWS:]
@@ -34,9 +39,8 @@ def guess_delimiter(lines: list[str], options: ReadOptions) -> str:
             return candidate
     wordy = [line for line in top if re.search(r"[^\W\d]{2}|^[^\W\d]", line) and not is_number(tidy(line))]
     # A header with no comma over numbers that have one means a single column.
-    headed = (
-        wordy and "," not in wordy[-1] and wordy[-1] not in sample and not options.table and options.column != "all"
-    )
+    one_column = not options.table and options.column != "all"
+    headed = one_column and wordy and "," not in wordy[-1] and wordy[-1] not in sample
     numbers = all(_DECIMAL_COMMA.fullmatch(line) and is_number(tidy(line)) for line in sample)
     if numbers and (options.decimal == "comma" or (headed and not any(re.search(r"\d \d|,.*,", s) for s in sample))):
         return "\0"

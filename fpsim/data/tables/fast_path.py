@@ -1,7 +1,8 @@
-"""A long table whose rows all have one plain shape, read a column at a time.
+"""Read a long table quickly, when all of its rows have one plain shape.
 
-The general reader makes every decision, from a copy of the text with its middle cut out. That reader samples only the
-first and last rows, and a plain row can change none of its other findings. Any other text is left to it whole.
+The general reader, which is slow, is run on a copy of the text with its middle cut out, and decides the delimiter, the
+header and the columns. One regular expression then checks that every row in the middle is like the last, and those
+rows are split with no further look. The result is what the general reader would give. Any other text is left to it.
 """
 
 from __future__ import annotations
@@ -22,12 +23,12 @@ from fpsim.errors import InputError
 from fpsim.ieee.literals import DECIMAL
 
 # Titles, a header and units may fill this many lines. Every later line must be plain.
-_FREE_LINES = 64
+_HEADER_LINES = 64
 # Plain lines kept at each end, which is more than the general reader ever samples.
 _KEPT_LINES = 256
 _PIECE_CHARACTERS = 2**20
-# What matters on any line: a lone carriage return, and the marks of a printed Series, MATLAB matrix or cut-short frame.
-_TELLTALES = ("\r", "dtype: ", "Columns ", "..", "\u2026")
+# On any line: a lone carriage return, or a sign of a printed Series, a MATLAB matrix or a truncated frame.
+_NEEDS_GENERAL_READER = ("\r", "dtype: ", "Columns ", "..", "\u2026")
 _NUMBER = rf"[+-]?(?:{DECIMAL}|inf|nan)"
 # How a label starts: with a word that is neither a number nor a summary's, or as a date or a time of day does.
 _LABEL_START = rf"(?!(?:inf|infinity|nan)\b|{SUMMARY_WORDS})[a-z]|[0-9]+[-/:][0-9]+[-/:][0-9]"
@@ -78,13 +79,13 @@ def _decides_for_all(table: Table, seam: int, options: ReadOptions) -> bool:
 
 def read_long_table(text: str, options: ReadOptions, parse: Callable[[str], Table | Loaded]) -> Loaded | None:
     """What the general reader would give or raise, or None if only it can tell. `parse` is its first half."""
-    if options.skip_footer or (options.skip_rows or 0) > _FREE_LINES or options.decimal == "comma":
+    if options.skip_footer or (options.skip_rows or 0) > _HEADER_LINES or options.decimal == "comma":
         return None
     text = text.rstrip().replace("\r\n", "\n") + "\n"
-    seam = _FREE_LINES + _KEPT_LINES
+    seam = _HEADER_LINES + _KEPT_LINES
     cut_from = _after_lines(text, seam)
     cut_to = _before_last_lines(text, _KEPT_LINES)
-    if not 0 < cut_from < cut_to or any(mark in text for mark in _TELLTALES):
+    if not 0 < cut_from < cut_to or any(mark in text for mark in _NEEDS_GENERAL_READER):
         return None
     try:
         table = parse(text[:cut_from] + text[cut_to:])
@@ -95,7 +96,7 @@ def read_long_table(text: str, options: ReadOptions, parse: Callable[[str], Tabl
 
     is_number = [re.fullmatch(_NUMBER, cell, re.IGNORECASE) is not None for cell in table.rows[-1].cells]
     other_line = _other_line(is_number, table.delimiter)
-    if not any(is_number) or other_line.search(text, _after_lines(text, _FREE_LINES) - 1):
+    if not any(is_number) or other_line.search(text, _after_lines(text, _HEADER_LINES) - 1):
         return None
     ends = read_columns(table, options)
     columns = chosen_columns(table, options)

@@ -21,10 +21,10 @@ TOP_ROWS = 50
 
 
 class Table(NamedTuple):
-    """`names` is the header's cells, if there is one. `skipped` has the rows above the data.
+    """Delimited text cut into cells. `rows` are the data, and `skipped` the titles and header above them.
 
-    `commented` has the comment lines among the data, cut into cells, and `lines` counts the whole text's.
-    The first `label_columns` columns hold the rows' labels.
+    `names` is the header's cells, if there is one. `commented` has the comment lines among the data, cut into cells.
+    `lines` is the number of lines in the whole text. The first `label_columns` columns hold the rows' labels.
     """
 
     rows: list[TableRow]
@@ -67,9 +67,8 @@ def _data_start(rows: list[TableRow]) -> int:
         values = [row.cells[j] for j in numeric if j < len(row.cells)]
         words = [cell for j, cell in enumerate(row.cells) if j not in numeric and not _NO_LABEL.fullmatch(cell)]
         if any(map(is_number, row.cells)):
-            if not header_line and row_labels.is_numbered_header(
-                row.cells, [r.cells for r in rows[i + 1 : i + TOP_ROWS]]
-            ):
+            top = [below.cells for below in rows[i + 1 : i + TOP_ROWS]]
+            if not header_line and row_labels.is_numbered_header(row.cells, top):
                 return i + 1
             # A title may hold a number ("Run, 3"), which its shape and a header below give away.
             below = rows[i + 1 : i + 6]
@@ -81,8 +80,8 @@ def _data_start(rows: list[TableRow]) -> int:
             data = any(map(_has_digit, words)) if dated else row.line == header_line + 1
         else:
             # Right under a header and over the data, "about 10.5" is a bad value and no title.
-            wedged = 0 < i < len(rows) - 1 and rows[i - 1].line == row.line - 1 and is_number(rows[i + 1].cells[0])
-            numbered = wedged and any(is_number(word) for cell in values for word in cell.split())
+            between = 0 < i < len(rows) - 1 and rows[i - 1].line == row.line - 1 and is_number(rows[i + 1].cells[0])
+            numbered = between and any(is_number(word) for cell in values for word in cell.split())
             data = numbered or (bool(values) and all(_LOOKS_NUMERIC.match(cell) for cell in values))
         if data:
             return i
@@ -115,12 +114,8 @@ def read_table(text: str, options: ReadOptions) -> Table:
         raise InputError(f"line {rows[-1].line}: {quoted(cell)} is not a number, and no line has one")
     if start == 0 and len(rows) > 1 and options.column in rows[0].cells[1:] and len(options.column or "") > 3:
         start = 1  # A header of years, one of which is the column asked for.
-    cut = (
-        ()
-        if delimiter in " \0"
-        else (TableRow(i + 1, [tidy(c) for c in s.split(delimiter)]) for i, s in comments.items())
-    )
-    commented = tuple(row for row in cut if row.line > rows[0].line)
+    cut = (TableRow(i + 1, [tidy(cell) for cell in line.split(delimiter)]) for i, line in comments.items())
+    commented = () if delimiter in " \0" else tuple(row for row in cut if row.line > rows[0].line)
     if start == len(rows):
         if commented and options.comments is None:
             raise InputError(f"line {commented[0].line}: every row starts as a comment does; see --comments none")
