@@ -121,11 +121,11 @@ def pieces(count: int, size: int = 64 * CHUNK) -> Iterator[slice]:
     return (slice(low, min(low + size, count)) for low in range(0, count, size))
 
 
-def stretches_of(shape: tuple[int, ...], size: int) -> Iterator[tuple[slice, ...]]:
+def chunk_indices(shape: tuple[int, ...], size: int) -> Iterator[tuple[slice, ...]]:
     """Indices that cover an array of this shape in C order, each of at most `size` elements."""
     if math.prod(shape) <= size:
         yield ()
         return
     inner = math.prod(shape[1:])
     for rows in pieces(shape[0], max(size // inner, 1)):
-        yield from ((rows, *rest) for rest in stretches_of(shape[1:], size))
+        yield from ((rows, *rest) for rest in chunk_indices(shape[1:], size))

@@ -152,14 +152,14 @@ class Exact:
         """The nearest float64 to each number, read-only. It is worked out once."""
         return self._floats
 
-    def rounded(self, arithmetic: Arithmetic, words: Array | None = None) -> Array:
+    def rounded(self, arithmetic: Arithmetic, random_bits: Array | None = None) -> Array:
         """Each number rounded once."""
         fmt = arithmetic.format
         special = self.special.ravel()
-        randoms = [0] * special.size if words is None else words.ravel().tolist()
+        randoms = [0] * special.size if random_bits is None else random_bits.ravel().tolist()
         finite = [
-            to_float(round_ratio(int(n < 0), abs(n), self.denominator, self.exponent, arithmetic, word).bits, fmt)
-            for n, word in zip(self.numerators.ravel().tolist(), randoms, strict=True)
+            to_float(round_ratio(int(n < 0), abs(n), self.denominator, self.exponent, arithmetic, bits).bits, fmt)
+            for n, bits in zip(self.numerators.ravel().tolist(), randoms, strict=True)
         ]
         values = np.array(finite, dtype=container(fmt))
         if special.any():

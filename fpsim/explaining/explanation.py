@@ -153,12 +153,12 @@ def _expression(source: object) -> Expression:
     return Expression([Instruction("literal", text, literal)])
 
 
-def _explained(program: list[Instruction], arithmetic: Arithmetic, seed: int, first_word: int = 0) -> Explanation:
-    steps = evaluate(program, arithmetic, seed, first_word)
+def _explained(program: list[Instruction], arithmetic: Arithmetic, seed: int, first_index: int = 0) -> Explanation:
+    steps = evaluate(program, arithmetic, seed, first_index)
     modes = {}
     for mode in ROUNDINGS:
         try:
-            modes[mode] = evaluate(program, arithmetic.replace(rounding=mode), seed, first_word)[-1].bits
+            modes[mode] = evaluate(program, arithmetic.replace(rounding=mode), seed, first_index)[-1].bits
         except InputError:
             continue  # This mode leads to a NaN, in a format that has none.
     flags = reduce(operator.or_, (step.flags for step in steps))

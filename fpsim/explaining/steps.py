@@ -12,7 +12,7 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.decimals import exact_text
 from fpsim.ieee.formats import BINARY32, Format, binade, negated_bits
 from fpsim.ieee.literals import Literal, as_literal, round_literal
-from fpsim.ieee.operations import convert, operate, random_word
+from fpsim.ieee.operations import convert, operate, random_bits_for
 from fpsim.ieee.rounding import NO_FLAGS, Flags
 from fpsim.strict_json import json_number, json_value
 
@@ -109,7 +109,7 @@ def flag_names(flags: Flags) -> list[str]:
 
 
 def _literal_step(operation: str, text: str, literal: Literal, arithmetic: Arithmetic, seed: int, index: int) -> Step:
-    bits, flags = round_literal(literal, arithmetic, random_word(arithmetic, seed, index))
+    bits, flags = round_literal(literal, arithmetic, random_bits_for(arithmetic, seed, index))
     return Step(operation, text, (), held_value(literal), bits, flags, arithmetic.format)
 
 
@@ -129,12 +129,12 @@ def _operation_step(
     return Step(operation, text, operands, real_result(operation, operands), bits, flags, fmt)
 
 
-def evaluate(program: list[Instruction], arithmetic: Arithmetic, seed: int, first_word: int = 0) -> list[Step]:
-    """Run a postfix program. Step i rounds with random word `first_word` + i."""
+def evaluate(program: list[Instruction], arithmetic: Arithmetic, seed: int, first_index: int = 0) -> list[Step]:
+    """Run a postfix program. Step i draws its random bits at index `first_index` + i."""
     steps: list[Step] = []
     stack: list[Step] = []
     for operation, text, literal in program:
-        index = first_word + len(steps)
+        index = first_index + len(steps)
         if operation in CONSTANTS:
             step = _literal_step(operation, text, as_literal(real_result(operation, [])), arithmetic, seed, index)
         elif literal is None:

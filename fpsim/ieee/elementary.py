@@ -34,17 +34,17 @@ FUNCTIONS = dict.fromkeys(_AT_THE_ENDS, 1) | {"pow": 2}
 POLES = {"log": 0, "log2": 0, "rsqrt": 0, "log1p": -1}
 
 
-def evaluate(name: str, operands: list[Number], arithmetic: Arithmetic, word: int) -> Outcome:
+def evaluate(name: str, operands: list[Number], arithmetic: Arithmetic, random_bits: int) -> Outcome:
     """The function called `name`, rounded once."""
     special = special_value(name, operands)
     if special is None:
         bits = arithmetic.format.precision + EXTRA_BITS
         value = finite_value(name, [_fraction(x) for x in operands], bits)
         assert value is not None
-        return round_fraction(value, arithmetic, word)
+        return round_fraction(value, arithmetic, random_bits)
     if special.kind == INFINITE and all(x.kind == FINITE for x in operands):
         return infinity(special.negative, arithmetic, Flags.DIVIDE_BY_ZERO)
-    return pack(special, arithmetic, word)
+    return pack(special, arithmetic, random_bits)
 
 
 def finite_value(name: str, operands: list[Fraction], bits: int) -> Fraction | None:

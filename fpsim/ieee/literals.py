@@ -87,9 +87,9 @@ def as_literal(value: object) -> Literal:
         return Literal(negative, abs(float(value)))
 
 
-def round_literal(literal: Literal, arithmetic: Arithmetic, word: int = 0) -> Outcome:
+def round_literal(literal: Literal, arithmetic: Arithmetic, random_bits: int = 0) -> Outcome:
     """Round a literal once, straight into the arithmetic's format."""
     magnitude = literal.magnitude
     if isinstance(magnitude, float):
         return nan(arithmetic.format, False) if math.isnan(magnitude) else infinity(literal.negative, arithmetic)
-    return round_ratio(int(literal.negative), magnitude.numerator, magnitude.denominator, 0, arithmetic, word)
+    return round_ratio(int(literal.negative), magnitude.numerator, magnitude.denominator, 0, arithmetic, random_bits)

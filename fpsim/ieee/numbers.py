@@ -93,16 +93,16 @@ def exact_product(a: Number, b: Number) -> Number:
     return Number(kind, a.negative ^ b.negative, a.significand * b.significand, a.exponent + b.exponent)
 
 
-def pack(a: Number, arithmetic: Arithmetic, word: int) -> Outcome:
+def pack(a: Number, arithmetic: Arithmetic, random_bits: int) -> Outcome:
     """Round a number into the arithmetic's format."""
     if a.kind == FINITE:
-        return round_exact(a.negative, a.significand, a.exponent, arithmetic, word)
+        return round_exact(a.negative, a.significand, a.exponent, arithmetic, random_bits)
     return infinity(a.negative, arithmetic) if a.kind == INFINITE else _propagate_nan(arithmetic, a)
 
 
-def add(a: Number, b: Number, arithmetic: Arithmetic, word: int) -> Outcome:
+def add(a: Number, b: Number, arithmetic: Arithmetic, random_bits: int) -> Outcome:
     if a.kind == b.kind == FINITE:
-        return pack(exact_sum(a, b, arithmetic.mode), arithmetic, word)
+        return pack(exact_sum(a, b, arithmetic.mode), arithmetic, random_bits)
     if max(a.kind, b.kind) >= QUIET_NAN:
         return _propagate_nan(arithmetic, a, b)
     if a.kind == b.kind and a.negative != b.negative:
@@ -110,19 +110,19 @@ def add(a: Number, b: Number, arithmetic: Arithmetic, word: int) -> Outcome:
     return infinity(a.negative if a.kind == INFINITE else b.negative, arithmetic)
 
 
-def sub(a: Number, b: Number, arithmetic: Arithmetic, word: int) -> Outcome:
-    return add(a, -b, arithmetic, word)
+def sub(a: Number, b: Number, arithmetic: Arithmetic, random_bits: int) -> Outcome:
+    return add(a, -b, arithmetic, random_bits)
 
 
-def mul(a: Number, b: Number, arithmetic: Arithmetic, word: int) -> Outcome:
-    return pack(exact_product(a, b), arithmetic, word)
+def mul(a: Number, b: Number, arithmetic: Arithmetic, random_bits: int) -> Outcome:
+    return pack(exact_product(a, b), arithmetic, random_bits)
 
 
-def fma(a: Number, b: Number, c: Number, arithmetic: Arithmetic, word: int) -> Outcome:
-    return add(exact_product(a, b), c, arithmetic, word)
+def fma(a: Number, b: Number, c: Number, arithmetic: Arithmetic, random_bits: int) -> Outcome:
+    return add(exact_product(a, b), c, arithmetic, random_bits)
 
 
-def div(a: Number, b: Number, arithmetic: Arithmetic, word: int) -> Outcome:
+def div(a: Number, b: Number, arithmetic: Arithmetic, random_bits: int) -> Outcome:
     negative = a.negative ^ b.negative
     if max(a.kind, b.kind) >= QUIET_NAN:
         return _propagate_nan(arithmetic, a, b)
@@ -134,35 +134,35 @@ def div(a: Number, b: Number, arithmetic: Arithmetic, word: int) -> Outcome:
         return round_exact(negative, 0, 0, arithmetic)
     if b.zero:
         return infinity(negative, arithmetic, Flags.DIVIDE_BY_ZERO)
-    return round_ratio(negative, a.significand, b.significand, a.exponent - b.exponent, arithmetic, word)
+    return round_ratio(negative, a.significand, b.significand, a.exponent - b.exponent, arithmetic, random_bits)
 
 
-def sqrt(a: Number, arithmetic: Arithmetic, word: int) -> Outcome:
+def sqrt(a: Number, arithmetic: Arithmetic, random_bits: int) -> Outcome:
     if a.negative and a.kind < QUIET_NAN and not a.zero:
         return nan(arithmetic.format, invalid=True)
     if a.kind != FINITE or a.zero:
-        return pack(a, arithmetic, word)
+        return pack(a, arithmetic, random_bits)
     # The shift leaves an even exponent, which can be halved.
     shift = 2 * (arithmetic.format.precision + EXTRA_BITS) + (a.exponent & 1)
     square = a.significand << shift
     root = math.isqrt(square)
     sticky = root * root != square
-    return round_exact(0, root | sticky, (a.exponent - shift) // 2, arithmetic, word)
+    return round_exact(0, root | sticky, (a.exponent - shift) // 2, arithmetic, random_bits)
 
 
-def remainder(a: Number, b: Number, arithmetic: Arithmetic, word: int) -> Outcome:
+def remainder(a: Number, b: Number, arithmetic: Arithmetic, random_bits: int) -> Outcome:
     if max(a.kind, b.kind) >= QUIET_NAN:
         return _propagate_nan(arithmetic, a, b)
     if a.kind == INFINITE or b.zero:
         return nan(arithmetic.format, invalid=True)
     if b.kind == INFINITE:
-        return pack(a, arithmetic, word)
+        return pack(a, arithmetic, random_bits)
     exponent = min(a.exponent, b.exponent)
     divisor = b.significand << (b.exponent - exponent)
     quotient, rest = divmod(a.significand << (a.exponent - exponent), divisor)
     if 2 * rest + (quotient & 1) > divisor:  # The quotient rounds up, a tie going to the even one.
-        return round_exact(a.negative ^ 1, divisor - rest, exponent, arithmetic, word)
-    return round_exact(a.negative, rest, exponent, arithmetic, word)
+        return round_exact(a.negative ^ 1, divisor - rest, exponent, arithmetic, random_bits)
+    return round_exact(a.negative, rest, exponent, arithmetic, random_bits)
 
 
 OPERATIONS: dict[str, Callable[..., Outcome]] = {

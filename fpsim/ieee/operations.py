@@ -23,7 +23,7 @@ def rounding_stream(seed: int | None) -> int:
     return rng.stream(rng.check_seed(seed), rng.Purpose.ROUNDING)
 
 
-def random_word(arithmetic: Arithmetic, seed: int | None, index: int) -> int:
+def random_bits_for(arithmetic: Arithmetic, seed: int | None, index: int) -> int:
     """The random bits for rounding element `index`, or 0 where the mode uses none."""
     return rng.word(rounding_stream(seed), rng.check_seed(index, "index")) if arithmetic.stochastic else 0
 
@@ -40,10 +40,10 @@ def operate(name: str, operands: tuple[int, ...], spec: Any, seed: int | None, i
     arithmetic = as_arithmetic(spec)
     fmt = arithmetic.format
     unpacked = [numbers.unpack(check_bits(bits, fmt), fmt, arithmetic.flush_subnormals) for bits in operands]
-    word = random_word(arithmetic, seed, index)
+    random_bits = random_bits_for(arithmetic, seed, index)
     if name in elementary.FUNCTIONS:
-        return elementary.evaluate(name, unpacked, arithmetic, word)
-    return numbers.OPERATIONS[name](*unpacked, arithmetic, word)
+        return elementary.evaluate(name, unpacked, arithmetic, random_bits)
+    return numbers.OPERATIONS[name](*unpacked, arithmetic, random_bits)
 
 
 def add(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
@@ -147,12 +147,12 @@ def round_to_integral(
     """A whole number in the same format. Only `exact=True` raises INEXACT."""
     resolved = as_arithmetic(arithmetic)
     fmt = resolved.format
-    word = random_word(resolved, seed, index)
+    random_bits = random_bits_for(resolved, seed, index)
     x = numbers.unpack(check_bits(bits, fmt), fmt, resolved.flush_subnormals)
     if x.kind != numbers.FINITE or x.exponent >= 0:
-        return numbers.pack(x, resolved, word)
-    whole = shift_and_round(x.significand, -x.exponent, resolved.rounding, x.negative, word)
-    outcome = round_exact(x.negative, whole, 0, resolved, word)
+        return numbers.pack(x, resolved, random_bits)
+    whole = shift_and_round(x.significand, -x.exponent, resolved.rounding, x.negative, random_bits)
+    outcome = round_exact(x.negative, whole, 0, resolved, random_bits)
     changed = exact and whole << -x.exponent != x.significand
     return Outcome(outcome.bits, outcome.flags | (Flags.INEXACT if changed else NO_FLAGS))
 
@@ -164,7 +164,7 @@ def convert(
     resolved = as_arithmetic(arithmetic)
     source = as_format(source_format)
     x = numbers.unpack(check_bits(bits, source), source, resolved.flush_subnormals)
-    return numbers.pack(x, resolved, random_word(resolved, seed, index))
+    return numbers.pack(x, resolved, random_bits_for(resolved, seed, index))
 
 
 def parse(text: str, *, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
@@ -172,4 +172,4 @@ def parse(text: str, *, arithmetic: Any = "binary32", seed: int | None = None, i
     if not isinstance(text, str):
         raise InputError(f"parse takes text, not {quoted(text)}")
     resolved = as_arithmetic(arithmetic)
-    return round_literal(as_literal(text), resolved, random_word(resolved, seed, index))
+    return round_literal(as_literal(text), resolved, random_bits_for(resolved, seed, index))

@@ -69,10 +69,10 @@ class Outcome(NamedTuple):
     flags: Flags
 
 
-def increment(rounding: str, significand: Any, dropped: int, negative: Any, word: Any) -> Any:
+def increment(rounding: str, significand: Any, dropped: int, negative: Any, random_bits: Any) -> Any:
     """What to add to `significand` so that cutting off its `dropped` low bits rounds it.
 
-    This is the definition of each mode. `dropped` is at least 1, `negative` is 0 or 1, and `word` is 64
+    This is the definition of each mode. `dropped` is at least 1, `negative` is 0 or 1, and `random_bits` is 64
     random bits. The arguments may be arrays of unsigned ints, so it multiplies by 0 or 1 and never branches.
     """
     guard_bit = 1 << (dropped - 1)
@@ -95,21 +95,23 @@ def increment(rounding: str, significand: Any, dropped: int, negative: Any, word
             return even * (guard_bit | sticky_bits)
         case _:  # Stochastic. Dropped bits worth a fraction p of the last bit carry with probability p.
             used = min(dropped, RANDOM_BITS)
-            random_bits = word >> (64 - used)
-            random_bits <<= dropped - used
-            return random_bits
+            fraction = random_bits >> (64 - used)
+            fraction <<= dropped - used
+            return fraction
 
 
-def shift_and_round(significand: int, dropped: int, rounding: str, negative: int, word: int) -> int:
+def shift_and_round(significand: int, dropped: int, rounding: str, negative: int, random_bits: int) -> int:
     """significand / 2**dropped, rounded to an integer."""
     if dropped <= 0:
         return significand << -dropped
-    incremented = significand + increment(rounding, significand, dropped, negative, word)
+    incremented = significand + increment(rounding, significand, dropped, negative, random_bits)
     return int(incremented) >> dropped
 
 
-def round_exact(negative: int, significand: int, exponent: int, arithmetic: Arithmetic, word: int = 0) -> Outcome:
-    """Round ±significand x 2**exponent. `word` is the random bits that stochastic rounding uses.
+def round_exact(
+    negative: int, significand: int, exponent: int, arithmetic: Arithmetic, random_bits: int = 0
+) -> Outcome:
+    """Round ±significand x 2**exponent. `random_bits` is the random bits that stochastic rounding uses.
 
     A result whose bits never end, such as 1/3, comes with EXTRA_BITS beyond the precision and the lowest
     of them set, so that the sticky bit is right.
@@ -127,7 +129,7 @@ def round_exact(negative: int, significand: int, exponent: int, arithmetic: Arit
     result_exponent = fmt.min_exponent if subnormal else leading_exponent
     dropped = result_exponent - fmt.fraction_bits - exponent
 
-    kept = shift_and_round(significand, dropped, arithmetic.rounding, negative, word)
+    kept = shift_and_round(significand, dropped, arithmetic.rounding, negative, random_bits)
 
     # A pattern is a sign, an exponent field and the fraction, which is `kept` without its leading 1. The smallest
     # normal number's field is 1, but this subtraction gives 0: the leading 1 of `kept` is added in to make it up.
@@ -147,12 +149,12 @@ def round_exact(negative: int, significand: int, exponent: int, arithmetic: Arit
     guard_or_sticky = dropped > 0 and significand & ((1 << dropped) - 1)
     if not guard_or_sticky:
         return Outcome(bits, NO_FLAGS)
-    if subnormal and _is_tiny(negative, significand, leading_exponent, arithmetic, word):
+    if subnormal and _is_tiny(negative, significand, leading_exponent, arithmetic, random_bits):
         return Outcome(bits, _UNDERFLOWED)
     return Outcome(bits, Flags.INEXACT)
 
 
-def _is_tiny(negative: int, significand: int, leading_exponent: int, arithmetic: Arithmetic, word: int) -> bool:
+def _is_tiny(negative: int, significand: int, leading_exponent: int, arithmetic: Arithmetic, random_bits: int) -> bool:
     """Whether an exact result below the normal range counts as tiny. One that is tiny and inexact underflows.
 
     Judged after rounding, it is not tiny if rounding with no limit on the exponent gives the smallest normal number.
@@ -161,25 +163,25 @@ def _is_tiny(negative: int, significand: int, leading_exponent: int, arithmetic:
     if arithmetic.tininess == "before" or leading_exponent < fmt.min_exponent - 1:
         return True
     dropped = significand.bit_length() - fmt.precision
-    kept = shift_and_round(significand, dropped, arithmetic.rounding, negative, word)
+    kept = shift_and_round(significand, dropped, arithmetic.rounding, negative, random_bits)
     carried = kept >> fmt.precision
     return not carried
 
 
 def round_ratio(
-    negative: int, numerator: int, denominator: int, exponent: int, arithmetic: Arithmetic, word: int = 0
+    negative: int, numerator: int, denominator: int, exponent: int, arithmetic: Arithmetic, random_bits: int = 0
 ) -> Outcome:
     """Round ±numerator / denominator x 2**exponent."""
     quotient_bits = arithmetic.format.precision + EXTRA_BITS + 1
     shift = max(quotient_bits + denominator.bit_length() - numerator.bit_length(), 0)
     quotient, remainder = divmod(numerator << shift, denominator)
     sticky = remainder != 0
-    return round_exact(negative, quotient | sticky, exponent - shift, arithmetic, word)
+    return round_exact(negative, quotient | sticky, exponent - shift, arithmetic, random_bits)
 
 
-def round_fraction(value: Fraction, arithmetic: Arithmetic, word: int = 0) -> Outcome:
+def round_fraction(value: Fraction, arithmetic: Arithmetic, random_bits: int = 0) -> Outcome:
     """Round a rational number. Zero gives +0."""
-    return round_ratio(value < 0, abs(value.numerator), value.denominator, 0, arithmetic, word)
+    return round_ratio(value < 0, abs(value.numerator), value.denominator, 0, arithmetic, random_bits)
 
 
 def infinite_bits(arithmetic: Arithmetic) -> int:

@@ -76,15 +76,19 @@ class Kahan(Compensated):
         in_columns = by_columns("kahan", arithmetic, *rows.shape)
         for piece in chain_pieces(*rows.shape) if in_columns else pieces(len(rows), 4 * CHUNK):
             values = rounder_for(arithmetic).flush(values_of(rows[piece]))
-            words = None
+            random_bits = None
             if arithmetic.stochastic:
-                words = mix(rows[piece]["tag"][..., None] + np.arange(1, 5, dtype=np.uint64) * np.uint64(rng.GOLDEN))
+                random_bits = mix(
+                    rows[piece]["tag"][..., None] + np.arange(1, 5, dtype=np.uint64) * np.uint64(rng.GOLDEN)
+                )
             if in_columns:
                 columns = np.array(values.T, dtype=np.float64, order="C")
-                words = None if words is None else words.swapaxes(0, 1)
-                run_chains("kahan", columns, words, state, arithmetic, 0 if piece.start else rows.size - values.size)
+                random_bits = None if random_bits is None else random_bits.swapaxes(0, 1)
+                run_chains(
+                    "kahan", columns, random_bits, state, arithmetic, 0 if piece.start else rows.size - values.size
+                )
             else:
-                kahan_rows(values, words, state, arithmetic)
+                kahan_rows(values, random_bits, state, arithmetic)
         return with_values(items[-1, ...], state[:, 0].reshape(items.shape[1:]))
 
 

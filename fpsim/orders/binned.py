@@ -95,8 +95,8 @@ class Binned(Compensated):
         numerators = np.asarray(numerators * 2 ** np.asarray(lowest - floor).astype(object), dtype=object)
         with np.errstate(invalid="ignore"):
             special = np.asarray(np.where(finite, 0, values).sum(axis=-1), dtype=np.float64)
-        words = None
+        random_bits = None
         if adder.arithmetic.stochastic:
             # Drawn from the total rather than from the terms' positions, so that a permutation changes nothing.
-            words = bits_at(rng.stream(context.seed, rng.Purpose.ROUNDING), totals.sum(axis=-1))
-        return with_values(items[0, ...], Exact(numerators, floor, special).rounded(adder.arithmetic, words))
+            random_bits = bits_at(rng.stream(context.seed, rng.Purpose.ROUNDING), totals.sum(axis=-1))
+        return with_values(items[0, ...], Exact(numerators, floor, special).rounded(adder.arithmetic, random_bits))

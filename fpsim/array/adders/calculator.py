@@ -1,9 +1,9 @@
 """The adder that computes values.
 
 Under stochastic rounding each value carries a 64-bit tag. An operation derives its result's tag from its
-operands' tags, and its random word from that tag, so a result depends on the seed and on how it was
+operands' tags, and its random bits from that tag, so a result depends on the seed and on how it was
 computed, never on the order of evaluation. A sum's tag is the sum of its operands' tags, which lets a whole
-chain's words be computed at once. A zero that stands for no term has tag 0, so masked lanes change nothing.
+chain's random bits be computed at once. A zero that stands for no term has tag 0, so masked lanes change nothing.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def with_values(items: Array, values: Array) -> Array:
 
 
 def retagged(items: Array, key: int) -> Array:
-    """The same numbers under other tags, which draw other words. A zero that stands for no term keeps tag 0."""
+    """The same numbers under other tags, which draw other random bits. A zero that is no term keeps tag 0."""
     return _tagged(items["value"], _mixed(items["tag"] ^ np.uint64(key)) * (items["tag"] != 0))
 
 
@@ -112,8 +112,8 @@ class Calculator(Adder):
         if not self.arithmetic.stochastic:
             return operate(name, operands, self.arithmetic)
         tag = _result_tag(name, [x["tag"] for x in operands])
-        word = _mixed(tag ^ _SALTS[name] if name == "convert" else tag)
-        return _tagged(operate(name, tuple(x["value"] for x in operands), self.arithmetic, word), tag)
+        random_bits = _mixed(tag ^ _SALTS[name] if name == "convert" else tag)
+        return _tagged(operate(name, tuple(x["value"] for x in operands), self.arithmetic, random_bits), tag)
 
     def fold(self, rows: Terms, start: Array | None = None) -> Array:
         total, rows = self._begin(rows, start)
@@ -179,7 +179,7 @@ class Calculator(Adder):
                         return None
         return totals[1:]
 
-    def _chains(self, rows: Terms, start: Array, random: Array | None, ahead: int) -> Array:
+    def _chains(self, rows: Terms, start: Array, random_bits: Array | None, ahead: int) -> Array:
         """The running totals, one column of the batch after another."""
         rounder = rounder_for(self.arithmetic)
         count = len(rows)
@@ -189,14 +189,15 @@ class Calculator(Adder):
             values = np.broadcast_to(rounder.flush(values_of(items)), rows.shape).reshape(count, width)
             return np.array(values.T, dtype=np.float64, order="C")
 
-        words = None if random is None else random.reshape(count, width).T
+        if random_bits is not None:
+            random_bits = random_bits.reshape(count, width).T
         with np.errstate(all="ignore"):
             state = np.array(rounder.flush(values_of(start)), dtype=np.float64).reshape(width)
             out, *others = map(columns, factors_of(rows))
             if others and not rounder.narrow:
-                fused_scans(out, others[0], words, state, self.arithmetic, ahead * width)
+                fused_scans(out, others[0], random_bits, state, self.arithmetic, ahead * width)
             else:
                 if others:
                     out *= others[0]
-                run_chains("scan", out, words, state, self.arithmetic, ahead * width)
+                run_chains("scan", out, random_bits, state, self.arithmetic, ahead * width)
         return out.T.reshape(rows.shape)

@@ -116,9 +116,9 @@ class _PlainRule:
             setattr(self, name, value)
 
 
-def _randoms(arithmetic: Arithmetic, words: Array | None, count: int) -> Array:
+def _randoms(arithmetic: Arithmetic, random_bits: Array | None, count: int) -> Array:
     # Zeros that are only read take no memory, and they have the type of real increments, so one loop serves both.
-    return np.zeros(count, dtype=np.int64) if words is None else randoms_for(arithmetic, words.ravel())
+    return np.zeros(count, dtype=np.int64) if random_bits is None else randoms_for(arithmetic, random_bits.ravel())
 
 
 def by_columns(name: str, arithmetic: Arithmetic, length: int, width: int) -> bool:
@@ -137,17 +137,19 @@ def chain_pieces(length: int, width: int) -> Iterator[slice]:
     return pieces(length, max(4 * CHUNK // max(width, 1), 1))
 
 
-def run_chains(name: str, terms: Array, words: Array | None, state: Array, arithmetic: Arithmetic, ahead: int) -> None:
+def run_chains(
+    name: str, terms: Array, random_bits: Array | None, state: Array, arithmetic: Arithmetic, ahead: int
+) -> None:
     """Run the loop "scan" or "kahan" along each row of `terms`, which is contiguous float64 and already flushed.
 
-    "scan" overwrites each term with the running sum, and "kahan" updates `state`. `words` has a random word for each
+    "scan" overwrites each term with the running sum, and "kahan" updates `state`. `random_bits` has a uint64 for each
     addition, or is None. `ahead` counts the terms that later calls will bring, which helps to decide on compiling.
     """
     rounder = rounder_for(arithmetic)
     step = _step(name, rounder)
-    randoms = _randoms(arithmetic, words, terms.size * _STEPS_PER_TERM[name])
-    if step is _scalar_add and words is not None:
-        randoms = words.ravel()
+    randoms = _randoms(arithmetic, random_bits, terms.size * _STEPS_PER_TERM[name])
+    if step is _scalar_add and random_bits is not None:
+        randoms = random_bits.ravel()
     dtype = rounder.dtype if step is _host_add else np.float64
     flat = terms.reshape(-1).astype(dtype, copy=False)
     running = state.reshape(-1).astype(dtype)
@@ -166,10 +168,10 @@ def run_chains(name: str, terms: Array, words: Array | None, state: Array, arith
         terms += 0.0
 
 
-def kahan_rows(values: Array, words: Array | None, state: Array, arithmetic: Arithmetic) -> None:
+def kahan_rows(values: Array, random_bits: Array | None, state: Array, arithmetic: Arithmetic) -> None:
     """Run the "kahan" loop down every column of `values` at once, with a row where it has a number.
 
-    `words` has four random words for each value. `state` has a total and an excess for each column.
+    `random_bits` has four uint64s for each value. `state` has a total and an excess for each column.
     """
     rounder = rounder_for(arithmetic)
     kahan = _loop("kahan", _host_add if rounder.native else _array_add)
@@ -178,33 +180,35 @@ def kahan_rows(values: Array, words: Array | None, state: Array, arithmetic: Ari
         terms = values[:, columns].astype(dtype, copy=False)
         running = list(state[columns].T.astype(rounder.dtype, order="C"))
         randoms: Any = [None] * (4 * len(terms))
-        if words is not None:
-            randoms = [word for row in words[:, columns] for word in row.T]
+        if random_bits is not None:
+            randoms = [each for row in random_bits[:, columns] for each in row.T]
         with np.errstate(all="ignore"):
             kahan(terms, randoms, running, len(terms), arithmetic)
         state[columns, 0], state[columns, 1] = running
 
 
-def fused_scans(a: Array, b: Array, words: Array | None, starts: Array, arithmetic: Arithmetic, ahead: int) -> None:
+def fused_scans(
+    a: Array, b: Array, random_bits: Array | None, starts: Array, arithmetic: Arithmetic, ahead: int
+) -> None:
     """Overwrite each row of `a` with the running sums of a x b, fused, where float64 cannot hold the products."""
     rounder = rounder_for(arithmetic)
     rule = rule_for(arithmetic)
-    arrays = a.reshape(-1), b.ravel(), _randoms(arithmetic, words, a.size), starts
+    arrays = a.reshape(-1), b.ravel(), _randoms(arithmetic, random_bits, a.size), starts
     if (loop := _compiled("fused", rounder, a.size + ahead)) is not None:
         loop(*arrays, a.shape[1], rule)
     elif _step("fused", rounder) is wide_fma:
         _loop("fused", wide_fma)(*(array.data for array in arrays), a.shape[1], _PlainRule(rule))
     else:
         for j, start in enumerate(starts.tolist()):
-            a[j] = _plain_fused_scan(a[j], b[j], None if words is None else words[j], start, rounder)
+            a[j] = _plain_fused_scan(a[j], b[j], None if random_bits is None else random_bits[j], start, rounder)
     if arithmetic.format.negative_zero_bits is None:
         a += 0.0
 
 
-def _plain_fused_scan(a: Array, b: Array, words: Array | None, total: float, rounder: Rounder) -> Array:
+def _plain_fused_scan(a: Array, b: Array, random_bits: Array | None, total: float, rounder: Rounder) -> Array:
     """One chain, by `math.fsum` where the host's binary64 is the arithmetic, and else by the scalar model."""
     out = np.empty(len(a))
-    randoms = [0] * len(a) if words is None else words.tolist()
+    randoms = [0] * len(a) if random_bits is None else random_bits.tolist()
     with np.errstate(all="ignore"):
         lifts = np.where((np.abs(a * b) <= SAFE_LOW) & (b != 0), _LIFT, 1.0)
         lifted = a * lifts
@@ -213,7 +217,7 @@ def _plain_fused_scan(a: Array, b: Array, words: Array | None, total: float, rou
     # A zero factor, an infinity or a NaN leaves nothing to round.
     trivial = ((a == 0) | (b == 0) | ~(np.isfinite(a) & np.isfinite(b))) & rounder.native
     rows = zip(high.tolist(), low.tolist(), lifts.tolist(), safe.tolist(), trivial.tolist(), randoms, strict=True)
-    for i, (product, rest, lift, split, exact, word) in enumerate(rows):
+    for i, (product, rest, lift, split, exact, random) in enumerate(rows):
         if exact or (split and not math.isfinite(total)):
             total += product
         elif split and abs(total) * lift < SAFE_HIGH:
@@ -224,6 +228,6 @@ def _plain_fused_scan(a: Array, b: Array, words: Array | None, total: float, rou
                 result = math.copysign(math.fsum((total * lift, product, rest, offset)) - offset, result)
             total = result / lift
         else:
-            total = scalar("fma", (float(a[i]), float(b[i]), total), rounder, word)
+            total = scalar("fma", (float(a[i]), float(b[i]), total), rounder, random)
         out[i] = total
     return out

@@ -38,7 +38,7 @@ def _round_randomly(values: Array, out: Array, randoms: Array, rule: Rule) -> No
 def converted(values: Array, rounder: Rounder, key: int | None) -> Array | None:
     """The values rounded by a compiled loop, or None if NumPy should do it.
 
-    Stochastic rounding gives word i of the stream `key` to element i.
+    Stochastic rounding gives element i the random bits at index i of the stream `key`.
     """
     if np.size(values) < _BLOCK or not rounder.narrow or not is_plain(values):
         return None
@@ -51,6 +51,6 @@ def converted(values: Array, rounder: Rounder, key: int | None) -> Array | None:
         loop(given, out, np.empty(_BLOCK), rule)
     else:
         for part in pieces(len(given), CHUNK):
-            words = consecutive_bits(key, len(given[part]), part.start)
-            loop(given[part], out[part], randoms_for(rounder.arithmetic, words), rule)
+            random_bits = consecutive_bits(key, len(given[part]), part.start)
+            loop(given[part], out[part], randoms_for(rounder.arithmetic, random_bits), rule)
     return out.reshape(values.shape)

@@ -69,9 +69,9 @@ def rule_for(arithmetic: Arithmetic) -> Rule:
     )
 
 
-def randoms_for(arithmetic: Arithmetic, words: Array) -> Array:
-    """Stochastic rounding's increment for each random word. Other modes round with a `random` of 0."""
-    randoms: Array = increment(arithmetic.rounding, 0, rule_for(arithmetic).dropped, 0, words)
+def randoms_for(arithmetic: Arithmetic, random_bits: Array) -> Array:
+    """Stochastic rounding's increment for each uint64 of random bits. Other modes round with a `random` of 0."""
+    randoms: Array = increment(arithmetic.rounding, 0, rule_for(arithmetic).dropped, 0, random_bits)
     return randoms.view(np.int64)
 
 

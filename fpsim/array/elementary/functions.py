@@ -30,16 +30,18 @@ _SIZES = (0.0, 0.5, 1.0, 2.0, math.inf, math.nan)
 _KINDS = (*_SIZES, *(-size for size in _SIZES))
 
 
-def evaluate(name: str, operands: list[Array], rounder: Rounder, words: Array | None) -> Array:
+def evaluate(name: str, operands: list[Array], rounder: Rounder, random_bits: Array | None) -> Array:
     """The function on 1-D float64 operands of one length, which are already flushed."""
     ordinary = _is_ordinary(name, operands)
     if ordinary.all():
-        return _ordinary(name, operands, rounder, words)
+        return _ordinary(name, operands, rounder, random_bits)
     out = np.empty(len(ordinary), dtype=rounder.dtype)
     for chosen, method in ((ordinary, _ordinary), (~ordinary, _special)):
         where = np.flatnonzero(chosen)
         if where.size:
-            out[where] = method(name, [x[where] for x in operands], rounder, None if words is None else words[where])
+            out[where] = method(
+                name, [x[where] for x in operands], rounder, None if random_bits is None else random_bits[where]
+            )
     return out
 
 
@@ -55,42 +57,42 @@ def _is_ordinary(name: str, operands: list[Array]) -> Array:
     return ordinary
 
 
-def _ordinary(name: str, operands: list[Array], rounder: Rounder, words: Array | None) -> Array:
+def _ordinary(name: str, operands: list[Array], rounder: Rounder, random_bits: Array | None) -> Array:
     wide = not rounder.narrow
     estimate = ESTIMATES[name](*operands, wide)
     error = ERROR[wide] * (np.abs(estimate.correction.high) + estimate.slack)
     round_end = _round_wide if wide else _round_narrow
-    lower = round_end(estimate, -error, rounder, words)
-    upper = round_end(estimate, error, rounder, words)
+    lower = round_end(estimate, -error, rounder, random_bits)
+    upper = round_end(estimate, error, rounder, random_bits)
     # In a format such as e4m3, both ends may overflow to NaN.
     agree = (lower == upper) | (np.isnan(lower) & np.isnan(upper))
     where = np.flatnonzero(~agree | np.isnan(error))
     if where.size:
         scalar = _scalar_model(name, rounder.arithmetic)
-        chosen_words = [0] * len(where) if words is None else words[where].tolist()
-        lower[where] = list(map(scalar, chosen_words, *(x[where].tolist() for x in operands)))
+        chosen_bits = [0] * len(where) if random_bits is None else random_bits[where].tolist()
+        lower[where] = list(map(scalar, chosen_bits, *(x[where].tolist() for x in operands)))
     return lower
 
 
 def _scalar_model(name: str, arithmetic: Arithmetic) -> Callable[..., float]:
-    """A function of a random word and the operands. It remembers them, since one hard case may fill an array."""
+    """A function of random bits and the operands. It remembers them, since one hard case may fill an array."""
 
     @cache
-    def scalar(word: int, *operands: float) -> float:
-        outcome = elementary.evaluate(name, [numbers.from_float(x) for x in operands], arithmetic, word)
+    def scalar(random_bits: int, *operands: float) -> float:
+        outcome = elementary.evaluate(name, [numbers.from_float(x) for x in operands], arithmetic, random_bits)
         return numbers.to_float(outcome.bits, arithmetic.format)
 
     return scalar
 
 
-def _round_narrow(estimate: Estimate, shift: Array, rounder: Rounder, words: Array | None) -> Array:
+def _round_narrow(estimate: Estimate, shift: Array, rounder: Rounder, random_bits: Array | None) -> Array:
     """The estimate plus `shift`, rounded by way of one float64."""
     carrier = to_odd(*two_sum(estimate.anchor, estimate.correction.high + shift))
     carrier = np.ldexp(carrier, np.clip(estimate.scale, -_NARROW_REACH, _NARROW_REACH))
     if rounder.native:
         return np.asarray(carrier, dtype=rounder.dtype)
     out = np.empty(len(carrier), dtype=rounder.dtype)
-    rounder.round(carrier, words, out)
+    rounder.round(carrier, random_bits, out)
     return out
 
 
@@ -100,7 +102,7 @@ def _sum_of_three(a: Array, high: Array, low: Array) -> Pair:
     return two_sum(total, to_odd(*two_sum(rest, low)))
 
 
-def _round_wide(estimate: Estimate, shift: Array, rounder: Rounder, words: Array | None) -> Array:
+def _round_wide(estimate: Estimate, shift: Array, rounder: Rounder, random_bits: Array | None) -> Array:
     """The estimate plus `shift`, rounded as a pair. It is scaled to lie near 1 for that, and scaled back after."""
     fmt = rounder.arithmetic.format
     high, low = _sum_of_three(estimate.anchor, estimate.correction.high, estimate.correction.low + shift)
@@ -114,7 +116,7 @@ def _round_wide(estimate: Estimate, shift: Array, rounder: Rounder, words: Array
     if offset.any():
         scaled = _sum_of_three(offset, *scaled)
     unbounded = Arithmetic(Format(BINARY64.exponent_bits, fmt.fraction_bits), rounder.arithmetic.rounding)
-    rounded, _ = rounder_for(unbounded).round_pair(*scaled, words)
+    rounded, _ = rounder_for(unbounded).round_pair(*scaled, random_bits)
     size = np.ldexp(np.abs(rounded - offset), exponent)
     size = np.where(size > rounder.max_finite, np.where(high < 0, rounder.overflowed[1], rounder.overflowed[0]), size)
     return np.where(high == 0, 0.0, rounder.flush(np.copysign(size, high)))
@@ -141,11 +143,11 @@ def _special_table(name: str) -> Array:
     return table
 
 
-def _special(name: str, operands: list[Array], rounder: Rounder, words: Array | None) -> Array:
+def _special(name: str, operands: list[Array], rounder: Rounder, random_bits: Array | None) -> Array:
     values = _special_table(name)[tuple(_kinds(x, exponent=i == 1) for i, x in enumerate(operands))]
     # Even 1 must be rounded, since a format with an unusual bias may not hold it.
     sign = np.copysign(1.0, values)
     zeros = np.zeros_like(values)
     round_end = _round_narrow if rounder.narrow else _round_wide
-    ones = round_end(Estimate(sign, Real.of(zeros, not rounder.narrow)), zeros, rounder, words)
+    ones = round_end(Estimate(sign, Real.of(zeros, not rounder.narrow)), zeros, rounder, random_bits)
     return np.select([np.abs(values) == 1, np.isinf(values)], [ones, sign * rounder.infinite], values)

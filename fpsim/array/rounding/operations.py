@@ -4,7 +4,7 @@
 2. A float64 carrier with error-free transformations, a cache-sized chunk at a time, rescaled if need be.
 3. The scalar model, for the elements that the carrier cannot prove.
 
-Elementary functions have a method of their own, in `elementary.py`.
+Elementary functions have a method of their own, in `array/elementary/`.
 Operands must already be values of the arithmetic's format, except for "convert".
 """
 
@@ -53,11 +53,13 @@ _AS_FMA: dict[str, Callable[..., tuple[Any, ...]]] = {
 _RESCALE_FROM = 16
 
 
-def operate(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, words: Array | int | None = None) -> Array:
+def operate(
+    name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, random_bits: Array | int | None = None
+) -> Array:
     """One rounded operation on broadcast operands.
 
-    Under stochastic rounding `words` is each element's random word, or the key of a stream whose word i
-    goes to element i. NaN results are not yet canonical.
+    Under stochastic rounding `random_bits` has a uint64 for each element, or is the key of a stream from which
+    element i draws at index i. NaN results are not yet canonical.
     """
     rounder = rounder_for(arithmetic)
     with np.errstate(all="ignore"):
@@ -65,20 +67,20 @@ def operate(name: str, operands: tuple[Array, ...], arithmetic: Arithmetic, word
             return np.asarray(operands[0], dtype=rounder.dtype)
         if rounder.native and name in _NATIVE:
             return np.asarray(_NATIVE[name](*operands, dtype=rounder.dtype))
-        if name == "convert" and not isinstance(words, np.ndarray):
-            rounded = converted(operands[0], rounder, words if arithmetic.stochastic else None)
+        if name == "convert" and not isinstance(random_bits, np.ndarray):
+            rounded = converted(operands[0], rounder, random_bits if arithmetic.stochastic else None)
             if rounded is not None:
                 return with_own_zeros(rounded, arithmetic.format)
-        given = [*operands, words] if isinstance(words, np.ndarray) else list(operands)
+        given = [*operands, random_bits] if isinstance(random_bits, np.ndarray) else list(operands)
         out = np.empty(np.broadcast(*given).shape, dtype=rounder.dtype)
         flat = out.reshape(-1)
         start = 0
         for parts in _chunks(given, out.shape, _chunk_length(name, len(given))):
             count = len(parts[0])
-            chunk_words = parts.pop() if isinstance(words, np.ndarray) else None
-            if isinstance(words, int):
-                chunk_words = consecutive_bits(words, count, start)
-            _round_chunk(name, parts, rounder, chunk_words, flat[start : start + count])
+            chunk_bits = parts.pop() if isinstance(random_bits, np.ndarray) else None
+            if isinstance(random_bits, int):
+                chunk_bits = consecutive_bits(random_bits, count, start)
+            _round_chunk(name, parts, rounder, chunk_bits, flat[start : start + count])
             start += count
         return with_own_zeros(out, arithmetic.format)
 
@@ -91,7 +93,7 @@ def _chunk_length(name: str, inputs: int) -> int:
 
 
 def _chunks(arrays: list[Array], shape: tuple[int, ...], step: int) -> Iterator[list[Array]]:
-    """The broadcast arrays in C order, as 1-D pieces of float64 values or uint64 words."""
+    """The broadcast arrays in C order, as 1-D pieces of float64 values or uint64 random bits."""
     dtypes = [np.uint64 if array.dtype.kind == "u" else np.float64 for array in arrays]
     size = math.prod(shape)
     if all(array.shape == shape and array.flags.c_contiguous for array in arrays):
@@ -108,7 +110,7 @@ def _chunks(arrays: list[Array], shape: tuple[int, ...], step: int) -> Iterator[
         yield [target.reshape(-1) for target in whole]
 
 
-def _round_chunk(name: str, operands: list[Array], rounder: Rounder, words: Array | None, out: Array) -> None:
+def _round_chunk(name: str, operands: list[Array], rounder: Rounder, random_bits: Array | None, out: Array) -> None:
     """The operation on 1-D float64 operands of one length, in `out`."""
     if name != "convert":
         operands = [rounder.flush(x) for x in operands]
@@ -116,13 +118,13 @@ def _round_chunk(name: str, operands: list[Array], rounder: Rounder, words: Arra
         # Its tables take a moment to build, so it is not imported at start-up.
         from fpsim.array.elementary import functions
 
-        out[...] = functions.evaluate(name, operands, rounder, words)
+        out[...] = functions.evaluate(name, operands, rounder, random_bits)
         return
     if name == "sub":
         name = "add"
         operands = [operands[0], -operands[1]]
     if not rounder.narrow:
-        out[...] = _wide(name, operands, rounder, words)
+        out[...] = _wide(name, operands, rounder, random_bits)
         return
     if name == "convert":
         carrier = operands[0]
@@ -136,7 +138,7 @@ def _round_chunk(name: str, operands: list[Array], rounder: Rounder, words: Arra
     if rounder.native:
         out[...] = carrier
     else:
-        rounder.round(carrier, words, out)
+        rounder.round(carrier, random_bits, out)
 
 
 def odd_sum(a: Array, b: Array, mode: Mode) -> Array:
@@ -156,10 +158,10 @@ def _host(name: str, operands: list[Array]) -> Array:
     return operands[0] if name == "convert" else np.asarray(_NATIVE[name](*operands))
 
 
-def _wide(name: str, operands: list[Array], rounder: Rounder, words: Array | None) -> Array:
+def _wide(name: str, operands: list[Array], rounder: Rounder, random_bits: Array | None) -> Array:
     """The operation in a format too wide for one float64 to carry its results."""
     high, low = _PAIRS[name](*operands)
-    rounded, unproven = rounder.round_pair(high, low, words)
+    rounded, unproven = rounder.round_pair(high, low, random_bits)
     factors = operands[:2]
     zero_factor = (factors[0] == 0) | (factors[-1] == 0)
     if name == "fma":
@@ -184,18 +186,18 @@ def _wide(name: str, operands: list[Array], rounder: Rounder, words: Array | Non
     where = np.flatnonzero(unproven & ~needs_no_rounding)
     if name in _AS_FMA and len(where) >= _RESCALE_FROM:
         a, b, c = np.broadcast_arrays(*_AS_FMA[name](*(x[where] for x in operands)))
-        rounded[where] = rescaled_fma(a, b, c, rounder, None if words is None else words[where])
+        rounded[where] = rescaled_fma(a, b, c, rounder, None if random_bits is None else random_bits[where])
         return rounded
-    word_list = [0] * len(where) if words is None else words[where].tolist()
+    chosen_bits = [0] * len(where) if random_bits is None else random_bits[where].tolist()
     rows = zip(*(x[where].tolist() for x in operands), strict=True)
-    rounded[where] = [scalar(name, row, rounder, word) for row, word in zip(rows, word_list, strict=True)]
+    rounded[where] = [scalar(name, row, rounder, bits) for row, bits in zip(rows, chosen_bits, strict=True)]
     return rounded
 
 
-def scalar(name: str, operands: tuple[float, ...], rounder: Rounder, word: int) -> float:
+def scalar(name: str, operands: tuple[float, ...], rounder: Rounder, random_bits: int) -> float:
     """One element through the scalar model. The operands are exact and already flushed."""
     arithmetic = rounder.arithmetic
     if arithmetic.format.nan_bits is None and any(map(math.isnan, operands)):
         return math.nan  # The carrier holds a NaN where the format cannot; `finish` refuses one in a result.
-    outcome = numbers.OPERATIONS[name](*map(numbers.from_float, operands), arithmetic, word)
+    outcome = numbers.OPERATIONS[name](*map(numbers.from_float, operands), arithmetic, random_bits)
     return numbers.to_float(outcome.bits, arithmetic.format)

@@ -1,4 +1,7 @@
-"""The counter hash of `fpsim.rng`, on arrays."""
+"""Seeded random numbers on arrays: random bits, uniform numbers and shuffles, all from the hash in `fpsim.rng`.
+
+A `key` names a stream, which has 64 random bits at each index.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ def bits_at(key: int, index: Array) -> Array:
 
 
 def consecutive_bits(key: int, count: int, start: int = 0) -> Array:
-    """Words `start` to `start + count` of a stream."""
+    """`bits_at` for the `count` indices from `start` on."""
     out = np.empty(count, dtype=np.uint64)
     for low in range(0, count, CHUNK):
         part = out[low : low + CHUNK]
@@ -40,17 +43,17 @@ def consecutive_bits(key: int, count: int, start: int = 0) -> Array:
 
 
 def as_uniform(bits: Array) -> Array:
-    """Words as multiples of 2**-53 in [0, 1)."""
+    """Random bits as multiples of 2**-53 in [0, 1)."""
     return (bits >> np.uint64(11)).astype(np.float64) * 2.0**-53
 
 
 def uniform(key: int, count: int, start: int = 0) -> Array:
-    """`as_uniform` of words `start` to `start + count` of a stream."""
+    """`as_uniform` of `consecutive_bits`."""
     return as_uniform(consecutive_bits(key, count, start))
 
 
 def permutation(key: int, count: int) -> Array:
-    """A uniform shuffle of range(count). A stream never repeats a word, so any sort gives this order."""
+    """A uniform shuffle of range(count). A stream never repeats a value, so any sort gives this order."""
     return np.argsort(consecutive_bits(key, count))
 
 

@@ -17,7 +17,7 @@ from fpsim.ieee.formats import Format
 STICKY_REACH = 300
 
 
-def rescaled_fma(a: Array, b: Array, c: Array, rounder: Rounder, words: Array | None) -> Array:
+def rescaled_fma(a: Array, b: Array, c: Array, rounder: Rounder, random_bits: Array | None) -> Array:
     """a x b + c, rounded once. All three are finite, and an exact zero has the sign that x + -x has."""
     arithmetic = rounder.arithmetic
     lowest = arithmetic.format.min_exponent
@@ -38,7 +38,7 @@ def rescaled_fma(a: Array, b: Array, c: Array, rounder: Rounder, words: Array | 
     total, rest = two_sum(offset, high)
     pair = two_sum(total, to_odd(*two_sum(rest, low)))
     unbounded = rounder_for(Arithmetic(Format(11, arithmetic.format.fraction_bits), arithmetic.rounding))
-    size = np.ldexp(np.abs(unbounded.round_pair(*pair, words)[0] - offset), scale)
+    size = np.ldexp(np.abs(unbounded.round_pair(*pair, random_bits)[0] - offset), scale)
 
     overflowed = np.where(sign < 0, rounder.overflowed[1], rounder.overflowed[0])
     return rounder.flush(np.copysign(np.where(size > rounder.max_finite, overflowed, size), sign))

@@ -58,18 +58,18 @@ class Rounder:
             return values
         return with_own_zeros(flush_below(values, self.min_normal), self.arithmetic.format)
 
-    def _increment(self, significand: Array, dropped: int, signed: Array, words: Array | None) -> Any:
+    def _increment(self, significand: Array, dropped: int, signed: Array, random_bits: Array | None) -> Any:
         mode = self.arithmetic.mode
         negative = signed.view(np.uint64) >> _SIGN_SHIFT if mode.depends_on_sign else 0
-        return increment(mode.name, significand, dropped, negative, words)
+        return increment(mode.name, significand, dropped, negative, random_bits)
 
-    def round(self, carrier: Array, words: Array | None, out: Array) -> None:
+    def round(self, carrier: Array, random_bits: Array | None, out: Array) -> None:
         """Round a 1-D float64 array into a narrow format, in `out`. Each element is exact or rounded to odd."""
         bits = carrier.view(np.uint64)
         if self.arithmetic.mode.truncates:
             kept = bits & self.keep
         else:
-            kept = bits + self._increment(bits, self.dropped, carrier, words)
+            kept = bits + self._increment(bits, self.dropped, carrier, random_bits)
             kept &= self.keep
         out[...] = kept.view(np.float64)
         # The ends of the range are rare, and are quickest looked for in the narrower result.
@@ -80,20 +80,20 @@ class Rounder:
         if not smallest > self.min_normal:
             tiny = np.flatnonzero((np.abs(carrier) < self.min_normal) & (carrier != 0))
             if tiny.size:
-                out[tiny] = self._subnormal(carrier[tiny], None if words is None else words[tiny])
+                out[tiny] = self._subnormal(carrier[tiny], None if random_bits is None else random_bits[tiny])
         # A NaN with a full payload can carry all the way round to a zero.
         if not largest < self.max_finite or (smallest == 0 and np.isnan(carrier.max())):
             huge = np.flatnonzero(~(np.abs(carrier) <= self.max_finite))
             out[huge] = self._overflow(carrier[huge], out[huge])
 
-    def _subnormal(self, carrier: Array, words: Array | None) -> Array:
+    def _subnormal(self, carrier: Array, random_bits: Array | None) -> Array:
         # Below the normal range the spacing is fixed, so this is rounding of a fixed-point number.
         unit = self.min_normal * 2.0**-52
         scaled = np.abs(carrier) / unit
         whole = np.floor(scaled)
         sticky = (whole != scaled) | (whole == 0)  # No carrier here is zero, so a zero has lost bits.
         significand = whole.astype(np.uint64) | sticky
-        significand += self._increment(significand, self.dropped, carrier, words)
+        significand += self._increment(significand, self.dropped, carrier, random_bits)
         significand &= self.keep
         size = significand.astype(np.float64) * unit
         return self.flush(np.copysign(size, carrier))
@@ -105,7 +105,7 @@ class Rounder:
         size = np.where(np.isinf(carrier), self.infinite, size)
         return np.where(np.isnan(carrier) | np.isnan(size), np.nan, np.copysign(size, carrier))
 
-    def round_pair(self, high: Array, low: Array, words: Array | None) -> tuple[Array, Array]:
+    def round_pair(self, high: Array, low: Array, random_bits: Array | None) -> tuple[Array, Array]:
         """Round high + low into any format, and say where the result is not proven.
 
         `high` is the nearest float64 to the exact result. Only the normal range is proven.
@@ -125,7 +125,7 @@ class Rounder:
         tail |= (extra & np.uint64((1 << excess) - 1)) != 0
         dropped = self.dropped + EXTRA_BITS - excess
         # The increment has carried if it has changed the last bit kept.
-        changed = tail + self._increment(tail, dropped, high, words)
+        changed = tail + self._increment(tail, dropped, high, random_bits)
         changed ^= tail
         carry = (changed >> np.uint64(dropped)) & _ONE
         rounded = truncated & self.keep

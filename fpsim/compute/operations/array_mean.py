@@ -41,7 +41,7 @@ class Mean(Sum):
         elif self.n <= LARGEST_ARRAY_DIVISOR:
             mean = operate("div", (total, np.array(self.n, dtype=np.float64)), arithmetic, key)
         else:
-            words = None if key is None else consecutive_bits(key, total.size)
-            quotient = Exact.of(total).over(self.n).rounded(arithmetic, words)
+            random_bits = None if key is None else consecutive_bits(key, total.size)
+            quotient = Exact.of(total).over(self.n).rounded(arithmetic, random_bits)
             mean = np.where(total == 0, total, quotient)  # A zero keeps its sign.
         return self.round_from(arithmetic, mean, seed)

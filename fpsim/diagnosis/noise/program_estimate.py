@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from fpsim.array.adders.calculator import Calculator, values_of
-from fpsim.array.containers import Array, pieces, stretches_of
+from fpsim.array.containers import Array, chunk_indices, pieces
 from fpsim.array.rounding.operations import operate
 from fpsim.compute.programs.axes import Shape, count_along, merged
 from fpsim.compute.programs.base import ProgramArray
@@ -158,7 +158,7 @@ class NoisyArray(ProgramArray):
             return self._step(name, operands)
         whole: list[Any] = [np.broadcast_to(x, shape) for x in operands]
         result = self.with_parts(*(np.zeros(shape, part.dtype) for part in self.parts))
-        for at in stretches_of(shape, SEGMENT_ELEMENTS):
+        for at in chunk_indices(shape, SEGMENT_ELEMENTS):
             for part, new in zip(result.parts, self._step(name, [x[at] for x in whole]).parts, strict=True):
                 if part is result.values or new.any():  # Zeros that are never written take no memory.
                     part[at] = new

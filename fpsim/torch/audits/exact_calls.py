@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fpsim.array.containers import stretches_of
+from fpsim.array.containers import chunk_indices
 from fpsim.torch.audits.lazy_tensors import Deferred, loaded
 from fpsim.torch.audits.loaded_calls import LoadedCall
 from fpsim.torch.audits.rerunning import run_exact
@@ -85,7 +85,7 @@ def _common_shape(call: LoadedCall) -> tuple[int, ...] | None:
 def _chunks(call: LoadedCall) -> Iterator[tuple[LoadedCall, tuple[int, ...]]]:
     """Calls that together do the work of this one, loaded, each with the index at which its results start."""
     shape = _common_shape(call) or ()
-    for at in stretches_of(shape, CHUNK_ELEMENTS):
+    for at in chunk_indices(shape, CHUNK_ELEMENTS):
         cut = call.mapped(lambda x, at=at: loaded(x.expand(shape)[at] if at and x.ndim else x))
         yield cut, tuple(each.start for each in at)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fpsim.array.containers import stretches_of
+from fpsim.array.containers import chunk_indices
 from fpsim.torch.schemas import tensors_in
 
 # These have a pole or a limited domain, so a zero or a negative input is the likelier cause.
@@ -27,7 +27,7 @@ class NonFinite(NamedTuple):
 
 def _is_finite(tensor: torch.Tensor) -> bool:
     """Unlike `isfinite`, this makes no array of the tensor's size, and loads only a chunk at a time."""
-    chunks = (tensor[at] for at in stretches_of(tuple(tensor.shape), CHUNK_ELEMENTS))
+    chunks = (tensor[at] for at in chunk_indices(tuple(tensor.shape), CHUNK_ELEMENTS))
     return not tensor.numel() or all(math.isfinite(end) for each in chunks for end in torch.aminmax(each))
 
 
