@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -79,69 +79,35 @@ def _method_or_apply(name: str, operands: tuple[Any, ...], spec: Any, seed: int 
     return _apply(name, operands, spec, seed)
 
 
-def add(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """a + b. Operands are first rounded to nearest-even into the format."""
-    return _apply("add", operands, arithmetic, seed)
+class ArrayOperation(Protocol):
+    def __call__(self, *operands: Any, arithmetic: Any = ..., seed: int | None = ...) -> Array: ...
 
 
-def sub(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """a - b. Operands are first rounded to nearest-even into the format."""
-    return _apply("sub", operands, arithmetic, seed)
+def _public(name: str, summary: str) -> ArrayOperation:
+    def operation(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
+        return _apply(name, operands, arithmetic, seed)
+
+    operation.__name__ = operation.__qualname__ = name
+    operation.__doc__ = f"{summary} Operands are first rounded to nearest-even into the format."
+    return operation
 
 
-def mul(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """a x b. Operands are first rounded to nearest-even into the format."""
-    return _apply("mul", operands, arithmetic, seed)
-
-
-def div(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """a / b. Operands are first rounded to nearest-even into the format."""
-    return _apply("div", operands, arithmetic, seed)
-
-
-def sqrt(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """The square root. The operand is first rounded to nearest-even into the format."""
-    return _apply("sqrt", operands, arithmetic, seed)
-
-
-def fma(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """a x b + c with one rounding. Operands are first rounded to nearest-even into the format."""
-    return _apply("fma", operands, arithmetic, seed)
-
-
-def exp(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """e**x, correctly rounded."""
-    return _apply("exp", operands, arithmetic, seed)
-
-
-def exp2(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """2**x, correctly rounded."""
-    return _apply("exp2", operands, arithmetic, seed)
-
-
-def expm1(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """e**x - 1, correctly rounded."""
-    return _apply("expm1", operands, arithmetic, seed)
-
-
-def log(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """The natural logarithm, correctly rounded."""
-    return _apply("log", operands, arithmetic, seed)
-
-
-def log2(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """The logarithm to base 2, correctly rounded."""
-    return _apply("log2", operands, arithmetic, seed)
-
-
-def log1p(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """log(1 + x), correctly rounded."""
-    return _apply("log1p", operands, arithmetic, seed)
-
-
-def tanh(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """The hyperbolic tangent, correctly rounded."""
-    return _apply("tanh", operands, arithmetic, seed)
+add = _public("add", "a + b.")
+sub = _public("sub", "a - b.")
+mul = _public("mul", "a x b.")
+div = _public("div", "a / b.")
+sqrt = _public("sqrt", "The square root.")
+fma = _public("fma", "a x b + c with one rounding.")
+exp = _public("exp", "e**x, correctly rounded.")
+exp2 = _public("exp2", "2**x, correctly rounded.")
+expm1 = _public("expm1", "e**x - 1, correctly rounded.")
+log = _public("log", "The natural logarithm, correctly rounded.")
+log2 = _public("log2", "The logarithm to base 2, correctly rounded.")
+log1p = _public("log1p", "log(1 + x), correctly rounded.")
+tanh = _public("tanh", "The hyperbolic tangent, correctly rounded.")
+sin = _public("sin", "The sine of x radians, correctly rounded.")
+cos = _public("cos", "The cosine of x radians, correctly rounded.")
+pow = _public("pow", "x**y, correctly rounded.")
 
 
 def erf(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Any:
@@ -149,21 +115,6 @@ def erf(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Any:
     return _method_or_apply("erf", operands, arithmetic, seed)
 
 
-def sin(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """The sine of x radians, correctly rounded."""
-    return _apply("sin", operands, arithmetic, seed)
-
-
-def cos(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """The cosine of x radians, correctly rounded."""
-    return _apply("cos", operands, arithmetic, seed)
-
-
 def rsqrt(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Any:
     """1 / sqrt(x), correctly rounded. One of fpsim's own arrays gives another, as with a NumPy function."""
     return _method_or_apply("rsqrt", operands, arithmetic, seed)
-
-
-def pow(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Array:
-    """x**y, correctly rounded."""
-    return _apply("pow", operands, arithmetic, seed)

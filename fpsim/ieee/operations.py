@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 from fpsim import rng
 from fpsim.errors import InputError, quoted
@@ -46,99 +46,38 @@ def operate(name: str, operands: tuple[int, ...], spec: Any, seed: int | None, i
     return numbers.OPERATIONS[name](*unpacked, arithmetic, random_bits)
 
 
-def add(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """a + b, correctly rounded."""
-    return operate("add", operands, arithmetic, seed, index)
+class ScalarOperation(Protocol):
+    def __call__(self, *operands: int, arithmetic: Any = ..., seed: int | None = ..., index: int = ...) -> Outcome: ...
 
 
-def sub(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """a - b, correctly rounded."""
-    return operate("sub", operands, arithmetic, seed, index)
+def _public(name: str, summary: str) -> ScalarOperation:
+    def operation(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
+        return operate(name, operands, arithmetic, seed, index)
+
+    operation.__name__ = operation.__qualname__ = name
+    operation.__doc__ = summary
+    return operation
 
 
-def mul(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """a x b, correctly rounded."""
-    return operate("mul", operands, arithmetic, seed, index)
-
-
-def div(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """a / b, correctly rounded."""
-    return operate("div", operands, arithmetic, seed, index)
-
-
-def sqrt(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """The square root, correctly rounded."""
-    return operate("sqrt", operands, arithmetic, seed, index)
-
-
-def fma(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """a x b + c with one rounding. Zero times infinity raises INVALID even when c is a quiet NaN."""
-    return operate("fma", operands, arithmetic, seed, index)
-
-
-def remainder(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """a - b x n, where n is a / b rounded to the nearest even integer. It is always exact."""
-    return operate("remainder", operands, arithmetic, seed, index)
-
-
-def exp(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """e**x, correctly rounded."""
-    return operate("exp", operands, arithmetic, seed, index)
-
-
-def exp2(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """2**x, correctly rounded."""
-    return operate("exp2", operands, arithmetic, seed, index)
-
-
-def expm1(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """e**x - 1, correctly rounded."""
-    return operate("expm1", operands, arithmetic, seed, index)
-
-
-def log(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """The natural logarithm, correctly rounded."""
-    return operate("log", operands, arithmetic, seed, index)
-
-
-def log2(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """The logarithm to base 2, correctly rounded."""
-    return operate("log2", operands, arithmetic, seed, index)
-
-
-def log1p(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """log(1 + x), correctly rounded."""
-    return operate("log1p", operands, arithmetic, seed, index)
-
-
-def tanh(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """The hyperbolic tangent, correctly rounded."""
-    return operate("tanh", operands, arithmetic, seed, index)
-
-
-def erf(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """The error function, correctly rounded."""
-    return operate("erf", operands, arithmetic, seed, index)
-
-
-def sin(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """The sine of x radians, correctly rounded."""
-    return operate("sin", operands, arithmetic, seed, index)
-
-
-def cos(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """The cosine of x radians, correctly rounded."""
-    return operate("cos", operands, arithmetic, seed, index)
-
-
-def rsqrt(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """1 / sqrt(x), correctly rounded."""
-    return operate("rsqrt", operands, arithmetic, seed, index)
-
-
-def pow(*operands: int, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """x**y, correctly rounded."""
-    return operate("pow", operands, arithmetic, seed, index)
+add = _public("add", "a + b, correctly rounded.")
+sub = _public("sub", "a - b, correctly rounded.")
+mul = _public("mul", "a x b, correctly rounded.")
+div = _public("div", "a / b, correctly rounded.")
+sqrt = _public("sqrt", "The square root, correctly rounded.")
+fma = _public("fma", "a x b + c with one rounding. Zero times infinity raises INVALID even when c is a quiet NaN.")
+remainder = _public("remainder", "a - b x n, where n is a / b rounded to the nearest even integer. It is always exact.")
+exp = _public("exp", "e**x, correctly rounded.")
+exp2 = _public("exp2", "2**x, correctly rounded.")
+expm1 = _public("expm1", "e**x - 1, correctly rounded.")
+log = _public("log", "The natural logarithm, correctly rounded.")
+log2 = _public("log2", "The logarithm to base 2, correctly rounded.")
+log1p = _public("log1p", "log(1 + x), correctly rounded.")
+tanh = _public("tanh", "The hyperbolic tangent, correctly rounded.")
+erf = _public("erf", "The error function, correctly rounded.")
+sin = _public("sin", "The sine of x radians, correctly rounded.")
+cos = _public("cos", "The cosine of x radians, correctly rounded.")
+rsqrt = _public("rsqrt", "1 / sqrt(x), correctly rounded.")
+pow = _public("pow", "x**y, correctly rounded.")
 
 
 def round_to_integral(
