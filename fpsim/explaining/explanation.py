@@ -13,7 +13,7 @@ from fpsim import rng
 from fpsim.errors import InputError, quoted
 from fpsim.explaining.expressions import COMPARISONS, Expression, Instruction, compile_expression
 from fpsim.explaining.steps import Step, evaluate, flag_names
-from fpsim.explaining.true_values import IRRATIONAL, too_close_to_tell, true_difference, true_value
+from fpsim.explaining.true_values import IRRATIONAL, known_error, true_difference, true_value
 from fpsim.ieee.arithmetic import ROUNDINGS, Arithmetic, as_arithmetic
 from fpsim.ieee.decimals import approximate, exact_text
 from fpsim.ieee.formats import BINARY64, Format
@@ -67,10 +67,7 @@ class Explanation:
     @property
     def error(self) -> Fraction | None:
         """The stored value minus the exact one."""
-        value = self.value
-        if self.exact is None or isinstance(value, float):
-            return None
-        return None if _irrational(self) and too_close_to_tell(value, self.exact) else value - self.exact
+        return known_error(self.value, self.exact, _irrational(self))
 
     @property
     def relative_error(self) -> Fraction | None:

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from fpsim.explaining.expressions import CONSTANTS, Instruction
-from fpsim.explaining.true_values import IRRATIONAL, held_value, pop_operands, real_result, too_close_to_tell
+from fpsim.explaining.true_values import IRRATIONAL, held_value, known_error, pop_operands, real_result
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.decimals import exact_text
 from fpsim.ieee.formats import BINARY32, Format, binade, negated_bits
@@ -41,14 +41,7 @@ class Step:
     @property
     def error(self) -> Fraction | None:
         """What this rounding added, where that is known."""
-        value = self.value
-        if self.unrounded is None or isinstance(value, float):
-            return None
-        return (
-            None
-            if self.operation in IRRATIONAL and too_close_to_tell(value, self.unrounded)
-            else value - self.unrounded
-        )
+        return known_error(self.value, self.unrounded, self.operation in IRRATIONAL)
 
     @property
     def guard_round_sticky(self) -> tuple[int, int, int] | None:

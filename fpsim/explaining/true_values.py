@@ -71,9 +71,12 @@ def real_result(operation: str, operands: Sequence[Fraction | float | None], bit
             return _elementary(operation, tuple(x), bits)
 
 
-def too_close_to_tell(a: Fraction, b: Fraction) -> bool:
-    """Whether two values differ by so little that, if one is irrational, the difference is not known."""
-    return a != b and abs(a - b) * 2**_TRUSTED_BITS < abs(a)
+def known_error(value: Fraction | float, exact: Fraction | None, irrational: bool) -> Fraction | None:
+    """value - exact, unless either is not finite, or the difference may come only from cutting off an irrational."""
+    if exact is None or isinstance(value, float):
+        return None
+    too_close = irrational and value != exact and abs(value - exact) * 2**_TRUSTED_BITS < abs(value)
+    return None if too_close else value - exact
 
 
 def held_value(literal: Literal) -> Fraction | None:

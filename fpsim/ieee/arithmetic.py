@@ -85,20 +85,16 @@ class Arithmetic:
         """u: the largest relative error of one rounding, away from underflow and overflow."""
         return float(self.format.epsilon) / (2 if self.mode.nearest else 1)
 
+    def _arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
     def replace(self, **changes: Any) -> Arithmetic:
         """A copy with some fields changed."""
-        fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        return Arithmetic(**{**fields, **changes})
+        return Arithmetic(**self._arguments() | changes)
 
     def to_dict(self) -> dict[str, Any]:
         """The constructor's arguments, as JSON."""
-        return {
-            "format": self.format.spelling,
-            "rounding": self.rounding,
-            "flush_subnormals": self.flush_subnormals,
-            "saturate": self.saturate,
-            "tininess": self.tininess,
-        }
+        return self._arguments() | {"format": self.format.spelling}
 
 
 def as_arithmetic(spec: Any) -> Arithmetic:

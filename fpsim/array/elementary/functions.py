@@ -15,11 +15,12 @@ import numpy as np
 from fpsim.array.containers import Array
 from fpsim.array.elementary.estimates import ERROR, ESTIMATES, Estimate
 from fpsim.array.elementary.multiword import Real
-from fpsim.array.rounding.error_free import Pair, two_sum
-from fpsim.array.rounding.to_format import Rounder, rounder_for, to_odd
+from fpsim.array.rounding.error_free import three_sum, two_sum
+from fpsim.array.rounding.rescaling import round_rescaled
+from fpsim.array.rounding.to_format import Rounder, to_odd
 from fpsim.ieee import elementary, numbers
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY64, Format
+from fpsim.ieee.formats import BINARY64
 
 # 2**±this is outside every narrow format, and well inside float64.
 _NARROW_REACH = 700
@@ -96,16 +97,10 @@ def _round_narrow(estimate: Estimate, shift: Array, rounder: Rounder, random_bit
     return out
 
 
-def _sum_of_three(a: Array, high: Array, low: Array) -> Pair:
-    """a + high + low as a pair, whose low part carries a sticky bit."""
-    total, rest = two_sum(a, high)
-    return two_sum(total, to_odd(*two_sum(rest, low)))
-
-
 def _round_wide(estimate: Estimate, shift: Array, rounder: Rounder, random_bits: Array | None) -> Array:
     """The estimate plus `shift`, rounded as a pair. It is scaled to lie near 1 for that, and scaled back after."""
     fmt = rounder.arithmetic.format
-    high, low = _sum_of_three(estimate.anchor, estimate.correction.high, estimate.correction.low + shift)
+    high, low = three_sum(estimate.anchor, estimate.correction.high, estimate.correction.low + shift)
     leading = np.frexp(to_odd(high, low))[1] - 1
     binade = leading + estimate.scale
     exponent = np.maximum(binade, fmt.min_exponent)
@@ -114,12 +109,8 @@ def _round_wide(estimate: Estimate, shift: Array, rounder: Rounder, random_bits:
     # A subnormal value is now below 1. Adding 1 to its size gives it the spacing of the smallest normal numbers.
     offset = np.copysign(binade < fmt.min_exponent, high)
     if offset.any():
-        scaled = _sum_of_three(offset, *scaled)
-    unbounded = Arithmetic(Format(BINARY64.exponent_bits, fmt.fraction_bits), rounder.arithmetic.rounding)
-    rounded, _ = rounder_for(unbounded).round_pair(*scaled, random_bits)
-    size = np.ldexp(np.abs(rounded - offset), exponent)
-    size = np.where(size > rounder.max_finite, np.where(high < 0, rounder.overflowed[1], rounder.overflowed[0]), size)
-    return np.where(high == 0, 0.0, rounder.flush(np.copysign(size, high)))
+        scaled = three_sum(offset, *scaled)
+    return np.where(high == 0, 0.0, round_rescaled(scaled, offset, exponent, high, rounder, random_bits))
 
 
 def _kinds(x: Array, exponent: bool) -> Array:

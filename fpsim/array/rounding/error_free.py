@@ -46,8 +46,12 @@ def two_root(a: Array) -> Pair:
     return high, ((a - square) - rest) / (2 * high)
 
 
+def three_sum(a: Array, high: Array, low: Array) -> Pair:
+    """a + high + low, where `high` and `low` are a pair. The result's low part carries a sticky bit."""
+    total, rest = two_sum(a, high)
+    return two_sum(total, to_odd(*two_sum(rest, low)))
+
+
 def two_fma(a: Array, b: Array, c: Array) -> Pair:
-    """a x b + c by Boldo and Melquiond's method. The low part carries a sticky bit."""
-    product, product_low = two_product(a, b)
-    total, total_low = two_sum(c, product)
-    return two_sum(total, to_odd(*two_sum(total_low, product_low)))
+    """a x b + c by Boldo and Melquiond's method."""
+    return three_sum(c, *two_product(a, b))

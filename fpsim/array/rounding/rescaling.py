@@ -8,10 +8,10 @@ from __future__ import annotations
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.array.rounding.error_free import two_fma, two_sum
+from fpsim.array.rounding.error_free import Pair, three_sum, two_fma
 from fpsim.array.rounding.to_format import Rounder, rounder_for, to_odd
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import Format
+from fpsim.ieee.formats import BINARY64, Format
 
 # A term this many binades below the other is only a sticky bit, so any smaller one rounds like it.
 STICKY_REACH = 300
@@ -35,10 +35,15 @@ def rescaled_fma(a: Array, b: Array, c: Array, rounder: Rounder, random_bits: Ar
     # Adding the smallest normal number to a subnormal result's size gives it the spacing that it should have.
     min_normal = scaled(1.0, lowest)
     offset = sign * min_normal * (np.abs(to_odd(high, low)) < min_normal)
-    total, rest = two_sum(offset, high)
-    pair = two_sum(total, to_odd(*two_sum(rest, low)))
-    unbounded = rounder_for(Arithmetic(Format(11, arithmetic.format.fraction_bits), arithmetic.rounding))
-    size = np.ldexp(np.abs(unbounded.round_pair(*pair, random_bits)[0] - offset), scale)
+    return round_rescaled(three_sum(offset, high, low), offset, scale, sign, rounder, random_bits)
 
+
+def round_rescaled(
+    pair: Pair, offset: Array, scale: Array, sign: Array, rounder: Rounder, random_bits: Array | None
+) -> Array:
+    """Round a pair that lies near 1, take `offset` off and multiply by 2**scale. Only then can it overflow or flush."""
+    fraction_bits, rounding = rounder.arithmetic.format.fraction_bits, rounder.arithmetic.rounding
+    unbounded = rounder_for(Arithmetic(Format(BINARY64.exponent_bits, fraction_bits), rounding))
+    size = np.ldexp(np.abs(unbounded.round_pair(*pair, random_bits)[0] - offset), scale)
     overflowed = np.where(sign < 0, rounder.overflowed[1], rounder.overflowed[0])
     return rounder.flush(np.copysign(np.where(size > rounder.max_finite, overflowed, size), sign))

@@ -6,9 +6,9 @@ computes an operation in a way that has no model here, the order refuses, rather
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from fpsim.array.containers import Array
 from fpsim.array.intake.sources import Layout
@@ -84,6 +84,23 @@ def check_operation(order: Order, name: str, fmt: Format, options: Mapping[str, 
     """`LibraryOrder.check_operation`, for any order."""
     if isinstance(order, LibraryOrder):
         order.check_operation(name, fmt, options)
+
+
+class Loop(NamedTuple):
+    size: int
+    stride: float
+
+
+def merged_loops(layout: Layout, fastest_first: Iterable[int]) -> list[Loop]:
+    """The nested loops over these axes, innermost first. NumPy and PyTorch make one of axes that adjoin in memory."""
+    loops: list[Loop] = []
+    for axis in fastest_first:
+        size, stride = layout.shape[axis], layout.strides[axis]
+        if size != 1 and loops and loops[-1].size * loops[-1].stride == stride:
+            loops[-1] = Loop(loops[-1].size * size, loops[-1].stride)
+        elif size != 1:
+            loops.append(Loop(size, stride))
+    return loops
 
 
 def parse_version(order: str, text: str) -> tuple[int, int]:

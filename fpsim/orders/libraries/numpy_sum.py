@@ -21,7 +21,7 @@ from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, Format
 from fpsim.orders.addition_patterns import adjacent_tree
 from fpsim.orders.base import Context, Order, Task, option
 from fpsim.orders.cpu import Sequential
-from fpsim.orders.libraries.base import LibraryOrder, parse_version
+from fpsim.orders.libraries.base import LibraryOrder, merged_loops, parse_version
 from fpsim.orders.scatters import ScatterOrder
 
 BUFFER = 8192
@@ -57,21 +57,6 @@ def pairwise_sums(adder: Adder, terms: Terms, starts: Array, sizes: Array) -> Ar
         for piece in pieces(len(runs), max(16 * CHUNK // (size * int(np.prod(batch))), 1)):
             out[runs[piece]] = _leaf_sum(adder, terms[np.arange(size)[:, None] + starts[runs[piece]]])
     return out
-
-
-def _loops(layout: Layout) -> list[int]:
-    """The lengths of NumPy's nested loops over a whole array, innermost first, once it has merged axes."""
-    loops: list[int] = []
-    next_stride = 0.0
-    for axis in reversed(layout.memory_axes):
-        size, stride = layout.shape[axis], layout.strides[axis]
-        if size > 1:
-            if loops and stride == next_stride:
-                loops[-1] *= size
-            else:
-                loops.append(size)
-            next_stride = stride * size
-    return loops
 
 
 def _is_innermost(layout: Layout, axis: int) -> bool:
@@ -177,7 +162,9 @@ class NumPySum(LibraryOrder, ScatterOrder):
         layout = task.layout
         if parse_version(self.name, self.version) < NEW_CHUNKS:
             return np.arange(0, n, BUFFER)
-        loops = (_loops(layout) or [n]) if layout is not None and task.axis is None else [n]
+        loops = [n]
+        if layout is not None and task.axis is None:
+            loops = [loop.size for loop in merged_loops(layout, reversed(layout.memory_axes))] or loops
         copied = layout is not None and (not layout.native or task.storage != self.working_arithmetic(task).format)
         chunk, span = _chunk_and_span(loops, copied)
         return (np.arange(0, n, span)[:, None] + np.arange(0, span, chunk)).ravel()

@@ -20,7 +20,7 @@ from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, Format
 from fpsim.orders.base import Context, Task, option
 from fpsim.orders.libraries.aten.context import accumulating, check_dtypes, widened
-from fpsim.orders.libraries.aten.iteration import Iteration, reduced_axes
+from fpsim.orders.libraries.aten.iteration import Iteration, check_strides, reduced_axes
 from fpsim.orders.libraries.base import LibraryOrder
 
 # The sum has no AVX-512 build, and the plain build imitates AVX2's vectors. So this holds on every x86 CPU.
@@ -104,9 +104,7 @@ class TorchCpu(LibraryOrder):
             raise _refusal(f"{task.arithmetic.format} arithmetic on {task.storage} inputs", "store them in it too")
         if 0 in layout.shape:
             return
-        steps = [stride for size, stride in zip(layout.shape, layout.strides, strict=True) if size > 1]
-        if any(step < 0 or step % 1 for step in steps):
-            raise _refusal("a reversed or unevenly strided view", "PyTorch has no such tensor, so copy it first")
+        check_strides(self.name, layout)
         if len(iteration.reduced) > 1:
             raise _refusal("a sum over several axes that do not adjoin in memory", "move them together and copy")
         dtype = self.working_arithmetic(task).format

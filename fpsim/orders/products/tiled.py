@@ -131,9 +131,8 @@ class Tiled(ProductOrder, TreeOrder):
         return n
 
     def _product(self, a: Buffer, b: Buffer, out: Buffer, fused: bool, adder: Adder, context: Context) -> Array:
-        if not _folds(adder, context):
-            return self._launch(a, b, out, 1, fused, "continues", adder, context)
-        self._defer_launch(a, b, out, 1, fused, "continues", adder, context)
+        if (cells := self._launch(a, b, out, 1, fused, "continues", adder, context)) is not None:
+            return cells
         start = out.data.reshape(-1, a.shape[0], b.shape[1])
         return _thread_sums(a, b, 1, fused, start, adder, context)[0, ...]
 
@@ -141,17 +140,16 @@ class Tiled(ProductOrder, TreeOrder):
         tiles = -(-a.shape[0] // self.tile) * -(-b.shape[1] // self.tile)
         return {"grid": tiles * splits, "block": self.tile**2}
 
-    def _defer_launch(
-        self, a: Buffer, b: Buffer, out: Buffer, splits: int, fused: bool, mode: str, adder: Adder, context: Context
-    ) -> None:
-        geometry = self._geometry(a, b, splits)
-        context.defer_launch(tile_product, a, b, out, self.tile, splits, fused, mode, adder=adder, **geometry)
-
     def _launch(
         self, a: Buffer, b: Buffer, out: Buffer, splits: int, fused: bool, mode: str, adder: Adder, context: Context
-    ) -> Array:
-        shape = {**self._geometry(a, b, splits), "batch": out.data.shape[:-1], "progress": context.progress}
-        return context.launch(tile_product, a, b, out, self.tile, splits, fused, mode, adder=adder, **shape)[-1]
+    ) -> Array | None:
+        """The cells of `out` after `tile_product`. None means that the launch is deferred, and the caller folds."""
+        arguments, geometry = (a, b, out, self.tile, splits, fused, mode), self._geometry(a, b, splits)
+        if _folds(adder, context):
+            context.defer_launch(tile_product, *arguments, adder=adder, **geometry)
+            return None
+        options = {**geometry, "batch": out.data.shape[:-1], "progress": context.progress}
+        return context.launch(tile_product, *arguments, adder=adder, **options)[-1]
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         """Dot products, each as a matrix of one row times a matrix of one column."""
@@ -209,18 +207,16 @@ class SplitK(Tiled):
         batch = out.data.shape[:-1]
         empty = Buffer("workspace", adder.zeros((*batch, self.splits * out.size)), out.format)
         geometry = {"grid": -(-out.size // ADD_PLANES_THREADS), "block": ADD_PLANES_THREADS}
-        if _folds(adder, context):
-            self._defer_launch(a, b, empty, self.splits, fused, "workspace", adder, context)
+        partial_sums = self._launch(a, b, empty, self.splits, fused, "workspace", adder, context)
+        if partial_sums is None:
             context.defer_launch(add_planes, empty, out, adder=adder, **geometry)
             return adder.fold(_thread_sums(a, b, self.splits, fused, adder.zeros(()), adder, context), out.data)
-        partial_sums = self._launch(a, b, empty, self.splits, fused, "workspace", adder, context)
         planes = Buffer("workspace", partial_sums, out.format)
         return context.launch(add_planes, planes, out, adder=adder, batch=batch, **geometry)[-1]
 
     def _by_atomics(self, a: Buffer, b: Buffer, out: Buffer, fused: bool, adder: Adder, context: Context) -> Array:
-        if not _folds(adder, context):
-            return self._launch(a, b, out, self.splits, fused, "atomic", adder, context)
-        self._defer_launch(a, b, out, self.splits, fused, "atomic", adder, context)
+        if (cells := self._launch(a, b, out, self.splits, fused, "atomic", adder, context)) is not None:
+            return cells
         sums = _thread_sums(a, b, self.splits, fused, adder.zeros(()), adder, context)
         turns = self._turns(a.shape[0], b.shape[1], self._schedule(a, b, fused, adder, context), context.task.device)
         atomics = adder.within(out.atomic_arithmetic(adder.arithmetic))

@@ -8,6 +8,7 @@ import numpy as np
 
 from fpsim.array.adders.base import Adder
 from fpsim.array.containers import Array
+from fpsim.orders.addition_patterns import adjacent_tree_prefixes
 from fpsim.orders.libraries.aten.context import KernelContext, refusal
 
 # A block has 2**9 threads, of which at least 2**4 share a row.
@@ -23,14 +24,6 @@ def chunk_length(n: int, rows: int) -> int:
     return 2 << min(max(twice_log_width // 2, LOG_NARROWEST), LOG_BLOCK)
 
 
-def _scan_chunk(adder: Adder, chunk: Array) -> None:
-    """Sklansky's scan, in place: in groups that double, the upper half adds the last item of the lower half."""
-    places = np.arange(len(chunk))
-    for level in range((len(chunk) - 1).bit_length()):
-        upper = places[places >> level & 1 == 1]
-        chunk[upper] = adder.add(chunk[upper], chunk[(upper >> level << level) - 1])
-
-
 def _scan_rows(adder: Adder, items: Array) -> Array:
     sums = np.array(items, order="C")
     length = chunk_length(*items.shape)
@@ -38,7 +31,7 @@ def _scan_rows(adder: Adder, items: Array) -> Array:
     for first in range(0, len(sums), length):
         chunk = sums[first : first + length]
         chunk[0] = adder.add(chunk[0], carry)
-        _scan_chunk(adder, chunk)
+        chunk[...] = adjacent_tree_prefixes(adder, chunk)
         carry = chunk[-1]
     return sums
 

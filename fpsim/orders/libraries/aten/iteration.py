@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.array.intake.sources import Layout
+from fpsim.errors import no_model
 from fpsim.ieee.formats import Format
 from fpsim.orders.libraries.aten.context import refusal
+from fpsim.orders.libraries.base import Loop, merged_loops
 
 # A tensor that spans more bytes than a signed 32-bit index reaches is reduced in pieces.
 INDEXABLE_BYTES = 2**31 - 1
@@ -20,15 +20,16 @@ INDEXABLE_BYTES = 2**31 - 1
 Axes = int | tuple[int, ...] | None
 
 
-class Loop(NamedTuple):
-    size: int
-    stride: int
-
-
 def reduced_axes(axis: Axes, ndim: int) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(ndim))
     return tuple(sorted(a % ndim for a in (axis if isinstance(axis, tuple) else (axis,))))
+
+
+def check_strides(order: str, layout: Layout) -> None:
+    steps = [stride for size, stride in zip(layout.shape, layout.strides, strict=True) if size > 1]
+    if any(step < 0 or step % 1 for step in steps):
+        raise no_model(order, "a reversed or unevenly strided view", "PyTorch has no such tensor, so copy it first")
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,7 @@ class Iteration:
         shape, strides = self.layout.shape, self.layout.strides
         if 0 in shape:
             return
-        if any(size > 1 and (stride < 0 or stride % 1) for size, stride in zip(shape, strides, strict=True)):
-            raise refusal("a reversed or unevenly strided view", "PyTorch has no such tensor, so copy it first")
+        check_strides("torch", self.layout)
         if self.offset is None and not self.layout.contiguous:
             raise refusal("a strided view whose start is unknown", "give torch:offset=N, or copy it first")
         steps = [strides[axis] for axis in self.axes if shape[axis] > 1]
@@ -66,12 +66,12 @@ class Iteration:
 
     @property
     def reduced(self) -> list[Loop]:
-        return self._merged(reversed(self.reading_order))
+        return merged_loops(self.layout, reversed(self.reading_order))
 
     @property
     def kept(self) -> list[Loop]:
         """The output is contiguous, and its strides order these loops whatever the input's are."""
-        return self._merged(reversed(self.kept_axes))
+        return merged_loops(self.layout, reversed(self.kept_axes))
 
     @property
     def terms(self) -> int:
@@ -85,7 +85,7 @@ class Iteration:
         """Where in the allocation each sum's first term is, in the C order of the outputs."""
         starts = np.array([self.offset or 0])
         for size, stride in self.kept:
-            starts = np.add.outer(np.arange(size) * stride, starts).ravel()
+            starts = np.add.outer(np.arange(size) * int(stride), starts).ravel()
         return starts
 
     def as_read(self, items: Array) -> Array:
@@ -93,15 +93,3 @@ class Iteration:
         unfolded = items.reshape(*(self.layout.shape[axis] for axis in self.axes), -1)
         order = [self.axes.index(axis) for axis in self.reading_order]
         return unfolded.transpose(*order, len(order)).reshape(items.shape)
-
-    def _merged(self, fastest_first: Iterable[int]) -> list[Loop]:
-        loops: list[Loop] = []
-        for axis in fastest_first:
-            size, stride = self.layout.shape[axis], int(self.layout.strides[axis])
-            if size == 1:
-                continue
-            if loops and loops[-1].size * loops[-1].stride == stride:
-                loops[-1] = Loop(loops[-1].size * size, loops[-1].stride)
-            else:
-                loops.append(Loop(size, stride))
-        return loops

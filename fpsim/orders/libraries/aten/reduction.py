@@ -68,7 +68,7 @@ def _output_vector(iteration: Iteration) -> int:
     fastest, *others = iteration.kept
     if fastest.stride != 1:
         return 1
-    strides = [loop.stride for loop in (*iteration.reduced, *others)]
+    strides = [int(loop.stride) for loop in (*iteration.reduced, *others)]
     return math.gcd(MAX_OUTPUT_VECTOR, iteration.offset or 0, fastest.size, *strides)
 
 
