@@ -7,10 +7,8 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
-from fpsim.array import operands
-
-# Frames in these files belong to the simulator, and any others to the kernel.
-_OWN_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, operands.__file__)
+# Frames in `fpsim/gpu` belong to the simulator, and any others to the kernel.
+_OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def kernel_frame() -> FrameType:

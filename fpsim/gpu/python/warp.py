@@ -11,7 +11,6 @@ import numpy as np
 
 from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.array.containers import Array, same_bits
-from fpsim.array.operands import integers
 from fpsim.errors import InputError, UnsupportedError, quoted, whole_number
 from fpsim.gpu.machine import atomic_ops
 from fpsim.gpu.machine.geometry import Dim3
@@ -21,7 +20,7 @@ from fpsim.gpu.python.casts import floats_to_integers, integer_dtype, integers_t
 from fpsim.gpu.python.consecutive import ConsecutiveAccess, shifted_down
 from fpsim.gpu.python.divergent_loops import Divergence
 from fpsim.gpu.python.division_by_zero import Undefined, union, within
-from fpsim.gpu.python.registers import Register, is_from_memory, undefined_in
+from fpsim.gpu.python.registers import Register, floats, integers, is_from_memory, operate, result_of, undefined_in
 from fpsim.gpu.python.snapshots import SimulatorObject
 from fpsim.ieee.formats import Format, as_format
 
@@ -213,7 +212,11 @@ class Warp(SimulatorObject):
             if isinstance(side, Register) and side._instructions:
                 taken = self._group.lanes(lanes)
                 side._retire(taken.count, taken.warps)
-        result = self.lane._result("where", *self.lane._select(chosen, a, b), ())
+        group, left, right = self._group, integers(a), integers(b)
+        if left is None or right is None:
+            result = result_of(group, "where", np.where(chosen, floats(group, a), floats(group, b)), True, ())
+        else:
+            result = result_of(group, "where", np.where(chosen, left, right), False, ())
         result._from_memory = any(map(is_from_memory, (mask, a, b)))
         if undefined_in(mask) or undefined_in(a) or undefined_in(b):
             sides = within(undefined_in(a), chosen), within(undefined_in(b), ~chosen)
@@ -222,18 +225,15 @@ class Warp(SimulatorObject):
 
     def fma(self, a: Any, b: Any, c: Any) -> Register:
         """a x b + c with one rounding."""
-        result: Register = self.lane._operate("fma", a, b, c)
-        return result
+        return operate(self._group, "fma", a, b, c)
 
     def fmax(self, a: Any, b: Any) -> Register:
         """The larger of two values, or the one that is not NaN. +0 is larger than -0."""
-        result: Register = self.lane._operate("fmax", a, b)
-        return result
+        return operate(self._group, "fmax", a, b)
 
     def fmin(self, a: Any, b: Any) -> Register:
         """The smaller of two values, or the one that is not NaN."""
-        result: Register = self.lane._operate("fmin", a, b)
-        return result
+        return operate(self._group, "fmin", a, b)
 
     def cast(self, value: Any, dtype: Any) -> Register:
         """Round to a float format in the launch's mode, or cut toward zero to an integer type."""
@@ -241,19 +241,19 @@ class Warp(SimulatorObject):
         assert isinstance(adder, Calculator)
         if whole is not None:
             if plain is None:
-                plain = floats_to_integers(values_of(self.lane._items(value)), whole)
+                plain = floats_to_integers(values_of(floats(self._group, value)), whole)
             data = plain.astype(whole)
-            return self.lane._result("cast", data if whole.kind == "b" else data.astype(np.int64), False, (value,))
+            return result_of(self._group, "cast", data if whole.kind == "b" else data.astype(np.int64), False, (value,))
         launch = adder.arithmetic
         target = launch.replace(format=dtype)
         # `w.cast(0, float)` only asks for a float register, of whatever width.
         if dtype is not float or (plain is None and isinstance(value, Register)):
             self._check_width("cast to", target.format)
         if plain is None:
-            items = adder.within(target).convert(self.lane._items(value), launch)
+            items = adder.within(target).convert(floats(self._group, value), launch)
         else:
             items = integers_to_items(plain, adder, target, self.global_id._data)
-        return self.lane._result("cast", adder.convert(items, target).astype(adder.dtype), True, (value,))
+        return result_of(self._group, "cast", adder.convert(items, target).astype(adder.dtype), True, (value,))
 
     def _check_width(self, what: str, fmt: Format) -> None:
         """A format wider than the registers' cannot be had. That is an error, unless the user chose to narrow them."""
@@ -362,7 +362,7 @@ class Warp(SimulatorObject):
             if data is None:
                 raise self._group.fault(f"{buffer.name!r} holds integers, and the value is a float; see w.cast")
             return lanes.pick(data).astype(buffer.data.dtype)
-        items, launch = lanes.pick(self.lane._items(value)), self._adder.arithmetic
+        items, launch = lanes.pick(floats(self._group, value)), self._adder.arithmetic
         cells = buffer.cell_arithmetic(launch)
         return items if cells is launch else self._adder.within(cells).convert(items, launch).astype(items.dtype)
 
@@ -388,7 +388,7 @@ class Warp(SimulatorObject):
         group, lane = self._group, self.lane._data
         self._issue_shuffle(value)
         plain = integers(value)
-        data = self.lane._items(value) if plain is None else plain
+        data = floats(self._group, value) if plain is None else plain
         in_warp = (source >= 0) & (source < self._group.warp_size)
         threads = np.arange(group.shape[1]) - lane + np.where(in_warp, source, lane)
         height = max(len(threads), data.shape[-2] if data.ndim else 1)
