@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import fpsim
-from fpsim.orders import kernels
+from fpsim.orders import gpu_kernels
 
 PTX = Path(__file__).parents[1] / "tests/ptx/kernels/twins.ptx"
 N, BLOCK, REPEATS = 2**20, 256, 5
@@ -28,7 +28,9 @@ KERNELS = {"warp_sum": 1, "atomic_sum": 1, "block_partials": N // BLOCK}
 def measure(name, language):
     """The best time of a launch, the process's peak megabytes, and the output's bytes."""
     x, out = fpsim.generate("normal", N), np.zeros(KERNELS[name], np.float32)
-    arguments = (fpsim.load_kernel(PTX, name), x, N, out) if language == "cuda" else (getattr(kernels, name), x, out)
+    arguments = (
+        (fpsim.load_kernel(PTX, name), x, N, out) if language == "cuda" else (getattr(gpu_kernels, name), x, out)
+    )
     times = []
     for _ in range(REPEATS):
         start = time.process_time()

@@ -14,10 +14,8 @@ if _typing.TYPE_CHECKING:
     from fpsim import triton as triton
     from fpsim.array.elementwise import quantize
     from fpsim.compute.evaluation import evaluate
-    from fpsim.compute.products import dot, matmul
-    from fpsim.compute.reductions import reduce, trace
+    from fpsim.compute.reductions import dot, matmul, reduce, scatter_add, trace
     from fpsim.compute.result import Result
-    from fpsim.compute.scatter import scatter_add
     from fpsim.compute.simulated_array import SimulatedArray, asarray
     from fpsim.data.generators import generate
     from fpsim.diagnosis.diagnosing import diagnose
@@ -42,10 +40,8 @@ _HOMES = {
     "array.elementwise": "quantize",
     "matrix_units.tensor_core": "TensorCore",
     "compute.evaluation": "evaluate",
-    "compute.products": "dot matmul",
-    "compute.reductions": "reduce trace",
+    "compute.reductions": "dot matmul reduce scatter_add trace",
     "compute.result": "Result",
-    "compute.scatter": "scatter_add",
     "compute.simulated_array": "SimulatedArray asarray",
     "data.generators": "generate",
     "errors": "FpsimError InputError KernelError NoFixedOrderError RaceWarning UnsupportedError",

@@ -11,7 +11,7 @@ from fpsim.cli.shared import flags, inputs
 from fpsim.cli.shared.help_sections import Command
 from fpsim.cli.shared.simulating import check_flags, check_output, check_sizes, run_study, save_output
 from fpsim.cli.shared.terminal import show
-from fpsim.compute.products import matmul
+from fpsim.compute.reductions import matmul
 from fpsim.data.generators import as_count
 from fpsim.errors import InputError, quoted
 from fpsim.report.pictures.plotting import plot

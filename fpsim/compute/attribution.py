@@ -1,7 +1,7 @@
-"""Trace a sum's error to the single additions that made it.
+"""`Result.why`: trace a sum's error to the single additions that made it.
 
-A node's error is its value minus the exact sum of its children's. These telescope, so they add up to the
-error of the whole tree exactly.
+The order is recorded as a tree and replayed, which gives every node's value. A node's error is its value minus the
+exact sum of its children's. These telescope, so they add up to the error of the whole tree exactly.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Three bounds on a result's error, each with what it assumes."""
+"""`Result.bounds`: three bounds on the error, each with what it assumes. sum_bounds.py computes them."""
 
 from __future__ import annotations
 

@@ -1,7 +1,11 @@
-"""`reduce` and `trace`."""
+"""The public functions whose outputs are sums: `reduce`, `trace`, `dot`, `matmul` and `scatter_add`.
+
+Each prepares its operation, which is a class in operations/, and solves that under the seed.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +14,10 @@ from fpsim import limits, rng
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.compute.attribution import tree_of
 from fpsim.compute.operations.array_sum import Sum, arranged
+from fpsim.compute.operations.dot_product import Dot
+from fpsim.compute.operations.matrix_product import Matmul
 from fpsim.compute.operations.registry import OPERATIONS
+from fpsim.compute.operations.scatter import ScatterAdd
 from fpsim.compute.result import Result, solve
 from fpsim.errors import unknown
 from fpsim.trees.tree import Tree
@@ -63,3 +70,65 @@ def trace(
     operation = reduction(source, order=order, device=device, **formats)
     positions = np.arange(operation.task.n, dtype=np.int32).reshape(source.values.shape)
     return tree_of(operation, rng.check_seed(seed), arranged(positions, operation.settings, source.layout, None))
+
+
+def dot(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    fma: bool = True,
+    arithmetic: Any = None,
+    storage: Any = None,
+    result_format: Any = None,
+    order: Any = "sequential",
+    device: Any = "h100",
+    seed: int = 0,
+) -> Result:
+    """The dot product over the last axis, plus c. The other axes are a batch, and broadcast.
+
+    With `fma`, a product that joins a running sum is not rounded first. c starts a chain, and is added
+    last to a tree. The other options are `reduce`'s.
+    """
+    formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}
+    return solve(Dot.prepare(a, b, c, fma=fma, order=order, device=device, **formats), seed)
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    fma: bool = True,
+    arithmetic: Any = None,
+    storage: Any = None,
+    result_format: Any = None,
+    order: Any = "sequential",
+    device: Any = "h100",
+    seed: int = 0,
+    progress: Callable[[float], None] | None = None,
+) -> Result:
+    """a @ b + c, with NumPy's rules for shapes and `dot`'s options. `progress` gets the share that is done."""
+    formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}
+    return solve(Matmul.prepare(a, b, c, fma=fma, order=order, device=device, **formats), seed, progress)
+
+
+def scatter_add(
+    values: Any,
+    index: Any,
+    *,
+    size: int,
+    arithmetic: Any = None,
+    storage: Any = None,
+    result_format: Any = None,
+    order: Any = "sequential",
+    device: Any = "h100",
+    seed: int = 0,
+) -> Result:
+    """`size` bins that start at +0, with out[index[i]] += values[i] for every row i.
+
+    "atomic" and "random" make one atomic add an element, as warps finish, and "warp" makes them in launch
+    order. Any other order adds up each bin's own rows; "sequential" is `numpy.add.at`.
+    """
+    formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}
+    return solve(ScatterAdd.prepare(values, index, size=size, order=order, device=device, **formats), seed)

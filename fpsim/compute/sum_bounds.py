@@ -1,4 +1,8 @@
-"""The bounds on a sum's error: measured on its order's tree, or stated by an order that has none."""
+"""The worst-case, running and probabilistic bounds on the error of a sum or a product.
+
+For a `TreeOrder` they come from running the order again with an adder that counts roundings, or one that bounds each.
+A `ValueOrder` states its own. Roundings before and after the additions, such as a mean's division, are then added.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ from fpsim.compute.operations.summation import Summation
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 from fpsim.orders.base import Context, TreeOrder, ValueOrder
-from fpsim.orders.error_bounds import growth, underflow_allowance
+from fpsim.orders.bound_formulas import growth, underflow_allowance
 
 CONFIDENCE = 0.99
 # The running bound reruns the sum with a second number beside every value, which this keeps affordable.

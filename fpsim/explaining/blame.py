@@ -1,4 +1,7 @@
-"""Which of an expression's roundings did the most harm."""
+"""Which of an expression's roundings moved its result most.
+
+Each step's value is carried through the later steps exactly, once rounded and once not, and the results are compared.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""IEEE 754 on Python integers: bit patterns in, a record with `.bits` and `.flags` out."""
+"""IEEE 754 on Python integers: bit patterns in, a record with `.bits` and `.flags` out.
+
+This is the specification that the array code is tested against. Open rounding.py first, then formats.py and numbers.py.
+operations.py has the public functions. elementary.py, reals.py and series.py compute exp, log and the like.
+"""
 
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format

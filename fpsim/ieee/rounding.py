@@ -111,7 +111,7 @@ def shift_and_round(significand: int, dropped: int, rounding: str, negative: int
 def round_exact(
     negative: int, significand: int, exponent: int, arithmetic: Arithmetic, random_bits: int = 0
 ) -> Outcome:
-    """Round ±significand x 2**exponent. `random_bits` is the random bits that stochastic rounding uses.
+    """Round ±significand x 2**exponent. Only stochastic rounding uses `random_bits`.
 
     A result whose bits never end, such as 1/3, comes with EXTRA_BITS beyond the precision and the lowest
     of them set, so that the sticky bit is right.

@@ -1,4 +1,4 @@
-"""Orders that win back accuracy: compensated, blocked and exact sums."""
+"""The orders that are more accurate than a plain sum: `kahan`, `neumaier`, `fabsum` and `exact`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, BINARY64, as_format
 from fpsim.orders.base import Context, Task, TreeOrder, ValueOrder, option
-from fpsim.orders.error_bounds import growth, underflow_allowance
+from fpsim.orders.bound_formulas import growth, underflow_allowance
 
 
 def with_start(adder: Adder, terms: Terms, start: Array | None) -> Array:

@@ -1,4 +1,4 @@
-"""The shapes of addition that recur in real code."""
+"""Patterns of addition that many orders are built from: pairwise trees, halving trees and a sum in each lane."""
 
 from __future__ import annotations
 

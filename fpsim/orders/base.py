@@ -45,12 +45,13 @@ PassCache = dict[int, EngineSelector]
 
 @dataclass(frozen=True)
 class Task:
-    """The job that an order is asked to do. `layout` and `axis` describe the input of a sum or a mean.
+    """What an order is told about the sums that it must add: `n` terms each, stored in `storage`.
 
+    `op` names the operation in messages. Orders go by what it does: whether the terms are products (`multiplies`),
+    and whether the sum is then divided by n (`averages`). `layout` and `axis` describe the input of a sum or a mean.
     `converted` means that the input's dtype was not `storage`, so a library would be given a copy of it.
-    `op` names the operation in messages. Orders go by what it does: whether the terms are products
-    (`multiplies`), and whether the sum is then divided by n (`averages`). If only some sums of a batch are wanted,
-    `picked` has their flat indices. A product has a `result_format`, in which a kernel may keep partial sums.
+    A product has a `result_format`, in which a kernel may keep partial sums. If only some sums of a batch are wanted,
+    `picked` has their flat indices.
     """
 
     op: str
@@ -76,17 +77,17 @@ class Task:
 
     @property
     def divisor(self) -> int:
-        """What takes an error or a size from the sum's scale to the result's: a mean's count, and never 0."""
+        """What the sum is divided by: a mean's count, or else 1. It is never 0."""
         return max(self.n, 1) if self.averages else 1
 
 
 @dataclass
 class Context:
-    """One run of an order.
+    """What `add_up` gets besides its terms: the task, the seed, and a way to launch kernels.
 
-    `sizes` gives the terms' magnitudes, where they are known. `runs` collects the launches. `cache`,
-    if given, lets a later run with another seed reuse this one's lockstep passes.
-    `unrounded` means that the terms have yet to be converted, by a product order that `rounds_as_it_reads`.
+    `sizes` gives the terms' magnitudes, where they are known. `runs` collects the launches. `cache`, if given, lets
+    a later run with another seed reuse this one's lockstep passes. `unrounded` means that the terms have yet to be
+    converted, by a product order that `rounds_as_it_reads`.
     """
 
     task: Task
@@ -130,7 +131,7 @@ def built_in_job(kernel: Any, args: tuple[Any, ...], adder: Adder, device: Devic
 
 
 def option(default: Any, allowed: Any = None, *, unset: str = "auto") -> Any:
-    """An order's option. `allowed` is a range of integers or a tuple of words. `unset` names a default of 0 or None."""
+    """An order's option. `allowed` is a range of integers or a tuple of names. `unset` names a default of 0 or None."""
     return field(default=default, metadata={"allowed": allowed, "unset": unset})
 
 
@@ -138,7 +139,7 @@ def option(default: Any, allowed: Any = None, *, unset: str = "auto") -> Any:
 class Order(ABC):
     """A way to add terms up: a `TreeOrder` or a `ValueOrder`.
 
-    Its dataclass fields are its options, and its docstring's first line lists it.
+    Its dataclass fields are its options, and `fpsim list` shows its docstring's first line.
     """
 
     name: ClassVar[str]

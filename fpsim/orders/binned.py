@@ -24,7 +24,7 @@ from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.python.warp import Warp
 from fpsim.orders.accurate import Compensated, with_start
 from fpsim.orders.base import Context, option
-from fpsim.orders.kernels import halving_offsets, own_element, warp_total
+from fpsim.orders.gpu_kernels import halving_offsets, own_element, warp_total
 
 # With bins this wide, 2**33 slices fit a 64-bit integer.
 BIN_BITS = 30

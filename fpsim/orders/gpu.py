@@ -1,6 +1,7 @@
-"""The GPU orders: each launches kernels on the simulated device. All start from +0.
+"""The orders that sum on the simulated GPU, such as `random`, `atomic` and `two-pass`.
 
-Every sum of a batch runs under the same schedule, so a column's bits do not depend on its neighbours.
+Each launches kernels from gpu_kernels.py, and starts from +0. Every sum of a batch runs under the same schedule, so a
+column's bits do not depend on its neighbours.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from fpsim.array.adders.base import Adder, Terms
 from fpsim.array.containers import Array
 from fpsim.gpu.devices import MAX_BLOCK, WARP, Device
 from fpsim.gpu.machine.memory import Buffer
-from fpsim.orders import kernels
+from fpsim.orders import gpu_kernels
 from fpsim.orders.addition_patterns import halving_tree
 from fpsim.orders.base import Context, Order, TreeOrder, option
 from fpsim.orders.scatters import ScatterOrder
@@ -91,21 +92,21 @@ class AtomicOrder(GpuOrder):
 class Random(AtomicOrder):
     """A shuffle tree in each warp, then one atomic add a warp, as warps finish."""
 
-    name, kernel = "random", kernels.warp_sum
+    name, kernel = "random", gpu_kernels.warp_sum
 
 
 @dataclass(frozen=True)
 class WarpOrder(AtomicOrder):
     """The same as random, but warps take turns in launch order."""
 
-    name, kernel, in_launch_order = "warp", kernels.warp_sum, True
+    name, kernel, in_launch_order = "warp", gpu_kernels.warp_sum, True
 
 
 @dataclass(frozen=True)
 class Atomic(AtomicOrder):
     """One atomic add an element, as warps finish."""
 
-    name, kernel = "atomic", kernels.atomic_sum
+    name, kernel = "atomic", gpu_kernels.atomic_sum
     holds_all_terms = True
 
 
@@ -113,7 +114,7 @@ class Atomic(AtomicOrder):
 class Block(AtomicOrder):
     """A shared-memory tree in each block, then one atomic add a block."""
 
-    name, kernel = "block", kernels.block_sum
+    name, kernel = "block", gpu_kernels.block_sum
 
     def for_scatter(self) -> Order:
         return BlockScatter(self.threads, text=str(self))
@@ -156,7 +157,7 @@ class AtomicScatter(Atomic):
         width = math.prod(out.shape[1:])
         cells = index[:, None] * width + np.arange(width)
         outputs = context.launch(
-            kernels.scatter,
+            gpu_kernels.scatter,
             Buffer("x", rows.ravel(), fmt),
             Buffer("index", cells.ravel(), None),
             Buffer("out", out.ravel(), fmt),
@@ -178,14 +179,14 @@ class TwoPass(GpuOrder):
         return self.grid(n) * self.threads
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        return self.in_two_launches(kernels.block_partials, kernels.final_sum, terms, adder, context)
+        return self.in_two_launches(gpu_kernels.block_partials, gpu_kernels.final_sum, terms, adder, context)
 
 
 @dataclass(frozen=True)
 class GridStride(AtomicOrder):
     """A fixed grid strides over the data, then shuffles, then one atomic add a block."""
 
-    name, kernel = "grid-stride", kernels.grid_stride_sum
+    name, kernel = "grid-stride", gpu_kernels.grid_stride_sum
     blocks: int = option(128, range(1, 2**16 + 1))
     deterministic: bool = option(False)
 
@@ -205,5 +206,6 @@ class GridStride(AtomicOrder):
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         if not self.deterministic:
             return super().add_up(terms, adder, context, start)
-        total = self.in_two_launches(kernels.grid_stride_partials, kernels.grid_stride_partials, terms, adder, context)
+        kernel = gpu_kernels.grid_stride_partials
+        total = self.in_two_launches(kernel, kernel, terms, adder, context)
         return total if start is None else adder.add(total, start)

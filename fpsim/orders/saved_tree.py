@@ -1,4 +1,4 @@
-"""A tree as an order."""
+"""The order behind `order=tree` or `order="file.json"`: it adds the terms as a saved or revealed `Tree` says."""
 
 from __future__ import annotations
 

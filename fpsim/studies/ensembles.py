@@ -15,7 +15,7 @@ import numpy as np
 
 from fpsim import limits, rng
 from fpsim.array.containers import Array, freeze_arrays, read_only, to_bits
-from fpsim.compute import evaluation, products, reductions, scatter
+from fpsim.compute import evaluation, reductions
 from fpsim.compute.operations.dot_product import Dot
 from fpsim.compute.operations.matrix_product import Matmul
 from fpsim.compute.operations.registry import prepare
@@ -30,9 +30,9 @@ from fpsim.studies.parallel import TASK_SECONDS, completed
 _PREPARERS: dict[Any, Callable[..., Any]] = {
     reductions.reduce: reductions.reduction,
     evaluation.evaluate: prepare,
-    products.dot: Dot.prepare,
-    products.matmul: Matmul.prepare,
-    scatter.scatter_add: ScatterAdd.prepare,
+    reductions.dot: Dot.prepare,
+    reductions.matmul: Matmul.prepare,
+    reductions.scatter_add: ScatterAdd.prepare,
 }
 
 

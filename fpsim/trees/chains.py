@@ -1,4 +1,7 @@
-"""Cut a tree into chains, so that a run of dependent additions is one fold, or one line of a drawing."""
+"""Cut a tree into chains: runs such as ((a + b) + c) + d, in which each addition takes the one before.
+
+Replay adds a chain in one call, and a drawing shows it on one line.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Add terms up as a tree says. Chains that have one shape, and wait on nothing among themselves, run as a batch."""
+"""Add terms up as a `Tree` says, with any adder.
+
+For speed, chains of one length that do not depend on each other are added side by side, as one batch.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The adder that writes an order down as a tree."""
+"""`Recorder`, the adder behind `fpsim.trace`: run an order with it, and each addition becomes a node of a `Tree`."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ import fpsim
 from fpsim import Arithmetic, Device
 from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.orders.base import Context, Task
-from fpsim.orders.kernels import warp_sum
+from fpsim.orders.gpu_kernels import warp_sum
 from fpsim.orders.products.tiled import Matrices
 from fpsim.orders.registry import as_order
 from tests.gpu import kernels

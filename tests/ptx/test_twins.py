@@ -13,7 +13,7 @@ import pytest
 import fpsim
 from fpsim.array.containers import from_bits, same_bits
 from fpsim.ieee.formats import BINARY32, as_format
-from fpsim.orders import kernels
+from fpsim.orders import gpu_kernels
 from fpsim.verify.backends.cuda_kernels import PTX_ROUNDINGS, CudaKernels
 from fpsim.verify.backends.libraries import NumPyBackend
 from fpsim.verify.checks import atomics
@@ -59,7 +59,7 @@ def stand_in(origin="stored", **options):
 def test_atomic_twins_give_the_same_bits_on_every_seed(name, device, origin):
     x, out = fpsim.generate("cancelling", 20_011), np.zeros(1, np.float32)
     shape = {"grid": 79, "block": 256, "device": device, "seeds": SEEDS}
-    python = fpsim.ensemble(fpsim.launch, getattr(kernels, name), x, out, **shape)
+    python = fpsim.ensemble(fpsim.launch, getattr(gpu_kernels, name), x, out, **shape)
     cuda = fpsim.ensemble(fpsim.launch, twin(name, origin), x, len(x), out, **shape)
     assert [outputs[-1].tobytes() for outputs in cuda.values] == [outputs[-1].tobytes() for outputs in python.values]
     assert python.distinct > 1
@@ -82,7 +82,7 @@ def test_block_sum_adds_the_same_totals(seed):
     x = fpsim.generate("normal", 256)
     out, finished = np.zeros(1, np.float32), np.zeros(5, np.int32)
     run = fpsim.launch(twin("block_sum"), x, len(x), out, finished, grid=4, block=64, seed=seed)
-    totals = fpsim.launch(kernels.block_partials, x, np.zeros(4, np.float32), grid=4, block=64).outputs[1]
+    totals = fpsim.launch(gpu_kernels.block_partials, x, np.zeros(4, np.float32), grid=4, block=64).outputs[1]
     count, *order = run.outputs[2]
     assert count == 4 and sorted(order) == [0, 1, 2, 3]
     assert run.outputs[1][0] in np.add.accumulate(np.array(list(permutations(totals))), axis=1)[:, -1]

@@ -1,7 +1,13 @@
-"""The interface that every summation order is written against.
+"""The adder: the interface that every summation order is written against.
 
-An order only asks its adder to add arrays of *items* and to fold rows of them. What an item is belongs to
-the adder: a value, a depth, a node of a tree. So one statement of an order gives all of those.
+An order never computes with numbers itself. It asks its adder to `add` two arrays of *items*, to `fold` rows of them
+from left to right, or to `fuse` rows with one rounding. What an item is depends on the adder:
+
+    Calculator          a value, so the order gives its sum
+    DepthAdder          a count of roundings, so the order gives its depth
+    RunningBoundAdder   a value with an error bound
+    trees' Recorder     a node, so the order gives its tree
+
 The first axis runs over terms, and any others are a batch of independent sums.
 """
 

@@ -1,4 +1,7 @@
-"""Adders that measure an order instead of only running it: its depth, and its running error bound."""
+"""The adders behind a sum's error bounds, which compute/sum_bounds.py runs an order with.
+
+`DepthAdder` counts the roundings that a term goes through. `RunningBoundAdder` adds up the most that each could lose.
+"""
 
 from __future__ import annotations
 

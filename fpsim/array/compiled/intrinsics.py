@@ -1,4 +1,4 @@
-"""Single machine instructions that Python has no word for: each in plain Python, and then as Numba emits it."""
+"""Machine instructions that Python lacks, such as a fused multiply-add: in plain Python, and as Numba emits them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Chains of multiply-adds, many side by side. `Calculator.fold` is the form that needs no compiler."""
+"""The compiled loops for dot products and matmul. `Calculator.fold` gives the same bits without a compiler."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Arrays of real numbers in one float64 each or in two, so that an approximation is written once for both."""
+"""Double-word (double-double) arithmetic on arrays, for estimates.py.
+
+A `Real` is one float64, or two where a wide format needs more bits. So each approximation is written once for both.
+"""
 
 from __future__ import annotations
 

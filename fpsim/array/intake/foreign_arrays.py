@@ -1,4 +1,4 @@
-"""Take in arrays from any library by their methods alone, so that none has to be imported."""
+"""`as_source`: read a list, or any library's array. An array is known by its methods, so no library is imported."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a container says about its numbers that `numpy.asarray` would lose: a mask, and its columns' types."""
+"""Masks, nulls and column types: what pandas, Arrow and masked arrays hold that `numpy.asarray` would drop."""
 
 from __future__ import annotations
 

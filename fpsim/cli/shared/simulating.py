@@ -18,9 +18,8 @@ from fpsim.cli.shared.inputs import OptionValues, arithmetic_from
 from fpsim.cli.shared.terminal import progress_bar
 from fpsim.compute.operations.program import Program
 from fpsim.compute.operations.registry import operation_class, result_shape
-from fpsim.compute.products import matmul
 from fpsim.compute.programs.reference import PRECISE_BITS, check_precise, reference_bits
-from fpsim.compute.reductions import REDUCTIONS
+from fpsim.compute.reductions import REDUCTIONS, matmul
 from fpsim.compute.result import Result, operation_of
 from fpsim.compute.settings import default_storage
 from fpsim.data.generators import as_count

@@ -43,7 +43,7 @@ class LibraryOrder(TreeOrder):
     """The order of a real library's sum."""
 
     family = "library"
-    # Why an operation that is not a sum, and has no kernel here, is refused.
+    # The reason given when an operation is refused because it has no kernel here.
     coverage: ClassVar[str] = "its library does more there than add terms as its sum does"
 
     def working_arithmetic(self, task: Task) -> Arithmetic:

@@ -17,7 +17,7 @@ from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY32
 from fpsim.matrix_units.block_scaled import BlockUnit, scaled_chain
 from fpsim.orders.base import Context, Task
-from fpsim.orders.error_bounds import growth
+from fpsim.orders.bound_formulas import growth
 from fpsim.orders.products.base import MatrixUnitOrder
 
 _UNIT_ROUNDOFF = Arithmetic(BINARY32).unit_roundoff

@@ -19,7 +19,7 @@ from fpsim.ieee.formats import BINARY32, Format
 from fpsim.matrix_units.split_k import Split, merged, slice_totals
 from fpsim.matrix_units.tensor_core import TensorCore
 from fpsim.orders.base import Task, ValueOrder
-from fpsim.orders.error_bounds import growth
+from fpsim.orders.bound_formulas import growth
 
 # A slice's length is a multiple of a grain: one tile of 16-bit inputs, or of 8-bit ones. A CUTLASS kernel falls back
 # on one aligned load when the tile does not divide K.

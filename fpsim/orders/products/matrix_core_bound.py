@@ -8,7 +8,7 @@ from fpsim.array.adders.base import Terms, factors_of
 from fpsim.array.containers import Array
 from fpsim.array.exact import exact_dots
 from fpsim.matrix_units.amd.base import MIN_NORMAL, MatrixCore
-from fpsim.orders.error_bounds import growth, lined_up_size
+from fpsim.orders.bound_formulas import growth, lined_up_size
 
 _UNIT_ROUNDOFF = 2.0**-24
 

@@ -1,4 +1,7 @@
-"""Which of cuBLAS's ways to cut up K gave a result? All are tried on one output, and those that pass on ever more."""
+"""Find how cuBLAS split K, given its result. The diagnosis and `fpsim verify` use this.
+
+`kernels` lists the candidates. `reproducing` tries them all on one output, and those that match on more and more.
+"""
 
 from __future__ import annotations
 

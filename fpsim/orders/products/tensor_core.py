@@ -18,7 +18,7 @@ from fpsim.matrix_units.amd import MatrixCore
 from fpsim.matrix_units.split_k import MERGES
 from fpsim.matrix_units.tensor_core import TensorCore, chain, emulated_chain
 from fpsim.orders.base import Context, Order, Task, option
-from fpsim.orders.error_bounds import growth, lined_up_size
+from fpsim.orders.bound_formulas import growth, lined_up_size
 from fpsim.orders.products.base import MatrixUnitOrder
 from fpsim.orders.products.block_scaled import BlockScaledOrder
 from fpsim.orders.products.cublas import SplitProduct, check_splits

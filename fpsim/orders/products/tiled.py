@@ -1,7 +1,7 @@
-"""Matrix products as a GPU kernel computes them: tiles in shared memory, with or without splitting K.
+"""The orders `tiled` and `split-k`: a matmul kernel with tiles in shared memory, with K whole or in slices.
 
-The kernels are the definition. A thread's sum is one chain, though, which a calculator folds far sooner than the
-simulated GPU runs it. So where the items are plain values they are folded, and the kernel gives only its schedule.
+The kernels here define the result. But each thread only adds its products in a loop, which `Calculator.fold` does far
+faster than the simulated GPU. So plain values are folded directly, and the kernel runs only to give its schedule.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.python.warp import Warp
 from fpsim.orders.base import Context, TreeOrder, built_in_job, option
-from fpsim.orders.kernels import own_element
+from fpsim.orders.gpu_kernels import own_element
 from fpsim.orders.products.base import ProductOrder
 
 # A batch of matrices is launched this many at a time, which limits the memory that a lockstep pass holds.

@@ -10,8 +10,7 @@ import numpy as np
 
 from fpsim.array import elementwise
 from fpsim.array.containers import to_bits
-from fpsim.compute.products import matmul
-from fpsim.compute.reductions import reduce
+from fpsim.compute.reductions import matmul, reduce
 from fpsim.ieee import operations
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BFLOAT16, BINARY16, BINARY32, BINARY64

@@ -7,8 +7,7 @@ import itertools
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.compute.products import matmul
-from fpsim.compute.reductions import reduce
+from fpsim.compute.reductions import matmul, reduce
 from fpsim.errors import whole_number
 from fpsim.ieee.formats import BINARY32
 from fpsim.orders.registry import as_order

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array, to_bits
-from fpsim.compute.products import dot
+from fpsim.compute.reductions import dot
 from fpsim.errors import whole_number
 from fpsim.gpu.devices import WARP, Device
 from fpsim.ieee.formats import BINARY16, BINARY32, Format, as_format

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fpsim.array.containers import Array
-from fpsim.compute.products import dot
+from fpsim.compute.reductions import dot
 from fpsim.errors import whole_number
 from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format, as_format
 from fpsim.verify.backends.libraries import NumPyBackend, Unavailable

@@ -1,4 +1,4 @@
-// CUDA versions of fpsim's simulated kernels (orders/kernels.py and orders/products/tiled.py).
+// CUDA versions of fpsim's simulated kernels (orders/gpu_kernels.py and orders/products/tiled.py).
 //
 // CuPy compiles with -ftz=true, and nvcc contracts a*b + c into an FMA. Both would change the bits, so all
 // floating-point arithmetic here is inline PTX with an explicit rounding and no .ftz, which neither touches.

@@ -1,1 +1,1 @@
-"""PyTorch's CUDA kernels, one a file. They are read from ATen's source, and `order.py` offers them as `torch`."""
+"""PyTorch's CUDA kernels, one a file, as read from ATen's source. Open order.py first: it is the order `torch`."""

@@ -1,4 +1,4 @@
-"""What every kernel is given: the tensor's type and place in memory, and a thread's arithmetic."""
+"""`KernelContext`, which each of these kernels takes to load, compute and store, and the dtypes that they allow."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Ways of sharing a row among threads that several kernels use. Items are (terms, rows) throughout."""
+"""Ways of sharing a row among a block's threads, which several kernels use. Arrays are (terms, rows) throughout."""
 
 from __future__ import annotations
 

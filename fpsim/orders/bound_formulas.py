@@ -1,4 +1,4 @@
-"""The pieces that every a-priori error bound is made of."""
+"""Formulas that worst-case error bounds share, for compute/sum_bounds.py and for orders that state their own."""
 
 from __future__ import annotations
 
