@@ -95,10 +95,13 @@ def parameters(name, function):
 
 def members(name, cls):
     fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    for member in sorted({*vars(cls), *fields}):
+    own = dict(vars(cls))
+    if cls is fpsim.SimulatedArray:  # It inherits NumPy's methods, beside primitives that are not public.
+        own |= {key: value for key, value in inspect.getmembers(cls) if key == "fma" or hasattr(np.ndarray, key)}
+    for member in sorted({*own, *fields}):
         if not member.startswith("_"):
             yield f"{name}.{member}"
-            if inspect.isfunction(vars(cls).get(member)):
+            if inspect.isfunction(own.get(member)):
                 yield from parameters(f"{name}.{member}", getattr(cls, member))
 
 

@@ -27,13 +27,24 @@ def test_operators_equal_the_real_dtype(dtype):
 @pytest.mark.parametrize("arithmetic", [Arithmetic("binary16", "up"), STOCHASTIC], ids=str)
 def test_sums_and_products_equal_the_library_calls(arithmetic):
     x = normal((30, 40))
-    array, options = fpsim.asarray(x, arithmetic=arithmetic, seed=3), {"arithmetic": arithmetic, "seed": 3}
-    assert np.sum(array).bits == array.cumsum()[-1].bits == sum(array.ravel()).bits == fpsim.reduce(x, **options).bits
-    assert array.sum(order="random").bits == fpsim.reduce(x, order="random", **options).bits
-    assert same(array.mean(axis=0), fpsim.reduce(x, op="mean", axis=0, **options).value)
-    if not arithmetic.stochastic:
-        assert same(array @ x.T, fpsim.matmul(x, x.T, **options).value)
-        assert same(x.T @ array, fpsim.matmul(x.T, x, **options).value)
+    options = {"arithmetic": arithmetic, "seed": 3}
+
+    def array():
+        return fpsim.asarray(x, **options)
+
+    assert np.sum(array()).bits == array().cumsum()[-1].bits == fpsim.reduce(x, **options).bits
+    assert array().sum(order="random").bits == fpsim.reduce(x, order="random", **options).bits
+    assert same(array().mean(axis=0), fpsim.reduce(x, op="mean", axis=0, **options).value)
+    assert same(array() @ x.T, fpsim.matmul(x, x.T, **options).value)
+    assert same(x.T @ array(), fpsim.matmul(x.T, x, **options).value)
+
+
+def test_a_named_order_keeps_its_schedule_from_sum_to_sum():
+    x = normal(500)
+    array = fpsim.asarray(x, arithmetic="bf16", seed=3)
+    for seed in (3, 3, 4, 3):
+        total = array.sum(order="random", seed=None if seed == 3 else seed)
+        assert total.bits == fpsim.reduce(x, arithmetic="bf16", order="random", seed=seed).bits
 
 
 def test_your_own_kahan_sum():
@@ -63,7 +74,8 @@ def test_a_loop_draws_fresh_random_bits():
     [
         np.arctan,
         np.prod,
-        np.add.reduce,
+        np.multiply.reduce,
+        lambda x: x.sum(order="tiled"),
         lambda x: x % 2,
         lambda x: np.add(x, 1, out=np.zeros(2)),
         lambda x: np.sum(x, dtype=float),

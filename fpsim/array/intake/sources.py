@@ -27,7 +27,7 @@ class Layout:
     """How the user's array sat in memory. Library orders depend on it.
 
     `strides` are in elements, so those of a packed record's field are not whole.
-    `native` is false for an unaligned or byte-swapped array.
+    `native` is false for an array that is unaligned, or whose bytes are `swapped`.
     `offset` counts the elements between a GPU tensor's allocation and its start, where that is known.
     """
 
@@ -35,12 +35,14 @@ class Layout:
     strides: tuple[float, ...]
     native: bool = True
     offset: int | None = None
+    swapped: bool = False
 
     @classmethod
     def of(cls, array: Array) -> Layout:
         item = max(array.itemsize, 1)
         strides = tuple(stride / item if stride % item else stride // item for stride in array.strides)
-        return cls(array.shape, strides, bool(array.flags.aligned and array.dtype.isnative))
+        swapped = not array.dtype.isnative
+        return cls(array.shape, strides, array.flags.aligned and not swapped, swapped=swapped)
 
     @property
     def memory_axes(self) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from fpsim.array.containers import Array, pieces, same_bits
+from fpsim.array.containers import Array, finish, pieces, same_bits
 from fpsim.array.exact import Exact
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Source
@@ -23,7 +23,8 @@ from fpsim.compute.programs import reference
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.programs.double import DoubleArray
 from fpsim.compute.programs.reference import Lift
-from fpsim.compute.programs.rounding import Simulation, order_for_sums
+from fpsim.compute.programs.rounding import RoundingArray, order_for_sums
+from fpsim.compute.programs.simulation import Simulation
 from fpsim.compute.settings import Settings, resolve
 from fpsim.errors import InputError, UnsupportedError, quoted
 from fpsim.gpu.machine.finished_run import Run
@@ -178,10 +179,11 @@ class Program(Operation):
             values = kernel(self._library_call(seed), *self.inputs, **self.options)
         else:
             given = zip(self.inputs, self.sources, strict=True)
-            arrays = (None if x is None or own is None else simulation.array(x, own.layout) for x, own in given)
+            arrays = (None if x is None or own is None else RoundingArray.of(x, own, simulation) for x, own in given)
             values = self.call(*arrays).parts[0]
         self._check_shape(np.shape(values))
-        return simulation.result(values), simulation.runs
+        values = simulation.converted(values, self.settings.arithmetic.format, self.settings.result_format)
+        return finish(np.array(values), self.settings.result_format), simulation.runs
 
     @property
     def stated_options(self) -> dict[str, Any]:

@@ -1,1 +1,5 @@
-"""The NumPy-style arrays that an operation runs on: one surface, and a few primitives for each way to run it."""
+"""The arrays that a NumPy-style function, or *program*, can run on. Open base.py first.
+
+base.py imitates NumPy in terms of a few primitives, with help from composites.py and einsum.py. Each subclass supplies
+the primitives: rounding.py simulates, double.py and precise.py compute the reference, and traced.py checks it.
+"""

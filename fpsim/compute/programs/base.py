@@ -1,9 +1,16 @@
-"""`ProgramArray`: NumPy's operators, methods and functions, written once over a few primitives."""
+"""`ProgramArray`: the one class that imitates a NumPy array, in terms of a few primitives.
+
+A program such as `np.exp(x) / np.exp(x).sum()` is written once. NumPy hands each call to its operand, and the methods
+here turn it into primitives: `apply("exp")`, `sum_over` and `apply("div")`. What those do depends on the subclass. One
+rounds, another computes in mpmath, and another estimates rounding noise.
+"""
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -11,22 +18,27 @@ import numpy as np
 from fpsim.array.containers import Array
 from fpsim.array.elementwise import broadcast_shape
 from fpsim.array.intake.foreign_arrays import as_source
-from fpsim.compute.programs import composites, functions, ufuncs
+from fpsim.array.intake.metadata import refuse_masked
+from fpsim.compute.programs import composites
+from fpsim.compute.programs import numpy_names as names
 from fpsim.compute.programs.axes import Shape, axes_of, count_along, kept_shape, merged, one_axis
+from fpsim.compute.programs.einsum import einsum
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.ieee.formats import Format, as_format
+
+_signature = cache(inspect.signature)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: ProgramArray, *others: Any) -> Any:
-        return ufuncs.call(self, name, *((*others, self) if reflected else (self, *others)))
+        return self._ufunc(name, *((*others, self) if reflected else (self, *others)))
 
     return method
 
 
 def _in_place(name: str) -> Callable[..., Any]:
     def method(self: ProgramArray, other: Any) -> Any:
-        result = ufuncs.call(self, name, self, other)
+        result = self._ufunc(name, self, other)
         if not self.ndim:  # As in NumPy, an array is updated and a scalar is replaced.
             return result
         self[...] = result
@@ -37,6 +49,16 @@ def _in_place(name: str) -> Callable[..., Any]:
 
 def _leaves(how: str, advice: str) -> NoReturn:
     raise UnsupportedError(f"{how} leaves the simulated array, so what follows would not be simulated; {advice}")
+
+
+def _not_simulated(what: str) -> UnsupportedError:
+    return UnsupportedError(f"{what} is not simulated, and fpsim will not use the host's instead")
+
+
+def _holds_arrays(items: Any) -> bool:
+    """Whether this is a list with a `ProgramArray` in it, at most two deep."""
+    rows = [row for row in items if isinstance(row, list | tuple)]
+    return any(isinstance(item, ProgramArray) for row in (items, *rows) for item in row)
 
 
 class ProgramArray(ABC):
@@ -97,8 +119,9 @@ class ProgramArray(ABC):
         return self.sum_over(axes).over(count_along(axes, self.shape))
 
     def variance_over(self, axes: Shape, ddof: float, root: bool) -> Self:
-        """The variance, or its square root."""
-        variance: Self = composites.two_pass_variance(self, axes, ddof, type(self).over)
+        """The variance in two passes, or its square root: the mean first, and then the squared distances from it."""
+        centred = self - self.mean(axes, keepdims=True)
+        variance: Self = (centred * centred).sum(axes).over(max(count_along(axes, self.shape) - ddof, 0))
         return self.apply("sqrt", variance) if root else variance
 
     def check_library(self, name: str, axis: Any) -> None:  # noqa: B027
@@ -106,7 +129,8 @@ class ProgramArray(ABC):
 
     def sum_of_squares(self, axis: Any, keepdims: bool) -> Self:
         """What a norm takes the root of."""
-        return self.apply("mul", self, self).sum(axis, keepdims=keepdims)
+        total: Self = (self * self).sum(axis, keepdims=keepdims)
+        return total
 
     def in_blocks(self, block: Callable[[slice], Self], blocks: Sequence[slice], axis: int) -> Self:
         """A result that is computed a block at a time along one axis, so that no step is larger than a block."""
@@ -132,15 +156,27 @@ class ProgramArray(ABC):
         result: Self = composites.scatter_in_turns(self, index, terms)
         return result
 
+    def _outside(self, operand: Any) -> Self:
+        """A number, a list or any library's array, as a constant."""
+        return self.constant(as_source(operand).values)
+
+    def _elementwise(self, result: Any, operands: Sequence[Any]) -> Any:
+        """The result of an elementwise function. An array whose sums follow memory lays it out as NumPy would."""
+        return result
+
+    def _reduction(self, result: Self, axes: Shape) -> Self:
+        """The same, for the result of a reduction over these axes."""
+        return result
+
     # Moving elements
 
     def lift(self, operand: Any) -> Self:
         """Any operand as an array of this kind."""
-        if isinstance(operand, type(self)):
+        if type(operand) is type(self):
             return operand
-        if isinstance(operand, list | tuple) and any(isinstance(item, ProgramArray) for item in operand):
+        if isinstance(operand, list | tuple) and _holds_arrays(operand):
             return self.joined(lambda *parts: np.stack(parts), *operand)
-        return self.constant(as_source(operand).values)
+        return self._outside(operand)
 
     def moved(self, move: Callable[[Array], Any]) -> Self:
         """The same elements, picked out or rearranged by `move`."""
@@ -153,10 +189,14 @@ class ProgramArray(ABC):
 
     def chosen(self, condition: Any, a: Any, b: Any) -> Self:
         """numpy.where."""
-        mask = condition != 0 if isinstance(condition, ProgramArray) else np.asarray(condition)
+        refuse_masked(condition)
+        mask = np.asarray(condition != 0 if isinstance(condition, ProgramArray) else condition)
         a, b = self.lift(a), self.lift(b)
-        broadcast_shape(mask.shape, a.shape, b.shape)
-        return self.joined(lambda left, right: np.where(mask, left, right), a, b)
+        if not mask.shape == a.shape == b.shape:
+            broadcast_shape(mask.shape, a.shape, b.shape)
+        result = self.with_parts(*[np.where(mask, left, right) for left, right in zip(a.parts, b.parts, strict=True)])
+        chosen: Self = self._elementwise(result, (mask, a, b))
+        return chosen
 
     @property
     def shape(self) -> Shape:
@@ -185,16 +225,21 @@ class ProgramArray(ABC):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> Self:
+        refuse_masked(index)
         return self.moved(lambda part: part[index])
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        refuse_masked(index)
         for part, new in zip(self.parts, self.lift(value).parts, strict=True):
             part[index] = new[()]
 
     def copy(self) -> Self:
         return self.moved(np.ndarray.copy)
 
-    __copy__ = copy
+    def __copy__(self, memo: Any = None) -> Self:
+        return self.moved(np.copy)
+
+    __deepcopy__ = __copy__
 
     def reshape(self, *shape: Any) -> Self:
         return self.moved(lambda part: part.reshape(*shape))
@@ -222,7 +267,7 @@ class ProgramArray(ABC):
 
     def _reduced(self, reduce: Callable[[Shape], Self], axis: Any, keepdims: bool) -> Self:
         axes = axes_of(axis, self.shape)
-        result = reduce(axes)
+        result = self._reduction(reduce(axes), axes)
         return result.reshape(kept_shape(axes, self.shape)) if keepdims else result
 
     def sum(self, axis: Any = None, *, keepdims: bool = False) -> Self:
@@ -270,30 +315,129 @@ class ProgramArray(ABC):
     def dot(self, other: Any) -> Any:
         return composites.dot(self, self.lift(other))
 
-    def clip(self, low: Any = None, high: Any = None) -> Any:
-        return composites.clip(self, low, high)
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        return composites.clip(self, min, max)
+
+    def fma(self, b: Any, c: Any) -> Any:
+        """self x b + c with one rounding."""
+        return self._ufunc("fma", self, b, c)
+
+    def _add_at(self, index: Any, terms: Any) -> None:
+        """numpy.add.at: self[index] += terms, where an index that is repeated adds each time."""
+        refuse_masked(index)
+        places = np.asarray(np.arange(self.size).reshape(self.shape)[index])
+        spread = self.lift(terms).moved(lambda part: np.broadcast_to(part, places.shape))
+        self[...] = self.ravel().scattered(places.ravel(), spread.ravel()).reshape(self.shape)
 
     # NumPy's protocols
 
+    def _ufunc(self, name: str, *given: Any) -> Any:
+        """NumPy's elementwise function of this name, or matmul."""
+        if name == "power" and isinstance(given[1], int | float) and given[1] in names.POWERS:
+            return self._ufunc(names.POWERS[given[1]], given[0])
+        operands = [self.lift(operand) for operand in given]
+        first = operands[0]
+        if name == "matmul":
+            return first.matmul(operands[1])
+        if len(shapes := {operand.parts[0].shape for operand in operands} - {()}) > 1:
+            broadcast_shape(*(operand.shape for operand in operands))
+        result: Any
+        with np.errstate(all="ignore"):
+            if name in names.PRIMITIVES:
+                result = self.apply(names.PRIMITIVES[name], *operands)
+            elif name in composites.UFUNCS:
+                result = composites.UFUNCS[name](*operands)
+            elif name in names.COMPARISONS:
+                result = first.compared(name, operands[1])[()]
+            elif name in names.TESTS:
+                result = getattr(np, name)(first.parts[0])
+            elif name in names.STEPS:
+                result = first.stepped(name)
+            else:
+                raise _not_simulated(f"numpy.{name}")
+        return self._elementwise(result, operands) if shapes else result
+
+    def _target(self, out: Any) -> Self:
+        """The array that `out=` or `add.at` writes into."""
+        if not isinstance(out, type(self)):
+            _leaves("a store into a plain array", "make it with numpy.zeros_like(x, shape=...)")
+        return out
+
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        return ufuncs.dispatch(self, ufunc.__name__, method, inputs, options)
+        name = ufunc.__name__
+        if "out" in options:
+            out = self._target(options.pop("out")[0])
+            out[...] = self.__array_ufunc__(ufunc, method, *inputs, **options)
+            return out
+        if method == "__call__" and not options:
+            return self._ufunc(name, *inputs)
+        if method == "at" and name == "add":
+            return self._target(inputs[0])._add_at(*inputs[1:])
+        if method == "outer" and not options:
+            a, b = map(self.lift, inputs)
+            return self._ufunc(name, a.reshape(a.shape + (1,) * b.ndim), b)
+        if method == "reduce" and name in names.REDUCTIONS and options.keys() <= {"axis", "keepdims"}:
+            return getattr(self, names.REDUCTIONS[name])(**{"axis": 0, **options})
+        called = name if method == "__call__" else f"{name}.{method}"
+        raise _not_simulated(f"numpy.{called} with {', '.join(options)}=" if options else f"numpy.{called}")
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        return functions.dispatch(self, function, args, options)
+        name = function.__name__
+        if not args or "dtype" in options:
+            raise _not_simulated(f"this call of numpy.{name}")
+        if "out" in options:
+            rest = {key: value for key, value in options.items() if key != "out"}
+            if options["out"] is None:
+                return self.__array_function__(function, types, args, rest)
+            self._target(options["out"])[...] = self.__array_function__(function, types, args, rest)
+            return options["out"]
+        first, *others = args
+        if name in names.JOINING:
+            return self.joined(lambda *parts: function(parts, *others, **options), *first)
+        if name == "where" and len(args) == 3:
+            return self.chosen(*args)
+        if name == "einsum" and isinstance(first, str) and options.keys() <= {"optimize"}:
+            self.check_library("einsum", None)
+            return einsum(first, *map(self.lift, others))
+        array = self.lift(first)
+        if name in names.REARRANGING:
+            return array.moved(lambda part: function(part, *others, **options))
+        if name in names.INSPECTING:
+            return function(array.parts[0], *others, **options)
+        if name in names.FILLING:
+            fill = np.zeros_like if name == "empty_like" else function
+            return self.constant(fill(np.empty_like(array.parts[0], np.float64), *others, **options))
+        method = names.METHODS.get(name)
+        ours = composites.FUNCTIONS.get(function) if method is None else getattr(type(array), method)
+        if ours is None:
+            raise _not_simulated(f"numpy.{name}")
+        try:
+            _signature(ours).bind(array, *others, **options)
+        except TypeError:
+            raise _not_simulated(f"this call of numpy.{name}") from None
+        return ours(array, *others, **options)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         _leaves("numpy.asarray or numpy.array", "use the argument as it is, and numpy.stack to join arrays")
 
-    def __float__(self) -> NoReturn:
+    def __float__(self) -> float:
         _leaves(
             "float(), a math function or a store into a plain array",
             "use NumPy's functions, and numpy.zeros_like(x, shape=...) for a new array",
         )
 
-    def item(self) -> NoReturn:
+    def item(self) -> Any:
         _leaves("int(), item() or tolist()", "keep the value as an array")
 
-    __int__ = tolist = item
+    def tolist(self) -> Any:
+        return self.item()
+
+    __int__ = tolist
+
+    @property
+    def _mask(self) -> Array:
+        """`numpy.ma` asks each operand for this. It would otherwise compute on the host, past `__array_ufunc__`."""
+        raise UnsupportedError("masked arrays are not simulated; use .filled(0) or .compressed() first")
 
     def __bool__(self) -> bool:
         return bool(self != 0)
@@ -307,10 +451,12 @@ class ProgramArray(ABC):
     __truediv__, __rtruediv__, __itruediv__ = _operator("divide"), _operator("divide", True), _in_place("divide")
     __pow__, __rpow__, __ipow__ = _operator("power"), _operator("power", True), _in_place("power")
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
     __neg__, __pos__, __abs__ = _operator("negative"), _operator("positive"), _operator("absolute")
     __hash__ = None  # type: ignore[assignment]
     # NumPy has no function for these.
-    fma, erf, rsqrt = _operator("fma"), _operator("erf"), _operator("rsqrt")
+    erf, rsqrt = _operator("erf"), _operator("rsqrt")

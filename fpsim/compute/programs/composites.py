@@ -1,4 +1,4 @@
-"""NumPy functions that are made of simpler ones. They serve a `ProgramArray` and a `SimulatedArray` alike."""
+"""NumPy functions that are made of simpler ones, such as `norm` from a sum and a root, or `maximum` from `where`."""
 
 from __future__ import annotations
 
@@ -10,17 +10,10 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.compute.operations.matrix_product import Matmul
-from fpsim.compute.programs.axes import axes_of, count_along
+from fpsim.compute.programs.axes import axes_of
 from fpsim.errors import InputError, UnsupportedError, quoted
 
 product_shapes = Matmul.checked_shapes
-
-
-def two_pass_variance(x: Any, axis: Any, ddof: float, over: Callable[[Any, float], Any], **summing: Any) -> Any:
-    """The mean first, and then the squared distances from it. `over` divides an array by an exact count."""
-    count = count_along(axes_of(axis, x.shape), x.shape)
-    centred = x - x.mean(axis, keepdims=True, **summing)
-    return over((centred * centred).sum(axis, **summing), max(count - ddof, 0))
 
 
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
@@ -120,13 +113,6 @@ def diff(x: Any, n: int = 1, axis: int = -1) -> Any:
     return np.moveaxis(rows, 0, axis)
 
 
-def add_at(target: Any, index: Any, terms: Any) -> None:
-    """numpy.add.at: target[index] += terms, where an index that is repeated adds each time."""
-    places = np.asarray(np.arange(target.size).reshape(target.shape)[index])
-    spread = np.broadcast_to(target.lift(terms), places.shape)
-    target[...] = target.ravel().scattered(places.ravel(), spread.ravel()).reshape(target.shape)
-
-
 def scatter_in_turns(start: Any, index: Array, terms: Any) -> Any:
     """Add each element's first term to it, then its second, and so on."""
     by_element = np.argsort(index, kind="stable")
@@ -139,7 +125,33 @@ def scatter_in_turns(start: Any, index: Array, terms: Any) -> Any:
     return total
 
 
-_BY_FUNCTION: dict[Any, Callable[..., Any]] = {
+def _choice(comparison: str, nan_wins: bool) -> Callable[[Any, Any], Any]:
+    """maximum or minimum; or, if a NaN loses, fmax or fmin. Those two put +0 above -0, as IEEE 754 and CUDA do."""
+
+    def choose(a: Any, b: Any) -> Any:
+        first, left, right = a.compared(comparison, b), a.parts[0], b.parts[0]
+        if nan_wins:
+            return a.chosen(first | np.isnan(left), a, b)
+        by_sign = getattr(np, comparison)(np.signbit(right), np.signbit(left))
+        return a.chosen((first & by_sign) | np.isnan(right), a, b)
+
+    return choose
+
+
+UFUNCS: dict[str, Callable[..., Any]] = {
+    "negative": lambda x: x.negated(),
+    "positive": lambda x: x.copy(),
+    "square": lambda x: x.apply("mul", x, x),
+    "reciprocal": lambda x: 1 / x,
+    "absolute": lambda x: x.chosen(np.signbit(x.parts[0]), x.negated(), x),
+    "fabs": abs,
+    "copysign": lambda x, sign: x.chosen(np.signbit(x.parts[0]) == np.signbit(sign.parts[0]), x, x.negated()),
+    "maximum": _choice("greater_equal", nan_wins=True),
+    "minimum": _choice("less_equal", nan_wins=True),
+    "fmax": _choice("greater_equal", nan_wins=False),
+    "fmin": _choice("less_equal", nan_wins=False),
+}
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.linalg.norm: norm,
     np.dot: dot,
     np.tensordot: tensordot,
@@ -154,8 +166,3 @@ _BY_FUNCTION: dict[Any, Callable[..., Any]] = {
     np.split: split,
     np.diff: diff,
 }
-
-
-def for_function(function: Any) -> Callable[..., Any] | None:
-    """Our version of a NumPy function, if it is one of these."""
-    return _BY_FUNCTION.get(function)

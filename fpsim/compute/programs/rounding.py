@@ -1,43 +1,41 @@
-"""The array that simulates: every step rounds in one arithmetic, and every sum follows one order."""
+"""The array that simulates: every step rounds in one arithmetic, and every sum follows one order.
+
+`evaluate` runs a program on it, and `fpsim.asarray` hands it to the user as a `SimulatedArray`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
-from fpsim import limits, rng
+from fpsim import limits
 from fpsim.array.adders.calculator import Calculator, values_of
-from fpsim.array.containers import Array, container, finish, with_own_zeros
+from fpsim.array.containers import Array, container, with_own_zeros
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Layout, Source
-from fpsim.array.rounding.operations import operate
-from fpsim.compute import layout_templates as layouts
 from fpsim.compute.operations.array_mean import Mean
 from fpsim.compute.operations.array_sum import Sum
-from fpsim.compute.operations.base import Operation, Progress
 from fpsim.compute.operations.matrix_product import Matmul
 from fpsim.compute.operations.scatter import ScatterAdd
-from fpsim.compute.operations.summation import rounding_key
+from fpsim.compute.programs import layouts
 from fpsim.compute.programs.axes import Shape
 from fpsim.compute.programs.base import ProgramArray
+from fpsim.compute.programs.simulation import Simulation
 from fpsim.compute.settings import Settings
-from fpsim.gpu.machine.finished_run import Run
 from fpsim.ieee.formats import Format
 from fpsim.orders.addition_patterns import adjacent_tree_prefixes
 from fpsim.orders.base import Order
 from fpsim.orders.cpu import Pairwise
-from fpsim.orders.libraries.base import LibraryCall, LibraryKernel, check_operation, library_kernel
+from fpsim.orders.libraries.base import LibraryCall, LibraryKernel, LibraryOrder, check_operation, library_kernel
+from fpsim.orders.libraries.numpy_sum import NumPySum
 from fpsim.orders.products.base import ProductOrder
 from fpsim.orders.products.tensor_core import TensorCoreOrder
 from fpsim.orders.registry import as_order
 
 # What the other sums follow under an order that only multiplies matrices.
 ORDER_BESIDE_PRODUCTS = "pairwise"
-# The random streams below this one are a sum's own.
-FIRST_STREAM = 16
 # An order with no scan of its own adds each prefix of a cumsum afresh, in quadratic time.
 LONGEST_PREFIX = 4096
 
@@ -47,62 +45,31 @@ def order_for_sums(order: Order) -> Order:
     return as_order(ORDER_BESIDE_PRODUCTS) if isinstance(order, ProductOrder) else order
 
 
-@dataclass
-class Simulation:
-    """One run of a program. Steps and sums are counted, so that each draws its own random bits and schedule.
-
-    `array` takes an input in and `result` takes the answer out. `runs` has the launches of the first sum.
-    """
-
-    settings: Settings
-    seed: int = 0
-    progress: Progress | None = None
-    runs: list[Run] = field(default_factory=list)
-    steps: int = 0
-    sums: int = 0
-
-    def array(self, stored: Array, layout: Layout | None = None) -> RoundingArray:
-        """An input, read from storage into the arithmetic. `layout` is how the caller's own array lay in memory."""
-        fmt = self.settings.arithmetic.format
-        values = stored if fmt.holds(self.settings.storage) else self.operate("convert", stored)
-        # A copy of a broadcast array would otherwise take an order in memory that the array never had.
-        in_c_order = layout is not None and layout.memory_axes == tuple(range(values.ndim))
-        return RoundingArray(np.array(values, dtype=container(fmt), order="C" if in_c_order else "K"), self, layout)
-
-    def result(self, values: Array) -> Array:
-        """Values of the arithmetic, rounded once into the result's format."""
-        fmt = self.settings.result_format
-        if not fmt.holds(self.settings.arithmetic.format):
-            values = self.operate("convert", values, fmt=fmt)
-        return finish(np.array(values), fmt)
-
-    def operate(self, name: str, *operands: Array, fmt: Format | None = None) -> Array:
-        """One elementwise step, rounded into `fmt` if that is given."""
-        arithmetic = self.settings.arithmetic if fmt is None else self.settings.arithmetic.replace(format=fmt)
-        self.steps += 1
-        return operate(name, operands, arithmetic, rounding_key(arithmetic, self.seed, FIRST_STREAM + self.steps))
-
-    def next_seed(self) -> int:
-        """The seed of the next sum. The first has the run's own, and so the bits that `reduce` or `matmul` gives."""
-        self.sums += 1
-        return self.seed if self.sums == 1 else rng.stream(self.seed, rng.Purpose.STEP, self.sums)
-
-    def add_up(self, kind: type[Operation], *inputs: Any, order: Order, **options: Any) -> Array:
-        """The values of an operation whose outputs are sums."""
-        settings = self.settings
-        operation = kind.prepare(
-            *inputs, arithmetic=settings.arithmetic, order=order, device=settings.device, **options
-        )
-        values, runs = operation.solve(self.next_seed(), self.progress)
-        self.runs = self.runs or runs
-        return np.array(values)
-
-
 class RoundingArray(ProgramArray):
-    def __init__(self, values: Array, simulation: Simulation, layout: Layout | None = None) -> None:
+    """The one part holds values of the arithmetic's format. layouts.py says what a `template` is for."""
+
+    def __init__(self, values: Array, simulation: Simulation, template: Array | None = None) -> None:
         self.parts = (np.asarray(values),)
         self.simulation = simulation
-        self._layout = layout
+        self._template = template
+
+    @classmethod
+    def of(cls, stored: Array, source: Source, simulation: Simulation) -> Self:
+        """An input, read from storage into the arithmetic, and laid out as its `source` was."""
+        storage, fmt = simulation.settings.storage, simulation.settings.arithmetic.format
+        values = np.asarray(simulation.converted(stored, storage, fmt), container(fmt))
+        # Converting an array into another type would close its gaps.
+        return cls._lying_as(values, source.layout, simulation, gaps=source.format == storage)
+
+    @classmethod
+    def _lying_as(cls, values: Array, layout: Layout, simulation: Simulation, gaps: bool = True) -> Self:
+        if not simulation.keeps_layouts or values.size < 2:
+            return cls(np.array(values), simulation)
+        if layout.native and layout.strides == Layout.of(values).strides and values.flags.forc:
+            return cls(np.array(values), simulation)
+        template = layouts.template_for(layout)
+        dense = layout.contiguous and layout.native
+        return cls(layouts.laid_out(values, template), simulation, template if gaps and not dense else None)
 
     @property
     def _settings(self) -> Settings:
@@ -112,14 +79,51 @@ class RoundingArray(ProgramArray):
     def _sum_order(self) -> Order:
         return order_for_sums(self._settings.order)
 
+    # Layouts in memory
+
+    @property
+    def _in_memory(self) -> Array:
+        """An array that lies as NumPy's would."""
+        return self.parts[0] if self._template is None else self._template
+
+    @property
+    def _reduces_as_numpy(self) -> bool:
+        """Whether sums and running sums keep their operand's order of axes in memory. PyTorch's are in C order."""
+        order = self._settings.order
+        other_library = isinstance(order, LibraryOrder) and order.follows_memory and not isinstance(order, NumPySum)
+        return self.simulation.keeps_layouts and not other_library and not self._in_memory.flags.c_contiguous
+
+    def moved(self, move: Callable[[Array], Any]) -> Self:
+        result = super().moved(move)
+        if self._template is not None and result.ndim:
+            result._template = move(self._template)
+        return result
+
+    def _elementwise(self, result: Any, operands: Sequence[Any]) -> Any:
+        if result.ndim < 2 or not self.simulation.keeps_layouts:
+            return result
+        templates = [x._in_memory if isinstance(x, RoundingArray) else x for x in operands]
+        if all(template.flags.c_contiguous for template in templates):
+            return result
+        template = layouts.of_elementwise(templates)
+        if isinstance(result, np.ndarray):
+            return layouts.laid_out(result, template)
+        return self.with_parts(layouts.laid_out(result.parts[0], template))
+
+    def _reduction(self, result: Self, axes: Shape) -> Self:
+        if result.ndim < 2 or not self._reduces_as_numpy:
+            return result
+        return self.with_parts(layouts.laid_out(result.parts[0], layouts.of_reduction(self._in_memory, axes)))
+
     def _source(self) -> Source:
-        values = self.parts[0]
-        layout = self._layout or Layout.of(values)
-        if self._settings.order.on_gpu:
-            # A GPU library's order is known only for a contiguous array.
-            values = values if Layout.of(values).contiguous else values.copy()
+        """The values as the input of a sum."""
+        values, layout = self.parts[0], Layout.of(self._in_memory)
+        if self._settings.order.on_gpu and not layout.contiguous:
+            values = values.copy()  # A GPU library's order is known only for a contiguous array.
             layout = Layout.of(values)
         return Source(values, self._settings.arithmetic.format, layout, private=True)
+
+    # The primitives
 
     def check_library(self, name: str, axis: Any) -> None:
         check_operation(self._sum_order, name, self._settings.arithmetic.format, {"axis": axis})
@@ -133,16 +137,17 @@ class RoundingArray(ProgramArray):
     def with_parts(self, *parts: Array) -> Self:
         return type(self)(parts[0], self.simulation)
 
-    def constant(self, values: Array) -> Self:
-        arithmetic = self._settings.arithmetic
-        return self.with_parts(np.array(as_source(values).store(arithmetic.format, saturate=arithmetic.saturate)))
+    def constant(self, values: Any) -> Self:
+        arithmetic, source = self._settings.arithmetic, as_source(values)
+        stored = source.store(arithmetic.format, saturate=arithmetic.saturate)
+        return self._lying_as(stored, source.layout, self.simulation)
+
+    def _outside(self, operand: Any) -> Self:
+        """Text and fractions are rounded once, and not by way of float64."""
+        return self.constant(operand)
 
     def apply(self, name: str, *operands: Self) -> Self:
-        given = [operand.parts[0] for operand in operands]
-        values = self.simulation.operate(name, *given)
-        if self._settings.order.follows_memory and not all(x.flags.c_contiguous for x in given):
-            values = layouts.laid_out(values, layouts.of_elementwise(given, values.shape))
-        return self.with_parts(values)
+        return self.with_parts(self.simulation.operate(name, *[operand.parts[0] for operand in operands]))
 
     def negated(self) -> Self:
         return self.with_parts(with_own_zeros(np.asarray(-self.parts[0]), self._settings.arithmetic.format))
@@ -154,7 +159,7 @@ class RoundingArray(ProgramArray):
         values = self.parts[0]
         if not fmt.holds(self._settings.arithmetic.format):
             values = self.simulation.operate("convert", self.simulation.operate("convert", values, fmt=fmt))
-        return self.with_parts(layouts.laid_out(values, self.parts[0]))
+        return self.with_parts(layouts.laid_out(values, self._in_memory))
 
     def sum_over(self, axes: Shape) -> Self:
         return self.with_parts(self.simulation.add_up(Sum, self._source(), axis=axes, order=self._sum_order))
@@ -176,11 +181,11 @@ class RoundingArray(ProgramArray):
 
     def in_blocks(self, block: Callable[[slice], Self], blocks: Sequence[slice], axis: int) -> Self:
         """The blocks' sums share their schedules, as the sums of one batch do. Random bits are fresh in each."""
-        simulation, sums = self.simulation, self.simulation.sums
+        sums = self.simulation.counter.sums
 
         def under_one_schedule(rows: slice) -> Any:
             if not self._settings.arithmetic.stochastic:
-                simulation.sums = sums
+                self.simulation.counter.sums = sums
             return block(rows)
 
         return super().in_blocks(under_one_schedule, blocks, axis)
@@ -195,7 +200,7 @@ class RoundingArray(ProgramArray):
             totals = rows._scanned()
         elif isinstance(order, Pairwise) and not self._settings.arithmetic.stochastic:
             # The prefixes share their subtrees, unless each draws its own random bits. They still count as sums.
-            self.simulation.sums += max(len(rows) - 1, 0)
+            self.simulation.counter.sums += max(len(rows) - 1, 0)
             totals = self.with_parts(adjacent_tree_prefixes(Calculator(self._settings.arithmetic), rows.parts[0]))
         else:
             limits.check(f"terms in a cumsum in order {order}", len(rows), LONGEST_PREFIX)
@@ -203,7 +208,7 @@ class RoundingArray(ProgramArray):
             for i in range(1, len(rows)):
                 totals[i] = rows[: i + 1].sum(0)
         result: Self = np.moveaxis(totals, 0, axis).copy()  # type: ignore[type-var]
-        return result
+        return self._elementwise(result, [self]) if self._reduces_as_numpy else result
 
     def _scanned(self) -> Self:
         """The running sums down the first axis, as one chain."""

@@ -18,7 +18,8 @@ from fpsim.compute.operations.array_sum import Sum
 from fpsim.compute.operations.base import Operation
 from fpsim.compute.operations.matrix_product import Matmul
 from fpsim.compute.programs.axes import Shape
-from fpsim.compute.programs.rounding import RoundingArray, Simulation
+from fpsim.compute.programs.rounding import RoundingArray
+from fpsim.compute.programs.simulation import Simulation
 from fpsim.compute.settings import Settings
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.gpu.devices import Device
