@@ -48,7 +48,7 @@ LOOPS = {name: lambda s, step=step: step(widened(s)).astype(STOCHASTIC) for name
 LOOPS |= {
     "maximum": lambda s: np.maximum(s, s + 0.1),
     "max": lambda s: np.stack([s, s + 0.1]).max(0),
-    "kept if larger": lambda s: np.where(s + 0.1 > s, s + 0.1, s),
+    "kept if larger": lambda s: np.where((larger := s + 0.1) > s, larger, s),
     "view": through_a_view,
     "in place": in_place,
     "stochastic throughout": lambda s: (s.astype("binary32") + 0.1).astype("bfloat16"),

@@ -141,7 +141,7 @@ class ProgramArray(ABC):
     def largest(self) -> Self:
         """The maximum along the last axis."""
         at = np.argmax(self.parts[0], axis=-1, keepdims=True)
-        return self.moved(lambda part: np.take_along_axis(part, at, -1)[..., 0])
+        return self.with_parts(*[np.take_along_axis(part, at, -1).squeeze(-1) for part in self.parts])
 
     def rounded(self, fmt: Format) -> Self:
         """The values after a stay in `fmt`. An array that does not round has nothing to do."""

@@ -140,7 +140,7 @@ def _choice(comparison: str, nan_wins: bool) -> Callable[[Any, Any], Any]:
 
 UFUNCS: dict[str, Callable[..., Any]] = {
     "negative": lambda x: x.negated(),
-    "positive": lambda x: x.copy(),
+    "positive": lambda x: x.with_parts(*map(np.copy, x.parts)),
     "square": lambda x: x.apply("mul", x, x),
     "reciprocal": lambda x: 1 / x,
     "absolute": lambda x: x.chosen(np.signbit(x.parts[0]), x.negated(), x),
