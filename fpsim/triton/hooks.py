@@ -38,21 +38,15 @@ def hooked(runner: Runner) -> Iterator[None]:
             runner.launch(compiled, grid(named) if callable(grid) else grid, list(named.values()))
         return compiled
 
-    def run_autotuner(tuner: Any, *args: Any, **kwargs: Any) -> Any:
-        return _run_first_that_fits(runner, tuner, args, kwargs)
-
     def with_grid(compiled: Any, grid: Any) -> Any:
         return lambda *args, stream=None: runner.launch(compiled, grid, args)
-
-    def load(compiled: Any) -> None:
-        runner.compiler.load(compiled)
 
     replacements = [
         (driver, "_active", runner.compiler.driver),
         (JITFunction, "run", run_function),
-        (Autotuner, "run", run_autotuner),
+        (Autotuner, "run", lambda tuner, *args, **kwargs: _run_first_that_fits(runner, tuner, args, kwargs)),
         (CompiledKernel, "__getitem__", with_grid),
-        (CompiledKernel, "_init_handles", load),
+        (CompiledKernel, "_init_handles", lambda compiled: runner.compiler.load(compiled)),
         (CodeGenerator, "__init__", _start_with_encoded_path),
     ]
     with ExitStack() as undo:

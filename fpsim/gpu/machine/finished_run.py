@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 
 from fpsim.array.containers import Array
-from fpsim.gpu.devices import Device
 from fpsim.gpu.machine.interface import Job
 from fpsim.gpu.machine.races.detector import Race
 from fpsim.gpu.machine.schedule import Schedule, taking_turns
 from fpsim.gpu.machine.stats import Counters, Stats, summarise
 
 
-@dataclass(frozen=True)
 class Run:
     """The final cells of each buffer. The schedule and statistics are worked out only if asked for.
 
@@ -22,19 +19,8 @@ class Run:
     `free` is the schedule with no warp waiting for a turn, or a way to get it.
     """
 
-    outputs: list[Array]
-    written: list[bool | Array]
-    engine: str
-    device: Device
-    counters: Counters
-    in_launch_order: bool
-    contention: int
-    free: Schedule | Callable[[], Schedule]
-    races: tuple[Race, ...]
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         job: Job,
         outputs: list[Array],
         engine: str,
@@ -42,13 +28,15 @@ class Run:
         contention: int,
         free: Schedule | Callable[[], Schedule],
         races: tuple[Race, ...] = (),
-    ) -> Run:
-        """A job's run, which does not keep the job alive."""
-        written = [
+    ) -> None:
+        self.outputs, self.engine, self.free = outputs, engine, free
+        self.counters, self.contention, self.races = counters, contention, races
+        # The job itself is not kept, since it holds the inputs.
+        self.device, self.in_launch_order = job.device, job.in_launch_order
+        self.written: list[bool | Array] = [
             data is not buffer.initial and (True if buffer.written is None else buffer.written)
             for data, buffer in zip(outputs, job.buffers, strict=True)
         ]
-        return cls(outputs, written, engine, job.device, counters, job.in_launch_order, contention, free, races)
 
     @cached_property
     def _free_schedule(self) -> Schedule:
@@ -70,18 +58,16 @@ class Run:
 
 
 class DeferredRun(Run):
-    """A launch that is made only if one of its fields is read."""
-
-    _launch: Callable[[], Run]
+    """A launch that is made only if one of its attributes is read."""
 
     def __init__(self, launch: Callable[[], Run]) -> None:
-        vars(self)["_launch"] = launch
+        self._launch = launch
 
     def __getattr__(self, name: str) -> object:
-        if name not in self.__dataclass_fields__:
+        if name.startswith("_") or "engine" in vars(self):
             raise AttributeError(name)
         vars(self).update(vars(self._launch()))
-        return vars(self)[name]
+        return getattr(self, name)
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "_launch": None} if "engine" in vars(self) else vars(self)

@@ -18,7 +18,7 @@ from fpsim.gpu.machine.aliasing import Allocation, allocate
 from fpsim.gpu.machine.finished_run import Run
 from fpsim.gpu.machine.interface import Job
 from fpsim.gpu.machine.memory import Buffer, Window
-from fpsim.gpu.python.front_end import GuardedFrontEnd
+from fpsim.gpu.python.front_end import PythonFrontEnd
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 
 
@@ -98,7 +98,7 @@ class PythonKernel:
                 window = Window(array.name, whole, array.start, array.given.shape or (1,))
                 args[array.position] = whole if len(members) == 1 else window
         return new_job(
-            GuardedFrontEnd, self.kernel, tuple(args), adder=calculator, default_arithmetic=self.default_arithmetic
+            PythonFrontEnd, self.kernel, tuple(args), adder=calculator, default_arithmetic=self.default_arithmetic
         )
 
     def _buffer(self, members: list[_Argument], allocation: Allocation, calculator: Calculator) -> Buffer:

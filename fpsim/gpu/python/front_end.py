@@ -16,7 +16,7 @@ from fpsim.gpu.python.warp import Warp
 
 
 class PythonFrontEnd(FrontEnd):
-    """Calls `kernel(w, *args)`. It suits the built-in kernels, which change nothing outside the machine."""
+    """Calls `kernel(w, *args)`."""
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
@@ -44,12 +44,11 @@ class PythonFrontEnd(FrontEnd):
     def running_warps(self) -> Array | None:
         return self.divergence.active_warps()
 
-
-class GuardedFrontEnd(PythonFrontEnd):
-    """For a user's kernel, which may change Python objects that all warps share, such as a global or a closure."""
-
     @classmethod
     def checkpoint(cls, job: Job) -> Callable[[], bool] | None:
+        """A user's kernel may change Python objects that all warps share, such as a global. A built-in one does not."""
+        if not job.checked:
+            return super().checkpoint(job)
         shared = dict(enumerate((job.kernel, *job.args)))
         try:
             before = Snapshot(shared)

@@ -127,7 +127,7 @@ class LockstepPass:
             log.commit(final[target.buffer], times.get(target), job.adder)
         outputs = [final[buffer] for buffer in job.buffers]
         free = schedule or (lambda: self._replay(seed)[0])
-        return Run.of(job, outputs, "lockstep", self.counters, self._contention, free)
+        return Run(job, outputs, "lockstep", self.counters, self._contention, free)
 
 
 class _Blocks(Group):

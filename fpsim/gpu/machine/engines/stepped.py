@@ -383,4 +383,4 @@ def run_stepped(job: Job, seed: int) -> Run:
     outputs = [buffer.data for buffer in job.buffers]
     contention = max(engine.contention.values(), default=0)
     races = tuple(engine.detector.races.values())
-    return Run.of(job, outputs, "stepped", engine.counters, contention, schedule, races)
+    return Run(job, outputs, "stepped", engine.counters, contention, schedule, races)

@@ -88,7 +88,7 @@ def _fetch(threads: Threads, address: Array, wanted: Array, size: int) -> list[A
     """The first `wanted` of `size` bytes at each thread's address, and zeros after them."""
     memory, active = threads.memory, threads.active
     if (excess := active.where(wanted > size)).any:
-        raise memory.fault(f"cp.async is asked to read more than the {size} bytes that it copies", excess)
+        raise excess.fault(f"cp.async is asked to read more than the {size} bytes that it copies")
     words: list[Array] = [np.zeros((1, 1), _WORD)] * (size // _WORD.itemsize)
     whole = active.where(wanted == size)
     if whole.any:
@@ -115,7 +115,7 @@ def _land(threads: Threads, copy: Copy, active: Active, mark: int) -> None:
 
 
 def _commit(threads: Threads) -> None:
-    threads.memory.commits = threads.memory.commits + (1 if threads.mask is None else threads.mask)
+    threads.memory.commits = threads.memory.commits + (1 if threads.active.mask is None else threads.active.mask)
 
 
 def _wait(threads: Threads, newest: int) -> None:
@@ -123,8 +123,8 @@ def _wait(threads: Threads, newest: int) -> None:
     memory, unfinished = threads.memory, []
     for copy in memory.copies:
         due = copy.commits < memory.commits - newest
-        if threads.mask is not None:
-            due = due & threads.mask
+        if threads.active.mask is not None:
+            due = due & threads.active.mask
         if (finishing := copy.active.where(due)).any:
             _land(threads, copy, finishing, 0)
             copy.active = copy.active.where(~due)

@@ -76,7 +76,7 @@ def atomic(op: Decoder) -> Step:
         memory, results = threads.memory, []
         for part in memory.parts(space, threads.active, address(threads), dtype, count * halves):
             if part.space not in ("global", "shared"):
-                raise memory.fault(f"an atomic cannot work on {part.space} memory", part.active)
+                raise part.active.fault(f"an atomic cannot work on {part.space} memory")
             old = apply(threads, part)
             if old is not None:
                 results.append((part, from_lane_order(part, old)))

@@ -44,7 +44,7 @@ def take_convergence(op: Decoder) -> None:
 
 def whole_warps(threads: Threads) -> Array | None:
     """The (blocks or 1, warps) mask of the active warps, or None for all. A warp that is partly active is a fault."""
-    lanes = threads.lanes
+    lanes = threads.active.lanes
     if lanes.mask is not None and lanes.count != lanes.warps * WARP_SIZE:
         assert lanes.active is not None
         missing = threads.from_warps(lanes.active[..., None]) & ~lanes.mask

@@ -36,7 +36,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 
 
 def _active_mask(threads: Threads) -> Array:
-    mask = threads.lanes.mask
+    mask = threads.active.lanes.mask
     return _WHOLE_WARP if mask is None else threads.ballot(mask)
 
 
@@ -92,8 +92,8 @@ def shuffle(op: Decoder) -> Step:
         lane = threads.lane_id
         source, in_range = _source_lane(mode, lane, read_operand(threads), read_control(threads))
         values = read_value(threads)
-        if threads.lanes.mask is not None:
-            values = values * threads.lanes.mask
+        if threads.active.lanes.mask is not None:
+            values = values * threads.active.lanes.mask
         if values.shape[1] > 1:
             columns = np.arange(lane.size) - lane + source
             values = values.take(columns[0], axis=1) if len(columns) == 1 else np.take_along_axis(values, columns, 1)

@@ -38,23 +38,23 @@ class _ModuleParser:
         self._room = limits.PTX_INSTRUCTIONS
 
     def read(self) -> Module:
-        version, (target, *features) = self._header()
+        target, *features = self._header()
         while self._tokens.peek() != END:
             self._statement()
         self._check_initial_values()
-        return Module(self._tokens.file, version, target, self._functions, self._variables, "debug" in features)
+        return Module(self._tokens.file, target, self._functions, self._variables, "debug" in features)
 
-    def _header(self) -> tuple[str, tuple[str, ...]]:
+    def _header(self) -> tuple[str, ...]:
         tokens = self._tokens
         tokens.expect(".version")
         if not re.fullmatch(r"[0-9]{1,2}\.[0-9]{1,2}", tokens.peek()):
             raise tokens.expected("a version such as 8.0")
-        version = tokens.take()
+        tokens.take()
         tokens.expect(".target")
         targets = tokens.separated(tokens.name)
         if tokens.accept(".address_size") and not tokens.accept("64"):
             raise tokens.expected("an address size of 64")
-        return version, targets
+        return targets
 
     def _statement(self) -> None:
         tokens = self._tokens

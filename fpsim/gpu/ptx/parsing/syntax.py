@@ -6,7 +6,7 @@ or label whose name is declared twice gets a suffix (`t`, `t#2`). Types, state s
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 # PTX's constant WARP_SZ.
@@ -115,6 +115,23 @@ class Arguments:
 Operand = Register | Special | Symbol | Label | Integer | Float | Sink | Address | Vector | Pair | Arguments
 
 
+def flattened(operands: Iterable[Operand | None]) -> Iterator[Operand]:
+    """The names and constants in some operands."""
+    for operand in operands:
+        if isinstance(operand, Vector | Arguments):
+            yield from flattened(operand.items)
+        elif isinstance(operand, Pair):
+            yield from flattened([operand.first, operand.second])
+        elif isinstance(operand, Address):
+            yield from flattened([operand.base])
+        elif operand is not None:
+            yield operand
+
+
+def registers_in(operands: Iterable[Operand | None]) -> list[str]:
+    return [operand.name for operand in flattened(operands) if isinstance(operand, Register)]
+
+
 @dataclass(frozen=True, slots=True)
 class Instruction:
     """`@predicate opcode.modifiers operands;` on `line` of the PTX.
@@ -191,7 +208,6 @@ class Module:
     """One PTX file. `name` is what messages call it, and `target` is like `sm_80`. `debug` is from `-G`."""
 
     name: str
-    version: str
     target: str
     functions: Mapping[str, Function]
     variables: Mapping[str, Variable]

@@ -14,8 +14,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from fpsim.gpu.ptx.parsing.operands import registers_in
-from fpsim.gpu.ptx.parsing.syntax import Instruction
+from fpsim.gpu.ptx.parsing.syntax import Instruction, registers_in
 
 # The instructions that a value may pass through on its way, which keep its bits.
 _COPIES = ("mov", "cvt")

@@ -5,8 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import defaultdict
 
-from fpsim.gpu.ptx.parsing.operands import flattened, registers_in
-from fpsim.gpu.ptx.parsing.syntax import Address, Function, Instruction, Label, Register
+from fpsim.gpu.ptx.parsing.syntax import Address, Function, Instruction, Label, Register, flattened, registers_in
 
 _LEAVES_BLOCK = ("bra", "brx", "ret", "exit", "trap")
 # How many blocks are searched for a read. Past that a value counts as read, which keeps hostile files quick.

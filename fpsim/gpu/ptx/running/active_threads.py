@@ -39,6 +39,10 @@ class Active:
         """The row and column of the first thread."""
         return self._group.first_thread(self.as_array)
 
+    def fault(self, what: str) -> Exception:
+        """An error in the first of these threads."""
+        return self._group.fault(what, *self.first)
+
     def where(self, condition: Array) -> Active:
         """Those in which a predicate holds."""
         if condition.all():

@@ -40,10 +40,9 @@ def at_same_instruction(one: DivergentPath, other: DivergentPath) -> bool:
 
 def warp_deadlock(path: DivergentPath, others: Sequence[DivergentPath], module: syntax.Module) -> Exception:
     other = next(each for each in others if path.active.where(lacking_members(path, [each])).any)
-    waiting = path.active.where(lacking_members(path, [other]))
     there = f"{other.block.first.spelling} at {source_line(other.block.first, module)}"
     what = f"deadlock: {path.block.first.spelling} names lanes that wait at another instruction, the {there}"
-    return path.frame.threads.memory.fault(what, waiting)
+    return path.active.where(lacking_members(path, [other])).fault(what)
 
 
 # Warps of a block
@@ -60,13 +59,12 @@ class Arrival(NamedTuple):
 
 
 def arrive(path: DivergentPath, barrier: control.Barrier, line: str) -> Arrival:
-    memory = path.frame.threads.memory
     number = _uniform(path, barrier.number)
     if number >= _BARRIERS:
-        raise memory.fault(f"a block has barriers 0 to {_BARRIERS - 1}, and no barrier {number}", path.active)
+        raise path.active.fault(f"a block has barriers 0 to {_BARRIERS - 1}, and no barrier {number}")
     threads = None if barrier.threads is None else _uniform(path, barrier.threads)
     if threads is not None and (threads % WARP_SIZE or not threads):
-        raise memory.fault(f"a barrier counts whole warps, so it cannot wait for {threads} threads", path.active)
+        raise path.active.fault(f"a barrier counts whole warps, so it cannot wait for {threads} threads")
     # CUDA requires all of a block's threads to reach the same `__syncthreads`.
     identity = (number, line) if barrier.aligned and threads is None else number
     return Arrival(path, barrier, identity, threads, line)
@@ -121,5 +119,4 @@ def _uniform(path: DivergentPath, read: Reader) -> int:
 
 def _disagreement(path: DivergentPath, what: str) -> BaseException:
     """An error if it is within a warp, which only the stepped engine can tell."""
-    threads = path.frame.threads
-    return threads.memory.fault(what, path.active) if threads.group.interleaved else NeedsStepping()
+    return path.active.fault(what) if path.frame.threads.group.interleaved else NeedsStepping()

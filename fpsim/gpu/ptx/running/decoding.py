@@ -23,8 +23,7 @@ from fpsim.gpu.ptx.instructions.base import Decoder, Reader, Scope, Step, source
 from fpsim.gpu.ptx.instructions.table import DECODERS
 from fpsim.gpu.ptx.kernel import Approximation, Kernel
 from fpsim.gpu.ptx.parsing import syntax
-from fpsim.gpu.ptx.parsing.operands import flattened, registers_in
-from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE, Instruction
+from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE, Instruction, flattened, registers_in
 from fpsim.gpu.ptx.passes.block_order import Latch, running_order
 from fpsim.gpu.ptx.passes.compare_and_swap_loads import with_relaxed_cas_loads
 from fpsim.gpu.ptx.running import addresses

@@ -232,7 +232,7 @@ class Interpreter(FrontEnd):
         elif isinstance(transfer, control.FunctionCall):
             self._call(path, transfer)
         elif isinstance(transfer, control.Trap):
-            raise self.memory.fault("the kernel ran a trap instruction", path.active)
+            raise path.active.fault("the kernel ran a trap instruction")
         elif not transfer.exits:
             self._return(path)
 
@@ -243,7 +243,7 @@ class Interpreter(FrontEnd):
             return
         chosen = index(path.frame.threads)
         if (stray := path.active.where(chosen >= len(targets))).any:
-            raise self.memory.fault(f"an indexed branch goes past its {len(targets)} target(s)", stray)
+            raise stray.fault(f"an indexed branch goes past its {len(targets)} target(s)")
         for number, target in enumerate(targets):
             self._schedule(DivergentPath(path.frame, target, path.active.where(chosen == number)))
 
@@ -253,11 +253,11 @@ class Interpreter(FrontEnd):
             return
         caller = path.frame
         if len(caller.call_sites) >= limits.PTX_CALL_DEPTH:
-            raise self.memory.fault(f"stack overflow: calls are nested over {limits.PTX_CALL_DEPTH} deep", path.active)
+            raise path.active.fault(f"stack overflow: calls are nested over {limits.PTX_CALL_DEPTH} deep")
         frame = caller.callee(path.number, call, self.program.routines[call.callee.name])
         stack_end = frame.threads.stack_offset + frame.routine.frame_bytes
         if stack_end > STACK_BYTES:
-            raise self.memory.fault(f"stack overflow: a thread has {STACK_BYTES:,} bytes", path.active)
+            raise path.active.fault(f"stack overflow: a thread has {STACK_BYTES:,} bytes")
         self.memory.grow_stack(stack_end)
         frame.threads.active = path.active
         for name, read in call.arguments.items():
@@ -278,7 +278,7 @@ class Interpreter(FrontEnd):
 
     def _system_call(self, path: DivergentPath, call: control.FunctionCall) -> None:
         if call.callee.name == control.ASSERT_FAIL:
-            raise self.memory.fault(f"assertion failed: {self._first_text(path, call)}", path.active)
+            raise path.active.fault(f"assertion failed: {self._first_text(path, call)}")
         self.group.counters.noted.add(PRINTF_NOTE)
         self._schedule(path.at(path.block.following))
 

@@ -88,7 +88,7 @@ class Memory:
 
     def write(self, part: RegionAccess, items: Array) -> None:
         if part.space == "const":
-            raise self.fault(f"a store to {part.access.buffer.name!r}, which is read-only", part.active)
+            raise part.active.fault(f"a store to {part.access.buffer.name!r}, which is read-only")
         if part.space == "local":
             part.access.write(items)
         elif part.space == "shared" and part.access.buffer.name == _TRITON_SHARED:
@@ -132,10 +132,6 @@ class Memory:
             parts.append(RegionAccess(found, some, access))
         return parts
 
-    def fault(self, what: str, active: Active) -> Exception:
-        """An error in the first of some threads."""
-        return self.group.fault(what, *active.first)
-
     def text_at(self, address: int) -> str:
         """The C string that a global variable holds at a generic address."""
         start = addresses.nearest_region(address)[0]
@@ -158,7 +154,7 @@ class Memory:
             early = np.asarray(np.any(self.registers([(part, marks)]), axis=0))
             source = self.group.job.kernel.program.copy_lines[int(marks.view(np.uint8).max()) - 1]
             what = f"missing cp.async wait: {buffer.name!r} is read while the copy at {source} may still be filling it"
-            raise self.fault(what, part.active.where(early))
+            raise part.active.where(early).fault(what)
 
     def _stack_starts(self) -> Array:
         end = len(self.stack.data)
@@ -186,7 +182,7 @@ class Memory:
         value = int(np.broadcast_to(address, self.group.shape)[row, column])
         null = space in (None, "global") and addresses.nearest_region(value)[0] == 0
         where = "through a null pointer" if null else f"at {value:#x}, where there is no {space or 'such'} memory"
-        return self.fault(f"out-of-bounds access: lane {column % WARP_SIZE} reaches {where}", active)
+        return active.fault(f"out-of-bounds access: lane {column % WARP_SIZE} reaches {where}")
 
 
 def picked(part: RegionAccess, registers: Sequence[Array]) -> Array:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.interface import Group
-from fpsim.gpu.machine.memory import Lanes, ballots
+from fpsim.gpu.machine.memory import ballots
 from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE
 from fpsim.gpu.ptx.running.active_threads import Active
 from fpsim.gpu.ptx.running.state_spaces import Memory
@@ -28,16 +28,6 @@ class Threads:
         self.stack_offset = stack_offset
         self.parameters: dict[str, Array] = {}
         self.registers: dict[str, Array] = {}
-
-    @property
-    def mask(self) -> Array | None:
-        """The threads that run this instruction, of which there is at least one, or None for all of them."""
-        return self.active.mask
-
-    @property
-    def lanes(self) -> Lanes:
-        """The same threads, as the machine's memory operations take them."""
-        return self.active.lanes
 
     @property
     def lane_id(self) -> Array:
@@ -67,5 +57,5 @@ class Threads:
 
     def count(self, flops: int) -> None:
         """Count a floating-point instruction that is worth `flops` in each active thread."""
-        lanes = self.lanes
+        lanes = self.active.lanes
         self.group.counters.issue(1, flops, lanes.count, lanes.warps)
