@@ -9,16 +9,15 @@ from __future__ import annotations
 import multiprocessing
 import os
 import re
-import signal
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from fpsim.array.containers import Array
 from fpsim.errors import whole_message
+from fpsim.processes import follow_parent, safe_path
 from fpsim.verify.backends.libraries import BACKENDS, NumPyBackend, Unavailable
 from fpsim.verify.checks.cases import CheckCase, Measured, Setup
 from fpsim.verify.checks.registry import CHECKS
@@ -84,39 +83,17 @@ def observe(backend: NumPyBackend, check: str, case: CheckCase, room: int) -> Re
     return reply
 
 
-def _exit_with_parent() -> None:
-    """A worker that hangs must not hold the GPU after the run is killed."""
-    if (parent := multiprocessing.parent_process()) is not None:
-        parent.join()
-        os._exit(1)
-
-
 def _serve(name: str, connection: Any) -> None:
     """The worker's process."""
-    # Ctrl-C is the parent's to handle, and so is standard output, where a library's chatter would spoil the JSON.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    follow_parent()
+    # Standard output is the parent's, where a library's chatter would spoil the JSON.
     with suppress(OSError):
         os.dup2(2, 1)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
     backend, reply = load(name)
     with suppress(EOFError, ConnectionError):
         connection.send(reply)
         while backend is not None:
             connection.send(observe(backend, *connection.recv()))
-
-
-@contextmanager
-def safe_path() -> Iterator[None]:
-    """Keep a Python that starts meanwhile from importing the current folder's `signal.py`, say, for its own."""
-    before = os.environ.get("PYTHONSAFEPATH")
-    os.environ["PYTHONSAFEPATH"] = "1"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ["PYTHONSAFEPATH"]
-        else:
-            os.environ["PYTHONSAFEPATH"] = before
 
 
 class Worker:

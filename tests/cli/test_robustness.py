@@ -112,14 +112,24 @@ def test_an_ascii_terminal_and_no_color(tmp_path):
 @pytest.mark.slow
 def test_progress_shows_on_a_terminal_and_is_erased(tmp_path):
     import pty
+    import termios
 
     reader, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
     process = start(["train", "--steps", "500"], tmp_path, stderr=terminal)
+    # A read then fails once the command has ended, instead of waiting for ever.
+    os.close(terminal)
     seen = b""
-    while b"%" not in seen:
+    while seen.count(b"%") < 2:
         seen += os.read(reader, 1000)
     process.send_signal(signal.SIGINT)
     while b"interrupted" not in seen:
         seen += os.read(reader, 1000)
     assert finish(process)[0] == 130 and b"train [" in seen and b"  \rfpsim: interrupted" in seen
-    os.close(reader), os.close(terminal)
+    os.close(reader)
+
+
+@pytest.mark.slow
+def test_no_progress_goes_into_a_pipe(tmp_path):
+    status, out, err = finish(start(["train", "--steps", "500"], tmp_path))
+    assert (status, err) == (0, "") and "%" not in out

@@ -4,35 +4,18 @@ from __future__ import annotations
 
 import logging
 import multiprocessing
-import os
-import signal
 import sys
-import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
-from multiprocessing.connection import wait
 
 from fpsim.errors import InputError, UnsupportedError
+from fpsim.processes import follow_parent, safe_path
 from fpsim.studies.parallel import Cluster
-from fpsim.verify.worker_process import safe_path
 
 _CONNECT_SECONDS = 10
 # Windows waits on at most 63 handles at once, and a process pool needs two for itself.
 _MOST_JOBS_ON_WINDOWS = 61
-
-
-def _start_worker() -> None:
-    """The parent alone handles Ctrl-C, and a worker must not outlive a parent that is killed."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    parent = multiprocessing.parent_process()
-
-    def leave_with_parent() -> None:
-        if parent is not None:
-            wait([parent.sentinel])
-            os._exit(1)
-
-    threading.Thread(target=leave_with_parent, daemon=True).start()
 
 
 @contextmanager
@@ -70,7 +53,7 @@ def executor_from(jobs: int | None, dask: str | None) -> Iterator[Executor | Non
         if sys.platform == "win32":
             jobs = min(jobs, _MOST_JOBS_ON_WINDOWS)
         bystanders = set(multiprocessing.active_children())
-        pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker)
+        pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), follow_parent)
         try:
             with safe_path():
                 yield pool

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import json
 import sys
-import time
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import click
-
 from fpsim.printing import printable
 
-_BAR = 30
 _QUIET_SECONDS = 0.5
+_BAR = "{desc} [{bar:30}] {percentage:3.0f}%, {remaining} left"
 
 
 def show(as_json: bool, document: Callable[[], dict[str, Any]], text: Callable[[], str]) -> None:
@@ -24,23 +22,14 @@ def show(as_json: bool, document: Callable[[], dict[str, Any]], text: Callable[[
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[float], None] | None]:
-    """A callback that draws a bar on a terminal once a run has taken a while, and erases it afterwards."""
+def progress_bar(label: str) -> Iterator[Callable[[float], Any] | None]:
+    """A callback for the share that is done, or None off a terminal. Its bar appears after a while, and is erased."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield None
         return
-    started = time.monotonic()
-    shown = ""
+    from tqdm import tqdm
 
-    def update(done: float) -> None:
-        nonlocal shown
-        line = f"{printable(label)[:40]} [{'#' * int(done * _BAR):<{_BAR}}] {done:4.0%}"
-        if line != shown and time.monotonic() - started > _QUIET_SECONDS:
-            shown = line
-            click.echo(f"\r{line}", err=True, nl=False)
-
-    try:
-        yield update
-    finally:
-        if shown:
-            click.echo(f"\r{' ' * len(shown)}\r", err=True, nl=False)
+    # Its own lock is one for processes, which may start a helper process. Only this one draws.
+    tqdm.set_lock(threading.RLock())
+    with tqdm(total=1, desc=printable(label)[:40], bar_format=_BAR, delay=_QUIET_SECONDS, leave=False) as bar:
+        yield lambda done: bar.update(done - bar.n)
