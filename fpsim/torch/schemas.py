@@ -64,6 +64,10 @@ def bound(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[s
     return {argument.name: given.get(argument.name, argument.default_value) for argument in schema.arguments}
 
 
+def written_arguments(schema: Any) -> list[str]:
+    return [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
+
+
 @dataclass(frozen=True)
 class Effects:
     """`names` are all of an op's arguments, `written` those that it changes, and `overwritten` those it does not read.
@@ -85,7 +89,7 @@ def effects(op: Any) -> Effects:
     """The effects of one overload. An extension's op is known only by its schema, whatever its name."""
     name, base = (split_name(op)[0], base_name(op)) if op.namespace == "aten" else ("", "")
     arguments = op._schema.arguments
-    written = [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
+    written = written_arguments(op._schema)
     if "backward" not in op.name():
         written += [argument.name for argument in arguments if argument.name in _RUNNING_STATISTICS]
     outs = [argument.name for argument in arguments if argument.is_out]

@@ -12,6 +12,8 @@ from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
+from fpsim.torch import tf32  # noqa: E402
+from fpsim.torch.audits import chunks  # noqa: E402
 from fpsim.torch.lowering.table import RULES  # noqa: E402
 
 aten = torch.ops.aten
@@ -45,8 +47,8 @@ def audit_stand_in(path, op, results, given):
 
 
 @pytest.fixture
-def check(tmp_path):
-    """The right results pass, and the last of them fails once it is 1% off."""
+def check(tmp_path, monkeypatch):
+    """The right results pass, whole and in chunks, and the last of them fails once it is 1% off."""
     torch.manual_seed(0)
 
     def off(value):
@@ -55,6 +57,10 @@ def check(tmp_path):
     def run(op, results, /, **given):
         audit = audit_stand_in(tmp_path / "stand-in", op, results, given)
         assert audit.verdict == "rounding" and "never met a real capture" in " ".join(audit.notes), audit
+        if RULES[op.__name__].tf32_flag is not tf32.RNN:
+            with monkeypatch.context() as patched:
+                patched.setattr(chunks, "CHUNK_WORK", 30)
+                assert fpsim.torch.audit(tmp_path / "stand-in").verdict == "rounding"
         assert audit_stand_in(tmp_path / "stand-in", op, off(results), given).first is not None
 
     return run
@@ -193,6 +199,9 @@ def test_convolutions(check):
     (grad,), grads = backward([y], [x, weight, bias])
     check(aten.mps_convolution_backward, grads, grad_output=grad, output_mask=[True] * 3, **given)
     wide = functional.conv_transpose2d(x, weight, output_padding=[1, 0], **options)
+    ungrouped = options | {"groups": 1}
+    plain = given | ungrouped | {"self": x[:, :2]}
+    check(aten._mps_convolution, [functional.conv2d(x[:, :2], weight, bias, **ungrouped)], **plain)
     for op in (aten.cudnn_convolution_transpose, aten._mps_convolution_transpose):
         check(op, [wide], output_padding=[1, 0], **given)
 

@@ -44,10 +44,11 @@ def test_one_wrong_sign_in_a_million_is_found_with_no_flag(path, capsys):
     assert (audit.verdict, audit.first.detail.at) == ("not-rounding", (500, 701))
 
 
+@pytest.mark.parametrize("inference", [False, True], ids=["training", "inference"])
 @pytest.mark.parametrize("case", CASES)
-def test_chunks_and_samples_have_the_values_of_the_whole(case, monkeypatch):
+def test_chunks_and_samples_have_the_values_of_the_whole(case, inference, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_WORK", 60)
-    for part, results in parts_of(calls_of(case, torch.float64)):
+    for part, results in parts_of(calls_of(case, torch.float64, inference)):
         for which, got in enumerate(results):
             if got is None or not got.numel():
                 continue

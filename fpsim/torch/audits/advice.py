@@ -2,45 +2,26 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from fpsim.ieee.formats import BFLOAT16
+from fpsim.torch import tf32
 from fpsim.torch.audits.one_call import Outcome
 from fpsim.torch.captures.records import Record
 from fpsim.torch.lowering.table import RULES
+from fpsim.torch.schemas import base_name
 
-
-class Switch(NamedTuple):
-    """A setting that lets some kernels round float32 inputs to tf32: its flag in a capture, and how to turn it off."""
-
-    flag: str
-    kernels: str
-    off: str
-
-
-_MATMUL = Switch("matmul_tf32", "matrix products", 'torch.set_float32_matmul_precision("highest")')
-_CONVOLUTION = Switch(
-    "cudnn_tf32", "cuDNN's convolutions, as it is by default", "torch.backends.cudnn.allow_tf32 = False"
-)
-_RNN = Switch("cudnn_rnn_tf32", "cuDNN's RNNs, as it is by default", "torch.backends.cudnn.allow_tf32 = False")
 _KERNEL_FIX = (
     "the inputs are not the cause, so suspect the kernel: run this module on the CPU or in another PyTorch version, "
     "and check any extension that replaces it"
 )
 
 
-def _switch(op: str) -> Switch:
-    if "conv" in op:
-        return _CONVOLUTION
-    return _RNN if any(word in op for word in ("rnn", "lstm", "gru")) else _MATMUL
-
-
 def _tf32_advice(record: Record, cause: str) -> tuple[str, str]:
-    switch = _switch(record.op)
+    flag = RULES[base_name(record.op)].tf32_flag or tf32.MATMUL
     if record.flags.get("simulated"):
         return f"{cause}, in a simulated run", "pass tf32=False to fpsim.torch.simulate"
-    if record.flags.get(switch.flag) and record.device.startswith("cuda"):
-        return f"{cause}, since TF32 was on for {switch.kernels}", f"turn it off: {switch.off}"
+    if record.flags.get(flag.key) and record.device.startswith("cuda"):
+        kernels = f"cuDNN's {flag.kernels}, as it is by default" if flag.is_cudnns else flag.kernels
+        return f"{cause}, since TF32 was on for {kernels}", f"turn it off: {flag.turn_off}"
     fix = "look for a custom kernel, a cast, or TORCH_ALLOW_TF32_CUBLAS_OVERRIDE in the environment"
     return f"{cause}, although the captured flags allow no TF32 here", fix
 
@@ -56,7 +37,7 @@ def advice(record: Record, outcome: Outcome) -> tuple[str, str]:
     precision = record.flags.get("cpu_matmul_precision")
     shown = "tf32" if mechanism.is_tf32 else "bf16" if mechanism.format == BFLOAT16 else None
     if record.device == "cpu" and shown is not None and precision == shown:
-        return f"{outcome.cause}, since the CPU's matmul precision was {precision}", f"call {_MATMUL.off}"
+        return f"{outcome.cause}, since the CPU's matmul precision was {precision}", f"call {tf32.MATMUL.turn_off}"
     if mechanism.is_tf32:
         return _tf32_advice(record, outcome.cause)
     return (

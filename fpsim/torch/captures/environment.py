@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import fpsim
+from fpsim.torch import tf32
 
 
 def versions() -> dict[str, str]:
@@ -34,14 +35,6 @@ def device_name(device: Any) -> str:
     return f"{platform.machine()} {device.type}"
 
 
-def _allows_tf32(backend: Any, operation: str = "") -> bool:
-    """PyTorch 2.9 added `fp32_precision`, and reading `allow_tf32` fails once a script has set that."""
-    setting = getattr(backend, operation, backend)
-    if hasattr(setting, "fp32_precision"):
-        return bool(setting.fp32_precision == "tf32")
-    return bool(backend.allow_tf32)
-
-
 def _simulated_flags() -> dict[str, Any]:
     """What a running `fpsim.torch.simulate` stands for, in place of PyTorch's own settings."""
     for mode in _get_current_dispatch_mode_stack():
@@ -55,9 +48,7 @@ def flags() -> dict[str, Any]:
     backends = torch.backends
     onednn_matmul = getattr(backends.mkldnn, "matmul", None)
     return {
-        "matmul_tf32": _allows_tf32(backends.cuda.matmul),
-        "cudnn_tf32": _allows_tf32(backends.cudnn, "conv"),
-        "cudnn_rnn_tf32": _allows_tf32(backends.cudnn, "rnn"),
+        **{flag.key: flag.is_on() for flag in tf32.FLAGS},
         "cpu_matmul_precision": getattr(onednn_matmul, "fp32_precision", "none"),
         "fp16_reduced_reduction": bool(backends.cuda.matmul.allow_fp16_reduced_precision_reduction),
         "bf16_reduced_reduction": bool(backends.cuda.matmul.allow_bf16_reduced_precision_reduction),

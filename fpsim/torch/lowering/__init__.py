@@ -1,6 +1,11 @@
-"""PyTorch's aten ops as programs over fpsim's arrays, one family to a file. An audit and a simulation share them."""
+"""PyTorch's aten ops as NumPy-style programs, which an audit takes as its reference and `simulate` runs.
 
-from fpsim.torch.lowering import (
+Open `table.py` first: it says how an op is described. `calls.py` applies that description to one call, `unrounded.py`
+lists the ops that need no program, and most other files hold one family of ops each.
+"""
+
+# Importing a family registers its ops.
+from fpsim.torch.lowering import (  # noqa: F401
     activations,
     attention,
     convolutions,
@@ -17,23 +22,5 @@ from fpsim.torch.lowering import (
     scatters,
 )
 from fpsim.torch.lowering.calls import Lowering, Part, Slot, lower
-
-# Importing a family registers its ops.
-FAMILIES = (
-    activations,
-    attention,
-    convolutions,
-    device_kernels,
-    device_recurrent,
-    losses,
-    normalisations,
-    optimisers,
-    recurrent,
-    resampling,
-    scatters,
-    pointwise,
-    products,
-    reductions,
-)
 
 __all__ = ["Lowering", "Part", "Slot", "lower"]

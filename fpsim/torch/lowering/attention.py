@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ import numpy as np
 from fpsim.compute.operations.attention import Attention
 from fpsim.compute.operations.linear import Linear
 from fpsim.torch.lowering.activations import gelu
+from fpsim.torch.lowering.cuts import Cut, tensors_of
 from fpsim.torch.lowering.infinities import any_not_finite, product_without
 from fpsim.torch.lowering.normalisations import layer_norm
-from fpsim.torch.lowering.reductions import logsumexp, safe_softmax, softmax_backward
+from fpsim.torch.lowering.reductions import logsumexp, safe_softmax
 from fpsim.torch.lowering.table import Arguments, lowers
 
 # The `mask_type` of a mask with a row for each sequence of the batch, which hides its padding.
@@ -54,10 +55,10 @@ def _scores(query: Any, key: Any, mask: Any, causal: bool, scale: Any) -> Any:
     return np.where(_seen(scores, mask, causal), scores, -np.inf) if causal or mask is not None else scores
 
 
-def whole_heads(arguments: Arguments, result: int) -> Any:
+def _whole_heads(arguments: Arguments, result: int) -> Any:
     """A kernel may add a mask to NaN, or multiply a masked weight by an infinity, anywhere in that head."""
     query, key = arguments["query"], arguments["key"]
-    tensors = [arguments.get(name) for name in ("query", "key", "value", "grad_out", "grad_out_")]
+    tensors = [arguments.get(name) for name in ("query", "key", "value", "grad_output")]
     heads = [any_not_finite(x, (-2, -1)) for x in tensors if x is not None]
     if query.ndim > 2:
         heads = [
@@ -71,7 +72,25 @@ def whole_heads(arguments: Arguments, result: int) -> Any:
     return reach
 
 
-def attend(query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: Any, judging: bool = False) -> Any:
+def _by_head(arguments: Arguments, result: int, ndim: int) -> list[Cut]:
+    """Each sequence and head is attended alone. `logsumexp` has one axis fewer, and a mask may be broadcast."""
+    full, tensors = arguments["query"].ndim, tensors_of(arguments)
+    return [
+        Cut(axis, {name: axis - full for name, x in tensors.items() if x.ndim >= full - axis} | {"logsumexp": axis})
+        for axis in range(full - 2 if ndim <= full else 0)
+    ]
+
+
+def _work(arguments: Arguments, results: int) -> float:
+    scores = math.prod(arguments["query"].shape[:-1]) * arguments["key"].shape[-2]
+    return float(max(results, scores, *(x.numel() for x in tensors_of(arguments).values())))
+
+
+# CUDA's fused attention keeps float32's accuracy, whatever the flags.
+_attends = partial(lowers, cuts=_by_head, work=_work, rounds_intermediates=True, nan_reach=_whole_heads, tf32_flag=None)
+
+
+def _output(query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: Any, judging: bool) -> Any:
     key, value = _for_each_head(key, query), _for_each_head(value, query)
     if not all(np.isfinite(x).all() for x in (query, key, value)):
         scores = _scores(query, key, mask, causal, scale)
@@ -81,64 +100,39 @@ def attend(query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: Any
     return Attention.program(query, key, value, mask=plain, causal=causal, scale=_scale(query, scale))
 
 
-def log_normaliser(query: Any, key: Any, mask: Any, causal: bool, scale: Any) -> Any:
-    """The logarithm of each softmax's denominator, which is zero for a query that sees no key."""
-    total = logsumexp(_scores(query, key, mask, causal, scale), -1)
-    return np.where(total == -np.inf, 0, total)
+@_attends("scaled_dot_product_attention", ignores="enable_gqa")
+@_attends("_scaled_dot_product_flash_attention_for_cpu", results=(0, 1))
+def _attention(
+    query: Any, key: Any, value: Any, is_causal: bool, scale: Any, attn_mask: Any = None, judging: bool = False
+) -> Any:
+    """The output, and the logarithm of each softmax's denominator, which is zero for a query that sees no key."""
+
+    def log_denominators() -> Any:
+        total = logsumexp(_scores(query, key, attn_mask, is_causal, scale), -1)
+        return np.where(total == -np.inf, 0, total)
+
+    return lambda: _output(query, key, value, attn_mask, is_causal, scale, judging), log_denominators
 
 
-def attend_backward(
-    grad: Any, query: Any, key: Any, value: Any, out: Any, mask: Any, causal: bool, scale: Any,
-    normaliser: Any = None, judging: bool = False,
+@_attends("_scaled_dot_product_flash_attention_for_cpu_backward", results=(0, 1, 2), ignores="dropout_p")
+def _attention_backward(
+    grad_output: Any, query: Any, key: Any, value: Any, out: Any, is_causal: bool, scale: Any,
+    attn_mask: Any = None, logsumexp: Any = None, judging: bool = False,
 ) -> tuple[Any, Any, Any, Any]:  # fmt: skip
-    """The gradients of the query, key, value and scores. A flash kernel works from the `out` and `normaliser` saved."""
-    scores = _scores(query, key, mask, causal, scale)
-    weights = safe_softmax(scores, -1) if normaliser is None else np.exp(scores - normaliser[..., None])
-    of_weights = grad @ _for_each_head(value, query).mT
-    if out is None:
-        of_scores = softmax_backward(of_weights, weights, -1)
-    else:
-        of_scores = weights * (of_weights - (grad * out).sum(-1, keepdims=True))
+    """The gradients of the query, key, value and scores. A flash kernel works from the `out` and `logsumexp` saved."""
+    scores = _scores(query, key, attn_mask, is_causal, scale)
+    weights = safe_softmax(scores, -1) if logsumexp is None else np.exp(scores - logsumexp[..., None])
+    of_weights = grad_output @ _for_each_head(value, query).mT
+    of_scores = weights * (of_weights - (grad_output * out).sum(-1, keepdims=True))
     seen = seen_by = True
     if judging:
-        seen = _seen(scores, mask, causal)
-        seen_by, weights, of_scores = (
-            np.swapaxes(seen, -1, -2),
-            np.where(seen, weights, 0),
-            np.where(seen, of_scores, 0),
-        )
+        seen = _seen(scores, attn_mask, is_causal)
+        seen_by = np.swapaxes(seen, -1, -2)
+        weights, of_scores = np.where(seen, weights, 0), np.where(seen, of_scores, 0)
     scaled = of_scores * _scale(query, scale)
     of_key = _over_shared_heads(product_without(scaled.mT, query, seen_by), key)
-    of_value = _over_shared_heads(product_without(weights.mT, grad, seen_by), value)
+    of_value = _over_shared_heads(product_without(weights.mT, grad_output, seen_by), value)
     return product_without(scaled, _for_each_head(key, query), seen), of_key, of_value, of_scores
-
-
-_TRAITS: dict[str, Any] = {"rounds_intermediates": True, "nan_reach": whole_heads}
-
-
-@lowers("scaled_dot_product_attention", ignores="enable_gqa", **_TRAITS)
-@lowers("_scaled_dot_product_flash_attention_for_cpu", results=(0, 1), **_TRAITS)
-def _flash(query: Any, key: Any, value: Any, attn_mask: Any, is_causal: bool, scale: Any, judging: bool = False) -> Any:
-    return (
-        lambda: attend(query, key, value, attn_mask, is_causal, scale, judging),
-        lambda: log_normaliser(query, key, attn_mask, is_causal, scale),
-    )
-
-
-@lowers("_scaled_dot_product_flash_attention_for_cpu_backward", results=(0, 1, 2), ignores="dropout_p", **_TRAITS)
-def _flash_backward(
-    grad_out: Any,
-    query: Any,
-    key: Any,
-    value: Any,
-    out: Any,
-    logsumexp: Any,
-    is_causal: bool,
-    attn_mask: Any,
-    scale: Any,
-    judging: bool = False,
-) -> Any:
-    return attend_backward(grad_out, query, key, value, out, attn_mask, is_causal, scale, logsumexp, judging)
 
 
 def _linear(x: Any, weight: Any, bias: Any) -> Any:
@@ -164,7 +158,7 @@ def _split_heads(x: Any, heads: int) -> Any:
 @lowers(
     "_native_multi_head_attention",
     results=lambda given: (0, 1) if given["need_weights"] else (0,),
-    ignores="embed_dim",
+    ignores="embed_dim need_weights",
     rounds_intermediates=True,
     nan_reach=_whole_sequences,
 )
@@ -179,7 +173,6 @@ def _multi_head_attention(
     proj_bias: Any,
     mask: Any,
     mask_type: Any,
-    need_weights: bool = False,
     average_attn_weights: bool = True,
 ) -> Any:
     """Here a mask hides a key wherever it is not zero."""

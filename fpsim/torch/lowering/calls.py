@@ -1,4 +1,10 @@
-"""`lower`: one call of an aten op as programs over fpsim's arrays."""
+"""`lower`: look one call of an aten op up in the table, and bind its arguments to the rule's program.
+
+    (part,) = lower("aten.add.Tensor", [x, y]).parts
+
+`part.inputs` are then x and y, `part.function(0)` computes their sum from program arrays, and `part.slots` say where
+PyTorch puts its own result. A call that needs no program, or has none, gets another `kind` of `Lowering`.
+"""
 
 from __future__ import annotations
 
@@ -17,25 +23,26 @@ from fpsim.compute.programs.composites import product_shapes
 from fpsim.compute.programs.double import DoubleArray
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.torch.lowering import unrounded
-from fpsim.torch.lowering.table import RULES, Named, Rule, listed_overload
-from fpsim.torch.schemas import FOREACH, VALUELESS, base_name, bound, mapped, split_name, tensors_in
+from fpsim.torch.lowering.table import RULES, Named, Results, Rule, listed_overload
+from fpsim.torch.schemas import FOREACH, VALUELESS, base_name, bound, mapped, split_name, tensors_in, written_arguments
 
 Kind = Literal["program", "exact", "random", "valueless", "unknown"]
-# Arguments that say how a result is stored, and not what it is.
-_STORAGE = frozenset(("dtype", "out_dtype", "memory_format", "half_to_float", "input_dtype"))
+# Arguments that say how or whether a result is stored, and not what it is.
+_STORAGE = frozenset(("dtype", "out_dtype", "memory_format", "half_to_float", "input_dtype", "output_mask"))
 # Integers under such names choose elements, or are a kernel's own records.
 _NOT_DATA = ("index", "indices", "target", "mask", "sizes", "seq", "philox", "workspace", "reserve", "state")
-_FIRST = {"self": "x", "input": "x"}
-_HALVES = (torch.float16, torch.bfloat16)
+_RENAMES = {"self": "x", "input": "x", "grad_out": "grad_output"}
+HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Where a result is: number `index` of what the op returns, or of its arguments if `argument` names one.
+    """Where PyTorch puts a result: number `index` of what the op returns, or of its arguments if `argument` names one.
 
-    If that is a list, the result is its element `item`.
+    If that is a list, the result is its element `item`. `value` numbers the values of the rule's function.
     """
 
+    value: int
     index: int
     argument: str | None = None
     item: int | None = None
@@ -53,7 +60,7 @@ class Slot:
 
 @dataclass(eq=False)
 class Part:
-    """A program with its inputs. A call has one, or one for each tensor of a list that it works through."""
+    """A rule with its arguments. A call is one part, or one for each item of the lists that a `_foreach_` op takes."""
 
     name: str
     rule: Rule
@@ -68,7 +75,7 @@ class Part:
         """
         floating = [x for x in tensors_in(list(self.arguments.values())) if x.is_floating_point()]
         arrays = [x for x in floating if x.ndim] or floating
-        halves = [] if self.rule.elementwise else [x for x in arrays if x.dtype in _HALVES]
+        halves = [] if self.rule.elementwise else [x for x in arrays if x.dtype in HALVES]
         return tuple({id(x): x for x in halves or arrays}.values())
 
     @cached_property
@@ -89,7 +96,7 @@ class Part:
     def run(self, *arrays: Any) -> list[Any]:
         """A result for each slot, from a program array for each input."""
         with np.errstate(all="ignore"):
-            return [_forced(result) for result in self._results(arrays)[: len(self.slots)]]
+            return [_forced(result) for result in self._results(arrays)]
 
     def reconciled(self, which: int, got: torch.Tensor) -> torch.Tensor:
         """The result to judge, once what correct kernels do differently with infinite or NaN inputs is set aside.
@@ -118,7 +125,7 @@ class Part:
         )
         return result
 
-    def _results(self, arrays: Sequence[Any], judging: bool = False) -> tuple[Any, ...]:
+    def _results(self, arrays: Sequence[Any], judging: bool = False) -> list[Any]:
         lifted = {id(tensor): array for tensor, array in zip(self.inputs, arrays, strict=True)}
 
         def array_for(tensor: torch.Tensor) -> Any:
@@ -129,10 +136,10 @@ class Part:
             return tensor.numpy()
 
         arguments = {name: mapped(array_for, value) for name, value in self.arguments.items()}
-        if "judging" in _parameters(self.rule.function):
+        if "judging" in arguments:
             arguments["judging"] = judging
         results = self.rule.function(**arguments)
-        return results if isinstance(results, tuple) else (results,)
+        return [results[slot.value] for slot in self.slots] if isinstance(results, tuple) else [results]
 
 
 def _forced(result: Any) -> Any:
@@ -164,7 +171,7 @@ def _lower(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lowering:
     given = bound(schema, args, kwargs)
     if unrounded.applies_dropout(given):
         return Lowering("random")
-    tensors = tensors_in([given[each.name] for each in schema.arguments if not _is_out(each)])
+    tensors = tensors_in([given[each.name] for each in schema.arguments if not each.is_out])
     if any(x.is_nested or x.layout != torch.strided for x in tensors):
         raise UnsupportedError("fpsim has no model of nested or sparse tensors")
     if _is_exact(name, given, tensors):
@@ -221,24 +228,24 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
     return inspect.signature(function).parameters
 
 
-def _is_written(argument: Any) -> bool:
-    return argument.alias_info is not None and bool(argument.alias_info.is_write)
-
-
-def _is_out(argument: Any) -> bool:
-    return bool(argument.kwarg_only) and _is_written(argument)
-
-
 def _parts(name: str, schema: Any, given: dict[str, Any], foreach: bool) -> Iterator[Part]:
     rule = RULES[name]
-    arguments = _taken(name, rule, schema, given, foreach)
+    renames = _RENAMES | dict(rule.renames)
+    if foreach:  # Its schema has other names than the plain op's, so they are matched by position.
+        positional = (each.name for each in schema.arguments if not each.kwarg_only and each.name not in _STORAGE)
+        renames |= zip(positional, _parameters(rule.function), strict=False)
+        if isinstance(given.get("scalars"), torch.Tensor):
+            given = given | {"scalars": given["scalars"].tolist()}
+    arguments = _taken(name, schema, given, renames)
+    every = {renames.get(key, key): value for key, value in given.items()} | arguments
+    results = rule.results(every) if callable(rule.results) else rule.results
     # A fused optimiser takes lists as a `_foreach_` op does.
     if not foreach and not (rule.elementwise and isinstance(arguments.get("x"), list | tuple)):
-        yield Part(name, rule, arguments, _slots(rule, schema, arguments, None))
+        yield Part(name, rule, arguments, _slots(results, schema, None))
         return
     for item in range(max(len(value) for value in arguments.values() if isinstance(value, list | tuple))):
         own = {key: _item(value, item) for key, value in arguments.items()}
-        yield Part(name, rule, own, _slots(rule, schema, own, item))
+        yield Part(name, rule, own, _slots(results, schema, item))
 
 
 def _item(value: Any, item: int) -> Any:
@@ -247,40 +254,35 @@ def _item(value: Any, item: int) -> Any:
     return value
 
 
-def _taken(name: str, rule: Rule, schema: Any, given: dict[str, Any], foreach: bool) -> dict[str, Any]:
-    """The arguments under the names of the rule's parameters. A `_foreach_` op's match them by position."""
-    parameters = _parameters(rule.function)
-    by_position = dict(enumerate(parameters)) if foreach else {}
+def _taken(name: str, schema: Any, given: dict[str, Any], renames: Mapping[str, str]) -> dict[str, Any]:
+    """A value for each parameter of the rule's function: the call's argument, or else the function's default."""
+    parameters, ignored = _parameters(RULES[name].function), RULES[name].ignores.split()
     taken = {}
-    for position, argument in enumerate(schema.arguments):
-        key, value = _FIRST.get(argument.name, argument.name), given[argument.name]
-        if key in _STORAGE or _is_out(argument):
+    for argument in schema.arguments:
+        key, value = renames.get(argument.name, argument.name), given[argument.name]
+        if key in _STORAGE or key in ignored or argument.is_out:
             continue
-        if key == "scalars" and isinstance(value, torch.Tensor):
-            value = value.tolist()
-        if not argument.kwarg_only:
-            key = by_position.get(position, key)
         if key in parameters:
             taken[key] = value
-        elif key not in rule.ignores.split() and (tensors_in(value) or value != argument.default_value):
+        elif tensors_in(value) or value != argument.default_value:
             raise UnsupportedError(f"fpsim has no model of aten.{name} with its argument {argument.name}")
     if "half_data" in parameters:
-        taken["half_data"] = any(x.dtype in _HALVES for x in tensors_in(list(taken.values())))
-    if any(each.default is each.empty and key not in taken for key, each in parameters.items()):
-        raise UnsupportedError(f"fpsim has no model of this overload of aten.{name}")
+        taken["half_data"] = any(x.dtype in HALVES for x in tensors_in(list(taken.values())))
+    for key, parameter in parameters.items():
+        if taken.setdefault(key, parameter.default) is parameter.empty:
+            raise UnsupportedError(f"fpsim has no model of this overload of aten.{name}")
     return taken
 
 
-def _slots(rule: Rule, schema: Any, arguments: dict[str, Any], item: int | None) -> tuple[Slot, ...]:
+def _slots(results: Results, schema: Any, item: int | None) -> tuple[Slot, ...]:
     names = [argument.name for argument in schema.arguments]
-    results = rule.results(arguments) if callable(rule.results) else rule.results
-    if not schema.returns:
-        written = [argument.name for argument in schema.arguments if _is_written(argument)]
-        results = tuple(written[result] if isinstance(result, int) else result for result in results)
 
-    def slot(result: int | str | tuple[int, int]) -> Slot:
-        if isinstance(result, str):
-            return Slot(names.index(result), result, item)
-        return Slot(result, None, item) if isinstance(result, int) else Slot(result[0], None, result[1])
+    def slot(value: int, result: int | str | tuple[int, int]) -> Slot:
+        if isinstance(result, tuple):
+            return Slot(value, result[0], item=result[1])
+        if isinstance(result, int) and schema.returns:
+            return Slot(value, result, item=item)
+        name = written_arguments(schema)[result] if isinstance(result, int) else result
+        return Slot(value, names.index(name), name, item)
 
-    return tuple(map(slot, results))
+    return tuple(slot(value, result) for value, result in enumerate(results) if result is not None)

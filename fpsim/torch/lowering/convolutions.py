@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fpsim.torch import tf32
+from fpsim.torch.lowering.cuts import Cut
 from fpsim.torch.lowering.infinities import any_not_finite, product_without
-from fpsim.torch.lowering.table import Arguments, by_mask, lowers, masked_results
+from fpsim.torch.lowering.table import Arguments, lowers, masked_results
 from fpsim.torch.lowering.windows import PADDING, Windows, per_axis
 
 _CHOICE_OF_KERNEL = "benchmark deterministic cudnn_enabled allow_tf32"
@@ -83,10 +85,10 @@ def _transposed_windows(x: Any, kernel: Any, stride: Any, padding: Any, dilation
     return Windows.of(image, along)
 
 
-def whole_planes(arguments: Arguments, result: int, transposed: bool = False) -> Any:
+def _whole_planes(arguments: Arguments, result: int) -> Any:
     """Winograd's method and the FFT mix all of a plane. So NaN may fill each plane that an infinity has a part in."""
     x, weight, grad = arguments["x"], arguments["weight"], arguments.get("grad_output")
-    groups, transposed = arguments["groups"], arguments.get("transposed", transposed)
+    groups, transposed = arguments["groups"], arguments["transposed"]
     if grad is not None and result == 2:
         return False
     ones = (1,) * (weight.ndim - 2)
@@ -104,19 +106,32 @@ def whole_planes(arguments: Arguments, result: int, transposed: bool = False) ->
     return reach.reshape(*x.shape[: -1 - len(ones)], -1, *ones)
 
 
-_TRAITS: dict[str, Any] = {"rounds_intermediates": True, "nan_reach": whole_planes}
-TRANSPOSED: dict[str, Any] = {**_TRAITS, "nan_reach": partial(whole_planes, transposed=True)}
+def _cuts(arguments: Arguments, result: int, ndim: int) -> list[Cut]:
+    """The batch and, unless it is grouped or transposed, the channels. Result 1 is the weight's gradient."""
+    if arguments["x"].ndim < arguments["weight"].ndim:
+        return []
+    plain = arguments["groups"] == 1 and not arguments["transposed"]
+    input_channels = Cut(1, {"x": 1, "weight": 1})
+    if result == 0:
+        channels = input_channels if "grad_output" in arguments else Cut(1, {"weight": 0, "bias": 0})
+        batch = Cut(0, {"x": 0, "grad_output": 0})
+        return [batch, channels] if plain else [batch]
+    output_channels = Cut(0, {"grad_output": 1, "weight": 0})
+    return [] if not plain else [output_channels, input_channels] if result == 1 else [output_channels]
 
 
-@lowers("convolution _convolution conv1d conv2d conv3d", ignores=_CHOICE_OF_KERNEL, **_TRAITS)
+_convolves = partial(lowers, cuts=_cuts, rounds_intermediates=True, nan_reach=_whole_planes, tf32_flag=tf32.CONVOLUTION)
+
+
+@_convolves("convolution _convolution conv1d conv2d conv3d", ignores=_CHOICE_OF_KERNEL)
 def convolution(
     x: Any,
     weight: Any,
-    bias: Any,
     stride: Any,
     padding: Any,
     dilation: Any,
     groups: int,
+    bias: Any = None,
     transposed: bool = False,
     output_padding: Any = (0,),
     half_data: bool = False,
@@ -124,8 +139,8 @@ def convolution(
 ) -> Any:
     """Padding is multiplied, as on a GPU, except in `judging`. A transposed convolution's gaps never are."""
     if x.ndim < weight.ndim:
-        options = (stride, padding, dilation, groups, transposed, output_padding, half_data, judging)
-        return convolution(x[None], weight, bias, *options)[0]
+        options = (stride, padding, dilation, groups, bias, transposed, output_padding, half_data, judging)
+        return convolution(x[None], weight, *options)[0]
     kernel = weight.shape[2:]
     if isinstance(padding, str):
         if padding == "same":
@@ -140,8 +155,8 @@ def convolution(
 
 
 # The CPU adds each sample's share of a 16-bit weight gradient in that format.
-@lowers("convolution_backward", results=masked_results, ignores="bias_sizes", accumulates_narrowly=True, **_TRAITS)
-def convolution_backward(
+@_convolves("convolution_backward", results=masked_results, ignores="bias_sizes", accumulates_narrowly=True)
+def _convolution_backward(
     grad_output: Any,
     x: Any,
     weight: Any,
@@ -149,7 +164,6 @@ def convolution_backward(
     padding: Any,
     dilation: Any,
     groups: int,
-    output_mask: Any,
     transposed: bool = False,
     output_padding: Any = (0,),
     half_data: bool = False,
@@ -167,15 +181,14 @@ def convolution_backward(
         return _spread(grad_output, weight, windows, groups, half_data and judging)
 
     image, positions = (grad_output, x) if transposed else (x, grad_output)
-    return by_mask(
-        output_mask,
+    return (
         of_input,
         lambda: _weight_gradient(image, positions, windows, groups, half_data, judging).reshape(weight.shape),
         lambda: grad_output.sum((0, *range(2, x.ndim))),
     )
 
 
-lowers("conv_transpose1d conv_transpose2d conv_transpose3d", **TRANSPOSED)(partial(convolution, transposed=True))
+_convolves("conv_transpose1d conv_transpose2d conv_transpose3d")(partial(convolution, transposed=True))
 
 
 @lowers("col2im", rounds_intermediates=True)

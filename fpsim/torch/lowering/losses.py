@@ -5,11 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 
+from fpsim.array import containers
 from fpsim.errors import UnsupportedError
 from fpsim.torch.lowering.activations import log1p_exp
+from fpsim.torch.lowering.cuts import Cut
 from fpsim.torch.lowering.reductions import log_softmax
-from fpsim.torch.lowering.table import lowers, lowers_each
+from fpsim.torch.lowering.table import Arguments, lowers, lowers_each, lowers_like
 
 # The values of `reduction`.
 NONE, MEAN, SUM = range(3)
@@ -64,6 +67,23 @@ def _picks(x: Any, target: Any, weight: Any, ignore_index: int) -> tuple[tuple[A
     return tuple(at), counted, x.lift(counted * 1.0) if weight is None else np.where(counted, weight[classes], 0)
 
 
+def _only_targets(arguments: Arguments, chunk_size: int) -> Arguments:
+    """The same loss with one class. It reads only the targets' scores, and a vocabulary has many others."""
+    x, target = arguments["x"], arguments["target"]
+    if x.ndim < 2 or arguments["weight"] is not None:
+        return arguments
+    counted = target != arguments["ignore_index"]
+    classes = (target * counted).unsqueeze(1)
+    rows = containers.pieces(len(x), max(chunk_size * len(x) // x.numel(), 1))
+    scores = torch.cat([x[each].gather(1, classes[each]) for each in rows])
+    return {**arguments, "x": scores, "target": counted.long() - 1, "ignore_index": -1}
+
+
+def _by_sample(arguments: Arguments, result: int, ndim: int) -> list[Cut]:
+    return [Cut(0, {"grad_output": 0, "x": 0, "target": 0})] if ndim > 1 else []
+
+
+@lowers("nll_loss nll_loss2d nll_loss_nd", shrunk=_only_targets, rounds_intermediates=True)
 def _nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignore_index: int) -> Any:
     """The loss, and the targets' total weight, which is zero if a batch's losses are not added up."""
     at, counted, weights = _picks(x, target, weight, ignore_index)
@@ -74,6 +94,7 @@ def _nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignore_index: in
     return losses.sum() / total if reduction == MEAN else losses.sum(), total
 
 
+@lowers("nll_loss_backward nll_loss2d_backward", cuts=_by_sample, rounds_intermediates=True)
 def _nll_loss_backward(
     grad_output: Any, x: Any, target: Any, weight: Any, reduction: int, ignore_index: int, total_weight: Any
 ) -> Any:
@@ -94,11 +115,9 @@ def _kl_div(x: Any, target: Any, reduction: int, log_target: bool) -> Any:
     return _reduced(losses, reduction)
 
 
-lowers("nll_loss_forward nll_loss2d_forward", results=(0, 1), rounds_intermediates=True)(_nll_loss)
+lowers_like("nll_loss", "nll_loss_forward nll_loss2d_forward", results=(0, 1))
 lowers_each(
     {
-        "nll_loss nll_loss2d nll_loss_nd": _nll_loss,
-        "nll_loss_backward nll_loss2d_backward": _nll_loss_backward,
         "kl_div": _kl_div,
         "cross_entropy_loss": _cross_entropy,
         "l1_loss": lambda x, target, reduction: _reduced(abs(x - target), reduction),

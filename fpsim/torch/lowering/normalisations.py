@@ -10,8 +10,9 @@ import numpy as np
 
 from fpsim.compute.operations.layer_norm import LayerNorm, RmsNorm
 from fpsim.torch.lowering import table
+from fpsim.torch.lowering.cuts import Cut, leading, tensors_of
 from fpsim.torch.lowering.infinities import where_not_finite
-from fpsim.torch.lowering.table import Arguments, Named, Results, by_mask, masked_results
+from fpsim.torch.lowering.table import Arguments, Named, Results, lowers_like, masked_results
 
 Axes = tuple[int, ...]
 # What rms_norm adds when it is given no eps, for float32 and narrower data.
@@ -60,12 +61,19 @@ def _as_layer_norm(given: Arguments) -> Named:
     return Named("layer_norm", inputs, {"eps": given["eps"]}, tuple(inputs[0].shape))
 
 
-@lowers("layer_norm", named=_as_layer_norm, ignores="cudnn_enable")
+def _row_cuts(arguments: Arguments, result: int, ndim: int) -> list[Cut]:
+    """Rows are normalised alone, and the gradients of the weight and the bias are sums down columns."""
+    normalised = len(arguments["normalized_shape"])
+    if result and "grad_output" in arguments:
+        return [Cut(axis, dict.fromkeys(("grad_output", "x", "weight"), axis)) for axis in range(-normalised, 0)]
+    return [leading(arguments, axis, ndim) for axis in range(ndim - normalised)]
+
+
 def layer_norm(x: Any, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Any:
     return LayerNorm.program(*_as_rows(x, normalized_shape, weight, bias), eps=eps).reshape(x.shape)
 
 
-@lowers("native_layer_norm", results=(0, 1, 2), named=_as_layer_norm)
+@lowers("native_layer_norm", results=(0, 1, 2), named=_as_layer_norm, cuts=_row_cuts)
 def _native_layer_norm(x: Any, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Any:
     axes = _last_axes(x, normalized_shape)
     return (
@@ -75,45 +83,33 @@ def _native_layer_norm(x: Any, normalized_shape: Any, weight: Any, bias: Any, ep
     )
 
 
-def _down_rows(terms: Any, axes: Axes) -> Any:
-    return terms.sum(tuple(range(axes[0])))
-
-
-@lowers(
-    "native_layer_norm_backward",
-    results=masked_results,
-    ignores="bias",
-    rounds_intermediates=True,
-    accumulates_narrowly=True,
-)
-def _layer_norm_backward(
-    grad_out: Any, x: Any, normalized_shape: Any, rstd: Any, weight: Any, output_mask: Any, mean: Any = None
+@lowers("_fused_rms_norm_backward", results=masked_results, cuts=_row_cuts, rounds_intermediates=True)
+def _row_norm_backward(
+    grad_output: Any, x: Any, normalized_shape: Any, rstd: Any, weight: Any, mean: Any = None
 ) -> Any:
     axes = _last_axes(x, normalized_shape)
-    kept = x.shape[: axes[0]] + (1,) * len(axes)
+    rows, kept = tuple(range(axes[0])), x.shape[: axes[0]] + (1,) * len(axes)
     rstd = rstd.reshape(kept)
     mean = None if mean is None else mean.reshape(kept)
-    gradients = (
-        lambda: _input_gradient(_affine(grad_out, weight, None, normalized_shape), x, mean, rstd, axes),
-        lambda: _down_rows(grad_out * (x if mean is None else x - mean) * rstd, axes),
-        lambda: _down_rows(grad_out, axes),
+    return (
+        lambda: _input_gradient(_affine(grad_output, weight, None, normalized_shape), x, mean, rstd, axes),
+        lambda: (grad_output * (x if mean is None else x - mean) * rstd).sum(rows),
+        lambda: grad_output.sum(rows),
     )
-    return by_mask(output_mask, *gradients[: len(output_mask)])
 
 
-lowers("_fused_rms_norm_backward", results=masked_results, rounds_intermediates=True)(_layer_norm_backward)
-
-
-@lowers("rms_norm", rounds_intermediates=True)
+@lowers("_fused_rms_norm", results=(0, 1), cuts=_row_cuts, rounds_intermediates=True)
 def _rms_norm(x: Any, normalized_shape: Any, weight: Any, eps: Any) -> Any:
     eps = _DEFAULT_RMS_EPS if eps is None else eps
-    return RmsNorm.program(*_as_rows(x, normalized_shape, weight), eps=eps).reshape(x.shape)
+    return (
+        lambda: RmsNorm.program(*_as_rows(x, normalized_shape, weight), eps=eps).reshape(x.shape),
+        lambda: _rstd((x * x).mean(_last_axes(x, normalized_shape), keepdims=True), eps),
+    )
 
 
-@lowers("_fused_rms_norm", results=(0, 1), rounds_intermediates=True)
-def _fused_rms_norm(x: Any, normalized_shape: Any, weight: Any, eps: Any) -> Any:
-    squares = (x * x).mean(_last_axes(x, normalized_shape), keepdims=True)
-    return _rms_norm(x, normalized_shape, weight, eps), _rstd(squares, _DEFAULT_RMS_EPS if eps is None else eps)
+lowers_like("native_layer_norm", "layer_norm", results=(0,), ignores="cudnn_enable")
+lowers_like("_fused_rms_norm", "rms_norm", results=(0,))
+lowers_like("_fused_rms_norm_backward", "native_layer_norm_backward", ignores="bias", accumulates_narrowly=True)
 
 
 # Over groups of channels
@@ -124,8 +120,13 @@ def _grouped(x: Any, groups: int) -> Any:
     return x.reshape(len(x), groups, x.shape[1] // groups, -1)
 
 
-@lowers("native_group_norm", results=(0, 1, 2), ignores="N C HxW", rounds_intermediates=True)
-def _native_group_norm(x: Any, weight: Any, bias: Any, group: int, eps: float) -> Any:
+def _by_sample(arguments: Arguments, result: int, ndim: int) -> list[Cut]:
+    """The gradients of the weight and the bias are sums over the batch."""
+    return [] if result and "grad_output" in arguments else [leading(arguments, 0, 2)]
+
+
+@lowers("native_group_norm", results=(0, 1, 2), ignores="N C HxW", cuts=_by_sample, rounds_intermediates=True)
+def _group_norm(x: Any, weight: Any, bias: Any, group: int, eps: float) -> Any:
     grouped = _grouped(x, group)
     mean = grouped.mean((2, 3), keepdims=True)
     rstd = _rstd(grouped.var((2, 3), keepdims=True), eps)
@@ -133,18 +134,17 @@ def _native_group_norm(x: Any, weight: Any, bias: Any, group: int, eps: float) -
     return output.reshape(x.shape), mean.reshape(-1, group), rstd.reshape(-1, group)
 
 
-@lowers("group_norm", ignores="cudnn_enabled", rounds_intermediates=True)
-def _group_norm(x: Any, num_groups: int, weight: Any, bias: Any, eps: float) -> Any:
-    return _native_group_norm(x, weight, bias, num_groups, eps)[0]
+lowers_like("native_group_norm", "group_norm", results=(0,), renames={"num_groups": "group"}, ignores="cudnn_enabled")
 
 
-@lowers("native_group_norm_backward", results=masked_results, ignores="N C HxW", rounds_intermediates=True)
-def _group_norm_backward(grad_out: Any, x: Any, mean: Any, rstd: Any, weight: Any, group: int, output_mask: Any) -> Any:
-    grad, grouped = _grouped(grad_out, group), _grouped(x, group)
+@lowers(
+    "native_group_norm_backward", results=masked_results, ignores="N C HxW", cuts=_by_sample, rounds_intermediates=True
+)
+def _group_norm_backward(grad_output: Any, x: Any, mean: Any, rstd: Any, weight: Any, group: int) -> Any:
+    grad, grouped = _grouped(grad_output, group), _grouped(x, group)
     mean, rstd = mean.reshape(-1, group, 1, 1), rstd.reshape(-1, group, 1, 1)
     weighted = _affine(grad, weight, None, (group, -1, 1))
-    return by_mask(
-        output_mask,
+    return (
         lambda: _input_gradient(weighted, grouped, mean, rstd, (2, 3)).reshape(x.shape),
         lambda: _projection(grad, grouped, mean, rstd, (0, 3), np.sum).ravel(),
         lambda: grad.sum((0, 3)).ravel(),
@@ -159,19 +159,21 @@ def _per_channel(x: Any) -> tuple[Axes, tuple[int, ...]]:
     return (0, *range(2, x.ndim)), (-1,) + (1,) * (x.ndim - 2)
 
 
-def batch_norm_results(given: Arguments) -> Results:
+def _by_channel(arguments: Arguments, result: int, ndim: int) -> list[Cut]:
+    """The channels are axis 1 of the data, and the only axis of a statistic."""
+    channels = {name: int(x.ndim > 1) for name, x in tensors_of(arguments).items() if x.numel()}
+    return [Cut(int(ndim > 1), channels)] if ndim else []
+
+
+def _batch_norm_results(given: Arguments) -> Results:
     """Training overwrites the running statistics, whether or not the schema says so."""
-    if not given.get("training", True):
+    if not given["training"]:
         return (0,)
-    return (0, 1, 2) if given.get("running_mean") is None else (0, 1, 2, "running_mean", "running_var")
+    return (0, 1, 2) if given["running_mean"] is None else (0, 1, 2, "running_mean", "running_var")
 
 
-@lowers(
-    "native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
-    results=batch_norm_results,
-    rounds_intermediates=True,
-)
-def batch_norm(
+@lowers("native_batch_norm", results=_batch_norm_results, cuts=_by_channel, rounds_intermediates=True)
+def _batch_norm(
     x: Any,
     weight: Any,
     bias: Any,
@@ -198,56 +200,50 @@ def batch_norm(
     return output, mean, rstd, *(old * (1 - momentum) + new * momentum for old, new in updates)
 
 
-@lowers("_native_batch_norm_legit_no_training _batch_norm_no_update", ignores="momentum", rounds_intermediates=True)
-def _frozen_batch_norm(x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, eps: float) -> Any:
-    return batch_norm(x, weight, bias, 0, eps, running_mean, running_var, training=False)
-
-
-@lowers("native_batch_norm_backward", results=masked_results, rounds_intermediates=True)
-def batch_norm_backward(
-    grad_out: Any,
+@lowers("native_batch_norm_backward", results=masked_results, cuts=_by_channel, rounds_intermediates=True)
+def _batch_norm_backward(
+    grad_output: Any,
     x: Any,
     weight: Any,
-    running_mean: Any,
-    running_var: Any,
     save_mean: Any,
     save_invstd: Any,
-    train: bool,
     eps: float,
-    output_mask: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    train: bool = True,
 ) -> Any:
     axes, shape = _per_channel(x)
     mean = (save_mean if train else running_mean).reshape(shape)
     rstd = (save_invstd if train else _rstd(running_var, eps)).reshape(shape)
 
     def of_input() -> Any:
-        unweighted = _input_gradient(grad_out, x, mean, rstd, axes) if train else grad_out * rstd
+        unweighted = _input_gradient(grad_output, x, mean, rstd, axes) if train else grad_output * rstd
         return _affine(unweighted, weight, None, shape)
 
-    return by_mask(
-        output_mask,
+    return (
         of_input,
-        lambda: _projection(grad_out, x, mean, rstd, axes, np.sum).ravel(),
-        lambda: grad_out.sum(axes),
+        lambda: _projection(grad_output, x, mean, rstd, axes, np.sum).ravel(),
+        lambda: grad_output.sum(axes),
     )
 
 
-def _whole_batch_norm_results(given: Arguments) -> Results:
-    return tuple(result for result in batch_norm_results(given) if result not in (1, 2))
+def _without_statistics(given: Arguments) -> Results:
+    return tuple(None if result in (1, 2) else result for result in _batch_norm_results(given))
 
 
-@lowers("batch_norm", results=_whole_batch_norm_results, ignores="cudnn_enabled", rounds_intermediates=True)
-def _whole_batch_norm(
-    x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, momentum: float, eps: float
-) -> Any:
-    results = batch_norm(x, weight, bias, momentum, eps, running_mean, running_var, training)
-    return results[0], *results[3:]
+lowers_like("native_batch_norm", "_native_batch_norm_legit _batch_norm_with_update")
+lowers_like("native_batch_norm", "batch_norm", results=_without_statistics, ignores="cudnn_enabled")
+lowers_like(
+    "native_batch_norm",
+    "_native_batch_norm_legit_no_training _batch_norm_no_update",
+    function=partial(_batch_norm, training=False),
+)
 
 
 @lowers("instance_norm", ignores="use_input_stats momentum cudnn_enabled", rounds_intermediates=True)
 def _instance_norm(x: Any, weight: Any, bias: Any, eps: float) -> Any:
     """Without running statistics, it is a group for each channel."""
-    return _group_norm(x, x.shape[1], weight, bias, eps)
+    return _group_norm(x, weight, bias, x.shape[1], eps)
 
 
 # Of weights

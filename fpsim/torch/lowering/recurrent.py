@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from fpsim.torch import tf32
 from fpsim.torch.lowering.recurrent_layers import GRU, LSTM, RELU, TANH, Layer, Network
 from fpsim.torch.lowering.table import lowers
 
@@ -15,27 +15,30 @@ from fpsim.torch.lowering.table import lowers
 _ABOUT_THE_STACK = "mode hidden_size num_layers bidirectional batch_first train batch_sizes"
 
 
-def _network(
-    mode: int, x: Any, hx: Any, params: Sequence[Any], num_layers: int, bidirectional: bool, batch_first: bool
+def network(
+    mode: int, x: Any, hx: Any, params: Any, num_layers: int, bidirectional: bool, batch_first: bool, cx: Any = None
 ) -> tuple[Any, ...]:
-    """A whole stack, as `nn.LSTM` and its kin run it: the output, and then each kind of last state."""
-    states = hx if mode == LSTM else [hx]
-    return Network(mode, params, num_layers, bidirectional, batch_first).forward(x, *states)[: 1 + len(states)]
+    """A whole stack, as `nn.LSTM` and its kin run it: the output, and the last hidden and cell states."""
+    return Network(mode, params, num_layers, bidirectional, batch_first).forward(x, *states(hx, cx))
+
+
+def states(hx: Any, cx: Any = None) -> Any:
+    """The first hidden and cell states. Some ops take an LSTM's two as one list."""
+    return hx if isinstance(hx, list) else (hx, cx)
 
 
 def _one_step(mode: int, x: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> tuple[Any, ...]:
-    states = hx if mode == LSTM else [hx]
-    return Layer(mode, (w_ih, w_hh, b_ih, b_hh)).forward(x[None], *states)[1 : 1 + len(states)]
+    return Layer(mode, (w_ih, w_hh, b_ih, b_hh)).forward(x[None], *states(hx))[1:]
 
 
+recurs = partial(lowers, rounds_intermediates=True, tf32_flag=tf32.RNN)
 for _name, _mode in {"rnn_relu": RELU, "rnn_tanh": TANH, "lstm": LSTM, "gru": GRU}.items():
     _results = (0, 1, 2) if _mode == LSTM else (0, 1)
-    _ignored = "has_biases dropout train"
-    lowers(_name, results=_results, ignores=_ignored, rounds_intermediates=True)(partial(_network, _mode))
+    recurs(_name, results=_results, ignores="has_biases dropout train")(partial(network, _mode))
     lowers(f"{_name}_cell", results=_results[:-1], rounds_intermediates=True)(partial(_one_step, _mode))
 
 
-@lowers("mkldnn_rnn_layer", results=(0, 1, 2), ignores=_ABOUT_THE_STACK, rounds_intermediates=True)
+@recurs("mkldnn_rnn_layer", results=(0, 1, 2), ignores=_ABOUT_THE_STACK)
 def _onednn_layer(
     x: Any, weight0: Any, weight1: Any, weight2: Any, weight3: Any, hx_: Any, cx_: Any, reverse: bool, has_biases: bool
 ) -> Any:
@@ -43,11 +46,10 @@ def _onednn_layer(
 
 
 # On 16-bit data, oneDNN keeps the gates, the cell states and the gates' gradients in that format, and returns float32.
-@lowers(
+@recurs(
     "mkldnn_rnn_layer_backward",
     results=lambda given: (0, 5, 6, 1, 2, 3, 4) if given["has_biases"] else (0, 5, 6, 1, 2),
     ignores=f"{_ABOUT_THE_STACK} output hy_ cy_ workspace",
-    rounds_intermediates=True,
     widens_results=True,
 )
 def _onednn_layer_backward(

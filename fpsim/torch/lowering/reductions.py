@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fpsim.compute.operations.softmax import LogSoftmax, softmax
+from fpsim.torch.lowering.cuts import Cut, except_dim
 from fpsim.torch.lowering.infinities import where_not_finite
-from fpsim.torch.lowering.table import Arguments, Named, lowers
+from fpsim.torch.lowering.table import Arguments, Named, lowers, lowers_like
 
 
 def axes(x: Any, dim: Any) -> tuple[int, ...]:
@@ -26,9 +28,9 @@ def _ddof(correction: Any, unbiased: bool) -> Any:
 def _as_reduction(name: str) -> Callable[[Arguments], Named | None]:
     def named(arguments: Arguments) -> Named | None:
         x = arguments["x"]
-        options: dict[str, Any] = {"axis": axes(x, arguments.get("dim"))}
+        options: dict[str, Any] = {"axis": axes(x, arguments["dim"])}
         if name in ("var", "std"):
-            options["ddof"] = _ddof(arguments.get("correction"), arguments.get("unbiased", True))
+            options["ddof"] = _ddof(arguments["correction"], arguments["unbiased"])
         return Named(name, (x,), options) if x.ndim and x.numel() else None
 
     return named
@@ -38,12 +40,22 @@ def _along_dim(name: str) -> Callable[[Arguments], Named | None]:
     return lambda given: Named(name, (given["x"],), {"axis": given["dim"]}) if given["x"].ndim else None
 
 
-@lowers("sum", named=_as_reduction("sum"))
+def _kept_axes(arguments: Arguments, result: int, ndim: int) -> list[Cut]:
+    x = arguments["x"]
+    kept = [axis for axis in range(x.ndim) if axis not in axes(x, arguments["dim"])]
+    return [Cut(axis if arguments["keepdim"] else i, {"x": axis}) for i, axis in enumerate(kept)]
+
+
+_reduction = partial(lowers, cuts=_kept_axes)
+_along = partial(lowers, cuts=except_dim, rounds_intermediates=True)
+
+
+@_reduction("sum", named=_as_reduction("sum"))
 def _sum(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return x.sum(axes(x, dim), keepdims=keepdim)
 
 
-@lowers("nansum", rounds_intermediates=True, accumulates_narrowly=True)
+@_reduction("nansum", rounds_intermediates=True, accumulates_narrowly=True)
 def _nansum(x: Any, dim: Any, keepdim: bool) -> Any:
     """An axis at a time, since the CPU keeps such partial sums in the data's format."""
     over = axes(x, dim)
@@ -53,45 +65,33 @@ def _nansum(x: Any, dim: Any, keepdim: bool) -> Any:
     return total if keepdim else total.squeeze(over)
 
 
-@lowers("mean", named=_as_reduction("mean"))
+@_reduction("mean", named=_as_reduction("mean"))
 def _mean(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return x.mean(axes(x, dim), keepdims=keepdim)
 
 
-@lowers("var", named=_as_reduction("var"))
-def _var(x: Any, dim: Any = None, correction: Any = None, unbiased: bool = True, keepdim: bool = False) -> Any:
-    return x.var(axes(x, dim), ddof=_ddof(correction, unbiased), keepdims=keepdim)
+def _spread(
+    name: str, x: Any, dim: Any = None, correction: Any = None, unbiased: bool = True, keepdim: bool = False
+) -> Any:
+    """The variance or the standard deviation, and the mean."""
+    spread = getattr(x, name)(axes(x, dim), ddof=_ddof(correction, unbiased), keepdims=keepdim)
+    return spread, lambda: _mean(x, dim, keepdim)
 
 
-@lowers("std", named=_as_reduction("std"))
-def _std(x: Any, dim: Any = None, correction: Any = None, unbiased: bool = True, keepdim: bool = False) -> Any:
-    return x.std(axes(x, dim), ddof=_ddof(correction, unbiased), keepdims=keepdim)
+for _name in ("var", "std"):
+    _reduction(_name, named=_as_reduction(_name))(partial(_spread, _name))
+    lowers_like(_name, f"{_name}_mean", results=(0, 1), nan_reach=where_not_finite)
 
 
-@lowers("var_mean", results=(0, 1), named=_as_reduction("var"), nan_reach=where_not_finite)
-def _var_mean(x: Any, dim: Any = None, correction: Any = None, unbiased: bool = True, keepdim: bool = False) -> Any:
-    return _var(x, dim, correction, unbiased, keepdim), _mean(x, dim, keepdim)
-
-
-@lowers("std_mean", results=(0, 1), named=_as_reduction("std"), nan_reach=where_not_finite)
-def _std_mean(x: Any, dim: Any = None, correction: Any = None, unbiased: bool = True, keepdim: bool = False) -> Any:
-    return _std(x, dim, correction, unbiased, keepdim), _mean(x, dim, keepdim)
-
-
-@lowers("linalg_vector_norm")
+@_reduction("linalg_vector_norm norm", renames={"p": "ord"})
 def _vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
+    if ord in (2, None):
+        return np.sqrt(x.sum_of_squares(axes(x, dim), keepdim))
     if math.isinf(ord):
         return (np.max if ord > 0 else np.min)(abs(x), axes(x, dim), keepdims=keepdim)
-    if ord == 2:
-        return np.sqrt(x.sum_of_squares(axes(x, dim), keepdim))
     if ord in (0, 1):
         return _sum(abs(x) if ord else x.lift((x != 0) * 1.0), dim, keepdim)
     return _sum(abs(x) ** ord, dim, keepdim) ** (1 / ord)
-
-
-@lowers("norm")
-def _norm(x: Any, p: Any = None, dim: Any = None, keepdim: bool = False) -> Any:
-    return _vector_norm(x, 2 if p is None else p, dim, keepdim)
 
 
 @lowers("prod", rounds_intermediates=True, nan_reach=where_not_finite)
@@ -107,12 +107,12 @@ def _prod(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return np.expand_dims(product, over) if keepdim else product
 
 
-@lowers("cumsum", named=_along_dim("cumsum"), rounds_intermediates=True, accumulates_narrowly=True)
+@_along("cumsum", named=_along_dim("cumsum"), accumulates_narrowly=True)
 def _cumsum(x: Any, dim: int) -> Any:
     return x.cumsum(dim) if x.ndim else x
 
 
-@lowers("logsumexp", rounds_intermediates=True)
+@_reduction("logsumexp", rounds_intermediates=True)
 def logsumexp(x: Any, dim: Any, keepdim: bool = False) -> Any:
     over = axes(x, dim)
     top = x.max(over, keepdims=True)
@@ -128,34 +128,34 @@ def _as_softmax(given: Arguments) -> Named | None:
     return None if keeps_powers else _along_dim("softmax")(given)
 
 
-@lowers("_softmax softmax", named=_as_softmax, rounds_intermediates=True)
+@_along("_softmax softmax", named=_as_softmax)
 def _softmax(x: Any, dim: int) -> Any:
     return softmax(x, axes(x, dim))
 
 
-@lowers("_safe_softmax")
+@lowers("_safe_softmax", cuts=except_dim)
 def safe_softmax(x: Any, dim: int) -> Any:
     """A row that is wholly masked gets zeros."""
     masked = np.all(x == -np.inf, axes(x, dim), keepdims=True)
     return np.where(masked, 0, _softmax(x, dim))
 
 
-@lowers("_log_softmax log_softmax", named=_along_dim("log_softmax"), rounds_intermediates=True)
+@_along("_log_softmax log_softmax", named=_along_dim("log_softmax"))
 def log_softmax(x: Any, dim: int) -> Any:
     return LogSoftmax.program(x, axis=axes(x, dim))
 
 
-@lowers("_softmax_backward_data", rounds_intermediates=True)
-def softmax_backward(grad_output: Any, output: Any, dim: int) -> Any:
+@_along("_softmax_backward_data")
+def _softmax_backward(grad_output: Any, output: Any, dim: int) -> Any:
     return output * (grad_output - _sum(grad_output * output, dim, keepdim=True))
 
 
-@lowers("_log_softmax_backward_data", rounds_intermediates=True)
+@_along("_log_softmax_backward_data")
 def _log_softmax_backward(grad_output: Any, output: Any, dim: int) -> Any:
     return grad_output - np.exp(output) * _sum(grad_output, dim, keepdim=True)
 
 
-@lowers("cumprod", rounds_intermediates=True, nan_reach=where_not_finite)
+@_along("cumprod", nan_reach=where_not_finite)
 def _cumprod(x: Any, dim: int) -> Any:
     products = np.moveaxis(np.atleast_1d(x), dim, 0).copy()
     for i in range(1, len(products)):

@@ -10,6 +10,7 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.containers import Array
+from fpsim.torch.lowering.cuts import planes
 from fpsim.torch.lowering.infinities import any_not_finite
 from fpsim.torch.lowering.scatters import IN_MEMORY, added_at, along, zeros
 from fpsim.torch.lowering.table import Arguments, lowers
@@ -110,7 +111,7 @@ def _weighted(values: Any, weight: Any, mode: str, size: int, judging: bool) -> 
 
 def _whole_planes(arguments: Arguments, result: int) -> Any:
     """Kernels differ in which neighbours they multiply by those weights."""
-    x = arguments.get("x", arguments.get("grad_output"))
+    x = arguments["grad_output"] if arguments["x"] is None else arguments["x"]
     return any_not_finite(x, range(2, x.ndim))
 
 
@@ -149,18 +150,18 @@ def _interpolate(
     return y
 
 
-_INTERPOLATION: dict[str, Any] = {"rounds_intermediates": True, "nan_reach": _whole_planes}
+def _interpolates(names: str, mode: str, axes: int) -> None:
+    traits = {"cuts": planes(axes), "nan_reach": _whole_planes, "atomics": not mode.startswith("nearest")}
+    lowers(names, rounds_intermediates=True, **traits)(partial(_interpolate, mode))
+
+
 for _axes, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
-    lowers(f"avg_pool{_axes}d")(partial(_avg_pool, _axes))
-    lowers(f"avg_pool{_axes}d_backward", **IN_MEMORY)(partial(_avg_pool, _axes))
-    lowers(
-        f"adaptive_avg_pool{_axes}d _adaptive_avg_pool{_axes}d _adaptive_avg_pool{_axes}d_backward",
-        rounds_intermediates=True,
-    )(partial(_adaptive_avg_pool, _axes))
-    for _names, _mode in (
-        (f"upsample_{_linear}{_axes}d upsample_{_linear}{_axes}d_backward", "linear"),
-        (f"upsample_nearest{_axes}d_backward", "nearest"),
-        (f"_upsample_nearest_exact{_axes}d_backward", "nearest-exact"),
-    ):
-        lowers(_names, **_INTERPOLATION)(partial(_interpolate, _mode))
-lowers("upsample_bicubic2d upsample_bicubic2d_backward", **_INTERPOLATION)(partial(_interpolate, "cubic"))
+    _pools = partial(lowers, cuts=planes(_axes), atomics=_axes == 3)
+    _pools(f"avg_pool{_axes}d")(partial(_avg_pool, _axes))
+    _pools(f"avg_pool{_axes}d_backward", **IN_MEMORY)(partial(_avg_pool, _axes))
+    _adaptive = f"adaptive_avg_pool{_axes}d _adaptive_avg_pool{_axes}d _adaptive_avg_pool{_axes}d_backward"
+    _pools(_adaptive, rounds_intermediates=True, atomics=True)(partial(_adaptive_avg_pool, _axes))
+    _interpolates(f"upsample_{_linear}{_axes}d upsample_{_linear}{_axes}d_backward", "linear", _axes)
+    _interpolates(f"upsample_nearest{_axes}d_backward", "nearest", _axes)
+    _interpolates(f"_upsample_nearest_exact{_axes}d_backward", "nearest-exact", _axes)
+_interpolates("upsample_bicubic2d upsample_bicubic2d_backward", "cubic", 2)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fpsim import limits
 from fpsim.errors import UnsupportedError
-from fpsim.torch.lowering.table import lowers
+from fpsim.torch.lowering.cuts import Cut, planes
+from fpsim.torch.lowering.table import lowers, lowers_like
 
 # Each addition lands in memory, so with 16-bit data each is rounded to that.
 IN_MEMORY: dict[str, Any] = {"rounds_intermediates": True, "accumulates_narrowly": True}
+# Max pooling's gradient follows the saved indices, whatever the window was.
+_WINDOW = "kernel_size stride padding dilation ceil_mode"
 
 
 def zeros(like: Any, shape: Any) -> Any:
@@ -31,14 +35,14 @@ def along(dim: int, ndim: int, index: Any) -> tuple[Any, ...]:
     return (slice(None),) * (dim % ndim) + (index,)
 
 
-@lowers("index_add", **IN_MEMORY)
+@lowers("index_add", atomics=True, **IN_MEMORY)
 def _index_add(x: Any, dim: int, index: Any, source: Any, alpha: Any = 1) -> Any:
     start = np.atleast_1d(x)
     terms = source if alpha == 1 else source * alpha
     return added_at(start, along(dim, start.ndim, index.reshape(-1)), terms).reshape(x.shape)
 
 
-@lowers("scatter_add scatter scatter_reduce", **IN_MEMORY)
+@lowers("scatter_add scatter scatter_reduce", atomics=True, **IN_MEMORY)
 def _scatter_add(x: Any, dim: int, index: Any, src: Any, reduce: str = "add") -> Any:
     if reduce not in ("add", "sum"):
         raise UnsupportedError("fpsim has no model of a scatter that does not add")
@@ -57,7 +61,7 @@ def _index_put(x: Any, indices: Any, values: Any) -> Any:
     return added_at(x, tuple(slice(None) if index is None else index for index in indices), values)
 
 
-@lowers("embedding_dense_backward embedding_backward", **IN_MEMORY)
+@lowers("embedding_dense_backward", cuts=lambda arguments, result, ndim: [Cut(-1, {"grad_output": -1})], **IN_MEMORY)
 def _embedding_backward(
     indices: Any, num_weights: int, padding_idx: int, scale_grad_by_freq: bool, grad_output: Any
 ) -> Any:
@@ -73,17 +77,10 @@ def _embedding_backward(
     return table
 
 
-@lowers("max_pool2d_with_indices_backward", ignores="kernel_size stride padding dilation ceil_mode", **IN_MEMORY)
-@lowers("adaptive_max_pool2d_backward", **IN_MEMORY)
 def _max_pool_backward(grad_output: Any, x: Any, indices: Any, axes: int = 2) -> Any:
-    planes = math.prod(x.shape[:-axes])
-    at = np.arange(planes)[:, None], indices.reshape(planes, -1)
-    return added_at(np.zeros_like(x).reshape(planes, -1), at, grad_output.reshape(planes, -1)).reshape(x.shape)
-
-
-@lowers("max_pool3d_with_indices_backward", ignores="kernel_size stride padding dilation ceil_mode", **IN_MEMORY)
-def _max_pool3d_backward(grad_output: Any, x: Any, indices: Any) -> Any:
-    return _max_pool_backward(grad_output, x, indices, axes=3)
+    count = math.prod(x.shape[:-axes])
+    at = np.arange(count)[:, None], indices.reshape(count, -1)
+    return added_at(np.zeros_like(x).reshape(count, -1), at, grad_output.reshape(count, -1)).reshape(x.shape)
 
 
 @lowers("unfold_backward", **IN_MEMORY)
@@ -96,22 +93,24 @@ def _unfold_backward(grad_in: Any, input_sizes: Any, dim: int, size: int, step: 
     return added_at(zeros(grad_in, input_sizes), along(dim, len(input_sizes), at), terms)
 
 
-def _padding_backward(reflects: bool) -> Any:
-    def backward(grad_output: Any, x: Any, padding: Any) -> Any:
-        ends = list(zip(padding[::2], padding[1::2], strict=True))[::-1]
-        ends = [(0, 0)] * (x.ndim - len(ends)) + ends
-        limits.check("elements of padding", math.prod(np.add(x.shape, np.sum(ends, 1)).tolist()), grad_output.size)
-        at = np.arange(x.size).reshape(x.shape)
-        for axis, (size, (before, after)) in enumerate(zip(x.shape, ends, strict=True)):
-            # Negative padding crops.
-            reach = np.arange(-before, size + after)
-            sources = size - 1 - abs(size - 1 - abs(reach)) if reflects else np.clip(reach, 0, size - 1)
-            at = at.take(sources, axis)
-        return added_at(np.zeros_like(x).ravel(), at, grad_output).reshape(x.shape)
-
-    return backward
+def _padding_backward(reflects: bool, grad_output: Any, x: Any, padding: Any) -> Any:
+    ends = list(zip(padding[::2], padding[1::2], strict=True))[::-1]
+    ends = [(0, 0)] * (x.ndim - len(ends)) + ends
+    limits.check("elements of padding", math.prod(np.add(x.shape, np.sum(ends, 1)).tolist()), grad_output.size)
+    at = np.arange(x.size).reshape(x.shape)
+    for axis, (size, (before, after)) in enumerate(zip(x.shape, ends, strict=True)):
+        # Negative padding crops.
+        reach = np.arange(-before, size + after)
+        sources = size - 1 - abs(size - 1 - abs(reach)) if reflects else np.clip(reach, 0, size - 1)
+        at = at.take(sources, axis)
+    return added_at(np.zeros_like(x).ravel(), at, grad_output).reshape(x.shape)
 
 
-for _axes in "123":
-    lowers(f"reflection_pad{_axes}d_backward", **IN_MEMORY)(_padding_backward(reflects=True))
-    lowers(f"replication_pad{_axes}d_backward", **IN_MEMORY)(_padding_backward(reflects=False))
+lowers("max_pool2d_with_indices_backward", ignores=_WINDOW, cuts=planes(2), **IN_MEMORY)(_max_pool_backward)
+lowers_like("max_pool2d_with_indices_backward", "adaptive_max_pool2d_backward", atomics=True)
+_pool3d = lowers("max_pool3d_with_indices_backward", ignores=_WINDOW, cuts=planes(3), atomics=True, **IN_MEMORY)
+_pool3d(partial(_max_pool_backward, axes=3))
+for _axes in (1, 2, 3):
+    for _kind in ("reflection", "replication"):
+        _pads = lowers(f"{_kind}_pad{_axes}d_backward", cuts=planes(_axes), atomics=True, **IN_MEMORY)
+        _pads(partial(_padding_backward, _kind == "reflection"))

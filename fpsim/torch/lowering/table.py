@@ -1,28 +1,35 @@
-"""The table of lowerings, and how a family of ops adds to it.
+"""The lowering table: all that fpsim knows about each PyTorch op that rounds, as one `Rule` under the op's name.
 
-A lowering is a NumPy-style function whose parameters have the names of the aten schema's, with `x` for `self` and
-`input`. Floating tensors arrive as program arrays, and other tensors as plain NumPy arrays. A call that sets an
-argument which the function does not take has no lowering, so none is ever ignored by accident. A parameter
-`half_data` is told whether any tensor has 16 bits. One named `judging` is true when the program is the reference
-for a real kernel's result, and false when it is simulated.
+    @lowers("cumsum", cuts=except_dim, accumulates_narrowly=True)
+    def _cumsum(x, dim):
+        return x.cumsum(dim)
+
+The function is in NumPy style, and its parameters have the names in the op's aten schema, with `x` for `self` and
+`input`, and `grad_output` for `grad_out`. Floating tensors arrive as program arrays, and other tensors as plain NumPy
+arrays. A call that sets an argument which the function does not take is unsupported, so none is ignored by accident.
+
+Two more parameters are filled in if the function has them. `half_data` is whether any tensor has 16 bits. `judging` is
+true when the program is an audit's reference for a real kernel, and false when it is simulated.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
 
 from fpsim.errors import UnsupportedError
+from fpsim.torch import tf32
 from fpsim.torch.lowering import unrounded
+from fpsim.torch.lowering.cuts import Cuts, every_axis
 from fpsim.torch.schemas import base_name, split_name
 
 Arguments = Mapping[str, Any]
-# Where results go: a number is a place among what the op returns, and a name is an argument that it overwrites.
-# A pair of numbers is an item of a list that it returns.
-Results = tuple[int | str | tuple[int, int], ...]
+# Where each value of a rule's function goes. A number is a position among what the op returns, a pair of numbers an
+# item of a list that it returns, and a name an argument that it overwrites. None is a value that this call drops.
+Results = tuple[int | str | tuple[int, int] | None, ...]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -38,26 +45,40 @@ class Named:
 
 @dataclass(frozen=True)
 class Rule:
-    """`function` gives one array, or a tuple with one for each of `results`.
+    """How an op is computed, and what audits and simulations need to know of its kernels."""
 
-    An item of the tuple may be a function of no arguments, which then runs only if that result is wanted.
-    `results` may depend on the arguments, and `named` may find that the call is one of fpsim's own operations;
-    both see tensors. `ignores` lists arguments that cannot change the answer. The two on precision are `Program`'s.
-    """
-
+    # It returns one array, or a tuple. An item may be a function of no arguments, which runs only if it is wanted.
     function: Callable[..., Any]
+    # Where its values go. Any past the end of these are dropped. Like the callables below, this one sees tensors.
     results: Results | Callable[[Arguments], Results] = (0,)
-    named: Callable[[Arguments], Named | None] | None = None
+    # The function's names for arguments that the schema calls otherwise.
+    renames: Mapping[str, str] = field(default_factory=dict)
+    # Arguments that cannot change the answer.
     ignores: str = ""
+    # The call as one of fpsim's own operations, if it is one.
+    named: Callable[[Arguments], Named | None] | None = None
     elementwise: bool = False
+
+    # How a large call splits into small ones. By default only an elementwise op does.
+    cuts: Cuts = lambda arguments, result, ndim: []
+    # The cost of judging a call with so many results, in elements, where that is not just the largest tensor's size.
+    work: Callable[[Arguments, int], float] | None = None
+    # Smaller arguments with the same results, found by loading about so many elements at a time.
+    shrunk: Callable[[Arguments, int], Arguments] | None = None
+
+    # On 16-bit data, a correct kernel may round each step to that format, or even its running sums.
     rounds_intermediates: bool = False
     accumulates_narrowly: bool = False
     # On 16-bit data even its first result is float32, though the steps to it were kept in 16 bits.
     widens_results: bool = False
-    # Written from PyTorch's source for a GPU's kernel, and never checked against a real capture of it.
-    from_source: bool = False
     # Set if kernels differ on infinite or NaN inputs. It marks the elements of a result that some make NaN.
     nan_reach: Callable[[Arguments, int], Any] | None = None
+    # Written from PyTorch's source for a GPU's kernel, and never checked against a real capture of it.
+    from_source: bool = False
+    # The flag that lets its matrix products run in tf32 on CUDA, if any does.
+    tf32_flag: tf32.Flag | None = tf32.MATMUL
+    # CUDA adds with atomics, in the op or in its gradient. Other scatters, such as index_put's, sort or gather.
+    atomics: bool = False
 
 
 RULES: dict[str, Rule] = {}
@@ -69,6 +90,9 @@ def lowers(names: str, **traits: Any) -> Callable[[F], F]:
     Only pure ops may be listed. `traits` are the fields of `Rule`.
     """
 
+    if traits.get("elementwise"):
+        traits["cuts"] = every_axis
+
     def register(function: F) -> F:
         RULES.update(dict.fromkeys(names.split(), Rule(function, **traits)))
         return function
@@ -79,6 +103,12 @@ def lowers(names: str, **traits: Any) -> Callable[[F], F]:
 def lowers_each(functions: Mapping[str, Callable[..., Any]], **traits: Any) -> None:
     for names, function in functions.items():
         lowers(names, **traits)(function)
+
+
+def lowers_like(base: str, names: str, *, ignores: str = "", **changes: Any) -> None:
+    """Register ops that have the rule of `base`, apart from these changes and more arguments to ignore."""
+    rule = replace(RULES[base], ignores=f"{RULES[base].ignores} {ignores}", **changes)
+    RULES.update(dict.fromkeys(names.split(), rule))
 
 
 def listed_overload(op: Any) -> Any:
@@ -95,9 +125,4 @@ def listed_overload(op: Any) -> Any:
 
 def masked_results(arguments: Arguments) -> Results:
     """The gradients that a backward op was asked for."""
-    return tuple(number for number, wanted in enumerate(arguments["output_mask"]) if wanted)
-
-
-def by_mask(output_mask: Any, *gradients: Any) -> tuple[Any, ...]:
-    """The values for `masked_results`."""
-    return tuple(gradient for gradient, wanted in zip(gradients, output_mask, strict=True) if wanted)
+    return tuple(number if wanted else None for number, wanted in enumerate(arguments["output_mask"]))

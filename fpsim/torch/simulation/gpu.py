@@ -1,4 +1,8 @@
-"""One lowered program on a simulated GPU: by CUDA's own kernel where that is known, and else step by step."""
+"""Computing one lowered call on the simulated GPU: in which precision, and by which method.
+
+An op whose CUDA kernel is known runs that (`cuda_kernels.py`). Any other runs its program from the lowering table on a
+`GpuArray` (`arrays.py`), which rounds each step.
+"""
 
 from __future__ import annotations
 
@@ -13,19 +17,15 @@ import torch
 from fpsim import rng
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import Device
-from fpsim.ieee.formats import BINARY16, BINARY32, as_format
+from fpsim.ieee.formats import BINARY16, BINARY32, TF32, as_format
 from fpsim.orders.libraries.aten.context import DTYPES
 from fpsim.torch.lowering import Part
-from fpsim.torch.simulation.arrays import CUDA_SUM, OpSimulation
+from fpsim.torch.simulation.arrays import CUDA_SUM, OpSimulation, has_core
 from fpsim.torch.simulation.cuda_kernels import KERNELS, Arguments
-from fpsim.torch.simulation.precision import Precision, accumulates_in_half
+from fpsim.torch.simulation.recurrent import inside_network
+from fpsim.torch.tf32 import CONVOLUTION, MATMUL, RNN, Flag
 
-# The ops that add with atomics on CUDA. Other scatters, such as index_put's, sort or gather instead.
-ATOMIC = (
-    *("index_add", "index_reduce", "scatter", "put", "adaptive_max_pool", "_adaptive_avg_pool", "max_pool3d"),
-    *("avg_pool3d", "reflection_pad", "replication_pad", "upsample_linear", "upsample_bi", "upsample_trilinear"),
-    "grid_sampler",
-)
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 STEPS = "each step correctly rounded"
 
 
@@ -43,26 +43,65 @@ def _tensor(values: Any) -> torch.Tensor | None:
     return torch.from_numpy(np.array(values.parts[0] if hasattr(values, "parts") else values, order="C"))
 
 
+def _has_depthwise_kernel(given: Arguments) -> bool:
+    """Whether PyTorch convolves with its own kernel, which uses no tensor core, and not with cuDNN or cuBLAS."""
+    x, weight = given["x"], given["weight"]
+    if given["transposed"] or not x.shape[1] == given["groups"] > 1:
+        return False
+    layout = _CHANNELS_LAST.get(x.ndim)
+    channels_last = layout and any(t.is_contiguous(memory_format=layout) and not t.is_contiguous() for t in (x, weight))
+    return not (channels_last and torch.backends.cudnn.enabled)
+
+
+def _flag_of(part: Part) -> Flag | None:
+    """The tf32 flag that the call's products obey on CUDA."""
+    flag = part.rule.tf32_flag
+    if flag is None or (flag is CONVOLUTION and _has_depthwise_kernel(part.arguments)):
+        return None
+    return (RNN if inside_network() else flag).deciding()
+
+
+def _accumulates_in_half(part: Part) -> bool:
+    """Whether cuBLAS has been told to add this call's float16 products in float16. That reaches `mv`, unlike tf32."""
+    allowed = getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
+    return allowed and (part.name in ("mv", "addmv") or _flag_of(part) is MATMUL)
+
+
 @dataclass
 class Gpu:
-    """`launches` counts the kernels with atomics, so that each has a schedule of its own."""
+    """`tf32` is the caller's choice for every product, or None to follow PyTorch's flags.
+
+    `launches` counts the kernels with atomics, so that each has a schedule of its own.
+    """
 
     device: Device
-    precision: Precision
+    tf32: bool | None
     seed: int
     launches: int = 0
+
+    def allows(self, flag: Flag) -> bool:
+        """Whether the float32 products that follow this flag run in tf32 at this moment."""
+        return has_core(self.device, TF32) and flag.is_on() if self.tf32 is None else self.tf32
+
+    def _tf32_cause(self, part: Part) -> str | None:
+        """What puts this call's float32 products on tf32 tensor cores, if anything does."""
+        if self.tf32 is not None:
+            return "tf32=True" if self.tf32 else None
+        if (flag := _flag_of(part)) is None or not self.allows(flag):
+            return None
+        return f"{'cuDNN' if flag.is_cudnns else 'PyTorch'}'s flag for {flag.kernels}"
 
     def _simulation(self, part: Part) -> OpSimulation:
         fmt = as_format(reduce(torch.promote_types, (x.dtype for x in part.inputs)))
         if fmt not in DTYPES:
             raise UnsupportedError(f"{fmt} tensors are not modelled")
-        atomics = part.name.startswith(ATOMIC) and not torch.are_deterministic_algorithms_enabled()
+        atomics = part.rule.atomics and not torch.are_deterministic_algorithms_enabled()
         self.launches += atomics
         seed = rng.stream(self.seed, rng.Purpose.STEP, self.launches)
         run = OpSimulation.of(fmt, self.device, seed, atomics=atomics)
         if not part.rule.elementwise:
-            run.tf32 = self.precision.tf32_cause(part) if fmt == BINARY32 else None
-            run.half_accumulator = fmt == BINARY16 and accumulates_in_half(part)
+            run.tf32 = self._tf32_cause(part) if fmt == BINARY32 else None
+            run.half_accumulator = fmt == BINARY16 and _accumulates_in_half(part)
         return run
 
     def compute(self, part: Part, given: Arguments) -> Computed:

@@ -19,16 +19,16 @@ from fpsim.errors import InputError, UnsupportedError, first_line, quoted
 from fpsim.gpu.devices import Device, as_device, require_cuda
 from fpsim.ieee.formats import TF32
 from fpsim.torch.lowering import Lowering, lower
+from fpsim.torch.lowering.calls import HALVES
 from fpsim.torch.schemas import bound, tensors_in
-from fpsim.torch.simulation.arrays import MissingFormatError, check_core, has_core
+from fpsim.torch.simulation.arrays import MissingFormatError, check_core
 from fpsim.torch.simulation.gpu import Computed, Gpu
-from fpsim.torch.simulation.precision import Precision
 from fpsim.torch.simulation.recurrent import NETWORKS, run_network
 from fpsim.torch.simulation.reports import Native, Simulated, SimulationReport
 from fpsim.torch.simulation.torch_state import as_the_hardware, like_cuda
+from fpsim.torch.tf32 import FLAGS
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-HALVES = (torch.float16, torch.bfloat16)
 RANDOM = "random draws, which follow torch.manual_seed"
 
 
@@ -55,20 +55,14 @@ class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self, device: Device, tf32: bool | None, seed: int) -> None:
         super().__init__()
-        self.gpu = Gpu(device, Precision(tf32, has_core(device, TF32)), seed)
+        self.gpu = Gpu(device, tf32, seed)
         self.report = SimulationReport(str(device), tf32, seed)
         self.simulated = self.report.setting
 
     def flags(self) -> dict[str, Any]:
         """What decides the precision at this moment, in place of the CPU's settings, under a capture's names."""
-        allows, cudnn = self.gpu.precision.allows, torch.backends.cudnn.enabled
-        return {
-            "simulated": self.simulated,
-            "matmul_tf32": allows("matmul"),
-            "cudnn_tf32": allows("conv" if cudnn else "matmul"),
-            "cudnn_rnn_tf32": allows("rnn" if cudnn else "matmul"),
-            "cpu_matmul_precision": "none",
-        }
+        allowed = {flag.key: self.gpu.allows(flag.deciding()) for flag in FLAGS}
+        return {"simulated": self.simulated, **allowed, "cpu_matmul_precision": "none"}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
