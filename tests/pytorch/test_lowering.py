@@ -308,4 +308,4 @@ def test_a_long_recurrence_does_not_excuse_a_small_error(monkeypatch):
         subject, (verdict, _) = judge(part.function(0), *part.inputs, got=results[0])
         stated = subject.hypothesis(subject.stated)
         assert verdict == "rounding"
-        assert (stated.deviation + stated.drift).max() < 1e-4 * results[0].abs().mean()
+        assert (stated.deviation + stated.bias).max() < 1e-4 * results[0].abs().mean()
