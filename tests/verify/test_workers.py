@@ -201,6 +201,8 @@ def test_measuring_needs_no_other_library_and_what_cannot_be_judged_is_not_run(a
     }
     # Here, where every library is, the recording gets the verdicts that it could not get there, and keeps the others.
     there = {(check["backend"], check["check"]): check["status"] for check in checks}
+    # The stand-in launches no sample kernel, so those fail wherever they can be judged.
+    there |= {("cupy", check["check"]): "fail" for check in checks if "demangle" in check["detail"]}
     for outcome in replay(tmp_path / "r.json").outcomes:
         expected = "pass" if outcome.check in unjudged else there.get((outcome.backend, outcome.check), "not run")
         assert outcome.status == expected, outcome
