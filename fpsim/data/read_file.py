@@ -26,7 +26,7 @@ from fpsim.data.read_options import Loaded, ReadOptions
 from fpsim.data.tables.columns import choose_column, clean_column, read_columns
 from fpsim.data.tables.fast_path import read_long_table
 from fpsim.data.tables.headers import COMMENT, Table, read_table
-from fpsim.errors import InputError
+from fpsim.errors import InputError, quoted
 
 # Every control character but tabs, line and page breaks, and the ^Z that ends a DOS file.
 _NOT_IN_TEXT = [chr(code) for code in range(32) if chr(code) not in "\t\n\v\f\r\x1a"]
@@ -79,10 +79,10 @@ def _read_any_kind(stream: IO[bytes], options: ReadOptions, suffix: str) -> Load
 
 
 def _read_text(text: str, options: ReadOptions) -> Loaded:
-    if any(character in text for character in _NOT_IN_TEXT):
+    if control := next((character for character in _NOT_IN_TEXT if character in text), None):
         raise InputError(
-            "it is not a known array format, or text in UTF-8 or in UTF-16 with a BOM; "
-            "save text as UTF-8, or name the format of bare values with --raw"
+            f"it is no known array format, and holds the control character {quoted(control)}; "
+            "if it is UTF-16 with no BOM or other text, save it as plain UTF-8, and if it is bare values, give --raw"
         )
     table_options = replace(options, key=None)
     if table_options == ReadOptions() and (source := clean_column(text)) is not None:

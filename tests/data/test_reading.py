@@ -173,7 +173,7 @@ def test_safetensors_cut_anywhere_are_refused_in_one_line(load):
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("text", ["7", "12", "0.1\r\n-2.5\r\n", "\u6e29\u5ea6\n15\n"])
 def test_encodings_that_are_not_read_are_never_misread(load, encoding, text):
-    with pytest.raises(InputError, match="save text as UTF-8"):
+    with pytest.raises(InputError, match="save it as plain UTF-8"):
         load(text.encode(encoding))
 
 
