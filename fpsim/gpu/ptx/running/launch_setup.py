@@ -24,7 +24,7 @@ from fpsim.gpu.ptx.running.decoding import decode
 from fpsim.gpu.ptx.running.interpreter import Interpreter, KernelSetup
 from fpsim.ieee.arithmetic import Arithmetic
 
-# CUDA's limits. More than the first must be dynamic shared memory, and the second is what the driver keeps in a block.
+# CUDA's limits. More than the first must be dynamic shared memory, and the second is what CUDA reserves in a block.
 _STATIC_SHARED_BYTES = 48 * 1024
 _RESERVED_SHARED_BYTES = 1024
 _MOST_GRID = Dim3(2**31 - 1, 65_535, 65_535)

@@ -22,7 +22,7 @@ from fpsim.gpu.ptx.running import addresses
 from fpsim.gpu.ptx.running.active_threads import Active
 
 _STACK = addresses.generic("local", addresses.STACK)
-# Cooperative groups count on the driver to clear this part of shared memory.
+# Cooperative groups count on CUDA to clear this part of shared memory.
 _RESERVED = addresses.generic("shared", addresses.RESERVED_SHARED)
 # Triton's name for its one array of shared memory, in which it lets every thread that holds a value store it.
 _TRITON_SHARED = "global_smem"
