@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 import io
 import json
 import math
-import re
 import tempfile
+import tokenize
 import warnings
 import zipfile
 import zlib
@@ -102,16 +101,9 @@ def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]
     length = int.from_bytes(stream.read(2 if major == 1 else 4), "little")
     if major not in (1, 2, 3) or length > _LONGEST_NPY_HEADER:
         raise ValueError
-    # Python 2 wrote its long integers as 3L.
-    header = ast.literal_eval(re.sub(r"(?<=[0-9])L\b", "", stream.read(length).decode("latin-1")).strip())
-    shape = header["shape"]
-    fortran = header["fortran_order"]
-    descr = header["descr"]
-    if not isinstance(shape, tuple) or not isinstance(fortran, bool):
-        raise ValueError
-    # ml_dtypes saves e5m2 as a one-byte float, which NumPy itself cannot load.
-    storable: Any = "V1" if descr in ("<f1", "|f1", ">f1") else descr
-    return shape, fortran, np.lib.format.descr_to_dtype(storable)
+    # ml_dtypes saves e5m2 as a one-byte float, which NumPy itself cannot load, so it is renamed to an anonymous byte.
+    header = stream.read(length).replace(b"f1'", b"V1'")
+    return np.lib.format.read_array_header_2_0(io.BytesIO(length.to_bytes(4, "little") + header))
 
 
 def read_npy(stream: IO[bytes], size: int, options: ReadOptions) -> Source:
@@ -120,7 +112,7 @@ def read_npy(stream: IO[bytes], size: int, options: ReadOptions) -> Source:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             shape, fortran, dtype = _npy_header(stream)
-    except (ValueError, TypeError, SyntaxError, LookupError, RecursionError, MemoryError):
+    except (ValueError, TypeError, SyntaxError, LookupError, tokenize.TokenError, RecursionError, MemoryError):
         raise InputError("its .npy header is damaged") from None
     if dtype.hasobject:
         raise InputError(PICKLE)

@@ -177,6 +177,18 @@ def test_encodings_that_are_not_read_are_never_misread(load, encoding, text):
         load(text.encode(encoding))
 
 
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_npy_of_every_version_in_fortran_order_and_as_e5m2(load, version):
+    x = np.asfortranarray([[1, -2.5, 3], [0.25, 6, 96]])
+    for values, options in ((x, {}), (x.astype(ml_dtypes.float8_e5m2), {"raw": "e5m2"})):
+        data = saved(np.lib.format.write_array, values, version)
+        assert load(data, **options).values.tolist() == x.tolist()
+
+
+def test_npy_from_python_2(load):
+    assert load(npy_claiming("(2L, 2L)")).values.shape == (2, 2)
+
+
 def npy_claiming(shape):
     header = f"{{'descr': '<f4', 'fortran_order': False, 'shape': {shape}, }}\n".encode()
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(header)) + header + bytes(16)
@@ -230,6 +242,7 @@ def npy_claiming(shape):
         (saved(np.save, np.zeros(2, complex)), "complex"),
         (saved(np.save, np.zeros(2, ml_dtypes.bfloat16)), "--raw"),
         (saved(np.save, WANT)[:-3], "cut short"),
+        (npy_claiming("((4,"), "damaged"),
         (npy_claiming((10**8,)), "cut short"),
         (npy_claiming((10**6, 10**6)), "limit"),
         (bytes(range(256)), "--raw"),
