@@ -16,15 +16,8 @@ _HOMES = {
     "capture": "captures.capturing",
     "simulate": "simulation.mode",
     "tolerance": "simulation.tolerances",
-}  # fmt: skip
-
-__all__ = [
-    "Audit",
-    "audit",
-    "capture",
-    "simulate",
-    "tolerance",
-]  # fmt: skip
+}
+__all__ = ["Audit", "audit", "capture", "simulate", "tolerance"]
 
 if not _typing.TYPE_CHECKING:
 

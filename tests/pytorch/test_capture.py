@@ -82,6 +82,15 @@ def test_the_sample_of_each_version_audits(torch, version):
     assert fpsim.torch.audit(SAMPLE.with_stem(f"capture-v{version}")).verdict == "rounding"
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_a_format_that_numpy_lacks_is_widened(torch, tmp_path, dtype):
+    x = torch.arange(-6.0, 6).view(3, 4).to(getattr(torch, dtype))
+    views = [x.T, x[1:, ::2], x[:0]]
+    with fpsim.torch.capture(tmp_path / "run.fpsim"):
+        wanted = [view.float().tolist() for view in views]
+    assert [record.args[0].numpy().tolist() for record in Capture(tmp_path / "run.fpsim")] == wanted
+
+
 def test_a_cut_or_damaged_file_is_refused(tmp_path):
     whole, path, draw = SAMPLE.read_bytes(), tmp_path / "bad.fpsim", random.Random(0)
     for at in [*range(40), *draw.sample(range(len(whole)), 150)]:

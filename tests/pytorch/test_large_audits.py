@@ -16,7 +16,6 @@ from benchmarks.corpus import torch_faults
 from fpsim.cli.main import run
 from fpsim.compute.programs.double import DoubleArray
 from fpsim.torch.audits import chunks, exact_calls, lazy_tensors
-from fpsim.torch.captures import records
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.schemas import tensors_in
 from tests.pytorch.test_audit import aten, audited, normal
@@ -67,7 +66,7 @@ def test_chunks_and_samples_have_the_values_of_the_whole(case, inference, monkey
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool])
 def test_a_deferred_view_loads_the_captured_values(path, monkeypatch, view, dtype):
     monkeypatch.setattr(lazy_tensors, "LARGEST_LOADED", 0)
-    monkeypatch.setattr(records, "_MAPPED_BYTES", 16)
+    monkeypatch.setattr(lazy_tensors, "_MAPPED_BYTES", 16)
     x = normal(7, 6, 5).relu().to(dtype).transpose(0, 2)
     with fpsim.torch.capture(path):
         x.clone()

@@ -21,7 +21,7 @@ from fpsim.torch.audits.chunks import Chunk
 from fpsim.torch.audits.one_call import judge_chunk
 from fpsim.torch.audits.rerunning import run_exact
 from fpsim.torch.lowering import lower
-from fpsim.torch.schemas import mapped, tensors_in
+from fpsim.torch.schemas import bound, mapped, tensors_in
 
 aten = torch.ops.aten
 CLASSES = torch.tensor([1, 0, 4, 1])
@@ -195,9 +195,9 @@ def parts_of(calls):
         assert lowering.kind != "unknown", lowering.reason
         if lowering.kind == "exact":
             again = run_exact(op, *before, sum(x.numel() for x in tensors_in(after[2])))
-            torch.testing.assert_close(again[2], after[2], rtol=0, atol=0, equal_nan=True)
+            torch.testing.assert_close(again[1], after[2], rtol=0, atol=0, equal_nan=True)
         for part in lowering.parts:
-            yield part, [slot.find(*after) for slot in part.slots]
+            yield part, [slot.find(bound(op._schema, *after[:2]), after[2]) for slot in part.slots]
 
 
 def check_values(calls):

@@ -14,12 +14,11 @@ from fpsim.torch.audits.lazy_tensors import Deferred, loaded
 from fpsim.torch.audits.loaded_calls import LoadedCall
 from fpsim.torch.audits.rerunning import run_exact
 from fpsim.torch.lowering.table import listed_overload
-from fpsim.torch.schemas import FOREACH, base_name, flat, tensors_in
+from fpsim.torch.lowering.unrounded import is_elementwise
+from fpsim.torch.schemas import FOREACH, flat, tensors_in
 
 # An elementwise call is run again this many elements at a time.
 CHUNK_ELEMENTS = 2**21
-# These work element by element, though PyTorch does not tag them so.
-_ELEMENTWISE = ("_to_copy", "clone", "copy", "fill", "zero", "zeros_like", "ones_like", "full_like", "masked_fill")
 
 
 @dataclass
@@ -56,11 +55,8 @@ def _mismatch(got: Any, right: Any, origin: tuple[int, ...]) -> Mismatch | None:
 def _rerun(call: LoadedCall) -> list[Any]:
     """The right value for each of `call.written`."""
     elements = sum(x.numel() for x in tensors_in(call.written))
-    args, kwargs, returned = run_exact(call.op, call.args, call.kwargs, elements)
-    before = tensors_in([*call.args, *call.kwargs.values()])
-    after = tensors_in([*call.args_after, *call.kwargs_after.values()])
-    rerun = tensors_in([*args, *kwargs.values()])
-    return [*flat(returned), *(right for old, new, right in zip(before, after, rerun, strict=True) if new is not old)]
+    after, returned = run_exact(call.op, call.args, call.kwargs, elements)
+    return [*flat(returned), *tensors_in([after[name] for name in call.mutated])]
 
 
 def _items(call: LoadedCall) -> list[LoadedCall]:
@@ -72,8 +68,7 @@ def _items(call: LoadedCall) -> list[LoadedCall]:
 
 def _common_shape(call: LoadedCall) -> tuple[int, ...] | None:
     """The shape of an elementwise call's results, if its arguments broadcast to just that."""
-    tagged = torch.Tag.pointwise in listed_overload(call.op).tags
-    if not (tagged or FOREACH in call.op or base_name(call.op) in _ELEMENTWISE):
+    if not is_elementwise(listed_overload(call.op)):
         return None
     try:
         shape = np.broadcast_shapes(*(x.shape for x in tensors_in([*call.args, *call.kwargs.values()])))

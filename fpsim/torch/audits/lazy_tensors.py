@@ -1,17 +1,24 @@
-"""A captured tensor that stays in its file until its values are needed, so that an audit loads a chunk at a time."""
+"""Captured tensors that stay in their file until their values are needed.
+
+An audit slices a large tensor into chunks. Slicing a `Deferred` reads nothing, so memory holds one chunk at a time.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+from fpsim.array.containers import Array
 from fpsim.torch.captures import layout
 from fpsim.torch.captures.records import StoredTensor
 
 # A tensor of up to this many elements is simply loaded.
 LARGEST_LOADED = 2**16
+# A view is copied from at most this much of the file at a time, since what is mapped counts as memory in use.
+_MAPPED_BYTES = 2**24
 
 
 class Deferred(torch.Tensor):  # type: ignore[misc]
@@ -28,7 +35,30 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         return tensor
 
     def load(self) -> torch.Tensor:
-        return self.stored.view(tuple(self.shape), self.stride(), self.storage_offset())
+        """A fresh tensor of this view's elements, with its axes in their order but no gaps between them."""
+        if not self.numel():
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        axes = sorted(range(self.ndim), key=lambda axis: -self.stride(axis))
+        packed = np.empty([self.shape[axis] if self.stride(axis) else 1 for axis in axes], f"V{self.element_size()}")
+        self._copy_into(packed, [self.stride(axis) for axis in axes], self.storage_offset())
+        data = packed.reshape(-1).view(np.uint8)
+        flat = torch.from_numpy(np.minimum(data, 1) if self.dtype == torch.bool else data).view(self.dtype)
+        return flat.view(packed.shape).permute(np.argsort(axes).tolist()).expand(self.shape)
+
+    def _copy_into(self, packed: Array, strides: list[int], offset: int) -> None:
+        """`strides` go from the longest to the shortest."""
+        assert self.stored.position is not None
+        size = packed.itemsize
+        count = layout.span(packed.shape, strides) * size
+        if count <= _MAPPED_BYTES:
+            data = self.stored.read(self.stored.position + offset * size, count, mapped=True)
+            packed[...] = np.ndarray(packed.shape, packed.dtype, data, strides=[stride * size for stride in strides])
+        elif len(packed) == 1:
+            self._copy_into(packed[0], strides[1:], offset)
+        else:
+            half = len(packed) // 2
+            self._copy_into(packed[:half], strides, offset)
+            self._copy_into(packed[half:], strides, offset + half * strides[0])
 
     def _shape_only(self) -> torch.Tensor:
         storage = torch.empty(layout.span(self.stored.shape, self.stored.strides), dtype=self.dtype, device="meta")

@@ -1,16 +1,18 @@
-"""A record of a capture as the call that it was, with PyTorch's tensors in place of the stored ones."""
+"""A capture's record as a call that PyTorch could make, with real tensors, dtypes and lists."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from fpsim.errors import UnsupportedError
+from fpsim.errors import InputError, UnsupportedError, quoted
 from fpsim.torch.audits.lazy_tensors import deferred
-from fpsim.torch.captures.records import Record, to_torch
+from fpsim.torch.captures.records import Record, StoredTensor, Symbol
 from fpsim.torch.lowering.table import listed_overload
 from fpsim.torch.schemas import flat, mapped, tensors_in
 
@@ -20,41 +22,30 @@ _STATES = 2
 
 @dataclass(frozen=True)
 class LoadedCall:
-    """An op with its arguments before and after it ran, and what it returned."""
+    """An op with its arguments as they were before it ran. `mutated` has those that it changed, as they were after."""
 
     op: str
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    args_after: Sequence[Any]
-    kwargs_after: Mapping[str, Any]
+    mutated: Mapping[str, Any]
     returned: list[Any]
 
     @property
     def written(self) -> list[Any]:
         """What it returned, and then the tensors that it overwrote."""
-        before = tensors_in([*self.args, *self.kwargs.values()])
-        after = tensors_in([*self.args_after, *self.kwargs_after.values()])
-        return [*flat(self.returned), *(new for old, new in zip(before, after, strict=True) if new is not old)]
+        return [*flat(self.returned), *tensors_in(list(self.mutated.values()))]
 
     def mapped(self, change: Callable[..., torch.Tensor]) -> LoadedCall:
-        """The call with each tensor changed once, so that an argument that it left alone stays one tensor."""
-        changed: dict[int, torch.Tensor] = {}
-
-        def once(tensor: torch.Tensor) -> torch.Tensor:
-            if id(tensor) not in changed:
-                changed[id(tensor)] = change(tensor)
-            return changed[id(tensor)]
-
-        return self._with(lambda value: mapped(once, value))
+        """The call with each tensor changed, and only once if it is there twice."""
+        return self._with(partial(mapped, cache(change)))
 
     def item(self, position: int) -> LoadedCall:
-        """The share of a `_foreach_` call that concerns one position in its lists."""
+        """The share of a `_foreach_` call that concerns one item of its lists."""
         return self._with(lambda value: value[position : position + 1] if isinstance(value, list | tuple) else value)
 
     def _with(self, change: Callable[[Any], Any]) -> LoadedCall:
-        args, args_after, returned = ([*map(change, each)] for each in (self.args, self.args_after, self.returned))
-        kwargs, kwargs_after = ({k: change(x) for k, x in each.items()} for each in (self.kwargs, self.kwargs_after))
-        return LoadedCall(self.op, args, kwargs, args_after, kwargs_after, returned)
+        kwargs, mutated = ({name: change(x) for name, x in each.items()} for each in (self.kwargs, self.mutated))
+        return LoadedCall(self.op, [*map(change, self.args)], kwargs, mutated, [*map(change, self.returned)])
 
 
 def _nested(outputs: list[Any], schema: Any) -> list[Any]:
@@ -67,17 +58,28 @@ def _nested(outputs: list[Any], schema: Any) -> list[Any]:
     return nested
 
 
+def _to_torch(value: Any, tensor: Callable[[StoredTensor], torch.Tensor] = deferred) -> Any:
+    """An argument as PyTorch takes it. Every device becomes the CPU, and an object such as a generator None."""
+    if isinstance(value, list | tuple):
+        return [_to_torch(item, tensor) for item in value]
+    if not isinstance(value, Symbol):
+        return tensor(value) if isinstance(value, StoredTensor) else value
+    if value.kind in ("object", "device"):
+        return torch.device("cpu") if value.kind == "device" else None
+    # Not getattr, which would let a file choose one of PyTorch's lazy modules to import.
+    found = vars(torch).get(value.name)
+    if not isinstance(found, getattr(torch, value.kind)):
+        raise InputError(f"this PyTorch has no {value.kind} {quoted(value.name)}")
+    return found
+
+
 def load(record: Record) -> LoadedCall:
     """The call, on the CPU. A tensor that is both returned and overwritten is loaded once."""
-    args, kwargs, mutated = to_torch((record.args, dict(record.kwargs), dict(record.mutated)), deferred)
-    loaded = dict(zip(flat(list(record.mutated.values())), flat(list(mutated.values())), strict=True))
-    outputs = [loaded[output] if output in loaded else to_torch(output, deferred) for output in flat(record.outputs)]
-    try:
+    once = cache(deferred)
+    kwargs = {name: _to_torch(value) for name, value in record.kwargs.items()}
+    mutated = {name: _to_torch(value, once) for name, value in record.mutated.items()}
+    returned = _to_torch(flat(record.outputs), once)
+    with suppress(UnsupportedError):
         schema = listed_overload(record.op)._schema
-    except UnsupportedError:
-        return LoadedCall(record.op, args, kwargs, args, kwargs, outputs)
-    args_after = [mutated.get(argument.name, value) for argument, value in zip(schema.arguments, args, strict=False)]
-    kwargs_after = {name: mutated.get(name, value) for name, value in kwargs.items()}
-    return LoadedCall(
-        record.op, args, kwargs, args_after, kwargs_after, _nested(outputs, schema) if schema.returns else [None]
-    )
+        returned = _nested(returned, schema) if schema.returns else [None]
+    return LoadedCall(record.op, _to_torch(record.args), kwargs, mutated, returned)

@@ -130,7 +130,7 @@ def _judge_result(part: Part, which: int, got: torch.Tensor, whole: bool) -> Ite
 
 
 def _results(call: LoadedCall, part: Part) -> list[torch.Tensor]:
-    return [slot.find(call.args_after, call.kwargs_after, call.returned) for slot in part.slots]
+    return [slot.find(call.mutated, call.returned) for slot in part.slots]
 
 
 def _judge_parts(call: LoadedCall, parts: Sequence[Part], whole: bool) -> Iterator[Outcome]:

@@ -1,4 +1,4 @@
-"""Running an exact op again, to check a captured result."""
+"""Running an exact op again on this CPU. The capture may be forged, so the size of the result is checked first."""
 
 from __future__ import annotations
 
@@ -12,20 +12,14 @@ import torch
 from fpsim.errors import InputError, UnsupportedError, first_line
 from fpsim.torch.lowering.calls import lower
 from fpsim.torch.lowering.table import listed_overload
-from fpsim.torch.schemas import base_name, bound, mapped, names, tensors_in
-
-# These return at most their input's elements, times its axes, and may need its values to tell how many.
-_BOUNDED_BY_INPUT = names("""
-    _local_scalar_dense item is_nonzero equal nonzero _unique2 unique_consecutive _nested_tensor_from_mask_left_aligned
-    clone _to_copy to copy fill zero zeros_like ones_like full_like tril triu all any max_pool1d sum cumsum amax amin
-    argmax argmin sort topk index_put _index_put_impl
-""")
+from fpsim.torch.lowering.unrounded import BOUNDED_BY_INPUT, is_elementwise
+from fpsim.torch.schemas import FOREACH, base_name, bound, mapped, tensors_in
 
 
 def run_exact(
     op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], most_elements: int
-) -> tuple[list[Any], dict[str, Any], Any]:
-    """The arguments after an exact call on the CPU, and what it returns. The caller's tensors are left alone.
+) -> tuple[dict[str, Any], Any]:
+    """The arguments by name after an exact call, and what it returns. The caller's tensors are left alone.
 
     The call is refused if it would make more than `most_elements`, which is what the capture says that it made.
     """
@@ -39,7 +33,7 @@ def run_exact(
         copy = torch.clone if schema.is_mutable else torch.detach
         own_args, own_kwargs = _moved(args, kwargs, copy, "cpu")
         with torch.no_grad():
-            return own_args, own_kwargs, overload(*own_args, **own_kwargs)
+            return bound(schema, own_args, own_kwargs), overload(*own_args, **own_kwargs)
     except InputError:
         raise
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
@@ -61,9 +55,9 @@ def _elements_made(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     name = base_name(overload)
     given = bound(overload._schema, args, kwargs)
     tensors = tensors_in([given[each.name] for each in overload._schema.arguments if not each.is_out])
-    if name in _BOUNDED_BY_INPUT or overload.is_view or "_foreach_" in str(overload):
+    if name in BOUNDED_BY_INPUT or overload.is_view or FOREACH in str(overload):
         return 0
-    if torch.Tag.pointwise in overload.tags or name in ("where", "masked_fill", "masked_select"):
+    if is_elementwise(overload) or name in ("where", "masked_select"):
         size = math.prod(np.broadcast_shapes(*(x.shape for x in tensors)))
         return size if size > max(x.numel() for x in tensors) else 0
     if name == "one_hot":

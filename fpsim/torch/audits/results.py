@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from fpsim.diagnosis.findings import VERDICTS, Finding
 from fpsim.printing import prints_as
-from fpsim.strict_json import SCHEMA, json_number
+from fpsim.strict_json import SCHEMA, json_fields
 from fpsim.torch.comparison.differences import Difference, RunComparison
 
 
@@ -24,6 +24,9 @@ class Location:
     module: str
     op: str
     calls: int
+
+    def to_dict(self) -> dict[str, Any]:
+        return json_fields(vars(self))
 
 
 @prints_as("torch.audits.finding_text")
@@ -48,9 +51,6 @@ class Unjudged(Location):
     reason: str
     share: float = 0.0
 
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 @dataclass(frozen=True)
 class Overflow(Location):
@@ -60,9 +60,6 @@ class Overflow(Location):
     fix: str
     value: float
     count: int
-
-    def to_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "value": json_number(self.value)}
 
 
 @prints_as("torch.audits.audit_text")

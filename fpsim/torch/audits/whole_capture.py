@@ -26,8 +26,7 @@ _CHOSEN = "outside the chosen"
 
 
 def _location(record: Record) -> dict[str, Any]:
-    where = {name: getattr(record, name) for name in ("index", "step", "phase", "module", "op")}
-    return {**where, "calls": 1}
+    return {name: getattr(record, name) for name in ("index", "step", "phase", "module", "op")} | {"calls": 1}
 
 
 def _keep(kept: dict[tuple[str, ...], Kept], entry: Kept, *kind: str) -> None:
@@ -103,12 +102,8 @@ def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> 
                 **_location(record), cause=made.cause, fix=made.fix, value=made.value, count=made.elements
             )
         if outcome.kind in ("unjudged", "sampled"):
-            _keep(
-                unjudged,
-                Unjudged(**_location(record), reason=outcome.cause, share=outcome.share),
-                str(outcome.share),
-                outcome.cause,
-            )
+            entry = Unjudged(**_location(record), reason=outcome.cause, share=outcome.share)
+            _keep(unjudged, entry, str(entry.share), entry.reason)
         elif outcome.kind != "random":
             finding = _finding(record, outcome)
             _keep(findings, finding, finding.verdict)

@@ -14,7 +14,6 @@ import torch
 from fpsim.errors import InputError
 from fpsim.files import StrPath, is_special, reserved, set_aside
 from fpsim.torch.captures import layout
-from fpsim.torch.captures.earlier import remove_if_superseded
 from fpsim.torch.captures.recorder import Recorder
 from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES, Selection, select
 
@@ -71,16 +70,28 @@ def recording(path: StrPath, model: Any, selection: Selection, *, script: bool =
 
 
 def _settle(target: Path, earlier: Path | None, recorder: Recorder) -> Path | None:
-    """Decide what becomes of the earlier capture, and return where it is if it is kept."""
+    """Remove the earlier capture only if the new one is finished or got as far. Return where it is, if it is kept."""
     if earlier is None:
         if not recorder.count and (recorder.stopped or recorder.failure):
             target.unlink(missing_ok=True)
         return None
     if not recorder.count:
         return earlier.replace(target)
-    if recorder.script and not recorder.ran_module and target.stat().st_size < earlier.stat().st_size:
+    is_smaller = target.stat().st_size < earlier.stat().st_size
+    if recorder.script and not recorder.ran_module and is_smaller:
         return earlier  # The script may have ended before its work, as for --help.
-    return None if remove_if_superseded(earlier, target) else earlier
+    if not _is_finished(target) and (_is_finished(earlier) or is_smaller):
+        return earlier
+    with target.open("r+b") as stream:
+        os.fsync(stream.fileno())
+    earlier.unlink()
+    return None
+
+
+def _is_finished(path: Path) -> bool:
+    with path.open("rb") as stream:
+        start = stream.read(layout.PREAMBLE.size)
+    return len(start) == layout.PREAMBLE.size and bool(layout.PREAMBLE.unpack(start)[-1])
 
 
 def _conclude(path: StrPath, recorder: Recorder, earlier: Path | None) -> None:

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fpsim.errors import InputError, quoted
+from fpsim.errors import InputError
 from fpsim.torch.captures import layout
 from fpsim.torch.extra import needing_torch
 
 PHASES = ("forward", "backward", "optimizer")
 ROLES = ("", "parameter", "buffer", "gradient", "state", "overwritten")
 SYMBOL_KINDS = ("dtype", "layout", "memory_format", "device", "object")
-# A view is copied from at most this much of the file at a time, since what is mapped counts as memory in use.
-_MAPPED_BYTES = 2**24
 
 
 class Reader(Protocol):
@@ -70,18 +68,14 @@ class StoredTensor:
 
     def numpy(self) -> NDArray[Any]:
         """A fresh array. Formats that NumPy lacks are widened to float32, which is exact."""
-        data = self._bytes()
         if self.dtype == "bfloat16":
-            widened = data.view("<u2").astype(np.uint32)
+            widened = self._bytes().view("<u2").astype(np.uint32)
             widened <<= 16
             flat: NDArray[Any] = widened.view(np.float32)
         elif self.dtype.startswith("float8"):
-            with needing_torch():
-                import torch
-            every_value = torch.arange(256, dtype=torch.uint8).view(getattr(torch, self.dtype)).float().numpy()
-            flat = every_value[data]
+            flat = self.torch().as_strided((layout.span(self.shape, self.strides),), (1,)).float().numpy()
         else:
-            flat = data.view(np.dtype(self.dtype).newbyteorder("<"))
+            flat = self._bytes().view(np.dtype(self.dtype).newbyteorder("<"))
         strides = [stride * flat.itemsize for stride in self.strides]
         return np.ndarray(self.shape, flat.dtype, flat, strides=strides if self.size else None)
 
@@ -93,36 +87,6 @@ class StoredTensor:
         if not self.size:
             return torch.empty(self.shape, dtype=dtype, device="cpu")
         return torch.from_numpy(self._bytes()).view(dtype).as_strided(self.shape, self.strides)
-
-    def view(self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
-        """A fresh tensor of some of the stored elements, with its axes in their order but no gaps between them."""
-        with needing_torch():
-            import torch
-        dtype = getattr(torch, self.dtype)
-        distinct = [size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True)]
-        axes = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-        packed = np.empty([distinct[axis] for axis in axes], f"V{layout.ITEM_BYTES[self.dtype]}")
-        if not packed.size:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        self._copy_into(packed, [strides[axis] for axis in axes], offset)
-        data = packed.reshape(-1).view(np.uint8)
-        flat = torch.from_numpy(np.minimum(data, 1) if self.dtype == "bool" else data).view(dtype)
-        return flat.view(packed.shape).permute(np.argsort(axes).tolist()).expand(shape)
-
-    def _copy_into(self, packed: NDArray[Any], strides: list[int], offset: int) -> None:
-        """`strides` go from the longest to the shortest."""
-        assert self.position is not None
-        size = packed.itemsize
-        count = layout.span(packed.shape, strides) * size
-        if count <= _MAPPED_BYTES:
-            data = self.read(self.position + offset * size, count, mapped=True)
-            packed[...] = np.ndarray(packed.shape, packed.dtype, data, strides=[stride * size for stride in strides])
-        elif len(packed) == 1:
-            self._copy_into(packed[0], strides[1:], offset)
-        else:
-            half = len(packed) // 2
-            self._copy_into(packed[:half], strides, offset)
-            self._copy_into(packed[half:], strides, offset + half * strides[0])
 
     def held_part(self) -> tuple[NDArray[np.int64], StoredTensor]:
         """The flat indices of the `held` elements, and their values."""
@@ -187,30 +151,3 @@ def tensors_in(value: Any) -> Iterator[StoredTensor]:
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item)
-
-
-def to_torch(value: Any, load: Callable[[StoredTensor], Any] = StoredTensor.torch) -> Any:
-    """A nest of arguments as PyTorch takes them, on the CPU. An object such as a generator becomes None."""
-    if isinstance(value, StoredTensor):
-        return load(value)
-    if isinstance(value, Symbol):
-        return _torch_symbol(value)
-    if isinstance(value, list | tuple):
-        return type(value)(to_torch(item, load) for item in value)
-    if isinstance(value, dict):
-        return {name: to_torch(item, load) for name, item in value.items()}
-    return value
-
-
-def _torch_symbol(symbol: Symbol) -> Any:
-    with needing_torch():
-        import torch
-    if symbol.kind == "object":
-        return None
-    if symbol.kind == "device":
-        return torch.device("cpu")
-    # Not getattr, which would let a file choose one of PyTorch's lazy modules to import.
-    found = vars(torch).get(symbol.name)
-    if not isinstance(found, getattr(torch, symbol.kind)):
-        raise InputError(f"this PyTorch has no {symbol.kind} {quoted(symbol.name)}")
-    return found

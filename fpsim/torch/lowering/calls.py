@@ -47,10 +47,10 @@ class Slot:
     argument: str | None = None
     item: int | None = None
 
-    def find(self, args: Sequence[Any], kwargs: Mapping[str, Any], returned: Any) -> Any:
-        """The tensor, given the arguments as they are after the call."""
+    def find(self, mutated: Mapping[str, Any], returned: Any) -> Any:
+        """The tensor, given the arguments that the call changed, by name."""
         if self.argument is not None:
-            found = args[self.index] if self.index < len(args) else kwargs[self.argument]
+            found = mutated[self.argument]
         elif isinstance(returned, list | tuple) and (self.item is None or not torch.is_tensor(returned[self.index])):
             found = returned[self.index]
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -75,25 +76,17 @@ def _hypot(x: Any, other: Any) -> Any:
     return np.where(np.isinf(x) | np.isinf(other), np.inf, np.sqrt(a * a + b * b) / scale)
 
 
+for _ufunc in (np.sqrt, np.exp, np.exp2, np.expm1, np.log, np.log2, np.log1p, np.sin, np.cos, np.tanh):
+    lowers(_ufunc.__name__, elementwise=True)(partial(lambda ufunc, x: ufunc(x), _ufunc))
 lowers_each(
     {
         "div divide true_divide": lambda x, other: x / other,
         "square": lambda x: x * x,
         "reciprocal": lambda x: 1 / x,
-        "sqrt": lambda x: np.sqrt(x),
-        "exp": lambda x: np.exp(x),
-        "exp2": lambda x: np.exp2(x),
-        "expm1": lambda x: np.expm1(x),
-        "log": lambda x: np.log(x),
-        "log2": lambda x: np.log2(x),
         "log10": lambda x: np.log(x) / math.log(10),
-        "log1p": lambda x: np.log1p(x),
-        "sin": lambda x: np.sin(x),
-        "cos": lambda x: np.cos(x),
         "tan": lambda x: np.sin(x) / np.cos(x),
         "sinh": lambda x: (np.expm1(x) - np.expm1(-x)) / 2,
         "cosh": lambda x: (np.exp(x) + np.exp(-x)) / 2,
-        "tanh": lambda x: np.tanh(x),
         "atanh": lambda x: (np.log1p(x) - np.log1p(-x)) / 2,
         "erf": lambda x: x.erf(),
         "erfc": lambda x: 1 - x.erf(),

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from fpsim.torch.schemas import names
+import torch
+
+from fpsim.torch.schemas import FOREACH, base_name, names
 
 # Views, copies, casts, choices and integer work. All are pure, and give the same bits on every device.
 EXACT = names("""
@@ -32,6 +34,13 @@ EXACT = names("""
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
     _pack_padded_sequence _nested_tensor_from_mask_left_aligned
 """)
+# Of those, these work element by element, though PyTorch does not tag them so.
+ELEMENTWISE = names("_to_copy clone copy fill zero zeros_like ones_like full_like masked_fill")
+# These return at most their input's elements, times its axes, and may need its values to tell how many.
+BOUNDED_BY_INPUT = names("""
+    _local_scalar_dense item is_nonzero equal nonzero _unique2 unique_consecutive _nested_tensor_from_mask_left_aligned
+    to tril triu all any max_pool1d sum cumsum amax amin argmax argmin sort topk index_put _index_put_impl
+""")
 # These are exact only while they overwrite. An argument of this name makes them add instead.
 EXACT_WITHOUT = {"index_put": "accumulate", "_index_put_impl": "accumulate", "scatter": "reduce"}
 # On integers these give integers, unless a scalar is a float.
@@ -52,3 +61,8 @@ DROPOUTS = names("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 def applies_dropout(given: Mapping[str, Any]) -> bool:
     """Whether a call with these named arguments drops elements at random."""
     return bool(given.get("dropout_p") or (given.get("train") and (given.get("dropout") or given.get("p"))))
+
+
+def is_elementwise(overload: Any) -> bool:
+    """Whether each result of an exact op depends only on the matching elements, or items, of its arguments."""
+    return torch.Tag.pointwise in overload.tags or FOREACH in str(overload) or base_name(overload) in ELEMENTWISE

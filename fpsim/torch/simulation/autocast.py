@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
@@ -25,7 +24,6 @@ IN_HALF = """
     rnn_tanh_cell
 """
 IN_WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot index_put scatter_add tensordot"
-KEY = "AutocastCPU"
 
 
 def _is_castable(item: Any) -> bool:
@@ -54,22 +52,14 @@ def _cast_and_call(name: str, choose: Callable[[Any], torch.dtype], *args: Any, 
         return op(*args, **kwargs)
 
 
-@contextmanager
-def _cudas_casts() -> Iterator[None]:
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        for names, choose in ((IN_FLOAT32, _float32), (IN_HALF, _half), (IN_WIDEST, _widest)):
-            for name in names.split():
-                full = f"aten::{name}"
-                if torch._C._dispatch_has_kernel(full) and not torch._C._dispatch_has_kernel_for_dispatch_key(
-                    full, KEY
-                ):
-                    library.impl(name, partial(_cast_and_call, name, choose), KEY)
-        yield
+def cuda_casts() -> dict[str, Callable[..., Any]]:
+    """By op, a kernel for the CPU's autocast that casts as CUDA's does."""
+    lists = ((IN_FLOAT32, _float32), (IN_HALF, _half), (IN_WIDEST, _widest))
+    return {name: partial(_cast_and_call, name, choose) for names, choose in lists for name in names.split()}
 
 
-@contextmanager
-def _cuda_meaning_cpu() -> Iterator[None]:
-    """PyTorch has no switch for this: with no GPU, its constructor turns `autocast("cuda")` off."""
+def cuda_meaning_cpu() -> Callable[..., None]:
+    """A constructor for `torch.autocast` that reads "cuda" as "cpu". With no GPU, PyTorch's own would turn it off."""
     original = torch.autocast.__init__
 
     @wraps(original)
@@ -79,15 +69,4 @@ def _cuda_meaning_cpu() -> Iterator[None]:
             device_type = "cpu"
         original(self, device_type, dtype, *args, **kwargs)
 
-    setattr(torch.autocast, "__init__", construct)  # noqa: B010
-    try:
-        yield
-    finally:
-        setattr(torch.autocast, "__init__", original)  # noqa: B010
-
-
-@contextmanager
-def cuda_autocast() -> Iterator[None]:
-    """Within it, `torch.autocast` for "cuda" or "cpu" casts CPU tensors as it would cast CUDA's."""
-    with _cudas_casts(), _cuda_meaning_cpu():
-        yield
+    return construct

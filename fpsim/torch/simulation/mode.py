@@ -25,7 +25,7 @@ from fpsim.torch.simulation.arrays import MissingFormatError, check_core
 from fpsim.torch.simulation.gpu import Computed, Gpu
 from fpsim.torch.simulation.recurrent import NETWORKS, run_network
 from fpsim.torch.simulation.reports import Native, Simulated, SimulationReport
-from fpsim.torch.simulation.torch_state import as_the_hardware, like_cuda
+from fpsim.torch.simulation.torch_state import beneath_other_modes, like_cuda
 from fpsim.torch.tf32 import FLAGS
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -115,7 +115,7 @@ class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
         returned = func(*args, **kwargs)
         written = []
         for part, result in zip(lowering.parts, computed, strict=True):
-            written += _write(result, [slot.find(args, kwargs, returned) for slot in part.slots])
+            written += _write(result, [slot.find(given, returned) for slot in part.slots])
         if watching and not _all_finite(written) and (func._schema.is_mutable or _all_finite(inputs)):
             self.report.overflow = name
         self.report.simulated.update({Simulated(name, *result.description) for result in computed})
@@ -135,7 +135,7 @@ def _write(result: Computed, targets: list[torch.Tensor | None]) -> list[torch.T
 
 @contextmanager
 def _running(mode: SimulatingMode) -> Iterator[SimulationReport]:
-    with like_cuda(), as_the_hardware(mode):
+    with like_cuda(), beneath_other_modes(mode):
         yield mode.report
 
 

@@ -6,8 +6,7 @@ plain products before any dispatch mode sees it. So the network is caught earlie
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +17,6 @@ import torch
 from fpsim.torch.schemas import tensors_in
 
 NETWORKS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_AUTOGRAD = "AutogradCPU"
 _MARK = "fpsim.network"
 _in_forward = ContextVar("in_forward", default=False)
 
@@ -68,13 +66,7 @@ def inside_network() -> bool:
     return mark is not None and bool(mark.grad_enabled == torch.is_grad_enabled())
 
 
-@contextmanager
-def watching_networks() -> Iterator[None]:
-    """Within it, networks on the CPU go through `run_network`."""
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        for name in NETWORKS:
-            for overload in ("input", "data"):
-                if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}.{overload}", _AUTOGRAD):
-                    op = getattr(getattr(torch.ops.aten, name), overload)
-                    library.impl(f"{name}.{overload}", partial(run_network, op), _AUTOGRAD)
-        yield
+def network_kernels() -> dict[str, Callable[..., Any]]:
+    """By op, a kernel for the CPU's autograd that sends a network through `run_network`."""
+    ops = (getattr(getattr(torch.ops.aten, name), overload) for name in NETWORKS for overload in ("input", "data"))
+    return {op.__name__: partial(run_network, op) for op in ops}

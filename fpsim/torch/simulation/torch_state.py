@@ -4,34 +4,52 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
-from fpsim.torch.simulation.autocast import cuda_autocast
-from fpsim.torch.simulation.recurrent import watching_networks
+from fpsim.torch.simulation.autocast import cuda_casts, cuda_meaning_cpu
+from fpsim.torch.simulation.recurrent import network_kernels
 
 
 @contextmanager
-def _switched_off(get: Callable[[], bool], put: Callable[[bool], None]) -> Iterator[None]:
+def _set(get: Callable[[], Any], put: Callable[[Any], None], value: Any) -> Iterator[None]:
     before = get()
-    put(False)
+    put(value)
     try:
         yield
     finally:
         put(before)
 
 
+def _install(modes: list[TorchDispatchMode]) -> None:
+    """Make these the stack of dispatch modes, from the bottom up."""
+    for _ in _get_current_dispatch_mode_stack():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
+
+
+_mode_stack = partial(_set, _get_current_dispatch_mode_stack, _install)
+_without_onednn = partial(_set, torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False)
+
+
 @contextmanager
 def like_cuda() -> Iterator[None]:
     """Turn off the paths that fuse a whole encoder layer or LSTM into one CPU kernel, and cast as CUDA does."""
-    mha = torch.backends.mha
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     with (
-        _switched_off(mha.get_fastpath_enabled, mha.set_fastpath_enabled),
-        _switched_off(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
-        cuda_autocast(),
-        watching_networks(),
+        _set(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False),
+        _without_onednn(),
+        _set(lambda: torch.autocast.__init__, partial(setattr, torch.autocast, "__init__"), cuda_meaning_cpu()),
+        torch.library._scoped_library("aten", "IMPL") as library,
     ):
+        for key, kernels in (("AutocastCPU", cuda_casts()), ("AutogradCPU", network_kernels())):
+            for name, kernel in kernels.items():
+                if torch._C._dispatch_has_kernel(f"aten::{name}") and not has_kernel(f"aten::{name}", key):
+                    library.impl(name, kernel, key)
         yield
 
 
@@ -42,33 +60,15 @@ def full_precision_cpu() -> AbstractContextManager[None]:
         narrows = any(kind.fp32_precision in ("tf32", "bf16") for kind in (onednn.matmul, onednn.conv, onednn.rnn))
     else:
         narrows = torch.get_float32_matmul_precision() != "highest"
-    return _switched_off(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled) if narrows else nullcontext()
+    return _without_onednn() if narrows else nullcontext()
 
 
 @contextmanager
-def _other_modes(keep: Callable[[TorchDispatchMode], bool]) -> Iterator[list[TorchDispatchMode]]:
-    """Empty the stack of dispatch modes for a while, and give those of them that are wanted."""
-    before = _get_current_dispatch_mode_stack()
-    for _ in before:
-        _pop_mode()
-    try:
-        yield [mode for mode in before if keep(mode)]
-    finally:
-        for mode in before:
-            _push_mode(mode)
-
-
-@contextmanager
-def as_the_hardware(mode: TorchDispatchMode) -> Iterator[None]:
+def beneath_other_modes(mode: TorchDispatchMode) -> Iterator[None]:
     """Run `mode` beneath every other dispatch mode, in place of any of its own kind.
 
     A capture that is already running then sees simulated results, just as one that starts later does.
     """
-    with _other_modes(lambda other: not isinstance(other, type(mode))) as others, mode:
-        for other in others:
-            _push_mode(other)
-        try:
-            yield
-        finally:
-            for _ in others:
-                _pop_mode()
+    others = [other for other in _get_current_dispatch_mode_stack() if not isinstance(other, type(mode))]
+    with _mode_stack([]), mode, _mode_stack([mode, *others]):
+        yield
