@@ -5,7 +5,6 @@ from __future__ import annotations
 import click
 
 from fpsim.cli.shared import flags
-from fpsim.cli.shared.help_sections import Command
 from fpsim.cli.shared.terminal import progress_bar, show
 from fpsim.errors import InputError
 from fpsim.report.pictures import plotting
@@ -13,7 +12,7 @@ from fpsim.report.torch.audits import audit_text
 from fpsim.torch.extra import needing_torch
 
 
-@click.command("audit", cls=Command)
+@flags.command("audit")
 @click.argument("path", metavar="CAPTURE")
 @flags.option("--against", metavar="CAPTURE", help="Another run of the model: find where the two part, and why.")
 @flags.option(
@@ -37,10 +36,8 @@ def command(path: str, against: str | None, whole: bool, plot: str | None, as_js
       fpsim audit mac.fpsim --against nvidia.fpsim --plot gap.png
       fpsim audit run.fpsim --sample --json
     """
-    if plot is not None:
-        if against is None:
-            raise InputError("--plot draws the gap between two runs, so it needs --against")
-        plotting.check_plot(plot)
+    if plot is not None and against is None:
+        raise InputError("--plot draws the gap between two runs, so it needs --against")
     # Importing PyTorch takes seconds, which --help should not.
     with needing_torch():
         from fpsim.torch.audits.whole_capture import examine

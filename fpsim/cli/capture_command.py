@@ -17,7 +17,6 @@ import click
 from fpsim import files
 from fpsim.cli.main import BAD_INPUT
 from fpsim.cli.shared import flags
-from fpsim.cli.shared.help_sections import Command
 from fpsim.errors import InputError, quoted
 from fpsim.torch.captures import layout
 from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES, select
@@ -67,13 +66,13 @@ def _exit_status(error: BaseException, script: str) -> int:
     return 1
 
 
-@click.command("capture", cls=Command, context_settings={"allow_interspersed_args": False})
+@flags.command("capture", context_settings={"allow_interspersed_args": False})
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 @flags.option("-o", "--output", metavar="FILE", default="run.fpsim", help="The capture to write.")
 @flags.option("--steps", type=int, metavar="N", help="Keep the first N steps. By default, all.")
 @flags.option("--step", "chosen", type=int, multiple=True, metavar="K", help="Keep step K, from 0. Repeatable.")
-@flags.option("--module", "modules", multiple=True, metavar="NAME", help="Keep this module or pattern. Repeatable.")
+@flags.repeated("--module", "NAME", "Keep this module or pattern. Repeatable.", "modules")
 @flags.option(
     "--max-bytes", "size", metavar="SIZE", help="Stop recording at this size, such as 500MB. By default, 10GB."
 )

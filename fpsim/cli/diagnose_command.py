@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from fpsim.cli.shared import flags, inputs, operation_flags
-from fpsim.cli.shared.help_sections import Command
 from fpsim.cli.shared.terminal import progress_bar, show
 from fpsim.compute.operations.registry import OPERATIONS, operation_class
 from fpsim.data.number_spellings import plain_number, tidy
@@ -33,15 +32,13 @@ def _typed(text: str, decimal: str | None) -> str | None:
     return literal
 
 
-@click.command(
-    "diagnose", cls=Command, epilog=f"Operations: {', '.join(n for n, op in OPERATIONS.items() if op.diagnosable)}."
-)
+@flags.command("diagnose", epilog=f"Operations: {', '.join(n for n, op in OPERATIONS.items() if op.diagnosable)}.")
 @click.argument("op")
 @click.argument("paths", nargs=-1, metavar="FILE...")
 @flags.option("--got", multiple=True, required=True, metavar="NUMBER|FILE", help="A result to judge; repeat for more.")
-@flags.option("--got-key", multiple=True, metavar="NAME", help="The array to take from each --got file.")
+@flags.repeated("--got-key", "NAME", "The array to take from each --got file.")
 @flags.option("--got-skip-rows", type=click.IntRange(0), metavar="N", help="As --skip-rows, for each --got file.")
-@operation_flags.flags_for_options
+@operation_flags.declared
 @flags.formats
 @flags.reading
 @flags.json
@@ -59,7 +56,7 @@ def command(op: str, paths: tuple[str, ...], got: tuple[str, ...], as_json: bool
       fpsim diagnose layer_norm x.npy weight.npy bias.npy --eps 1e-6 --got y.npy
       fpsim diagnose matmul m.npz m.npz --key a --key b --got m.npz --got-key c
     """
-    operation: Any = inputs.import_function(op) if ":" in op else op
+    operation = inputs.operation_named(op)
     matrices = operation_class(operation).takes_matrices or callable(operation)
     options = operation_flags.options_from(given)
     if not paths:

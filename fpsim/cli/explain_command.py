@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
 from fpsim.cli.shared import flags
-from fpsim.cli.shared.help_sections import Command
 from fpsim.cli.shared.terminal import show
 from fpsim.errors import InputError, quoted
 from fpsim.explaining.explanation import explain
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import block_format
-from fpsim.report.explanations import comparison_text, explanation_text
+from fpsim.report.explanations import table_text
+from fpsim.report.formatting import combined_json
+from fpsim.report.pictures.plotting import plot
 
 
-def _comparison(explanations: Sequence[Any]) -> dict[str, Any]:
-    documents = [each.to_dict() for each in explanations]
-    return {**documents[0], "results": documents}
+def _show(explanations: Sequence[Any], as_json: bool, text: Callable[[], str]) -> None:
+    show(as_json, lambda: combined_json([each.to_dict() for each in explanations]), text)
 
 
 def _explain_blocks(words: tuple[str, ...], as_json: bool, given: dict[str, Any]) -> None:
@@ -39,11 +39,10 @@ def _explain_blocks(words: tuple[str, ...], as_json: bool, given: dict[str, Any]
         if (fmt := block_format(name)) is None:
             raise InputError(f"a block format can be compared only with others, and {quoted(name)} is not one")
         explanations.append(BlockExplanation(numbers, fmt))
-    document = explanations[0].to_dict if len(explanations) == 1 else lambda: _comparison(explanations)
-    show(as_json, document, lambda: "\n\n".join(map(str, explanations)))
+    _show(explanations, as_json, lambda: "\n\n".join(map(str, explanations)))
 
 
-class _Command(Command):
+class _Command(flags.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Click would find the flag -h inside a word such as -tanh(1), unless a space comes first."""
         return super().parse_args(ctx, [f" {word}" if re.match("-[^-].*h", word) else word for word in args])
@@ -53,7 +52,7 @@ class _Command(Command):
 @click.command("explain", cls=_Command, context_settings={"ignore_unknown_options": True})
 @click.argument("words", nargs=-1, metavar="NUMBER_OR_EXPRESSION")
 @flags.option("--bits", metavar="0x...", help="Explain this bit pattern instead.")
-@flags.option("--format", multiple=True, metavar="NAME", help="Repeat it for a table.  [default: binary32]")
+@flags.repeated("--format", "NAME", "Repeat it for a table.  [default: binary32]")
 @flags.rounding
 @flags.edges
 @flags.option("--seed", type=int, default=0, metavar="N", help="Picks the stochastic roundings.")
@@ -92,10 +91,5 @@ def command(words: tuple[str, ...], bits: str | None, as_json: bool, **given: An
         for name in given["format"] or ["binary32"]
     ]
     if given["plot"] is not None:
-        from fpsim.report.pictures.plotting import plot
-
         plot(explanations, given["plot"])
-    if len(explanations) == 1:
-        show(as_json, explanations[0].to_dict, lambda: explanation_text(explanations[0]))
-    else:
-        show(as_json, lambda: _comparison(explanations), lambda: comparison_text(explanations))
+    _show(explanations, as_json, lambda: table_text(explanations) if explanations[1:] else str(explanations[0]))

@@ -16,7 +16,7 @@ from fpsim.array.containers import Array, to_bits
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Source
 from fpsim.cli.shared import inputs
-from fpsim.data.generators import GENERATORS, Generated, as_count
+from fpsim.data.generators import GENERATORS, Generated
 from fpsim.data.read_options import Loaded
 from fpsim.errors import InputError, UnsupportedError, quoted, unknown
 from fpsim.gpu.ptx.kernel import Argument, Kernel
@@ -195,7 +195,7 @@ def _from_file(spec: _Spec, dtype: str | None, name: str, loaded: Loaded) -> Ker
 def _made(spec: _Spec, dtype: str, name: str, seed: int) -> KernelArgument:
     """Zeros or generated data. Integers are the generator's values, rounded down."""
     kind, _, extents = spec.text.rpartition("@")
-    shape = tuple(as_count("a size after @", size, limits.ELEMENTS) for size in extents.lower().split("x"))
+    shape = inputs.parse_shape("a size after @", extents)
     limits.check("axes", len(shape), _MOST_AXES)
     limits.check("elements", math.prod(shape), limits.ELEMENTS)
     if kind == ZEROS:
@@ -214,19 +214,19 @@ def argument_files(given: Sequence[str]) -> list[str]:
     return ["/dev/stdin" if spec.text == "-" else spec.text for spec in map(_spec, given) if spec.is_file]
 
 
-def kernel_arguments(kernel: Kernel, given: Sequence[str], flags: inputs.OptionValues) -> list[KernelArgument]:
+def kernel_arguments(kernel: Kernel, texts: Sequence[str], given: inputs.OptionValues) -> list[KernelArgument]:
     """An argument for each parameter. Generated arrays take consecutive data seeds, in the parameters' order."""
-    typed = [_spec(text) for text in given]
+    typed = [_spec(text) for text in texts]
     specs = _in_order(kernel, typed)
     _check_kinds(kernel, specs)
     in_files = [spec for spec in typed if spec.is_file]
     if not in_files:
-        inputs.refuse_reading_flags(flags)
+        inputs.refuse_reading_flags(given)
     if not any(spec.is_generated for spec in specs):
-        inputs.refuse_unused(flags, ("data_seed",), "is for generated data, and no --arg generates any")
-    read = inputs.read_files([spec.text for spec in in_files], flags)
+        inputs.refuse_unused(given, ("data_seed",), "is for generated data, and no --arg generates any")
+    read = inputs.read_files([spec.text for spec in in_files], given)
     loaded = {id(spec): contents for spec, contents in zip(in_files, read, strict=True)}
-    seed = flags["data_seed"] or 0
+    seed = given["data_seed"] or 0
     arguments = []
     for spec, parameter in zip(specs, kernel.arguments, strict=True):
         name = spec.name or parameter.name

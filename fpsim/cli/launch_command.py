@@ -16,7 +16,6 @@ import numpy as np
 from fpsim import files, limits, rng
 from fpsim.cli.launch_arguments import argument_files, kernel_arguments
 from fpsim.cli.shared import flags, inputs, operation_flags
-from fpsim.cli.shared.help_sections import Command
 from fpsim.cli.shared.terminal import progress_bar, show
 from fpsim.compute.operations.registry import operation_class, prepare
 from fpsim.data.generators import as_count
@@ -113,16 +112,16 @@ def _save(path: str, runs: KernelRuns, result: Output | None) -> None:
                     np.save(member, output.numbers)
 
 
-@click.command("launch", cls=Command)
+@flags.command("launch")
 @click.argument("path", metavar="FILE")
 @flags.option("--kernel", metavar="NAME", help="Which kernel, such as total or 'total<float, 4>', if FILE has several.")
 @flags.option("--grid", required=True, metavar="X[xYxZ]", help="Blocks in the grid.")
 @flags.option("--block", required=True, metavar="X[xYxZ]", help="Threads in a block.")
 @flags.option("--shared", default="0", metavar="BYTES", help="Dynamic shared memory for each block.")
-@flags.option("--arg", multiple=True, metavar="[NAME=][TYPE:]VALUE", help="One for each parameter; see above.")
-@flags.option("--define", "-D", multiple=True, metavar="NAME[=VALUE]", help="A macro for the compiler.")
-@flags.option("--include", "-I", multiple=True, metavar="FOLDER", help="Where else to look for headers.")
-@flags.option("--compiler-option", multiple=True, metavar="OPTION", help="Passed on, such as --use_fast_math.")
+@flags.repeated("--arg", "[NAME=][TYPE:]VALUE", "One for each parameter; see above.")
+@flags.repeated("--define", "NAME[=VALUE]", "A macro for the compiler.", "-D")
+@flags.repeated("--include", "FOLDER", "Where else to look for headers.", "-I")
+@flags.repeated("--compiler-option", "OPTION", "Passed on, such as --use_fast_math.")
 @flags.device
 @flags.option("--seed", type=int, default=0, metavar="N", help="Picks the schedule.")
 @flags.option("--runs", default="1", metavar="N", help="Run this many seeds, from --seed upward, and show the spread.")
@@ -132,8 +131,8 @@ def _save(path: str, runs: KernelRuns, result: Output | None) -> None:
 @flags.option("--output", metavar="FILE", help="Save the result as .npy, or every array as .npz.")
 @flags.option("--result", metavar="NAME", help="The array to compare or save.  [default: the one of zeros]")
 @flags.option("--compare", metavar="OP", help="Diagnose the result as that of an operation or a module:function.")
-@flags.option("--input", multiple=True, metavar="NAME", help="OP's inputs, in order.  [default: the arrays with data]")
-@operation_flags.flags_for_options
+@flags.repeated("--input", "NAME", "OP's inputs, in order.  [default: the arrays with data]")
+@operation_flags.declared
 @flags.option("--data-seed", type=int, metavar="N", help="The first generated array's seed.  [default: 0]")
 @flags.reading
 @flags.json

@@ -5,14 +5,13 @@ from __future__ import annotations
 import click
 
 from fpsim.cli.shared import flags
-from fpsim.cli.shared.help_sections import Command
 from fpsim.cli.shared.terminal import show
 from fpsim.errors import unknown
 from fpsim.report.catalogue import catalogue, catalogue_text
 from fpsim.strict_json import SCHEMA
 
 
-@click.command("list", cls=Command)
+@flags.command("list")
 @click.argument("section", required=False, metavar="[formats|blocks|roundings|orders|devices|schedulers|generators]")
 @flags.json
 def command(section: str | None, as_json: bool) -> None:

@@ -14,11 +14,9 @@ import numpy as np
 
 from fpsim import files, limits
 from fpsim.cli.shared import flags
-from fpsim.cli.shared.help_sections import Command
 from fpsim.cli.shared.inputs import import_function
 from fpsim.cli.shared.terminal import show
 from fpsim.compute.reductions import trace
-from fpsim.data.generators import as_count
 from fpsim.errors import FpsimError, InputError, UnsupportedError, first_line
 from fpsim.report.formatting import paragraph
 from fpsim.report.trees import tree_text
@@ -28,20 +26,9 @@ from fpsim.trees.tree import TREE_FILE, Tree
 
 _GRAPHVIZ_FILE = files.Kind("a tree in Graphviz's language", rb"digraph tree \{")
 
-_KNOWN = (
-    "sequential",
-    "reverse",
-    "pairwise",
-    "simd:lanes=4",
-    "simd:lanes=8",
-    "simd:lanes=16",
-    "numpy",
-    "cupy",
-    "torch",
-    "warp",
-    "two-pass",
-    "exact",
-)
+# The orders that a revealed tree is recognised as.
+_CPU_ORDERS = ("sequential", "reverse", "pairwise", "simd:lanes=4", "simd:lanes=8", "simd:lanes=16", "numpy")
+_KNOWN = (*_CPU_ORDERS, "cupy", "torch", "warp", "two-pass", "exact")
 # How a NumPy array becomes each library's own.
 _CONVERTERS = {"torch": "from_numpy", "cupy": "asarray"}
 
@@ -86,9 +73,9 @@ def _check_outputs(output: str | None, graphviz: str | None, compare: str | None
         raise InputError(f"--output and --graphviz both name {output}")
 
 
-@click.command("reveal", cls=Command)
+@flags.command("reveal")
 @click.argument("target", required=False, metavar="[MODULE:FUNCTION|TREE.json]")
-@flags.option("-n", default="64", metavar="COUNT", help="The number of terms.")
+@flags.count("-n", limits.TREE_LEAVES, default="64", metavar="COUNT", help="The number of terms.")
 @flags.option("--format", default="binary32", metavar="NAME", help="The format of the arrays that it is called with.")
 @flags.option("--op", type=click.Choice(["sum", "dot"]), help="Call it with one array or two.  [default: try both]")
 @flags.option("--order", metavar="ORDER", help="Draw one of fpsim's own orders instead.")
@@ -99,7 +86,7 @@ def _check_outputs(output: str | None, graphviz: str | None, compare: str | None
 @flags.option("--graphviz", metavar="FILE", help="Save the tree in Graphviz's language.")
 @flags.switch("--full", help="Print the whole outline, however long.")
 @flags.json
-def command(target: str | None, format: str, compare: str | None, as_json: bool, **given: Any) -> int:
+def command(target: str | None, n: int, format: str, compare: str | None, as_json: bool, **given: Any) -> int:
     """Recover the tree of additions inside any sum or dot product, by probing it.
 
     The function is called with NumPy arrays (tensors for torch:..., CuPy arrays for cupy:...). The exit
@@ -115,7 +102,6 @@ def command(target: str | None, format: str, compare: str | None, as_json: bool,
     if (target is None) == (given["order"] is None):
         raise InputError("give one thing to reveal: module:function, a saved tree, or --order")
     _check_outputs(given["output"], given["graphviz"], compare)
-    n = as_count("-n", given["n"], limits.TREE_LEAVES)
     if target is None:
         tree = _traced(given["order"], n, format, given)
     else:

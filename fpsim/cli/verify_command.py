@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import click
-
 from fpsim.cli.shared import flags
-from fpsim.cli.shared.help_sections import Command
 from fpsim.cli.shared.terminal import progress_bar, show
 from fpsim.errors import InputError
 from fpsim.report.verification import verification_text
 from fpsim.verify import verification
 
 
-@click.command("verify", cls=Command)
+@flags.command("verify")
 @flags.option("--record", metavar="FILE", help="Save the real outputs as they arrive, and raw data in zips beside it.")
 @flags.option("--replay", metavar="FILE", help="Check against a recording instead of this machine.")
 @flags.json

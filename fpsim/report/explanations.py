@@ -232,7 +232,7 @@ def _answers_table(explanations: Sequence[Explanation]) -> list[str]:
     return table(rows)
 
 
-def comparison_text(explanations: Sequence[Explanation]) -> str:
+def table_text(explanations: Sequence[Explanation]) -> str:
     """One input in several formats, side by side."""
     first = explanations[0]
     title = f"{elided(first.input, 60)}, {str(first.arithmetic).partition(', ')[2]}"

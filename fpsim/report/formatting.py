@@ -1,4 +1,4 @@
-"""Numbers, labelled lines and tables."""
+"""What every report is built from: numbers, wrapped paragraphs, labelled lines and tables."""
 
 from __future__ import annotations
 
@@ -27,6 +27,11 @@ def number(value: Any, digits: int = 3, signed: bool = False) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Sequence[str]) -> str:
+    """Such as "a, b and c"."""
+    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
 
 
 def extents(sizes: Iterable[int]) -> str:
@@ -59,16 +64,9 @@ def labelled(rows: Iterable[tuple[str, str]], indent: str = "  ") -> list[str]:
 def table(rows: Sequence[Sequence[str]], align: str = "", indent: str = "  ") -> list[str]:
     """Aligned columns. `align` has "r" for each column that is set to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    sides = align.ljust(len(widths))
-    return [
-        (
-            indent
-            + "  ".join(
-                c.rjust(w) if side == "r" else c.ljust(w) for c, w, side in zip(row, widths, sides, strict=True)
-            )
-        ).rstrip()
-        for row in rows
-    ]
+    pads = [str.rjust if side == "r" else str.ljust for side in align.ljust(len(widths))]
+    padded = ((pad(cell, width) for cell, pad, width in zip(row, pads, widths, strict=True)) for row in rows)
+    return [(indent + "  ".join(cells)).rstrip() for cells in padded]
 
 
 def first_rows(rows: Sequence[Sequence[str]], most: int) -> list[str]:
@@ -79,3 +77,8 @@ def first_rows(rows: Sequence[Sequence[str]], most: int) -> list[str]:
 
 def paragraph(text: str, indent: str = "") -> list[str]:
     return textwrap.wrap(text, WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def combined_json(documents: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The first result's JSON, with every result's under "results" when there are several."""
+    return documents[0] if len(documents) == 1 else {**documents[0], "results": documents}

@@ -22,8 +22,8 @@ from fpsim.compute.result import solve
 from fpsim.compute.settings import resolve
 from fpsim.orders.base import TreeOrder, ValueOrder
 from fpsim.orders.registry import ORDERS
-from fpsim.report.results.result_sets import Study
-from fpsim.report.results.single_value import reduction_text
+from fpsim.report.results.reports import report_text
+from fpsim.report.results.result_sets import ResultSet
 
 REFERENCE_BITS = 200
 
@@ -76,7 +76,7 @@ def test_an_operation_that_is_no_sum_gets_a_result_and_a_report(root, values):
     assert (document["settings"]["op"], document["n"], document["depth"]) == ("root", None, None)
     with pytest.raises(fpsim.UnsupportedError, match="single sum"):
         _ = result.why
-    text = reduction_text(Study("x", [result], [None], []))
+    text = report_text(ResultSet("x", [result]))
     assert text.startswith("root of x")
     assert "no a priori bound" in text
     assert "sum" not in text

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fpsim
-from fpsim.report.results.result_sets import Study
-from fpsim.report.results.single_value import reduction_text
+from fpsim.report.results.reports import report_text
+from fpsim.report.results.result_sets import ResultSet
 
 pytest.importorskip("matplotlib")
 X = fpsim.generate("normal", 1000)
@@ -35,7 +35,7 @@ def test_only_an_order_that_varies_gets_a_histogram():
 
 def test_an_operation_that_is_no_sum_shows_no_nan():
     results = [fpsim.evaluate("softmax", X[:60].reshape(3, 20), order=order) for order in ("sequential", "pairwise")]
-    for text in (str(results[0]), reduction_text(Study("x", results, [None, None], []))):
+    for text in (str(results[0]), report_text(ResultSet("x", results))):
         assert "ULPs" in text and "nan" not in text.lower() and "inf" not in text
     assert np.isfinite(np.ma.filled(fpsim.plot(results).axes[0].images[0].get_array(), np.nan)).all()
     panels = fpsim.plot(fpsim.sweep([10, 30], op="softmax")).axes

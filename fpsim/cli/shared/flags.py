@@ -1,4 +1,4 @@
-"""The flags that several commands share."""
+"""The flags that several commands share, and the sections in which `--help` lists them."""
 
 from __future__ import annotations
 
@@ -7,9 +7,43 @@ from typing import Any
 
 import click
 
+from fpsim import limits
+from fpsim.errors import InputError
+from fpsim.report.pictures.plotting import check_plot
+
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 # Some command compares these when they are repeated, so the others must not quietly keep the last.
 _REPEATABLE_ELSEWHERE = ("--format", "--rounding", "--device", "--order", "--data")
+_SECTIONS = {
+    "Arithmetic": "--format --rounding --flush-subnormals --saturate --storage --result-format",
+    "Generated input": "--data --data-seed -n --shape",
+    "Compiling": "--define --include --compiler-option",
+    "The operation's own options": "--axis --ddof --eps --stride --padding --dilation --groups --mask --add-mask "
+    "--causal --scale --no-fma --option",
+    "How to read a file": "--column --key --raw --delimiter --decimal --missing --comments --skip-rows --skip-footer",
+}
+# Fewer flags than this are easier to find among the command's own.
+_FEWEST = 3
+
+
+class Command(click.Command):
+    """A command whose help lists its flags by kind."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        flags = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        own = {flag.opts[0]: row for flag in flags if (row := flag.get_help_record(ctx))}
+        shared = {}
+        for title, members in _SECTIONS.items():
+            present = [name for name in own if name in members.split()]
+            if len(present) >= _FEWEST:
+                shared[title] = [own.pop(name) for name in present]
+        for title, rows in {"Options": list(own.values()), **shared}.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
+def command(name: str, **settings: Any) -> Callable[[Callable[..., Any]], Command]:
+    return click.command(name, cls=Command, **settings)
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -38,16 +72,44 @@ def option(*names: str, help: str, metavar: str | None = None, **settings: Any) 
     return click.option(*names, help=help, metavar=metavar, show_default=show_default, **settings)
 
 
+def repeated(name: str, metavar: str, help: str, *names: str, **settings: Any) -> Decorator:
+    """A flag that may be given several times."""
+    return option(name, *names, multiple=True, metavar=metavar, help=help, **settings)
+
+
 def switch(*names: str, help: str) -> Decorator:
     return option(*names, is_flag=True, help=help)
 
 
+def count(name: str, limit: int, *, zero: bool = True, metavar: str = "N", **settings: Any) -> Decorator:
+    """A whole number up to `limit`, which may be written like 1e6."""
+
+    def parsed(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+        from fpsim.data.generators import as_count  # It needs NumPy, which `fpsim explain` starts without.
+
+        number = None if text is None else as_count(name, text, limit)
+        if number == 0 and not zero:
+            raise InputError(f"{name} must be at least 1")
+        return number
+
+    return option(name, metavar=metavar, callback=parsed, **settings)
+
+
+def runs(help: str = "Run this many seeds, from --seed upward, and show the spread.", **settings: Any) -> Decorator:
+    return count("--runs", limits.RUNS, zero=False, help=help, **settings)
+
+
+def _picture_path(context: click.Context, parameter: click.Parameter, path: str | None) -> str | None:
+    if path is not None:
+        check_plot(path)
+    return path
+
+
 json = switch("--json", "as_json", help="Print JSON instead of text.")
-plot = option("--plot", metavar="FILE", help="Also draw a picture: .png, .svg or .pdf.")
+plot = option("--plot", metavar="FILE", callback=_picture_path, help="Also draw a picture: .png, .svg or .pdf.")
 seed = option("--seed", type=int, default=0, metavar="N", help="Picks the schedule and the stochastic roundings.")
-op = option("--op", type=click.Choice(["sum", "mean"]), default="sum", help="What to compute.")
 device = option("--device", default="h100", metavar="NAME", help="The simulated GPU.")
-storage = option("--storage", metavar="NAME", help="The inputs' format, if not the arithmetic's.")
+result_format = option("--result-format", metavar="NAME", help="Round the answer once more, into this format.")
 edges = together(
     switch("--flush-subnormals", help="Treat subnormal operands and results as zero."),
     switch("--saturate", help="Give the largest finite number instead of an infinity."),
@@ -57,30 +119,23 @@ formats = together(
     option("--format", metavar="NAME", help="The format that operations round in.  [default: the file's, or binary32]"),
     rounding,
     edges,
-    storage,
-    option("--result-format", metavar="NAME", help="Round the answer once more, into this format."),
+    option("--storage", metavar="NAME", help="The inputs' format, if not the arithmetic's."),
+    result_format,
 )
 orders = together(
-    option(
-        "--order",
-        multiple=True,
-        metavar="ORDER",
-        help="name[:key=value,...] or tree.json; repeat for a table.  [default: sequential]",
-    ),
-    option("--device", multiple=True, metavar="NAME", help="The simulated GPU; repeat for a table.  [default: h100]"),
+    repeated("--order", "ORDER", "name[:key=value,...] or tree.json; repeat for a table.  [default: sequential]"),
+    repeated("--device", "NAME", "The simulated GPU; repeat for a table.  [default: h100]"),
     seed,
-    option("--runs", metavar="N", help="Run this many seeds, from --seed upward, and show the spread."),
+    runs(),
 )
 generated = together(
     option("--data", metavar="KIND", help="Generate the input; see `fpsim list generators`.  [default: normal]"),
     option("--data-seed", type=int, metavar="N", help="The generated data's seed.  [default: 0]"),
 )
 reading = together(
-    option("--column", multiple=True, metavar="NAME", help="A column by name or by number from 0, or 'all'."),
-    option("--key", multiple=True, metavar="NAME", help="The array to take from .npz, safetensors or JSON."),
-    option(
-        "--raw", multiple=True, metavar="FORMAT[@RxC]", help="The file is bare little-endian values of this format."
-    ),
+    repeated("--column", "NAME", "A column by name or by number from 0, or 'all'."),
+    repeated("--key", "NAME", "The array to take from .npz, safetensors or JSON."),
+    repeated("--raw", "FORMAT[@RxC]", "The file is bare little-endian values of this format."),
     option(
         "--delimiter",
         type=click.Choice(["comma", "semicolon", "tab", "pipe", "space", "none", ",", ";", "|"]),

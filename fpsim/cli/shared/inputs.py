@@ -1,4 +1,4 @@
-"""From flags to inputs and formats."""
+"""Turn a command's arguments into inputs: files, generated data, the arithmetic, and the user's own functions."""
 
 from __future__ import annotations
 
@@ -8,20 +8,22 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fpsim import limits
 from fpsim.array.intake.sources import Source, natural_format, value_format
-from fpsim.data.generators import Generated
+from fpsim.data.generators import Generated, as_count
 from fpsim.data.read_file import read
 from fpsim.data.read_options import Loaded, ReadOptions
 from fpsim.errors import InputError, first_line, quoted
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
 
+# Each flag's value, by the flag's name, as click passes them to a command.
 OptionValues = dict[str, Any]
 _PER_FILE = ("column", "key", "raw")
 _SHARED = ("delimiter", "decimal", "missing", "comments", "skip_rows", "skip_footer")
 
 
-def read_files(paths: Sequence[str], flags: OptionValues, table: bool = False) -> list[Loaded]:
+def read_files(paths: Sequence[str], given: OptionValues, table: bool = False) -> list[Loaded]:
     """The files' numbers. --column, --key and --raw apply to every file, or if repeated, to each in turn."""
     if list(paths).count("-") > 1:
         raise InputError("standard input (-) can be read only once")
@@ -29,26 +31,26 @@ def read_files(paths: Sequence[str], flags: OptionValues, table: bool = False) -
     for i, path in enumerate(paths):
         chosen: dict[str, Any] = {}
         for name in _PER_FILE:
-            given = flags[name]
-            if len(given) > max(len(paths), 1):
-                raise InputError(f"--{name} is given {len(given)} times, for {len(paths)} file(s)")
-            chosen[name] = (given[0] if len(given) == 1 else given[i] if i < len(given) else None) or None
-        shared = {name: flags[name] for name in _SHARED if flags[name] is not None}
+            names = given[name]
+            if len(names) > max(len(paths), 1):
+                raise InputError(f"--{name} is given {len(names)} times, for {len(paths)} file(s)")
+            chosen[name] = (names[0] if len(names) == 1 else names[i] if i < len(names) else None) or None
+        shared = {name: given[name] for name in _SHARED if given[name] is not None}
         loaded.append(read(path, ReadOptions(**chosen, **shared, table=table)))
-    if loaded and all(each.binary for each in loaded) and (flags["skip_rows"] or flags["skip_footer"]):
+    if loaded and all(each.binary for each in loaded) and (given["skip_rows"] or given["skip_footer"]):
         raise InputError(f"{paths[0]}: --skip-rows and --skip-footer are for text, and this is a binary file")
     return loaded
 
 
-def refuse_unused(flags: OptionValues, names: Sequence[str], reason: str) -> None:
+def refuse_unused(given: OptionValues, names: Sequence[str], reason: str) -> None:
     """A flag that would be ignored is an error, since its user expects something of it."""
     for name in names:
-        if flags[name] not in (None, ()):
+        if given.get(name) not in (None, ()):
             raise InputError(f"{'-n' if name == 'n' else '--' + name.replace('_', '-')} {reason}")
 
 
-def refuse_reading_flags(flags: OptionValues) -> None:
-    refuse_unused(flags, (*_PER_FILE, *_SHARED), "says how to read a file, and no file is given")
+def refuse_reading_flags(given: OptionValues) -> None:
+    refuse_unused(given, (*_PER_FILE, *_SHARED), "says how to read a file, and no file is given")
 
 
 def describe(path: str, loaded: Loaded) -> str:
@@ -56,19 +58,29 @@ def describe(path: str, loaded: Loaded) -> str:
     return ("standard input" if path == "-" else path) + notes
 
 
-def arithmetic_from(flags: OptionValues, sources: Sequence[Source]) -> Arithmetic:
+def arithmetic_from(given: OptionValues, sources: Sequence[Source]) -> Arithmetic:
     """The arithmetic that the flags spell out, with the format that `arithmetic=None` would have by default."""
-    default = natural_format(sources, flags["storage"])
-    edges = {name: flags[name] for name in ("flush_subnormals", "saturate")}
-    return Arithmetic(default if flags["format"] is None else flags["format"], flags["rounding"], **edges)
+    default = natural_format(sources, given["storage"])
+    edges = {name: given[name] for name in ("flush_subnormals", "saturate")}
+    return Arithmetic(default if given["format"] is None else given["format"], given["rounding"], **edges)
 
 
-def generated(flags: OptionValues, shape: tuple[int, ...], offset: int = 0) -> Generated:
+def parse_shape(subject: str, text: str, limit: int = limits.ELEMENTS) -> tuple[int, ...]:
+    """Sizes such as 64x768 or 1e6. `subject` is what an error calls one of them."""
+    return tuple(as_count(subject, size, limit) for size in text.lower().split("x"))
+
+
+def generated(given: OptionValues, shape: tuple[int, ...], offset: int = 0) -> Generated:
     """Data in the storage format. `offset` is added to the data's seed, to tell two inputs apart."""
-    fmt = value_format(flags["storage"] or flags["format"] or BINARY32)
-    data = "normal" if flags["data"] is None else flags["data"]
-    seed = (flags["data_seed"] or 0) + offset
-    return Generated(data, shape, fmt, seed, flags["saturate"])
+    fmt = value_format(given["storage"] or given["format"] or BINARY32)
+    data = "normal" if given["data"] is None else given["data"]
+    seed = (given["data_seed"] or 0) + offset
+    return Generated(data, shape, fmt, seed, given["saturate"])
+
+
+def operation_named(op: str) -> Any:
+    """An operation's name as it is, or the function that `module:function` names."""
+    return import_function(op) if ":" in op else op
 
 
 def import_function(target: str) -> Callable[..., Any]:

@@ -17,7 +17,7 @@ from fpsim.errors import InputError, quoted
 
 _VALUED = ("axis", "ddof", "eps", "stride", "padding", "dilation", "groups", "scale")
 
-flags_for_options = flags.together(
+declared = flags.together(
     flags.option("--axis", metavar="N[,N]", help="The axis or axes to work along."),
     flags.option("--ddof", metavar="N", help="var, std: divide by the count less N.  [default: 0]"),
     flags.option("--eps", metavar="X", help="layer_norm, rms_norm: added under the root.  [default: 1e-5]"),
@@ -30,7 +30,7 @@ flags_for_options = flags.together(
     flags.switch("--causal", help="attention: query i sees keys 0 to i."),
     flags.option("--scale", metavar="X", help="attention: multiplies the scores.  [default: 1/sqrt(E)]"),
     flags.switch("--no-fma", help="dot, matmul: round each product before adding it."),
-    flags.option("--option", multiple=True, metavar="KEY=VALUE", help="Any option, or a keyword of your function."),
+    flags.repeated("--option", "KEY=VALUE", "Any option, or a keyword of your function."),
 )
 
 

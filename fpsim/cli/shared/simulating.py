@@ -1,145 +1,165 @@
-"""Run one input under every order and device that the flags name. `reduce`, `matmul` and `evaluate` share this."""
+"""The body of `reduce`, `matmul` and `evaluate`, which differ only in their flags.
+
+`simulate` reads or generates the inputs, runs the operation under every --order and --device, and reports.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from fpsim import files, limits
+from fpsim import limits
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Source, value_format
+from fpsim.cli.shared import inputs
 from fpsim.cli.shared.executors import executor_from
-from fpsim.cli.shared.inputs import OptionValues, arithmetic_from
-from fpsim.cli.shared.terminal import progress_bar
+from fpsim.cli.shared.inputs import OptionValues
+from fpsim.cli.shared.outputs import check_output, save_array
+from fpsim.cli.shared.terminal import progress_bar, show
+from fpsim.compute.evaluation import evaluate
+from fpsim.compute.operations.base import Shape
+from fpsim.compute.operations.dot_product import Dot
 from fpsim.compute.operations.program import Program
-from fpsim.compute.operations.registry import operation_class, result_shape
+from fpsim.compute.operations.registry import operation_class, prepare, result_shape
 from fpsim.compute.programs.reference import PRECISE_BITS, check_precise, reference_bits
-from fpsim.compute.reductions import REDUCTIONS, matmul
-from fpsim.compute.result import Result, operation_of
+from fpsim.compute.reductions import REDUCTIONS
+from fpsim.compute.result import operation_of, solve
 from fpsim.compute.settings import default_storage
-from fpsim.data.generators import as_count
 from fpsim.errors import InputError
 from fpsim.gpu.devices import as_device
 from fpsim.ieee.formats import BINARY16
 from fpsim.orders.base import check_length
 from fpsim.orders.registry import as_order
-from fpsim.report.pictures.plotting import check_plot
-from fpsim.report.results.result_sets import Study
-from fpsim.studies.ensembles import Ensemble, ensemble
+from fpsim.report.formatting import extents, listed
+from fpsim.report.pictures.plotting import plot
+from fpsim.report.results.reports import report_text
+from fpsim.report.results.result_sets import ResultSet
+from fpsim.studies.ensembles import ensemble
 from fpsim.verify.backends.real_results import real_outputs, real_torch_outputs
 
+# A table counts each order's distinct results over this many seeds, or fewer once that is too many terms.
+_TABLE_RUNS = 20
+_TABLE_TERMS = 20_000_000
 
-def check_flags(flags: OptionValues) -> None:
+
+def _cases(given: OptionValues) -> list[tuple[str, str]]:
+    """Every order on every device. More than one make a table."""
+    return list(itertools.product(given["order"] or ["sequential"], given["device"] or ["h100"]))
+
+
+def _check_flags(paths: Sequence[str], given: OptionValues) -> None:
     """Refuse a mistyped name now, not after reading a large file."""
-    arithmetic_from(flags, [])
-    for order in flags["order"]:
+    inputs.arithmetic_from(given, [])
+    for order, device in _cases(given):
         as_order(order)
-    for device in flags["device"]:
         as_device(device)
-    if flags["runs"] is not None and not as_count("--runs", flags["runs"], limits.RUNS):
-        raise InputError("--runs must be at least 1")
-    if flags["plot"] is not None:
-        check_plot(flags["plot"])
+    check_output(given, paths)
+    if given.get("output") is not None and len(_cases(given)) > 1:
+        raise InputError("--output saves one result, so give one --order and one --device")
 
 
-def check_output(output: str | None, paths: Sequence[str], flags: OptionValues, what: str) -> None:
-    """Refuse an --output that cannot be saved, before any work."""
-    if output is None:
-        return
-    if os.path.splitext(output)[1].lower() not in (".npy", ""):
-        raise InputError(f"--output writes NumPy's .npy format, and {output} is named as something else")
-    files.check_writable(output, files.NPY, [*paths, *filter(None, map(flags.get, ("mask", "add_mask")))])
-    if max(len(flags["order"]), len(flags["device"])) > 1:
-        raise InputError(f"--output saves one {what}, so give one --order and one --device")
+def _counted(*shapes: Shape) -> str:
+    return listed([extents(shape) for shape in shapes]) + (" value" if shapes in (((),), ((1,),)) else " values")
 
 
-def save_output(output: str | None, result: Result) -> None:
-    if output is not None:
-        with files.replacing(output, files.NPY) as stream:
-            np.save(stream, np.asarray(result.value, dtype=np.float16 if result.format == BINARY16 else None))
+def _read(paths: Sequence[str], given: OptionValues, table: bool) -> tuple[list[Any], str]:
+    inputs.refuse_unused(given, ("data", "data_seed", "n", "shape"), "is for generated data, and a file is given")
+    loaded = inputs.read_files(paths, given, table)
+    sources = [each.source for each in loaded]
+    origins = map(inputs.describe, paths, loaded)
+    return sources, listed([f"{_counted(x.values.shape)} from {at}" for x, at in zip(sources, origins, strict=True)])
 
 
-def check_sizes(op: Any, inputs: Sequence[Any], flags: OptionValues, as_json: bool, **options: Any) -> None:
+def _generated(shapes: Sequence[Shape], given: OptionValues) -> tuple[list[Any], str]:
+    """Only specifications of the data, which are small enough to send to workers."""
+    inputs.refuse_reading_flags(given)
+    arrays = [inputs.generated(given, shape, offset) for offset, shape in enumerate(shapes)]
+    return arrays, f"{_counted(*shapes)} generated as {arrays[0].data} (data seed {arrays[0].seed})"
+
+
+def _check_sizes(op: Any, arrays: Sequence[Any], given: OptionValues, options: dict[str, Any]) -> None:
     """Refuse from the shapes alone what the report could not hold, before any input is generated."""
-    shapes = [x.values.shape if isinstance(x, Source) else x.shape for x in inputs]
+    shapes = [x.values.shape if isinstance(x, Source) else x.shape for x in arrays]
     shape = result_shape(op, *shapes, **options)
     outputs = 0 if shape is None else math.prod(shape)
     limits.check("outputs to compare with exact results", outputs, limits.EXACT_RESULTS)
-    if as_json:
-        results = max(len(flags["order"]), 1) * max(len(flags["device"]), 1)
-        limits.check("outputs for --json", outputs * results, limits.JSON_OUTPUTS)
-    arithmetic = arithmetic_from(flags, [x for x in inputs if isinstance(x, Source)])
+    if given.get("why") and shape == ():
+        limits.check("terms for --why", math.prod(shapes[0]), limits.TREE_LEAVES)
+    if given["as_json"]:
+        limits.check("outputs for --json", outputs * len(_cases(given)), limits.JSON_OUTPUTS)
+    arithmetic = inputs.arithmetic_from(given, [x for x in arrays if isinstance(x, Source)])
     if operation_class(op) in REDUCTIONS.values():
-        for order in flags["order"]:
+        for order in given["order"]:
             check_length(as_order(order), math.prod(shapes[0]) // max(outputs, 1), arithmetic)
     if issubclass(operation_class(op), Program):
-        named = [value_format(flags[key]) for key in ("storage", "result_format") if flags[key] is not None]
+        named = [value_format(given[key]) for key in ("storage", "result_format") if given[key] is not None]
         sizes = [math.prod(each) for each in shapes]
         limits.check("elements in an input of this operation", max(sizes), limits.PROGRAM_ELEMENTS)
         if reference_bits([arithmetic.format, *named], sum(sizes)) == PRECISE_BITS:
             check_precise(outputs, *sizes)
 
 
-def run_study(
-    function: Callable[..., Any],
-    inputs: Sequence[Any],
-    description: str,
-    flags: OptionValues,
-    runs: int | None,
-    leading: tuple[Any, ...] = (),
-    /,
-    **options: Any,
-) -> Study:
-    """`inputs` are sources, or specifications of them, which is what workers are sent. `runs` is a default.
-
-    `leading` are the arguments that `function` takes before the inputs.
-    """
-    sources: list[Source] = [as_source(item) for item in inputs]
-    count = runs if flags["runs"] is None else as_count("--runs", flags["runs"], limits.RUNS)
-    storage = flags["storage"]
-    if storage is None and flags["format"] is None:
+def _formats(op: Any, sources: Sequence[Source], given: OptionValues) -> dict[str, Any]:
+    storage = given["storage"]
+    if storage is None and given["format"] is None:
         # A table has one arithmetic, so if a tensor core is in it, every order adds in binary32.
-        factors = sources[:2] if leading[:1] in (("dot",), ("matmul",)) else sources
-        storage = next(filter(None, (default_storage(as_order(order), factors) for order in flags["order"])), None)
-    arithmetic = arithmetic_from({**flags, "storage": storage}, sources)
-    options |= {"arithmetic": arithmetic, "storage": storage, "result_format": flags["result_format"]}
-    results = []
-    seed = flags["seed"]
-    ensembles: list[Ensemble | None] = []
-    with executor_from(flags["jobs"], flags["dask"]) as executor:
-        for order, device in itertools.product(flags["order"] or ["sequential"], flags["device"] or ["h100"]):
+        factors = sources[:2] if issubclass(operation_class(op), Dot) else sources
+        storage = next(filter(None, (default_storage(as_order(order), factors) for order in given["order"])), None)
+    arithmetic = inputs.arithmetic_from({**given, "storage": storage}, sources)
+    return {"arithmetic": arithmetic, "storage": storage, "result_format": given["result_format"]}
+
+
+def _run(op: Any, arrays: Sequence[Any], description: str, given: OptionValues, options: dict[str, Any]) -> ResultSet:
+    sources = [as_source(item) for item in arrays]
+    options = options | _formats(op, sources, given)
+    seed, runs = given["seed"], given["runs"]
+    results, ensembles = [], []
+    with executor_from(given["jobs"], given["dask"]) as executor:
+        for order, device in _cases(given):
             options |= {"order": order, "device": device}
             with progress_bar(order) as progress:
-                if count is None:
-                    ensembles.append(None)
-                    results.append(
-                        function(
-                            *leading,
-                            *sources,
-                            seed=seed,
-                            **options,
-                            **({"progress": progress} if function is matmul else {}),
-                        )
-                    )
-                    continue
-                given = sources if executor is None else inputs
-                members = ensemble(
-                    function,
-                    *leading,
-                    *given,
-                    seeds=range(seed, seed + count),
-                    executor=executor,
-                    progress=progress,
-                    **options,
-                )
-                ensembles.append(members)
-                results.append(members.first)
+                if runs is None:
+                    results.append(solve(prepare(op, *sources, **options), seed, progress))
+                else:
+                    sent = sources if executor is None else arrays
+                    options |= {"seeds": range(seed, seed + runs), "executor": executor, "progress": progress}
+                    ensembles.append(ensemble(evaluate, op, *sent, **options))
+                    results.append(ensembles[-1].first)
     # A library is asked only for what it has a function for.
-    comparable = not leading or (operation_of(results[0]).numpy_name is not None and len(sources) <= 2)
+    comparable = operation_of(results[0]).numpy_name is not None and len(sources) <= 2
     real = [*real_outputs(results[0], sources), *real_torch_outputs(results, sources[0])] if comparable else []
-    return Study(description, results, ensembles, real)
+    why = [result.why for result in results] if given.get("why") else []
+    return ResultSet(description, results, ensembles, real, why)
+
+
+def simulate(
+    op: Any,
+    paths: Sequence[str],
+    shapes: Sequence[Shape],
+    given: OptionValues,
+    options: dict[str, Any],
+    *,
+    seeded_table: bool = False,
+) -> None:
+    """Run `op` with its `options` on the files at `paths`, or else on generated arrays of these `shapes`, and report.
+
+    With `seeded_table`, a table tries several seeds even without --runs, to count each order's distinct results.
+    """
+    _check_flags(paths, given)
+    table = operation_class(op).takes_matrices or callable(op) or "axis" in options
+    arrays, description = _read(paths, given, table) if paths else _generated(shapes, given)
+    _check_sizes(op, arrays, given, options)
+    if seeded_table and given["runs"] is None and len(_cases(given)) > 1:
+        terms = arrays[0].values.size if paths else math.prod(shapes[0])
+        given = {**given, "runs": min(max(_TABLE_TERMS // max(terms, 1), 2), _TABLE_RUNS)}
+    found = _run(op, arrays, description, given, options)
+    first = found.results[0]
+    if given.get("output") is not None:
+        save_array(given["output"], np.asarray(first.value, np.float16 if first.format == BINARY16 else None))
+    if given["plot"] is not None:
+        plot(found.ensembles if found.ensembles and not np.ndim(first.value) else found.results, given["plot"])
+    show(given["as_json"], found.to_dict, lambda: report_text(found))

@@ -1,4 +1,7 @@
-"""What a Result, an Ensemble and their parts print as: the commands' reports, less what only a command knows."""
+"""The report that `reduce`, `matmul` and `evaluate` print, which is also what `print(result)` shows.
+
+`report_text` writes the heading, and takes the body from `single_value.py` or `many_values.py`.
+"""
 
 from __future__ import annotations
 
@@ -8,32 +11,48 @@ from fpsim.compute.attribution import Attribution
 from fpsim.compute.bounds import Bound, Bounds
 from fpsim.compute.result import Result, operation_of
 from fpsim.gpu.launching import Launch
-from fpsim.report.formatting import labelled, number, plural
+from fpsim.report.formatting import labelled, number, paragraph, plural
 from fpsim.report.launches import caveat_rows
-from fpsim.report.results.result_sets import Study
-from fpsim.report.results.single_value import reduction_text, why_lines
+from fpsim.report.results import many_values, single_value
+from fpsim.report.results.result_sets import ResultSet, device_phrase, formats_phrase, largest, on_gpu
 from fpsim.studies.ensembles import Ensemble
 
 # How many groups of seeds an ensemble lists.
 _GROUPS = 8
 
 
-def _report(result: Result, runs: Ensemble | None) -> str:
+def _prediction_note(found: ResultSet) -> list[str]:
+    """One line saying that no GPU ran, if a figure stands for one."""
+    missing = [output.reason for output in found.real if output.library == "CuPy" and output.values is None]
+    if not any(map(on_gpu, found.results)) or (found.real and not missing):
+        return []
+    reason = f" here ({missing[0]})" if missing else ""
+    return ["", *paragraph(f"No GPU ran{reason}: GPU figures are predictions.")]
+
+
+def report_text(found: ResultSet) -> str:
+    first = found.results[0]
+    settings = first.settings
+    along = "" if settings.get("axis") is None else f" along axis {settings['axis']}"
+    how = f"seed {first.seed}"
+    if len(found.results) == 1:
+        how = f"order {settings['order']}{device_phrase(first)}" + (f", {how}" if operation_of(first).seeded else "")
+    heading = paragraph(f"{settings['op']} of {found.input}{along}") + paragraph(f"{formats_phrase(first)}; {how}")
+    body = (many_values if np.ndim(first.value) else single_value).report_body(found)
+    return "\n".join([*heading, "", *body, *_prediction_note(found)])
+
+
+def result_text(result: Result, *ensembles: Ensemble) -> str:
+    """A result's report. No real library is run for it."""
     n = operation_of(result).n
     each = " for each output" if np.ndim(result.value) else ""
-    given = "the given input" if n is None else plural(n, "term") + each
-    return reduction_text(Study(given, [result], [runs], real=[]))
-
-
-def result_text(result: Result) -> str:
-    """A result's report. No real library is run for it."""
-    return _report(result, None)
+    return report_text(ResultSet("the given input" if n is None else plural(n, "term") + each, [result], ensembles))
 
 
 def ensemble_text(runs: Ensemble) -> str:
     """The first result's report and the spread, or for other members, which seeds agree."""
     if isinstance(runs.first, Result):
-        return _report(runs.first, runs)
+        return result_text(runs.first, runs)
     try:
         groups = runs.groups
         spread = runs.spread
@@ -50,7 +69,7 @@ def ensemble_text(runs: Ensemble) -> str:
 
 def bound_text(bound: Bound) -> str:
     """A bound, with what it assumes or why it is void."""
-    size = number(np.max(bound.value, initial=0)) + (" at most" if np.ndim(bound.value) else "")
+    size = largest(bound) + (" at most" if np.ndim(bound.value) else "")
     return f"{size}  (void: {bound.fails})" if bound.fails else f"{size}  (assumes {bound.assumes})"
 
 
@@ -63,4 +82,4 @@ def bounds_text(bounds: Bounds) -> str:
 
 def attribution_text(why: Attribution) -> str:
     """What `--why` prints."""
-    return "\n".join(why_lines(why, "the error, traced to single additions")).lstrip()
+    return "\n".join(single_value.why_lines(why, "the error, traced to single additions")).lstrip()

@@ -1,4 +1,4 @@
-"""Phrases that the reports of `reduce` and `matmul` share."""
+"""`ResultSet`, which a report describes, and the lines that are alike for a single value and for an array of them."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.containers import to_bits
-from fpsim.compute.bounds import Bound
+from fpsim.compute.attribution import Attribution
+from fpsim.compute.bounds import Bound, Bounds
 from fpsim.compute.result import Result, operation_of
 from fpsim.ieee.decimals import shortest
 from fpsim.ieee.formats import Format
-from fpsim.report.formatting import paragraph, plural
+from fpsim.report.formatting import combined_json, duration, number, plural
 from fpsim.studies.ensembles import Ensemble
 from fpsim.verify.backends.real_results import RealOutput
 
@@ -27,13 +28,17 @@ _EVIDENCE = {
 
 
 @dataclass(frozen=True)
-class Study:
-    """One input under one or more orders and devices. `ensembles` has an entry, or None, for each result."""
+class ResultSet:
+    """One input under one or more orders and devices, with what the `real` libraries gave for it.
+
+    `input` describes it in words. `ensembles` and `why` are empty, or have an entry for each result.
+    """
 
     input: str
     results: Sequence[Result]
-    ensembles: Sequence[Ensemble | None]
-    real: Sequence[RealOutput]
+    ensembles: Sequence[Ensemble] = ()
+    real: Sequence[RealOutput] = ()
+    why: Sequence[Attribution] = ()
 
     def labels(self) -> list[str]:
         """A name for each result, with its device where those differ."""
@@ -41,19 +46,18 @@ class Study:
         return [r.settings["order"] + (f" on {r.settings['device']}" if several else "") for r in self.results]
 
     def to_dict(self) -> dict[str, Any]:
-        """The first result's JSON, with every result under "results" when there are several."""
         outputs = sum(np.size(result.value) for result in self.results)
         limits.check("outputs for --json", outputs, limits.JSON_OUTPUTS)
-        documents = [
-            {
-                **result.to_dict(),
-                "input": self.input,
-                "real": {each.library.lower(): each.to_dict(result) for each in self.real if each.belongs_with(result)},
-                "ensemble": None if runs is None else runs.to_dict(),
-            }
-            for result, runs in zip(self.results, self.ensembles, strict=True)
-        ]
-        return documents[0] if len(documents) == 1 else {**documents[0], "results": documents}
+        return combined_json([self._document(i, result) for i, result in enumerate(self.results)])
+
+    def _document(self, index: int, result: Result) -> dict[str, Any]:
+        return {
+            **result.to_dict(),
+            "input": self.input,
+            "real": {each.library.lower(): each.to_dict(result) for each in self.real if each.belongs_with(result)},
+            "ensemble": self.ensembles[index].to_dict() if self.ensembles else None,
+            **({"why": self.why[index].to_dict()} if self.why else {}),
+        }
 
 
 def value_and_bits(value: Any, fmt: Format) -> tuple[str, str]:
@@ -81,13 +85,35 @@ def formats_phrase(result: Result) -> str:
     return ", ".join(parts + ["unfused"] * (result.settings.get("fma") is False))
 
 
-def _order_phrase(result: Result) -> str:
-    seed = f", seed {result.seed}" if operation_of(result).seeded else ""
-    return f"order {result.settings['order']}{device_phrase(result)}{seed}"
+def storage_rows(result: Result) -> list[tuple[str, str]]:
+    """What rounding the inputs into storage cost, if anything."""
+    moved = result.storage_error
+    if not np.isfinite(moved).all():
+        storage = result.settings["storage"]
+        return [("storage", f"some inputs are beyond the range of {storage}, and overflowed: try --format fp64")]
+    if not np.any(moved):
+        return []
+    size = f"up to {number(np.abs(moved).max())}" if np.ndim(moved) else number(moved, signed=True)
+    return [("storage", f"storing the inputs moved the exact answer by {size}")]
 
 
-def probabilistic_caveat(bound: Bound) -> str:
-    return f"void: {bound.fails}" if bound.fails else "99% sure, if errors are independent with mean zero"
+def largest(bound: Bound) -> str:
+    return number(np.max(bound.value, initial=0))
+
+
+def bound_rows(bounds: Bounds) -> list[tuple[str, str]]:
+    """The bounds on the error. For an array, each is the largest of any output."""
+    worst, running, likely = bounds.worst_case, bounds.running, bounds.probabilistic
+    if worst.fails and running.fails:
+        return [("bound", f"none: {worst.fails}")]
+    if bounds.depth is None:
+        return [("bound", f"{largest(worst)} guaranteed, barring overflow")]
+    own = f"; {largest(running)} running" if running.assumes == worst.assumes else ""
+    caveat = f"void: {likely.fails}" if likely.fails else "99% sure, if errors are independent with mean zero"
+    return [
+        ("bound", f"{largest(worst)} worst case at depth {bounds.depth:,}{own}  (guaranteed, barring overflow)"),
+        ("", f"{largest(likely)} probabilistic  ({caveat})"),
+    ]
 
 
 def real_label(output: RealOutput) -> str:
@@ -101,30 +127,15 @@ def real_detail(output: RealOutput, result: Result) -> str:
     return real_label(output) + ("" if same else f" in {output.format}")
 
 
-def evidence_rows(study: Study, compare: Callable[[RealOutput], str]) -> list[tuple[str, str]]:
-    """A single result's evidence, then each real library. `compare` words an output beside the result."""
-    result = study.results[0]
-    rows = [("evidence", f"{result.evidence}: {_EVIDENCE[result.evidence]}")]
-    for output in study.real:
+def closing_rows(found: ResultSet, compare: Callable[[RealOutput], str]) -> list[tuple[str, str]]:
+    """A lone result's time and evidence, then each real library's output, which `compare` puts in words."""
+    result = found.results[0]
+    seconds = result.simulated_seconds
+    rows = [] if seconds is None else [("time", f"{duration(seconds)} on the model's clock")]
+    rows.append(("evidence", f"{result.evidence}: {_EVIDENCE[result.evidence]}"))
+    for output in found.real:
         if output.values is not None:
             rows.append((f"real {output.library}", f"{compare(output)}  ({real_detail(output, result)})"))
         elif output.version is not None or output.threads is not None:
             rows.append((f"real {output.library}", f"not run: {output.reason}"))
     return rows
-
-
-def _prediction_note(study: Study) -> list[str]:
-    """One line saying that no GPU ran, if a figure stands for one."""
-    missing = [output.reason for output in study.real if output.library == "CuPy" and output.values is None]
-    if not study.real and any(map(on_gpu, study.results)):
-        return ["", "No GPU ran: GPU figures are predictions."]
-    if missing and any(map(on_gpu, study.results)):
-        return ["", *paragraph(f"No GPU ran here ({missing[0]}): GPU figures are predictions.")]
-    return []
-
-
-def study_text(title: str, study: Study, body: list[str]) -> str:
-    """A report: its title and settings, the body, and whether its figures are predictions."""
-    first = study.results[0]
-    settings = f"{formats_phrase(first)}; {_order_phrase(first) if len(study.results) == 1 else f'seed {first.seed}'}"
-    return "\n".join([*paragraph(title), *paragraph(settings), "", *body, *_prediction_note(study)])

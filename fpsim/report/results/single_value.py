@@ -1,8 +1,9 @@
-"""The text of `fpsim reduce`."""
+"""The body of the report where a result is one number, such as a sum: with its histogram for --runs, and --why."""
 
 from __future__ import annotations
 
 import math
+from itertools import zip_longest
 
 import numpy as np
 
@@ -10,13 +11,12 @@ from fpsim.compute.attribution import Addition, Attribution
 from fpsim.compute.result import Result
 from fpsim.ieee.decimals import approximate
 from fpsim.report.formatting import duration, elided, labelled, number, paragraph, plural, table
-from fpsim.report.results.many_values import array_study_text, error_unit
 from fpsim.report.results.result_sets import (
-    Study,
-    evidence_rows,
-    probabilistic_caveat,
+    ResultSet,
+    bound_rows,
+    closing_rows,
     real_label,
-    study_text,
+    storage_rows,
     value_and_bits,
 )
 from fpsim.studies.ensembles import Ensemble
@@ -34,62 +34,38 @@ def _exact_rows(result: Result) -> list[tuple[str, str]]:
         rows = [("reference", f"{digits}  ({result.reference_bits} bits, not exact; {result.confirmation})")]
     if not math.isnan(result.condition):
         rows.append(("condition", f"{number(result.condition)}  (the sum of |x| over |the sum|)"))
-    if not math.isfinite(result.storage_error):
-        storage = result.settings["storage"]
-        rows.append(("storage", f"some inputs are beyond the range of {storage}, and overflowed: try --format fp64"))
-    elif result.storage_error:
-        rows.append(
-            ("storage", f"storing the inputs moved the exact answer by {number(result.storage_error, signed=True)}")
-        )
-    return rows
+    return rows + storage_rows(result)
 
 
-def _bound_rows(result: Result) -> list[tuple[str, str]]:
-    bounds = result.bounds
-    worst = bounds.worst_case
-    running = bounds.running
-    likely = bounds.probabilistic
-    if worst.fails and running.fails:
-        return [("bound", f"none: {worst.fails}")]
-    if bounds.depth is None:
-        return [("bound", f"{number(worst.value)} guaranteed, barring overflow")]
-    own = f"; {number(running.value)} running" if running.assumes == worst.assumes else ""
-    return [
-        ("bound", f"{number(worst.value)} worst case at depth {bounds.depth:,}{own}  (guaranteed, barring overflow)"),
-        ("", f"{number(likely.value)} probabilistic  ({probabilistic_caveat(likely)})"),
-    ]
-
-
-def _single(study: Study) -> list[str]:
-    result = study.results[0]
+def _one_result(found: ResultSet) -> list[str]:
+    result = found.results[0]
     exact = _exact_rows(result)
     rows = [
         ("result", "  ".join(value_and_bits(result.value, result.format))),
         exact[0],
         ("error", f"{number(result.error, signed=True)} = {number(result.ulps, signed=True)} ULPs"),
         *exact[1:],
-        *_bound_rows(result),
+        *bound_rows(result.bounds),
     ]
     if (schedule := result.schedule) is not None:
         first = ", ".join(map(str, result.first_warps or ()))
         rows.append(("first warps", f"{first} finish first, of {len(schedule.warp_order):,}"))
-        rows.append(("time", f"{duration(result.simulated_seconds)} on the model's clock"))
 
     def compare(output: RealOutput) -> str:
         same = "the same value" if output.equal(result) else "a different value"
         text = "  ".join(value_and_bits(output.values, output.format))
         return f"{text}  {number(output.ulps, signed=True)} ULPs, {same}"
 
-    return labelled(rows + evidence_rows(study, compare))
+    return labelled(rows + closing_rows(found, compare))
 
 
-def _several(study: Study) -> list[str]:
+def _table(found: ResultSet) -> list[str]:
     rows = [["order", "result", "bits", "ULPs", "bound", "distinct", "time", "evidence"]]
-    for label, result, runs in zip(study.labels(), study.results, study.ensembles, strict=True):
+    for label, result, runs in zip_longest(found.labels(), found.results, found.ensembles):
         distinct = "-" if runs is None else f"{runs.distinct:,}/{len(runs):,}"
         figures = (number(result.ulps, signed=True), number(result.bound), distinct, duration(result.simulated_seconds))
         rows.append([elided(label, 40), *value_and_bits(result.value, result.format), *figures, result.evidence])
-    for output in study.real:
+    for output in found.real:
         if output.values is not None:
             figures = number(output.ulps, signed=True), "-", "-", "-"
             rows.append([real_label(output), *value_and_bits(output.values, output.format), *figures, "real, run here"])
@@ -97,22 +73,17 @@ def _several(study: Study) -> list[str]:
         "distinct: how many results the seeds gave. time: the model's clock, with launches and waiting, not a "
         "measurement. bound: the guaranteed worst case."
     )
-    return [*labelled(_exact_rows(study.results[0])), "", *table(rows, "lllrrrr"), "", *paragraph(legend)]
+    return [*labelled(_exact_rows(found.results[0])), "", *table(rows, "lllrrrr"), "", *paragraph(legend)]
 
 
-def histogram_lines(runs: Ensemble) -> list[str]:
+def _histogram(runs: Ensemble) -> list[str]:
     """A bar for each distinct result, or for each range of errors if there are many."""
-    fmt = runs.first.format
-    values = runs.values
     ulps = runs.ulps
-    distinct, first, counts = np.unique(values, return_index=True, return_counts=True)
+    distinct, first, counts = np.unique(runs.values, return_index=True, return_counts=True)
     if len(distinct) <= _BARS or not np.isfinite(ulps).all():
-        labels = [
-            [*value_and_bits(v, fmt), f"{number(ulps[i], signed=True)} ULPs"]
-            for v, i in zip(distinct, first, strict=True)
-        ]
-        labels = labels[: 2 * _BARS]
-        counts = counts[: 2 * _BARS]
+        first, counts = first[: 2 * _BARS], counts[: 2 * _BARS]
+        fmt = runs.first.format
+        labels = [[*value_and_bits(runs.values[i], fmt), f"{number(ulps[i], signed=True)} ULPs"] for i in first]
     else:
         # A bin is a whole number of the smallest steps between results, so that none catches more by accident.
         step = float(np.diff(ulps[first]).min())
@@ -121,10 +92,8 @@ def histogram_lines(runs: Ensemble) -> list[str]:
         lows = ulps.min() + width * np.arange(len(counts))
         places = 1 if step >= 0.5 else 3
         labels = [[f"{low:+,.{places}f}", "to", f"{low + width - step:+,.{places}f} ULPs"] for low in lows]
-    bars = ("#" * math.ceil(_BAR_WIDTH * count / counts.max()) for count in counts.tolist())
-    return table(
-        [[*label, f"{count:,}", bar] for label, count, bar in zip(labels, counts.tolist(), bars, strict=True)], "rlrr"
-    )
+    bars = ([f"{count:,}", "#" * math.ceil(_BAR_WIDTH * count / counts.max())] for count in counts.tolist())
+    return table([label + bar for label, bar in zip(labels, bars, strict=True)], "rlrr")
 
 
 def _ensemble_lines(runs: Ensemble) -> list[str]:
@@ -132,21 +101,13 @@ def _ensemble_lines(runs: Ensemble) -> list[str]:
     title = f"{plural(len(runs), 'run')}, {seeds}: {plural(runs.distinct, 'distinct result')}"
     if runs.distinct == 1:
         return ["", title]
-    ends = [
-        (name, runs.seeds.index(seed or 0))
-        for name, seed in (("lowest", runs.lowest_seed), ("highest", runs.highest_seed))
-    ]
+    low, high = (runs.seeds.index(seed or 0) for seed in (runs.lowest_seed, runs.highest_seed))
     rows = [
         (name, f"{'  '.join(value_and_bits(runs.values[k], runs.first.format))}  --seed {runs.seeds[k]}")
-        for name, k in ends
+        for name, k in (("lowest", low), ("highest", high))
     ]
-    rows.append(
-        (
-            "spread",
-            f"{number(runs.spread)} = {number(float(runs.ulps[ends[1][1]]) - float(runs.ulps[ends[0][1]]))} ULPs",
-        )
-    )
-    return ["", title, *labelled(rows), "", *histogram_lines(runs)]
+    rows.append(("spread", f"{number(runs.spread)} = {number(float(runs.ulps[high]) - float(runs.ulps[low]))} ULPs"))
+    return ["", title, *labelled(rows), "", *_histogram(runs)]
 
 
 def _addition_row(item: Addition, note: str) -> list[str]:
@@ -167,17 +128,12 @@ def _direction(why: Attribution) -> str:
 def why_lines(why: Attribution, label: str) -> list[str]:
     """Where a sum's error came from."""
     rows = []
-    if why.overflow is not None:
-        rows.append(
-            ("overflow", f"first at {why.overflow.terms}: {number(why.overflow.left)} + {number(why.overflow.right)}")
-        )
+    if (overflow := why.overflow) is not None:
+        rows.append(("overflow", f"first at {overflow.terms}: {number(overflow.left)} + {number(overflow.right)}"))
     if why.total is not None:
-        parts = (
-            ("the additions", why.adding),
-            ("converting the inputs", why.reading),
-            ("the last rounding", why.finishing),
-        )
-        shown = ", ".join(f"{number(part, 6, True)} from {name}" for name, part in parts if part or name == parts[0][0])
+        others = {"converting the inputs": why.reading, "the last rounding": why.finishing}
+        parts = {"the additions": why.adding} | {name: part for name, part in others.items() if part}
+        shown = ", ".join(f"{number(part, 6, True)} from {name}" for name, part in parts.items())
         rows.append(("total", f"{number(why.total, 6, True)}, which is exactly {shown}"))
     rows.append(("direction", _direction(why)))
     first = ", ".join(f"x{i}" for i in why.absorbed[:4].tolist()) + (", ..." if len(why.absorbed) > 4 else "")
@@ -185,27 +141,19 @@ def why_lines(why: Attribution, label: str) -> list[str]:
     rows.append(("absorbed", absorbed if len(why.absorbed) else "no input was lost whole"))
     lines = ["", f"Why ({label})", *labelled(rows)]
     if why.worst:
-        lines += [
-            "  worst additions",
-            *table([_addition_row(a, number(a.error, signed=True)) for a in why.worst], "r", "    "),
-        ]
+        worst = [_addition_row(a, number(a.error, signed=True)) for a in why.worst]
+        lines += ["  worst additions", *table(worst, "r", "    ")]
     if why.cancellations:
         cancellations = [_addition_row(a, f"{a.cancelled_bits} bits") for a in why.cancellations]
         lines += ["  deepest cancellations, which magnify earlier errors", *table(cancellations, "r", "    ")]
     return lines
 
 
-def reduction_text(study: Study, why: bool = False) -> str:
-    """The report for a sum or a mean."""
-    first = study.results[0]
-    along = "" if first.settings.get("axis") is None else f" along axis {first.settings['axis']}"
-    title = f"{first.settings['op']} of {study.input}{along}"
-    if np.ndim(first.value):
-        return array_study_text(title, study, error_unit(first))
-    single = len(study.results) == 1
-    lines = _single(study) if single else _several(study)
-    if single and study.ensembles[0] is not None:
-        lines += _ensemble_lines(study.ensembles[0])
-    for label, result in zip(study.labels(), study.results, strict=True) if why else ():
-        lines += why_lines(result.why, label)
-    return study_text(title, study, lines)
+def report_body(found: ResultSet) -> list[str]:
+    if len(found.results) > 1:
+        lines = _table(found)
+    else:
+        lines = _one_result(found) + (_ensemble_lines(found.ensembles[0]) if found.ensembles else [])
+    for label, why in zip(found.labels(), found.why, strict=False):
+        lines += why_lines(why, label)
+    return lines
