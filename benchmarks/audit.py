@@ -4,15 +4,16 @@
 
 It needs PyTorch and transformers, and downloads the pretrained models. The targets are that every operation is
 judged, with no false alarm in float32 and under 0.1% in the half types; that 90% of the planted faults are flagged in
-float32 and 80% in the half types, first in the right module; and that a whole training step of distilgpt2 is audited
-in 2 GB, and one wrong element in its largest product is found. The exit status is 1 if one is missed.
+float32 and 80% in the half types, first in the right module; that a whole training step of distilgpt2 is audited
+in 2 GB, and one wrong element in its largest product is found; and that `--sample` takes under 10 s of CPU for its
+forward and backward pass on 16 tokens. The exit status is 1 if one is missed.
 """
 
 import argparse
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, namedtuple
 from pathlib import Path
 
 import torch
@@ -25,9 +26,10 @@ DTYPES = ("float32", "bfloat16", "float16")
 ALARMS = ("undecided", "lower-precision", "not-rounding")
 MOST_HALF_ALARMS = 0.001
 LEAST_FLAGGED = {"float32": 0.9, "bfloat16": 0.8, "float16": 0.8}
-MOST_BYTES = 2e9
+MOST_SAMPLE_SECONDS, MOST_BYTES = 10, 2e9
 # Each fault is planted in up to this many modules of a model, spread from the first to the last.
 SITES = 3
+Cost = namedtuple("Cost", "verdict seconds peak")
 # A new process's own peak is in /proc. getrusage would count its parent's too.
 TIMED_AUDIT = """
 import re, sys, time
@@ -119,14 +121,14 @@ def faults(path, names, dtypes, seed):
 
 
 def timed(path, label, extent="whole"):
-    """The verdict on a capture and the peak memory, from a process of its own."""
+    """The verdict on a capture, the CPU time and the peak memory, from a process of its own."""
     done = subprocess.run([sys.executable, "-c", TIMED_AUDIT, path, extent], check=True, capture_output=True, text=True)
     verdict, seconds, peak = done.stdout.split()
-    costs = f"{float(seconds):.0f} s of CPU with imports, {int(peak) / 1e6:,.0f} MB at most"
+    costs = f"{float(seconds):.1f} s of CPU with imports, {int(peak) / 1e6:,.0f} MB at most"
     print(
         f"distilgpt2, {label}, {path.stat().st_size / 1e6:,.0f} MB captured, {extent}: {verdict}, {costs}", flush=True
     )
-    return verdict, int(peak)
+    return Cost(verdict, float(seconds), int(peak))
 
 
 def one_wrong_element(op, args, kwargs):
@@ -144,14 +146,16 @@ def speed(path, names, dtypes, seed):
     with torch_faults.Planted(one_wrong_element), fpsim.torch.capture(path, model):
         loss().backward()
     planted = timed(path, "forward and backward with one wrong element")
-    timed(path, "the same", "sample")
+    sampled = timed(path, "the same", "sample")
     optimizer.zero_grad()
     with fpsim.torch.capture(path, model):
         loss().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
     correct = timed(path, "a step with clipping and AdamW")
-    return (planted[0], correct[0]) == ("not-rounding", "rounding") and max(planted[1], correct[1]) < MOST_BYTES
+    right = (planted.verdict, correct.verdict) == ("not-rounding", "rounding")
+    peak = max(planted.peak, sampled.peak, correct.peak)
+    return right and sampled.seconds < MOST_SAMPLE_SECONDS and peak < MOST_BYTES
 
 
 def main():
