@@ -1,4 +1,4 @@
-"""The one line that a missing PyTorch gets."""
+"""`with needing_torch():` turns a failed import of PyTorch into one line that says how to install it."""
 
 from functools import partial
 

@@ -304,7 +304,7 @@ def test_a_capture_in_either_nesting_is_marked_and_audits_as_its_arithmetic(tmp_
 
 
 @pytest.mark.parametrize("tf32", [False, True])
-def test_a_product_past_the_size_limits_has_the_same_bits_in_pieces(monkeypatch, tf32):
+def test_a_product_past_the_size_limits_has_the_same_bits_in_chunks(monkeypatch, tf32):
     a, b, c = normal(3, 7, 20), normal(3, 20, 9, seed=1), normal(9, seed=2)
 
     def products():

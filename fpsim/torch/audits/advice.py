@@ -1,4 +1,4 @@
-"""What to say of a flagged operation, given the settings that the capture recorded with it."""
+"""The cause and the fix that an audit gives for a flagged op, such as the tf32 flag that was on when it ran."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ CHUNK_ELEMENTS = 2**21
 
 @dataclass
 class Mismatch:
-    """How a result is wrong. `first` describes one element of the `count`, or else the whole result."""
+    """`count` elements are wrong, and `first` describes the first. With no `count`, it describes the whole result."""
 
     first: str
     count: int = 0

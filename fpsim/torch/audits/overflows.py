@@ -1,4 +1,7 @@
-"""Whether an operation made an infinity or a NaN, and why. An infinity that was asked for, as in a mask, is none."""
+"""Whether a call made an infinity or a NaN, with the likely cause and a fix.
+
+An infinity that only passes through, such as an attention mask's -inf, does not count.
+"""
 
 from __future__ import annotations
 
@@ -38,15 +41,15 @@ def _floats(values: Sequence[Any]) -> list[torch.Tensor]:
     return [x.float() if x.element_size() == 1 else x for x in tensors] + numbers
 
 
-def _asked_for(inputs: list[torch.Tensor], result: torch.Tensor, elementwise: bool) -> torch.Tensor:
+def _from_inputs(inputs: list[torch.Tensor], result: torch.Tensor, elementwise: bool) -> torch.Tensor:
     """Where an infinite result comes of an infinite input, or of a mask that holds its format's lowest value."""
-    asked = torch.zeros(result.shape, dtype=torch.bool)
+    inherited = torch.zeros(result.shape, dtype=torch.bool)
     for x in inputs:
         infinite, lowest = x.isinf(), x == torch.finfo(x.dtype).min
         if not elementwise:
             infinite, lowest = infinite.any(), lowest.any()
-        asked = asked | infinite | (lowest & (result < 0))
-    return asked
+        inherited = inherited | infinite | (lowest & (result < 0))
+    return inherited
 
 
 def _nan_cause(inputs: list[torch.Tensor]) -> tuple[str, str]:
@@ -54,7 +57,7 @@ def _nan_cause(inputs: list[torch.Tensor]) -> tuple[str, str]:
         return "an input was NaN already, and no captured arithmetic made it", "check the data and the weights"
     if any(x.isinf().any() for x in inputs):
         cause = "an infinite input met a zero or another infinity, as when a mask hides a whole row"
-        return cause, "leave one element of each row unmasked, and apply a mask by choosing, not by multiplying"
+        return cause, "leave one element of each row unminherited, and apply a mask by choosing, not by multiplying"
     cause = "finite inputs gave NaN, as 0/0, the root or log of a negative number, or an overflow on the way does"
     return cause, "add an epsilon that the format can hold, clamp the input, or run this module in float32"
 
@@ -74,7 +77,7 @@ def non_finite(name: str, arguments: Sequence[Any], results: Sequence[Any], elem
         if _is_finite(result):
             continue
         inputs = _floats(arguments)
-        overflowed = result.isinf() & ~_asked_for(inputs, result, elementwise)
+        overflowed = result.isinf() & ~_from_inputs(inputs, result, elementwise)
         made = overflowed | result.isnan()
         if made.any():
             cause, fix = _infinity_cause(name, inputs, result) if overflowed.any() else _nan_cause(inputs)

@@ -1,4 +1,4 @@
-"""What an audit says."""
+"""`Audit`, the result of `fpsim.torch.audit`, and the entries in it."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fpsim.torch.comparison.differences import Difference, RunComparison
 class Location:
     """Where an operation ran. `index` counts the capture's operations, and `module` is as in `named_modules`.
 
-    A module's calls of one operation that come out alike are kept as the first of them, and `calls` counts them.
+    An entry stands for all of a module's calls of this op with one outcome. It is the first, and `calls` counts them.
     """
 
     index: int

@@ -21,7 +21,7 @@ from fpsim.torch.captures.records import Record
 from fpsim.torch.comparison.comparing import compare
 
 Kept = TypeVar("Kept", bound=Location)
-# The capture's reasons for leaving an operation out start so when the user asked for that.
+# How a capture's reason for skipping an op begins if the user chose that, with `steps` or `modules`.
 _CHOSEN = "outside the chosen"
 
 

@@ -1,1 +1,4 @@
-"""The capture file, and the recording of a running model into one. Reading needs no PyTorch."""
+"""Recording a PyTorch run into a capture file, and reading one back, which needs no PyTorch.
+
+To follow the writing, start with `capturing.py` and `recorder.py`. For the file, see `layout.py` and `reading.py`.
+"""

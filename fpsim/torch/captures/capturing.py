@@ -1,4 +1,4 @@
-"""`fpsim.torch.capture`."""
+"""`fpsim.torch.capture`: starting and ending a recording, without losing an earlier capture of that name."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A frame's JSON as records. The file may be a stranger's, so each field's type and size is checked."""
+"""Turning a frame's JSON into a record. The file may be untrusted, so each field's type and size is checked."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ OPERATION = b"OPER"
 FLAGS = b"FLAG"
 SUMMARY = b"INFO"
 
-# Large contents are checked and compared a piece at a time, so that memory stays flat.
+# Large contents are checked and compared a chunk at a time, so that memory stays flat.
 CHUNK_BYTES = 2**20
 
 FILE_BYTES = 2**40

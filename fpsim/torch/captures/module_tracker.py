@@ -1,7 +1,7 @@
-"""Where in a run an operation is: its module, its phase and its step.
+"""Which module, phase (forward, backward or optimizer) and training step the running op belongs to.
 
-The hooks are PyTorch's global ones. A hook on a module itself would turn off the fused path of
-`nn.TransformerEncoderLayer`, and so change its results.
+Forward hooks give the module. In the backward pass, it is the module that made the running autograd node. The hooks are
+PyTorch's global ones: a hook on `nn.TransformerEncoderLayer` would turn off its fused path, and change its results.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _BOUNDARIES_REMEMBERED = 2**16
 
 
 class Scope(NamedTuple):
-    """A module's name and class. Both are empty outside any module."""
+    """The name and class of the module that an op runs in. Both are empty outside any module."""
 
     module: str = ""
     module_type: str = ""
@@ -88,7 +88,7 @@ def _outermost_owner(module: Any) -> Any:
 
 
 class ModuleTracker:
-    """Follows modules and optimisers as they run, and labels their tensors."""
+    """Follows modules and optimisers as they run, and labels their weights, gradients and states by name."""
 
     def __init__(self, model: Any, storages: Storages, on_call: Callable[[Any], bool]) -> None:
         self.step = 0
@@ -123,7 +123,7 @@ class ModuleTracker:
         calls = self._thread.calls
         node = torch._C._current_autograd_node()
         if self._thread.optimizing and node is None and not calls:
-            # A step of the update that touches only temporaries belongs with the step before it.
+            # An op that touches only temporaries belongs to the same modules as the op before it.
             self._updating = self._owners(tensors) or self._updating
             return "optimizer", self._updating or [Scope()]
         if self._optimized and not self._thread.optimizing:
@@ -172,6 +172,7 @@ class ModuleTracker:
             self._nodes.begin(calls[-1].scope if calls else Scope())
 
     def _enter_from_outside(self, module: Any) -> None:
+        """A call from no other module names its model. A second call of the model starts a new step."""
         root = self._roots[module]() if module in self._roots else None
         if root is None:
             root = _outermost_owner(module)

@@ -112,6 +112,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return not self._closed and os.getpid() == self._process
 
     def _sees_module(self, module: Any) -> bool:
+        """Whether the ops of a module that is being called will reach this recorder."""
         if torch.compiler.is_compiling() or not self._is_recording():
             return False
         sees = self in _get_current_dispatch_mode_stack()

@@ -20,7 +20,8 @@ from fpsim.files import plain_text
 from fpsim.torch.captures import layout
 from fpsim.torch.captures.writing import UnstorableError, Writer
 
-# A view is stored with zeros in its gaps, which keeps its strides, unless it is a thin slice of something large.
+# A strided view such as x[:, :2] keeps its strides in the file, with zeros for the elements that it skips. It is made
+# contiguous instead if it spans over _MOST_GAPS times its size, and over _SMALL_SPAN elements.
 _MOST_GAPS = 8
 _SMALL_SPAN = 2**12
 # A data set is one storage that gives a new slice at each step, so only the latest copies are remembered.
@@ -29,12 +30,12 @@ _SYMBOLS = (torch.dtype, torch.layout, torch.memory_format, torch.device)
 
 
 def storable_text(text: str) -> str:
-    """A name as the format allows it."""
+    """Text that a capture may hold: printable, and not too long."""
     return plain_text(text)[: layout.NAME_LENGTH]
 
 
 class Label(NamedTuple):
-    """What a tensor is to the model."""
+    """A tensor's role in the model, such as "gradient", and the name of its parameter or buffer."""
 
     role: str = ""
     name: str = ""
@@ -54,6 +55,8 @@ class _Copy(NamedTuple):
 
 @dataclass
 class _History:
+    """What is known of one storage. `source` is the last record that wrote to it."""
+
     copies: deque[_Copy] = field(default_factory=lambda: deque(maxlen=_COPIES_REMEMBERED))
     # By offset, because cuDNN keeps all of an RNN's weights in one storage.
     labels: dict[int, Label] = field(default_factory=dict)

@@ -1,4 +1,8 @@
-"""Line up one step of two runs: by phase and module, and within a module call by call."""
+"""Matching the calls of one step in two runs, as `diff` matches lines: by phase and module, and then call by call.
+
+The result is a list of segments. Most pair one call with its counterpart. Where the runs use different kernels, one
+holds all the calls that do that work, such as one fused attention against matmul, softmax and matmul.
+"""
 
 from __future__ import annotations
 

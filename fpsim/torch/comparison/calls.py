@@ -1,4 +1,4 @@
-"""A capture as the calls that matter to a comparison, a step at a time."""
+"""The calls of a capture that a comparison looks at. Copies and casts are skipped, since each device has its own."""
 
 from __future__ import annotations
 

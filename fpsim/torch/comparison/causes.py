@@ -1,7 +1,7 @@
-"""Follow two runs together, and tell each new difference from the echoes of earlier ones.
+"""The cause of each new difference between two runs: weights, inputs, random draws, options, code or arithmetic.
 
-A call that is given different values returns different values, and is not to blame. So every segment of calls is
-asked what gap it inherited, and only what that does not explain is a difference.
+Once two runs have parted, every later op gets different inputs and so gives different outputs, through no fault of its
+own. So a segment of calls is blamed only for the part of its gap that it did not inherit from its inputs.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from fpsim.torch.comparison.gaps import array_gap, gap, gap_in_any_layout, round
 Suspects = Mapping[tuple[str, str, str], OpFinding]
 # A forward op may widen the gap of its inputs this many times. Gradients cancel, so they may widen it without limit.
 _MOST_GROWTH = 100
-# A number that a script took from a tensor, such as a clipping factor, echoes the gap to about this much.
+# A number that a script took from a tensor, such as a clipping factor, inherits a relative gap of about this much.
 _INHERITED_RTOL = 1e-3
 # A kernel's results are sought among this many of the other side's last calls.
 _LAST_CALLS = 64

@@ -1,4 +1,4 @@
-"""What a comparison of two runs says."""
+"""`RunComparison`, the result of comparing two runs, with its differences and the fix for each cause."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ FIXES = {
     "arithmetic": "Nothing is wrong. Compare with a tolerance, such as the one from fpsim.torch.tolerance.",
 }
 # A difference hides behind one that is this many times its size. Otherwise the earlier one leads, since the later
-# one's size may be only its echo.
+# one's size may be only inherited from it.
 _NEGLIGIBLE = 100
 
 
 @prints_as("torch.comparisons.difference_text")
 @dataclass(frozen=True)
 class Difference:
-    """A place where two runs part for a reason of its own, and not because they had parted before.
+    """A point where two runs part for a reason of its own, and not because they had parted before.
 
-    `cause` is a key of `FIXES`. `gap` is, at that place, the norm of the difference over the larger of the two
+    `cause` is a key of `FIXES`. `gap` is, at that point, the norm of the difference over the larger of the two
     norms. It is None if nothing was there to measure. `harmless` says that it is no more than rounding.
     """
 

@@ -1,4 +1,4 @@
-"""How far apart two tensors are."""
+"""The gap between two tensors: the norm of their difference, relative to the larger of their norms."""
 
 from __future__ import annotations
 

@@ -99,9 +99,9 @@ class Part:
             return [_forced(result) for result in self._results(arrays)]
 
     def reconciled(self, which: int, got: torch.Tensor) -> torch.Tensor:
-        """The result to judge, once what correct kernels do differently with infinite or NaN inputs is set aside.
+        """`got`, with the right answer in place of each infinity or NaN that `Rule.nan_reach` excuses.
 
-        Where `got` is infinite or NaN and a correct kernel's may be, it is given the answer. The wrong infinity stays.
+        An infinity of the wrong sign is never excused. See `infinities.py`.
         """
         reach = self.rule.nan_reach
         if reach is None or got.isfinite().all():

@@ -43,7 +43,7 @@ def _gathered(x: Any, weight: Any, bias: Any, windows: Windows, groups: int, ski
 
 
 def _spread(y: Any, weight: Any, windows: Windows, groups: int, by_taps: bool) -> Any:
-    """Its transpose. Each element of the image is one sum, as on a GPU, over every window that covers it.
+    """The transposed convolution. Each element of the image is one sum, as on a GPU, over every window that covers it.
 
     The CPU stores each tap's share and then adds them, which matters only if the data have 16 bits.
     """

@@ -2,8 +2,8 @@
 
 One kernel skips a convolution's padding or attention's masked keys, and another multiplies by those zeros, which
 turns an infinity into NaN. One takes x - mean and then scales, and another scales both first, and gets inf - inf.
-A rule with a `nan_reach` says where that can happen. A result is then judged against the reading with the fewest
-NaNs, which a rule's function gives when `judging`, and may be NaN within the reach.
+So when `judging`, a rule's function gives the answer with the fewest NaNs. The rule's `nan_reach` marks the elements
+where another correct kernel may give NaN instead, and an audit accepts NaN there.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from fpsim.torch.lowering.table import Arguments
 
 
 def where_not_finite(arguments: Arguments, result: int) -> bool:
-    """The least reach: only the results that are infinite or NaN anyway."""
+    """The `nan_reach` that accepts NaN only where the answer is itself infinite or NaN."""
     return False
 
 
@@ -33,7 +33,7 @@ def _meets(left: Array, right: Array) -> Array:
 
 
 def product_without(a: Any, b: Any, in_a: Any = True, in_b: Any = True, start: Any = None) -> Any:
-    """a @ b + start, without the terms whose factors are made-up zeros: those where `in_a` or `in_b` is false.
+    """a @ b + start, without the terms that only padding or a mask made: where `in_a` or `in_b` is false.
 
     That changes nothing unless a factor is infinite or NaN. Such terms are then counted apart, by their signs.
     """
@@ -49,7 +49,7 @@ def product_without(a: Any, b: Any, in_a: Any = True, in_b: Any = True, start: A
     below = infinite(a > 0, b < 0) | infinite(a < 0, b > 0)
     invalid = _meets(np.isnan(a), in_b) | _meets(in_a, np.isnan(b)) | (above & below)
     invalid |= _meets(~finite_a, (b == 0) & in_b) | _meets((a == 0) & in_a, ~finite_b)
-    tamed: Any = np.where(finite_a, a, 0)
-    total = tamed.matmul(np.where(finite_b, b, 0), start)
+    finite: Any = np.where(finite_a, a, 0)
+    total = finite.matmul(np.where(finite_b, b, 0), start)
     special = np.where(invalid, np.nan, np.where(above, np.inf, -np.inf))
     return np.where(above | below | invalid, total + special, total)

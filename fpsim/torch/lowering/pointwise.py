@@ -18,7 +18,7 @@ def sigmoid(x: Any) -> Any:
 
 
 def _scaled(x: Any, other: Any, alpha: Any) -> Any:
-    """alpha times other. A scalar takes this step even for nothing, since the CPU rounds it to 16-bit data's format."""
+    """alpha times other. A scalar is multiplied even by 1, to model the CPU's rounding of it to 16 bits."""
     other = x.lift(other)
     return other if other.ndim and alpha == 1 else other * alpha
 
@@ -41,7 +41,7 @@ def _mul(x: Any, other: Any) -> Any:
 
 @lowers("lerp", **_ROUNDING)
 def lerp(x: Any, end: Any, weight: Any) -> Any:
-    """From whichever end is nearer."""
+    """It starts from whichever end is nearer, as PyTorch does."""
     weight = x.lift(weight)
     gap = end - x
     return np.where(abs(weight) < 0.5, x + weight * gap, end - gap * (1 - weight))

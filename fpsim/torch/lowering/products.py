@@ -56,7 +56,7 @@ def _addmm(mat1: Any, mat2: Any, x: Any = None, beta: Any = 1, alpha: Any = 1) -
 
 
 def _outer_added(x: Any, vec1: Any, vec2: Any, beta: Any, alpha: Any) -> Any:
-    """It is no call of BLAS, and multiplies even by an alpha of zero."""
+    """`addr` does not call BLAS, and so multiplies even by an alpha of zero."""
     if alpha == 0:
         vec1, alpha = vec1 * 0, 1
     return _addmm(vec1[:, None], vec2[None], x, beta, alpha)

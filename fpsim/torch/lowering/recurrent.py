@@ -18,7 +18,7 @@ _ABOUT_THE_STACK = "mode hidden_size num_layers bidirectional batch_first train 
 def network(
     mode: int, x: Any, hx: Any, params: Any, num_layers: int, bidirectional: bool, batch_first: bool, cx: Any = None
 ) -> tuple[Any, ...]:
-    """A whole stack, as `nn.LSTM` and its kin run it: the output, and the last hidden and cell states."""
+    """A whole stack, as `nn.RNN`, `nn.GRU` or `nn.LSTM` runs it: the output, and the last hidden and cell states."""
     return Network(mode, params, num_layers, bidirectional, batch_first).forward(x, *states(hx, cx))
 
 

@@ -96,7 +96,7 @@ def _vector_norm(x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False) -
 
 @lowers("prod", rounds_intermediates=True, nan_reach=where_not_finite)
 def _prod(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
-    """In pairs."""
+    """The factors are multiplied in a halving tree."""
     over = axes(x, dim)
     kept = [size for axis, size in enumerate(x.shape) if axis not in over]
     factors = np.moveaxis(x, over, range(len(over))).reshape(-1, *kept)
@@ -122,10 +122,10 @@ def logsumexp(x: Any, dim: Any, keepdim: bool = False) -> Any:
 
 
 def _as_softmax(given: Arguments) -> Named | None:
-    """Along any axis but the last, the CPU keeps the powers of 16-bit data in its format, which `softmax` may not."""
+    """Along any axis but the last, the CPU rounds the exponentials of 16-bit data, as fpsim's `softmax` does not."""
     x = given["x"]
-    keeps_powers = x.element_size() == 2 and given["dim"] not in (-1, x.ndim - 1)
-    return None if keeps_powers else _along_dim("softmax")(given)
+    rounds_exponentials = x.element_size() == 2 and given["dim"] not in (-1, x.ndim - 1)
+    return None if rounds_exponentials else _along_dim("softmax")(given)
 
 
 @_along("_softmax softmax", named=_as_softmax)

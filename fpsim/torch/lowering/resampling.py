@@ -110,7 +110,7 @@ def _weighted(values: Any, weight: Any, mode: str, size: int, judging: bool) -> 
 
 
 def _whole_planes(arguments: Arguments, result: int) -> Any:
-    """Kernels differ in which neighbours they multiply by those weights."""
+    """Kernels differ in which neighbours they multiply by a zero weight, so an infinity may spoil its whole plane."""
     x = arguments["grad_output"] if arguments["x"] is None else arguments["x"]
     return any_not_finite(x, range(2, x.ndim))
 

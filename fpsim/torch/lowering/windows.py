@@ -24,7 +24,10 @@ def per_axis(option: Sequence[int], count: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Windows:
-    """indices[k, p] is where, in the flattened `image`, element k of the window at position p of `positions` lies."""
+    """An index table, as in im2col. `image` is the input's shape, and `positions` the output's.
+
+    indices[k, p] is the flat index in the image of element k of the window at flat position p.
+    """
 
     image: tuple[int, ...]
     positions: tuple[int, ...]

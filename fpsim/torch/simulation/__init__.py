@@ -1,1 +1,4 @@
-"""`simulate`: a PyTorch model on the CPU, with the arithmetic of a GPU."""
+"""`simulate`, which runs a model on the CPU with a GPU's arithmetic, and `tolerance`, which builds on it.
+
+Start with `mode.py`, which intercepts each op, and then `gpu.py`, which computes it.
+"""

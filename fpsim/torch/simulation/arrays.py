@@ -1,4 +1,8 @@
-"""The rounding array that gives each kind of sum to the part of a GPU that would add it."""
+"""`GpuArray`, the array that a lowered program runs on under `simulate`.
+
+Elementwise steps round as in any `RoundingArray`. Reductions follow PyTorch's CUDA kernels, matrix products
+run on tensor cores or as chains of FMAs, and scatters use atomics.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which products belong to `nn.RNN`, `nn.GRU` or `nn.LSTM`, forward or backward.
+"""Telling whether a matrix product is part of `nn.RNN`, `nn.GRU` or `nn.LSTM`, forward or backward.
 
 On CUDA a whole network is one call of cuDNN, with a tf32 flag of its own. On the CPU, PyTorch takes it apart into
 plain products before any dispatch mode sees it. So the network is caught earlier, where autograd meets it.

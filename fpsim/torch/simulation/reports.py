@@ -1,4 +1,4 @@
-"""What a simulation did with each operation."""
+"""`SimulationReport`: how `simulate` computed each op, and which ops it left to the CPU."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """`tolerance`: how far a correct port of a model to a narrower format lies from the float32 model.
 
-The port is run several ways, and the tolerance is a margin times the largest error that any of them makes.
+The port is run on a simulated GPU, on the CPU, and with its weights and inputs perturbed by about one rounding. The
+tolerance is a margin times the largest error in any of those runs.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ from fpsim.torch.simulation.torch_state import full_precision_cpu
 DTYPES = {BINARY32: torch.float32, BFLOAT16: torch.bfloat16, BINARY16: torch.float16}
 # Correct kernels differ in where they round, and the worst of them errs about three times as much as the usual one.
 MARGIN = 3.0
-# One error says little about the next, so a small output is run until it has given this many, or this often.
+# A small output gives few samples of the error, so perturbed runs are repeated until there are this many.
 ERRORS_WANTED = 32
 MOST_PERTURBED_RUNS = 12
 
@@ -204,7 +205,7 @@ def _largest_errors(reference: Outputs, ports: list[Outputs]) -> Outputs:
     return errors
 
 
-def _pair(errors: list[Array], references: list[Array], fmt: Format) -> tuple[float, float]:
+def _rtol_and_atol(errors: list[Array], references: list[Array], fmt: Format) -> tuple[float, float]:
     """The rtol and atol that cover these outputs."""
     error = np.concatenate([part.ravel() for part in errors])
     size = np.abs(np.concatenate([part.ravel() for part in references]))
@@ -284,8 +285,8 @@ def tolerance(
 
     with np.errstate(all="ignore"):
         errors = _largest_errors(reference, ports)
-        outputs = {name: _pair([errors[name]], [values], fmt) for name, values in reference.items()}
-        rtol, atol = _pair(list(errors.values()), list(reference.values()), fmt)
+        outputs = {name: _rtol_and_atol([errors[name]], [values], fmt) for name, values in reference.items()}
+        rtol, atol = _rtol_and_atol(list(errors.values()), list(reference.values()), fmt)
         result = PortTolerance(rtol, atol, outputs, str(narrowest), _overflowed(reference, ports), (), report)
         notes = list(_cautions(result, reference))
     for caution in notes:

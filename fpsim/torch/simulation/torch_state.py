@@ -1,4 +1,4 @@
-"""The state of PyTorch that a simulation changes, and puts back."""
+"""The global state of PyTorch that `simulate` and `tolerance` change for a block, and then put back."""
 
 from __future__ import annotations
 
