@@ -88,6 +88,14 @@ def test_ptx_gives_what_it_knows_of_the_parameters():
     assert mangled[0] == ("param_0", "const double*", True, "float64")
 
 
+@pytest.mark.parametrize(
+    ("pointer", "const"),
+    [("Pf", False), ("PKf", True), ("PPKf", False), ("PKPf", True), ("RKf", True), ("PA4_Kf", True)],
+)
+def test_const_is_of_what_is_pointed_at(pointer, const):
+    assert fpsim.load_kernel(ptx(f"_Z1k{pointer}f")).arguments[0].const is const
+
+
 def test_choosing_a_kernel():
     text = ptx("_ZN2ns3sumIfEEvPT_f", "_ZN2ns3sumIdEEvPT_f", "_Z4copyPff", "_Z4copyPdf", "scan")
     names = {"sum<double>": "_ZN2ns3sumIdEEvPT_f", "copy(float *, float)": "_Z4copyPff", "_Z4copyPdf": "_Z4copyPdf"}

@@ -14,13 +14,14 @@ class Argument:
 
     `declaration` is the C++ type, such as `const float*`, or the PTX type where there is no other. `dtype` names the
     scalar, or the element that a pointer points at, as NumPy and ml_dtypes do; it is None where that is unknown, as
-    for `void*` and structs. `pointer` is None where a 64-bit parameter could be either.
+    for `void*` and structs. `pointer` is None where a 64-bit parameter could be either. `const` is of the pointee.
     """
 
     name: str
     declaration: str
     pointer: bool | None = None
     dtype: str | None = None
+    const: bool = False
 
 
 @dataclass(frozen=True, eq=False)

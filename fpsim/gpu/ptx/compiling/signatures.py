@@ -30,7 +30,7 @@ _VECTORS = {
 _PTX_FLOATS = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 _MOST_LISTED = 20
 # `T*`, `T&` or `T (*) [4]`, where T is the first group.
-_POINTER = re.compile(r"(?:const )?(.*?)(?:[*&](?: const)?| \([*&]\) (?:\[\d*\])+)")
+_POINTER = re.compile(r"(.*?)(?:[*&](?: const)?| \([*&]\) (?:\[\d*\])+)")
 
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?(?:\*/|\Z)|"[^"\n]*"', re.DOTALL)
 _BRACKETS = r"\(((?:[^(){};]|\([^(){};]*\))*+)\)"
@@ -113,7 +113,9 @@ def arguments(kernel: Function, types: Sequence[str] | None, source: str) -> tup
 
 def _from_type(name: str, declared: str, parameter: Parameter) -> Argument:
     if pointer := _POINTER.fullmatch(declared):
-        return Argument(name, declared, pointer=True, dtype=(_SCALARS | _VECTORS).get(pointer[1]))
+        element = pointer[1]
+        const = element.endswith(" const") or (element.startswith("const ") and not element.endswith("*"))
+        return Argument(name, declared, True, (_SCALARS | _VECTORS).get(element.removeprefix("const ")), const)
     if dtype := _SCALARS.get(declared.removeprefix("const ")):
         return Argument(name, declared, pointer=False, dtype=dtype)
     # A struct, or a name such as `Traits<T>::type`, which may stand for anything.
