@@ -8,7 +8,7 @@ import click
 
 from fpsim.cli.shared import flags, inputs, operation_flags
 from fpsim.cli.shared.simulating import simulate
-from fpsim.compute.operations.registry import OPERATIONS, operation_class
+from fpsim.compute.operations.registry import OPERATIONS
 from fpsim.errors import InputError
 
 
@@ -40,7 +40,6 @@ def command(op: str, paths: tuple[str, ...], **given: Any) -> None:
       fpsim evaluate mymodel:gelu x.npy --format fp16
     """
     operation = inputs.operation_named(op)
-    operation_class(operation)
     if not paths and not given["shape"]:
         raise InputError("give a file for each input, or a --shape for each, such as --shape 64x768")
     shapes = [inputs.parse_shape("a size in --shape", text) for text in given["shape"]]

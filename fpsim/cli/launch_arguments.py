@@ -1,4 +1,4 @@
-"""From each `--arg [NAME=][TYPE:]VALUE` to what a kernel's parameter is given."""
+"""Turn each `--arg [NAME=][TYPE:]VALUE` of `fpsim launch` into a number or an array for a kernel's parameter."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fpsim import limits
-from fpsim.array.containers import Array, to_bits
+from fpsim.array.containers import Array, from_bits, to_bits
 from fpsim.array.intake.foreign_arrays import as_source
-from fpsim.array.intake.sources import Source
+from fpsim.array.intake.sources import Layout, Source
 from fpsim.cli.shared import inputs
 from fpsim.data.generators import GENERATORS, Generated
 from fpsim.data.read_options import Loaded
@@ -22,7 +23,7 @@ from fpsim.errors import InputError, UnsupportedError, quoted, unknown
 from fpsim.gpu.ptx.kernel import Argument, Kernel
 from fpsim.ieee.formats import ALIASES, BINARY64, as_format, format_of_dtype
 from fpsim.ieee.literals import match_literal
-from fpsim.studies.kernel_runs import KernelArgument
+from fpsim.report.formatting import extents
 
 _NATIVE_FLOATS = ("float16", "float32", "float64")
 _FLOATS = {as_format(name): name for name in (*_NATIVE_FLOATS, "bfloat16", "float8_e4m3fn", "float8_e5m2")}
@@ -37,6 +38,39 @@ ZEROS = "zeros"
 NULL = "null"
 # NumPy 1 has no more axes than this.
 _MOST_AXES = 32
+
+
+@dataclass(frozen=True)
+class KernelArgument:
+    """What a parameter is given: a number, an array, or None for a null pointer. `origin` says where it came from.
+
+    `dtype` is named as in NumPy and ml_dtypes. An array of a format that NumPy lacks holds its bit patterns.
+    `blank` marks an array of zeros, which is there to be written.
+    """
+
+    name: str
+    dtype: str | None
+    origin: str
+    value: Any
+    blank: bool = False
+
+    @property
+    def is_array(self) -> bool:
+        return isinstance(self.value, np.ndarray)
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (extents(self.value.shape) if self.is_array else None, self.dtype, self.origin)))
+
+    def numbers(self, contents: Array) -> Array:
+        """The values that an array of this argument's type stands for."""
+        fmt = format_of_dtype(self.dtype)
+        return from_bits(contents, fmt) if fmt is not None and contents.dtype.kind == "u" else contents
+
+    def source(self, contents: Array) -> Source:
+        """The same, as an input or a result of an operation."""
+        numbers = self.numbers(contents)
+        values = numbers.astype(np.promote_types(numbers.dtype, np.float32))
+        return Source(values, format_of_dtype(self.dtype), Layout.of(values), private=True)
 
 
 class _Spec(NamedTuple):
@@ -192,10 +226,10 @@ def _from_file(spec: _Spec, dtype: str | None, name: str, loaded: Loaded) -> Ker
     return KernelArgument(name, dtype, origin, _stored(source, dtype))
 
 
-def _made(spec: _Spec, dtype: str, name: str, seed: int) -> KernelArgument:
+def _generated(spec: _Spec, dtype: str, name: str, seed: int) -> KernelArgument:
     """Zeros or generated data. Integers are the generator's values, rounded down."""
-    kind, _, extents = spec.text.rpartition("@")
-    shape = inputs.parse_shape("a size after @", extents)
+    kind, _, sizes = spec.text.rpartition("@")
+    shape = inputs.parse_shape("a size after @", sizes)
     limits.check("axes", len(shape), _MOST_AXES)
     limits.check("elements", math.prod(shape), limits.ELEMENTS)
     if kind == ZEROS:
@@ -236,7 +270,7 @@ def kernel_arguments(kernel: Kernel, texts: Sequence[str], given: inputs.OptionV
             elif spec.is_file:
                 arguments.append(_from_file(spec, _dtype(spec, parameter), name, loaded[id(spec)]))
             else:
-                arguments.append(_made(spec, _dtype(spec, parameter) or "float32", name, seed))
+                arguments.append(_generated(spec, _dtype(spec, parameter) or "float32", name, seed))
         except InputError as error:
             raise InputError(f"argument {name} of {kernel.name}: {error}") from None
         seed += spec.is_generated

@@ -3,33 +3,79 @@
 from __future__ import annotations
 
 import math
-import os
-import re
-import zipfile
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
-from fpsim import files, limits, rng
-from fpsim.cli.launch_arguments import argument_files, kernel_arguments
+from fpsim import limits, rng
+from fpsim.array.containers import Array
+from fpsim.cli.launch_arguments import KernelArgument, argument_files, kernel_arguments
 from fpsim.cli.shared import flags, inputs, operation_flags
+from fpsim.cli.shared.outputs import check_output, is_archive, save_archive, save_array
 from fpsim.cli.shared.terminal import progress_bar, show
-from fpsim.compute.operations.registry import operation_class, prepare
-from fpsim.data.generators import as_count
+from fpsim.compute.operations.registry import prepare
 from fpsim.diagnosis.diagnosing import examine
+from fpsim.diagnosis.findings import Diagnosis
 from fpsim.errors import InputError, quoted, unknown
 from fpsim.gpu.devices import as_device
+from fpsim.gpu.launching import Launch, LaunchPlan
 from fpsim.gpu.machine.geometry import launch_extents
+from fpsim.gpu.ptx.kernel import Kernel
 from fpsim.gpu.ptx.loading import load_kernel
-from fpsim.report.kernel_runs import Comparison, KernelReport, kernel_text
-from fpsim.studies.kernel_runs import KernelArgument, KernelRuns, Output, run_kernel
+from fpsim.gpu.ptx.running.arguments import Pointer
+from fpsim.ieee.formats import format_of_dtype
+from fpsim.report.launches import command_lines, leading
+from fpsim.strict_json import SCHEMA, json_number, nested
+from fpsim.studies.tallies import LaunchTally, Variation
 
 
-def _extents(flag: str, text: str) -> tuple[int, ...]:
-    return tuple(as_count(f"a size in {flag}", size, limits.KERNEL_THREADS) for size in re.split("[xX,]", text))
+@dataclass(frozen=True)
+class _Output:
+    """An array argument, its contents after the first launch, and how those varied over all of them."""
+
+    argument: KernelArgument
+    first: Array
+    variation: Variation
+
+    @property
+    def numbers(self) -> Array:
+        return self.argument.numbers(self.first)
+
+    @cached_property
+    def changed(self) -> bool:
+        """Whether any launch left it other than it was given."""
+        return self.variation.distinct > 1 or self.first.tobytes() != self.argument.value.tobytes()
+
+    def _bits(self) -> Any:
+        fmt = format_of_dtype(self.argument.dtype)
+        return None if fmt is None else nested(self.first.view(f"u{self.first.itemsize}"), fmt.hex)
+
+    def text(self) -> str | None:
+        if not (self.changed or self.argument.blank):
+            return None
+        bits = self._bits() if self.first.size == 1 else None
+        return leading(self.numbers) + (f"  {np.ravel(bits)[0]}" if bits else "") + "  (unchanged)" * (not self.changed)
+
+    def to_dict(self) -> dict[str, Any]:
+        value = bits = None
+        if self.changed or self.argument.blank:
+            bits = self._bits()
+            value = self.numbers.tolist() if bits is None else nested(self.numbers)
+        return {
+            "name": self.argument.name,
+            "dtype": self.argument.dtype,
+            "shape": list(self.first.shape),
+            "changed": self.changed,
+            "value": value,
+            "bits": bits,
+            "distinct": self.variation.distinct,
+            "spread": json_number(self.variation.spread),
+        }
 
 
 def _defines(pairs: Sequence[str]) -> dict[str, str]:
@@ -42,20 +88,6 @@ def _defines(pairs: Sequence[str]) -> dict[str, str]:
     return defines
 
 
-def _seeds(first: int, runs: str) -> range:
-    count = as_count("--runs", runs, limits.RUNS)
-    if not count:
-        raise InputError("--runs must be at least 1")
-    return range(rng.check_seed(first), rng.check_seed(first + count - 1) + 1)
-
-
-def _check_output(path: str | None, sources: Sequence[str]) -> None:
-    if path is not None:
-        files.check_writable(path, _kind(path), sources)
-        if os.path.splitext(path)[1].lower() not in (".npy", ".npz", ""):
-            raise InputError(f"--output writes NumPy's .npy or .npz format, and {path} is named as something else")
-
-
 def _array(name: str, arguments: Sequence[KernelArgument]) -> KernelArgument:
     arrays = {argument.name: argument for argument in arguments if argument.is_array}
     if name not in arrays:
@@ -63,53 +95,49 @@ def _array(name: str, arguments: Sequence[KernelArgument]) -> KernelArgument:
     return arrays[name]
 
 
-def _result(runs: KernelRuns, name: str | None, needed_by: str | None) -> Output | None:
+def _launch(
+    kernel: Kernel, arguments: Sequence[KernelArgument], seeds: range, options: dict[str, Any]
+) -> tuple[Launch, LaunchTally, list[_Output]]:
+    """The first seed's launch, the tally of them all, and the array arguments afterwards."""
+    values = [Pointer(each.value, name=each.name) if each.is_array else each.value for each in arguments]
+    plan = LaunchPlan(kernel, *values, **options)
+    arrays = [argument for argument in arguments if argument.is_array]
+    tally = LaunchTally([Variation(argument.numbers) for argument in arrays])
+    with progress_bar("launch") as progress:
+        first = tally.run(plan, seeds[0])
+        for done, seed in enumerate(seeds[1:], 2):
+            tally.run(plan, seed)
+            if progress is not None:
+                progress(done / len(seeds))
+    return first, tally, list(map(_Output, arrays, first.outputs, tally.variations))
+
+
+def _result(outputs: list[_Output], name: str | None, needed_by: str | None) -> _Output | None:
     """The output that --result names, or else the only array that was zeros, or else the only one that changed."""
-    named = [output for output in runs.outputs if output.argument.name == name]
-    blank = [output for output in runs.outputs if output.argument.blank]
-    changed = [output for output in runs.outputs if output.changed]
+    named = [output for output in outputs if output.argument.name == name]
+    blank = [output for output in outputs if output.argument.blank]
+    changed = [output for output in outputs if output.changed]
     candidates = named or blank or changed
     if len(candidates) == 1:
         return candidates[0]
     if needed_by is not None:
-        names = ", ".join(output.argument.name for output in candidates or runs.outputs)
+        names = ", ".join(output.argument.name for output in candidates or outputs)
         advice = f"name one of {names} with --result" if names else "the kernel has no array"
         raise InputError(f"{needed_by} needs one output: {advice}")
     return None
 
 
-def _compare(op: str, operation: Any, operands: list[KernelArgument], result: Output, options: Any) -> Comparison:
+def _diagnose(call: str, operation: Any, operands: list[KernelArgument], result: _Output, options: Any) -> Diagnosis:
     sources = [operand.source(operand.value) for operand in operands]
-    names = [operand.name for operand in operands]
     shape = prepare(operation, *sources, **options).shape
     if math.prod(shape) != result.first.size:
         raise InputError(
-            f"{op}({', '.join(names)}) gives {math.prod(shape):,} value(s), and {result.argument.name} holds "
+            f"{call} gives {math.prod(shape):,} value(s), and {result.argument.name} holds "
             f"{result.first.size:,}; shape the inputs, as in normal@40x256 with --axis 1 for a sum in each of 40 blocks"
         )
     with progress_bar("diagnose") as progress:
         got = result.argument.source(result.first.reshape(shape))
-        return Comparison(op, names, examine(operation, sources, [got], options, progress))
-
-
-def _is_archive(path: str) -> bool:
-    return path.lower().endswith(".npz")
-
-
-def _kind(path: str) -> files.Kind:
-    return files.NPZ if _is_archive(path) else files.NPY
-
-
-def _save(path: str, runs: KernelRuns, result: Output | None) -> None:
-    """An archive holds every array. Not by `numpy.savez`, which has its own use for an argument named `file`."""
-    with files.replacing(path, _kind(path)) as stream:
-        if result is not None and not _is_archive(path):
-            np.save(stream, result.numbers)
-            return
-        with zipfile.ZipFile(stream, "w") as archive:
-            for output in runs.outputs:
-                with archive.open(f"{output.argument.name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, output.numbers)
+        return examine(operation, sources, [got], options, progress)
 
 
 @flags.command("launch")
@@ -117,17 +145,15 @@ def _save(path: str, runs: KernelRuns, result: Output | None) -> None:
 @flags.option("--kernel", metavar="NAME", help="Which kernel, such as total or 'total<float, 4>', if FILE has several.")
 @flags.option("--grid", required=True, metavar="X[xYxZ]", help="Blocks in the grid.")
 @flags.option("--block", required=True, metavar="X[xYxZ]", help="Threads in a block.")
-@flags.option("--shared", default="0", metavar="BYTES", help="Dynamic shared memory for each block.")
+@flags.count("--shared", limits.PTX_VARIABLE_BYTES, default="0", metavar="BYTES", help="Dynamic shared memory a block.")
 @flags.repeated("--arg", "[NAME=][TYPE:]VALUE", "One for each parameter; see above.")
 @flags.repeated("--define", "NAME[=VALUE]", "A macro for the compiler.", "-D")
 @flags.repeated("--include", "FOLDER", "Where else to look for headers.", "-I")
 @flags.repeated("--compiler-option", "OPTION", "Passed on, such as --use_fast_math.")
 @flags.device
 @flags.option("--seed", type=int, default=0, metavar="N", help="Picks the schedule.")
-@flags.option("--runs", default="1", metavar="N", help="Run this many seeds, from --seed upward, and show the spread.")
-@flags.option(
-    "--max-steps", metavar="N", help="The most basic blocks that a warp may run, past which a loop is runaway."
-)
+@flags.runs(default="1")
+@flags.count("--max-steps", 2**32, help="The most basic blocks that a warp may run, past which a loop is runaway.")
 @flags.option("--output", metavar="FILE", help="Save the result as .npy, or every array as .npz.")
 @flags.option("--result", metavar="NAME", help="The array to compare or save.  [default: the one of zeros]")
 @flags.option("--compare", metavar="OP", help="Diagnose the result as that of an operation or a module:function.")
@@ -136,7 +162,7 @@ def _save(path: str, runs: KernelRuns, result: Output | None) -> None:
 @flags.option("--data-seed", type=int, metavar="N", help="The first generated array's seed.  [default: 0]")
 @flags.reading
 @flags.json
-def command(path: str, compare: str | None, output: str | None, as_json: bool, **given: Any) -> int:
+def command(path: str, compare: str | None, as_json: bool, **given: Any) -> int:
     """Run a CUDA C++ or PTX kernel with no GPU, to see its bits, races, determinism and accuracy.
 
     The VALUE of an --arg is a number, a file, zeros@SHAPE, a generator@SHAPE, or null. It takes the type of its
@@ -150,19 +176,20 @@ def command(path: str, compare: str | None, output: str | None, as_json: bool, *
           --arg x=normal@32x100 --arg rows=32 --arg columns=100 --arg y=zeros@32x100
       fpsim launch scale.ptx --grid 4x4 --block 16x16 --arg fp16:uniform@64x64 --arg 0.5 --output y.npy
     """
-    launch: dict[str, Any] = {name: _extents(f"--{name}", given[name]) for name in ("grid", "block")}
+    launch: dict[str, Any] = {
+        name: inputs.parse_shape(f"a size in --{name}", given[name].replace(",", "x"), limits.KERNEL_THREADS)
+        for name in ("grid", "block")
+    }
     launch_extents(launch["grid"], launch["block"])
-    launch["shared"] = as_count("--shared", given["shared"], limits.PTX_VARIABLE_BYTES)
-    launch["device"] = as_device(given["device"])
+    launch |= {"shared": given["shared"], "device": as_device(given["device"])}
     settings = {"file": path, **launch, "device": str(launch["device"]), "seed": given["seed"], "compare": compare}
     if given["max_steps"] is not None:
-        launch["max_steps"] = as_count("--max-steps", given["max_steps"], 2**32)
-    seeds = _seeds(given["seed"], given["runs"])
-    _check_output(output, [path, *argument_files(given["arg"]), *filter(None, (given["mask"], given["add_mask"]))])
+        launch["max_steps"] = given["max_steps"]
+    seeds = range(rng.check_seed(given["seed"]), rng.check_seed(given["seed"] + given["runs"] - 1) + 1)
+    check_output(given, [path, *argument_files(given["arg"])], (".npy", ".npz"))
     options = operation_flags.options_from(given)
-    operation: Any = inputs.import_function(compare) if compare and ":" in compare else compare
     if compare is not None:
-        operation_class(operation)
+        operation = inputs.operation_named(compare)
     elif options or given["input"]:
         raise InputError(f"{next(iter(options), '--input')} belongs to an operation, so name one with --compare")
 
@@ -175,14 +202,42 @@ def command(path: str, compare: str | None, output: str | None, as_json: bool, *
     operands = operands or [argument for argument in arguments if argument.is_array and not argument.blank]
     if compare is not None and not operands:
         raise InputError(f"no array holds data for {compare} to work on; name its inputs with --input")
-    with progress_bar("launch") as progress:
-        runs = run_kernel(kernel, arguments, seeds, launch, progress)
+    first, tally, outputs = _launch(kernel, arguments, seeds, launch)
 
-    saves_one = output is not None and not _is_archive(output)
-    result = _result(runs, given["result"], "--compare" if compare else "--output as .npy" if saves_one else None)
-    comparison = None if compare is None or result is None else _compare(compare, operation, operands, result, options)
-    if output is not None:
-        _save(output, runs, result)
-    report = KernelReport(runs, {"kernel": kernel.name, **settings}, result, comparison)
-    show(as_json, report.to_dict, lambda: kernel_text(report))
-    return int(bool(runs.races) or (comparison is not None and comparison.diagnosis.verdict != "rounding"))
+    saved = given["output"]
+    saves_one = saved is not None and not is_archive(saved)
+    result = _result(outputs, given["result"], "--compare" if compare else "--output as .npy" if saves_one else None)
+    call = f"{compare}({', '.join(operand.name for operand in operands)})"
+    diagnosis = _diagnose(call, operation, operands, result, options) if compare and result else None
+    if saves_one and result:
+        save_array(saved, result.numbers)
+    elif saved is not None:
+        save_archive(saved, {output.argument.name: output.numbers for output in outputs})
+    settings = {"kernel": kernel.name, **settings, "result": result and result.argument.name, "engine": first.engine}
+
+    def document() -> dict[str, Any]:
+        listed = {output.argument.name: output.to_dict() for output in outputs}
+        return {
+            "schema": SCHEMA,
+            **{key: result and listed[result.argument.name][key] for key in ("value", "bits")},
+            "settings": settings,
+            "arguments": [{"name": each.name, "dtype": each.dtype, "origin": each.origin} for each in arguments],
+            "outputs": list(listed.values()),
+            **tally.to_dict(),
+            "seeds": list(tally.groups.values()),
+            "races": [{"seed": seed, **asdict(race)} for seed, race in tally.races.values()],
+            "approximate": [instruction._asdict() for instruction in tally.approximate],
+            "notes": tally.notes,
+            "stats": first.stats.to_dict(),
+            "diagnosis": diagnosis and diagnosis.to_dict(),
+        }
+
+    def text() -> str:
+        written = {output.argument.name: output.text() for output in outputs}
+        lines = command_lines(settings, {each.name: str(each) for each in arguments}, written, tally, first.stats)
+        if diagnosis and result:
+            lines += ["", f"{result.argument.name} against {call}", str(diagnosis)]
+        return "\n".join([*lines, "", "No GPU ran here: these figures are predictions."])
+
+    show(as_json, document, text)
+    return int(bool(tally.races) or (diagnosis is not None and diagnosis.verdict != "rounding"))

@@ -1,17 +1,24 @@
-"""The text of a launch, its schedule and its statistics."""
+"""The text of `fpsim launch`, and of a printed Launch, its schedule, its statistics and an ensemble of launches."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from fpsim.array.containers import Array
+from fpsim.files import plain_text
 from fpsim.gpu.launching import Launch
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Stats
-from fpsim.report.formatting import duration, labelled, number, plural
+from fpsim.report.formatting import duration, extents, labelled, number, paragraph, plural
+from fpsim.studies.tallies import LaunchTally, Tally
 
 # How many of an array's elements fit on a line.
 _SHOWN = 6
+# How many of the seeds that give different results are named.
+_SEEDS = 8
 
 
 def leading(values: Array) -> str:
@@ -27,6 +34,10 @@ def _finishing_rows(schedule: Schedule) -> list[tuple[str, str]]:
     return [("first blocks", leading(schedule.block_order)), ("first warps", leading(schedule.warp_order))]
 
 
+def _time_row(stats: Stats) -> tuple[str, str]:
+    return "time", f"{duration(stats.seconds)} on the model's clock, limited by {stats.limited_by}"
+
+
 def _stats_rows(stats: Stats) -> list[tuple[str, str]]:
     contention = f", at most {stats.atomic_contention:,} on one address" if stats.atomics else ""
     intensity = f"{number(stats.arithmetic_intensity)} flops a byte, where the ridge is at {number(stats.ridge)}"
@@ -34,17 +45,30 @@ def _stats_rows(stats: Stats) -> list[tuple[str, str]]:
         ("occupancy", f"{stats.occupancy:.1%} of the warp slots; {stats.lane_utilisation:.1%} of the lanes do work"),
         ("work", f"{plural(stats.flops, 'flop')} and {plural(stats.bytes, 'byte')}: {intensity}"),
         ("atomics", f"{stats.atomics:,}{contention}"),
-        ("time", f"{duration(stats.seconds)} on the model's clock, limited by {stats.limited_by}"),
+        _time_row(stats),
         *([("race", str(race)) for race in stats.races] or [("races", "none found")]),
     ]
 
 
-def caveat_rows(launch: Launch) -> list[tuple[str, str]]:
-    """The instructions that ran with no bit-exact model, and the launch's notes."""
-    rows = [("approximate", str(approximation)) for approximation in launch.approximate]
+def caveat_rows(found: Launch | LaunchTally) -> list[tuple[str, str]]:
+    """The instructions that ran with no bit-exact model, and any notes."""
+    rows = [("approximate" * (i == 0), str(each)) for i, each in enumerate(found.approximate)]
     if rows:
-        rows.append(("bits", "not exact: these instructions have no bit-exact model, so a GPU's results may differ"))
-    return rows + [("note", note) for note in launch.notes]
+        rows.append(("bits", "not exact: these are correctly rounded here, so a GPU's last bits may differ"))
+    return rows + [("note", note) for note in found.notes]
+
+
+def spread_rows(tally: Tally, names: Sequence[str]) -> list[tuple[str, str]]:
+    """Whether the runs agree, and if not, how far each of the named arrays moves."""
+    label, groups = plural(tally.runs, "run"), list(tally.groups.values())
+    if len(groups) == 1:
+        return [(label, "the same bits under every seed tried")]
+    seeds = ", ".join(str(group[0]) for group in groups[:_SEEDS]) + (", ..." if len(groups) > _SEEDS else "")
+    varying = [(name, each) for name, each in zip(names, tally.variations, strict=True) if each.distinct > 1]
+    return [
+        (label, f"not deterministic: {len(groups):,} distinct results, from seeds {seeds}"),
+        *(("spread", f"{number(each.spread)} in {name}") for name, each in varying),
+    ]
 
 
 def stats_text(stats: Stats) -> str:
@@ -70,3 +94,27 @@ def launch_text(launch: Launch) -> str:
     outputs = [(f"outputs[{i}]", f"shape {out.shape}: {leading(out)}") for i, out in enumerate(launch.outputs)]
     rows = [*outputs, *caveat_rows(launch), *_finishing_rows(schedule), *_stats_rows(launch.stats)]
     return "\n".join([title, "", *labelled(rows)])
+
+
+def command_lines(
+    settings: dict[str, Any], given: dict[str, str], outputs: dict[str, str | None], tally: LaunchTally, stats: Stats
+) -> list[str]:
+    """What `fpsim launch` prints. `given` words each argument, and `outputs` each array that was not only read."""
+    shared = f", {plural(settings['shared'], 'byte')} of dynamic shared memory" if settings["shared"] else ""
+    shape = f"grid {extents(settings['grid'])}, block {extents(settings['block'])}{shared}"
+    rows = [(name, text) for name, text in outputs.items() if text is not None] or [("outputs", "no array changed")]
+    several = tally.runs > 1
+    if several:
+        rows += spread_rows(tally, list(outputs))
+    races = [("race", str(race) + f" (seed {seed})" * several) for seed, race in tally.races.values()]
+    rows += races or [("races", "none found")]
+    if not tally.approximate:
+        rows.append(("approximate", "none: every instruction that ran has a bit-exact model"))
+    return [
+        *paragraph(f"{settings['kernel']} in {plain_text(settings['file'])}"),
+        *paragraph(f"{shape}; on a simulated {settings['device']}, seed {settings['seed']}"),
+        "",
+        *labelled(given.items()),
+        *["", "after the launch"],
+        *labelled([*rows, *caveat_rows(tally), _time_row(stats)]),
+    ]

@@ -1,4 +1,4 @@
-"""`ensemble`: one computation under many seeds."""
+"""`ensemble`: run one computation or one launch under many seeds, to see how much its result varies."""
 
 from __future__ import annotations
 
@@ -24,9 +24,11 @@ from fpsim.compute.result import Result, operation_of, solver
 from fpsim.errors import InputError, quoted, whole_number
 from fpsim.gpu.launching import Launch, LaunchPlan, launch
 from fpsim.printing import prints_as
-from fpsim.strict_json import SCHEMA, json_number, nested
+from fpsim.strict_json import SCHEMA, nested
 from fpsim.studies.parallel import TASK_SECONDS, completed
+from fpsim.studies.tallies import Tally, arrays_of, flat_numbers
 
+# For each of fpsim's own functions, the half of it that does not depend on the seed.
 _PREPARERS: dict[Any, Callable[..., Any]] = {
     reductions.reduce: reductions.reduction,
     evaluation.evaluate: prepare,
@@ -39,9 +41,10 @@ _PREPARERS: dict[Any, Callable[..., Any]] = {
 @prints_as("results.reports.ensemble_text")
 @dataclass(frozen=True, eq=False)
 class Ensemble:
-    """`values[k]` is what `seeds[k]` gave: a row of one array for results, a tuple of outputs for launches.
+    """What `ensemble` returns. Each run is a *member*, and `first` is the first one's whole Result or Launch.
 
-    `first` is the whole Result or Launch of the first seed.
+    `values[k]` is what `seeds[k]` gave. For Results and numbers, `values` is one array with a row for each seed. For
+    launches it is a list, with each launch's `outputs`.
     """
 
     seeds: tuple[int, ...] = field(repr=False)
@@ -55,40 +58,34 @@ class Ensemble:
         return len(self.seeds)
 
     @cached_property
-    def _rows(self) -> Array:
-        """Each member's numbers as one row."""
-        if isinstance(self.values, np.ndarray):
-            return self.values.reshape(len(self), -1)
-        members = (value if isinstance(value, tuple) else (value,) for value in self.values)
-        return np.array(
-            [np.concatenate([np.zeros(0), *(_numbers(np.asarray(x)) for x in member)]) for member in members]
-        )
+    def _tally(self) -> Tally:
+        tally = Tally()
+        for seed, value in zip(self.seeds, self.values, strict=True):
+            tally.include(seed, value)
+        return tally
 
     @property
     def groups(self) -> list[list[int]]:
         """The seeds, gathered by the bits that they gave, in order of first appearance."""
-        found: dict[bytes, list[int]] = {}
-        for seed, value in zip(self.seeds, self.values, strict=True):
-            key = b"".join(np.asarray(x).tobytes() for x in (value if isinstance(value, tuple) else (value,)))
-            found.setdefault(key, []).append(seed)
-        return list(found.values())
+        return [list(seeds) for seeds in self._tally.groups.values()]
 
     @property
     def distinct(self) -> int:
         """How many different results there were."""
-        return len(self.groups)
+        return len(self._tally.groups)
 
-    @cached_property
+    @property
     def spread(self) -> float:
         """The highest result minus the lowest. For arrays, the largest such gap of any element."""
-        with np.errstate(all="ignore"):
-            high, low = np.fmax.reduce(self._rows, axis=0), np.fmin.reduce(self._rows, axis=0)
-            return float(np.where(high > low, np.subtract(high, low, dtype=np.float64), 0).max(initial=0))
+        return self._tally.spread
 
     def _extreme(self, sign: int) -> int | None:
-        if self._rows.shape[1] != 1:
+        rows = self.values
+        if not isinstance(rows, np.ndarray):
+            rows = [np.concatenate([[], *map(flat_numbers, arrays_of(value))]) for value in rows]
+        if any(np.size(row) != 1 for row in rows):
             return None
-        column = sign * self._rows[:, 0].astype(np.float64)
+        column = sign * np.ravel(rows).astype(np.float64)
         return self.seeds[int(np.argmax(np.where(np.isnan(column), -np.inf, column)))]
 
     @property
@@ -107,51 +104,41 @@ class Ensemble:
         if not isinstance(self.first, Result):
             raise InputError("only an ensemble of Results has an exact answer to measure errors from")
         operation = operation_of(self.first)
-        known = {}
-        for row in self._rows:
-            if row.tobytes() not in known:
-                known[row.tobytes()] = operation.errors(row, self.first.format)[1]
-        return read_only(np.array([known[row.tobytes()] for row in self._rows]).reshape(self.values.shape))
+        rows = self.values.reshape(len(self), -1)
+        distinct = {row.tobytes(): row for row in rows}
+        ulps = {key: operation.errors(row, self.first.format)[1] for key, row in distinct.items()}
+        return read_only(np.array([ulps[row.tobytes()] for row in rows]).reshape(self.values.shape))
+
+    def _distinct_numbers(self) -> list[dict[str, Any]]:
+        """For an ensemble of single numbers, an entry for each that came up, from the lowest."""
+        position = {seed: k for k, seed in enumerate(self.seeds)}
+        groups = sorted(self.groups, key=lambda seeds: float(np.nan_to_num(self.values[position[seeds[0]]])))
+        members = [position[seeds[0]] for seeds in groups]
+        values, fmt = self.values[members], self.first.format
+        columns = nested(values), nested(to_bits(values, fmt), fmt.hex), nested(self.ulps[members])
+        return [
+            {"value": value, "bits": bits, "ulps": ulps, "count": len(seeds), "seed": seeds[0]}
+            for value, bits, ulps, seeds in zip(*columns, groups, strict=True)
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         """A summary as strict JSON, under the first member's value. It lists each distinct single number."""
-        results = None
-        if isinstance(self.first, Result) and self.values.ndim == 1:
-            fmt = self.first.format
-            position = {seed: k for k, seed in enumerate(self.seeds)}
-            groups = sorted(self.groups, key=lambda seeds: float(np.nan_to_num(self.values[position[seeds[0]]])))
-            members = [position[seeds[0]] for seeds in groups]
-            columns = (
-                nested(self.values[members]),
-                nested(to_bits(self.values[members], fmt), fmt.hex),
-                nested(self.ulps[members]),
-            )
-            results = [
-                {"value": value, "bits": bits, "ulps": ulps, "count": len(seeds), "seed": seeds[0]}
-                for value, bits, ulps, seeds in zip(*columns, groups, strict=True)
-            ]
         result = self.first if isinstance(self.first, Result) else None
         return {
             "schema": SCHEMA,
             "value": None if result is None else nested(result.value),
             "bits": None if result is None else nested(result.bits, result.format.hex),
             "settings": {"seed": self.seeds[0]} if result is None else result.settings,
-            "runs": len(self),
-            "distinct": self.distinct,
-            "spread": json_number(self.spread),
+            **self._tally.to_dict(),
             "lowest_seed": self.lowest_seed,
             "highest_seed": self.highest_seed,
-            "results": results,
+            "results": self._distinct_numbers() if result is not None and self.values.ndim == 1 else None,
         }
 
 
-def _numbers(values: Array) -> Array:
-    """An array's numbers along one axis. A kernel's array may hold records, or complex numbers."""
-    if values.dtype.names:
-        return np.concatenate([_numbers(values[name]) for name in values.dtype.names])
-    if values.dtype.kind == "c":
-        return _numbers(np.stack([values.real, values.imag]))
-    return values.ravel().astype(float)
+def tally_of(runs: Ensemble) -> Tally:
+    """An ensemble's counts, for its report."""
+    return runs._tally
 
 
 def _is_operation(function: Callable[..., Any]) -> bool:
@@ -162,7 +149,7 @@ def _is_operation(function: Callable[..., Any]) -> bool:
 def _runner(
     function: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]
 ) -> tuple[Callable[[int], Any], bool]:
-    """A function from a seed to a member, which does the seed-free work only once; and whether seeds matter."""
+    """A function from a seed to a member, which prepares the inputs only once; and whether the seed matters."""
     if function is launch:
         return LaunchPlan(*args, **options).run, True
     if not _is_operation(function):
@@ -182,7 +169,7 @@ def _members(
     return [_value(run(seed)) for seed in seeds]
 
 
-def as_seeds(seeds: Any) -> tuple[int, ...]:
+def _as_seeds(seeds: Any) -> tuple[int, ...]:
     """A count, meaning seeds 0 upward, or the seeds themselves."""
     if not isinstance(seeds, Iterable) or isinstance(seeds, str):
         return tuple(range(whole_number("the number of runs", seeds, 1, limits.RUNS)))
@@ -208,7 +195,7 @@ def ensemble(
     With `evaluate` the inputs are prepared once. With `reduce`, `dot`, `matmul`, `scatter_add` or `launch`, the
     kernel runs once and each seed replays only its schedule. An executor changes the speed and nothing else.
     """
-    chosen = as_seeds(seeds)
+    chosen = _as_seeds(seeds)
     if not callable(function) or "seed" in options:
         raise InputError(f"ensemble takes a function and seeds=, and passes seed= itself; it got {quoted(function)}")
     if function is launch or _is_operation(function):

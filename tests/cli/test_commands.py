@@ -115,6 +115,21 @@ def test_matmul(cli, cli_json):
     assert cli("matmul", "--shape", "0x3x2").status == 0
 
 
+@pytest.mark.parametrize(
+    ("line", "spelled_out"),
+    [
+        ("reduce -n 50 --op mean", "evaluate mean --shape 50"),
+        ("reduce a.npy --axis 1 --order shuffle --runs 3", "evaluate sum a.npy --axis 1 --order shuffle --runs 3"),
+        ("matmul --shape 2x40x3 --no-fma", "evaluate matmul --shape 2x40 --shape 40x3 --no-fma"),
+        ("matmul a.npy a.npy --order tensor-core", "evaluate matmul a.npy a.npy --order tensor-core"),
+    ],
+)
+def test_reduce_and_matmul_are_cases_of_evaluate(cli, cli_json, line, spelled_out):
+    np.save("a.npy", normal((6, 6)).astype(np.float16))
+    assert cli_json(*line.split()) == cli_json(*spelled_out.split())
+    assert cli(*line.split()) == cli(*spelled_out.split())
+
+
 def test_diagnose(cli, cli_json):
     x = np.random.default_rng(0).normal(size=10000).astype("float32")
     np.save("x.npy", x)

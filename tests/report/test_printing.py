@@ -41,7 +41,7 @@ RESULTS = {
     "bound": (lambda: fpsim.reduce(X).bounds.running, "assumes no overflow"),
     "attribution": (lambda: fpsim.reduce(X).why, "worst additions"),
     "ensemble": (lambda: fpsim.ensemble(fpsim.reduce, X, order="shuffle", seeds=5), "5 runs, seeds 0 to 4"),
-    "own ensemble": (lambda: fpsim.ensemble(lambda seed: seed % 2, seeds=5), "5 runs: 2 distinct results"),
+    "own ensemble": (lambda: fpsim.ensemble(lambda seed: seed % 2, seeds=5), "2 distinct results, from seeds 0, 1"),
     "ensemble of text": (lambda: fpsim.ensemble(lambda seed: "text", seeds=2), "2 runs"),
     "diagnosis": (diagnosed, "verdict: rounding"),
     "finding": (lambda: diagnosed().findings[0], "rounding: explained by"),

@@ -55,3 +55,19 @@ def test_any_function_and_the_summary():
     for seeds in (0, [], [-1], 10**7, "many"):
         with pytest.raises(InputError):
             fpsim.ensemble(fpsim.reduce, X, seeds=seeds)
+
+
+def test_the_spread_is_each_elements_highest_less_its_lowest():
+    def member(seed):
+        return normal(5, seed), np.int8([-100 * (seed % 2), 100 * (seed % 2)]), normal(3, seed % 3) * 1000
+
+    runs = fpsim.ensemble(member, seeds=9)
+    gaps = [np.ptp(np.float64(arrays), axis=0).max() for arrays in zip(*map(member, range(9)), strict=True)]
+    assert (runs.distinct, runs.spread, runs.lowest_seed) == (9, max(gaps), None)
+    assert "100 in values[k][1]" in str(runs)
+
+
+@pytest.mark.parametrize("member", [lambda seed: "ab"[seed % 2], lambda seed: np.ones(1 + 2 * (seed % 2))])
+def test_members_that_cannot_be_subtracted_are_still_counted(member):
+    runs = fpsim.ensemble(member, seeds=4)
+    assert runs.groups == [[0, 2], [1, 3]] and np.isnan(runs.spread) and "not arrays of one shape" in str(runs)

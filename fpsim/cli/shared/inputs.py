@@ -10,6 +10,7 @@ from typing import Any
 
 from fpsim import limits
 from fpsim.array.intake.sources import Source, natural_format, value_format
+from fpsim.compute.operations.registry import operation_class
 from fpsim.data.generators import Generated, as_count
 from fpsim.data.read_file import read
 from fpsim.data.read_options import Loaded, ReadOptions
@@ -79,8 +80,11 @@ def generated(given: OptionValues, shape: tuple[int, ...], offset: int = 0) -> G
 
 
 def operation_named(op: str) -> Any:
-    """An operation's name as it is, or the function that `module:function` names."""
-    return import_function(op) if ":" in op else op
+    """An operation's name, checked, or the function that `module:function` names."""
+    if ":" in op:
+        return import_function(op)
+    operation_class(op)
+    return op
 
 
 def import_function(target: str) -> Callable[..., Any]:

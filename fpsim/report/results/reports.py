@@ -5,20 +5,20 @@
 
 from __future__ import annotations
 
+import math
+from contextlib import suppress
+
 import numpy as np
 
 from fpsim.compute.attribution import Attribution
 from fpsim.compute.bounds import Bound, Bounds
 from fpsim.compute.result import Result, operation_of
 from fpsim.gpu.launching import Launch
-from fpsim.report.formatting import labelled, number, paragraph, plural
-from fpsim.report.launches import caveat_rows
+from fpsim.report.formatting import labelled, paragraph, plural
+from fpsim.report.launches import caveat_rows, spread_rows
 from fpsim.report.results import many_values, single_value
 from fpsim.report.results.result_sets import ResultSet, device_phrase, formats_phrase, largest, on_gpu
-from fpsim.studies.ensembles import Ensemble
-
-# How many groups of seeds an ensemble lists.
-_GROUPS = 8
+from fpsim.studies.ensembles import Ensemble, tally_of
 
 
 def _prediction_note(found: ResultSet) -> list[str]:
@@ -53,18 +53,14 @@ def ensemble_text(runs: Ensemble) -> str:
     """The first result's report and the spread, or for other members, which seeds agree."""
     if isinstance(runs.first, Result):
         return result_text(runs.first, runs)
-    try:
-        groups = runs.groups
-        spread = runs.spread
-    except (TypeError, ValueError):
-        return f"{plural(len(runs), 'run')}, whose results are in .values and are not arrays of one shape"
-    rows = [("spread", number(spread))]
-    rows += [(plural(len(seeds), "run"), f"the same bits as seed {seeds[0]}") for seeds in groups[:_GROUPS]]
-    if len(groups) > _GROUPS:
-        rows.append(("...", f"{len(groups) - _GROUPS:,} more in .groups"))
-    if isinstance(runs.first, Launch):
-        rows += caveat_rows(runs.first)
-    return "\n".join([f"{plural(len(runs), 'run')}: {plural(len(groups), 'distinct result')}", *labelled(rows)])
+    with suppress(ValueError):  # From a member that is not even one array, such as a ragged list.
+        tally = tally_of(runs)
+        if not math.isnan(tally.spread):
+            parts = [f"[{i}]" for i in range(len(tally.variations))] if isinstance(runs.values[0], tuple) else [""]
+            rows = spread_rows(tally, [f"values[k]{part}" for part in parts])
+            rows += caveat_rows(runs.first) if isinstance(runs.first, Launch) else []
+            return "\n".join(["an ensemble, with one run for each seed", *labelled(rows)])
+    return f"{plural(len(runs), 'run')}, whose results are in .values and are not arrays of one shape"
 
 
 def bound_text(bound: Bound) -> str:
