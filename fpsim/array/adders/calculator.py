@@ -40,11 +40,6 @@ def with_values(items: Array, values: Array) -> Array:
     return _tagged(values, items["tag"]) if items.dtype == TAGGED else np.asarray(values)
 
 
-def retagged(items: Array, key: int) -> Array:
-    """The same numbers under other tags, which draw other random bits. A zero that is no term keeps tag 0."""
-    return _tagged(items["value"], _mixed(items["tag"] ^ np.uint64(key)) * (items["tag"] != 0))
-
-
 def _tagged(values: Array, tags: Array) -> Array:
     items = np.empty(np.broadcast(values, tags).shape, dtype=TAGGED)
     items["value"], items["tag"] = values, tags

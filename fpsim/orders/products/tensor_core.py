@@ -9,12 +9,14 @@ import numpy as np
 from fpsim.array.adders.base import Adder, Terms, factors_of
 from fpsim.array.compiled.tensor_cores import block_loop
 from fpsim.array.containers import Array
+from fpsim.array.exact import exact_dots
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.gpu.devices import Device, MatrixUnit
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format
 from fpsim.matrix_units.amd import MatrixCore
+from fpsim.matrix_units.amd.base import MIN_NORMAL
 from fpsim.matrix_units.split_k import MERGES
 from fpsim.matrix_units.tensor_core import TensorCore, chain, emulated_chain
 from fpsim.orders.base import Context, Order, Task, option
@@ -22,12 +24,25 @@ from fpsim.orders.bound_formulas import growth, lined_up_size
 from fpsim.orders.products.base import MatrixUnitOrder
 from fpsim.orders.products.block_scaled import BlockScaledOrder
 from fpsim.orders.products.cublas import SplitProduct, check_splits
-from fpsim.orders.products.matrix_core_bound import matrix_core_bound
 
 
 def emulates_mma(device: Device, storage: Format) -> bool:
     """Whether the device runs `mma.sync` for these inputs on its binary16 core."""
     return any(core.emulated_mma for core in device.tensor_cores if core.storage == storage)
+
+
+def _matrix_core_bound(core: MatrixCore, terms: Terms, start: Array | None) -> Array:
+    """The worst-case error on one of AMD's matrix cores: what the blocks' roundings can lose, and what flushing can."""
+    a, b = (np.abs(x) for x in factors_of(terms))
+    blocks = -(-len(a) // core.k)
+    reach = lined_up_size(a, b, core.storage, start)
+    # Each product, each addition and the accumulator may underflow.
+    lost = np.asarray(blocks * (2 * core.k + 1) * MIN_NORMAL)
+    if core.flushes_inputs:
+        smallest = float(core.storage.min_normal)
+        for factor, other in ((a, b), (b, a)):
+            lost = lost + exact_dots(np.where(factor < smallest, factor, 0), other).floats()
+    return np.asarray(growth(blocks * core.roundings * Arithmetic(BINARY32).unit_roundoff) * (reach + lost) + lost)
 
 
 @dataclass(frozen=True)
@@ -113,7 +128,7 @@ class TensorCoreOrder(MatrixUnitOrder):
             return self._split(task).bound(one_chain, terms, magnitude)
         core, output = self.core(task), task.arithmetic.format
         if isinstance(core, MatrixCore):
-            return matrix_core_bound(core, terms, start)
+            return _matrix_core_bound(core, terms, start)
         rounding = core.final_rounding(output)
         a, b = factors_of(terms)
         reach = lined_up_size(a, b, core.storage, start)
