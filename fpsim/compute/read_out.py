@@ -9,18 +9,20 @@ from __future__ import annotations
 
 import dis
 from functools import lru_cache
+from itertools import takewhile
 from types import CodeType, FrameType
 
 from fpsim.errors import UnsupportedError
 
-# These may stand between a call and the instruction that makes its last argument.
-_PADDING = ("PRECALL", "KW_NAMES", "EXTENDED_ARG")
-_DISPLAYS = ("BUILD_LIST", "BUILD_TUPLE")
+# These stand among a call's arguments, but may have the source position of the whole call.
+_PADDING = ("PRECALL", "KW_NAMES", "LOAD_CONST", "EXTENDED_ARG")
+# Python 3.11 builds a list comprehension in a function of its own.
+_LIST_BUILDERS = ("BUILD_LIST", "BUILD_TUPLE", "MAKE_FUNCTION")
 _VARIABLES = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL")
 
-LIST = (
-    "NumPy makes a plain array of a list of simulated arrays, so what follows would not be simulated; "
-    "join them with numpy.stack, or read each out with float() or numpy.asarray()"
+COPIED = (
+    "NumPy would copy simulated arrays into a plain one here, so what follows would not be simulated; "
+    "use numpy.stack or numpy.full_like, or read each out with float() or numpy.asarray()"
 )
 
 
@@ -34,18 +36,29 @@ def refuse_store(caller: FrameType) -> None:
 
 
 def refuse_list(caller: FrameType) -> None:
-    """Raise if the caller is passing a list or a tuple to a function such as `numpy.array`."""
-    argument = _last_argument(caller.f_code, caller.f_lasti)
-    if argument is None:
-        return
-    names = caller.f_globals if argument.opname == "LOAD_GLOBAL" else caller.f_locals
-    if argument.opname in _DISPLAYS or isinstance(names.get(argument.argval), list | tuple):
-        raise UnsupportedError(LIST)
+    """Raise if the caller is passing a list to a function such as `numpy.array`, or is NumPy's own code for one."""
+    listed = caller.f_globals.get("__name__", "").startswith(("numpy._core.", "numpy.core."))
+    for each in _first_argument(caller.f_code, caller.f_lasti):
+        if each.opname in _VARIABLES:
+            names = caller.f_globals if each.opname == "LOAD_GLOBAL" else caller.f_locals
+            listed |= isinstance(names.get(each.argval), list | tuple)
+        listed |= each.opname in _LIST_BUILDERS
+    if listed:
+        raise UnsupportedError(COPIED)
 
 
 @lru_cache
-def _last_argument(code: CodeType, offset: int) -> dis.Instruction | None:
-    """The instruction that gave the call at `offset` its last argument, if that is a variable or is in brackets."""
-    *before, running = (each for each in dis.get_instructions(code) if each.offset <= offset)
-    argument = next(each for each in reversed(before) if each.opname not in _PADDING)
-    return argument if running.opname in ("PRECALL", "CALL") and argument.opname in _DISPLAYS + _VARIABLES else None
+def _first_argument(code: CodeType, offset: int) -> list[dis.Instruction]:
+    """The instructions whose source text is the whole first argument of the call at `offset`."""
+    *before, call = (each for each in dis.get_instructions(code) if each.offset <= offset)
+    if "CALL" not in call.opname:
+        return []
+    earlier = (each for each in reversed(before) if each.opname not in _PADDING)
+    arguments = list(takewhile(lambda each: _span(each)[:2] > _span(call)[:2], earlier))
+    return [each for each in arguments if _span(each) == min(map(_span, arguments))]
+
+
+def _span(instruction: dis.Instruction) -> tuple[int, ...]:
+    """Where its source text starts and ends. Of two that start together, the longer sorts first."""
+    line, last_line, column, last_column = (place or 0 for place in instruction.positions or (0, 0, 0, 0))
+    return line, column, -last_line, -last_column

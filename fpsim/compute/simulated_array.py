@@ -22,7 +22,7 @@ from fpsim.compute.programs.axes import Axis
 from fpsim.compute.programs.layouts import laid_out
 from fpsim.compute.programs.rounding import RoundingArray
 from fpsim.compute.programs.simulation import Simulation
-from fpsim.compute.settings import resolve
+from fpsim.compute.settings import Settings
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.gpu.devices import as_device
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
@@ -134,7 +134,7 @@ class SimulatedArray(RoundingArray):
         caller = sys._getframe(1)
         read_out.refuse_store(caller)
         if self._asked_by == (id(caller.f_code), caller.f_lasti):  # NumPy asks for both of a number in a list.
-            raise UnsupportedError(read_out.LIST)
+            raise UnsupportedError(read_out.COPIED)
         return self.item()
 
     def item(self) -> float:
@@ -164,7 +164,8 @@ def asarray(
     Its sums and products follow `order`, as in `evaluate`. It is a copy, but a library's order sees the input's layout
     in memory. Under stochastic rounding every operation draws fresh random bits, which `seed` decides.
     """
-    settings = resolve([], arithmetic=as_arithmetic(arithmetic), order=order, device=device)
+    resolved = as_arithmetic(arithmetic)
+    settings = Settings(resolved, resolved.format, resolved.format, as_order(order), as_device(device))
     simulation = Simulation(settings, rng.check_seed(seed), keeps_layouts=True)
     if isinstance(values, SimulatedArray):
         simulation.merge(values.simulation)

@@ -12,7 +12,6 @@ import fpsim
 from fpsim.array.exact import Exact
 from fpsim.cli.main import run
 from fpsim.compute.operations.registry import prepare
-from fpsim.compute.programs import reference
 from fpsim.ieee.formats import BINARY32
 
 
@@ -207,7 +206,15 @@ def test_the_reference_keeps_what_float64_loses():
 def test_mpmath_notices_a_poor_reference():
     assert not fpsim.evaluate(lambda x: (1 + x) - 1, np.full(10, 1e-100)).confirmation.agrees
     operation = prepare("softmax", *data((40, 40)))
-    assert not reference.confirm(operation.run, Exact.of(operation.approximate * (1 + 1e-8)), BINARY32).agrees
+    assert not operation.sample.confirm(Exact.of(operation.approximate * (1 + 1e-8)), BINARY32).agrees
+
+
+@pytest.mark.parametrize("function", [np.tanh, lambda x: (1e-20 * x + 1) - 1])
+def test_mpmath_computes_its_sample_once(function):
+    kinds = []
+    result = fpsim.evaluate(lambda x: kinds.append(type(x).__name__) or function(x), *data(300))
+    assert result.reference_bits == (53 if function is np.tanh else 256)
+    assert result.confirmation.agrees and kinds.count("TracedArray") == 1
 
 
 @pytest.mark.parametrize("function", [np.exp, np.log, np.log1p, np.sqrt, np.tanh, lambda x: 1 / x, lambda x: x**x])
@@ -240,6 +247,9 @@ SURFACE = [
     lambda x, y: np.var(x, axis=0, ddof=1) + y.std(1, keepdims=True) + np.mean(np.stack([x, y]), axis=(0, 2)),
     lambda x, y: np.linalg.norm(x) + np.linalg.norm(y, 1) + np.linalg.norm(y, np.inf, axis=0) + np.cumsum(x, 0),
     lambda x, y: np.tensordot(x, y) + np.diff(np.split(x, 2)[1]) ** 3 + 2 ** y[0, 0] + np.tanh(x[1, 1]),
+    lambda x, y: x.mT.clip(max=0.5) + np.multiply(x, y, out=x.copy()) + np.dot(x, y, out=np.full_like(y, x[0, 0])),
+    lambda x, y: np.inner(x, y) + np.vdot(x, y) + np.append(x[0, 1:], y[0, 0]) + np.append(x[1:], y[:1], axis=0),
+    lambda x, y: np.where(np.isclose(x, y, atol=0.7), x, y) * np.allclose(x, x + 1e-12) * np.any(x),
 ]
 
 
@@ -253,7 +263,7 @@ def test_a_function_means_what_it_means_in_numpy(function):
     assert result.confirmation.agrees
 
 
-@pytest.mark.parametrize("function", [SURFACE[i] for i in (1, 2, 3, 5, 6, 7, 8, 9)])
+@pytest.mark.parametrize("function", SURFACE)
 def test_a_simulated_array_gives_the_same_bits(function):
     inputs = data((4, 4), (4, 4))
     simulated = function(*(fpsim.asarray(x, arithmetic="bfloat16") for x in inputs))

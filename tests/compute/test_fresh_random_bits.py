@@ -1,5 +1,7 @@
 """A stochastic loop draws fresh bits at every turn, by whatever way its values come round."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -27,7 +29,6 @@ def in_place(s):
 
 
 def by_mean(s):
-    # Adding two copies would double their tag, and so lose a bit of its history at every turn.
     wide = s.astype("binary32") + 0.1
     return np.stack([wide, wide]).mean(0).astype("bfloat16")
 
@@ -53,6 +54,10 @@ LOOPS |= {
     "in place": in_place,
     "stochastic throughout": lambda s: (s.astype("binary32") + 0.1).astype("bfloat16"),
     "stochastic mean": by_mean,
+    "new array on the left": lambda s: fpsim.asarray(0.1, arithmetic=STOCHASTIC) + s,
+    "new array with another seed": lambda s: fpsim.asarray(0.1, arithmetic=STOCHASTIC, seed=1) + s,
+    "sum with a seed": lambda s: np.stack([s, np.full(LANES, 0.1)]).sum(0, order="random", seed=1),
+    "deep copy": lambda s: copy.deepcopy(s) + 0.1,
     "round trip": lambda s: s.astype(SINGLE).astype(STOCHASTIC) + 0.1,
     "asarray again": lambda s: fpsim.asarray(s, arithmetic=STOCHASTIC) + 0.1,
 }
@@ -72,6 +77,33 @@ def test_a_small_increment_accumulates(name):
     for _ in range(TURNS):
         s = LOOPS[name](s)
     assert_binomial(s, start=256, step=2, chance=0.05)
+
+
+REPEATS = {
+    "add": lambda u: u + 2**-10,
+    "sum": lambda u: np.stack([u, np.full(LANES, 2**-10)]).sum(0),
+    "product": lambda u: np.stack([u, u], axis=1) @ np.array([1, 2**-10]),
+    "cast": lambda u: (u.astype(SINGLE) + 2**-10).astype(STOCHASTIC),
+    "copy": lambda u: copy.deepcopy(u) + 2**-10,
+}
+
+
+@pytest.mark.parametrize("name", REPEATS)
+def test_an_operation_repeated_on_one_array(name):
+    def run(seed):
+        u = fpsim.asarray(np.ones(LANES), arithmetic=STOCHASTIC, seed=seed)
+        return sum(np.asarray(REPEATS[name](u), dtype=float) for _ in range(TURNS))
+
+    assert_binomial(run(1), start=TURNS, step=2**-7, chance=1 / 8)
+    assert np.array_equal(run(1), run(1)) and not np.array_equal(run(1), run(2))
+
+
+def test_the_seed_of_either_operand_counts():
+    def total(left, right):
+        a = fpsim.asarray(np.ones(LANES), arithmetic=STOCHASTIC, seed=left)
+        return (a + fpsim.asarray(2**-8, arithmetic=STOCHASTIC, seed=right)).bits.tobytes()
+
+    assert len({total(left, right) for left in range(3) for right in range(3)}) == 9
 
 
 def test_the_division_of_a_mean():
@@ -98,7 +130,7 @@ def test_two_casts_in_a_row_are_unbiased():
     assert_binomial(twice, start=1, step=0.25, chance=0.25, turns=1)
 
 
-def test_doubling_does_not_wear_out_a_tag():
+def test_doubling_leaves_the_bits_fresh():
     s = fpsim.asarray(np.full(LANES, 2.0**-70), arithmetic=STOCHASTIC)
     for _ in range(70):
         s = s + s

@@ -86,6 +86,16 @@ def test_nothing_falls_back_to_the_host(operation):
         operation(fpsim.asarray([1, 2], arithmetic="bf16"))
 
 
+@pytest.mark.parametrize(("a", "b"), [(0.0, -0.0), (-0.0, 0.0)])
+def test_fmax_and_fmin_put_plus_zero_above_minus_zero(a, b):
+    def program(x, y):
+        return np.stack([np.fmax(x, y), np.fmin(x, y), np.fmax(np.nan, -x), np.fmin(y, np.nan)])
+
+    expected = np.float32([0.0, -0.0, -a, b])
+    assert same(np.asarray(program(*fpsim.asarray([a, b], arithmetic="bf16"))), expected)
+    assert same(fpsim.evaluate(program, a, b, arithmetic="bf16").value, expected)
+
+
 def test_an_element_and_a_copy_are_values():
     a = fpsim.asarray([1, 2, 3], arithmetic=STOCHASTIC)
     before = copy.copy(a)
@@ -97,4 +107,6 @@ def test_arithmetics_do_not_mix_unasked():
     a, b = fpsim.asarray([1], arithmetic="bf16"), fpsim.asarray([0.1], arithmetic="fp32")
     with pytest.raises(InputError, match="astype"):
         a + b
+    with pytest.raises(InputError, match="different orders"):
+        a + fpsim.asarray([1], arithmetic="bf16", order="pairwise")
     assert float((a + b.astype("bf16"))[0]) == 1.1015625

@@ -72,6 +72,22 @@ def test_a_transpose(dtype):
     assert same(np.asarray(np.ravel(array * 2, order="K")), np.ravel(x.T * 2, order="K"))
 
 
+@pytest.mark.parametrize("name", ["step", "broadcast", "row", "outside", "sum", "max", "cumsum"])
+def test_evaluate_follows_layouts_too(name):
+    def program(x):
+        return (x.sum(0) if name == "sum" else STEPS[name](x) if name != "outside" else x + ones).sum()
+
+    x = np.asfortranarray(normal((30, 41, 25)))[:, 1:]
+    ones = np.ones(x.shape, order="F", dtype=x.dtype)
+    assert same(fpsim.evaluate(program, x, order=ORDER).value, program(x))
+
+
+def test_a_variance_of_columns_that_lie_in_fortran_order():
+    x = np.asfortranarray(normal((20, 300, 9)))
+    for axis in range(3):
+        assert same(fpsim.evaluate("var", x, axis=axis, order=ORDER).value, x.var(axis))
+
+
 def test_other_orders_still_take_any_layout():
     x = normal((40, 50))
     array = fpsim.asarray(x, arithmetic="binary32")

@@ -48,7 +48,7 @@ def depth_first(x: Array, batch: Shape) -> Array:
     """A view of an input with its last axis first, and the others lined up to broadcast over the batch."""
     missing = len(batch) + 1 - x.ndim
     padded = x.reshape((1,) * missing + x.shape)
-    return np.moveaxis(padded, -1, 0)
+    return padded.transpose(-1, *range(len(batch)))
 
 
 class Dot(Summation):

@@ -1,4 +1,4 @@
-"""The user's own function of NumPy-style arrays."""
+"""The user's own function as an operation, as in `evaluate(lambda x: (x * x).sum(), data)`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from fpsim.array.intake.foreign_arrays import as_source, integer_array
 from fpsim.compute.operations.arguments import shared_and_own
 from fpsim.compute.operations.program import Program
 from fpsim.compute.programs import reference
-from fpsim.compute.programs.base import ProgramArray
 from fpsim.errors import FpsimError, InputError, UnsupportedError, first_line
 
 
@@ -31,7 +30,7 @@ def _plain(argument: Any) -> Any:
 
 @dataclass(eq=False)
 class Function(Program):
-    """`arguments` holds those that are passed on as they are, where `inputs` has None."""
+    """Float arguments are simulated, and are in `inputs`. Ints, masks and the like are in `arguments`, unchanged."""
 
     name = "function"
     takes_matrices = False
@@ -51,16 +50,12 @@ class Function(Program):
         return cls._made(sources, cls._settings(sources, shared), None, options, function, arguments)
 
     @cached_property
-    def _reference_bits(self) -> int:
-        bits = super().reference_bits
-        if bits == reference.DOUBLE_BITS and not self._confirm(Exact.of(self.approximate)).agrees:
-            return reference.PRECISE_BITS
-        return bits
-
-    @property
     def reference_bits(self) -> int:
         """A function may cancel more digits than float64 has to spare, which mpmath's sample shows."""
-        return self._reference_bits
+        if super().reference_bits == reference.PRECISE_BITS:
+            return reference.PRECISE_BITS
+        confirmation = self.sample.confirm(Exact.of(self.approximate), self.settings.result_format)
+        return reference.DOUBLE_BITS if confirmation.agrees else reference.PRECISE_BITS
 
     # A function states these as attributes of its own.
 
@@ -93,7 +88,7 @@ class Function(Program):
             raise InputError(
                 f"{name} failed on simulated arrays: {type(error).__name__}: {first_line(error)}"
             ) from error
-        if not isinstance(result, ProgramArray):
+        if type(result) not in {type(x) for x in arrays if x is not None}:
             raise UnsupportedError(
                 f"{name} returned a plain {type(result).__name__}, not one simulated array: "
                 "compute the result from the arguments, and join several with numpy.stack"

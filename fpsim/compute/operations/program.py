@@ -1,4 +1,8 @@
-"""What the operations share that are programs: several steps, written once in NumPy style."""
+"""`Program`: an operation of several steps, such as softmax, written once as a function of NumPy-style arrays.
+
+The function runs on a `RoundingArray` to give the simulated bits, and on float64 or mpmath arrays to give the
+reference. softmax.py is a short example.
+"""
 
 from __future__ import annotations
 
@@ -123,7 +127,7 @@ class Program(Operation):
         """The answer as float64 computes it."""
         return self._reference(self.inputs, DoubleArray.of).parts[0]
 
-    @property
+    @cached_property
     def reference_bits(self) -> int:
         formats = (self.settings.arithmetic.format, self.settings.storage, self.settings.result_format)
         return reference.reference_bits(formats, sum(x.size for x in self.inputs if x is not None))
@@ -137,11 +141,12 @@ class Program(Operation):
         self._check_shape(answer.special.shape)
         return answer
 
-    def confirm(self) -> Confirmation:
-        return self._confirm(self.exact)
+    @cached_property
+    def sample(self) -> reference.Sample:
+        return reference.Sample.of(partial(self._reference, self.inputs))
 
-    def _confirm(self, answer: Exact) -> Confirmation:
-        return reference.confirm(partial(self._reference, self.inputs), answer, self.settings.result_format)
+    def confirm(self) -> Confirmation:
+        return self.sample.confirm(self.exact, self.settings.result_format)
 
     def moved_by_storage(self) -> Array:
         """How far storing the inputs moved the answer, as float64 sees it."""

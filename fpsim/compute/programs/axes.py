@@ -1,11 +1,9 @@
-"""The `axis` argument: None, an int or a tuple."""
+"""Check NumPy's `axis` argument (None, an int or a tuple), and work out the shapes that it gives."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
-
-import numpy as np
 
 from fpsim.errors import InputError, quoted, whole_number
 
@@ -15,6 +13,8 @@ Axis = int | tuple[int, ...] | None
 
 def one_axis(axis: Any, shape: Shape) -> int:
     """An axis of this shape, counted from the front."""
+    if type(axis) is int and -len(shape) <= axis < len(shape):
+        return axis % len(shape)
     if not shape:
         raise InputError("a single number has no axis to work along")
     return whole_number(f"axis, for an array of shape {shape},", axis, -len(shape), len(shape) - 1) % len(shape)
@@ -49,6 +49,8 @@ def reduced_shape(axis: Any, shape: Shape) -> Shape:
 
 def merged(x: Any, axes: Shape) -> Any:
     """An array of any type with these axes made into one, which comes last."""
+    if len(axes) == x.ndim and list(axes) == sorted(axes):
+        return x.reshape(x.size)
     others = [axis for axis in range(x.ndim) if axis not in axes]
     shape = [x.shape[axis] for axis in others]
-    return np.transpose(x, (*others, *axes)).reshape((*shape, count_along(axes, x.shape)))
+    return x.transpose((*others, *axes)).reshape((*shape, count_along(axes, x.shape)))

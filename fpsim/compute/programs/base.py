@@ -62,7 +62,8 @@ def _holds_arrays(items: Any) -> bool:
 
 
 class ProgramArray(ABC):
-    """An array of real numbers, held as `parts`: plain arrays of one shape, of which the first has the values.
+    """An array of real numbers, held as `parts`: plain arrays of one shape. The first has the values, and any others
+    have what a subclass keeps beside each, such as its digits in mpmath or its estimated error.
 
     A subclass supplies the abstract primitives. Their operands are of its own type and have been checked, and
     their results share no memory with them. Elements move by moving every part alike. Comparisons and indices
@@ -140,15 +141,24 @@ class ProgramArray(ABC):
 
     def largest(self) -> Self:
         """The maximum along the last axis."""
-        at = np.argmax(self.parts[0], axis=-1, keepdims=True)
-        return self.with_parts(*[np.take_along_axis(part, at, -1).squeeze(-1) for part in self.parts])
+        return self._along_rows(self.parts[0].argmax(-1))
+
+    def smallest(self) -> Self:
+        return self.negated().largest().negated()
+
+    def _along_rows(self, places: Array) -> Self:
+        """The element at its own place in each row along the last axis."""
+        at = (*np.indices(places.shape, sparse=True), places) if places.ndim else places
+        return self.with_parts(*[np.asarray(part[at], part.dtype) for part in self.parts])
 
     def rounded(self, fmt: Format) -> Self:
-        """The values after a stay in `fmt`. An array that does not round has nothing to do."""
+        """The values rounded to `fmt`. An array that does not round has nothing to do."""
         return self.copy()
 
     def mixed(self) -> Self:
-        """The same values, about to meet weights of both signs. That matters to an array that carries errors."""
+        """The same values. A program calls this before it multiplies them by weights of both signs, so that an array
+        that estimates errors can stop counting their bias as one-sided.
+        """
         return self
 
     def scattered(self, index: Array, terms: Self) -> Self:
@@ -283,12 +293,17 @@ class ProgramArray(ABC):
         return self._reduced(lambda axes: self.variance_over(axes, ddof, root=True), axis, keepdims)
 
     def max(self, axis: Any = None, *, keepdims: bool = False) -> Self:
-        if not count_along(axes_of(axis, self.shape), self.shape):
+        return self._reduced(lambda axes: self._rows(axes).largest(), axis, keepdims)
+
+    def _rows(self, axes: Shape) -> Self:
+        """These axes made into one, which comes last and has a largest element."""
+        rows = self.with_parts(*[merged(part, axes) for part in self.parts])
+        if not rows.shape[-1]:
             raise InputError(f"an empty axis has no largest or smallest element, and the shape is {self.shape}")
-        return self._reduced(lambda axes: merged(self, axes).largest(), axis, keepdims)
+        return rows
 
     def min(self, axis: Any = None, *, keepdims: bool = False) -> Self:
-        return self.negated().max(axis, keepdims=keepdims).negated()
+        return self._reduced(lambda axes: self._rows(axes).smallest(), axis, keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
         return np.argmax(self.parts[0], axis, keepdims=keepdims)
@@ -308,8 +323,8 @@ class ProgramArray(ABC):
             if broadcast_shape(c.shape, shape) != shape:
                 raise InputError(f"c has shape {c.shape}, which does not fit a result of shape {shape}")
             c = c.moved(lambda part: np.broadcast_to(part, shape).reshape(batch))
-        rows = a if a.ndim > 1 else a[None]
-        columns = b if b.ndim > 1 else b[:, None]
+        rows = a if a.ndim > 1 else a.reshape(1, a.size)
+        columns = b if b.ndim > 1 else b.reshape(b.size, 1)
         return rows.product(columns, c).reshape(shape)
 
     def dot(self, other: Any) -> Any:
@@ -399,23 +414,22 @@ class ProgramArray(ABC):
         if name == "einsum" and isinstance(first, str) and options.keys() <= {"optimize"}:
             self.check_library("einsum", None)
             return einsum(first, *map(self.lift, others))
-        array = self.lift(first)
         if name in names.REARRANGING:
-            return array.moved(lambda part: function(part, *others, **options))
+            return self.lift(first).moved(lambda part: function(part, *others, **options))
         if name in names.INSPECTING:
-            return function(array.parts[0], *others, **options)
+            return function(self.lift(first).parts[0], *others, **options)
         if name in names.FILLING:
             fill = np.zeros_like if name == "empty_like" else function
-            return self.constant(fill(np.empty_like(array.parts[0], np.float64), *others, **options))
+            return self.constant(fill(np.empty_like(self.parts[0], np.float64), *others, **options))
         method = names.METHODS.get(name)
-        ours = composites.FUNCTIONS.get(function) if method is None else getattr(type(array), method)
+        ours = composites.FUNCTIONS.get(function) if method is None else getattr(type(self), method)
         if ours is None:
-            raise _not_simulated(f"numpy.{name}")
+            raise _not_simulated(f"{function.__module__}.{name}")
         try:
-            _signature(ours).bind(array, *others, **options)
+            _signature(ours).bind(first, *others, **options)
         except TypeError:
             raise _not_simulated(f"this call of numpy.{name}") from None
-        return ours(array, *others, **options)
+        return ours(self.lift(first), *others, **options)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         _leaves("numpy.asarray or numpy.array", "use the argument as it is, and numpy.stack to join arrays")

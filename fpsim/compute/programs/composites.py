@@ -37,15 +37,19 @@ def dot(a: Any, b: Any) -> Any:
     return a @ b if np.ndim(b) <= 2 else tensordot(a, b, (-1, -2))
 
 
+def inner(a: Any, b: Any) -> Any:
+    return tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else a * b
+
+
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     given = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     left, right = ([int(axis) for axis in np.ravel(side)] for side in given)
     a = np.moveaxis(a, left, range(-len(left), 0))
     b = np.moveaxis(b, right, range(len(right)))
-    rows, inner, columns = a.shape[: a.ndim - len(left)], b.shape[: len(right)], b.shape[len(right) :]
-    if a.shape != rows + inner:
-        raise InputError(f"cannot sum products over axes of lengths {a.shape[len(rows) :]} and {inner}")
-    depth = math.prod(inner)
+    rows, summed, columns = a.shape[: a.ndim - len(left)], b.shape[: len(right)], b.shape[len(right) :]
+    if a.shape != rows + summed:
+        raise InputError(f"cannot sum products over axes of lengths {a.shape[len(rows) :]} and {summed}")
+    depth = math.prod(summed)
     return (a.reshape(math.prod(rows), depth) @ b.reshape(depth, math.prod(columns))).reshape(rows + columns)
 
 
@@ -90,9 +94,25 @@ def _picked(x: Any, numbers: Array, fill: Any = 0) -> Any:
     return np.concatenate([np.reshape(fill, 1), np.ravel(x)])[numbers]
 
 
-def clip(x: Any, a_min: Any = None, a_max: Any = None) -> Any:
-    raised = x.copy() if a_min is None else np.maximum(x, a_min)
-    return raised if a_max is None else np.minimum(raised, a_max)
+def full_like(x: Any, fill_value: Any, shape: Any = None) -> Any:
+    result = np.zeros_like(x, shape=shape)
+    result[...] = fill_value
+    return result
+
+
+def append(x: Any, values: Any, axis: Any = None) -> Any:
+    return np.concatenate([x, values], axis)
+
+
+def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    raised = x.copy() if low is None else np.maximum(x, low)
+    return raised if high is None else np.minimum(raised, high)
+
+
+def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
+    b = a.lift(b)
+    return ((abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b)) | (a == b)
 
 
 def sort(x: Any, axis: int = -1) -> Any:
@@ -154,6 +174,8 @@ UFUNCS: dict[str, Callable[..., Any]] = {
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.linalg.norm: norm,
     np.dot: dot,
+    np.inner: inner,
+    np.vdot: lambda a, b: a.ravel() @ np.ravel(b),
     np.tensordot: tensordot,
     np.outer: outer,
     np.diag: diag,
@@ -161,7 +183,11 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.tril: tril,
     np.trace: trace,
     np.pad: pad,
+    np.full_like: full_like,
+    np.append: append,
     np.clip: clip,
+    np.isclose: isclose,
+    np.allclose: lambda a, b, rtol=1e-5, atol=1e-8: bool(isclose(a, b, rtol, atol).all()),
     np.sort: sort,
     np.split: split,
     np.diff: diff,

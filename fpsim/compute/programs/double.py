@@ -1,4 +1,4 @@
-"""The array that computes in the host's float64: the reference for formats far narrower than that."""
+"""The array that computes in the host's float64: the reference for binary32 and narrower formats."""
 
 from __future__ import annotations
 

@@ -20,8 +20,8 @@ REARRANGING = frozenset(
     "sliding_window_view".split()
 )
 JOINING = ("concatenate", "stack", "vstack", "hstack", "column_stack")
-# These give integers.
-INSPECTING = ("shape", "ndim", "size", "argsort", "nonzero", "count_nonzero")
-FILLING = ("zeros_like", "ones_like", "full_like", "empty_like")
+# These give integers or booleans.
+INSPECTING = ("shape", "ndim", "size", "argsort", "nonzero", "count_nonzero", "any", "all")
+FILLING = ("zeros_like", "ones_like", "empty_like")
 METHODS = {"amax": "max", "amin": "min"}
 METHODS |= {name: name for name in ("sum", "mean", "var", "std", "max", "min", "argmax", "argmin", "cumsum")}

@@ -1,4 +1,4 @@
-"""The array that computes in mpmath: the reference where float64 is not far enough beyond the format."""
+"""The array that computes in mpmath: the reference for binary64, for small inputs, and where float64 cancels."""
 
 from __future__ import annotations
 

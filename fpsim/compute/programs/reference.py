@@ -1,8 +1,12 @@
-"""A program's answer to high precision, and mpmath's check of it."""
+"""A program's reference: its answer in float64 or in mpmath at 256 bits, from which errors are measured.
+
+To confirm a reference, a few of its outputs are computed again at 512 bits.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -48,18 +52,29 @@ def precise_answer(run: Runner) -> Exact:
     return answer.exact()
 
 
-def confirm(run: Runner, reference: Exact, fmt: Format) -> Confirmation:
-    """Compute a fixed random sample of outputs again, in mpmath at twice the precision of any reference."""
-    trace = Trace()
-    numbers = run(trace.array).parts[1].ravel()
-    traced = np.flatnonzero(numbers != UNTRACED)
-    sample = traced[sampled(rng.stream(0, rng.Purpose.SAMPLE), len(traced), MPMATH_OUTPUTS)]
-    while len(sample):
-        theirs = trace.replay(numbers[sample], 2 * PRECISE_BITS, MPMATH_TERMS)
-        if theirs is not None:
-            return Confirmation(len(sample), numbers.size, _agrees(reference, sample, theirs.exact(), fmt))
-        sample = sample[: len(sample) // 4]
-    return Confirmation(0, numbers.size, True)
+@dataclass(frozen=True)
+class Sample:
+    """The outputs at these flat `places`, as mpmath computes them at twice the precision of any reference."""
+
+    places: Array
+    values: Exact | None
+
+    @classmethod
+    def of(cls, run: Runner) -> Sample:
+        """A fixed random choice of outputs: fewer if they are costly, and none if even one takes too long."""
+        trace = Trace()
+        numbers = run(trace.array).parts[1].ravel()
+        traced = np.flatnonzero(numbers != UNTRACED)
+        places = traced[sampled(rng.stream(0, rng.Purpose.SAMPLE), len(traced), MPMATH_OUTPUTS)]
+        while len(places):
+            if (values := trace.replay(numbers[places], 2 * PRECISE_BITS, MPMATH_TERMS)) is not None:
+                return cls(places, values.exact())
+            places = places[: len(places) // 4]
+        return cls(places, None)
+
+    def confirm(self, reference: Exact, fmt: Format) -> Confirmation:
+        agrees = self.values is None or _agrees(reference, self.places, self.values, fmt)
+        return Confirmation(len(self.places), reference.special.size, agrees)
 
 
 def _agrees(reference: Exact, sample: Array, theirs: Exact, fmt: Format) -> bool:

@@ -11,8 +11,9 @@ from typing import Any, Self
 import numpy as np
 
 from fpsim import limits
+from fpsim.array.adders.base import Products
 from fpsim.array.adders.calculator import Calculator, values_of
-from fpsim.array.containers import Array, container, with_own_zeros
+from fpsim.array.containers import Array, container, finish, with_own_zeros
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Layout, Source
 from fpsim.compute.operations.array_mean import Mean
@@ -27,7 +28,7 @@ from fpsim.compute.settings import Settings
 from fpsim.ieee.formats import Format
 from fpsim.orders.addition_patterns import adjacent_tree_prefixes
 from fpsim.orders.base import Order
-from fpsim.orders.cpu import Pairwise
+from fpsim.orders.cpu import Pairwise, Sequential
 from fpsim.orders.libraries.base import LibraryCall, LibraryKernel, LibraryOrder, check_operation, library_kernel
 from fpsim.orders.libraries.numpy_sum import NumPySum
 from fpsim.orders.products.base import ProductOrder
@@ -38,6 +39,8 @@ from fpsim.orders.registry import as_order
 ORDER_BESIDE_PRODUCTS = "pairwise"
 # An order with no scan of its own adds each prefix of a cumsum afresh, in quadratic time.
 LONGEST_PREFIX = 4096
+# Factors whose sizes multiply to no more than this need no tiles.
+SMALL_PRODUCT = 2**20
 
 
 def order_for_sums(order: Order) -> Order:
@@ -63,9 +66,10 @@ class RoundingArray(ProgramArray):
 
     @classmethod
     def _lying_as(cls, values: Array, layout: Layout, simulation: Simulation, gaps: bool = True) -> Self:
-        if not simulation.keeps_layouts or values.size < 2:
-            return cls(np.array(values), simulation)
-        if layout.native and layout.strides == Layout.of(values).strides and values.flags.forc:
+        """A copy of the values that has this layout, or carries it as a template."""
+        strides = tuple(stride // values.itemsize for stride in values.strides)
+        already = values.size < 2 or (values.flags.forc and layout.native and layout.strides == strides)
+        if already or not simulation.keeps_layouts:
             return cls(np.array(values), simulation)
         template = layouts.template_for(layout)
         dense = layout.contiguous and layout.native
@@ -152,6 +156,16 @@ class RoundingArray(ProgramArray):
     def negated(self) -> Self:
         return self.with_parts(with_own_zeros(np.asarray(-self.parts[0]), self._settings.arithmetic.format))
 
+    def smallest(self) -> Self:
+        return self._along_rows(self.parts[0].argmin(-1))
+
+    def stepped(self, name: str) -> Self:
+        """The results need no rounding, unless the format lacks 1 or its largest value is no whole number."""
+        fmt = self._settings.arithmetic.format
+        if fmt.max_exponent < fmt.precision or fmt.min_exponent > 0:
+            return super().stepped(name)
+        return self.with_parts(finish(getattr(np, name)(self.parts[0]), fmt))
+
     def over(self, count: float) -> Self:
         return self.with_parts(self.simulation.operate("div", self.parts[0], np.array(count, dtype=np.float64)))
 
@@ -195,31 +209,36 @@ class RoundingArray(ProgramArray):
         order = self._sum_order
         if (kernel := library_kernel(order, "cumsum")) is not None:
             return self._by_kernel(kernel, axis=axis)
-        rows = np.moveaxis(self, axis, 0)  # type: ignore[type-var]
-        if order.scans_in_turn:
-            totals = rows._scanned()
+        rows = np.moveaxis(self.parts[0], axis, 0)
+        if len(rows) < 2:
+            totals = rows
+        elif order.scans_in_turn:
+            calculator = Calculator(self._settings.arithmetic, self.simulation.next_seed())
+            items = calculator.leaves(rows)
+            totals = values_of(np.concatenate([items[:1], calculator.scan(items[1:], items[0, ...])]))
         elif isinstance(order, Pairwise) and not self._settings.arithmetic.stochastic:
             # The prefixes share their subtrees, unless each draws its own random bits. They still count as sums.
-            self.simulation.counter.sums += max(len(rows) - 1, 0)
-            totals = self.with_parts(adjacent_tree_prefixes(Calculator(self._settings.arithmetic), rows.parts[0]))
+            self.simulation.counter.sums += len(rows) - 1
+            totals = adjacent_tree_prefixes(Calculator(self._settings.arithmetic), rows)
         else:
             limits.check(f"terms in a cumsum in order {order}", len(rows), LONGEST_PREFIX)
             totals = rows.copy()
             for i in range(1, len(rows)):
-                totals[i] = rows[: i + 1].sum(0)
-        result: Self = np.moveaxis(totals, 0, axis).copy()  # type: ignore[type-var]
+                totals[i] = self.with_parts(rows[: i + 1]).sum(0).parts[0]
+        result = self.with_parts(np.moveaxis(totals, 0, axis).copy())
         return self._elementwise(result, [self]) if self._reduces_as_numpy else result
 
-    def _scanned(self) -> Self:
-        """The running sums down the first axis, as one chain."""
-        if len(self) < 2:
-            return self.copy()
+    def _chained_product(self, b: Self) -> Self:
+        """`product` in the sequential order. A small one takes less time this way than `Matmul` takes to prepare."""
         calculator = Calculator(self._settings.arithmetic, self.simulation.next_seed())
-        items = calculator.leaves(self.parts[0])
-        return self.with_parts(values_of(np.concatenate([items[:1], calculator.scan(items[1:], items[0, ...])])).copy())
+        rows, columns = Matmul.factors(self.parts[0], b.parts[0], max(self.shape, b.shape, key=len))
+        total = calculator.fold(Products(calculator.leaves(rows, 0), calculator.leaves(columns, 1), fused=True))
+        return self.with_parts(np.array(finish(values_of(total), calculator.arithmetic.format), order="C"))
 
     def product(self, b: Self, c: Self | None) -> Self:
         order = self._settings.order
+        if type(order) is Sequential and c is None and 0 < self.size * b.size <= SMALL_PRODUCT:
+            return self._chained_product(b)
         # A tensor core reads only the storage format, so computed factors are rounded back into it.
         storage = self._settings.storage if isinstance(order, TensorCoreOrder) else None
         inputs = (None if x is None else x._source() for x in (self, b, c))

@@ -1,4 +1,8 @@
-"""The array that notes where each element came from, so that mpmath can compute a few outputs and no others."""
+"""The array that records a program's steps, so that mpmath can compute a few outputs without computing the rest.
+
+The program runs once in float64, and every element that it makes gets a number. To replay an output, walk back through
+the steps to the elements that it depends on, and compute only those in mpmath. reference.py confirms answers this way.
+"""
 
 from __future__ import annotations
 
