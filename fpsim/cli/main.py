@@ -18,8 +18,7 @@ from fpsim import __version__
 from fpsim.errors import FpsimError, NoFixedOrderError, unknown
 from fpsim.printing import printable
 
-# The commands, under what their user came to do. A command's module loads only when it runs, which keeps NumPy out of
-# `fpsim explain`.
+# The commands, as --help groups them. A command's module loads only when it runs, which keeps NumPy out of `explain`.
 _BY_PURPOSE = {
     "See how results come to differ": {
         "explain": "Show what a number or an expression becomes, and why.",

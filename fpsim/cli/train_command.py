@@ -31,7 +31,7 @@ from fpsim.studies.training import pair, train
 @flags.plot
 @flags.json
 def command(file: str | None, as_json: bool, **given: Any) -> None:
-    """Train a small temperature forecaster twice from the same weights, and watch the runs part.
+    """Train a small temperature forecaster twice from the same weights, and watch the runs diverge.
 
     FILE holds daily temperatures in Celsius; without one, a synthetic series is used. Give --order, --seed,
     --format or --rounding twice to make the runs differ in it.

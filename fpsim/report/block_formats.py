@@ -1,4 +1,4 @@
-"""Block formats in words: their list, and what a shared scale does to a few numbers."""
+"""The text about block formats, such as mxfp4: their table in `fpsim list`, and `fpsim explain` of a few numbers."""
 
 from __future__ import annotations
 

@@ -58,9 +58,8 @@ def _formats(entries: Entries) -> list[str]:
     for e in entries:
         sizes = (number(e[key]) for key in ("max_finite", "min_normal", "epsilon"))
         specials = {"ieee": "inf, NaN", "nan": "NaN", "none": "none", "fnuz": "NaN, no -0"}[e["specials"]]
-        rows.append(
-            [e["name"], str(e["exponent_bits"]), str(e["fraction_bits"]), *sizes, specials, ", ".join(e["aliases"][:2])]
-        )
+        widths = str(e["exponent_bits"]), str(e["fraction_bits"])
+        rows.append([e["name"], *widths, *sizes, specials, ", ".join(e["aliases"][:2])])
     return [
         *table(rows, "lrrrrr"),
         "  Any other eXmY is IEEE-style, with X exponent bits and Y fraction bits.",

@@ -51,9 +51,8 @@ def _pattern(bits: int | None, explanation: Explanation) -> str:
 def _error(explanation: Explanation) -> str | None:
     if not explanation.error:
         return None if explanation.error is None else "none: the value is exact"
-    relative = (
-        "" if explanation.relative_error is None else f", {number(explanation.relative_error, signed=True)} relative"
-    )
+    share = explanation.relative_error
+    relative = "" if share is None else f", {number(share, signed=True)} relative"
     ulps = f", {number(explanation.ulps, signed=True)} ULP" if explanation.exact else ""
     return f"{number(explanation.error, signed=True)} absolute{relative}{ulps}"
 
@@ -62,11 +61,9 @@ def _column(value: Fraction, top: int, last: int, fmt: Format) -> str:
     """A value's bits from 2**top down, with a bar after 2**last."""
     scaled = abs(value) / Fraction(2) ** (last - _TAIL)
     digits = f"{int(scaled):0{max(top - last, 0) + 1 + _TAIL}b}"
-    kept = (
-        digits[:-_TAIL]
-        if len(digits) <= 2 * fmt.precision + 2 * _TAIL
-        else elided(digits[:-_TAIL], 2 * fmt.precision + 20)
-    )
+    kept = digits[:-_TAIL]
+    if len(kept) > 2 * fmt.precision + _TAIL:
+        kept = elided(kept, 2 * fmt.precision + 20)
     tail = digits[-_TAIL:] + "..." if scaled.denominator != 1 else digits[-_TAIL:].rstrip("0")
     return f"{'-' if value < 0 else '+'}{kept}|{tail}"
 
@@ -102,10 +99,8 @@ def _picture(step: Step) -> list[list[str]]:
     """The addends lined up, the exact result and the rounded one, with a bar where the format ends."""
     if not step.unrounded or isinstance(step.value, float):
         return []
-    rows = [(approximate(x, max(decimal_digits(step.format), 9)), x) for x in step.addends or ()] + [
-        ("exact", step.unrounded),
-        ("rounded", step.value),
-    ]
+    rows = [(approximate(x, max(decimal_digits(step.format), 9)), x) for x in step.addends or ()]
+    rows += [("exact", step.unrounded), ("rounded", step.value)]
     last = binade(step.format.ulp(step.unrounded))
     top = max([last + step.format.fraction_bits, *(binade(x) for _, x in rows if x)])
     return [[label, _column(x, top, last, step.format)] for label, x in rows]
@@ -125,9 +120,8 @@ def _step_lines(index: int, step: Step, fmt: Format, rounding: str) -> list[str]
     notes.append(_decision(step, rounding))
     if step.error:
         absorbed = step.addends is not None and step.value in step.addends
-        notes.append(
-            f"error {number(step.error, signed=True)}" + (": the smaller operand is lost whole" if absorbed else "")
-        )
+        lost = ": the smaller operand is lost whole" if absorbed else ""
+        notes.append(f"error {number(step.error, signed=True)}{lost}")
     lines = [f"  {index}. {elided(step.text, 60)} = {value}", *table(_picture(step), "r", indent="     ")]
     return lines + [line for note in notes for line in paragraph(note, "     ")]
 
@@ -174,6 +168,16 @@ def _comparison_lines(left: Explanation, comparison: ExplainedComparison) -> lis
     return [title, "", *_steps_lines([*left.steps, *right.steps], left), *labelled(rows)]
 
 
+def _modes_lines(explanation: Explanation) -> list[str]:
+    """Each value that some rounding mode gives, and which modes do."""
+    groups: dict[int, list[str]] = {}
+    for mode, pattern in explanation.modes.items():
+        name = f"stochastic (seed {explanation.seed})" if MODES[mode].stochastic else mode
+        groups.setdefault(pattern, []).append(name)
+    rows = [(_pattern(pattern, explanation), ", ".join(modes)) for pattern, modes in groups.items()]
+    return ["", "By rounding mode", *labelled(rows)] if rows else []
+
+
 def explanation_text(explanation: Explanation) -> str:
     """One value or expression in one arithmetic."""
     if explanation.comparison is not None:
@@ -196,10 +200,8 @@ def explanation_text(explanation: Explanation) -> str:
     if steps and (error := _error(explanation)):
         rows.append(("error", error))
     if fmt.classify(bits) != "nan":
-        rows += [
-            ("below", _pattern(fmt.next_down(bits), explanation)),
-            ("above", _pattern(fmt.next_up(bits), explanation)),
-        ]
+        rows.append(("below", _pattern(fmt.next_down(bits), explanation)))
+        rows.append(("above", _pattern(fmt.next_up(bits), explanation)))
     if explanation.spacing is not None:
         rows.append(("spacing", f"{number(explanation.spacing)} = 2^{binade(explanation.spacing)}, one ULP"))
     if len(steps) == 1 and (picture := _picture(steps[0])) and explanation.flags:
@@ -208,18 +210,7 @@ def explanation_text(explanation: Explanation) -> str:
         rows.append(("why", _decision(steps[0], arithmetic.rounding)))
     rows.append(("flags", ", ".join(flag_names(explanation.flags)) or "none"))
     lines += labelled(rows)
-    if explanation.modes:
-        groups: dict[int, list[str]] = {}
-        for mode, pattern in explanation.modes.items():
-            groups.setdefault(pattern, []).append(
-                f"stochastic (seed {explanation.seed})" if MODES[mode].stochastic else mode
-            )
-        lines += [
-            "",
-            "By rounding mode",
-            *labelled((_pattern(pattern, explanation), ", ".join(modes)) for pattern, modes in groups.items()),
-        ]
-    return "\n".join(lines + _bits_hint(explanation))
+    return "\n".join(lines + _modes_lines(explanation) + _bits_hint(explanation))
 
 
 def _answers_table(explanations: Sequence[Explanation]) -> list[str]:
@@ -239,15 +230,13 @@ def table_text(explanations: Sequence[Explanation]) -> str:
     if first.comparison is not None:
         return "\n".join([title, "", *_answers_table(explanations)])
     rows = [["format", "hex", "value", "class", "error", "ULPs", "spacing", "flags"]]
+    fields = []
     for each in explanations:
         fmt = each.arithmetic.format
         value = shortest(each.bits, fmt) if each.bits == fmt.negative_zero_bits else approximate(each.value, 17)
         errors = number(each.error, signed=True), number(each.ulps, signed=True), number(each.spacing)
-        rows.append(
-            [fmt.name, fmt.hex(each.bits), value, fmt.classify(each.bits), *errors, ",".join(flag_names(each.flags))]
-        )
-    fields = labelled(
-        (each.arithmetic.format.name, _fields(each.bits, each.arithmetic.format)) for each in explanations
-    )
-    lines = [title, "", *table(rows, "llllrrr"), "", "Sign, exponent and fraction", *fields]
+        flags = ",".join(flag_names(each.flags))
+        rows.append([fmt.name, fmt.hex(each.bits), value, fmt.classify(each.bits), *errors, flags])
+        fields.append((fmt.name, _fields(each.bits, fmt)))
+    lines = [title, "", *table(rows, "llllrrr"), "", "Sign, exponent and fraction", *labelled(fields)]
     return "\n".join(lines + _bits_hint(first))

@@ -90,6 +90,5 @@ def sweep_text(sweep: Sweep) -> str:
     legend = _LEGEND + (_SUM_LEGEND if of_sums else "Only sums and products have a backward error and bounds.")
     if quantized:
         legend += _BLOCK_LEGEND
-    return "\n".join(
-        [*paragraph(title), "", *table(rows, "l" + "r" * (len(rows[0]) - 1)), "", *paragraph(legend), *notes]
-    )
+    lines = table(rows, "l" + "r" * (len(rows[0]) - 1))
+    return "\n".join([*paragraph(title), "", *lines, "", *paragraph(legend), *notes])

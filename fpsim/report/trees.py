@@ -19,12 +19,8 @@ def tree_text(tree: Tree, known: Sequence[str] = (), full: bool = False) -> str:
     if tree.op == "dot":
         rows.append(("fused", f"{len(tree.fused):,} of {plural(tree.n, 'product')}"))
     if tree.wide:
-        rows.append(
-            (
-                "wider",
-                f"{plural(len(tree.wide), 'addition')} in {', '.join(sorted({str(f) for f in tree.wide.values()}))}",
-            )
-        )
+        formats = ", ".join(sorted({str(fmt) for fmt in tree.wide.values()}))
+        rows.append(("wider", f"{plural(len(tree.wide), 'addition')} in {formats}"))
     if tree.confirmed:
         rows.append(("confirmed", f"replay equals the function on {tree.confirmed} of {tree.confirmed} random inputs"))
     if known:

@@ -1,4 +1,7 @@
-"""Run a user's function as a sweep's order, and check that it is a sum."""
+"""Run a user's function as a sweep's order, and check that it is a sum.
+
+Errors are measured from the exact sum, so `order=numpy.max` would show huge "rounding errors". The check catches that.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Spread tasks over any `concurrent.futures.Executor`."""
+"""Spread the tasks of a sweep or an ensemble over any `concurrent.futures.Executor`, and notice lost workers."""
 
 from __future__ import annotations
 

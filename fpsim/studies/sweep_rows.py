@@ -1,4 +1,8 @@
-"""The rows of a sweep: what one specifies, how it is measured, and how they are kept in a CSV file."""
+"""A sweep's rows: `SweepCase` specifies one run, `measure` gives its row, and `write_rows` saves rows as CSV.
+
+A resumed sweep reuses a saved row whose KEY_COLUMNS equal a case's. A name alone does not identify a user's function or
+tree, which may have been edited. So the `variant` column holds its *identifier*: a hash such as "#3f2a9c1e".
+"""
 
 from __future__ import annotations
 
@@ -69,7 +73,7 @@ COLUMNS: dict[str, Any] = {
 _FIRST_COLUMNS = list(COLUMNS)[:-1]
 SWEEP_FILE = files.Kind("a sweep's CSV file", rb'(\xef\xbb\xbf)?\s*("?n"?,"?order"?,"?seed|$)')
 _BOUND_COLUMNS = {"worst_case": "bound", "running": "running_bound", "probabilistic": "probabilistic_bound"}
-# Starts the mark of a function that has no fingerprint. A number follows, which no earlier sweep in the file used.
+# The identifier of a function that has no fingerprint is this, and a number that the file does not have yet.
 UNIDENTIFIED = "#unidentified-"
 # Values that their own text identifies.
 _PLAIN = (str, int, float, type(None))
@@ -84,8 +88,8 @@ def _hashed(document: dict[str, Any]) -> str:
     return f"#{hashlib.sha256(json.dumps(document).encode()).hexdigest()[:8]}"
 
 
-def _mark(thing: Any) -> str | None:
-    """What the name of an order or a function leaves unsaid: nothing, a hash, or None if that cannot be known."""
+def _identifier(thing: Any) -> str | None:
+    """A hash of an order, a function or an array. It is empty if the name is enough, and None if there can be none."""
     if isinstance(thing, _PLAIN):
         return ""
     if isinstance(thing, Order) and isinstance(thing.spec, Tree):
@@ -97,17 +101,17 @@ def _mark(thing: Any) -> str | None:
     return None if found is None else f"#{found}"
 
 
-def marks_of(things: list[Any], saved: list[SweepRow]) -> dict[int, str]:
-    """By its id, the mark that sets each order, function or array apart from others, here and in the `saved` rows."""
+def identifiers_of(things: list[Any], saved: list[SweepRow]) -> dict[int, str]:
+    """Each thing's identifier, by its id. One that cannot be hashed gets a new one, which no `saved` row has."""
     taken = {word for row in saved for word in row["variant"].split()}
-    unused = (mark for k in itertools.count(1) if (mark := f"{UNIDENTIFIED}{k}") not in taken)
-    found = {id(thing): _mark(thing) for thing in things}
-    return {key: next(unused) if mark is None else mark for key, mark in found.items()}
+    unused = (word for k in itertools.count(1) if (word := f"{UNIDENTIFIED}{k}") not in taken)
+    found = {id(thing): _identifier(thing) for thing in things}
+    return {key: next(unused) if word is None else word for key, word in found.items()}
 
 
-def option_words(options: dict[str, Any], marks: dict[int, str]) -> list[str]:
-    """An operation's options for the `variant` column. A value that is not plain is given by its mark."""
-    return [f"{key}={x}" if isinstance(x, _PLAIN) else f"{key} {marks[id(x)]}" for key, x in sorted(options.items())]
+def option_texts(options: dict[str, Any], by_id: dict[int, str]) -> list[str]:
+    """An operation's options for the `variant` column. A value that is not plain is given by its identifier."""
+    return [f"{key}={x}" if isinstance(x, _PLAIN) else f"{key} {by_id[id(x)]}" for key, x in sorted(options.items())]
 
 
 def name_of(thing: Any) -> str:
@@ -136,7 +140,7 @@ class SweepCase:
     options: dict[str, Any]
     storage: Format | BlockFormat
     device: Device
-    mark: str = ""
+    identifier: str = ""
 
     def _variant(self) -> str:
         """What else sets this run apart, so that a resumed sweep reuses no row of an edited function or tree."""
@@ -146,7 +150,7 @@ class SweepCase:
             parts.append(f"scheduler={self.device.scheduler}")
         if not self.device.preset:
             parts.append(_hashed(self.device.to_dict()))
-        return " ".join([*parts, self.mark] if self.mark else parts)
+        return " ".join([*parts, self.identifier] if self.identifier else parts)
 
     def key(self) -> tuple[Any, ...]:
         """The row's KEY_COLUMNS."""
@@ -244,7 +248,7 @@ def key_of(row: SweepRow) -> tuple[Any, ...]:
     return tuple(row[column] for column in KEY_COLUMNS)
 
 
-def _inert(text: str) -> str:
+def _escaped(text: str) -> str:
     plain = files.plain_text(text)
     return f"'{plain}" if plain.lstrip().startswith(_FORMULA_STARTS) else plain
 
@@ -255,7 +259,7 @@ def write_rows(path: files.StrPath, rows: list[SweepRow]) -> None:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(COLUMNS)
     for row in rows:
-        writer.writerow(_inert(x) if isinstance(x, str) else x for x in map(row.get, COLUMNS))
+        writer.writerow(_escaped(x) if isinstance(x, str) else x for x in map(row.get, COLUMNS))
     files.write_text(path, text.getvalue(), SWEEP_FILE)
 
 

@@ -1,4 +1,8 @@
-"""`sweep`: how error grows over sizes, orders, formats, rounding modes, data and seeds."""
+"""`sweep`: measure how error grows with size, for every combination of orders, formats, rounding modes and data.
+
+Each combination, at one size and one seed, is a *case*, and gives one row (`sweep_rows.py`). The rows that differ only
+in size and seed are a *series*: one curve of the plot, with one fitted exponent.
+"""
 
 from __future__ import annotations
 
@@ -39,11 +43,11 @@ from fpsim.studies.sweep_rows import (
     SWEEP_FILE,
     SweepCase,
     SweepRow,
+    identifiers_of,
     key_of,
-    marks_of,
     measure,
     not_a_sum_note,
-    option_words,
+    option_texts,
     read_rows,
     write_rows,
 )
@@ -139,11 +143,8 @@ def parse_sizes(spec: Any) -> list[int]:
             raise InputError(f"a range of sizes is LOW:HIGH or LOW:HIGH:COUNT, such as 1e2:1e6, not {quoted(part)}")
         sizes.update(ends[:2])
         if len(ends) > 1:
-            steps = (
-                round(2 * math.log10(ends[1] / ends[0]))
-                if len(ends) == 2
-                else whole_number("COUNT", ends[2], 2, 1000) - 1
-            )
+            decades = math.log10(ends[1] / ends[0])
+            steps = round(2 * decades) if len(ends) == 2 else whole_number("COUNT", ends[2], 2, 1000) - 1
             sizes.update(round(ends[0] * (ends[1] / ends[0]) ** (i / steps)) for i in range(1, steps))
     return sorted(sizes)
 
@@ -153,6 +154,7 @@ def _several(spec: Any) -> list[Any]:
 
 
 def _tasks(cases: list[SweepCase]) -> list[tuple[list[SweepCase]]]:
+    """The cases in batches of about TASK_SECONDS each, by a rough estimate of their cost."""
     tasks: list[tuple[list[SweepCase]]] = []
     cost = math.inf
     for case in cases:
@@ -220,7 +222,7 @@ def _checked_data(spec: Any) -> NameOrFunction:
 
 
 def _check_early(op: NameOrFunction, order: Any, sizes: list[int], options: dict[str, Any]) -> None:
-    """Whatever an order would refuse is refused now: not an hour in, and even if the file has such rows already."""
+    """Raise what the order would raise later in the sweep, even for rows that the CSV file already has."""
     kind = operation_class(op)
     if not isinstance(order, Order):
         if kind not in REDUCTIONS.values() or options.get("axis") is not None:
@@ -288,22 +290,27 @@ def sweep(
     fixed = None if data_seed is None else rng.check_seed(data_seed, "data_seed")
     with nullcontext() if csv is None else files.reserved(csv, SWEEP_FILE):
         saved = [] if csv is None else read_rows(csv)
-        marks = marks_of([*orders, op, *generators, *options.values()], saved)
+        identifiers = identifiers_of([*orders, op, *generators, *options.values()], saved)
         cases = []
         for size, spec, seed, (arithmetic, stored), gpu, each in itertools.product(
             sizes, generators, range(runs), formats, devices, orders
         ):
-            words = [marks[id(each)], marks[id(op)], marks[id(spec)], *option_words(options, marks)]
-            mark = " ".join(filter(None, words))
+            words = [
+                identifiers[id(each)],
+                identifiers[id(op)],
+                identifiers[id(spec)],
+                *option_texts(options, identifiers),
+            ]
+            identifier = " ".join(filter(None, words))
             own_seed = seed if fixed is None else fixed
-            cases.append(SweepCase(size, each, seed, arithmetic, spec, own_seed, op, options, stored, gpu, mark))
+            cases.append(SweepCase(size, each, seed, arithmetic, spec, own_seed, op, options, stored, gpu, identifier))
         rows, resumed = _run(cases, saved, csv, executor, progress)
     listed = {column: list(dict.fromkeys(row[column] for row in rows)) for column in ("n", *SERIES_COLUMNS[:-1])}
     settings: dict[str, Any] = {**listed, "runs": runs, "op": rows[0]["op"], "data_seed": fixed, **edges}
     if len(listed["device"]) == 1:
         settings["device"] = listed["device"][0]
     if options:
-        settings["options"] = option_words(options, marks)
+        settings["options"] = option_texts(options, identifiers)
     study = Sweep(rows, settings, resumed)
     for label, members in study.series.items():
         if note := not_a_sum_note(members):

@@ -133,10 +133,15 @@ class _Run:
     def step(self, number: int) -> tuple[float, float]:
         """Update the weights. Returns the loss before it, and the gradient's rounding error."""
         outputs, hidden, denominator = self.forward(self.inputs)
-        miss = (outputs - self.targets)[:, None]
+        residual = (outputs - self.targets)[:, None]
         count = len(outputs)
-        back = miss * self.weights[-HIDDEN - 1 : -1] / (denominator * denominator)
-        parts: Any = [(self.inputs[:, :, None] * back[:, None, :]).reshape(count, -1), back, miss * hidden, miss]
+        back = residual * self.weights[-HIDDEN - 1 : -1] / (denominator * denominator)
+        parts: Any = [
+            (self.inputs[:, :, None] * back[:, None, :]).reshape(count, -1),
+            back,
+            residual * hidden,
+            residual,
+        ]
         per_sample: Any = np.concatenate(parts, axis=1)
         schedule = rng.word(rng.stream(self.seed, rng.Purpose.STEP), number)
         gradient = per_sample.mean(axis=0, order=self.order, device=self.options["device"], seed=schedule)
@@ -145,10 +150,11 @@ class _Run:
         exact = exact_sums(np.asarray(per_sample)).over(count)
         with np.errstate(all="ignore"):
             error = np.abs(exact.plus_floats(-np.asarray(gradient)).floats()).max() / np.abs(exact.floats()).max()
-        return float((miss * miss).mean() / 2), float(error)
+        return float((residual * residual).mean() / 2), float(error)
 
 
 def pair(name: str, spec: Any) -> list[Any]:
+    """An option's value for each of the two runs."""
     values = list(spec) if isinstance(spec, list | tuple) else [spec]
     if len(values) not in (1, 2):
         raise InputError(f"there are two runs, so {name} takes one value or two, not {len(values)}")
@@ -171,18 +177,13 @@ def train(
     """Train twice and compare. `order`, `arithmetic` and `seed` each take one value, or a pair for the two runs.
 
     With no order, two seeds compare schedules of "atomic", two arithmetics use "sequential", and otherwise
-    "sequential" meets "warp". With no series, a synthetic one is used.
+    "sequential" is compared with "warp". With no series, a synthetic one is used.
     """
     arithmetics = [as_arithmetic(spec) for spec in pair("arithmetic", arithmetic)]
     seeds = [rng.check_seed(spec) for spec in pair("seed", seed)]
     if order is None:
-        order = (
-            "atomic"
-            if seeds[0] != seeds[1]
-            else "sequential"
-            if arithmetics[0] != arithmetics[1]
-            else ("sequential", "warp")
-        )
+        order = ("sequential", "warp") if arithmetics[0] == arithmetics[1] else "sequential"
+        order = "atomic" if seeds[0] != seeds[1] else order
     orders = [as_order(spec) for spec in pair("order", order)]
     steps = whole_number("steps", steps, 1, limits.TRAINING_STEPS)
     if not isinstance(lr, int | float) or not 0 < lr < math.inf:

@@ -1,4 +1,4 @@
-"""The executor behind --jobs and --dask."""
+"""Start the processes that --jobs asks for, or connect to the cluster that --dask names."""
 
 from __future__ import annotations
 

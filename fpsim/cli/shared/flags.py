@@ -12,7 +12,7 @@ from fpsim.errors import InputError
 from fpsim.report.pictures.plotting import check_plot
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-# Some command compares these when they are repeated, so the others must not quietly keep the last.
+# Some commands take several of these. The others refuse a second one, where click would quietly keep the last.
 _REPEATABLE_ELSEWHERE = ("--format", "--rounding", "--device", "--order", "--data")
 _SECTIONS = {
     "Arithmetic": "--format --rounding --flush-subnormals --saturate --storage --result-format",

@@ -1,4 +1,4 @@
-"""From flags to an operation's own options, such as `axis` and `eps`."""
+"""The flags for an operation's own options, such as --axis and --eps, and the keyword arguments that they become."""
 
 from __future__ import annotations
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from fpsim.compute.result import Result, operation_of
 from fpsim.errors import UnsupportedError
@@ -14,9 +15,6 @@ from fpsim.report.pictures.styles import GREY, colour
 from fpsim.report.results.many_values import has_scale, scaled_errors
 from fpsim.report.results.result_sets import device_phrase, formats_phrase
 from fpsim.studies.ensembles import Ensemble
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 def _label(result: Result) -> str:
@@ -49,7 +47,7 @@ def _error_bars(figure: Figure, ensembles: Sequence[Ensemble]) -> None:
 
 
 def _mark_only_result(axes: Any, ulps: float, shade: str) -> None:
-    """A point at the one error of an order that stands among others that vary."""
+    """A point in place of a histogram, for an order that gave only one result."""
     axes.plot([0, ulps], [0, 0], color=shade, marker="o", markevery=[1])
     axes.annotate(number(ulps, signed=True), (ulps, 0), xytext=(0, 6), textcoords="offset points", ha="center")
     axes.set(yticks=[], ylim=(-0.5, 1))
@@ -81,9 +79,8 @@ def histograms(figure: Figure, ensembles: Sequence[Ensemble]) -> None:
             axes.bar(places, counts, width=0.85 * min(width, max(span / 20, 0.1)), color=colour(i))
             axes.set_ylabel("runs")
         axes.axvline(0, color=GREY, linestyle=":")
-        axes.set_title(
-            f"{_label(runs.first)}: {plural(runs.distinct, 'result')} in {plural(len(runs), 'run')}", loc="left"
-        )
+        counted = f"{plural(runs.distinct, 'result')} in {plural(len(runs), 'run')}"
+        axes.set_title(f"{_label(runs.first)}: {counted}", loc="left")
     rows[-1].set_xlabel(_ulps_label(ensembles[0].first))
 
 
@@ -94,13 +91,8 @@ def error_paths(figure: Figure, results: Sequence[Result]) -> None:
     for i, result in enumerate(results):
         path = np.cumsum(np.nan_to_num(result.why.errors, nan=0, posinf=0, neginf=0))
         every = max(len(path) // 5000, 1)
-        lines += axes.plot(
-            np.arange(len(path))[::every] + 1,
-            path[::every],
-            ".-" if len(path) < 60 else "-",
-            color=colour(i),
-            linewidth=1,
-        )
+        style = ".-" if len(path) < 60 else "-"
+        lines += axes.plot(np.arange(len(path))[::every] + 1, path[::every], style, color=colour(i), linewidth=1)
     axes.axhline(0, color=GREY, linestyle=":")
     axes.set(xlabel="additions", ylabel="rounding error so far", title=formats_phrase(results[0]))
     axes.legend(lines, [_label(result) for result in results])

@@ -6,15 +6,15 @@ import math
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
 from fpsim.errors import InputError
 from fpsim.report.formatting import elided
 from fpsim.report.pictures.styles import GREY, colour, logarithmic
 from fpsim.report.torch.comparisons import headline, module_name
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
     from fpsim.torch.audits.results import Audit
     from fpsim.torch.comparison.differences import Gap, RunComparison
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from fpsim.explaining.blame import costliest_step
 from fpsim.explaining.explanation import Explanation
@@ -14,9 +15,6 @@ from fpsim.ieee.decimals import apart, decimal_digits, distinguishing
 from fpsim.ieee.formats import Format, binade
 from fpsim.report.formatting import elided, number
 from fpsim.report.pictures.styles import GREY, colour
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 # How many ULPs a number line shows on each side.
 _EDGE = Fraction(13, 5)
@@ -38,9 +36,8 @@ def _number_line(axes: Any, fmt: Format, stored: int, exact: Fraction | None, ti
     if exact is not None:
         offset = (exact - centre) / unit
         beyond = "" if abs(offset) <= _EDGE else f", {number(abs(offset))} ULPs off the scale"
-        axes.plot(
-            float(max(min(offset, _EDGE), -_EDGE)), 0.35, "v", color=colour(1), markersize=9, label=f"exact{beyond}"
-        )
+        place = float(max(min(offset, _EDGE), -_EDGE))
+        axes.plot(place, 0.35, "v", color=colour(1), markersize=9, label=f"exact{beyond}")
     axes.axhline(0, color=GREY, linewidth=1, zorder=0)
     labels = [f"{elided(distinguishing(bits, fmt, exact), 26)}\n{fmt.hex(bits)[:20]}" for bits in patterns]
     # Below a power of two the ticks are twice as close, so every other long label drops down.
@@ -66,9 +63,8 @@ def _draw_explanation(axes: Any, explanation: Explanation) -> None:
         _number_line(axes, fmt, explanation.bits, explanation.exact, title)
         return
     if explanation.exact is not None and explanation.error:
-        title += (
-            f", and {elided(apart(explanation.exact, explanation.value, decimal_digits(fmt)), 26)} with no rounding"
-        )
+        exact = apart(explanation.exact, explanation.value, decimal_digits(fmt))
+        title += f", and {elided(exact, 26)} with no rounding"
     stored = elided(distinguishing(step.bits, step.format, step.unrounded), 26)
     error = "" if step.error is None else f" (error {number(step.error, signed=True)})"
     title += f"\nThe costliest rounding: {elided(step.text, 30)} becomes {stored}{error}"

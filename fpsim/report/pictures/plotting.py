@@ -1,4 +1,4 @@
-"""`plot`: pick the picture for a result, and save it. Matplotlib is imported only here."""
+"""`plot`: pick the picture for a result, and save it. The other files here need Matplotlib, and load on use."""
 
 from __future__ import annotations
 
@@ -48,8 +48,9 @@ def check_plot(path: files.StrPath | None) -> None:
 def _draw(figure: Figure, subjects: list[Any]) -> None:
     from fpsim.report.pictures import errors, layer_gaps, number_lines, studies, timelines
 
-    kind = type(subjects[0]).__name__
     first = subjects[0]
+    # By name, since an Audit's class needs PyTorch.
+    kind = type(first).__name__
     if any(type(subject) is not type(first) for subject in subjects):
         raise UnsupportedError("the things in one plot must be of one kind")
     if kind == "Result" and first.value.ndim:

@@ -1,10 +1,13 @@
-"""The pictures of a sweep and of a training study."""
+"""The pictures of `fpsim sweep`, error against size, and of `fpsim train`, two runs step by step."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from fpsim.array.containers import Array
 from fpsim.report.pictures.styles import GREY, MARKERS, colour, logarithmic
@@ -12,10 +15,6 @@ from fpsim.report.sweeps import fixed_settings, has_backward_error, series_label
 from fpsim.report.training import run_labels
 from fpsim.studies.sweeps import Sweep, root_mean_square
 from fpsim.studies.training import Training
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 _BOUNDS: dict[str, tuple[Any, str]] = {
     "bound": ("--", "worst-case bound"),
@@ -37,7 +36,7 @@ def _drawable(values: Array) -> Array:
 
 
 def _draw_bounds(axes: Axes, sweep: Sweep) -> None:
-    """Each series' bounds, over the errors already drawn. One that no longer says anything leaves by the top."""
+    """Each series' bounds, over the errors already drawn. One too large to say anything is cut off."""
     errors = np.concatenate([line.get_ydata() for line in axes.lines])
     ceiling = _HEADROOM * np.fmax.reduce(errors, initial=_VACUOUS)
     shown = [errors]
@@ -53,8 +52,6 @@ def _draw_bounds(axes: Axes, sweep: Sweep) -> None:
 
 def growth(figure: Figure, sweep: Sweep) -> None:
     """Errors against n, with the fitted exponents. Sums have a backward error, which is drawn under its bounds."""
-    from matplotlib.lines import Line2D
-
     figure.set_size_inches(9, 4.4 + 0.1 * len(sweep.series))
     of_sums = has_backward_error(sweep)
     fitted = "backward" if of_sums else "forward"
@@ -98,9 +95,8 @@ def divergence(figure: Figure, training: Training) -> None:
         gap.text(0.5, 0.5, "the runs are identical, bit for bit", transform=gap.transAxes, ha="center")
     lines = []
     for i in range(2):
-        lines += loss.plot(
-            steps, _drawable(training.loss[i]), color=colour(i), linewidth=1, linestyle="-" if i == 0 else "--"
-        )
+        style = "--" if i else "-"
+        lines += loss.plot(steps, _drawable(training.loss[i]), color=colour(i), linewidth=1, linestyle=style)
         error.plot(steps, _drawable(training.gradient_error[i]), color=colour(i), linewidth=0.5, alpha=0.8)
     panels = (
         (gap, "largest weight gap", training.weight_gap),

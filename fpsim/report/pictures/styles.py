@@ -1,11 +1,11 @@
-"""What the pictures share."""
+"""The colours, markers and log scales that the pictures share."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 # Okabe and Ito's colours, which stay distinct under colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -19,8 +19,6 @@ def colour(index: int) -> str:
 
 def logarithmic(axes: Axes, which: str) -> None:
     """Log scales on the axes named in `which`, with tick labels that need no TeX."""
-    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
-
     raised = str.maketrans("-0123456789", "\u207b\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079")
 
     def power(value: float, _: Any) -> str:

@@ -1,17 +1,15 @@
-"""The timeline of a launch."""
+"""The picture of a launch: when each block ran, and on which SM."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.report.formatting import plural
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 # Past this many blocks, only the first SMs are drawn, since the rest would merge into a smear.
 _BLOCKS = 1500
@@ -32,9 +30,6 @@ def _slots(schedule: Schedule, blocks: Array) -> Array:
 
 def timeline(figure: Figure, schedule: Schedule) -> None:
     """SMs against time. A bar is a block, coloured by its id, and a tick is one warp's atomic."""
-    from matplotlib.collections import PolyCollection
-    from matplotlib.ticker import MaxNLocator
-
     total = len(schedule.block_sm)
     used = int(schedule.block_sm.max()) + 1
     sms = used if total <= 200 else max(min(used, 12, used * _BLOCKS // total), 1)
@@ -49,9 +44,8 @@ def timeline(figure: Figure, schedule: Schedule) -> None:
     corners = np.array([(start, low), (end, low), (end, high), (start, high)]).transpose(2, 0, 1)[blocks]
     figure.set_size_inches(9, 5.5)
     axes = figure.subplots()
-    bars = PolyCollection(
-        list(corners), array=blocks, cmap="viridis", edgecolors="white", linewidths=0.3 if total < 20_000 else 0
-    )
+    edge = 0.3 if total < 20_000 else 0
+    bars = PolyCollection(list(corners), array=blocks, cmap="viridis", edgecolors="white", linewidths=edge)
     axes.add_collection(bars)
     owners = schedule.atomic_warp // schedule.warps_per_block
     shown = np.flatnonzero(schedule.block_sm[owners] < sms)[:_ATOMICS]
@@ -59,12 +53,8 @@ def timeline(figure: Figure, schedule: Schedule) -> None:
         lines = schedule.atomic_time[shown], low[owners[shown]], high[owners[shown]]
         axes.vlines(*lines, color="#FF3B1F", linewidth=1.2 if len(shown) < 1500 else 0.5, label="a warp's atomic")
         axes.legend(loc="lower right", bbox_to_anchor=(1, 0.99))
-    axes.set(
-        xlim=(0, max(int(end[blocks].max()), 1) * 1.02),
-        ylim=(sms - 0.4, -0.6),
-        xlabel="cycles on the model's clock",
-        ylabel="SM",
-    )
+    axes.set(xlim=(0, max(int(end[blocks].max()), 1) * 1.02), xlabel="cycles on the model's clock")
+    axes.set(ylim=(sms - 0.4, -0.6), ylabel="SM")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     part = f", on the first {sms} of {used} SMs" if sms < used else ""
     axes.set_title(f"Simulated schedule of {plural(total, 'block')}, seed {schedule.seed}{part}", loc="left")
