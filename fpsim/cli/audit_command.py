@@ -14,7 +14,7 @@ from fpsim.torch.extra import needing_torch
 
 @flags.command("audit")
 @click.argument("path", metavar="CAPTURE")
-@flags.option("--against", metavar="CAPTURE", help="Another run of the model: find where the two part, and why.")
+@flags.option("--against", metavar="CAPTURE", help="Another run of the model: find where the two diverge, and why.")
 @flags.option(
     "--whole/--sample",
     default=True,
@@ -24,7 +24,7 @@ from fpsim.torch.extra import needing_torch
 @flags.plot
 @flags.json
 def command(path: str, against: str | None, whole: bool, plot: str | None, as_json: bool) -> int:
-    """Find the first operation of a PyTorch run that is not rounding, or where two runs part.
+    """Find the first operation of a PyTorch run that is not rounding, or where two runs diverge.
 
     CAPTURE is a file from `fpsim capture`. No GPU is needed. Each operation is judged from its own inputs, as
     `fpsim diagnose` would. The exit status is 0 only if every one was judged, and is rounding, as is any

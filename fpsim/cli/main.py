@@ -29,7 +29,7 @@ _BY_PURPOSE = {
     "Debug a result or a PyTorch model": {
         "diagnose": "Say whether a result that disagrees is a bug or rounding.",
         "capture": "Run a PyTorch script, and save each operation.",
-        "audit": "Find the layer that is wrong, or where two captures part.",
+        "audit": "Find the layer that is wrong, or where two captures diverge.",
     },
     "Check a kernel": {
         "launch": "Run a CUDA or PTX kernel: its bits, races and accuracy.",

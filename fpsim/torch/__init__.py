@@ -1,6 +1,6 @@
 """Whole PyTorch models. Names load on first use, so that a capture can be read without PyTorch.
 
-`captures/` records a run into a file, `audits/` judges each op in it, `comparison/` finds where two runs part, and
+`captures/` records a run into a file, `audits/` judges each op in it, `comparison/` finds where two runs diverge, and
 `simulation/` runs a model with a GPU's arithmetic. What each op computes is in `lowering/`; start with `table.py`.
 """
 

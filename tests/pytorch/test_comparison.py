@@ -140,7 +140,7 @@ def test_another_learning_rate_is_an_argument(tmp_path, foreach):
 def test_the_report_leads_with_what_matters_and_mentions_the_first(against):
     audit = against({"dropout": 0.2}, kernels=other_kernels, seed=2)
     text = str(audit)
-    assert text.startswith("The runs part in dropout: their random draws differ")
+    assert text.startswith("The runs diverge in dropout: their random draws differ")
     assert "arithmetic" in text.partition("The first difference comes earlier")[2].splitlines()[1]
     assert audit.comparison.differences[0].module == "lstm"
 

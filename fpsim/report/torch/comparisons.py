@@ -34,8 +34,8 @@ def headline(comparison: RunComparison) -> str:
         return "The runs differ, for no cause that was captured" if apart else "Every result compared has the same bits"
     where = f"in {module_name(leading.module)}" if leading.module else "at the top level"
     if leading.harmless:
-        return f"The runs part only by rounding, first {where}"
-    return f"The runs part {where}: {_CAUSES[leading.cause]}"
+        return f"The runs differ only by rounding, first {where}"
+    return f"The runs diverge {where}: {_CAUSES[leading.cause]}"
 
 
 def _gap(difference: Difference) -> str:

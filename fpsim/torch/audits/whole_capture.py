@@ -123,6 +123,6 @@ def audit(path: StrPath, *, against: StrPath | None = None, whole: bool = True) 
 
     Every result is judged. With `whole=False` a large operation is judged only on a sample, which is quicker. One that
     was sampled or could not be judged is listed in `unjudged`, and the verdict is then undecided at best. With
-    `against`, another capture of the same model, `difference` says where the two runs part and why.
+    `against`, another capture of the same model, `difference` says where the two runs diverge and why.
     """
     return examine(path, against=against, whole=whole)

@@ -25,7 +25,7 @@ _NEGLIGIBLE = 100
 @prints_as("torch.comparisons.difference_text")
 @dataclass(frozen=True)
 class Difference:
-    """A point where two runs part for a reason of its own, and not because they had parted before.
+    """A point where two runs diverge for a reason of its own, and not because they had diverged before.
 
     `cause` is a key of `FIXES`. `gap` is, at that point, the norm of the difference over the larger of the two
     norms. It is None if nothing was there to measure. `harmless` says that it is no more than rounding.
