@@ -295,12 +295,7 @@ def sweep(
         for size, spec, seed, (arithmetic, stored), gpu, each in itertools.product(
             sizes, generators, range(runs), formats, devices, orders
         ):
-            words = [
-                identifiers[id(each)],
-                identifiers[id(op)],
-                identifiers[id(spec)],
-                *option_texts(options, identifiers),
-            ]
+            words = [*(identifiers[id(x)] for x in (each, op, spec)), *option_texts(options, identifiers)]
             identifier = " ".join(filter(None, words))
             own_seed = seed if fixed is None else fixed
             cases.append(SweepCase(size, each, seed, arithmetic, spec, own_seed, op, options, stored, gpu, identifier))

@@ -136,12 +136,8 @@ class _Run:
         residual = (outputs - self.targets)[:, None]
         count = len(outputs)
         back = residual * self.weights[-HIDDEN - 1 : -1] / (denominator * denominator)
-        parts: Any = [
-            (self.inputs[:, :, None] * back[:, None, :]).reshape(count, -1),
-            back,
-            residual * hidden,
-            residual,
-        ]
+        outer = (self.inputs[:, :, None] * back[:, None, :]).reshape(count, -1)
+        parts: Any = [outer, back, residual * hidden, residual]
         per_sample: Any = np.concatenate(parts, axis=1)
         schedule = rng.word(rng.stream(self.seed, rng.Purpose.STEP), number)
         gradient = per_sample.mean(axis=0, order=self.order, device=self.options["device"], seed=schedule)
