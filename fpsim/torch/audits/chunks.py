@@ -1,6 +1,6 @@
 """Splitting a large call into chunks, each a small call of the same op, to judge one at a time or to sample.
 
-A 50,000 x 768 matrix product becomes some 150 products of a few hundred rows each, so that an audit's memory does not
+A 50,000 x 16 by 16 x 768 product becomes 185 products of about 270 rows each, so that an audit's memory does not
 grow with the tensors. The op's rule says along which axes that is valid (`lowering/cuts.py`), and this file chooses how
 finely to cut each. A sample takes every n-th index along those axes instead of a run of them.
 """

@@ -165,7 +165,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _begin(self, op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """The record of an operation with its inputs saved, or None if it is left out."""
         with self._guarded(op):
-            phase, scopes = self.tracker.locate(tensors_in([args, *kwargs.values()]))
+            # The tensors tell which modules an optimiser updates. That is slow, and of no use in a skipped step.
+            tensors = tensors_in([args, *kwargs.values()]) if self.selection.has_step(self.tracker.step) else []
+            phase, scopes = self.tracker.locate(tensors)
             if not self._is_wanted(scopes):
                 return None
             self._check_formula()
