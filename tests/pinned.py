@@ -95,7 +95,8 @@ def parameters(name, function):
 
 def members(name, cls):
     fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    own = dict(vars(cls))
+    records = [base for base in reversed(cls.__mro__[1:]) if dataclasses.is_dataclass(base)]
+    own = {key: value for each in (*records, cls) for key, value in vars(each).items()}
     if cls is fpsim.SimulatedArray:  # It inherits NumPy's methods, beside primitives that are not public.
         own |= {key: value for key, value in inspect.getmembers(cls) if key == "fma" or hasattr(np.ndarray, key)}
     for member in sorted({*own, *fields}):
