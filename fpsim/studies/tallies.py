@@ -46,8 +46,9 @@ class Variation:
         self._extremes: tuple[Array, ...] | None = ()
 
     def include(self, contents: Array) -> bytes:
-        """Take in one run's array, and return its hash."""
-        digest = hashlib.sha256(contents.tobytes()).digest()
+        """Take in one run's array, and return its hash. A lone number is its own."""
+        data = contents.tobytes()
+        digest = data if contents.ndim == 0 else hashlib.sha256(data).digest()
         if digest not in self._hashes and self._extremes is not None:
             try:
                 numbers = self._decode(contents)
@@ -81,7 +82,8 @@ class Tally:
 
     def include(self, seed: int, value: Any) -> None:
         arrays = arrays_of(value)
-        self.variations += [Variation() for _ in arrays[len(self.variations) :]]
+        while len(self.variations) < len(arrays):
+            self.variations.append(Variation())
         self.groups.setdefault(b"".join(map(Variation.include, self.variations, arrays)), []).append(seed)
 
     @property
