@@ -10,6 +10,7 @@ forward and backward pass on 16 tokens. The exit status is 1 if one is missed.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -122,7 +123,10 @@ def faults(path, names, dtypes, seed):
 
 def timed(path, label, extent="whole"):
     """The verdict on a capture, the CPU time and the peak memory, from a process of its own."""
-    done = subprocess.run([sys.executable, "-c", TIMED_AUDIT, path, extent], check=True, capture_output=True, text=True)
+    # A pool's idle threads spin, which counts as CPU time.
+    one_thread = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+    command = [sys.executable, "-c", TIMED_AUDIT, path, extent]
+    done = subprocess.run(command, env=one_thread, check=True, capture_output=True, text=True)
     verdict, seconds, peak = done.stdout.split()
     costs = f"{float(seconds):.1f} s of CPU with imports, {int(peak) / 1e6:,.0f} MB at most"
     print(
