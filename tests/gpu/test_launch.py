@@ -203,6 +203,47 @@ def test_64_bit_integers():
         fpsim.launch(lambda w, x: None, np.uint64([2**63]), grid=1, block=1)
 
 
+# Each ufunc that integer registers take, and the type to give NumPy its operands in, if not their own.
+ON_INTEGERS = {
+    **dict.fromkeys(("fabs", "rint", "copysign", "sqrt", "divide"), np.float32),
+    **dict.fromkeys(("add", "subtract", "multiply", "square", "negative", "positive", "sign"), np.int64),
+    **dict.fromkeys(("floor_divide", "remainder", "left_shift", "right_shift", "floor", "ceil", "trunc"), np.int64),
+    **dict.fromkeys(("absolute", "maximum", "minimum", "fmax", "fmin", "signbit", "isnan", "less"), None),
+    **dict.fromkeys(("invert", "bitwise_and", "bitwise_xor", "logical_or", "logical_not"), None),
+}
+
+
+@both_engines
+@pytest.mark.parametrize("masks", [False, True])
+@pytest.mark.parametrize(("name", "dtype"), ON_INTEGERS.items())
+def test_ufuncs_on_integers_give_numpys_values_in_a_register_of_the_right_kind(name, dtype, masks, engine):
+    ufunc = getattr(np, name)
+
+    def operands(lane):
+        return ((lane % 3 == 0, lane >= 0) if masks else (lane * 1001, lane % 2 * 4 - 1))[: ufunc.nin]
+
+    def afterwards(x):
+        """Integers stay exact, and floats round at each step."""
+        return (x + 2**24) + 1 - 2**24
+
+    given = [x if dtype is None else x.astype(dtype) for x in operands(LANES)]
+    wanted = ufunc(*given).astype(dtype or np.int64)
+    for then in (lambda x: x, afterwards):
+        got = evaluate(lambda w, then=then: then(ufunc(*operands(w.lane))), engine, np.float32)
+        assert same(got, then(wanted).astype(np.float32))
+    if dtype is not np.float32:
+        assert np.array_equal(evaluate(lambda w: ufunc(*operands(w.lane)) << 40, engine), wanted << 40)
+
+
+def test_integers_made_of_masks_have_64_bits():
+    def shifted(lane):
+        one = (lane >= 0) // (lane >= 0)
+        four = one << one << one
+        return four << four << four
+
+    assert (evaluate(lambda w: shifted(w.lane), "auto") == 1024).all()
+
+
 def test_a_lock_never_released_is_a_deadlock():
     with pytest.raises(KernelError, match="deadlock"):
         fpsim.launch(locked_increment, [0], [0], False, grid=4, block=128)

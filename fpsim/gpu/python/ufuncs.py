@@ -14,7 +14,7 @@ from fpsim.ieee.elementary import FUNCTIONS
 ROUNDED = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", "sqrt": "sqrt", "fma": "fma"}
 ROUNDED |= {"power" if name == "pow" else name: name for name in FUNCTIONS}
 # These give a float even from integers.
-ALWAYS_FLOAT = ROUNDED.keys() - {"add", "subtract", "multiply"}
+ALWAYS_FLOAT = ROUNDED.keys() - {"add", "subtract", "multiply"} | {"fabs", "rint", "copysign"}
 PREDICATES = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
 PREDICATES |= {"isnan", "isinf", "isfinite", "signbit"}
 # These give a value of the format from values of the format, so they need no rounding.
@@ -22,8 +22,10 @@ _EXACT = {"negative", "positive", "absolute", "fabs", "copysign", "sign"}
 _INTEGRAL = {"floor", "ceil", "trunc", "rint"}
 _CHOICES = {"maximum": np.greater_equal, "minimum": np.less_equal, "fmax": np.greater_equal, "fmin": np.less_equal}
 _ON_FLOATS = {*ROUNDED, *PREDICATES, *_EXACT, *_INTEGRAL, *_CHOICES}
-_INTEGER_ONLY = {"floor_divide", "remainder", "invert", "left_shift", "right_shift", "logical_not", "bitwise_count"}
+_INTEGER_ARITHMETIC = {"floor_divide", "remainder", "left_shift", "right_shift"}
+_INTEGER_ONLY = {*_INTEGER_ARITHMETIC, "invert", "logical_not", "bitwise_count"}
 _INTEGER_ONLY |= {f"{kind}_{logic}" for kind in ("bitwise", "logical") for logic in ("and", "or", "xor")}
+_ARITHMETIC = {*ROUNDED, *_INTEGER_ARITHMETIC, "negative", "positive", "sign"}
 
 
 def not_simulated(what: str, where: str = "") -> UnsupportedError:
@@ -34,7 +36,9 @@ def on_integers(name: str, operands: list[Array]) -> Array:
     """A ufunc on 64-bit integers and masks. In arithmetic, a mask counts as 0 or 1."""
     if name not in _ON_FLOATS and name not in _INTEGER_ONLY:
         raise not_simulated(name)
-    if name in ROUNDED or name == "negative":
+    if name in _INTEGRAL:
+        return operands[0]  # NumPy before 2.1 would give floats.
+    if name in _ARITHMETIC:
         operands = [x.astype(np.int64) if x.dtype == bool else x for x in operands]
     data = np.asarray(getattr(np, name)(*operands))
     return data.astype(np.int64) if data.dtype.kind == "u" else data
