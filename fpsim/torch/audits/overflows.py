@@ -57,7 +57,7 @@ def _nan_cause(inputs: list[torch.Tensor]) -> tuple[str, str]:
         return "an input was NaN already, and no captured arithmetic made it", "check the data and the weights"
     if any(x.isinf().any() for x in inputs):
         cause = "an infinite input met a zero or another infinity, as when a mask hides a whole row"
-        return cause, "leave one element of each row unminherited, and apply a mask by choosing, not by multiplying"
+        return cause, "leave one element of each row unmasked, and apply a mask by choosing, not by multiplying"
     cause = "finite inputs gave NaN, as 0/0, the root or log of a negative number, or an overflow on the way does"
     return cause, "add an epsilon that the format can hold, clamp the input, or run this module in float32"
 
