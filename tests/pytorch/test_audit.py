@@ -97,6 +97,21 @@ def test_tf32_is_put_down_to_the_setting_that_allowed_it(path):
     assert "allow no TF32" in advice.advice(replace(on_gpu, flags={"matmul_tf32": True}), outcome)[0]
 
 
+@pytest.mark.parametrize("cell", ["lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"])
+def test_tf32_in_a_recurrent_cell_is_put_down_to_the_matmul_flag(path, cell):
+    """A cell calls cuBLAS, and only a whole network calls cuDNN."""
+    a = normal(16, 16)
+    with torch_faults.Planted(torch_faults.secret_tf32), fpsim.torch.capture(path):
+        a @ a
+    (product,) = Capture(path)
+    outcome = one_call.judge_record(product, whole=True, seek_overflow=False)
+    record = replace(product, op=f"aten.{cell}.default", outputs=(replace(product.outputs[0], device="cuda:0"),))
+    cause, fix = advice.advice(replace(record, flags={"matmul_tf32": True, "cudnn_rnn_tf32": True}), outcome)
+    assert cause.endswith("TF32 was on for matrix products")
+    assert 'set_float32_matmul_precision("highest")' in fix
+    assert "allow no TF32" in advice.advice(replace(record, flags={"cudnn_rnn_tf32": True}), outcome)[0]
+
+
 def test_an_overflow_inside_a_kernel_is_flagged_though_its_results_are_finite(path):
     model, x = nn.LayerNorm(64).half(), (100 * normal(4, 64)).half()
     with torch_faults.Planted(torch_faults.overflow):

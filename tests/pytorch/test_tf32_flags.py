@@ -99,6 +99,16 @@ def test_nvidias_override_turns_it_all_off(monkeypatch):
         assert in_tf32() == ""
 
 
+@pytest.mark.parametrize(("override", "allowed"), [("0", False), ("1", True)])
+def test_a_capture_respects_nvidias_override(tmp_path, monkeypatch, override, allowed):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
+    backends.cuda.matmul.allow_tf32 = True
+    with fpsim.torch.capture(tmp_path / "run.fpsim"):
+        torch.ones(2)
+    flags = Capture(tmp_path / "run.fpsim").flags
+    assert [flags[name] for name in ("matmul_tf32", "cudnn_tf32", "cudnn_rnn_tf32")] == [allowed] * 3
+
+
 @pytest.mark.slow
 def test_pytorchs_override_turns_it_on():
     script = "from tests.pytorch.test_tf32_flags import *\nwith simulate(): print(in_tf32())"
