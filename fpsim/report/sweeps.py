@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from fpsim.report.formatting import elided, number, paragraph, plural, table
-from fpsim.studies.own_orders import NOT_A_SUM
+from fpsim.studies.own_functions import NOT_A_SUM
 from fpsim.studies.sweep_rows import UNIDENTIFIED, SweepRow, not_a_sum_note
 from fpsim.studies.sweeps import Sweep, root_mean_square
 

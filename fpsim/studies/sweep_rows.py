@@ -26,6 +26,7 @@ from fpsim.array.intake.sources import Layout, Source, value_format
 from fpsim.compute.operations.registry import prepare
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.result import Result, operation_of, result_of, solve
+from fpsim.data.generators import Generated
 from fpsim.errors import InputError
 from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
@@ -34,8 +35,7 @@ from fpsim.ieee.formats import Format
 from fpsim.orders.base import Order
 from fpsim.orders.registry import as_order
 from fpsim.studies.fingerprints import fingerprint
-from fpsim.studies.own_orders import NOT_A_SUM, total_of, why_not_a_sum
-from fpsim.studies.sweep_inputs import NameOrFunction, generated_inputs, input_shapes, own_inputs
+from fpsim.studies.own_functions import NOT_A_SUM, NameOrFunction, input_shapes, own_inputs, total_of, why_not_a_sum
 from fpsim.trees.tree import Tree
 
 SweepRow = dict[str, Any]
@@ -140,7 +140,7 @@ class SweepCase:
     options: dict[str, Any]
     storage: Format | BlockFormat
     device: Device
-    identifier: str = ""
+    identifier: str
 
     def _variant(self) -> str:
         """What else sets this run apart, so that a resumed sweep reuses no row of an edited function or tree."""
@@ -165,10 +165,15 @@ class SweepCase:
         return id(self.data), self.n, self.data_seed, value_format(self.storage), self.arithmetic.saturate
 
     def inputs(self) -> list[Any]:
+        """As in `fpsim matmul`, each generated input takes the seed after the one before."""
         if callable(self.data):
             return own_inputs(self.data, self.n, self.data_seed, self.op)
-        shapes = input_shapes(self.op, self.n, self.options)
-        return generated_inputs(self.data, shapes, value_format(self.storage), self.data_seed, self.arithmetic.saturate)
+        fmt = value_format(self.storage)
+        arrays = [
+            Generated(self.data, shape, fmt, seed, self.arithmetic.saturate).values()
+            for seed, shape in enumerate(input_shapes(self.op, self.n, self.options), self.data_seed)
+        ]
+        return [Source(values, fmt, Layout.of(values), private=True) for values in arrays]
 
     def result(self, inputs: list[Any]) -> Result:
         options = {"arithmetic": self.arithmetic, "storage": self.storage, "device": self.device, **self.options}

@@ -15,7 +15,7 @@ from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from fpsim.array.intake.sources import natural_format
 from fpsim.compute.operations.registry import operation_class, prepare, result_shape
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.reductions import REDUCTIONS
-from fpsim.data.generators import as_count, parse_generator
+from fpsim.data.generators import as_count
 from fpsim.errors import InputError, quoted, whole_number
 from fpsim.gpu.devices import as_device
 from fpsim.ieee.arithmetic import Arithmetic
@@ -37,8 +37,8 @@ from fpsim.orders.products.base import for_blocks
 from fpsim.orders.registry import as_order
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_fields
+from fpsim.studies.own_functions import NameOrFunction, checked_data, input_shapes
 from fpsim.studies.parallel import TASK_SECONDS, WorkerLostError, completed
-from fpsim.studies.sweep_inputs import NameOrFunction, check_data_function, input_shapes
 from fpsim.studies.sweep_rows import (
     SWEEP_FILE,
     SweepCase,
@@ -213,14 +213,6 @@ def _formats(
     return pairs
 
 
-def _checked_data(spec: Any) -> NameOrFunction:
-    if callable(spec):
-        check_data_function(spec)
-        return cast(NameOrFunction, spec)
-    parse_generator(spec)
-    return str(spec).strip()
-
-
 def _check_early(op: NameOrFunction, order: Any, sizes: list[int], options: dict[str, Any]) -> None:
     """Raise what the order would raise later in the sweep, even for rows that the CSV file already has."""
     kind = operation_class(op)
@@ -278,7 +270,7 @@ def sweep(
     devices = [as_device(spec) for spec in _several(device)]
     edges = {"flush_subnormals": flush_subnormals, "saturate": saturate}
     formats = _formats(format, rounding, storage, edges)
-    generators = [_checked_data(spec) for spec in _several(data)]
+    generators = [checked_data(spec) for spec in _several(data)]
     count = len(sizes) * len(orders) * len(formats) * len(generators) * len(devices) * runs
     limits.check("rows in a sweep", count, limits.SWEEP_ROWS)
     if not count:
