@@ -137,14 +137,6 @@ def as_count(name: str, value: Any, limit: int) -> int:
     return int(number)
 
 
-class GeneratorSpec(NamedTuple):
-    """What `name`, `name:number` or `name:key=value,key=value` asks for. `placement` is an offset and a scale."""
-
-    name: str
-    parameter: str
-    placement: tuple[float, float] | None = None
-
-
 def _options(name: str, spec: str) -> dict[str, float]:
     options = dict(GENERATORS[name].options)
     for key, text in parse_options(spec, f"the generator {name}", options).items():
@@ -155,15 +147,15 @@ def _options(name: str, spec: str) -> dict[str, float]:
     return options
 
 
-def parse_generator(data: Any) -> GeneratorSpec:
-    """A generator's name and what follows its colon, checked."""
+def parse_generator(data: Any) -> tuple[str, str, tuple[float, float] | None]:
+    """`name`, `name:number` or `name:key=value,...`, checked: the name, the number, and any offset and scale."""
     name, colon, parameter = (part.strip() for part in str(data).partition(":"))
     name = name.lower().replace("_", "-")
     if name not in GENERATORS:
         raise unknown("data generator", name, GENERATORS)
     generator = GENERATORS[name]
     if colon and generator.placement is not None:
-        return GeneratorSpec(name, "0", generator.placement(**_options(name, str(data))))
+        return name, "0", generator.placement(**_options(name, str(data)))
     if colon and generator.parameter is None:
         raise InputError(f"the generator {name} takes no parameter")
     parameter = parameter if colon else generator.parameter or "0"
@@ -171,7 +163,7 @@ def parse_generator(data: Any) -> GeneratorSpec:
     low, high = generator.limits
     if name != "const" and not low <= value <= high:
         raise InputError(f"the parameter of {name} must be from {low:g} to {high:g}, not {quoted(parameter)}")
-    return GeneratorSpec(name, parameter)
+    return name, parameter, None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ import os
 import re
 import sys
 from dataclasses import replace
-from functools import partial
 from typing import IO
 
 from fpsim import files, limits
@@ -84,12 +83,10 @@ def _read_text(text: str, options: ReadOptions) -> Loaded:
             f"it is no known array format, and holds the control character {quoted(control)}; "
             "if it is UTF-16 with no BOM or other text, save it as plain UTF-8, and if it is bare values, give --raw"
         )
-    table_options = replace(options, key=None)
-    if table_options == ReadOptions() and (source := clean_column(text)) is not None:
+    if replace(options, key=None) == ReadOptions() and (source := clean_column(text)) is not None:
         return Loaded(source)
-    parse = partial(_parse, options=options)
-    found = read_long_table(text, table_options, parse) or parse(text)
-    return found if isinstance(found, Loaded) else read_columns(found, table_options)
+    found = read_long_table(text, options, _parse) or _parse(text, options)
+    return found if isinstance(found, Loaded) else read_columns(found, options)
 
 
 def _parse(text: str, options: ReadOptions) -> Table | Loaded:
@@ -109,7 +106,7 @@ def _parse(text: str, options: ReadOptions) -> Table | Loaded:
         return _one_column(Loaded(paste), options.column)
     frame = frame_table(lines) if options.delimiter is None else None
     del raw, lines  # They take several times the memory of the text.
-    return frame or read_table(text, replace(options, key=None))
+    return frame or read_table(text, options)
 
 
 def read(path: str, options: ReadOptions) -> Loaded:

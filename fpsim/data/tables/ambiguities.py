@@ -127,11 +127,6 @@ def check_label_columns(table: Table, columns: list[int]) -> None:
         )
 
 
-def has_row_numbers(table: Table) -> bool:
-    """Whether the first column counts the rows, from 0 or from 1."""
-    return row_labels.counts_rows([row.cells for row in table.rows])
-
-
 def check_whole_cells(table: Table) -> None:
     """Refuse an array that the delimiter has cut up, since its first and last numbers would pass for labels."""
     titles = [row for row in table.skipped if any("[" in cell for cell in row.cells)]

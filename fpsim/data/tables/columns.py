@@ -15,10 +15,10 @@ from fpsim.data.tables.ambiguities import (
     check_label_columns,
     check_unread_cells,
     check_whole_cells,
-    has_row_numbers,
     may_be_names,
 )
 from fpsim.data.tables.headers import TOP_ROWS, Table
+from fpsim.data.tables.row_labels import counts_rows
 from fpsim.errors import InputError, quoted
 
 # An amount with a currency sign or a per cent, which is no number but is surely a numeric column.
@@ -93,7 +93,7 @@ def chosen_columns(table: Table, options: ReadOptions) -> list[int] | None:
         return None
     listed = ", ".join(_label(table, j) for j in numeric[:12])
     every = ", take them all with --column all"
-    if numeric[:1] == [0] and has_row_numbers(table):
+    if numeric[:1] == [0] and counts_rows([row.cells for row in rows]):
         every = " (the first looks like row numbers)"
     raise InputError(
         f"line {rows[0].line}: there are {len(numeric)} numeric columns ({listed}); "
@@ -131,8 +131,6 @@ def clean_column(text: str) -> Source | None:
 
 def read_columns(table: Table, options: ReadOptions) -> Loaded:
     """One column, or with `options.table` a matrix. What is ambiguous is an error that names the line."""
-    if not table.rows:
-        return Loaded(from_literals(np.empty(0, dtype=object)))
     columns = chosen_columns(table, options)
     if columns is None:
         used = [(row.line, cell) for row in table.rows for cell in (row.cells if row.cells[-1] else row.cells[:-1])]

@@ -16,9 +16,10 @@ import numpy as np
 
 from fpsim.array.intake.sources import from_literals
 from fpsim.data.read_options import Loaded, ReadOptions
-from fpsim.data.tables.ambiguities import SUMMARY_WORDS, has_row_numbers
+from fpsim.data.tables.ambiguities import SUMMARY_WORDS
 from fpsim.data.tables.columns import chosen_columns, read_columns
 from fpsim.data.tables.headers import Table
+from fpsim.data.tables.row_labels import counts_rows
 from fpsim.errors import InputError
 from fpsim.ieee.literals import DECIMAL
 
@@ -74,10 +75,10 @@ def _decides_for_all(table: Table, seam: int, options: ReadOptions) -> bool:
         return False
     # Nor can the ends show that the first column counts the rows, which matters unless it is passed over.
     named = options.column is not None and options.column.lower() != "all"
-    return named or bool(table.label_columns) or not has_row_numbers(table._replace(rows=table.rows[:_KEPT_LINES]))
+    return named or bool(table.label_columns) or not counts_rows([row.cells for row in table.rows[:_KEPT_LINES]])
 
 
-def read_long_table(text: str, options: ReadOptions, parse: Callable[[str], Table | Loaded]) -> Loaded | None:
+def read_long_table(text: str, options: ReadOptions, parse: Callable[..., Table | Loaded]) -> Loaded | None:
     """What the general reader would give or raise, or None if only it can tell. `parse` is its first half."""
     if options.skip_footer or (options.skip_rows or 0) > _HEADER_LINES or options.decimal == "comma":
         return None
@@ -88,7 +89,7 @@ def read_long_table(text: str, options: ReadOptions, parse: Callable[[str], Tabl
     if not 0 < cut_from < cut_to or any(mark in text for mark in _NEEDS_GENERAL_READER):
         return None
     try:
-        table = parse(text[:cut_from] + text[cut_to:])
+        table = parse(text[:cut_from] + text[cut_to:], options)
     except InputError:
         return None
     if not isinstance(table, Table) or not _decides_for_all(table, seam, options):

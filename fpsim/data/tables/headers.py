@@ -104,7 +104,7 @@ def read_table(text: str, options: ReadOptions) -> Table:
     delimiter = delimiter or guess_delimiter(lines, options)
     rows = split_rows(lines, delimiter)
     if not rows:
-        return Table([], [], [], delimiter)
+        raise InputError("it holds no numbers")
     if delimiter == "\0" and options.delimiter is None and options.decimal != "comma":
         # With no other delimiter in sight, "1 200" is as likely two numbers as one.
         rows = [TableRow(r.line, [lines[r.line - 1]]) if re.search(r"\d +\d", lines[r.line - 1]) else r for r in rows]
@@ -119,7 +119,7 @@ def read_table(text: str, options: ReadOptions) -> Table:
     if start == len(rows):
         if commented and options.comments is None:
             raise InputError(f"line {commented[0].line}: every row starts as a comment does; see --comments none")
-        return Table([], rows[-1].cells, rows, delimiter)
+        raise InputError("it holds no numbers")
     above = rows[:start]
     width = len(rows[start].cells)
     # Under the names there may be a row of units.
