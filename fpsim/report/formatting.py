@@ -69,9 +69,9 @@ def table(rows: Sequence[Sequence[str]], align: str = "", indent: str = "  ") ->
     return [(indent + "  ".join(cells)).rstrip() for cells in padded]
 
 
-def first_rows(rows: Sequence[Sequence[str]], most: int) -> list[str]:
-    """A table that stops after `most` rows. The JSON has them all."""
-    more = [f"  and {len(rows) - most:,} more, which --json lists"] if len(rows) > most else []
+def first_rows(rows: Sequence[Sequence[str]], most: int, where: str = ", which --json lists") -> list[str]:
+    """A table that stops after `most` rows, and says `where` the rest are."""
+    more = [f"  and {len(rows) - most:,} more{where}"] if len(rows) > most else []
     return [*table(rows[:most]), *more]
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fpsim import files
 from fpsim.errors import InputError, UnsupportedError
+from fpsim.printing import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -78,14 +79,6 @@ def _draw(figure: Figure, subjects: list[Any]) -> None:
         raise UnsupportedError(f"there is no picture of {'several of ' * (kind in single)}{kind}")
 
 
-def _keep_labels_text(figure: Figure) -> None:
-    """A control character has no glyph, and makes an SVG file malformed."""
-    from matplotlib.text import Text
-
-    for label in figure.findobj(Text):
-        label.set_text("\n".join(map(files.plain_text, label.get_text().split("\n"))))
-
-
 def plot(subject: Any, path: files.StrPath | None = None) -> Figure:
     """A Matplotlib figure of an Explanation, Result, Ensemble, Launch, Schedule, Sweep, Training or Audit.
 
@@ -94,12 +87,15 @@ def plot(subject: Any, path: files.StrPath | None = None) -> Figure:
     check_plot(path)
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.text import Text
 
     subjects = list(subject) if isinstance(subject, list | tuple) and subject else [subject]
     with _drawing, matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(8, 4.5), layout="constrained")
         _draw(figure, subjects)
-        _keep_labels_text(figure)
+        for label in figure.findobj(Text):
+            # A control character has no glyph, and makes an SVG file malformed.
+            label.set_text(printable(label.get_text()))
         if path is not None:
             suffix = Path(path).suffix.lower()
             with files.replacing(path, _KINDS[suffix]) as stream:

@@ -44,20 +44,14 @@ def _gap(difference: Difference) -> str:
     return number(difference.gap, 2) + (", which is rounding" if difference.harmless else "")
 
 
-def _where(difference: Difference) -> str:
-    place = f"{difference.phase}, step {difference.step}"
-    return f"{difference.op} in {module_name(difference.module)} ({place})"
+def _rows(difference: Difference) -> list[tuple[str, str]]:
+    where = f"{difference.op} in {module_name(difference.module)} ({difference.phase}, step {difference.step})"
+    return [("cause", f"{difference.cause}. {difference.detail}"), ("where", where), ("gap", _gap(difference))]
 
 
 def difference_text(difference: Difference) -> str:
     """One difference, with its size and its fix."""
-    rows = [
-        ("cause", f"{difference.cause}. {difference.detail}"),
-        ("where", _where(difference)),
-        ("gap", _gap(difference)),
-        ("fix", difference.fix),
-    ]
-    return "\n".join(labelled(rows))
+    return "\n".join(labelled([*_rows(difference), ("fix", difference.fix)]))
 
 
 def _other_lines(comparison: RunComparison) -> list[str]:
@@ -65,9 +59,7 @@ def _other_lines(comparison: RunComparison) -> list[str]:
     first, leading = comparison.differences[0], comparison.difference
     lines = []
     if first is not leading:
-        lines += ["", "The first difference comes earlier, and matters less"]
-        rows = [("cause", f"{first.cause}. {first.detail}"), ("where", _where(first)), ("gap", _gap(first))]
-        lines += labelled(rows)
+        lines += ["", "The first difference comes earlier, and matters less", *labelled(_rows(first))]
     others = [each for each in comparison.differences if each is not first and each is not leading]
     others.sort(key=lambda each: each.harmless)
     listed = [

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from fpsim.report.formatting import elided, labelled, paragraph, plural, table
+from fpsim.report.formatting import elided, first_rows, labelled, paragraph, plural
 
 if TYPE_CHECKING:
     from fpsim.torch.simulation.reports import SimulationReport
@@ -20,32 +21,24 @@ def _listed(calls: Counter[str]) -> str:
     return ", ".join(f"{op} ({count:,})" for op, count in sorted(calls.items()))
 
 
-def _grouped(groups: dict[str, Counter[str]]) -> list[str]:
-    """Each heading, with its operations beneath."""
-    lines = []
-    for heading, calls in groups.items():
-        lines += paragraph(heading, "  ") + paragraph(_listed(calls), "      ")
+def _section(title: str, calls: Iterable[tuple[str, str, int]]) -> list[str]:
+    """Each heading, with its operations beneath. `calls` has a heading, an operation and a count."""
+    groups: dict[str, Counter[str]] = defaultdict(Counter)
+    for heading, op, count in calls:
+        groups[heading][op] += count
+    lines = [f"{title}: {plural(sum(ops.total() for ops in groups.values()), 'call')}"]
+    for heading, ops in groups.items():
+        lines += paragraph(heading, "  ") + paragraph(_listed(ops), "      ")
     return lines
-
-
-def _simulated_lines(report: SimulationReport) -> list[str]:
-    groups: dict[str, Counter[str]] = defaultdict(Counter)
-    for entry, calls in sorted(report.simulated.items(), key=lambda item: (item[0].format, item[0].method)):
-        groups[f"{entry.format}: {entry.method} [evidence: {entry.evidence}]"][entry.op] += calls
-    return [f"Simulated: {plural(report.simulated.total(), 'call')}", *_grouped(groups)]
-
-
-def _native_lines(report: SimulationReport) -> list[str]:
-    groups: dict[str, Counter[str]] = defaultdict(Counter)
-    for entry, calls in report.native.items():
-        groups[entry.reason][entry.op] += calls
-    return [f"Ran natively, with this CPU's results: {plural(report.native.total(), 'call')}", *_grouped(groups)]
 
 
 def simulation_text(report: SimulationReport) -> str:
     """Which operations were simulated, on what evidence, and which were not."""
     lines = [f"Simulated {report.setting}: one plausible run, not a real GPU's bits", ""]
-    lines += _simulated_lines(report) + _native_lines(report)
+    simulated = sorted(report.simulated.items(), key=lambda item: (item[0].format, item[0].method))
+    methods = [(f"{e.format}: {e.method} [evidence: {e.evidence}]", e.op, n) for e, n in simulated]
+    lines += _section("Simulated", methods)
+    lines += _section("Ran natively, with this CPU's results", [(e.reason, e.op, n) for e, n in report.native.items()])
     lines.append(f"Ran natively, with no rounding to simulate: {plural(report.exact.total(), 'call')}")
     if report.overflow:
         lines.append(f"First infinity or NaN from finite half-type inputs: {report.overflow}")
@@ -65,9 +58,7 @@ def port_tolerance_text(tolerance: PortTolerance) -> str:
             (elided(name, NAME_WIDTH), f"rtol={rtol:g}", f"atol={atol:g}")
             for name, (rtol, atol) in tolerance.outputs.items()
         ]
-        lines += table(rows[:OUTPUTS_SHOWN])
-        if len(rows) > OUTPUTS_SHOWN:
-            lines.append(f"  and {len(rows) - OUTPUTS_SHOWN:,} more in .outputs")
+        lines += first_rows(rows, OUTPUTS_SHOWN, " in .outputs")
     facts = [("basis", f"a simulated {run.device} and CPU runs, on these inputs: an estimate, not a bound")]
     if run.in_tf32:
         facts.append(("in tf32", ", ".join(sorted(run.in_tf32))))
