@@ -32,11 +32,6 @@ def _bytes(size: str) -> int:
     return int(float(found[1]) * _UNITS[found[2]])
 
 
-def _check_script(script: str) -> None:
-    if not os.path.isfile(script) or not os.access(script, os.R_OK):
-        raise InputError(f"cannot read the script {script}")
-
-
 @contextmanager
 def _as_main_program(script: str, arguments: tuple[str, ...]) -> Iterator[None]:
     """What `python SCRIPT ARGUMENTS` would see."""
@@ -98,7 +93,8 @@ def command(
     if steps is not None and chosen:
         raise InputError("give --steps or --step, not both")
     selection = select(chosen or steps, modules or None, DEFAULT_MAX_BYTES if size is None else _bytes(size))
-    _check_script(script)
+    if not os.path.isfile(script) or not os.access(script, os.R_OK):
+        raise InputError(f"cannot read the script {script}")
     files.check_writable(output, layout.KIND, [script])
     with needing_torch():
         from fpsim.torch.captures.capturing import recording

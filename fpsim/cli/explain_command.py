@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
@@ -19,11 +18,7 @@ from fpsim.report.formatting import combined_json
 from fpsim.report.pictures.plotting import plot
 
 
-def _show(explanations: Sequence[Any], as_json: bool, text: Callable[[], str]) -> None:
-    show(as_json, lambda: combined_json([each.to_dict() for each in explanations]), text)
-
-
-def _explain_blocks(words: tuple[str, ...], as_json: bool, given: dict[str, Any]) -> None:
+def _explain_blocks(words: tuple[str, ...], given: dict[str, Any]) -> list[Any]:
     from fpsim.report.block_formats import BlockExplanation
 
     for name in ("bits", "plot", "flush_subnormals"):
@@ -39,7 +34,7 @@ def _explain_blocks(words: tuple[str, ...], as_json: bool, given: dict[str, Any]
         if (fmt := block_format(name)) is None:
             raise InputError(f"a block format can be compared only with others, and {quoted(name)} is not one")
         explanations.append(BlockExplanation(numbers, fmt))
-    _show(explanations, as_json, lambda: "\n\n".join(map(str, explanations)))
+    return explanations
 
 
 class _Command(flags.Command):
@@ -58,7 +53,7 @@ class _Command(flags.Command):
 @flags.option("--seed", type=int, default=0, metavar="N", help="Picks the stochastic roundings.")
 @flags.plot
 @flags.json
-def command(words: tuple[str, ...], bits: str | None, as_json: bool, **given: Any) -> None:
+def command(words: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Show what a number or an expression becomes in a format, and why.
 
     A number is decimal, a hex float, a fraction, pi, e, inf or nan; 0.1f is a binary32. An expression has
@@ -77,19 +72,18 @@ def command(words: tuple[str, ...], bits: str | None, as_json: bool, **given: An
     for word in words:
         if word.startswith("--") and word[2:3].isalpha():
             raise click.NoSuchOption(word.partition("=")[0])
-    if any(map(block_format, given["format"])):
-        _explain_blocks(words, as_json, {**given, "bits": bits})
-        return
-    edges = {name: given[name] for name in ("flush_subnormals", "saturate")}
-    explanations = [
-        explain(
-            " ".join(words) if words else None,
-            arithmetic=Arithmetic(name, given["rounding"], **edges),
-            seed=given["seed"],
-            bits=bits,
-        )
-        for name in given["format"] or ["binary32"]
-    ]
+    in_blocks = any(map(block_format, given["format"]))
+    if in_blocks:
+        explanations = _explain_blocks(words, given)
+    else:
+        text = " ".join(words) if words else None
+        edges = {name: given[name] for name in ("flush_subnormals", "saturate")}
+        arithmetics = (Arithmetic(name, given["rounding"], **edges) for name in given["format"] or ["binary32"])
+        explanations = [explain(text, arithmetic=each, seed=given["seed"], bits=given["bits"]) for each in arithmetics]
     if given["plot"] is not None:
         plot(explanations, given["plot"])
-    _show(explanations, as_json, lambda: table_text(explanations) if explanations[1:] else str(explanations[0]))
+    show(
+        as_json,
+        lambda: combined_json([each.to_dict() for each in explanations]),
+        lambda: table_text(explanations) if explanations[1:] and not in_blocks else "\n\n".join(map(str, explanations)),
+    )

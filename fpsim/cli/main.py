@@ -108,11 +108,10 @@ def run(arguments: Sequence[str]) -> int:
     if list(arguments[:1]) == ["help"]:
         arguments = [*arguments[1:2], "--help"]
     try:
-        try:
-            with fpsim.make_context("fpsim", list(arguments)) as context:
-                return int(fpsim.invoke(context) or 0)
-        except click.exceptions.Exit as done:
-            return done.exit_code
+        with fpsim.make_context("fpsim", list(arguments)) as context:
+            return int(fpsim.invoke(context) or 0)
+    except click.exceptions.Exit as done:
+        return done.exit_code
     except click.MissingParameter as error:
         return _complain(f"{error.format_message()} `fpsim {arguments[0]} --help` has examples.", BAD_INPUT)
     except click.ClickException as error:
