@@ -50,13 +50,13 @@ def elided(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 18]}...{text[-15:]}"
 
 
-def labelled(rows: Iterable[tuple[str, str]], indent: str = "  ") -> list[str]:
+def labelled(rows: Iterable[tuple[str, str]]) -> list[str]:
     """Lines with their labels in one column, wrapped to the report's width."""
     rows = list(rows)
     width = max((len(label) for label, _ in rows), default=0) + 2
     lines = []
     for label, text in rows:
-        first, rest = indent + label.ljust(width), indent + " " * width
+        first, rest = "  " + label.ljust(width), " " * (width + 2)
         lines += textwrap.wrap(text, WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
     return lines
 
