@@ -224,7 +224,7 @@ def test_ufuncs_on_integers_give_numpys_values_in_a_register_of_the_right_kind(n
 
     def afterwards(x):
         """Integers stay exact, and floats round at each step."""
-        return (x + 2**24) + 1 - 2**24
+        return x * 4097 * 4097 + 1
 
     given = [x if dtype is None else x.astype(dtype) for x in operands(LANES)]
     wanted = ufunc(*given).astype(dtype or np.int64)
