@@ -7,7 +7,7 @@ gives.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from fpsim.errors import unknown
 
@@ -15,26 +15,20 @@ from fpsim.errors import unknown
 TICKS_PER_CYCLE = 16
 
 
-class Latency(NamedTuple):
-    """A memory operation takes from `least` to `least + span` cycles."""
-
-    least: int
-    span: int
-
-
 @dataclass(frozen=True)
 class Scheduler:
     """How long memory operations take, and how soon blocks may start.
 
     A block needs a free resident slot, and starts at least `block_interval` ticks after the one before it.
+    A latency is (least, span): a memory operation takes from `least` to `least + span` cycles.
     """
 
     name: str
     summary: str = field(compare=False)
     block_interval: int = 0
-    global_latency: Latency = Latency(300, 1400)  # noqa: RUF009
+    global_latency: tuple[int, int] = (300, 1400)
     # This varies widely, as waiting to issue does on a busy SM, so that a missing barrier shows in the result.
-    shared_latency: Latency = Latency(2, 104)  # noqa: RUF009
+    shared_latency: tuple[int, int] = (2, 104)
 
     def __str__(self) -> str:
         return self.name

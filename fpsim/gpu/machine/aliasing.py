@@ -68,7 +68,7 @@ def allocate(arrays: Sequence[tuple[str, Any]], *, typed: bool) -> list[Allocati
     for i, j in combinations(range(len(arrays)), 2):
         one, other = footprints[i], footprints[j]
         if arrays[i][1] is not arrays[j][1]:
-            if one is None or other is None or not _overlap(one, other):
+            if one is None or other is None or one.memory != other.memory or not _shares(one.outline, other.outline):
                 continue
             if condition := _missing_condition(one, other, typed):
                 both = f"{arrays[i][0]} and {arrays[j][0]}"
@@ -94,10 +94,6 @@ def _missing_condition(one: _Footprint, other: _Footprint, typed: bool) -> str |
     if typed and (one.dtype != other.dtype or (one.address - other.address) % one.outline.itemsize):
         return "have one type, and line up"
     return None
-
-
-def _overlap(one: _Footprint, other: _Footprint) -> bool:
-    return one.memory == other.memory and _shares(one.outline, other.outline)
 
 
 def _shares(one: Array, other: Array) -> bool:

@@ -124,11 +124,11 @@ class AtomicLog:
         else:
             # No warp has two instructions at one time, so the keys differ and any sort gives this order.
             order = np.argsort(times * (int(warps.max()) + 1) + warps)
-        for entries in _instructionsin_order(order, counts) if len(items) > len(warps) else [order]:
+        for entries in _entries_in_order(order, counts) if len(items) > len(warps) else [order]:
             self.target.apply(data, elements if len(elements) == 1 else elements[entries], items[entries], adder)
 
 
-def _instructionsin_order(order: Array, counts: Array) -> Iterator[Array]:
+def _entries_in_order(order: Array, counts: Array) -> Iterator[Array]:
     """From an order of instructions, each with `counts` consecutive entries, to the entries' order, in pieces."""
     old_starts = np.cumsum(counts, dtype=np.int64) - counts
     for piece in pieces(len(order), _INSTRUCTIONS_AT_ONCE):

@@ -69,11 +69,6 @@ class Buffer:
             self.data = np.array(self.initial, order="C")
         return self.data
 
-    def read(self, cells: Array) -> Array:
-        # np.take is the faster, but it would copy a strided buffer on every call.
-        data = self.data
-        return np.asarray(data.take(cells, axis=-1) if data.flags.c_contiguous else data[..., cells])
-
     def cell_arithmetic(self, launch: Arithmetic) -> Arithmetic:
         """The launch's arithmetic, narrowed if these cells cannot hold its values."""
         if self.format is None or self.format.holds(launch.format):
@@ -209,7 +204,9 @@ class Access:
         return self.lanes.flat(picked)
 
     def read(self) -> Array:
-        return self.buffer.read(self.elements)
+        # np.take is the faster, but it would copy a strided buffer on every call.
+        data = self.buffer.data
+        return np.asarray(data.take(self.elements, axis=-1) if data.flags.c_contiguous else data[..., self.elements])
 
     def writable(self) -> Array:
         """The memory that `elements` index."""

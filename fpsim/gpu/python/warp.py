@@ -124,7 +124,10 @@ class Warp(SimulatorObject):
     def atomic_add(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> None:
         """buffer[index] += value, one lane after another, when the schedule reaches this warp."""
         access = self._access("atomic_add", buffer, index, mask)
-        self._reduce(access, self._addition(buffer), value)
+        if buffer.format is None:
+            self._reduce(access, atomic_ops.ADD, value)
+        else:
+            self._reduce(access, atomic_ops.FloatAdd(buffer.atomic_arithmetic(self._adder.arithmetic)), value)
 
     def atomic_max(self, buffer: Buffer, index: Any, value: Any, mask: Any = None) -> None:
         """buffer[index] = fmax(buffer[index], value), which comes out the same under every schedule."""
@@ -193,13 +196,13 @@ class Warp(SimulatorObject):
 
     def ballot(self, mask: Any) -> Register:
         """An integer whose bit i is lane i's mask, the same in every lane of the warp."""
-        words = np.repeat(self._ballots(mask).astype(np.int64), self._group.warp_size, axis=1)
+        words = np.repeat(self._group.ballots(self._mask(mask)).astype(np.int64), self._group.warp_size, axis=1)
         return Register(self._group, words, from_memory=is_from_memory(mask))
 
     def any(self, mask: Any) -> bool:
         """Whether the mask holds in any lane of the warp, as a plain bool for `while` and `if`."""
         self._group.step()
-        votes = self._ballots(mask) != 0
+        votes = self._group.ballots(self._mask(mask)) != 0
         if is_from_memory(mask):
             self._group.watch_memory()
         self._group.poll()
@@ -305,9 +308,6 @@ class Warp(SimulatorObject):
     def _everyone(self) -> Lanes:
         return self._group.lanes()
 
-    def _ballots(self, mask: Any) -> Array:
-        return self._group.ballots(self._mask(mask))
-
     def _access(self, what: str, buffer: Buffer, index: Any, mask: Any) -> Access:
         if not isinstance(buffer, Buffer):
             raise InputError(f"{what} needs an array given to launch, or w.shared(...), not {quoted(buffer)}")
@@ -345,11 +345,6 @@ class Warp(SimulatorObject):
         items = self._outgoing(access, value)
         if access.lanes.count:
             self._group.reduce(access, reduction, items)
-
-    def _addition(self, buffer: Buffer) -> atomic_ops.Reduction:
-        if buffer.format is None:
-            return atomic_ops.ADD
-        return atomic_ops.FloatAdd(buffer.atomic_arithmetic(self._adder.arithmetic))
 
     def _outgoing(self, access: Access, value: Any) -> Array:
         """The active lanes of a value, as the buffer would hold them."""

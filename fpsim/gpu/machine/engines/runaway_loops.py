@@ -30,9 +30,6 @@ _OPENING = 0.01
 class _Endless(BaseException):
     """Carries a trial run's error past any handler in the kernel."""
 
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
-
 
 class _NeedsAtomics(BaseException):
     """A buffer whose atomics the trial run has skipped turns out to be read."""
@@ -114,7 +111,7 @@ def _ends_alone(job: Job, block: int) -> bool:
     try:
         ends = _run_alone(job, block, skips_atomics=True)
     except _Endless as stop:
-        endless = stop.error
+        endless = stop.args[0]
     except (NeedsStepping, Exception):
         pass  # If the fault is real, the launch will meet it in its own order.
     finally:

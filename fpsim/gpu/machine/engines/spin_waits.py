@@ -19,21 +19,14 @@ class SpinWatch:
     def __init__(self) -> None:
         self._polls: dict[tuple[int, str], int] = {}
         self._states: dict[tuple[int, str], tuple[Hashable, int]] = {}
-        self._spinning: set[int] = set()
+        self.spinning: set[int] = set()
         # Whether one of them passes a barrier as it spins, and so lets the other warps of its block go on.
         self.through_barriers = False
-
-    @property
-    def count(self) -> int:
-        return len(self._spinning)
-
-    def spinning(self, warp: int) -> bool:
-        return warp in self._spinning
 
     def memory_changed(self) -> None:
         self._polls.clear()
         self._states.clear()
-        self._spinning.clear()
+        self.spinning.clear()
         self.through_barriers = False
 
     def observe(self, warp: int, series: str, barriers: int, fingerprint: Callable[[], Hashable | None]) -> None:
@@ -46,14 +39,14 @@ class SpinWatch:
         # The state is kept at each power of two (Brent's method), and compared for a few polls after it.
         last_power = 1 << (polls.bit_length() - 1)
         since = polls - last_power
-        if polls < _PATIENCE or since > _LONGEST_CYCLE or warp in self._spinning:
+        if polls < _PATIENCE or since > _LONGEST_CYCLE or warp in self.spinning:
             return
         state = fingerprint()
         if state is None:
             return
         earlier, barriers_then = self._states.get(key, (None, 0))
         if earlier == state:
-            self._spinning.add(warp)
+            self.spinning.add(warp)
             self.through_barriers |= barriers != barriers_then
         elif not since:
             self._states[key] = state, barriers

@@ -238,7 +238,7 @@ class _OneWarp(Group):
     def _watch(self, series: str) -> None:
         engine = self.engine
         engine.spins.observe(self.id, series, self.barriers, self.front_end.fingerprint)
-        if engine.spins.spinning(self.id) and engine.stuck():
+        if self.id in engine.spins.spinning and engine.stuck():
             raise self.fault("deadlock: every resident warp waits for memory that no running warp will change")
 
 
@@ -317,7 +317,7 @@ class _SteppedEngine:
         spins = self.spins
         if self.free_slots:
             return False
-        return spins.count == (len(self.live) if spins.through_barriers else len(self.queue) + 1)
+        return len(spins.spinning) == (len(self.live) if spins.through_barriers else len(self.queue) + 1)
 
     def warp_stopped(self, block: _Block) -> None:
         """Once no warp of a block is running, release its barrier or free its slot."""
