@@ -43,7 +43,7 @@ def function(body, outside=""):
         ("!%p2", Register("%p2", negated=True)),
         ("%tid.x", Special("%tid.x")),
         ("_", Sink()),
-        ("%r1|%p1", Pair(Register("%r1"), Register("%p1"))),
+        ("%r1|%p1", Pair((Register("%r1"), Register("%p1")))),
         ("{%r1, _}", Vector((Register("%r1"), Sink()))),
         ("[x]", Address(Symbol("x"))),
         ("[ %r2 + -8 ]", Address(Register("%r2"), -8)),

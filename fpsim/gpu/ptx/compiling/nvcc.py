@@ -13,7 +13,6 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from fpsim import limits
 from fpsim.errors import InputError, quoted
@@ -30,16 +29,13 @@ _SYSTEM_TEMPORARY_FOLDERS = (r"C:\Windows\Temp",) if _WINDOWS else ("/tmp", "/va
 _SOURCE = Path(*"_" * 16, "fpsim-source.cu")
 
 
-class Outcome(NamedTuple):
-    """The PTX, or None if nvcc refused the source. `links` has the real path for each link that nvcc was given."""
+def run_nvcc(
+    nvcc: str, code: bytes, with_text: Sequence[TextOption], switches: Sequence[str]
+) -> tuple[str | None, str, dict[str, str]]:
+    """Compile `code` to PTX. Raises OSError or TimeoutExpired if nvcc cannot be run to its end.
 
-    ptx: str | None
-    log: str
-    links: dict[str, str]
-
-
-def run_nvcc(nvcc: str, code: bytes, with_text: Sequence[TextOption], switches: Sequence[str]) -> Outcome:
-    """Compile `code` to PTX. Raises OSError or TimeoutExpired if nvcc cannot be run to its end."""
+    Gives the PTX (None if nvcc refused the source), the log, and the real path for each link that nvcc was given.
+    """
     _check_switches(switches)
     with tempfile.TemporaryDirectory(dir=_plain_temporary_folder()) as folder:
         source, ptx, response = Path(folder, _SOURCE), Path(folder, "source.ptx"), Path(folder, "options")
@@ -57,7 +53,7 @@ def run_nvcc(nvcc: str, code: bytes, with_text: Sequence[TextOption], switches: 
             env={**os.environ, "TMPDIR": folder},
         )
         text = None if done.returncode or not ptx.exists() else ptx.read_bytes().decode(errors="replace")
-        return Outcome(text, (done.stderr + done.stdout).decode(errors="surrogateescape"), links)
+        return text, (done.stderr + done.stdout).decode(errors="surrogateescape"), links
 
 
 def _check_switches(switches: Sequence[str]) -> None:

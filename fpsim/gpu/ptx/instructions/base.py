@@ -122,8 +122,8 @@ class Decoder:
         return found
 
     def type(self, *allowed: str) -> str:
-        """Take the next type, which must be one of `allowed`, or with none given any of DTYPES."""
-        return self.require(*(allowed or DTYPES))
+        """Take the next type, which must be one of `allowed`."""
+        return self.require(*allowed)
 
     # Operands
 
@@ -143,11 +143,7 @@ class Decoder:
     def items(self, which: int | Operand, count: int | None = None) -> tuple[Operand, ...]:
         """The parts of `{a, b}` or `a|b`, or else the operand alone. If `count` is given there must be so many."""
         operand = self.operand(which)
-        parts: tuple[Operand, ...] = (operand,)
-        if isinstance(operand, syntax.Vector):
-            parts = operand.items
-        elif isinstance(operand, syntax.Pair):
-            parts = operand.first, operand.second
+        parts = operand.items if isinstance(operand, syntax.Vector | syntax.Pair) else (operand,)
         if count is not None and len(parts) != count:
             raise self.refuse(f"an operand has {len(parts)} part(s), not {count}")
         return parts

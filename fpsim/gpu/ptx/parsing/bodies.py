@@ -153,7 +153,7 @@ class BodyParser:
 
     def _operand(self) -> Operand:
         first = self._single()
-        return syntax.Pair(first, self._single()) if self._tokens.accept("|") else first
+        return syntax.Pair((first, self._single())) if self._tokens.accept("|") else first
 
     def _single(self) -> Operand:
         tokens = self._tokens

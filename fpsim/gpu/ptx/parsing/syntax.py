@@ -101,8 +101,7 @@ class Vector:
 class Pair:
     """`first|second`, the two results of `setp`, `shfl` and others."""
 
-    first: Operand
-    second: Operand
+    items: tuple[Operand, Operand]
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,10 +117,8 @@ Operand = Register | Special | Symbol | Label | Integer | Float | Sink | Address
 def flattened(operands: Iterable[Operand | None]) -> Iterator[Operand]:
     """The names and constants in some operands."""
     for operand in operands:
-        if isinstance(operand, Vector | Arguments):
+        if isinstance(operand, Vector | Pair | Arguments):
             yield from flattened(operand.items)
-        elif isinstance(operand, Pair):
-            yield from flattened([operand.first, operand.second])
         elif isinstance(operand, Address):
             yield from flattened([operand.base])
         elif operand is not None:

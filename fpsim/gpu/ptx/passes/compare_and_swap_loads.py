@@ -29,12 +29,14 @@ def with_relaxed_cas_loads(body: Sequence[Instruction]) -> tuple[Instruction, ..
         if instruction.opcode in (*_COPIES, "ld", "atom"):
             for name in registers_in(instruction.operands[:1]):
                 writers[name].append(index)
-    cas_loads = set()
+    marked = list(body)
     for swap in swaps:
         origins = _origins(registers_in(body[swap].operands[2:3]), body, writers)
         if swap in origins:
-            cas_loads |= {index for index in origins if _is_plain_load(body[index])}
-    return tuple(_relaxed(each) if index in cas_loads else each for index, each in enumerate(body))
+            for index in origins:
+                if _is_plain_load(body[index]):
+                    marked[index] = replace(body[index], modifiers=("relaxed", *body[index].modifiers))
+    return tuple(marked)
 
 
 def _origins(names: list[str], body: Sequence[Instruction], writers: Mapping[str, list[int]]) -> set[int]:
@@ -50,7 +52,3 @@ def _origins(names: list[str], body: Sequence[Instruction], writers: Mapping[str
 
 def _is_plain_load(instruction: Instruction) -> bool:
     return instruction.opcode == "ld" and not {"weak", "volatile", "relaxed", "acquire"} & set(instruction.modifiers)
-
-
-def _relaxed(load: Instruction) -> Instruction:
-    return replace(load, modifiers=("relaxed", *load.modifiers))
