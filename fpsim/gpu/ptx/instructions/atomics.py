@@ -63,7 +63,7 @@ def atomic(op: Decoder) -> Step:
     if (count > 1 and kind not in _FLOATS) or count * DTYPES[kind].itemsize > WIDEST_ACCESS:
         raise op.refuse("it takes no such vector")
     writes = op.writers(0, kind, count) if has_result else []
-    returns = bool(has_result) and any(_is_read(op, item) for item in op.items(0))
+    returns = bool(has_result) and not op.scope.unread.issuperset(syntax.registers_in(op.items(0)))
     address = address_in(op, has_result, space)
     # The halves of a packed pair are added separately, as a vector of two.
     halves = 2 if kind.endswith("x2") else 1
@@ -88,10 +88,6 @@ def atomic(op: Decoder) -> Step:
                 write(threads, register)
 
     return step
-
-
-def _is_read(op: Decoder, result: syntax.Operand) -> bool:
-    return isinstance(result, syntax.Register) and result.name not in op.scope.unread
 
 
 def _swapping(op: Decoder, kind: str, position: int) -> Apply:

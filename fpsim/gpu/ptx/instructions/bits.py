@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.raw_memory import unsigned
 from fpsim.gpu.ptx.instructions.forms import BITS, INTEGERS, Computation, Spelling, form, pack, select, unpack, width_of
 
-LOGIC: dict[str, Callable[..., Array]] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+LOGIC: dict[str, np.ufunc] = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _BYTE_COUNTS = np.array([byte.bit_count() for byte in range(256)], np.uint32)
 _BYTES_REVERSED = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 # Each mode of prmt is four selectors of the general form, chosen by the two low bits of the last operand.
@@ -24,14 +22,10 @@ _PERMUTATIONS = {
 }
 
 
-@form("and or xor", "", f"pred|{BITS}")
+@form("and or xor not", "", f"pred|{BITS}")
 def _logic(spelling: Spelling) -> Computation:
-    return Computation(LOGIC[spelling.opcode], spelling.type, spelling.types * 2)
-
-
-@form("not", "", f"pred|{BITS}")
-def _complement(spelling: Spelling) -> Computation:
-    return Computation(np.invert, spelling.type, spelling.types)
+    ufunc = LOGIC.get(spelling.opcode, np.invert)
+    return Computation(ufunc, spelling.type, spelling.types * ufunc.nin)
 
 
 @form("cnot", "", BITS)

@@ -110,20 +110,13 @@ def form(opcodes: str, modifiers: str, types: str) -> Callable[[Builder], Builde
     return register
 
 
-def spell(opcode: str, suffixes: Sequence[str]) -> Spelling | None:
-    """The parts of a name, or None if it repeats a modifier."""
+def computation_of(opcode: str, suffixes: Sequence[str]) -> Computation | None:
+    """What an instruction computes, or None if fpsim has no such spelling."""
     types = tuple(suffix for suffix in suffixes if _TYPE.fullmatch(suffix))
     modifiers = frozenset(suffixes).difference(types)
     if len(modifiers) + len(types) != len(suffixes):
-        return None
-    return Spelling(opcode, modifiers, types, ".".join((opcode, *suffixes)))
-
-
-def computation_of(opcode: str, suffixes: Sequence[str]) -> Computation | None:
-    """What an instruction computes, or None if fpsim has no such spelling."""
-    spelling = spell(opcode, suffixes)
-    if spelling is None:
-        return None
+        return None  # It repeats a modifier.
+    spelling = Spelling(opcode, modifiers, types, ".".join((opcode, *suffixes)))
     built = (line.build(spelling) for line in FORMS.get(opcode, []) if line.fits(spelling))
     return next(filter(None, built), None)
 

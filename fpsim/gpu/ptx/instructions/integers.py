@@ -21,14 +21,17 @@ from fpsim.gpu.ptx.instructions.forms import (
     width_of,
 )
 
-_PLAIN: dict[str, Callable[..., Array]] = {"add": np.add, "sub": np.subtract, "min": np.minimum, "max": np.maximum}
+_PLAIN: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "min": np.minimum, "max": np.maximum}
+_PLAIN |= {"neg": np.negative, "abs": np.abs}
 _WITH_CARRY = "u32|s32|u64|s64"
 _LOW_WORD = 0xFFFF_FFFF
 
 
 @form("add sub min max", "", INTEGERS)
+@form("neg abs", "", SIGNED)
 def _plain(spelling: Spelling) -> Computation:
-    return Computation(_PLAIN[spelling.opcode], spelling.type, spelling.types * 2)
+    ufunc = _PLAIN[spelling.opcode]
+    return Computation(ufunc, spelling.type, spelling.types * ufunc.nin)
 
 
 @form("add min max", "", "u16x2|s16x2")
@@ -48,11 +51,6 @@ def _packed_or_relu(spelling: Spelling) -> Computation:
 def _saturating(spelling: Spelling) -> Computation:
     operation = _PLAIN[spelling.opcode]
     return Computation(lambda a, b: _saturate(operation(_widen(a), b)), "s32", ("s32", "s32"))
-
-
-@form("neg abs", "", SIGNED)
-def _sign(spelling: Spelling) -> Computation:
-    return Computation(np.negative if spelling.opcode == "neg" else np.abs, spelling.type, spelling.types)
 
 
 def _widen(values: Array) -> Array:
@@ -170,11 +168,6 @@ def _byte_differences(spelling: Spelling) -> Computation:
     return Computation(compute, "s32", (*spelling.types[1:], "s32"))
 
 
-def _carries(a: Array, b: Array, carry: Array) -> Array:
-    """Whether a + b + carry overflows. The most that can be added to b is ~b."""
-    return np.asarray((a > ~b) | ((a == ~b) & carry))
-
-
 @form("add sub", "cc", _WITH_CARRY)
 @form("addc subc", "cc?", _WITH_CARRY)
 @form("mad", "lo|hi cc", _WITH_CARRY)
@@ -199,7 +192,9 @@ def _extended(spelling: Spelling) -> Computation:
         return np.asarray(a + b + carry)
 
     def new_flag(*operands: Array) -> Array:
-        return _carries(*terms(operands))
+        """Whether a + b + carry overflows. The most that can be added to b is ~b."""
+        a, b, carry = terms(operands)
+        return np.asarray((a > ~b) | ((a == ~b) & carry))
 
     sources = spelling.types * (3 if product else 2)
     carry_out = new_flag if "cc" in spelling else None

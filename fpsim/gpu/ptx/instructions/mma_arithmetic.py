@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fpsim.array.containers import Array
+from fpsim.array.containers import Array, pieces
 from fpsim.array.rounding.operations import operate
 from fpsim.gpu.devices import Device
 from fpsim.gpu.ptx.instructions.float_types import FLOAT_TYPES, TF32_MASK
@@ -64,9 +64,8 @@ class Product:
         add_up = self._adder(device)
         total = np.empty(start.shape, start.dtype)
         step = max(_PRODUCTS_AT_ONCE // (len(left) * c.shape[0] * c.shape[1]), 1)
-        for first in range(0, c.shape[2], step):
-            warps = np.s_[..., first : first + step]
-            total[warps] = add_up(left[warps], right[warps], start[warps])
+        for warps in pieces(c.shape[2], step):
+            total[..., warps] = add_up(left[..., warps], right[..., warps], start[..., warps])
         encodings = total.view(c.dtype)
         if self.accumulator in ("f16", "f32"):
             encodings[np.isnan(total)] = np.iinfo(c.dtype).max >> 1  # The GPU's one NaN.

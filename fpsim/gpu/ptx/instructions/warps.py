@@ -13,6 +13,7 @@ import numpy as np
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.memory import ballots
 from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Reader, Step, Writer, decodes
+from fpsim.gpu.ptx.instructions.bits import LOGIC
 from fpsim.gpu.ptx.instructions.forms import select
 from fpsim.gpu.ptx.parsing.syntax import WARP_SIZE
 from fpsim.gpu.ptx.running.threads import Threads
@@ -25,14 +26,7 @@ _VOTES: dict[str, Callable[[Array, Array], Array]] = {
     "any": lambda ayes, members: ayes != 0,
     "uni": lambda ayes, members: (ayes == members) | (ayes == 0),
 }
-_REDUCTIONS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
+_REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum, **LOGIC}
 
 
 def _active_mask(threads: Threads) -> Array:
@@ -124,11 +118,6 @@ def vote(op: Decoder) -> Step:
     return step
 
 
-def _from_lane(threads: Threads, values: Array, lane: int) -> Array:
-    """In every lane, what one lane of its warp holds."""
-    return threads.from_warps(threads.by_warp(values)[..., lane : lane + 1])
-
-
 @decodes("match")
 def match(op: Decoder) -> Step:
     """`any` gives the members that hold the lane's own value. `all` gives the members if all do, and otherwise 0."""
@@ -165,7 +154,8 @@ def reduce_members(op: Decoder) -> Step:
             total = identity
             for lane in range(WARP_SIZE):
                 member = members >> lane & 1 != 0
-                total = operation(total, select(member, _from_lane(threads, values, lane), identity))
+                held = threads.from_warps(threads.by_warp(values)[..., lane : lane + 1])
+                total = operation(total, select(member, held, identity))
         write(threads, total)
 
     return step

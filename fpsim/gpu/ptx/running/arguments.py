@@ -231,7 +231,8 @@ def _scalar_bytes(argument: Argument, parameter: Parameter, value: Any) -> bytes
         raise InputError(f"it takes a struct of {size} bytes: a tuple of its fields, a NumPy record or bytes")
     if not isinstance(value, Integral | np.bool_):
         hint = "" if argument.dtype or not is_number else f"; for a float's bits pass a NumPy scalar of {size} bytes"
-        raise InputError(f"it takes {'a number' if fmt else 'a whole number'}, not {_described(value)}{hint}")
+        given = "an array" if _is_array(value) else quoted(value)
+        raise InputError(f"it takes {'a number' if fmt else 'a whole number'}, not {given}{hint}")
     # PTX does not say whether an integer has a sign, so without the source either range will do.
     kind = np.dtype(argument.dtype).kind if argument.dtype else None
     low = 0 if kind in ("u", "b") else -(2 ** (8 * size - 1))
@@ -239,7 +240,3 @@ def _scalar_bytes(argument: Argument, parameter: Parameter, value: Any) -> bytes
     if not low <= int(value) <= high:
         raise InputError(f"it takes a whole number from {low:,} to {high:,}, not {quoted(value)}")
     return int(value).to_bytes(size, "little", signed=int(value) < 0)
-
-
-def _described(value: Any) -> str:
-    return "an array" if _is_array(value) else quoted(value)

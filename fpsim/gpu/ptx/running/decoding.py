@@ -147,6 +147,7 @@ class _Builder:
         self.function = function
         last_line = function.body[-1].line if function.body else function.line
         self.body = (*with_relaxed_cas_loads(function.body), Instruction("ret", (), (), line=last_line))
+        self.named = list(flattened(operand for each in self.body for operand in each.operands))
         starts = self._block_starts()
         self.spans = {
             start: range(start, end) for start, end in zip(starts, [*starts[1:], len(self.body)], strict=True)
@@ -192,8 +193,8 @@ class _Builder:
     def _block_starts(self) -> list[int]:
         """A block also starts where lanes must converge: at a warp's instruction, unless the last named the same."""
         labels = self.function.labels
-        named = (part for each in self.body for part in flattened(each.operands))
-        starts = {0} | {labels[part.name] for part in named if isinstance(part, syntax.Label) and part.name in labels}
+        named = (part.name for part in self.named if isinstance(part, syntax.Label))
+        starts = {0} | {labels[name] for name in named if name in labels}
         last_members = None
         for index, instruction in enumerate(self.body):
             if index in starts:
@@ -227,8 +228,7 @@ class _Builder:
         return {name: index for name, index in last_uses.items() if users[name] == 1}
 
     def _symbols(self) -> dict[str, Reader]:
-        named = (part for each in self.body for part in flattened(each.operands))
-        names = dict.fromkeys(part.name for part in named if isinstance(part, syntax.Symbol))
+        names = dict.fromkeys(part.name for part in self.named if isinstance(part, syntax.Symbol))
         readers = {name: self._symbol(name) for name in names}
         return {name: reader for name, reader in readers.items() if reader is not None}
 
@@ -292,16 +292,12 @@ class _Builder:
         indices = [index for start in latch.body for index in self.spans[start]]
         # An atomic whose result is dropped tells the loop nothing.
         watching = (self.body[index] for index in indices if not self.scope.unread.issuperset(self.uses[index][0]))
-        calls = (blocks[start].transfer for start in latch.body)
-        polls = any(map(_may_poll, watching)) or any(self._callee_polls(call) for call in calls)
+        calls = any(isinstance(blocks[start].transfer, control.FunctionCall) for start in latch.body)
+        functions = self.program.module.functions.values()
+        callable_code = (each for function in functions if not function.entry for each in function.body)
+        polls = any(map(_may_poll, watching)) or (calls and any(map(_may_poll, callable_code)))
         branch = blocks[max(latch.body)].last
         return BasicBlock(branch, branch, following=header, polls=polls)
-
-    def _callee_polls(self, transfer: control.Transfer | None) -> bool:
-        if not isinstance(transfer, control.FunctionCall):
-            return False
-        functions = self.program.module.functions.values()
-        return any(_may_poll(each) for function in functions if not function.entry for each in function.body)
 
 
 def _successors(block: BasicBlock) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ class LoadedKernel:
         return [array.final(run.outputs[array.allocation]) for array in self.binding.arrays]
 
     def _address(self, allocation: int) -> int:
-        return addresses.region_address("global", self.program.variables.count("global") + allocation)
+        return addresses.region_address("global", self.program.variables.regions["global"] + allocation)
 
     def _parameters(self) -> Array:
         parameters = self.binding.parameters.copy()
@@ -78,8 +78,9 @@ class LoadedKernel:
         ]
         regions: dict[int, tuple[str, int]] = {}
         for address, name, size in listed:
-            taken = [name for name, _ in regions.values()]
-            regions[addresses.generic("shared", address)] = _unlike(name, taken), size
+            # The machine knows shared memory by its name, which two functions' variables may have in common.
+            taken = any(name == other for other, _ in regions.values())
+            regions[addresses.generic("shared", address)] = f"{name}#{len(regions)}" if taken else name, size
         return regions
 
     def _check_shared(self, kernel: Kernel, device: Device) -> None:
@@ -93,11 +94,6 @@ class LoadedKernel:
                 f"too much shared memory: {kernel.name} would have {self.static_bytes:,} static and "
                 f"{self.dynamic_bytes:,} dynamic bytes, and a block of {device} has {device.shared_memory:,}"
             )
-
-
-def _unlike(name: str, taken: Collection[str]) -> str:
-    """The machine knows shared memory by its name, which two functions' variables may have in common."""
-    return f"{name}#{len(taken)}" if name in taken else name
 
 
 def _check_extents(kernel: Kernel, grid: Dim3, block: Dim3) -> None:

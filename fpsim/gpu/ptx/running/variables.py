@@ -51,7 +51,7 @@ class Variables:
         self._unfilled: list[tuple[Variable, Array]] = []
         self._addresses: dict[tuple[str, str], int] = {}
         # The dynamic and reserved parts of shared memory come first, as do the parameters in constant memory.
-        self._regions = {"global": 0, "shared": 2, "const": 1}
+        self.regions = {"global": 0, "shared": 2, "const": 1}
 
     def address(self, variable: Variable, owner: str = "") -> int:
         """Within the variable's state space. `owner` is the function that declares it, if one does."""
@@ -72,16 +72,13 @@ class Variables:
     def bytes_in(self, space: str) -> int:
         return sum(placed.size for placed in self.placed if placed.space == space)
 
-    def count(self, space: str) -> int:
-        return self._regions[space]
-
     def _place(self, variable: Variable, owner: str) -> None:
         space, name = variable.space, variable_name(variable.name)
-        if space not in self._regions or variable.extern:
+        if space not in self.regions or variable.extern:
             raise UnsupportedError(f"the .{space} variable {name} is not defined in this module in a way fpsim can use")
-        address = self._addresses[owner, variable.name] = addresses.region_address(space, self._regions[space])
-        self._regions[space] += 1
-        limits.check(f"{space} variables", self._regions[space], addresses.SHORT_REGIONS)
+        address = self._addresses[owner, variable.name] = addresses.region_address(space, self.regions[space])
+        self.regions[space] += 1
+        limits.check(f"{space} variables", self.regions[space], addresses.SHORT_REGIONS)
         most = CONSTANT_BYTES if space == "const" else limits.PTX_VARIABLE_BYTES
         limits.check(f"bytes of {space} variables", self.bytes_in(space) + variable.size, most)
         initial = None if space == "shared" else np.zeros(variable.size, np.uint8)
