@@ -15,9 +15,8 @@ from fpsim.gpu.devices import Device
 from fpsim.gpu.launching import Launch, LaunchPlan
 from fpsim.gpu.machine.geometry import launch_extents
 from fpsim.gpu.ptx.running.arguments import Pointer
+from fpsim.triton.arguments import FlatArgument, flattened, host_tensor, pointer_to, scalar_bytes, values_of
 from fpsim.triton.compiling import Compiler
-from fpsim.triton.parameters import FlatArgument, flattened, scalar_bytes
-from fpsim.triton.tensors import host_tensor, pointer_to, values_of
 
 
 class Runner:
