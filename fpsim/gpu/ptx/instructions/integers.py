@@ -41,7 +41,7 @@ def _packed_or_relu(spelling: Spelling) -> Computation:
     dtype = dtype_of(single)
 
     def compute(a: Array, b: Array) -> Array:
-        result = _PLAIN[spelling.opcode](a.view(dtype), b.view(dtype))
+        result: Array = _PLAIN[spelling.opcode](a.view(dtype), b.view(dtype))
         return np.maximum(result, 0) if "relu" in spelling else result
 
     return Computation(compute if single == spelling.type else on_halves(compute), spelling.type, spelling.types * 2)
