@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from fpsim.array.containers import Array
 from fpsim.gpu.machine import atomic_ops
 from fpsim.gpu.machine.atomic_ops import Reduction
 from fpsim.gpu.machine.raw_memory import WIDEST_ACCESS
-from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Step, bits_dtype, decodes
+from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Step, decodes
 from fpsim.gpu.ptx.instructions.float_types import float_type
 from fpsim.gpu.ptx.instructions.forms import pack, unpack
 from fpsim.gpu.ptx.instructions.memory import (
@@ -67,7 +66,7 @@ def atomic(op: Decoder) -> Step:
     address = address_in(op, has_result, space)
     # The halves of a packed pair are added separately, as a vector of two.
     halves = 2 if kind.endswith("x2") else 1
-    dtype = np.dtype(f"u{DTYPES[kind].itemsize // halves}") if kind in _FLOATS else DTYPES[kind]
+    dtype = DTYPES[kind.removesuffix("x2")]
     apply = (
         _swapping(op, kind, has_result + 1) if operation == "cas" else _reducing(op, operation, kind, count, returns)
     )
@@ -108,11 +107,10 @@ def _reducing(op: Decoder, operation: str, kind: str, count: int, returns: bool)
     if kind in _FLOATS:
         op.flag("noftz")
         by_space = {space: _float_addition(kind, space) for space in by_space}
-    held: np.dtype[Any] = bits_dtype(DTYPES[kind]) if kind in _FLOATS else DTYPES[kind]
     name = op.instruction.spelling
 
     def apply(threads: Threads, part: RegionAccess) -> Array | None:
-        registers = [read(threads).view(held) for read in reads]
+        registers = [read(threads) for read in reads]
         if kind.endswith("x2"):
             registers = [half for register in registers for half in unpack(register, 2)]
         items = picked(part, registers)

@@ -32,14 +32,13 @@ Step = Callable[[Threads], None]
 Reader = Callable[[Threads], Array]
 Writer = Callable[[Threads, Array], None]
 
-# How a reader shows each type. Types that NumPy lacks, and packed ones, come as their bits.
+# How a reader shows each type: predicates as booleans, integers as themselves, and floats and packed types as bits.
 DTYPES: dict[str, np.dtype[Any]] = {
     **{f"{kind}{8 * size}": np.dtype(f"u{size}") for kind in "bu" for size in (1, 2, 4, 8)},
     **{f"s{8 * size}": np.dtype(f"i{size}") for size in (1, 2, 4, 8)},
-    **{name: np.dtype("u2") for name in ("f16", "bf16")},
-    **{name: np.dtype("u4") for name in ("f16x2", "bf16x2", "tf32")},
-    "f32": np.dtype("f4"),
-    "f64": np.dtype("f8"),
+    **dict.fromkeys(("f16", "bf16", "e4m3x2", "e5m2x2"), np.dtype("u2")),
+    **dict.fromkeys(("f16x2", "bf16x2", "u16x2", "s16x2", "tf32", "f32"), np.dtype("u4")),
+    "f64": np.dtype("u8"),
     "pred": np.dtype(bool),
 }
 
@@ -245,15 +244,16 @@ class Decoder:
 def encode_constant(constant: syntax.Integer | syntax.Float, kind: str) -> Array:
     """A constant as one element of `DTYPES[kind]`."""
     dtype = DTYPES[kind]
+    floating = kind in ("f32", "f64")
     if isinstance(constant, syntax.Float):
-        bits = np.array([constant.bits], f"u{constant.width // 8}")
-        if dtype.kind != "f":
-            return bits.astype(dtype)
-        with np.errstate(all="ignore"):
-            return bits.view(f"f{bits.itemsize}").astype(dtype)
-    if dtype.kind in "fb":
-        return np.array([constant.value]).astype(dtype)
-    return np.array([constant.value % 2**64], np.uint64).astype(dtype)
+        value = np.array([constant.bits], f"u{constant.width // 8}")
+        value = value.view(f"f{value.itemsize}") if floating else value
+    elif floating or kind == "pred":
+        value = np.array([constant.value])
+    else:
+        value = np.array([constant.value % 2**64], np.uint64)
+    with np.errstate(all="ignore"):
+        return value.astype(f"f{dtype.itemsize}" if floating else dtype).view(dtype)
 
 
 def source_line(instruction: syntax.Instruction, module: syntax.Module) -> str:

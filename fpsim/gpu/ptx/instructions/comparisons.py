@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.array.containers import Array
+from fpsim.gpu.ptx.instructions.base import DTYPES
 from fpsim.gpu.ptx.instructions.bits import LOGIC
 from fpsim.gpu.ptx.instructions.float_types import F32, float_type
 from fpsim.gpu.ptx.instructions.forms import (
@@ -17,7 +18,6 @@ from fpsim.gpu.ptx.instructions.forms import (
     Builder,
     Computation,
     Spelling,
-    dtype_of,
     form,
     pack,
     select,
@@ -122,7 +122,7 @@ def _set(spelling: Spelling) -> Computation | None:
         return None
     test = _comparison(spelling)
     combine = spelling.choice(LOGIC)
-    word = np.dtype(np.uint16) if packed else np.dtype(f"u{dtype_of(result).itemsize}")
+    word = np.dtype(np.uint16) if packed else np.dtype(f"u{DTYPES[result].itemsize}")
     true = np.array([_ONE.get(result.removesuffix("x2"), np.iinfo(word).max)], word)
 
     def one(a: Array, b: Array, *other: Array) -> Array:

@@ -5,36 +5,13 @@ from __future__ import annotations
 from fpsim.array.containers import Array
 from fpsim.gpu.ptx.instructions import approximations, bits, comparisons, conversions, floats, integers  # noqa: F401
 from fpsim.gpu.ptx.instructions.base import DTYPES, Decoder, Reader, Step, decodes, encode_constant
-from fpsim.gpu.ptx.instructions.forms import (
-    BITS,
-    FORMS,
-    INTEGERS,
-    Computation,
-    computation_of,
-    dtype_of,
-    pack,
-    unpack,
-    width_of,
-)
+from fpsim.gpu.ptx.instructions.forms import BITS, FORMS, INTEGERS, Computation, computation_of, pack, unpack, width_of
 from fpsim.gpu.ptx.parsing import syntax
 from fpsim.gpu.ptx.running.threads import Threads
 
 # The carry flag is kept among the registers, under a name that PTX cannot declare.
 CARRY = "carry flag"
 _NO_CARRY = encode_constant(syntax.Integer(0), "pred").reshape(1, 1)
-
-
-def _held_type(name: str) -> str:
-    """The type as which a function of `forms` gets an operand."""
-    return name if dtype_of(name).kind in "bi" else f"b{width_of(name)}"
-
-
-def _source(op: Decoder, position: int, name: str) -> Reader:
-    operand = op.operand(position)
-    if name in ("f32", "f64") and isinstance(operand, syntax.Integer | syntax.Float):
-        pattern = encode_constant(operand, name).view(dtype_of(name)).reshape(1, 1)
-        return lambda threads: pattern
-    return op.reader(operand, _held_type(name))
 
 
 def _carry(threads: Threads) -> Array:
@@ -50,12 +27,12 @@ def compute(op: Decoder) -> Step:
     op.expect(1 + len(computation.sources))
     if computation.approximate:
         op.approximate(computation.approximate)
-    reads = [_source(op, position, name) for position, name in enumerate(computation.sources, 1)]
+    reads = [op.reader(position, name) for position, name in enumerate(computation.sources, 1)]
     if computation.carry_in:
         reads.append(_carry)
     if computation.carry_out or computation.second:
         return _with_two_results(op, computation, reads)
-    write = op.writer(0, _held_type(computation.result))
+    write = op.writer(0, computation.result)
     function, flops = computation.function, computation.flops
 
     def step(threads: Threads) -> None:
@@ -69,7 +46,7 @@ def compute(op: Decoder) -> Step:
 def _with_two_results(op: Decoder, computation: Computation, reads: list[Reader]) -> Step:
     """An instruction that also sets the carry flag, or that may have a destination `p|q`."""
     paired = computation.second is not None and isinstance(op.operand(0), syntax.Pair)
-    writes = op.writers(0, _held_type(computation.result), 2 if paired else 1)
+    writes = op.writers(0, computation.result, 2 if paired else 1)
     functions = [computation.function]
     if paired and computation.second:
         functions.append(computation.second)
@@ -93,7 +70,7 @@ def move(op: Decoder) -> Step:
     results, sources = op.items(0), op.items(1)
     count = max(len(results), len(sources))
     if count == 1:
-        write, read = op.writer(0, _held_type(kind)), _source(op, 1, kind)
+        write, read = op.writer(0, kind), op.reader(1, kind)
         return lambda threads: write(threads, read(threads))
     part = f"b{width_of(kind) // count}"
     if not kind.startswith("b") or part not in DTYPES or min(len(results), len(sources)) != 1:

@@ -11,8 +11,9 @@ from fpsim.array.rounding.error_free import two_sum
 from fpsim.array.rounding.operations import operate
 from fpsim.array.rounding.to_format import to_odd
 from fpsim.gpu.machine.raw_memory import unsigned
+from fpsim.gpu.ptx.instructions.base import DTYPES
 from fpsim.gpu.ptx.instructions.float_types import F16, F32, F64, ROUNDING, TF32_MASK, float_type, has_nan
-from fpsim.gpu.ptx.instructions.forms import INTEGERS, Computation, Spelling, dtype_of, form, on_halves, pack, width_of
+from fpsim.gpu.ptx.instructions.forms import INTEGERS, Computation, Spelling, form, on_halves, pack
 from fpsim.ieee.arithmetic import Arithmetic
 
 _INTEGERS = f"u8|s8|{INTEGERS}"
@@ -31,8 +32,8 @@ def _misplaced_modifier(spelling: Spelling) -> bool:
 @form("cvt", "sat?", f"{_INTEGERS} {_INTEGERS}")
 def _integer_to_integer(spelling: Spelling) -> Computation:
     result, source = spelling.types
-    dtype = dtype_of(result)
-    to, given = np.iinfo(dtype), np.iinfo(dtype_of(source))
+    dtype = DTYPES[result]
+    to, given = np.iinfo(dtype), np.iinfo(DTYPES[source])
     least, most = max(to.min, given.min), min(to.max, given.max)
     if "sat" in spelling:
         return Computation(lambda a: np.clip(a, least, most).astype(dtype), result, (source,))
@@ -43,7 +44,7 @@ def _integer_to_integer(spelling: Spelling) -> Computation:
 @form("cvt", "pack sat", "u2|s2|u4|s4|u8|s8 s32 b32")
 def _saturate_and_pack(spelling: Spelling) -> Computation:
     """Two integers, clamped to a narrow type, are shifted into a word from below. Its old bits are a third source."""
-    width = width_of(spelling.type)
+    width = int(spelling.type[1:])
     least = -(1 << width - 1) if spelling.type.startswith("s") else 0
     ones = (1 << width) - 1
 
@@ -85,7 +86,7 @@ def _float_to_integer(spelling: Spelling) -> Computation | None:
     result, source = spelling.types
     kind = float_type(source)
     to_whole = spelling.choice(_TO_WHOLE)
-    dtype = dtype_of(result)
+    dtype = DTYPES[result]
     limits = np.iinfo(dtype)
     least, beyond = float(limits.min), float(limits.max + 1)
     top_bit = limits.min or limits.max // 2 + 1
@@ -131,7 +132,7 @@ def _converter(spelling: Spelling) -> Callable[[Array], Array]:
 def _float_to_float(spelling: Spelling) -> Computation | None:
     result, source = spelling.types
     rounds = any(modifier in spelling for modifier in ROUNDING.split("|"))
-    narrows = dtype_of(result).itemsize < dtype_of(source).itemsize
+    narrows = DTYPES[result].itemsize < DTYPES[source].itemsize
     # Between bfloat16 and another type, a rounding may be given or not.
     optional = "bf16" in spelling.types and result != source and not narrows
     if _misplaced_modifier(spelling) or (rounds != narrows and not optional):

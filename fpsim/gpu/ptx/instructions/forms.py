@@ -20,9 +20,9 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.raw_memory import unsigned
+from fpsim.gpu.ptx.instructions.base import DTYPES
 
 _TYPE = re.compile(r"pred|([bsuf]|bf|tf)\d+(x2)?|e\dm\dx2")
-_WIDTHS = {"pred": 1, "e4m3x2": 16, "e5m2x2": 16}
 
 SIGNED = "s16|s32|s64"
 INTEGERS = f"u16|u32|u64|{SIGNED}"
@@ -123,18 +123,7 @@ def computation_of(opcode: str, suffixes: Sequence[str]) -> Computation | None:
 
 def width_of(name: str) -> int:
     """Bits in a value of a type."""
-    if name in _WIDTHS:
-        return _WIDTHS[name]
-    single = name.removesuffix("x2")
-    return int(single.lstrip("bsuft")) * (1 if single == name else 2)
-
-
-def dtype_of(name: str) -> np.dtype[Any]:
-    """How a function gets a source of a type."""
-    if name == "pred":
-        return np.dtype(bool)
-    signed = name.startswith("s") and not name.endswith("x2")
-    return np.dtype(f"{'i' if signed else 'u'}{width_of(name) // 8}")
+    return 8 * DTYPES[name].itemsize
 
 
 def pack(*parts: Array) -> Array:

@@ -8,12 +8,12 @@ import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.raw_memory import unsigned
+from fpsim.gpu.ptx.instructions.base import DTYPES
 from fpsim.gpu.ptx.instructions.forms import (
     INTEGERS,
     SIGNED,
     Computation,
     Spelling,
-    dtype_of,
     form,
     on_halves,
     pack,
@@ -38,7 +38,7 @@ def _plain(spelling: Spelling) -> Computation:
 @form("min max", "relu", "s16x2|s32")
 def _packed_or_relu(spelling: Spelling) -> Computation:
     single = spelling.type.removesuffix("x2")
-    dtype = dtype_of(single)
+    dtype = DTYPES[single]
 
     def compute(a: Array, b: Array) -> Array:
         result: Array = _PLAIN[spelling.opcode](a.view(dtype), b.view(dtype))
@@ -117,7 +117,7 @@ def _quotient(a: Array, b: Array) -> Array:
 @form("div rem", "", INTEGERS)
 def _divide(spelling: Spelling) -> Computation:
     """The ISA leaves division by zero to the machine. Here both results are then all ones."""
-    all_ones = ~dtype_of(spelling.type).type(0)
+    all_ones = ~DTYPES[spelling.type].type(0)
 
     def compute(a: Array, b: Array) -> Array:
         result = _quotient(a, b)

@@ -18,7 +18,7 @@ from fpsim.gpu.ptx.running.threads import Threads
 SCOPES = ("cta", "cluster", "gpu", "sys")
 _STATE_SPACES = ("global", "shared", "shared::cta", "const", "local", "param", "param::entry", "param::func")
 _VECTORS = ("v2", "v4", "v8")
-_TYPES = tuple(kind for kind in DTYPES if kind not in ("pred", "tf32"))
+_TYPES = tuple(kind for kind in DTYPES if kind in syntax.TYPE_BYTES and kind != "pred")
 # These choose how caches behave, which changes no value.
 _CACHE_OPERATORS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc")
 _CACHE_LEVELS = ("L1::", "L2::")
