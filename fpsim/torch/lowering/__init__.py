@@ -10,7 +10,6 @@ from fpsim.torch.lowering import (  # noqa: F401
     attention,
     convolutions,
     device_kernels,
-    device_recurrent,
     losses,
     normalisations,
     optimisers,
@@ -21,6 +20,6 @@ from fpsim.torch.lowering import (  # noqa: F401
     resampling,
     scatters,
 )
-from fpsim.torch.lowering.calls import Lowering, Part, Slot, lower
+from fpsim.torch.lowering.calls import Lowering, Part, lower
 
-__all__ = ["Lowering", "Part", "Slot", "lower"]
+__all__ = ["Lowering", "Part", "lower"]
