@@ -266,7 +266,7 @@ def _taken(name: str, schema: Any, given: dict[str, Any], renames: Mapping[str, 
             taken[key] = value
         elif tensors_in(value) or value != argument.default_value:
             raise UnsupportedError(f"fpsim has no model of aten.{name} with its argument {argument.name}")
-    if "half_data" in parameters:
+    if "half_data" in parameters and "half_data" not in ignored:
         taken["half_data"] = any(x.dtype in HALVES for x in tensors_in(list(taken.values())))
     for key, parameter in parameters.items():
         if taken.setdefault(key, parameter.default) is parameter.empty:

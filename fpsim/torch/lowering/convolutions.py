@@ -68,15 +68,14 @@ def _weight_gradient(x: Any, y: Any, windows: Windows, groups: int, half_data: b
     return product_without(left.reshape(*left.shape[:2], -1), right.reshape(*right.shape[:2], -1).mT, in_b=in_image)
 
 
-def _centred_windows(image: Any, kernel: Any, dilation: Any) -> Windows:
-    """One window for each element. An odd amount of padding has its extra element at the end."""
-    axes = zip(image, kernel, per_axis(dilation, len(kernel)), strict=True)
-    along = [np.arange(width)[:, None] * gap + np.arange(size) - gap * (width - 1) // 2 for size, width, gap in axes]
-    return Windows.of(image, along)
-
-
-def _transposed_windows(x: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, extra: Any) -> Windows:
-    """The windows on a transposed convolution's output, which has one for each position of x."""
+def _windows(x: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any) -> Windows:
+    """The windows on x. A transposed convolution's are on its output, which has one for each position of x."""
+    if padding == "same":  # One window for each element. An odd amount of padding has its extra element at the end.
+        axes = zip(x.shape[2:], kernel, per_axis(dilation, len(kernel)), strict=True)
+        along = [np.arange(width)[:, None] * gap + np.arange(n) - gap * (width - 1) // 2 for n, width, gap in axes]
+        return Windows.of(x.shape[2:], along)
+    if not transposed:
+        return Windows.sliding(x.shape[2:], kernel, stride, [0] if padding == "valid" else padding, dilation)
     options = (per_axis(option, len(kernel)) for option in (stride, padding, dilation, extra))
     image, along = [], []
     for count, width, step, margin, gap, more in zip(x.shape[2:], kernel, *options, strict=True):
@@ -141,17 +140,11 @@ def convolution(
     if x.ndim < weight.ndim:
         options = (stride, padding, dilation, groups, bias, transposed, output_padding, half_data, judging)
         return convolution(x[None], weight, *options)[0]
-    kernel = weight.shape[2:]
-    if isinstance(padding, str):
-        if padding == "same":
-            return _gathered(x, weight, bias, _centred_windows(x.shape[2:], kernel, dilation), groups, judging)
-        padding = [0]
+    windows = _windows(x, weight.shape[2:], stride, padding, dilation, transposed, output_padding)
     if not transposed:
-        windows = Windows.sliding(x.shape[2:], kernel, stride, padding, dilation)
         return _gathered(x, weight, bias, windows, groups, judging)
-    windows = _transposed_windows(x, kernel, stride, padding, dilation, output_padding)
     y = _spread(x, weight, windows, groups, half_data and judging)
-    return y if bias is None else y + bias.reshape(-1, *(1,) * len(kernel))
+    return y if bias is None else y + bias.reshape(-1, *(1,) * (x.ndim - 2))
 
 
 # The CPU adds each sample's share of a 16-bit weight gradient in that format.
@@ -169,11 +162,7 @@ def _convolution_backward(
     half_data: bool = False,
     judging: bool = False,
 ) -> Any:
-    kernel = weight.shape[2:]
-    if transposed:
-        windows = _transposed_windows(x, kernel, stride, padding, dilation, output_padding)
-    else:
-        windows = Windows.sliding(x.shape[2:], kernel, stride, padding, dilation)
+    windows = _windows(x, weight.shape[2:], stride, padding, dilation, transposed, output_padding)
 
     def of_input() -> Any:
         if transposed:

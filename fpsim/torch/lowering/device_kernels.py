@@ -54,22 +54,12 @@ def _linear_backward(x: Any, grad_output: Any, weight: Any) -> Any:
     return lambda: grad_output @ weight, lambda: rows.T @ x.reshape(len(rows), -1), lambda: rows.sum(0)
 
 
-def _transposed(
-    x: Any,
-    weight: Any,
-    padding: Any,
-    output_padding: Any,
-    stride: Any,
-    dilation: Any,
-    groups: int,
-    transposed: bool = True,
-) -> Any:
-    """It takes no `half_data`, since a GPU does not store each tap's share as the CPU does."""
-    return convolution(x, weight, stride, padding, dilation, groups, None, transposed, output_padding)
-
-
 _like("convolution", "cudnn_convolution miopen_convolution _mps_convolution")
-_like("convolution", "cudnn_convolution_transpose _mps_convolution_transpose", function=_transposed)
+# With 16-bit data, a GPU does not store each tap's share as the CPU does.
+_transposed = partial(convolution, transposed=True)
+_like(
+    "convolution", "cudnn_convolution_transpose _mps_convolution_transpose", function=_transposed, ignores="half_data"
+)
 _like("convolution_backward", "mps_convolution_backward", accumulates_narrowly=False)
 
 # `save_var` holds the reciprocal of the deviation. The backward ops run only in training.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -25,19 +24,16 @@ def _ddof(correction: Any, unbiased: bool) -> Any:
     return int(unbiased) if correction is None else correction
 
 
-def _as_reduction(name: str) -> Callable[[Arguments], Named | None]:
-    def named(arguments: Arguments) -> Named | None:
-        x = arguments["x"]
-        options: dict[str, Any] = {"axis": axes(x, arguments["dim"])}
-        if name in ("var", "std"):
-            options["ddof"] = _ddof(arguments["correction"], arguments["unbiased"])
-        return Named(name, (x,), options) if x.ndim and x.numel() else None
-
-    return named
+def _as_reduction(name: str, given: Arguments) -> Named | None:
+    x = given["x"]
+    options: dict[str, Any] = {"axis": axes(x, given["dim"])}
+    if name in ("var", "std"):
+        options["ddof"] = _ddof(given["correction"], given["unbiased"])
+    return Named(name, (x,), options) if x.ndim and x.numel() else None
 
 
-def _along_dim(name: str) -> Callable[[Arguments], Named | None]:
-    return lambda given: Named(name, (given["x"],), {"axis": given["dim"]}) if given["x"].ndim else None
+def _along_dim(name: str, given: Arguments) -> Named | None:
+    return Named(name, (given["x"],), {"axis": given["dim"]}) if given["x"].ndim else None
 
 
 def _kept_axes(arguments: Arguments, result: int, ndim: int) -> list[Cut]:
@@ -50,7 +46,7 @@ _reduction = partial(lowers, cuts=_kept_axes)
 _along = partial(lowers, cuts=except_dim, rounds_intermediates=True)
 
 
-@_reduction("sum", named=_as_reduction("sum"))
+@_reduction("sum", named=partial(_as_reduction, "sum"))
 def _sum(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return x.sum(axes(x, dim), keepdims=keepdim)
 
@@ -65,7 +61,7 @@ def _nansum(x: Any, dim: Any, keepdim: bool) -> Any:
     return total if keepdim else total.squeeze(over)
 
 
-@_reduction("mean", named=_as_reduction("mean"))
+@_reduction("mean", named=partial(_as_reduction, "mean"))
 def _mean(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return x.mean(axes(x, dim), keepdims=keepdim)
 
@@ -79,7 +75,7 @@ def _spread(
 
 
 for _name in ("var", "std"):
-    _reduction(_name, named=_as_reduction(_name))(partial(_spread, _name))
+    _reduction(_name, named=partial(_as_reduction, _name))(partial(_spread, _name))
     lowers_like(_name, f"{_name}_mean", results=(0, 1), nan_reach=where_not_finite)
 
 
@@ -107,7 +103,7 @@ def _prod(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return np.expand_dims(product, over) if keepdim else product
 
 
-@_along("cumsum", named=_along_dim("cumsum"), accumulates_narrowly=True)
+@_along("cumsum", named=partial(_along_dim, "cumsum"), accumulates_narrowly=True)
 def _cumsum(x: Any, dim: int) -> Any:
     return x.cumsum(dim) if x.ndim else x
 
@@ -125,7 +121,7 @@ def _as_softmax(given: Arguments) -> Named | None:
     """Along any axis but the last, the CPU rounds the exponentials of 16-bit data, as fpsim's `softmax` does not."""
     x = given["x"]
     rounds_exponentials = x.element_size() == 2 and given["dim"] not in (-1, x.ndim - 1)
-    return None if rounds_exponentials else _along_dim("softmax")(given)
+    return None if rounds_exponentials else _along_dim("softmax", given)
 
 
 @_along("_softmax softmax", named=_as_softmax)
@@ -140,7 +136,7 @@ def safe_softmax(x: Any, dim: int) -> Any:
     return np.where(masked, 0, _softmax(x, dim))
 
 
-@_along("_log_softmax log_softmax", named=_along_dim("log_softmax"))
+@_along("_log_softmax log_softmax", named=partial(_along_dim, "log_softmax"))
 def log_softmax(x: Any, dim: int) -> Any:
     return LogSoftmax.program(x, axis=axes(x, dim))
 

@@ -53,7 +53,7 @@ class Rule:
     results: Results | Callable[[Arguments], Results] = (0,)
     # The function's names for arguments that the schema calls otherwise.
     renames: Mapping[str, str] = field(default_factory=dict)
-    # Arguments that cannot change the answer.
+    # Arguments that cannot change the answer. `half_data` may be among them.
     ignores: str = ""
     # The call as one of fpsim's own operations, if it is one.
     named: Callable[[Arguments], Named | None] | None = None
