@@ -38,8 +38,8 @@ def device_name(device: Any) -> str:
 def _simulated_flags() -> dict[str, Any]:
     """What a running `fpsim.torch.simulate` stands for, in place of PyTorch's own settings."""
     for mode in _get_current_dispatch_mode_stack():
-        if hasattr(mode, "simulated"):
-            return dict(mode.flags())
+        if hasattr(mode, "simulated_flags"):
+            return dict(mode.simulated_flags())
     return {}
 
 

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from fpsim.torch.schemas import names
+
 # The operations that only CUDA's autocast casts (ATen's autocast_mode.h), by the type that they run in.
-IN_FLOAT32 = """
+IN_FLOAT32 = names("""
     acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Tensor_Scalar pow.Tensor_Tensor
     pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm frobenius_norm.dim nuclear_norm
     nuclear_norm.dim cosine_similarity dist pdist renorm logsumexp softmax.int log_softmax.int cumprod cumsum sum
@@ -18,44 +20,30 @@ IN_FLOAT32 = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
     upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
     _upsample_bilinear2d_aa _upsample_bicubic2d_aa
-"""
-IN_HALF = """
+""")
+IN_HALF = names("""
     _convolution convolution addmv addr mv einsum chain_matmul linalg_multi_dot lstm_cell gru_cell rnn_relu_cell
     rnn_tanh_cell
-"""
-IN_WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot index_put scatter_add tensordot"
+""")
+IN_WIDEST = names("addcdiv addcmul atan2 bilinear cross dot vdot index_put scatter_add tensordot")
 
 
 def _is_castable(item: Any) -> bool:
     return isinstance(item, torch.Tensor) and item.is_floating_point() and item.dtype != torch.float64
 
 
-def _float32(arguments: Any) -> torch.dtype:
-    return torch.float32
-
-
-def _half(arguments: Any) -> torch.dtype:
-    return torch.get_autocast_dtype("cpu")
-
-
-def _widest(arguments: Any) -> torch.dtype:
-    types = {item.dtype for item in tree_leaves(arguments) if _is_castable(item)}
-    return torch.float32 if torch.float32 in types else _half(arguments)
-
-
-def _cast_and_call(name: str, choose: Callable[[Any], torch.dtype], *args: Any, **kwargs: Any) -> Any:
+def _cast_and_call(name: str, *args: Any, **kwargs: Any) -> Any:
     packet, _, overload = name.partition(".")
     op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-    dtype = choose((args, kwargs))
+    types = (item.dtype for item in tree_leaves((args, kwargs)) if _is_castable(item)) if name in IN_WIDEST else ()
+    dtype = torch.float32 if name in IN_FLOAT32 or torch.float32 in types else torch.get_autocast_dtype("cpu")
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)):
         args, kwargs = tree_map(lambda item: item.to(dtype) if _is_castable(item) else item, (args, kwargs))
         return op(*args, **kwargs)
 
 
-def cuda_casts() -> dict[str, Callable[..., Any]]:
-    """By op, a kernel for the CPU's autocast that casts as CUDA's does."""
-    lists = ((IN_FLOAT32, _float32), (IN_HALF, _half), (IN_WIDEST, _widest))
-    return {name: partial(_cast_and_call, name, choose) for names, choose in lists for name in names.split()}
+# By op, a kernel for the CPU's autocast that casts as CUDA's does.
+CUDA_CASTS = {name: partial(_cast_and_call, name) for name in IN_FLOAT32 | IN_HALF | IN_WIDEST}
 
 
 def cuda_meaning_cpu() -> Callable[..., None]:

@@ -51,18 +51,17 @@ def _all_finite(tensors: Any) -> bool:
 
 
 class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
-    """A capture knows it by `simulated`, and records its `flags`."""
+    """A capture knows it by `simulated_flags`, and records those."""
 
     def __init__(self, device: Device, tf32: bool | None, seed: int) -> None:
         super().__init__()
         self.gpu = Gpu(device, tf32, seed)
         self.report = SimulationReport(str(device), tf32, seed)
-        self.simulated = self.report.setting
 
-    def flags(self) -> dict[str, Any]:
+    def simulated_flags(self) -> dict[str, Any]:
         """What decides the precision at this moment, in place of the CPU's settings, under a capture's names."""
         allowed = {flag.key: self.gpu.allows(flag.deciding()) for flag in FLAGS}
-        return {"simulated": self.simulated, **allowed, "cpu_matmul_precision": "none"}
+        return {"simulated": self.report.setting, **allowed, "cpu_matmul_precision": "none"}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -42,7 +43,6 @@ ERRORS_WANTED = 32
 MOST_PERTURBED_RUNS = 12
 
 Outputs = dict[str, Array]
-Perturb = Callable[[torch.Tensor], torch.Tensor]
 
 
 @prints_as("torch.simulations.port_tolerance_text")
@@ -102,17 +102,11 @@ def _with_tensors(change: Callable[[torch.Tensor], torch.Tensor], inputs: Any) -
     return tree_map(lambda leaf: copy.deepcopy(leaf, changed) if any(_tensors(leaf)) else leaf, inputs)
 
 
-def _copied(model: Any) -> Any:
+def _copied(model: torch.nn.Module) -> torch.nn.Module:
     """A copy on the CPU. PyTorch refuses to copy a computed weight, such as weight_norm's, unless it is detached."""
-    if not isinstance(model, torch.nn.Module):
-        return model
     held = (item for module in model.modules() for item in vars(module).values())
     computed = {id(item): item.detach().clone() for item in held if isinstance(item, torch.Tensor) and item.grad_fn}
     return copy.deepcopy(model, computed).cpu()
-
-
-def _modules(model: Any) -> Iterator[torch.nn.Module]:
-    return model.modules() if isinstance(model, torch.nn.Module) else iter(())
 
 
 def _perturbed(tensor: torch.Tensor, fmt: Format, key: int) -> torch.Tensor:
@@ -129,30 +123,30 @@ class _Runner:
     inputs: tuple[tuple[Any, ...], dict[str, Any]]
     dropout_off: bool = False
 
-    def _prepared(self) -> Any:
-        model = _copied(self.model)
-        for module in _modules(model):
-            # Batch norm keeps its mode, which decides the statistics that it uses.
-            if self.dropout_off and not hasattr(module, "running_mean"):
-                module.training = False
-        return model
-
-    def run(self, dtype: torch.dtype, perturb: Perturb | None = None, narrow: torch.dtype | None = None) -> Outputs:
-        """The outputs in `dtype`. `narrow` has the precision that inputs are rounded to, if that is less."""
-        model = self._prepared()
+    def run(self, fmt: Format, seed: int | None = None) -> Outputs:
+        """The outputs in a format. With a `seed`, the weights and inputs are perturbed first."""
+        # tf32 lives in float32 tensors, and has the precision of float16.
+        dtype, narrow = (torch.float32, torch.float16) if fmt == TF32 else (DTYPES[fmt], DTYPES[fmt])
+        keys = (rng.stream(seed or 0, rng.Purpose.WEIGHTS, part) for part in itertools.count())
 
         def cast(tensor: torch.Tensor) -> torch.Tensor:
             tensor = tensor.detach().cpu().clone()
             if not tensor.is_floating_point():
                 return tensor
-            if perturb is not None:  # What a half type holds exactly may be a mask, and must stay as it is.
-                tensor = torch.where(tensor.to(narrow or dtype) == tensor, tensor, perturb(tensor))
+            if seed is not None:  # What a half type holds exactly may be a mask, and must stay as it is.
+                tensor = torch.where(tensor.to(narrow) == tensor, tensor, _perturbed(tensor, fmt, next(keys)))
             return tensor.to(dtype)
 
+        model = self.model
         if isinstance(model, torch.nn.Module):
+            model = _copied(model)
+            for module in model.modules():
+                # Batch norm keeps its mode, which decides the statistics that it uses.
+                if self.dropout_off and not hasattr(module, "running_mean"):
+                    module.training = False
             for parameter in model.parameters():
-                if perturb is not None and parameter.is_floating_point():
-                    parameter.copy_(perturb(parameter))
+                if seed is not None and parameter.is_floating_point():
+                    parameter.copy_(_perturbed(parameter, fmt, next(keys)))
             model.to(dtype)
         args, kwargs = _with_tensors(cast, self.inputs)
         output = _tensors(model(*args, **kwargs))
@@ -161,28 +155,23 @@ class _Runner:
     def reference(self) -> Outputs:
         """The float32 outputs. Dropout is turned off if the model draws random numbers."""
         state = torch.get_rng_state()
-        outputs = self.run(torch.float32)
+        outputs = self.run(BINARY32)
         if torch.equal(state, torch.get_rng_state()):
             return outputs
         if not self.dropout_off:
             self.dropout_off = True
             return self.reference()
-        again = self.run(torch.float32)
+        again = self.run(BINARY32)
         if not all(np.array_equal(again[name], values, equal_nan=True) for name, values in outputs.items()):
             raise UnsupportedError("the model's output is random even in eval mode; pass its noise in as an input")
         return outputs
 
 
-def _perturber(fmt: Format, run: int) -> Perturb:
-    keys = (rng.stream(run, rng.Purpose.WEIGHTS, part) for part in range(rng.MASK))
-    return lambda tensor: _perturbed(tensor, fmt, next(keys))
-
-
 def _perturbed_in_tf32(runner: _Runner, reference: Outputs, run: int, device: Any, tf32: bool | None) -> Outputs:
     """The reference, with the error that tf32 makes in a slightly moved model. Only some of its layers may use tf32."""
-    wide = runner.run(torch.float32, _perturber(TF32, run), torch.float16)
+    wide = runner.run(TF32, run)
     with simulate(device, tf32=tf32):
-        narrow = runner.run(torch.float32, _perturber(TF32, run), torch.float16)
+        narrow = runner.run(TF32, run)
     _check_shapes(reference, [wide, narrow])
     with np.errstate(invalid="ignore"):
         return {name: values + (narrow[name] - wide[name]) for name, values in reference.items()}
@@ -273,15 +262,15 @@ def tolerance(
         if not reference:
             raise InputError("the model gives no floating-point tensor to compare")
         with simulation as report:
-            ports = [runner.run(DTYPES[fmt])]
-        ports.append(runner.run(DTYPES[fmt]))
+            ports = [runner.run(fmt)]
+        ports.append(runner.run(fmt))
         narrowest = TF32 if tf32 or (fmt == BINARY32 and report.in_tf32) else fmt
         runs = math.ceil(ERRORS_WANTED / min(values.size for values in reference.values()))
         for run in range(min(runs, MOST_PERTURBED_RUNS)):
             if narrowest == TF32:
                 ports.append(_perturbed_in_tf32(runner, reference, run, device, tf32))
             else:
-                ports.append(runner.run(DTYPES[fmt], _perturber(fmt, run)))
+                ports.append(runner.run(fmt, run))
 
     with np.errstate(all="ignore"):
         errors = _largest_errors(reference, ports)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
-from fpsim.torch.simulation.autocast import cuda_casts, cuda_meaning_cpu
+from fpsim.torch.simulation.autocast import CUDA_CASTS, cuda_meaning_cpu
 from fpsim.torch.simulation.recurrent import network_kernels
 
 
@@ -46,7 +46,7 @@ def like_cuda() -> Iterator[None]:
         _set(lambda: torch.autocast.__init__, partial(setattr, torch.autocast, "__init__"), cuda_meaning_cpu()),
         torch.library._scoped_library("aten", "IMPL") as library,
     ):
-        for key, kernels in (("AutocastCPU", cuda_casts()), ("AutogradCPU", network_kernels())):
+        for key, kernels in (("AutocastCPU", CUDA_CASTS), ("AutogradCPU", network_kernels())):
             for name, kernel in kernels.items():
                 if torch._C._dispatch_has_kernel(f"aten::{name}") and not has_kernel(f"aten::{name}", key):
                     library.impl(name, kernel, key)
