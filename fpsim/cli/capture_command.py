@@ -19,7 +19,7 @@ from fpsim.cli.main import BAD_INPUT
 from fpsim.cli.shared import flags
 from fpsim.errors import InputError, quoted
 from fpsim.torch.captures import layout
-from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES, select
+from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES, Selection
 from fpsim.torch.extra import needing_torch
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
@@ -92,7 +92,7 @@ def command(
     """
     if steps is not None and chosen:
         raise InputError("give --steps or --step, not both")
-    selection = select(chosen or steps, modules or None, DEFAULT_MAX_BYTES if size is None else _bytes(size))
+    selection = Selection(chosen or steps, modules or None, DEFAULT_MAX_BYTES if size is None else _bytes(size))
     if not os.path.isfile(script) or not os.access(script, os.R_OK):
         raise InputError(f"cannot read the script {script}")
     files.check_writable(output, layout.KIND, [script])

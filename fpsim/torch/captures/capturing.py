@@ -15,7 +15,7 @@ from fpsim.errors import InputError
 from fpsim.files import StrPath, is_special, reserved, set_aside
 from fpsim.torch.captures import layout
 from fpsim.torch.captures.recorder import Recorder
-from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES, Selection, select
+from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES, Selection
 
 
 @contextmanager
@@ -39,7 +39,8 @@ def capture(
     """
     if model is not None and not isinstance(model, torch.nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    with recording(path, model, select(steps, modules, max_bytes)) as recorder, recorder.tracker.following(), recorder:
+    selection = Selection(steps, modules, max_bytes)
+    with recording(path, model, selection) as recorder, recorder.tracker.following(), recorder:
         yield
 
 

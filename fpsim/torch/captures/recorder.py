@@ -102,8 +102,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if not self._is_recording():
             return
         with self._guarded("the summary"):
-            self._writer.add_json(layout.SUMMARY, self._summary())
-            self._writer.commit(finished=not self.stopped)
+            self._save_summary(finished=not self.stopped)
             self._writer.close()
         self._closed = True
 
@@ -252,9 +251,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._notes.append(note)
             self._save_summary()
 
-    def _save_summary(self) -> None:
+    def _save_summary(self, finished: bool = False) -> None:
         self._writer.add_json(layout.SUMMARY, self._summary())
-        self._writer.commit()
+        self._writer.commit(finished)
 
     def _summary(self) -> dict[str, Any]:
         return {
