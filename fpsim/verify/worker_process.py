@@ -61,21 +61,18 @@ def load(name: str) -> tuple[NumPyBackend | None, Reply]:
         return None, Reply(failure=failure(error), broken=True)
 
 
-def _observed(backend: NumPyBackend, check: str, case: CheckCase, room: int) -> Reply:
+def observe(backend: NumPyBackend, check: str, case: CheckCase, room: int) -> Reply:
+    """Measure one case, with up to `room` bytes of evidence, and see whether the device still works."""
     try:
         measured = CHECKS[check].observe(backend, case)
         if isinstance(measured, Measured):
-            return Reply(outputs=measured.outputs, evidence=pack(measured.evidence, room))
-        return Reply(outputs=measured)
+            reply = Reply(outputs=measured.outputs, evidence=pack(measured.evidence, room))
+        else:
+            reply = Reply(outputs=measured)
     except Unavailable as reason:
-        return Reply(skipped=whole_message(reason))
+        reply = Reply(skipped=whole_message(reason))
     except Exception as error:
-        return Reply(failure=failure(error))
-
-
-def observe(backend: NumPyBackend, check: str, case: CheckCase, room: int) -> Reply:
-    """Measure one case, with up to `room` bytes of evidence, and see whether the device still works."""
-    reply = _observed(backend, check, case, room)
+        reply = Reply(failure=failure(error))
     try:
         backend.synchronize()
     except Exception as error:

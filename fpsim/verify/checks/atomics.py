@@ -9,7 +9,7 @@ from fpsim.errors import whole_number
 from fpsim.gpu.launching import launch
 from fpsim.gpu.machine.memory import Buffer
 from fpsim.gpu.python.warp import Warp
-from fpsim.ieee.formats import Format, as_format
+from fpsim.ieee.formats import as_format
 from fpsim.verify.backends.cuda_kernels import CudaKernels
 from fpsim.verify.backends.libraries import NumPyBackend
 from fpsim.verify.checks.cases import CheckCase, Setup, choice, compare
@@ -35,24 +35,13 @@ def operands(case: CheckCase) -> tuple[Array, Array]:
     count = THREADS * whole_number("blocks", case["blocks"], 1, 64)
 
     def column(part: int) -> Array:
-        kinds = (plain_values([count], fmt, part, 1), _tiny(count, fmt, part), _huge(count, fmt, part))
-        return np.concatenate([*kinds, hard_values(count, fmt, part)])
+        # Random patterns of the sign, the fraction and the lowest bit of the exponent.
+        tiny = to_bits(plain_values([count], fmt, part + 2), fmt) & (fmt.sign_bit | 2 ** (fmt.fraction_bits + 1) - 1)
+        huge = tiny + ((2**fmt.exponent_bits - 3) << fmt.fraction_bits)
+        ends = from_bits(np.concatenate([tiny, huge]), fmt)
+        return np.concatenate([plain_values([count], fmt, part, 1), ends, hard_values(count, fmt, part)])
 
     return column(0), column(1)
-
-
-def _low_bits(count: int, fmt: Format, part: int) -> Array:
-    """Random patterns of the sign, the fraction and the lowest bit of the exponent."""
-    bits = to_bits(plain_values([count], fmt, part + 2), fmt)
-    return np.asarray(bits & (fmt.sign_bit | 2 ** (fmt.fraction_bits + 1) - 1))
-
-
-def _tiny(count: int, fmt: Format, part: int) -> Array:
-    return from_bits(_low_bits(count, fmt, part), fmt)
-
-
-def _huge(count: int, fmt: Format, part: int) -> Array:
-    return from_bits(_low_bits(count, fmt, part) + ((2**fmt.exponent_bits - 3) << fmt.fraction_bits), fmt)
 
 
 def _add_in_global(w: Warp, cells: Buffer, addends: Buffer) -> None:
