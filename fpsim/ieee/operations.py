@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 from fpsim import rng
@@ -40,10 +41,19 @@ def operate(name: str, operands: tuple[int, ...], spec: Any, seed: int | None, i
     arithmetic = as_arithmetic(spec)
     fmt = arithmetic.format
     unpacked = [numbers.unpack(check_bits(bits, fmt), fmt, arithmetic.flush_subnormals) for bits in operands]
-    random_bits = random_bits_for(arithmetic, seed, index)
+    return _on_numbers(name, unpacked, arithmetic, random_bits_for(arithmetic, seed, index))
+
+
+def on_floats(name: str, operands: Iterable[float], arithmetic: Arithmetic, random_bits: int = 0) -> float:
+    """The same on host floats, which are taken exactly. The array code leaves its hard cases to this."""
+    outcome = _on_numbers(name, list(map(numbers.from_float, operands)), arithmetic, random_bits)
+    return numbers.to_float(outcome.bits, arithmetic.format)
+
+
+def _on_numbers(name: str, operands: list[numbers.Number], arithmetic: Arithmetic, random_bits: int) -> Outcome:
     if name in elementary.FUNCTIONS:
-        return elementary.evaluate(name, unpacked, arithmetic, random_bits)
-    return numbers.OPERATIONS[name](*unpacked, arithmetic, random_bits)
+        return elementary.evaluate(name, operands, arithmetic, random_bits)
+    return numbers.OPERATIONS[name](*operands, arithmetic, random_bits)
 
 
 class ScalarOperation(Protocol):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.ieee import numbers
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, BINARY64
+from fpsim.ieee.operations import on_floats
 
 _pack_float, _unpack_float = struct.Struct("d").pack, struct.Struct("d").unpack
 _pack_bits, _unpack_bits = struct.Struct("q").pack, struct.Struct("q").unpack
@@ -30,8 +30,7 @@ def float_of(bits: int) -> float:
 def fma(a: Any, b: Any, c: Any) -> Any:
     """a x b + c with one rounding, to nearest-even. All three are float32, or all are float64."""
     fmt = BINARY32 if isinstance(c, np.float32) else BINARY64
-    operands = (numbers.from_float(float(x)) for x in (a, b, c))
-    return type(c)(numbers.to_float(numbers.OPERATIONS["fma"](*operands, Arithmetic(fmt), 0).bits, fmt))
+    return type(c)(on_floats("fma", map(float, (a, b, c)), Arithmetic(fmt)))
 
 
 def prefer_wide_vectors() -> None:

@@ -7,7 +7,6 @@ ends round to one number, the true value does too. The few elements where they d
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -18,9 +17,10 @@ from fpsim.array.elementary.multiword import Real
 from fpsim.array.rounding.error_free import three_sum, two_sum
 from fpsim.array.rounding.rescaling import round_rescaled
 from fpsim.array.rounding.to_format import Rounder, to_odd
-from fpsim.ieee import elementary, numbers
+from fpsim.ieee import elementary
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY64
+from fpsim.ieee.operations import on_floats
 
 # 2**±this is outside every narrow format, and well inside float64.
 _NARROW_REACH = 700
@@ -69,29 +69,16 @@ def _ordinary(name: str, operands: list[Array], rounder: Rounder, random_bits: A
     agree = (lower == upper) | (np.isnan(lower) & np.isnan(upper))
     where = np.flatnonzero(~agree | np.isnan(error))
     if where.size:
-        scalar = _scalar_model(name, rounder.arithmetic)
+        scalar = cache(lambda bits, *row: on_floats(name, row, rounder.arithmetic, bits))  # One case may fill an array.
         chosen_bits = [0] * len(where) if random_bits is None else random_bits[where].tolist()
         lower[where] = list(map(scalar, chosen_bits, *(x[where].tolist() for x in operands)))
     return lower
-
-
-def _scalar_model(name: str, arithmetic: Arithmetic) -> Callable[..., float]:
-    """A function of random bits and the operands. It remembers them, since one hard case may fill an array."""
-
-    @cache
-    def scalar(random_bits: int, *operands: float) -> float:
-        outcome = elementary.evaluate(name, [numbers.from_float(x) for x in operands], arithmetic, random_bits)
-        return numbers.to_float(outcome.bits, arithmetic.format)
-
-    return scalar
 
 
 def _round_narrow(estimate: Estimate, shift: Array, rounder: Rounder, random_bits: Array | None) -> Array:
     """The estimate plus `shift`, rounded by way of one float64."""
     carrier = to_odd(*two_sum(estimate.anchor, estimate.correction.high + shift))
     carrier = np.ldexp(carrier, np.clip(estimate.scale, -_NARROW_REACH, _NARROW_REACH))
-    if rounder.native:
-        return np.asarray(carrier, dtype=rounder.dtype)
     out = np.empty(len(carrier), dtype=rounder.dtype)
     rounder.round(carrier, random_bits, out)
     return out
@@ -129,8 +116,7 @@ def _special_table(name: str) -> Array:
     """The scalar model's special values, with an axis of _KINDS for each operand."""
     table = np.full((len(_KINDS),) * elementary.FUNCTIONS[name], np.nan)
     for index in np.ndindex(table.shape):
-        operands = [numbers.from_float(_KINDS[i]) for i in index]
-        table[index] = numbers.to_float(elementary.evaluate(name, operands, Arithmetic(BINARY64), 0).bits, BINARY64)
+        table[index] = on_floats(name, [_KINDS[i] for i in index], Arithmetic(BINARY64))
     return table
 
 

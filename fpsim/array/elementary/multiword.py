@@ -53,9 +53,6 @@ class Real:
         total, error = two_sum(self.high, high)
         return _normalised(total, error + (self.low + low))
 
-    def __neg__(self) -> Real:
-        return self.scaled(-1.0)
-
     def __mul__(self, other: Any) -> Real:
         high, low = _words(other)
         if not self.wide:

@@ -22,10 +22,10 @@ from fpsim.array.rounding.error_free import Pair, two_fma, two_product, two_quot
 from fpsim.array.rounding.random_bits import consecutive_bits
 from fpsim.array.rounding.rescaling import rescaled_fma
 from fpsim.array.rounding.to_format import Rounder, in_safe_range, rounder_for, to_odd
-from fpsim.ieee import numbers
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.elementary import FUNCTIONS
 from fpsim.ieee.modes import Mode
+from fpsim.ieee.operations import on_floats
 from fpsim.ieee.rounding import EXTRA_BITS
 
 _NATIVE: dict[str, Callable[..., Any]] = {
@@ -135,10 +135,7 @@ def _round_chunk(name: str, operands: list[Array], rounder: Rounder, random_bits
         carrier = odd_sum(first, operands[-1], rounder.arithmetic.mode)
     else:
         carrier = to_odd(*_PAIRS[name](*operands))
-    if rounder.native:
-        out[...] = carrier
-    else:
-        rounder.round(carrier, random_bits, out)
+    rounder.round(carrier, random_bits, out)
 
 
 def odd_sum(a: Array, b: Array, mode: Mode) -> Array:
@@ -199,5 +196,4 @@ def scalar(name: str, operands: tuple[float, ...], rounder: Rounder, random_bits
     arithmetic = rounder.arithmetic
     if arithmetic.format.nan_bits is None and any(map(math.isnan, operands)):
         return math.nan  # The carrier holds a NaN where the format cannot; `finish` refuses one in a result.
-    outcome = numbers.OPERATIONS[name](*map(numbers.from_float, operands), arithmetic, random_bits)
-    return numbers.to_float(outcome.bits, arithmetic.format)
+    return on_floats(name, operands, arithmetic, random_bits)

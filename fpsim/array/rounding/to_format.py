@@ -65,6 +65,9 @@ class Rounder:
 
     def round(self, carrier: Array, random_bits: Array | None, out: Array) -> None:
         """Round a 1-D float64 array into a narrow format, in `out`. Each element is exact or rounded to odd."""
+        if self.native:
+            out[...] = carrier
+            return
         bits = carrier.view(np.uint64)
         if self.arithmetic.mode.truncates:
             kept = bits & self.keep
