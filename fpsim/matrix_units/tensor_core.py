@@ -100,14 +100,45 @@ class TensorCore:
             return Arithmetic(BINARY16, "nearest-even")
         return Arithmetic(Format(8, self.precision - 1), "toward-zero")
 
-    def chain(self, a: Array, b: Array, c: Array, output: Format) -> Array:
-        """c plus the dot products along the first axis. Every kind of matrix unit has this method."""
-        return chain(self, a, b, c, output)
+    def floor_for(self, output: Format) -> int:
+        """The lowest exponent that a block lines up under."""
+        return self.half_floor if output == BINARY16 else self.floor
 
+    def chain(self, a: Array, b: Array, c: Array, output: Format, reading: Arithmetic | None = None) -> Array:
+        """`plain_chain` along the first axis of a and b. The other axes broadcast.
 
-def _floor(core: TensorCore, output: Format) -> int:
-    """The lowest exponent that a block lines up under."""
-    return core.half_floor if output == BINARY16 else core.floor
+        Every kind of matrix unit has this method. Here `reading` first rounds the factors.
+        float64 is exact here: a cut term has at most 42 bits, and a block has at most 1,025 terms.
+        """
+        floor = self.floor_for(output)
+        rounding = self.final_rounding(output)
+        if (loop := block_loop(np.broadcast_shapes(a.shape, b.shape))) is not None:
+            unit = Unit(
+                k=self.k,
+                fraction_bits=self.fraction_bits,
+                floor=floor,
+                lowest_input=self.storage.min_exponent,
+                lowest_output=output.min_exponent,
+                rounding=rule_for(rounding),
+                rounds_factors=reading is not None,
+                reading=rule_for(reading or rounding),
+            )
+            return chain_blocks(loop, a, b, c, unit, container(self.storage))
+        if reading is not None:
+            a, b = (operate("convert", (x,), reading) for x in (a, b))
+        a, b, total = (np.asarray(x, dtype=np.float64, order="C") for x in (a, b, c))
+        a_exponents = exponents(a, self.storage)
+        b_exponents = exponents(b, self.storage)
+        with np.errstate(all="ignore"):
+            for start in range(0, len(a), self.k):
+                block = slice(start, start + self.k)
+                # 1. Multiply.
+                products = a[block] * b[block]
+                # 2. Line up.
+                largest = (a_exponents[block] + b_exponents[block]).max(axis=0)
+                largest = np.maximum(np.maximum(largest, exponents(total, output)), floor)
+                total = cut_and_add(products, total, largest - self.fraction_bits, rounding)
+        return total
 
 
 def plain_chain(core: TensorCore, a: Sequence[float], b: Sequence[float], c: float, output: Format) -> float:
@@ -128,7 +159,7 @@ def _plain_block(core: TensorCore, factors: list[tuple[float, float]], accumulat
     term_exponents = [exponent_of(x, core.storage) + exponent_of(y, core.storage) for x, y in factors if x and y]
     if accumulator:
         term_exponents.append(exponent_of(accumulator, output))
-    largest = max([_floor(core, output), *term_exponents])
+    largest = max([core.floor_for(output), *term_exponents])
     return plain_cut_and_add(terms, largest - core.fraction_bits, core.final_rounding(output))
 
 
@@ -162,42 +193,6 @@ def exponents(values: Array, fmt: Format) -> Array:
     return np.where((values == 0) | ~np.isfinite(values), ABSENT, exponent).astype(np.int16)
 
 
-def chain(core: TensorCore, a: Array, b: Array, c: Array, output: Format, reading: Arithmetic | None = None) -> Array:
-    """`plain_chain` along the first axis of a and b. The other axes broadcast. `reading` first rounds the factors.
-
-    float64 is exact here: a cut term has at most 42 bits, and a block has at most 1,025 terms.
-    """
-    floor = _floor(core, output)
-    rounding = core.final_rounding(output)
-    if (loop := block_loop(np.broadcast_shapes(a.shape, b.shape))) is not None:
-        unit = Unit(
-            k=core.k,
-            fraction_bits=core.fraction_bits,
-            floor=floor,
-            lowest_input=core.storage.min_exponent,
-            lowest_output=output.min_exponent,
-            rounding=rule_for(rounding),
-            rounds_factors=reading is not None,
-            reading=rule_for(reading or rounding),
-        )
-        return chain_blocks(loop, a, b, c, unit, container(core.storage))
-    if reading is not None:
-        a, b = (operate("convert", (x,), reading) for x in (a, b))
-    a, b, total = (np.asarray(x, dtype=np.float64, order="C") for x in (a, b, c))
-    a_exponents = exponents(a, core.storage)
-    b_exponents = exponents(b, core.storage)
-    with np.errstate(all="ignore"):
-        for start in range(0, len(a), core.k):
-            block = slice(start, start + core.k)
-            # 1. Multiply.
-            products = a[block] * b[block]
-            # 2. Line up.
-            largest = (a_exponents[block] + b_exponents[block]).max(axis=0)
-            largest = np.maximum(np.maximum(largest, exponents(total, output)), floor)
-            total = cut_and_add(products, total, largest - core.fraction_bits, rounding)
-    return total
-
-
 def cut_and_add(terms: Array, accumulator: Array, last_bit: Array, rounding: Arithmetic) -> Array:
     """`plain_cut_and_add` along the first axis of `terms`, which it overwrites. Everything is float64."""
     # 3. Cut, by scaling the last bit kept to 1.
@@ -222,6 +217,6 @@ def emulated_chain(core: TensorCore, a: Array, b: Array, c: Array, output: Forma
         index = np.arange(start, min(start + _MMA_DEPTH, len(a)))
         part = np.zeros(total.shape)
         for half in (index[index % 4 < 2], index[index % 4 >= 2]):
-            part = chain(core, a[half], b[half], part, output)
+            part = core.chain(a[half], b[half], part, output)
         total = operate("add", (total, part), Arithmetic(output))
     return total

@@ -8,7 +8,7 @@ from fpsim import TensorCore
 from fpsim.array.containers import from_bits
 from fpsim.gpu.devices import DEVICES, Device
 from fpsim.ieee.formats import BINARY16, BINARY32
-from fpsim.matrix_units.tensor_core import chain, plain_chain
+from fpsim.matrix_units.tensor_core import plain_chain
 from tests.array.test_elementwise import hard_patterns
 from tests.oracles import same
 
@@ -34,7 +34,7 @@ def test_chain_equals_plain_chain(core, output):
             ordinary = factor[:, 20:]
             ordinary[~(np.abs(ordinary) < 32)] = 1.5
         dots = zip(a.T.tolist(), b.T.tolist(), c.tolist(), strict=True)
-        assert same(chain(core, a, b, c, output), [plain_chain(core, *dot, output) for dot in dots])
+        assert same(core.chain(a, b, c, output), [plain_chain(core, *dot, output) for dot in dots])
 
 
 def test_the_worked_example():

@@ -134,7 +134,7 @@ def block_loop(shape: tuple[int, ...]) -> Loop | None:
 
 
 def chain_blocks(loop: Loop, a: Array, b: Array, c: Array, unit: Unit, dtype: Any) -> Array:
-    """`tensor_core.chain`, with its `block_loop`. `dtype` holds the factors."""
+    """`TensorCore.chain`, with its `block_loop`. `dtype` holds the factors."""
 
     def add_panel(left: Array, right: Array, totals: Array) -> None:
         loop(left, right, totals, _scratch(unit.k, totals.shape[-1]), unit)

@@ -18,7 +18,7 @@ from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format
 from fpsim.matrix_units.amd import MatrixCore
 from fpsim.matrix_units.amd.base import MIN_NORMAL
 from fpsim.matrix_units.split_k import MERGES
-from fpsim.matrix_units.tensor_core import TensorCore, chain, emulated_chain
+from fpsim.matrix_units.tensor_core import TensorCore, emulated_chain
 from fpsim.orders.base import Context, Order, Task, option
 from fpsim.orders.bound_formulas import growth, lined_up_size
 from fpsim.orders.products.base import MatrixUnitOrder
@@ -132,8 +132,7 @@ class TensorCoreOrder(MatrixUnitOrder):
         rounding = core.final_rounding(output)
         a, b = factors_of(terms)
         reach = lined_up_size(a, b, core.storage, start)
-        floor = core.half_floor if output == BINARY16 else core.floor
-        reach += max(2.0**floor, float(output.min_normal))
+        reach += max(2.0 ** core.floor_for(output), float(output.min_normal))
         blocks = -(-task.n // core.k)
         if self._emulated(task):
             # Each instruction takes 32 terms, as two halves of 16 and one more addition.
@@ -160,5 +159,5 @@ class TensorCoreOrder(MatrixUnitOrder):
         if self._emulated(task) and isinstance(core, TensorCore):
             return emulated_chain(core, a, b, c, task.arithmetic.format)
         if context.unrounded and isinstance(core, TensorCore):
-            return chain(core, a, b, c, task.arithmetic.format, self.operand_arithmetic(task))
+            return core.chain(a, b, c, task.arithmetic.format, self.operand_arithmetic(task))
         return core.chain(a, b, c, task.arithmetic.format)

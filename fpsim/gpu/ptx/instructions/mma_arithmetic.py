@@ -13,7 +13,7 @@ from fpsim.gpu.devices import Device
 from fpsim.gpu.ptx.instructions.float_types import FLOAT_TYPES, TF32_MASK
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64
-from fpsim.matrix_units.tensor_core import TensorCore, chain, emulated_chain
+from fpsim.matrix_units.tensor_core import TensorCore, emulated_chain
 
 BITS = {"f16": 16, "bf16": 16, "tf32": 32, "e4m3": 8, "e5m2": 8, "s8": 8, "u8": 8, "f32": 32, "s32": 32, "f64": 64}
 _NATIVE = {"f16": "f2", "f32": "f4", "f64": "f8", "s8": "i1", "u8": "u1", "s32": "i4"}
@@ -82,7 +82,7 @@ class Product:
         if own.emulated_mma and half is not None:
             return lambda a, b, c: emulated_chain(half, a, b, c, output)
         core = own if self.depth is None else replace(own, k=min(own.k, self.depth))
-        return lambda a, b, c: chain(core, a, b, c, output)
+        return lambda a, b, c: core.chain(a, b, c, output)
 
     def _integer_sum(self, a: Array, b: Array, c: Array) -> Array:
         exact: Array = (a.astype(np.int64) * b).sum(axis=0) + c
