@@ -87,7 +87,7 @@ class Context:
 
     `sizes` gives the terms' magnitudes, where they are known. `runs` collects the launches. `cache`, if given, lets
     a later run with another seed reuse this one's lockstep passes. `unrounded` means that the terms have yet to be
-    converted, by a product order that `rounds_as_it_reads`.
+    converted, which a tensor core's compiled loop does as it reads them, to spare a copy.
     """
 
     task: Task

@@ -12,7 +12,6 @@ from fpsim import Arithmetic, Device
 from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.orders.base import Context, Task
 from fpsim.orders.gpu_kernels import warp_sum
-from fpsim.orders.products.tiled import Matrices
 from fpsim.orders.registry import as_order
 from tests.gpu import kernels
 from tests.oracles import MODES, normal, same
@@ -47,8 +46,7 @@ def test_built_in_kernels(order, arithmetic, n, seed, device):
 
     def run(context):
         if multiplies:
-            matrices = Matrices(items((9, depth), 0), items((depth, 8), 1), fused=n % 2)
-            return order.multiply(matrices, calculator, context)
+            return order.multiply(items((9, depth), 0), items((depth, 8), 1), n % 2, calculator, context, None)
         return order.run(items((n, 2), 0), calculator, context)
 
     task = Task("test", arithmetic, arithmetic.format, device, depth, multiplies=multiplies)

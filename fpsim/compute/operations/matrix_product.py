@@ -12,7 +12,7 @@ from fpsim.compute.operations.base import SWEEP_SIDE, Shape
 from fpsim.compute.operations.dot_product import Dot, depth_first
 from fpsim.errors import InputError
 from fpsim.orders.base import Context
-from fpsim.orders.products.tiled import Matrices, Tiled
+from fpsim.orders.products.tiled import Tiled
 
 
 class Matmul(Dot):
@@ -57,7 +57,7 @@ class Matmul(Dot):
         rows, columns = factors_of(terms)
         a = np.moveaxis(rows[..., 0], 0, -1)
         b = np.moveaxis(columns[..., 0, :], 0, -2)
-        return order.multiply(Matrices(a, b, is_fused(terms)), adder, context, start)
+        return order.multiply(a, b, is_fused(terms), adder, context, start)
 
     @property
     def launched_whole(self) -> bool:

@@ -30,8 +30,8 @@ from fpsim.gpu.machine.finished_run import Run
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.orders.base import Context, PassCache, Task
 from fpsim.orders.libraries.base import LibraryOrder
-from fpsim.orders.products.base import ProductOrder
 from fpsim.orders.products.block_scaled import BlockScaledOrder
+from fpsim.orders.products.tensor_core import TensorCoreOrder
 
 # Turns an input's values into an adder's items. It is also told which input they are: 0, 1, or START.
 ToItems = Callable[[Array, int], Array]
@@ -162,7 +162,7 @@ class Summation(Operation):
         order = self.settings.order
         outputs, n = math.prod(self.batch), len(self.terms)
         compiled = outputs > outputs_per_tile(n) and order.runs_compiled(self.terms, adder, self.task)
-        unrounded = compiled and isinstance(order, ProductOrder) and order.rounds_as_it_reads
+        unrounded = compiled and isinstance(order, TensorCoreOrder) and not order.splits
         values, start = (self.terms, self.start) if unrounded else self.operands(seed)
         inputs = itertools.count()
         reads_scales = isinstance(order, BlockScaledOrder)

@@ -34,10 +34,6 @@ NCCL_CELL_BYTES = 2**14
 MOST_TREE_RANKS = 2**16
 
 
-def _rounded_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
 def _elements(task: Task) -> int:
     """The length of one rank's buffer."""
     assert task.layout is not None
@@ -165,7 +161,8 @@ class Nccl(AllReduce):
         chunk = (self.chunk_bytes or NCCL_CHUNK_BYTES) // _item_bytes(task)
         loop = task.n * chunk
         rest = share % loop
-        last_chunk = _rounded_up(-(-rest // task.n), NCCL_ALIGNMENT // _item_bytes(task))
+        aligned = NCCL_ALIGNMENT // _item_bytes(task)
+        last_chunk = -(-rest // (task.n * aligned)) * aligned
         within = positions % share
         return np.asarray(within % loop // np.where(within < share - rest, chunk, last_chunk))
 

@@ -6,8 +6,10 @@ version and on the array's layout in memory, and along an outer axis there are n
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -59,20 +61,11 @@ def pairwise_sums(adder: Adder, terms: Terms, starts: Array, sizes: Array) -> Ar
     return out
 
 
-def _is_innermost(layout: Layout, axis: int) -> bool:
-    return [a for a in layout.memory_axes if layout.shape[a] > 1][-1:] == [axis]
-
-
 def _inner_run(layout: Layout, axis: int | tuple[int, ...]) -> int:
     """How many terms NumPy's innermost loop adds at a time: 1 if that loop runs over the outputs."""
-    if isinstance(axis, int):
-        return layout.shape[axis] if _is_innermost(layout, axis) else 1
-    run = 1
-    for inner in reversed(range(len(layout.shape))):
-        if inner not in axis and layout.shape[inner] > 1:
-            break
-        run *= layout.shape[inner]
-    return run
+    summed = axis if isinstance(axis, tuple) else (axis,)
+    fastest_first = [each for each in reversed(layout.memory_axes) if layout.shape[each] > 1]
+    return math.prod(layout.shape[each] for each in takewhile(lambda each: each in summed, fastest_first))
 
 
 def _chunk_and_span(loops: list[int], copied: bool) -> tuple[int, int]:

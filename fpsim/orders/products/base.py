@@ -21,11 +21,6 @@ class ProductOrder(Order):
 
     family, from_zero, chained, on_gpu = "matmul", True, True, True
 
-    @property
-    def rounds_as_it_reads(self) -> bool:
-        """Whether its compiled loop can apply `operand_arithmetic`, which spares a converted copy of the inputs."""
-        return False
-
     def check(self, task: Task) -> None:
         if not task.multiplies:
             raise UnsupportedError(f"order {self.name} is for dot and matmul, not for {task.op}")

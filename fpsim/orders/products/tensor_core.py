@@ -145,10 +145,6 @@ class TensorCoreOrder(MatrixUnitOrder):
     def runs_compiled(self, terms: Terms, adder: Adder, task: Task) -> bool:
         return isinstance(self.core(task), TensorCore) and block_loop(terms.shape) is not None
 
-    @property
-    def rounds_as_it_reads(self) -> bool:
-        return not self.splits
-
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         task = context.task
         a, b = factors_of(terms)

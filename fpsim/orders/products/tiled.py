@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fpsim.array.adders.base import Adder, Products, Terms, factors_of, is_fused, rearranged
+from fpsim.array.adders.base import Adder, Products, Terms, factors_of, is_fused
 from fpsim.array.adders.calculator import Calculator
 from fpsim.array.containers import Array, pieces
 from fpsim.gpu.devices import Device
@@ -95,29 +95,16 @@ def _thread_sums(a: Buffer, b: Buffer, splits: int, fused: bool, start: Array, a
             factor = np.concatenate([factor, adder.zeros((span * splits - depth, *factor.shape[1:]))])
         return factor.reshape(splits, span, *factor.shape[1:]).swapaxes(0, 1)
 
-    products = Matrices(a.data.reshape(-1, *a.shape), b.data.reshape(-1, *b.shape), fused).products()
-    terms = rearranged(products, sliced)
+    # Every output's products, with K first: (K, matrices, M, N).
+    rows = np.moveaxis(a.data.reshape(-1, *a.shape), -1, 0)[..., :, None]
+    columns = np.moveaxis(b.data.reshape(-1, *b.shape), -2, 0)[..., None, :]
+    terms = Products(sliced(rows), sliced(columns), fused)
     total = start
     for piece in pieces(span, max(PRODUCTS_PER_STEP // math.prod(terms.shape[1:]), LEAST_STEP)):
         total = adder.fold(terms[piece], total)
         if context.progress is not None:
             context.progress(piece.stop / span)
     return total.reshape(splits, len(a.data), -1)
-
-
-@dataclass(frozen=True)
-class Matrices:
-    """The operands of a @ b: `a` is (..., M, K) and `b` is (..., K, N). Their leading axes broadcast."""
-
-    a: Array
-    b: Array
-    fused: bool
-
-    def products(self) -> Products:
-        """The terms of every output's dot product: (K, ..., M, N)."""
-        rows = np.moveaxis(self.a, -1, 0)[..., :, None]
-        columns = np.moveaxis(self.b, -2, 0)[..., None, :]
-        return Products(rows, columns, self.fused)
 
 
 @dataclass(frozen=True)
@@ -154,14 +141,14 @@ class Tiled(ProductOrder, TreeOrder):
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         """Dot products, each as a matrix of one row times a matrix of one column."""
         a, b = (np.moveaxis(x, 0, -1) for x in factors_of(terms))
-        vectors = Matrices(a[..., None, :], b[..., :, None], is_fused(terms))
         c = None if start is None else start[..., None, None]
-        return self.multiply(vectors, adder, context, c)[..., 0, 0]
+        return self.multiply(a[..., None, :], b[..., :, None], is_fused(terms), adder, context, c)[..., 0, 0]
 
-    def multiply(self, matrices: Matrices, adder: Adder, context: Context, start: Array | None = None) -> Array:
-        rows, depth = matrices.a.shape[-2:]
-        columns = matrices.b.shape[-1]
-        batch = np.broadcast_shapes(matrices.a.shape[:-2], matrices.b.shape[:-2])
+    def multiply(self, a: Array, b: Array, fused: bool, adder: Adder, context: Context, start: Array | None) -> Array:
+        """a @ b + start, where `a` is (..., M, K) and `b` is (..., K, N). Their leading axes broadcast."""
+        rows, depth = a.shape[-2:]
+        columns = b.shape[-1]
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         shape = (*batch, rows, columns)
         out = adder.zeros(shape)
         if start is not None:
@@ -169,13 +156,13 @@ class Tiled(ProductOrder, TreeOrder):
         if not depth:
             return out
         fmt = adder.arithmetic.format
-        a, b, out = (_flat_matrices(x, batch) for x in (matrices.a, matrices.b, out))
+        a, b, out = (_flat_matrices(x, batch) for x in (a, b, out))
         totals = np.array(out)
         for piece in pieces(len(totals), MATRICES_PER_PASS):
             left = Buffer("a", a[piece], fmt, (rows, depth))
             right = Buffer("b", b[piece], fmt, (depth, columns))
             result = Buffer("out", out[piece].copy(), fmt)
-            totals[piece] = self._product(left, right, result, matrices.fused, adder, context)
+            totals[piece] = self._product(left, right, result, fused, adder, context)
         return totals.reshape(shape)
 
 

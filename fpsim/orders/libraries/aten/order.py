@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -120,7 +118,9 @@ class TorchOrder(LibraryOrder):
     # Whole operations
 
     def kernel(self, name: str) -> LibraryKernel | None:
-        return partial(self._run_kernel, name) if name in KERNELS else None
+        if name not in KERNELS:
+            return None
+        return lambda call, *inputs, **options: KERNELS[name](self.launch(name, call), *inputs, **options)
 
     def kernel_evidence(self, call: LibraryCall) -> str:
         return self.evidence(call)
@@ -133,7 +133,3 @@ class TorchOrder(LibraryOrder):
         return KernelContext(
             call, Calculator(accumulating(call.arithmetic), call.seed), self._offset(call.layout), self.fma
         )
-
-    def _run_kernel(self, name: str, call: LibraryCall, *inputs: Array | None, **options: Any) -> Array:
-        launch = self.launch(name, call)
-        return KERNELS[name](launch, *inputs, **options)

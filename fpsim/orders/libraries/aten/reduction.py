@@ -14,7 +14,7 @@ from fpsim.array.containers import Array
 from fpsim.gpu.devices import WARP, Device
 from fpsim.orders.addition_patterns import adjacent_tree, halving_tree, lane_sums, power_of_two_below
 from fpsim.orders.libraries.aten.iteration import Iteration
-from fpsim.orders.libraries.aten.threads import by_shift, idle_threads, take_items
+from fpsim.orders.libraries.aten.threads import by_shift, idle_threads, take_items, thread_sums
 
 MAX_THREADS = 512
 # Where the outputs are contiguous, a thread works on up to this many at once.
@@ -100,13 +100,6 @@ def plan_for(iteration: Iteration, tuning: Tuning, device: Device) -> Plan:
     return Plan(tuning, vector, lanes, rows, blocks, height)
 
 
-def _scalar_accumulators(adder: Adder, items: Array, plan: Plan) -> Array:
-    """(accumulators, threads, sums). A thread's terms go to its accumulators in rotation."""
-    count = plan.tuning.accumulators * plan.threads
-    sums = lane_sums(adder, items, count, idle_threads(adder, count, items))
-    return sums.reshape(plan.tuning.accumulators, plan.threads, -1)
-
-
 def _vector_accumulators(adder: Adder, items: Array, plan: Plan, shift: int) -> Array:
     """(accumulators, threads, sums). Each place in a vector has its own, and the first also takes the ragged ends."""
     head = -shift % plan.vector
@@ -130,16 +123,16 @@ def totals(adder: Adder, plan: Plan, items: Array, shift: int) -> Array:
     """The totals of sums that all start `shift` terms past a vector's boundary."""
     if plan.vector > 1:
         accumulators = _vector_accumulators(adder, items, plan, shift)
-    else:
-        accumulators = _scalar_accumulators(adder, items, plan)
+    else:  # A thread's terms go to its accumulators in rotation.
+        each = plan.tuning.accumulators
+        accumulators = thread_sums(adder, items, each * plan.threads).reshape(each, plan.threads, -1)
     threads = reduce(adder.add, accumulators).reshape(plan.blocks, plan.rows, plan.lanes, -1)
     rows = _across_lanes(adder, threads.transpose(2, 1, 0, 3), plan)
     blocks: Array = halving_tree(adder, rows)[0]
     if plan.blocks == 1:
         return np.asarray(blocks[0])
     # The last block to finish adds up all of their results, and this time joins its rows before its lanes.
-    count = plan.height * plan.lanes
-    threads = lane_sums(adder, blocks, count, idle_threads(adder, count, blocks))
+    threads = thread_sums(adder, blocks, plan.height * plan.lanes)
     lanes = halving_tree(adder, threads.reshape(plan.height, plan.lanes, -1))[0]
     return _across_lanes(adder, lanes, plan)
 

@@ -14,7 +14,14 @@ from fpsim.gpu.devices import WARP
 from fpsim.ieee.formats import BFLOAT16, BINARY16
 from fpsim.orders.addition_patterns import halving_tree, lane_sums, power_of_two_below
 from fpsim.orders.libraries.aten.context import HALVES, KernelContext, widened
-from fpsim.orders.libraries.aten.threads import block_total, by_shift, idle_threads, take_items, take_vectors
+from fpsim.orders.libraries.aten.threads import (
+    block_total,
+    by_shift,
+    idle_threads,
+    take_items,
+    take_vectors,
+    thread_sums,
+)
 
 BLOCK = 1024
 # The longest row that one warp keeps in its registers: in items, in bytes, and from binary16 into binary32.
@@ -27,10 +34,6 @@ VECTOR_BYTES = 16
 SHARED_BYTES = 48 * 1024
 # Along another axis, threads share a sum only if it has at least this many terms, at most this far apart.
 SPATIAL_SPLIT = 64
-
-
-def _lane_totals(adder: Adder, items: Array, lanes: int) -> Array:
-    return lane_sums(adder, items, lanes, idle_threads(adder, lanes, items))
 
 
 def _streamed_total(adder: Adder, vector: int, items: Array, shift: int) -> Array:
@@ -53,21 +56,15 @@ def _last_axis_totals(launch: KernelContext, items: Array, offset: int) -> Array
     size = storage.width // 8
     if n <= (WIDENING_WARP_ITEMS if widening else min(WARP_ITEMS, WARP_BYTES // size)):
         lanes = min(WARP, 1 << (n - 1).bit_length())
-        return np.asarray(halving_tree(adder, _lane_totals(adder, items, lanes))[0])
+        return np.asarray(halving_tree(adder, thread_sums(adder, items, lanes))[0])
     if n <= REGISTERS * BLOCK and not widening:
-        return block_total(adder, _lane_totals(adder, items, BLOCK))
+        return block_total(adder, thread_sums(adder, items, BLOCK))
     vector = VECTOR_BYTES // size
     room = SHARED_BYTES - BLOCK // WARP * widened(storage).width // 8
     if n < room // size and n % vector == offset % vector == 0:
         return block_total(adder, take_vectors(adder, idle_threads(adder, BLOCK, items), items, vector))
     shifts = (offset + n * np.arange(rows)) % vector
     return by_shift(adder, items, shifts, partial(_streamed_total, adder, vector))
-
-
-def _spatial_totals(adder: Adder, items: Array, inner: int) -> Array:
-    n = len(items)
-    lanes = power_of_two_below(min(n, BLOCK // inner)) if inner <= SPATIAL_SPLIT <= n else 1
-    return np.asarray(halving_tree(adder, _lane_totals(adder, items, lanes))[0])
 
 
 def _normalised(launch: KernelContext, x: Array, axis: int, logarithm: bool) -> Array:
@@ -83,7 +80,8 @@ def _normalised(launch: KernelContext, x: Array, axis: int, logarithm: bool) -> 
     if inner == 1:
         totals = _last_axis_totals(launch, powers, launch.offset_once_contiguous(x))
     else:
-        totals = _spatial_totals(launch.calculator, powers, inner)
+        lanes = power_of_two_below(min(len(items), BLOCK // inner)) if inner <= SPATIAL_SPLIT <= len(items) else 1
+        totals = halving_tree(launch.calculator, thread_sums(launch.calculator, powers, lanes))[0]
     if logarithm:
         results = launch.apply("sub", shifted, launch.apply("log", totals))
     else:

@@ -9,12 +9,17 @@ import numpy as np
 from fpsim.array.adders.base import Adder
 from fpsim.array.containers import Array
 from fpsim.gpu.devices import WARP
-from fpsim.orders.addition_patterns import halving_tree
+from fpsim.orders.addition_patterns import halving_tree, lane_sums
 
 
 def idle_threads(adder: Adder, threads: int, items: Array) -> Array:
     """The running sums of threads that have taken nothing yet."""
     return adder.zeros((threads, *items.shape[1:]))
+
+
+def thread_sums(adder: Adder, items: Array, threads: int) -> Array:
+    """Thread t starts from zero, and adds items t, t + threads and so on."""
+    return lane_sums(adder, items, threads, idle_threads(adder, threads, items))
 
 
 def take_items(adder: Adder, running: Array, items: Array, first_thread: int = 0) -> Array:
