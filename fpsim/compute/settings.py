@@ -13,9 +13,10 @@ from fpsim.errors import InputError
 from fpsim.gpu.devices import Device, as_device
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.ieee.blocks import BlockFormat, block_format
-from fpsim.ieee.formats import BINARY32, Format, as_format
+from fpsim.ieee.formats import BINARY32, TF32, Format, as_format
 from fpsim.orders.base import Order
 from fpsim.orders.products.base import MatrixUnitOrder, for_blocks
+from fpsim.orders.products.tensor_core import TensorCoreOrder
 from fpsim.orders.registry import as_order
 
 
@@ -41,8 +42,8 @@ class Settings:
     def store(self, source: Source) -> Array:
         """An input, rounded once into storage."""
         rounding = "nearest-even"
-        if isinstance(self.order, MatrixUnitOrder):
-            rounding = self.order.storage_rounding(self.storage, self.device)
+        if isinstance(self.order, TensorCoreOrder) and self.storage == TF32:
+            rounding = self.order.tf32_rounding(self.device)
         return source.store(self.storage, saturate=self.arithmetic.saturate, rounding=rounding)
 
     def store_factor(self, source: Source, axis: int) -> Array:

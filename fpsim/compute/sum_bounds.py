@@ -52,8 +52,7 @@ def bounds_for(operation: Operation, seed: int, value: Array, error: Callable[[]
     order = operation.settings.order
     if isinstance(order, TreeOrder):
         return _TreeBounds(operation, order, seed, value, error)
-    assert isinstance(order, ValueOrder)
-    return _StatedBounds(operation, order, seed, value)
+    return _StatedBounds(operation, seed, value)
 
 
 class _SumBounds(Bounds):
@@ -120,16 +119,14 @@ class _SumBounds(Bounds):
 
 
 class _StatedBounds(_SumBounds):
-    def __init__(self, operation: Summation, order: ValueOrder, seed: int, value: Array) -> None:
-        super().__init__(operation, seed, value)
-        self._order = order
-
     @cached_property
     def worst_case(self) -> Bound:
         """The order's own bound."""
+        order = self._operation.settings.order
+        assert isinstance(order, ValueOrder)
         terms, start, magnitude, _ = self._operands
         with np.errstate(all="ignore"):
-            on_sum = self._order.own_bound(self._operation.task, terms, start, magnitude)
+            on_sum = order.own_bound(self._operation.task, terms, start, magnitude)
         return self._on_result(on_sum, "no overflow")
 
     @cached_property

@@ -21,7 +21,7 @@ from fpsim.array.exact import Exact
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Source
 from fpsim.compute.confirmation import Confirmation
-from fpsim.compute.operations.arguments import bound_arguments, shared_and_own
+from fpsim.compute.operations.arguments import shared_and_own
 from fpsim.compute.operations.base import Operation, Progress, Shape
 from fpsim.compute.programs import reference
 from fpsim.compute.programs.base import ProgramArray
@@ -73,7 +73,7 @@ class Program(Operation):
 
     @classmethod
     def prepare(cls, *inputs: Any, **options: Any) -> Self:
-        inputs, options = bound_arguments(cls.name, cls.signature(), inputs, options)
+        """The registry has already filled in the operation's own defaults."""
         shared, own = shared_and_own(options)
         given = [None if x is None else as_source(x) for x in inputs]
         shapes = [None if x is None else x.values.shape for x in given]
@@ -113,14 +113,13 @@ class Program(Operation):
 
     # The reference
 
-    def reference_program(self, *arrays: Any) -> Any:
+    def reference_program(self, *arrays: Any) -> ProgramArray:
         """The same function, in a form that loses less if there is one."""
         return self.call(*arrays)
 
     def _reference(self, inputs: Sequence[Array | None], lift: Lift) -> ProgramArray:
         with np.errstate(all="ignore"):
-            result: ProgramArray = self.reference_program(*(None if x is None else lift(x) for x in inputs))
-        return result
+            return self.reference_program(*(None if x is None else lift(x) for x in inputs))
 
     @cached_property
     def approximate(self) -> Array:

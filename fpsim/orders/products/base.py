@@ -9,9 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fpsim.errors import UnsupportedError
-from fpsim.gpu.devices import Device
 from fpsim.ieee.blocks import BlockFormat
-from fpsim.ieee.formats import Format
 from fpsim.orders.base import Order, Task, ValueOrder
 
 
@@ -34,10 +32,6 @@ class MatrixUnitOrder(ProductOrder, ValueOrder):
     """
 
     name = "tensor-core"
-
-    def storage_rounding(self, storage: Format, device: Device) -> str:
-        """The mode that rounds inputs into storage."""
-        return "nearest-even"
 
     def for_blocks(self, fmt: BlockFormat) -> Order:
         """The order that takes this one's place when the inputs are in a block format."""

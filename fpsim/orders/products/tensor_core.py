@@ -62,7 +62,7 @@ class TensorCoreOrder(MatrixUnitOrder):
         if not self.splits and (self.merge != "wide" or self.tile_depth):
             raise InputError("order tensor-core: merge and tile_depth need splits, as in tensor-core:splits=4")
 
-    def _input_rounding(self, device: Device) -> str:
+    def tf32_rounding(self, device: Device) -> str:
         """How binary32 becomes tf32: cuBLAS rounds with ties away. A bare instruction truncates, as AMD's do."""
         amd = any(isinstance(core, MatrixCore) for core in device.tensor_cores)
         return "nearest-away" if self.tf32 == "round" and not amd else "toward-zero"
@@ -111,16 +111,13 @@ class TensorCoreOrder(MatrixUnitOrder):
             raise UnsupportedError(f"order {self} has no model for {fmt.name} inputs: use tensor-core with no options")
         return BlockScaledOrder(fmt, text=self.text)
 
-    def storage_rounding(self, storage: Format, device: Device) -> str:
-        return self._input_rounding(device) if storage == TF32 else super().storage_rounding(storage, device)
-
     def evidence(self, task: Task) -> str:
         if self.splits:
             return self._split(task).evidence
         return self.core(task).evidence_for(task.n, task.arithmetic.format)
 
     def operand_arithmetic(self, task: Task) -> Arithmetic | None:
-        return Arithmetic(TF32, self._input_rounding(task.device)) if task.storage == BINARY32 else None
+        return Arithmetic(TF32, self.tf32_rounding(task.device)) if task.storage == BINARY32 else None
 
     def own_bound(self, task: Task, terms: Terms, start: Array | None, magnitude: Array) -> Array:
         if self.splits:
