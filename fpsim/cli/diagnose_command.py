@@ -10,7 +10,7 @@ import click
 
 from fpsim.cli.shared import flags, inputs, operation_flags
 from fpsim.cli.shared.terminal import progress_bar, show
-from fpsim.compute.operations.registry import OPERATIONS, operation_class
+from fpsim.compute.operations.registry import OPERATIONS, result_shape
 from fpsim.data.number_spellings import plain_number, tidy
 from fpsim.data.read_file import read
 from fpsim.data.read_options import ReadOptions
@@ -57,16 +57,17 @@ def command(op: str, paths: tuple[str, ...], got: tuple[str, ...], as_json: bool
       fpsim diagnose matmul m.npz m.npz --key a --key b --got m.npz --got-key c
     """
     operation = inputs.operation_named(op)
-    matrices = operation_class(operation).takes_matrices or callable(operation)
     options = operation_flags.options_from(given)
     if not paths:
         raise InputError(f"give a file for each input of {op}")
     keys = iter(given["got_key"])
     typed = [_typed(text, given["decimal"]) for text in got]
-    files = inputs.read_files(paths, given, matrices or "axis" in options)
+    files = inputs.read_operands(operation, paths, given, options.get("axis"))
     sources = [with_shown_format(loaded.source) for loaded in files]
-    shared = {"delimiter": given["delimiter"], "decimal": given["decimal"], "table": matrices}
-    shared["skip_rows"] = given["got_skip_rows"]
+    shared = {"delimiter": given["delimiter"], "decimal": given["decimal"], "skip_rows": given["got_skip_rows"]}
+    # A text is read in the result's shape. That of a user's function is not known yet.
+    shape = result_shape(operation, *(source.values.shape for source in sources), **options)
+    shared |= {"table": shape is None or len(shape) > 1, "vector": shape is None}
     try:
         results = [
             number or read(text, ReadOptions(key=next(keys, None), raw=_raw_result(text, given), **shared)).source
@@ -82,7 +83,7 @@ def command(op: str, paths: tuple[str, ...], got: tuple[str, ...], as_json: bool
     options["arithmetic"] = None if plain else inputs.arithmetic_from(given, sources)
     options |= {name: given[name] for name in ("storage", "result_format")}
     with progress_bar("diagnose") as progress:
-        diagnosis = examine(operation, sources, results, options, progress)
+        diagnosis = examine(operation, sources, results if results[1:] else results[0], options, progress)
     show(as_json, diagnosis.to_dict, lambda: diagnosis_text(diagnosis))
     return int(diagnosis.verdict != "rounding")
 

@@ -10,7 +10,10 @@ from fpsim.array.intake.sources import Source
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The command line's reading options. `table` asks for every column, as a matrix."""
+    """The command line's reading options.
+
+    `table` asks for every column, as a matrix. With `vector` too, a single column of text is a vector instead.
+    """
 
     column: str | None = None
     key: str | None = None
@@ -22,6 +25,11 @@ class ReadOptions:
     skip_rows: int | None = None
     skip_footer: int | None = None
     table: bool = False
+    vector: bool = False
+
+    @property
+    def column_is_matrix(self) -> bool:
+        return self.table and not self.vector
 
     def unskipped(self, lines: list[str]) -> list[str]:
         """The lines, with those that are skipped left blank, so that each keeps its number."""

@@ -106,3 +106,62 @@ def test_no_command_takes_a_file_with_no_numbers(cli, tmp_path, command, text):
     finished = cli(*command.split(), "--column", "price")
     assert (finished.status, finished.out) == (2, "")
     assert ("x.csv: it holds no numbers" if text else "x.csv: it is empty") in finished.err
+
+
+def saved(tmp_path, arrays, writer="savetxt"):
+    """The names of the arrays as text files, and as .npy files."""
+    for i, array in enumerate(arrays):
+        WRITERS[writer](tmp_path / f"{i}.txt", array.astype(np.float32))
+        np.save(tmp_path / f"{i}.npy", array.astype(np.float32))
+    return ([f"{i}.{suffix}" for i in range(len(arrays))] for suffix in ("txt", "npy"))
+
+
+COLUMN = X[0][:, None]
+WITH_COLUMNS = [
+    ("softmax", [X[0]]),
+    ("softmax --axis -1", [X[0]]),
+    ("softmax --axis 0", [COLUMN]),
+    ("log_softmax", [X[0]]),
+    ("cumsum --axis -1", [X[0]]),
+    ("cumsum --axis 1", [X]),
+    ("layer_norm", [X[0], X[1], X[2]]),
+    ("layer_norm", [X, X[1], X[2]]),
+    ("rms_norm", [X[0], X[1]]),
+    ("linear", [X[0], X, X[:, 0]]),
+    ("linear", [COLUMN, COLUMN[:3], X[0, :3]]),
+    ("matmul", [X, COLUMN]),
+    ("matmul", [COLUMN, X[:1]]),
+    ("numpy:cumsum --option axis=-1", [X[0]]),
+]
+
+
+@pytest.mark.parametrize("writer", ["savetxt", "to_csv"])
+@pytest.mark.parametrize(("op", "arrays"), WITH_COLUMNS)
+def test_a_column_is_a_vector_unless_a_matrix_is_needed(cli_json, tmp_path, writer, op, arrays):
+    texts, binaries = saved(tmp_path, arrays, writer)
+    assert cli_json("evaluate", *op.split(), *texts)["bits"] == cli_json("evaluate", *op.split(), *binaries)["bits"]
+
+
+@pytest.mark.parametrize("text", ["0\n0\n0\n0\n", "x =\n\n  0\n  0\n  0\n  0\n"])
+def test_softmax_of_a_column(cli_json, tmp_path, text):
+    (tmp_path / "x.txt").write_text(text)
+    assert cli_json("evaluate", "softmax", "x.txt")["value"] == [0.25] * 4
+
+
+def test_a_stated_shape_is_kept_and_a_weight_may_be_a_row(cli_json, tmp_path):
+    (tmp_path / "x.txt").write_text("[[1], [2]]")
+    assert cli_json("evaluate", "softmax", "x.txt")["value"] == [[1], [1]]
+    (tmp_path / "x.txt").write_text("2\n-2\n")
+    (tmp_path / "w.txt").write_text("3 5\n")
+    assert cli_json("evaluate", "rms_norm", "x.txt", "w.txt", "--eps", "0")["value"] == [3, -5]
+
+
+@pytest.mark.parametrize(("op", "arrays"), WITH_COLUMNS)
+def test_diagnosing_columns(cli, cli_json, tmp_path, op, arrays):
+    texts, binaries = saved(tmp_path, arrays)
+    right = np.array(cli_json("evaluate", *op.split(), *binaries)["value"])
+    np.savetxt("right.txt", right)
+    np.savetxt("wrong.txt", right[::-1])
+    diagnose = ("diagnose", *op.split(), *texts, "--got", "right.txt")
+    assert cli_json(*diagnose)["verdict"] == "rounding"
+    assert cli_json(*diagnose, "--got", "wrong.txt")["verdict"] == "not-rounding"

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from fpsim import limits
 from fpsim.array.intake.sources import Source, natural_format, value_format
@@ -22,24 +25,49 @@ from fpsim.ieee.formats import BINARY32
 OptionValues = dict[str, Any]
 _PER_FILE = ("column", "key", "raw")
 _SHARED = ("delimiter", "decimal", "missing", "comments", "skip_rows", "skip_footer")
+# An operation's weights and biases are vectors, from this input on.
+_FIRST_VECTOR = {"layer_norm": 1, "rms_norm": 1, "linear": 2, "conv2d": 2}
 
 
-def read_files(paths: Sequence[str], given: OptionValues, table: bool = False) -> list[Loaded]:
-    """The files' numbers. --column, --key and --raw apply to every file, or if repeated, to each in turn."""
+def read_files(paths: Sequence[str], given: OptionValues, shaping: Sequence[OptionValues] = ()) -> list[Loaded]:
+    """The files' numbers. --column, --key and --raw apply to every file, or if repeated, to each in turn.
+
+    `shaping` has each file's `table` and `vector`, as in ReadOptions. Without it, a text is read as a vector.
+    """
     if list(paths).count("-") > 1:
         raise InputError("standard input (-) can be read only once")
     loaded = []
     for i, path in enumerate(paths):
-        chosen: dict[str, Any] = {}
+        chosen = dict(shaping[i]) if shaping else {}
         for name in _PER_FILE:
             names = given[name]
             if len(names) > max(len(paths), 1):
                 raise InputError(f"--{name} is given {len(names)} times, for {len(paths)} file(s)")
             chosen[name] = (names[0] if len(names) == 1 else names[i] if i < len(names) else None) or None
         shared = {name: given[name] for name in _SHARED if given[name] is not None}
-        loaded.append(read(path, ReadOptions(**chosen, **shared, table=table)))
+        loaded.append(read(path, ReadOptions(**chosen, **shared)))
     if loaded and all(each.binary for each in loaded) and (given["skip_rows"] or given["skip_footer"]):
         raise InputError(f"{paths[0]}: --skip-rows and --skip-footer are for text, and this is a binary file")
+    return loaded
+
+
+def _shaping(op: Any, position: int, axis: Any) -> OptionValues:
+    """How one input of an operation takes text, whose rows and columns do not say how many axes were meant."""
+    name = "" if callable(op) else op
+    if position >= _FIRST_VECTOR.get(name, math.inf):
+        return {}
+    needs_matrix = name in ("matmul", "attention") or (name, position) == ("linear", 1) or axis not in (None, -1)
+    return {"table": operation_class(op).takes_matrices or callable(op) or axis is not None, "vector": not needs_matrix}
+
+
+def read_operands(op: Any, paths: Sequence[str], given: OptionValues, axis: Any) -> list[Loaded]:
+    """An operation's inputs. A single column of text is a vector, wherever no matrix is needed."""
+    loaded = read_files(paths, given, [_shaping(op, position, axis) for position in range(len(paths))])
+    if op == "linear" and len(loaded) > 1 and not loaded[0].binary:
+        x, weight = loaded[0].source, loaded[1].source
+        if x.values.ndim == 1 and weight.values.shape[-1:] == (1,):
+            # The layer has one feature, so the column is a batch.
+            loaded[0] = loaded[0]._replace(source=x.part(cast(slice, np.s_[:, None])))
     return loaded
 
 

@@ -66,9 +66,9 @@ def _counted(*shapes: Shape) -> str:
     return listed([extents(shape) for shape in shapes]) + (" value" if shapes in (((),), ((1,),)) else " values")
 
 
-def _read(paths: Sequence[str], given: OptionValues, table: bool) -> tuple[list[Any], str]:
+def _read(op: Any, paths: Sequence[str], given: OptionValues, axis: Any) -> tuple[list[Any], str]:
     inputs.refuse_unused(given, ("data", "data_seed", "n", "shape"), "is for generated data, and a file is given")
-    loaded = inputs.read_files(paths, given, table)
+    loaded = inputs.read_operands(op, paths, given, axis)
     sources = [each.source for each in loaded]
     origins = map(inputs.describe, paths, loaded)
     return sources, listed([f"{_counted(x.values.shape)} from {at}" for x, at in zip(sources, origins, strict=True)])
@@ -150,8 +150,7 @@ def simulate(
     With `seeded_table`, a table tries several seeds even without --runs, to count each order's distinct results.
     """
     _check_flags(paths, given)
-    table = operation_class(op).takes_matrices or callable(op) or "axis" in options
-    arrays, description = _read(paths, given, table) if paths else _generated(shapes, given)
+    arrays, description = _read(op, paths, given, options.get("axis")) if paths else _generated(shapes, given)
     _check_sizes(op, arrays, given, options)
     if seeded_table and given["runs"] is None and len(_cases(given)) > 1:
         terms = arrays[0].values.size if paths else math.prod(shapes[0])

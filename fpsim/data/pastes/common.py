@@ -95,7 +95,8 @@ def to_source(nested: Any, fmt: Format | None = None) -> Source:
 
 def matrix_source(rows: list[list[str]], fmt: Format | None, options: ReadOptions) -> Source:
     """Rows from a language in which a vector is a matrix of one row or one column."""
-    vector = len(rows) == 1 or all(len(row) <= 1 for row in rows)
-    if vector and not options.table and options.column is None:
+    one_row = len(rows) == 1 and not options.table
+    one_column = all(len(row) <= 1 for row in rows) and not options.column_is_matrix
+    if (one_row or one_column) and options.column is None:
         return to_source([number for row in rows for number in row], fmt)
     return to_source(rows, fmt)

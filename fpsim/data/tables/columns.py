@@ -141,7 +141,7 @@ def read_columns(table: Table, options: ReadOptions) -> Loaded:
     everywhere = ((row.line, cell) for row in table.rows for cell in row.cells)
     stated = {"point": ".", "comma": ","}.get(options.decimal or "")
     mark = stated or decimal_mark(everywhere, used, table.delimiter == ";")
-    matrix = columns is not None and (options.table or len(columns) > 1)
+    matrix = columns is not None and (options.column_is_matrix or len(columns) > 1)
     literals = []
     absent = 0
     for position, (line, cell) in enumerate(used):
