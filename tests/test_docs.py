@@ -20,7 +20,7 @@ EXAMPLES = {
     "batch_invariance": r"follow the batch.*2: [1-9].*\nfixed.*\{2: 0, 8: 0, 64: 0\}\n.*splits=8,merge=partials",
     "block_reduction": r"^([2-9]|\d\d) distinct",
     "divergence": r"by lane: lane utilisation 5\d%.*\n.*100%",
-    "forecaster": r"(?s)part in dropout: their random.*comes earlier.*e-0\d degrees apart\nWhat remains is arithmetic",
+    "forecaster": r"(?s)diverge in dropout.*comes earlier.*e-0\d degrees apart\nWhat remains is arithmetic",
     "four_gpus": r"(?s)v100.* \d% equal.*b200.*100% equal",
     "gradient_by_ranks": r"(?s)1 ranks: +0 of.*\n8 ranks: +[1-9].*same bits as: gloo\n.*\{1: 0, 2: 0, 4: 0, 8: 0\}",
     "last_block_done": r"^.* is (\S+)\n(.* is \1\n){3}$",

@@ -16,7 +16,7 @@ TORCH_DTYPES = {"binary32": "float32", "bfloat16": "bfloat16", "binary16": "floa
 class Case:
     """Results by the name of their implementation, before the last rounding into the format.
 
-    `narrowed` is a correct implementation as a function of the inputs, to be run on secretly narrowed ones.
+    `narrowed` is a correct implementation that is given a function with which to round its products' factors.
     """
 
     op: object

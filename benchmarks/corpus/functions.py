@@ -27,7 +27,7 @@ def leaky_layer(x, weight):
     return np.where(y > 0, y, 0.01 * y)
 
 
-def _library(function, x):
+def library(function, x):
     """A function of Python's math module, as a float32 library would give it."""
     return np.vectorize(function)(x.astype(np.float64)).astype(np.float32)
 
@@ -36,15 +36,15 @@ def gelu_case(draw, _):
     x = draw.rows("hidden", 2)
     root_half = np.float32(math.sqrt(0.5))
     correct = {
-        "erf": x * (1 + _library(math.erf, x * root_half)) / 2,
-        "erfc": x * _library(math.erfc, -x * root_half) / 2,
-        "expanded": x / 2 + x / 2 * _library(math.erf, x * root_half),
+        "erf": x * (1 + library(math.erf, x * root_half)) / 2,
+        "erfc": x * library(math.erfc, -x * root_half) / 2,
+        "expanded": x / 2 + x / 2 * library(math.erf, x * root_half),
     }
     correct |= pytorch(draw, lambda torch, x: torch.nn.functional.gelu(x), x)
     bugs = {
         "tanh approximation": x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
         "sigmoid approximation": x / (1 + np.exp(-1.702 * x)),
-        "wrong divisor": x * (1 + _library(math.erf, x / 2)) / 2,
+        "wrong divisor": x * (1 + library(math.erf, x / 2)) / 2,
     }
     return Case(gelu, (x,), {}, correct, bugs)
 
@@ -81,7 +81,7 @@ def leaky_layer_case(draw, _):
     products = {name: add(x[:, None, :] * weight) for name, add in adders(draw).items()} | {"BLAS": x @ weight.T}
     correct = {name: np.maximum(y, np.float32(0.01) * y) for name, y in products.items()}
     bugs = {"wrong slope": np.maximum(x @ weight.T, 0), "dropped term": leaky_layer(x[:, 1:], weight[:, 1:])}
-    return Case(leaky_layer, (x, weight), {}, correct, bugs, leaky_layer)
+    return Case(leaky_layer, (x, weight), {}, correct, bugs, lambda narrow: leaky_layer(narrow(x), narrow(weight)))
 
 
 CASES = {"GELU": gelu_case, "SwiGLU": swiglu_case, "log-sum-exp": log_sum_exp_case, "leaky layer": leaky_layer_case}

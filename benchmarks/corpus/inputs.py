@@ -13,6 +13,7 @@ DISTRIBUTIONS = {
     "prices": lambda random, shape: np.round(random.uniform(1, 5, shape), 1),
 }
 SYNTHETIC = ("normal", "sorted", "constant", "subnormal", "other")
+OFFSET = "large offset"
 REAL = "distilgpt2"
 SENTENCES = (
     "The river rose through the night, and by morning the lower fields were under a foot of brown water.",
@@ -85,13 +86,16 @@ class Draw:
             values = np.full(shape, self.random.uniform(0.05, 2))
         elif self.kind == "subnormal":
             values = values * float(ml_dtypes.finfo(DTYPES[self.format]).smallest_normal) / 4
+        elif self.kind == OFFSET:
+            values = values + self.choice([-1, 1]) * 10 ** self.random.uniform(*((1, 2) if self.half else (2, 7)))
         elif self.kind == "other":
             values = self.choice(list(DISTRIBUTIONS.values()))(self.random, shape)
         return self.round(values)
 
     def weights(self, *shape):
-        """As `data`, but never subnormal, since a product of two subnormal numbers is zero."""
-        return self.round(self.random.standard_normal(shape)) if self.kind == "subnormal" else self.data(*shape)
+        """As `data`, but with no large offset, and never subnormal, since a product of two such is zero."""
+        plain = self.kind in ("subnormal", OFFSET)
+        return self.round(self.random.standard_normal(shape)) if plain else self.data(*shape)
 
     def _some_rows(self, x, count):
         """Half the time they include the first token's, which holds the model's largest outliers."""

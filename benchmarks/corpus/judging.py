@@ -2,15 +2,17 @@
 
 import itertools
 import zlib
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 import fpsim
-from benchmarks.corpus import functions, layers, products, reductions
+from benchmarks.corpus import functions, layers, long_programs, products, reductions
 from benchmarks.corpus.inputs import DTYPES, Draw
 
 CASES = reductions.CASES | products.CASES | layers.CASES | functions.CASES
+LONG_CASES = long_programs.CASES
 # A planted bug counts if it moves some element by this many times the spread of the correct results there.
 VISIBLE_SPREADS = 20
 CORRECT, BUG, NARROWED = "correct", "planted bug", "secretly narrowed"
@@ -43,7 +45,7 @@ def labelled_results(case, draw):
     wrong = [(BUG, name, value) for name, value in bugs.items()]
     if case.narrowed and not draw.half:
         for name in ("tf32", "bfloat16"):
-            wrong.append((NARROWED, name, case.narrowed(*(fpsim.quantize(x, arithmetic=name) for x in case.inputs))))
+            wrong.append((NARROWED, name, case.narrowed(partial(fpsim.quantize, arithmetic=name))))
     for truth, name, value in wrong:
         if np.any(np.abs(draw.round(value) - right) >= VISIBLE_SPREADS * spread):
             yield truth, name, draw.round(value)
@@ -54,7 +56,7 @@ def build(op, fmt, data, repeat, seed, model=None):
     random = np.random.RandomState([seed, repeat, zlib.crc32(f"{op} {fmt} {data}".encode())])
     draw = Draw(data, fmt, random, model)
     with np.errstate(all="ignore"):
-        case = CASES[op](draw, op)
+        case = (CASES | LONG_CASES)[op](draw, op)
         return case, list(labelled_results(case, draw))
 
 

@@ -143,7 +143,11 @@ def attention(draw, op):
         "wrong divisor": _plain_attention(q, k, v, allowed, scale / np.float32(np.sqrt(2))),
         "sum not rescaled": _flash_attention(q, k, v, allowed, scale, draw.round, rescale=False),
     }
-    return Case(op, (q, k, v), {"causal": causal}, correct, bugs, lambda *x: _plain_attention(*x, allowed, scale))
+
+    def narrowed(narrow):
+        return _plain_attention(narrow(q), narrow(k), narrow(v), allowed, scale)
+
+    return Case(op, (q, k, v), {"causal": causal}, correct, bugs, narrowed)
 
 
 CASES = {

@@ -39,7 +39,7 @@ def dot(draw, op):
 def matmul(draw, op):
     a, b, _ = draw.linear_layer(8, 12)
     correct = _products(draw, a, b) | pytorch(draw, lambda torch, a, b: a @ b.T, a, b)
-    return Case(op, (a, b.T), {}, correct, _wrong_products(draw, a, b), np.matmul)
+    return Case(op, (a, b.T), {}, correct, _wrong_products(draw, a, b), lambda narrow: narrow(a) @ narrow(b.T))
 
 
 def _with_bias(draw, x, weight, bias):
@@ -56,7 +56,7 @@ def linear(draw, op):
     inputs = draw.linear_layer(8, 16)
     correct, bugs = _with_bias(draw, *inputs)
     correct |= pytorch(draw, lambda torch, *inputs: torch.nn.functional.linear(*inputs), *inputs)
-    return Case(op, inputs, {}, correct, bugs, lambda x, weight, bias: x @ weight.T + inputs[2])
+    return Case(op, inputs, {}, correct, bugs, lambda narrow: narrow(inputs[0]) @ narrow(inputs[1]).T + inputs[2])
 
 
 def conv2d(draw, op):
@@ -77,7 +77,7 @@ def conv2d(draw, op):
     def image(rows):
         return rows.T.reshape(1, filters, side // options["stride"], -1)
 
-    def convolve(x, kernel, _=None, mode="constant"):
+    def convolve(x, kernel, mode="constant"):
         return image(patches(x, mode) @ kernel.reshape(filters, -1).T + bias)
 
     kernel = weight.reshape(filters, channels, 3, 3)
@@ -87,7 +87,7 @@ def conv2d(draw, op):
     correct |= pytorch(draw, lambda torch, *inputs: torch.nn.functional.conv2d(*inputs, **options), x, kernel, bias)
     bugs["wrong padding"] = convolve(x, kernel, mode="edge")
     bugs["flipped kernel"] = convolve(x, kernel[..., ::-1, ::-1])
-    return Case(op, (x, kernel, bias), options, correct, bugs, convolve)
+    return Case(op, (x, kernel, bias), options, correct, bugs, lambda narrow: convolve(narrow(x), narrow(kernel)))
 
 
 CASES = {"dot": dot, "matmul": matmul, "linear": linear, "conv2d": conv2d}

@@ -32,7 +32,7 @@ def _typed(text: str, decimal: str | None) -> str | None:
     return literal
 
 
-@flags.command("diagnose", epilog=f"Operations: {', '.join(n for n, op in OPERATIONS.items() if op.diagnosable)}.")
+@flags.command("diagnose", epilog=f"Operations: {', '.join(OPERATIONS)}.")
 @click.argument("op")
 @click.argument("paths", nargs=-1, metavar="FILE...")
 @flags.option("--got", multiple=True, required=True, metavar="NUMBER|FILE", help="A result to judge; repeat for more.")

@@ -1,19 +1,16 @@
-"""The mechanisms that are tried on a result, in the order in which they are tried."""
+"""The mechanisms that a verdict tries, in their order, and `fitted`, which tries one."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
-from fpsim.array.containers import spacing
+from fpsim.array.containers import Array, spacing
 from fpsim.array.rounding.operations import operate
-from fpsim.diagnosis.fits import Fit, finite
+from fpsim.diagnosis.fits import Fit, Hypothesis, finite
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.observations import Observation, printed_width
 from fpsim.diagnosis.subjects.base import Subject
-from fpsim.diagnosis.subjects.samples import spread
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BFLOAT16, BINARY16, BINARY32, TF32, Format
 
@@ -24,42 +21,32 @@ LOWER_FORMATS = {
     BINARY16: ("nearest-even",),
     BFLOAT16: ("nearest-even", "toward-zero"),
 }
-# Narrower inputs are first tried on this many outputs.
-SCREENED_OUTPUTS = 32
 
 
 def fitted(subject: Subject, mechanism: Mechanism, observation: Observation) -> Fit | None:
-    """An observation under one mechanism, after a closer look at any outputs that the cheap model leaves in doubt."""
+    """A result under one mechanism: by the quick estimate, and then by measurement if that leaves it in doubt."""
     hypothesis = subject.hypothesis(subject.stated if mechanism.cause is Cause.NARROW_RESULT else mechanism)
     if hypothesis is None:
         return None
+    slack: Array | float = 0.0
     result = mechanism.format if mechanism.narrows_result else observation.format
-    slack = hypothesis.slack
     if not subject.operation.settings.arithmetic.mode.nearest:
-        slack = slack + spacing(finite(observation.values), result) / 2
+        slack = spacing(finite(observation.values), result) / 2
     if mechanism.cause is Cause.PRINTED_INPUTS and not observation.width.any():
         slack = slack + printed_width(observation.values)
-    fit = Fit(replace(hypothesis, mechanism=mechanism, result=result, slack=slack), observation)
-    if mechanism.cause is Cause.SPLIT:
-        # It is a hypothesis only if some split gives the very bits.
-        with_split = subject.refined(fit.hypothesis, fit)
-        return None if with_split is fit.hypothesis else Fit(with_split, observation)
-    if fit.explains:
+
+    def fit_of(hypothesis: Hypothesis) -> Fit:
+        return Fit(replace(hypothesis, mechanism=mechanism, result=result, slack=hypothesis.slack + slack), observation)
+
+    fit = fit_of(hypothesis)
+    if mechanism.needs_its_bits:
+        shown = subject.refined(fit.hypothesis, fit)
+        return None if shown is fit.hypothesis else Fit(shown, observation)
+    if not subject.doubts(fit):
         return fit
-    refined = subject.refined(fit.hypothesis, fit)
-    return fit if refined is fit.hypothesis else Fit(refined, observation)
-
-
-def would_move_most(subject: Subject, mechanism: Mechanism, fit: Fit) -> bool:
-    """Whether a mechanism's narrower inputs put most of a sample beyond the fit's limits."""
-    if mechanism.inputs is None or mechanism.narrows_result:
-        return False
-    at = spread(fit.outputs, SCREENED_OUTPUTS)
-    answers = subject.answers_from(mechanism.inputs, at)
-    if answers is None:
-        return False
-    moved = np.abs(answers - np.asarray(fit.hypothesis.answer).flat[at])
-    return bool(np.mean(moved > fit.limits[1].flat[at] + fit.slack.flat[at]) > 1 / 2)
+    estimate = replace(fit.hypothesis, slack=hypothesis.slack)
+    refined = subject.refined(estimate, fit)
+    return fit if refined is estimate else fit_of(refined)
 
 
 def block_alternatives(subject: Subject, first: Fit) -> Iterator[Mechanism]:
@@ -75,6 +62,7 @@ def stated_alternatives(subject: Subject, observation: Observation) -> Iterator[
     # NumPy holds bfloat16 in float32 arrays.
     merged_in = observation.format if observation.format.precision < subject.stated.format.precision else own
     yield Mechanism(Cause.TENSOR_CORES, subject.stated.format)
+    yield Mechanism(Cause.SIGNS_APART, subject.stated.format)
     if merged_in is not None:
         yield Mechanism(Cause.SPLIT, merged_in)
     if own is not None:
@@ -107,14 +95,17 @@ def lower_alternatives(subject: Subject, first: Fit) -> Iterator[Mechanism]:
             for rounding in LOWER_FORMATS[fmt]:
                 yield Mechanism(Cause.NARROW_INPUTS, fmt, rounding)
                 yield Mechanism(Cause.NARROW_INPUTS_ON_CORES, fmt, rounding)
+            if fmt != TF32:
+                yield Mechanism(Cause.NARROW_INPUTS_ON_CORES, fmt, every_input=True)
     # No result and no accumulator is ever tf32.
     storable = [fmt for fmt in reversed(lower) if fmt != TF32]
     for fmt in storable:
         if shows_format(first, fmt):
             yield Mechanism(Cause.NARROW_RESULT, fmt)
             yield Mechanism(Cause.NARROW_INPUTS_AND_RESULT, fmt)
+            yield Mechanism(Cause.NARROW_INPUTS_AND_RESULT, fmt, every_input=True)
     for fmt in storable:
-        if (fmt == subject.own_format and observation.fits(fmt)) or shows_format(first, fmt):
+        if (fmt == storage and observation.fits(fmt)) or shows_format(first, fmt):
             yield Mechanism(Cause.NARROW_INTERMEDIATES, fmt)
     for fmt in storable:
         if fmt != subject.own_format and observation.fits(fmt):

@@ -28,12 +28,16 @@ def _fix(subject: Subject, judgement: Judgement, stall: Stall | None) -> str:
         return "the inputs look printed with fewer digits than they had: save them as .npy, and diagnose those"
     if mechanism.cause is Cause.POSSIBLE_SPLIT:
         return "rerun it with a binary32 result, or binary32 merges: a split's error will vanish, and a bug's will not"
+    if verdict == "undecided" and subject.proves_nothing(fit):
+        return (
+            f"rounding could do almost anything to this function: diagnose fewer steps at a time, or rerun in {wider}"
+        )
     if verdict == "undecided":
         return f"rerun the computation in {wider}: rounding error will all but vanish, and a bug will not"
     if verdict == "lower-precision" and mechanism.is_tf32:
         return (
             'turn TF32 off: torch.set_float32_matmul_precision("highest") and torch.backends.cudnn.allow_tf32 = False, '
-            'precision="highest" in JAX, or NVIDIA_TF32_OVERRIDE=0'
+            'precision="highest" in JAX, input_precision="ieee" in Triton\'s tl.dot, or NVIDIA_TF32_OVERRIDE=0'
         )
     if verdict == "lower-precision" and mechanism.blocks is not None:
         return f"if that is meant, give the other side the same inputs: quantize both to {mechanism.blocks} along K"

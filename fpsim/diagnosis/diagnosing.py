@@ -1,4 +1,8 @@
-"""`diagnose` and its quick form `judge`: from a caller's inputs and results to the subjects and observations judged."""
+"""`fpsim.diagnose`, and `judge`, the quicker form that audits call.
+
+Both work out the formats from the caller's inputs, wrap the operation as a `Subject` and each result as an
+`Observation`, and hand those to verdicts.py.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +20,8 @@ from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Source, natural_format, value_format, widest
 from fpsim.compute.operations.base import Operation, Progress
 from fpsim.compute.operations.program import Program
-from fpsim.compute.operations.registry import operation_class, prepare
-from fpsim.compute.operations.summation import Summation
+from fpsim.compute.operations.registry import prepare
+from fpsim.compute.operations.scatter import ScatterAdd
 from fpsim.diagnosis.describing import finding
 from fpsim.diagnosis.findings import Diagnosis
 from fpsim.diagnosis.fits import Hypothesis
@@ -31,6 +35,7 @@ from fpsim.diagnosis.observations import (
     with_shown_format,
 )
 from fpsim.diagnosis.subjects.base import Subject
+from fpsim.diagnosis.subjects.one_sum import as_one_sum
 from fpsim.diagnosis.subjects.programs import ProgramSubject
 from fpsim.diagnosis.subjects.sums import SumSubject
 from fpsim.diagnosis.tolerances import tolerance
@@ -54,16 +59,17 @@ class _Case:
     own_format: Format | None
     observations: list[Observation]
 
-    def subject(self, result_format: Format, input_widths: tuple[Any, ...] = ()) -> Subject:
+    def subject(self, result_format: Format, **traits: Any) -> Subject:
+        """What is computed decides the kind of subject, and not how it was named. `traits` are `Subject`'s fields."""
         operation = replace(self.operation, settings=replace(self.operation.settings, result_format=result_format))
         storage = operation.settings.storage
         inexact = not all(source.format is not None and storage.holds(source.format) for source in self.sources)
         # What a block format loses is so much that, as slack, it would hide most bugs.
         inexact = inexact and operation.settings.blocks is None
-        if isinstance(sums := operation.as_sums(), Summation):
-            return SumSubject(sums, self.own_format, input_widths, inexact)
+        if (sums := as_one_sum(operation)) is not None:
+            return SumSubject(sums, self.own_format, stores_inexactly=inexact, **traits)
         assert isinstance(operation, Program)
-        return ProgramSubject(operation, self.own_format, input_widths, inexact)
+        return ProgramSubject(operation, self.own_format, stores_inexactly=inexact, **traits)
 
     def input_widths(self) -> tuple[Any, ...]:
         """How far the inputs may be from the real ones, if they look printed.
@@ -113,6 +119,13 @@ def _storage(sources: Sequence[Source], got: Any, arithmetic: Any) -> Format:
     return as_arithmetic(arithmetic or (BINARY64 if needs_binary64(got) else BINARY32)).format
 
 
+def scatter_add(values: Any, index: Array, *, size: int) -> Any:
+    """That operation as a function. Its sums have different lengths, so one_sum.py has to pad them."""
+    totals = np.zeros_like(values, shape=(size, *values.shape[1:]))
+    np.add.at(totals, index, values)
+    return totals
+
+
 def _case(op: Op, inputs: Sequence[Any], got: Any, options: dict[str, Any]) -> _Case:
     options = dict(options)
     arithmetic, storage, result_format = (options.pop(key, None) for key in ("arithmetic", "storage", "result_format"))
@@ -121,9 +134,11 @@ def _case(op: Op, inputs: Sequence[Any], got: Any, options: dict[str, Any]) -> _
     for name in ("order", "device"):
         if name in options:
             raise InputError(f"diagnose allows for every order and device, so it takes no {name}")
-    if not operation_class(op).diagnosable:
-        raise InputError(f"diagnose has no model of the rounding noise of {op}")
-    sources = _sources([*inputs, options.get("c")])
+    if op == ScatterAdd.name:
+        checked = prepare(op, *inputs, **options)
+        assert isinstance(checked, ScatterAdd)
+        op, inputs, options = scatter_add, (as_source(inputs[0]), checked.index), checked.options
+    sources = _sources([*inputs[: 1 if op is scatter_add else None], options.get("c")])
     stored = _storage(sources, got, arithmetic) if storage is None else value_format(storage)
     working = as_arithmetic(natural_format(sources, stored) if arithmetic is None else arithmetic)
     own_format = stored if arithmetic is None and stored != working.format and stored.width == 16 else None
@@ -142,14 +157,17 @@ def _case(op: Op, inputs: Sequence[Any], got: Any, options: dict[str, Any]) -> _
 
 
 @np.errstate(all="ignore")
-def judge(op: Op, /, *inputs: Any, got: Any, **options: Any) -> tuple[Subject, Judgement]:
+def judge(
+    op: Op, /, *inputs: Any, got: Any, rounds_intermediates: bool | None = None, **options: Any
+) -> tuple[Subject, Judgement]:
     """Only the verdict on one result, for a caller with thousands. The arguments are those of `diagnose`.
 
-    Inputs are taken at face value, and no real order is run unless the result is in doubt.
+    Inputs are taken at face value, and nothing is measured unless the result is in doubt. The caller may know whether
+    the kernel `rounds_intermediates` to its 16-bit format.
     """
     case = _case(op, inputs, got, options)
     (observation,) = case.observations
-    subject = case.subject(observation.format)
+    subject = case.subject(observation.format, rounds_intermediates=rounds_intermediates)
     return subject, decide(subject, observation)
 
 
@@ -168,7 +186,10 @@ def examine(
     report = progress or (lambda done: None)
     case = _case(op, inputs, got, options)
     widths = case.input_widths()
-    subjects = {fmt: case.subject(fmt, widths) for fmt in {each.format for each in case.observations}}
+    subjects = {
+        fmt: case.subject(fmt, input_widths=widths, thorough=True)
+        for fmt in {each.format for each in case.observations}
+    }
     stated = {fmt: stated_hypothesis(subject) for fmt, subject in subjects.items()}
     findings, explained = [], []
     for done, observation in enumerate(case.observations):

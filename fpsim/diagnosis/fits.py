@@ -1,4 +1,9 @@
-"""How well a hypothesis accounts for a result, output by output."""
+"""A hypothesis says what an operation should give, and a fit compares a user's result with it.
+
+The hypothesis has an answer for each output, and the noise around it: a standard deviation for errors of random sign,
+and a bias for errors that fall one way. `limits` turns those into an inner and an outer limit. The fit *explains* the
+result if every output is inside its inner limit, and an output past its outer limit is an *outlier*.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +36,8 @@ USUAL_DEVIATIONS = 2
 SAME_STALL = 0.005
 # No result lies farther out than the worst stalled order by more than this share of that order's sum.
 STALL_MARGIN = 0.25
+# An unrelated order lands on a given value about as often as if results were spread evenly over this many deviations.
+SPREAD_DEVIATIONS = 2.5
 
 
 class Runs(NamedTuple):
@@ -62,6 +69,7 @@ class Hypothesis:
     The result is `answer`, moved by random errors of standard deviation `deviation` or by one-sided ones of up to
     `bias`, and by at most `slack` besides. It is then rounded into `result`, which the verdict allows for.
     `remainder` is what float64 cannot hold of the answer. `may_overflow` marks where a step can pass its range.
+    `measured` says that a program's noise comes from runs, and not from the estimate alone.
     """
 
     mechanism: Mechanism
@@ -73,6 +81,7 @@ class Hypothesis:
     remainder: Array | float = 0.0
     may_overflow: Array | bool = False
     runs: Runs | None = None
+    measured: bool = False
 
 
 def limits(deviation: Array, bias: Array | float, outputs: int) -> tuple[Array, Array]:
@@ -196,3 +205,33 @@ class Fit:
         usual = self.distance <= np.maximum(USUAL_DEVIATIONS * self.hypothesis.deviation, self.hypothesis.bias)
         count = np.count_nonzero(busy)
         return bool(count >= MANY_OUTPUTS and np.count_nonzero(usual & busy) >= MOST_OUTPUTS * count)
+
+
+def chance_of_match(fit: Fit, at: Array, tried: int) -> float:
+    """Roughly how likely an unrelated result is to have the bits of one of `tried` models, on the outputs `at`."""
+    # Equal outputs have equal errors, and count once.
+    at = at[np.unique(np.asarray(fit.hypothesis.answer).flat[at], return_index=True)[1]]
+    observation, distance = fit.observation.at(at), finite(fit.distance.flat[at])
+    fmt = min(fit.hypothesis.result, observation.format, key=lambda fmt: fmt.precision)
+    step = np.maximum(spacing(finite(observation.values), fmt), 2 * observation.width)
+    # Tensor cores err by more than the deviation of IEEE additions, and the errors themselves show how much.
+    noise = np.maximum(np.asarray(fit.hypothesis.deviation).flat[at], distance)
+    each = step / (step + SPREAD_DEVIATIONS * noise)
+    # An output is no more likely to be rounded the wrong way than the right way.
+    each = np.where(distance > 0, np.minimum(each, 1 / 2), each)
+    return float(min(tried * np.prod(each), 1.0))
+
+
+def accounts_for(change: Array, error: Array, room: Array) -> bool:
+    """Whether a bug that makes this `change` explains these errors: it leaves only rounding, and removes most of each.
+
+    Without the second test, a bug that changes nothing would fit any error that is barely too large.
+    """
+    left = np.where(same_bits(change, error), 0.0, np.abs(error - change))
+    if not np.all(left <= room):
+        return False
+    size = (
+        np.nan_to_num(np.abs(error) / room, nan=0.0) if np.isfinite(error).all() else np.full(np.shape(error), np.inf)
+    )
+    notable = size > 1 / 2
+    return bool(np.sum(finite(left / room), where=notable) < np.sum(size, where=notable) / 2)

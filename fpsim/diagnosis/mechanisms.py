@@ -16,6 +16,7 @@ class Cause(Enum):
 
     ORDER = "the order of additions in {format}"
     TENSOR_CORES = "the truncation inside tensor cores"
+    SIGNS_APART = "positive and negative terms added separately in {format}"
     SPLIT = "a split product's partial sums, rounded to {format}"
     POSSIBLE_SPLIT = "partial sums rounded to {format}, if a product was split"
     OWN_FORMAT = "additions in {format}"
@@ -54,13 +55,15 @@ _ON_CORES = {
 class Mechanism:
     """A cause, and the format that it works in. `rounding` is how inputs get into that format, if they do.
 
-    `blocks` is the block format that a product's factors are quantized to, if there is one.
+    `blocks` is the block format that a product's factors are quantized to, if there is one. In a program with matrix
+    products, narrow inputs mean those products' factors, and with `every_input` its other inputs too.
     """
 
     cause: Cause
     format: Format
     rounding: str = "nearest-even"
     blocks: BlockFormat | None = None
+    every_input: bool = False
 
     def __str__(self) -> str:
         rounded = "truncated" if MODES[self.rounding].truncates else "rounded"
@@ -90,6 +93,15 @@ class Mechanism:
     @property
     def narrows_additions(self) -> bool:
         return self.cause in (Cause.OWN_FORMAT, Cause.NARROW_ACCUMULATOR, Cause.POSSIBLE_SPLIT)
+
+    @property
+    def needs_its_bits(self) -> bool:
+        """Whether its noise could hide a bug, so that it is allowed only where the result's bits point to it."""
+        return self.cause in (Cause.SPLIT, Cause.SIGNS_APART)
+
+    @property
+    def narrows_intermediates(self) -> bool:
+        return self.cause in (Cause.OWN_INTERMEDIATES, Cause.NARROW_INTERMEDIATES)
 
     @property
     def narrows_result(self) -> bool:

@@ -53,7 +53,7 @@ class Observation:
 def split_results(got: Any, shape: tuple[int, ...], input_shape: tuple[int, ...]) -> list[Source]:
     """One result or a list of them, each as a source of the computation's shape."""
     several = isinstance(got, list | tuple) and (
-        not shape or all(as_source(item).values.shape == shape for item in got)
+        not shape or all(isinstance(item, Source) or as_source(item).values.shape == shape for item in got)
     )
     sources = [as_source(item) for item in (got if several else [got])]
     if not shape and len(sources) == 1 and sources[0].values.ndim == 1 and sources[0].values.size > 1:
@@ -128,7 +128,8 @@ def short_printed_width(values: Array) -> Array | float:
     significant = _fewest_digits(sample, _leading_place(sample))
     if significant is not None and significant in PRINTED_DIGITS:
         width = np.fmax(width, 0.5 * 10.0 ** (_leading_place(np.where(np.isfinite(values), values, 0)) - significant))
-    return width
+    # Far from zero, so few decimals are all that binary32 has.
+    return 0.0 if values.dtype == np.float32 and np.all(2 * np.max(width) <= spacing(sample, BINARY32)) else width
 
 
 def observe(source: Source, formats: list[Format], shape: tuple[int, ...]) -> Observation:

@@ -1,24 +1,28 @@
 """Is a result that disagrees a bug, or only rounding?
 
 A *mechanism* is one way in which finite precision may have moved a result, such as the order of additions or inputs
-rounded to tf32. The operation, seen as a `Subject`, turns a mechanism into a *hypothesis*: the answer that it would
-give, and the noise around that. The noise sets two limits for each output. An error inside the inner one is usual,
-and one past the outer one is an *outlier*, which rules the hypothesis out. The *stated formats* are those of the
-inputs, the accumulator and the result, as the user gave them or as the dtypes imply. The verdict is:
+rounded to tf32. The operation, wrapped as a `Subject`, turns a mechanism into a *hypothesis*: the answer that it would
+give, and the noise around that. The noise is estimated, and then measured if the verdict could depend on it. It sets an
+inner limit for each output, at about five standard deviations, and an outer one at about eight. A hypothesis *explains*
+a result if every output is inside its inner limit. An output past the outer one is an *outlier*, and rules it out.
 
-- `rounding`, if a hypothesis in the stated formats keeps every output inside its inner limit, or a known order gives
-  the very same bits;
-- `undecided`, if none does, but one in the stated formats has no outlier;
-- `lower-precision`, if those are all ruled out, one with a narrower format fits, and the result has digits enough to
-  show it;
-- `not-rounding` otherwise.
+The *stated formats* are those of the inputs, the accumulator and the result, as the user gave them or as the dtypes
+imply. Mechanisms are tried from the least noisy to the most, and the first step that applies gives the verdict:
 
-Inputs in a block format are `lower-precision` too. Only a very close fit counts (block_inputs.py), so they are tried
-as soon as the first hypothesis fails.
+1. The stated formats, added in any order, explain it: `rounding`.
+2. Inputs in a block format, such as MXFP8, explain it very closely: `lower-precision`.
+3. Something else that keeps to the stated formats explains it, or a known order gives the very same bits: `rounding`.
+   Tensor cores' truncation is one such thing. For 16-bit data, so is working in the data's own format.
+4. One of those has no outlier, though it does not explain the result: `undecided`.
+5. A narrower format than was stated explains it: `lower-precision`. Otherwise it is `not-rounding`.
 
-A 16-bit accumulator makes so much noise that most bugs fit inside it, so it has to earn its place. It is not tried
-once a quieter hypothesis fits most outputs, since it would have moved them all. Many outputs must also look like its
-work (patterns.py), and a few must be what a known order gives.
+Wide noise would cover most bugs, so a narrow format must also show that it was at work (narrow_formats.py), and leave
+errors with no pattern (bugs/error_patterns.py). If a program's noise is as large as its answer, then fitting inside it
+proves nothing, and `rounding` becomes `undecided` unless a known order gives the bits.
+
+Take a binary32 matrix product that is off by about 0.005 everywhere. Its noise is 0.00001, so steps 1 to 4 fail. With
+its inputs rounded to tf32 the answer moves to within 0.00001 of the result, and the verdict is `lower-precision`. Had a
+term been left out, no mechanism would come near, and bugs/suspects.py would name the term.
 """
 
 from __future__ import annotations
@@ -28,26 +32,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fpsim.compute.operations.base import Progress
-from fpsim.diagnosis.alternatives import (
-    block_alternatives,
-    fitted,
-    lower_alternatives,
-    shows_format,
-    stated_alternatives,
-    would_move_most,
-)
-from fpsim.diagnosis.bugs.error_patterns import unlike_rounding
-from fpsim.diagnosis.bugs.suspects import simple_bugs
-from fpsim.diagnosis.fits import MANY_OUTPUTS, MOST_OUTPUTS, Fit, finite
+from fpsim.diagnosis.alternatives import block_alternatives, fitted, stated_alternatives
+from fpsim.diagnosis.bugs.error_patterns import hides_a_bug, spares_the_exposed, unlike_rounding
+from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit
 from fpsim.diagnosis.mechanisms import Cause
+from fpsim.diagnosis.narrow_formats import could_cause, only_excuses, worth_trying
 from fpsim.diagnosis.observations import Observation
 from fpsim.diagnosis.subjects.base import Subject
-from fpsim.ieee.formats import BINARY32
 
-# A value given as text is vague if its error is under this many times the uncertainty of its last digit.
-VAGUE_WIDTHS = 8
-# The formats that a library may use unasked differ by at least three bits, so by more than this factor in noise.
-FAR_NOISIER = 3
 # A few outputs that are off by no more than this many last roundings need no known order to vouch for them.
 SMALL_ERROR = 8
 # Roughly the share of the whole search that the first hypothesis takes.
@@ -63,7 +55,15 @@ class Judgement(NamedTuple):
 
 @np.errstate(all="ignore")
 def decide(subject: Subject, observation: Observation, progress: Progress = lambda done: None) -> Judgement:
-    """The verdict on one result. Known orders are searched only if nothing else clears it."""
+    """The verdict on one result."""
+    verdict, fit = _search(subject, observation, progress)
+    if verdict == "rounding" and subject.proves_nothing(fit) and not subject.matches(fit).models:
+        verdict = "undecided"
+    return Judgement(verdict, fit)
+
+
+def _search(subject: Subject, observation: Observation, progress: Progress) -> Judgement:
+    """Steps 1 to 4, in turn. Known orders take long to run, so they are searched only if nothing else serves."""
     first = fitted(subject, subject.stated, observation)
     assert first is not None
     if first.explains and not unlike_rounding(subject, first):
@@ -81,8 +81,10 @@ def decide(subject: Subject, observation: Observation, progress: Progress = lamb
         return Judgement("not-rounding", nearest_blocks)
 
     for mechanism in stated_alternatives(subject, observation):
+        if not subject.rounds_intermediates and not could_cause(subject, mechanism, first, first):
+            continue
         if fit := fitted(subject, mechanism, observation):
-            if _swallows_outliers(fit, tried) or unlike_rounding(subject, fit):
+            if _swallows_outliers(subject, fit, tried) or unlike_rounding(subject, fit):
                 if fit.explains and subject.matches(fit).models:
                     return Judgement("rounding", fit)
             elif _is_convincing(fit):
@@ -103,14 +105,13 @@ def decide(subject: Subject, observation: Observation, progress: Progress = lamb
     return _lower_precision_or_bug(subject, first, closest, progress)
 
 
-def _swallows_outliers(fit: Fit, quieter: list[Fit]) -> bool:
-    """Whether 16-bit additions would excuse a few wrong outputs, though they would have moved others too."""
+def _swallows_outliers(subject: Subject, fit: Fit, quieter: list[Fit]) -> bool:
+    """Whether working in 16 bits would excuse a few wrong outputs, though they would have moved others too."""
     cause, first = fit.hypothesis.mechanism.cause, quieter[0]
-    if cause is Cause.POSSIBLE_SPLIT and first.explains_most:
-        # Two slices move little but the outputs whose partial sums cancel.
-        exposure = finite(fit.hypothesis.deviation / first.room).ravel()
-        exposed = np.argpartition(-exposure, MANY_OUTPUTS - 1)[:MANY_OUTPUTS]
-        return bool(np.mean((first.distance <= first.limits[0]).flat[exposed]) >= MOST_OUTPUTS)
+    if cause is Cause.POSSIBLE_SPLIT:
+        return spares_the_exposed(first, fit)  # Two slices move little but the outputs whose partial sums cancel.
+    if cause is Cause.OWN_INTERMEDIATES:
+        return not subject.rounds_intermediates and hides_a_bug(subject, first, fit)
     return cause is Cause.OWN_FORMAT and any(each.explains_most for each in quieter)
 
 
@@ -127,50 +128,26 @@ def _is_convincing(fit: Fit) -> bool:
         return False  # Only the user knows whether digits were lost.
     if mechanism.cause is Cause.POSSIBLE_SPLIT:
         return False  # Its noise could hide a bug, and no bits vouch for it.
+    if mechanism.cause is Cause.SIGNS_APART and fit.outputs < MANY_OUTPUTS:
+        return False  # So few results can end in zeros by chance.
     if mechanism.narrows_additions and fit.outputs < MANY_OUTPUTS:
         return fit.explains and bool(np.all(fit.distance <= SMALL_ERROR * fit.slack))
     return fit.explains
 
 
 def _lower_precision_or_bug(subject: Subject, first: Fit, closest: Fit, progress: Progress) -> Judgement:
-    """The verdict once the stated formats are ruled out."""
-    observation = first.observation
-    mechanisms = list(lower_alternatives(subject, first))
-    # A value with so few digits that it fits several hypotheses is evidence for none, unless they are binary32's own.
-    if np.any(VAGUE_WIDTHS * observation.width > np.abs(first.error).max()):
-        mechanisms = [mechanism for mechanism in mechanisms if mechanism.format == BINARY32]
+    """Step 5. `closest` is the best of the fits that failed, against which a bug is described."""
+    mechanisms = worth_trying(subject, first)
     for done, mechanism in enumerate(mechanisms):
         progress(STATED_SHARE + (1 - STATED_SHARE) * done / len(mechanisms))
-        if mechanism.narrows_additions and closest.explains_most:
-            break
-        if closest.explains_most and would_move_most(subject, mechanism, closest):
+        fit = fitted(subject, mechanism, first.observation) if could_cause(subject, mechanism, first, closest) else None
+        if fit is None or only_excuses(subject, fit, first, closest):
             continue
-        fit = fitted(subject, mechanism, observation)
-        if fit is None or (mechanism.narrows_additions and not _shows_accumulator(first, fit)):
-            continue
-        if closest.explains_most and _far_noisier(fit, closest):
-            continue  # Its noise would cover the few wrong outputs, but would have moved the others too.
-        if mechanism.cause is Cause.NARROW_INTERMEDIATES and simple_bugs(subject, first):
-            continue  # Its noise would cover a small mistake that fits far better.
-        if fit.explains and not unlike_rounding(subject, fit):
+        if fit.explains and not unlike_rounding(subject, fit) and not subject.proves_nothing(fit):
             return Judgement("lower-precision", fit)
         closest = _closer(closest, fit)
         del fit  # It holds several arrays of the result's size, which the next one needs room for.
     return Judgement("not-rounding", closest)
-
-
-def _far_noisier(fit: Fit, other: Fit) -> bool:
-    return bool(np.median(fit.hypothesis.deviation) > FAR_NOISIER * np.median(other.hypothesis.deviation))
-
-
-def _shows_accumulator(first: Fit, fit: Fit) -> bool:
-    """Whether a result can show an accumulator that is narrower than was stated. One large error cannot."""
-    if fit.hypothesis.mechanism.format == BINARY32:
-        return True  # Its errors are small, and it is tried only on results that are binary32 values.
-    runs = fit.hypothesis.runs
-    if runs is not None and fit.observation.at(runs.at).agrees(runs.totals[0]).all():
-        return True  # A plain loop in that format gives these bits.
-    return fit.outputs >= MANY_OUTPUTS or shows_format(first, fit.hypothesis.mechanism.format)
 
 
 def _closer(closest: Fit, fit: Fit) -> Fit:

@@ -75,8 +75,8 @@ def test_noise_is_the_same_in_stretches(op, monkeypatch):
     x = np.float32(np.sort(normal((3, 700))) + 1)
     got = fpsim.evaluate(op, x).value
     whole = fpsim.diagnose(op, x, got=got).tolerance.elementwise
-    monkeypatch.setattr(program_estimate, "STRETCH_ELEMENTS", 100)
-    monkeypatch.setattr(program_estimate, "SHORTEST_STRETCH", 10)
+    monkeypatch.setattr(program_estimate, "SEGMENT_ELEMENTS", 100)
+    monkeypatch.setattr(program_estimate, "SHORTEST_SEGMENT", 10)
     assert np.allclose(fpsim.diagnose(op, x, got=got).tolerance.elementwise, whole, rtol=1e-6, atol=0)
 
 

@@ -235,3 +235,11 @@ def test_an_order_that_needs_the_whole_batch_is_matched():
     x = normal((16, 200))
     (found,) = fpsim.diagnose("sum", x, axis=-1, got=fpsim.reduce(x, axis=-1, order="torch").value).findings
     assert any(match.order.startswith("torch") for match in found.matches)
+
+
+def test_the_command_names_the_shape_of_a_result_that_does_not_fit(tmp_path):
+    paths = [str(tmp_path / name) for name in ("x.npy", "good.npy", "short.npy")]
+    for path, values in zip(paths, (A, A.sum(1), A.sum(1)[1:]), strict=True):
+        np.save(path, values)
+    result = CliRunner().invoke(command, ["sum", paths[0], "--axis", "1", "--got", paths[1], "--got", paths[2]])
+    assert "has shape (7,)" in str(result.exception) + result.output

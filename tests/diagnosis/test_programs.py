@@ -63,7 +63,7 @@ def test_constant_terms_bias_and_random_ones_do_not(as_product):
     ("got", "suspect"),
     [
         (layer_norm(X, WEIGHT, BIAS, eps=1e-3), "it was computed with eps=0.001"),
-        (layer_norm(X, WEIGHT, BIAS, ddof=1), "the second mean was divided by n - 1"),
+        (layer_norm(X, WEIGHT, BIAS, ddof=1), "the variance was divided by n - 1"),
         (layer_norm(X, WEIGHT, 0), "the bias was left out"),
     ],
 )
@@ -89,14 +89,15 @@ def test_narrow_factors_are_named_and_do_not_hide_a_wrong_element(fmt):
     assert (found.verdict, found.at) == ("not-rounding", (3, 5))
 
 
-def test_rounding_every_step_is_lower_precision_unless_the_caller_says_so():
+def test_rounding_every_step_is_rounding_unless_the_caller_names_a_wider_format():
     def program(x, w):
         return (x * w + x) * x - w
 
     x, w = X.astype(BFLOAT16), WEIGHT.astype(BFLOAT16)
     found = finding(program, x, w, got=program(x, w))
+    assert (found.verdict, found.mechanism) == ("rounding", "intermediate values rounded to bfloat16")
+    found = finding(program, x, w, got=program(x, w), arithmetic="binary32")
     assert (found.verdict, found.mechanism) == ("lower-precision", "every step rounded to bfloat16")
-    assert finding(program, x, w, got=program(x, w), arithmetic="bfloat16").verdict == "rounding"
 
 
 def test_a_narrow_running_sum_is_rounding_for_a_scan():

@@ -90,20 +90,22 @@ def two_products(x, weight):
 
 @pytest.mark.parametrize("order", ["splits=2,merge=running", "splits=9,merge=running", "splits=5,merge=partials"])
 @pytest.mark.parametrize(
-    ("op", "shapes"), [("conv2d", [(1, 64, 6, 6), (8, 64, 3, 3)]), (two_products, [(4, 576), (576, 16)])]
+    ("op", "shapes", "verdict"),
+    [("conv2d", [(1, 64, 6, 6), (8, 64, 3, 3)], "undecided"), (two_products, [(4, 576), (576, 16)], "rounding")],
 )
-def test_a_split_inside_a_program_is_undecided(op, shapes, order):
+def test_a_split_inside_a_program_is_no_bug(op, shapes, verdict, order):
     inputs = [fpsim.quantize(normal(shape, seed), arithmetic="bfloat16") for seed, shape in enumerate(shapes)]
     got = np.array(fpsim.evaluate(op, *inputs, order=f"tensor-core:{order}", **HALVES).value)
     one_wrong = got.copy()
     one_wrong.flat[5] += 2 * got.std()
     results = [fpsim.quantize(x, arithmetic="bfloat16") for x in (got, one_wrong, got * 1.05)]
     correct, *bugs = fpsim.diagnose(op, *inputs, got=results, **HALVES).findings
-    assert correct.verdict == "undecided" and "if a product was split" in correct.mechanism
+    # Values between two products may be rounded to 16 bits anyway, and that covers as much as a split does.
+    assert (correct.verdict, "if a product was split" in correct.mechanism) == (verdict, verdict == "undecided")
     assert [bug.verdict for bug in bugs] == ["not-rounding"] * 2
 
 
-def test_a_split_that_moves_only_the_outputs_that_cancel_is_undecided():
+def test_a_split_that_moves_only_the_outputs_that_cancel_is_found():
     # All but three outputs have a second slice of zeros, and so are rounded only once.
     x, weight = A[:, :128].copy(), B[:128].copy()
     x[1:, 64:] = 0
@@ -111,7 +113,7 @@ def test_a_split_that_moves_only_the_outputs_that_cancel_is_undecided():
     x[0, 64:126], weight[64:126, :3] = -x[0, :62], weight[:62, :3]
     x[0, 62:64] = x[0, 126:] = 0
     got = fpsim.evaluate(np.matmul, x, weight, order="tensor-core:splits=2,merge=running", **HALVES).value
-    assert fpsim.diagnose(np.matmul, x, weight, got=got, **HALVES).verdict == "undecided"
+    assert fpsim.diagnose(np.matmul, x, weight, got=got, **HALVES).verdict == "rounding"
 
 
 def test_one_value_is_too_little_to_name_a_split():

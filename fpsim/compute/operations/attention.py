@@ -50,7 +50,6 @@ def _attended(q: Any, k: Any, v: Any, seen: Any, mask: Any, scale: Any) -> Any:
 
 class Attention(Program):
     name = "attention"
-    rounds_intermediates = True
 
     @staticmethod
     def program(q: Any, k: Any, v: Any, *, mask: Any = None, causal: bool = False, scale: Any = None) -> Any:

@@ -43,8 +43,6 @@ class Operation(ABC):
     takes_matrices: ClassVar[bool] = False
     # What `error_scale` is called in pictures.
     scale_name: ClassVar[str] = "scale"
-    # Whether `diagnose` has a model of its rounding noise.
-    diagnosable: ClassVar[bool] = True
     # Whether it is a product, whose factors may be stored in a block format.
     takes_blocks: ClassVar[bool] = False
 

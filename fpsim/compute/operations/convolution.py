@@ -38,7 +38,6 @@ def _margins(padding: Any, spans: list[int]) -> list[Pair]:
 
 class Conv2d(Program):
     name = "conv2d"
-    rounds_intermediates = True
 
     @staticmethod
     def program(

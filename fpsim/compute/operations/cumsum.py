@@ -11,8 +11,6 @@ from fpsim.compute.programs.axes import Shape, one_axis
 
 class Cumsum(Program):
     name = "cumsum"
-    rounds_intermediates = True
-    accumulates_narrowly = True
     takes_matrices = False
 
     @staticmethod

@@ -57,16 +57,6 @@ class Function(Program):
         confirmation = self.sample.confirm(Exact.of(self.approximate), self.settings.result_format)
         return reference.DOUBLE_BITS if confirmation.agrees else reference.PRECISE_BITS
 
-    # A function states these as attributes of its own.
-
-    @property
-    def rounds_intermediates(self) -> bool:  # type: ignore[override]
-        return getattr(self.function, "rounds_intermediates", False)
-
-    @property
-    def accumulates_narrowly(self) -> bool:  # type: ignore[override]
-        return getattr(self.function, "accumulates_narrowly", False)
-
     @property
     def stated_options(self) -> dict[str, Any]:
         return {"function": self._function_name, **super().stated_options}

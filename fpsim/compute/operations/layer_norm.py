@@ -39,7 +39,6 @@ class LayerNorm(Program):
 
 class RmsNorm(LayerNorm):
     name = "rms_norm"
-    rounds_intermediates = True
 
     @staticmethod
     def program(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> Any:

@@ -19,7 +19,6 @@ from fpsim.orders.products.block_scaled import BlockScaledOrder
 
 class Linear(Program):
     name = "linear"
-    rounds_intermediates = True
     takes_blocks = True
 
     @staticmethod

@@ -49,10 +49,6 @@ class Program(Operation):
     """
 
     takes_matrices: ClassVar[bool] = True
-    # What real kernels do with 16-bit data, which a diagnosis then counts as rounding: whether they keep values
-    # between steps in that format, and whether they keep a running sum in it.
-    rounds_intermediates: ClassVar[bool] = False
-    accumulates_narrowly: ClassVar[bool] = False
 
     sources: tuple[Source | None, ...]
     inputs: tuple[Array | None, ...]

@@ -50,7 +50,6 @@ class ScatterAdd(Summation):
     """`terms` has a row for each entry of `index`, and each bin's sum takes its own rows, in order."""
 
     name = "scatter_add"
-    diagnosable = False
 
     index: Array = field(kw_only=True)
 

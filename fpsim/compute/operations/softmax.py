@@ -32,7 +32,6 @@ class Softmax(Program):
 
 class LogSoftmax(Softmax):
     name = "log_softmax"
-    rounds_intermediates = True
 
     @staticmethod
     def program(x: Any, *, axis: Any = -1) -> Any:

@@ -30,19 +30,22 @@ def on_host(name: str, *operands: Array) -> Array:
 
 
 class DoubleArray(ProgramArray):
-    def __init__(self, values: Array) -> None:
+    """A subclass that changes or watches some steps keeps its state in `shared`, which every result inherits."""
+
+    def __init__(self, values: Array, shared: Any = None) -> None:
         self.parts = (np.asarray(values, dtype=np.float64),)
+        self.shared = shared
 
     @classmethod
-    def of(cls, values: Array) -> Self:
+    def of(cls, values: Array, shared: Any = None) -> Self:
         """An array with its own copy of the values."""
-        return cls(np.array(values, dtype=np.float64))
+        return cls(np.array(values, dtype=np.float64), shared)
 
     def with_parts(self, *parts: Array) -> Self:
-        return type(self)(*parts)
+        return type(self)(parts[0], self.shared)
 
     def constant(self, values: Array) -> Self:
-        return self.of(values)
+        return self.of(values, self.shared)
 
     def apply(self, name: str, *operands: Self) -> Self:
         return self.with_parts(on_host(name, *(operand.parts[0] for operand in operands)))

@@ -1,4 +1,8 @@
-"""Whether errors look like a narrow accumulator's own. Its noise is large enough to hide a bug, but not a pattern."""
+"""Whether many errors, taken together, look like the work of a narrow format.
+
+Such a format's noise is wide enough to hide a bug in any one output. But errors that it really made have its size, and
+no pattern of their own.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from fpsim.diagnosis.bugs.common_factor import common_factor
-from fpsim.diagnosis.bugs.suspects import simple_bugs
-from fpsim.diagnosis.fits import INNER_BIAS, MANY_OUTPUTS, Fit, finite
+from fpsim.diagnosis.bugs.one_pass_variance import ONE_PASS
+from fpsim.diagnosis.bugs.suspects import scaled, simple_bugs
+from fpsim.diagnosis.fits import INNER_BIAS, MANY_OUTPUTS, MOST_OUTPUTS, USUAL_DEVIATIONS, Fit, finite
 from fpsim.diagnosis.subjects.base import Subject
 from fpsim.ieee.formats import BINARY32
 
@@ -50,12 +55,50 @@ def _is_simple_bug(subject: Subject, fit: Fit) -> bool:
     hypothesis = fit.hypothesis
     quieter = hypothesis.deviation * 2.0 ** (subject.accumulator(hypothesis.mechanism).precision - BINARY32.precision)
     sharp = Fit(replace(hypothesis, deviation=quieter, bias=0.0, runs=None), fit.observation)
-    telling = fit.observation.values[np.abs(finite(sharp.error)) > TELLING_ROOMS * sharp.room]
-    return len(np.unique(telling)) >= TELLING_VALUES and bool(simple_bugs(subject, sharp))
+    return _is_telling(sharp) and bool(simple_bugs(subject, sharp))
+
+
+def _is_telling(fit: Fit) -> bool:
+    """Whether so many outputs are so far off that no bug would fit them by chance."""
+    far_off = np.abs(finite(fit.error)) > TELLING_ROOMS * fit.room
+    return len(np.unique(fit.observation.values[far_off])) >= TELLING_VALUES
+
+
+def is_plain_bug(subject: Subject, first: Fit) -> bool:
+    """Whether a usual bug gives the result to within the stated formats' own noise, on too many outputs for chance."""
+    if not _is_telling(first):
+        return False
+    # A variance in one pass only bounds the result, so it is no rival to a mechanism that fits.
+    return any(suspect != ONE_PASS for suspect in [*scaled(first), *subject.suspects(first)])
+
+
+def hides_a_bug(subject: Subject, first: Fit, fit: Fit) -> bool:
+    """Whether the noise of narrow intermediate values covers errors that are a bug's.
+
+    A kernel may round only one of its steps, which moves few outputs, or a whole row alike. But then none is moved by
+    more than is usual for all the steps.
+    """
+    if first.outputs < MANY_OUTPUTS or not fit.explains:
+        return False
+    if spares_the_exposed(first, fit):
+        return bool(np.any(fit.distance > np.maximum(USUAL_DEVIATIONS * fit.hypothesis.deviation, fit.hypothesis.bias)))
+    return is_plain_bug(subject, first)
+
+
+def spares_the_exposed(first: Fit, fit: Fit) -> bool:
+    """Whether the outputs that a mechanism would move the most are as if it had not been at work."""
+    if not first.explains_most:
+        return False
+    exposure = finite(fit.hypothesis.deviation / first.room).ravel()
+    exposed = np.argpartition(-exposure, MANY_OUTPUTS - 1)[:MANY_OUTPUTS]
+    return bool(np.mean((first.distance <= first.limits[0]).flat[exposed]) >= MOST_OUTPUTS)
 
 
 def unlike_rounding(subject: Subject, fit: Fit) -> bool:
-    """Whether many outputs, each within a narrow accumulator's limits, together show that it was not the cause."""
-    if not subject.adds_narrowly(fit.hypothesis.mechanism) or fit.outputs < MANY_OUTPUTS:
+    """Whether many outputs, each within a narrow format's limits, together show that it was not the cause."""
+    mechanism = fit.hypothesis.mechanism
+    if fit.outputs < MANY_OUTPUTS:
         return False
-    return _too_noisy(fit) or _rank_one(fit) or common_factor(fit) is not None or _is_simple_bug(subject, fit)
+    if subject.adds_narrowly(mechanism):
+        return _too_noisy(fit) or _rank_one(fit) or common_factor(fit) is not None or _is_simple_bug(subject, fit)
+    return fit.hypothesis.measured and mechanism != subject.stated and _too_noisy(fit)

@@ -15,7 +15,7 @@ from fpsim.array.adders.base import factors_of
 from fpsim.array.containers import Array, spacing
 from fpsim.compute.operations.summation import Summation
 from fpsim.diagnosis.findings import Match, Matches
-from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, Hypothesis, finite
+from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, Hypothesis, chance_of_match, finite
 from fpsim.diagnosis.noise import sum_estimate
 from fpsim.diagnosis.observations import Observation
 from fpsim.diagnosis.subjects.samples import selected
@@ -28,8 +28,6 @@ from fpsim.orders.registry import as_order
 LONGEST_SEARCHED = 100_000
 # A match that is less likely than this to be chance can clear a result by itself.
 CONVINCING = 1e-4
-# An unrelated order lands on a given value about as often as if results were spread evenly over this many deviations.
-SPREAD_DEVIATIONS = 2.5
 # Whether a search is worth making is judged on this many of the most telling outputs.
 TELLING_OUTPUTS = 256
 MOST_COMPARED = 2**18
@@ -51,18 +49,6 @@ class Found(NamedTuple):
 
 
 NOTHING = Found([], np.zeros(0, np.intp), 1.0)
-
-
-def _chance(fit: Fit, at: Array, tried: int) -> float:
-    """Roughly how likely an unrelated result is to match one of `tried` on these outputs. Equal ones count once."""
-    at = at[np.unique(np.asarray(fit.hypothesis.answer).flat[at], return_index=True)[1]]
-    observation, distance = fit.observation.at(at), finite(fit.distance.flat[at])
-    step = np.maximum(spacing(finite(observation.values), fit.hypothesis.result), 2 * observation.width)
-    noise = np.maximum(np.asarray(fit.hypothesis.deviation).flat[at], distance)
-    each = step / (step + SPREAD_DEVIATIONS * noise)
-    # An output is no more likely to be rounded the wrong way than the right way.
-    each = np.where(distance > 0, np.minimum(each, 1 / 2), each)
-    return float(min(tried * np.prod(each), 1.0))
 
 
 class SplitSearch:
@@ -92,8 +78,10 @@ class SplitSearch:
         if not tried:
             return NOTHING
         ranked = most_telling(fit, MOST_COMPARED)
-        convincing = _chance(fit, ranked[:TELLING_OUTPUTS], len(tried)) < CONVINCING
-        suggestive = fit.explains and fit.outputs >= MANY_OUTPUTS and bool(np.any(fit.distance > 0))
+        convincing = chance_of_match(fit, ranked[:TELLING_OUTPUTS], len(tried)) < CONVINCING
+        # A split that reproduces a result has also left alone the outputs that are as usual, which few would.
+        plausible = fit.explains or fit.explains_most
+        suggestive = plausible and fit.outputs >= MANY_OUTPUTS and bool(np.any(fit.distance > 0))
         if not (convincing or suggestive):
             return NOTHING
 
@@ -101,8 +89,8 @@ class SplitSearch:
             return observation.at(at).agrees(values)
 
         found, at = reproducing(tried, output, ranked, self._inputs, agrees)
-        chance = _chance(fit, at, len(tried))
-        return Found(found, at, chance) if fit.explains or chance < CONVINCING else NOTHING
+        chance = chance_of_match(fit, at, len(tried))
+        return Found(found, at, chance) if plausible or chance < CONVINCING else NOTHING
 
     def _found(self, fit: Fit) -> Found:
         if self._last is None or self._last[0] is not fit.observation or self._last[1] != fit.hypothesis.result:

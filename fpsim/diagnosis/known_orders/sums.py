@@ -1,4 +1,4 @@
-"""Known orders, libraries and devices, run on a user's inputs to see which give their result bit for bit."""
+"""Known orders, libraries and devices, run on a sum or a product to see which give the user's result bit for bit."""
 
 from __future__ import annotations
 
@@ -12,23 +12,25 @@ from typing import NamedTuple
 import numpy as np
 
 from fpsim.array.adders.base import factors_of
-from fpsim.array.containers import Array, spacing
+from fpsim.array.containers import Array
 from fpsim.array.rounding.to_format import rounder_for
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.tiling import cut_terms, cut_tile, tiles
 from fpsim.diagnosis.findings import Match, Matches
-from fpsim.diagnosis.fits import Fit, finite
+from fpsim.diagnosis.fits import Fit, chance_of_match
+from fpsim.diagnosis.known_orders.by_value import BY_VALUE
 from fpsim.diagnosis.known_orders.parallel import parallel_orders, searched_rings
-from fpsim.diagnosis.known_orders.splits import SPREAD_DEVIATIONS, SplitSearch, most_telling
+from fpsim.diagnosis.known_orders.splits import SplitSearch, most_telling
 from fpsim.diagnosis.observations import Observation
 from fpsim.diagnosis.subjects.samples import selected, spread, varied
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES, NO_CUDA, MatrixUnit
 from fpsim.ieee.formats import BINARY32
+from fpsim.orders.base import Order
 from fpsim.orders.products.tensor_core import TensorCoreOrder, emulates_mma
 from fpsim.verify.backends.libraries import NumPyBackend
 
-_SIMPLE = ("sequential", "reverse", "pairwise", "simd:lanes=4", "simd:lanes=8", "simd:lanes=16", "simd:lanes=32")
+SIMPLE_ORDERS = ("sequential", "reverse", "pairwise", "simd:lanes=4", "simd:lanes=8", "simd:lanes=16", "simd:lanes=32")
 _SUMS = ("numpy:version=2.3", "numpy:version=2.2", "sorted", "warp", "two-pass", "exact")
 # These run on the simulated GPU, which on a longer sum would take more time than all the other orders together.
 _LAUNCHED = ("warp", "two-pass")
@@ -43,6 +45,8 @@ _MATRIX_CORE_TERMS = 16_384
 _TRIAL_OUTPUTS = 8
 _WHOLE_TERMS = 1_000_000
 _SAMPLE_TERMS = 100_000
+# Sorting a longer sum several times would take most of a diagnosis.
+_MOST_SORTED_TERMS = 2**22
 # These turn an infinite term into NaN, which no other order does.
 _COMPENSATED = ("kahan", "neumaier")
 # NumPy has no BLAS for 16-bit types, and takes seconds beyond this many products.
@@ -53,13 +57,13 @@ def _specifications(problem: Summation) -> Iterator[tuple[str, str | None, bool 
     if not problem.task.multiplies:
         slow = not rounder_for(problem.working).native and problem.task.n > 100_000
         sums = [order for order in _SUMS if order not in _LAUNCHED or problem.task.n <= _MOST_LAUNCHED_TERMS]
-        yield from ((order, None, None) for order in (*_SIMPLE[: 3 if slow else None], *sums))
+        yield from ((order, None, None) for order in (*SIMPLE_ORDERS[: 3 if slow else None], *sums))
         devices = list(DEVICES) if problem.task.n > _DEVICE_FREE_TERMS else [None, "b200"]
         for order in _LIBRARIES:
             yield from ((order, d, None) for d in devices if len(devices) > 2 or d is None or order.endswith("=14"))
         yield from ((order, None, None) for order in parallel_orders(problem))
         return
-    yield from ((order, None, fma) for order in _SIMPLE for fma in (True, False) if fma or order != "pairwise")
+    yield from ((order, None, fma) for order in SIMPLE_ORDERS for fma in (True, False) if fma or order != "pairwise")
     yield from (("numpy:version=2.3", None, False), ("exact", None, True))
     yield from ((order, None, True) for order in _SPLITS if problem.takes_matrices and problem.task.n <= 4096)
     # On binary32 inputs a tensor core means tf32, which is a lower precision and not one more order.
@@ -112,11 +116,11 @@ class Candidates:
             self._unit_trials[key] = self._trial(run)
         return self._unit_trials[key]
 
-    def _model(self, problem: Summation, order: str, device: str | None, fma: bool | None) -> Iterator[_Model]:
+    def _model(self, problem: Summation, order: str | Order, device: str | None, fma: bool | None) -> Iterator[_Model]:
         with suppress(UnsupportedError):
             run = varied(problem, order=order, device=DEVICES[device or "h100"], fma=fma)
             trial = self._shared_trial(run)
-            yield _Model(Match(order, device, fma, run.working.format.name, run.evidence), run, trial)
+            yield _Model(Match(str(order), device, fma, run.working.format.name, run.evidence), run, trial)
 
     @cached_property
     def _usual(self) -> list[_Model]:
@@ -129,12 +133,9 @@ class Candidates:
             for order in _COMPENSATED:
                 yield from self._model(problem, order, None, False if problem.task.multiplies else None)
         # A narrow format has so few values that more models would only add chance matches.
-        if isinstance(problem.terms, np.ndarray) and problem.working.format.holds(BINARY32):
-            ascending = np.sort(problem.terms, axis=0)
-            for direction, terms in (("ascending", ascending), ("descending", ascending[::-1])):
-                for order in ("sequential", "numpy:version=2.3"):
-                    for model in self._model(replace(problem, terms=terms), order, None, None):
-                        yield model._replace(match=replace(model.match, order=f"{order} over {direction} values"))
+        if problem.working.format.holds(BINARY32) and problem.n <= _MOST_SORTED_TERMS:
+            for by_value in BY_VALUE:
+                yield from self._model(problem, by_value, None, False if problem.task.multiplies else None)
 
     def _compared(self, fit: Fit) -> Array:
         """The flat indices of the outputs that a model must reproduce. A sample has the worst ones in it."""
@@ -183,15 +184,5 @@ class Candidates:
             found.append(self._real_numpy[0])
         if not found:
             return Matches()
-        return Matches(tuple(found), self._chance(fit, at), len(at))
-
-    def _chance(self, fit: Fit, at: Array) -> float:
-        """Roughly how likely an unrelated valid order is to match some model on all the compared outputs."""
-        observation = fit.observation.at(at)
-        step = np.maximum(spacing(finite(observation.values), observation.format), 2 * observation.width)
-        hypothesis = fit.hypothesis
-        # Tensor cores err by more than the deviation of IEEE additions, and the errors themselves show how much.
-        noise = np.maximum(np.asarray(hypothesis.deviation).flat[at], finite(fit.distance.flat[at]))
-        each = step / (step + SPREAD_DEVIATIONS * noise)
-        distinct = len({model.trial.tobytes() for model in self._usual})
-        return float(min(distinct * np.prod(each), 1.0))
+        different = len({model.trial.tobytes() for model in self._usual})
+        return Matches(tuple(found), chance_of_match(fit, at, different), len(at))

@@ -1,21 +1,25 @@
-"""The array that carries each value in float64, and how far a real kernel's rounding may have moved it.
+"""A quick estimate of a program's noise: one run in float64, on arrays that carry each value's errors with it.
 
-An element has a *deviation*, the root of its random errors' variance, and a *bias*, the most that its one-sided
-errors add up to. A step passes on its operands' errors, scaled by its slope, and adds its own rounding.
+An element has a *deviation*, the standard deviation of its random errors, and a *bias*, the most that its one-sided
+errors add up to. A step passes on its operands' errors, scaled by its slope, and adds its own rounding. Errors are
+taken to be independent, which is close to the truth for a few steps. program_runs.py measures a longer program.
 """
 
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
+from fpsim import rng
 from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.array.containers import Array, chunk_indices, pieces
 from fpsim.array.rounding.operations import operate
+from fpsim.array.rounding.random_bits import uniform
 from fpsim.compute.programs.axes import Shape, count_along, merged
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.programs.double import on_host
@@ -37,6 +41,10 @@ BASIC = frozenset(("add", "sub", "mul", "div", "sqrt", "fma"))
 LIBRARY_ROUNDINGS = 8
 # A value is taken to lie within this many deviations of the reference, for slopes and for choices near a tie.
 REACH_DEVIATIONS = 5
+# A difference cancels deeply if its operands are this many times larger than it, and than a typical one.
+DEEP_CANCELLATION = 256
+KEPT_DIFFERENCES = 4
+TYPICAL_SAMPLE = 61
 # A slope is measured over at least this share of the operand, so that float64's own rounding does not spoil it.
 LEAST_STEP = 2.0**-40
 # Only this many choices of a run lean, so that a loop which waits for convergence still ends.
@@ -52,13 +60,29 @@ SHORTEST_SEGMENT = 1024
 
 
 @dataclass
+class Counts:
+    """What one run came across. `elements` adds up the sizes of its steps, and `terms` those of its sums."""
+
+    steps: int = 0
+    elements: int = 0
+    largest_step: int = 0
+    terms: int = 0
+    products: int = 0
+    longest_product: int = 0
+    scans: int = 0
+    near_ties: int = 0
+    deep_cancellations: int = 0
+
+
+@dataclass
 class Conditions:
-    """How a program is taken to be computed, and what one run of it came across.
+    """How a program is taken to be computed, for one run.
 
     Every step rounds in `arithmetic`. With `intermediates`, its result is then kept in that narrower format, though
     a sum still accumulates in `arithmetic`. With `factors`, a matrix product first rounds its factors so, and
     with `merges` it is cut into slices, whose sums are merged in that format. A choice that rounding could decide
-    either way is a *near tie*: `lean` is 1 or -1 to push all those up or down.
+    either way is a *near tie*: a `lean` of 1 or -1 pushes all those up or down, and any other but 0 is a seed that
+    pushes each its own way.
     """
 
     arithmetic: Arithmetic
@@ -68,16 +92,28 @@ class Conditions:
     on_cores: bool = False
     lean: int = 0
 
-    near_ties: int = 0
-    products: int = 0
-    longest_product: int = 0
-    terms: int = 0
+    counts: Counts = field(default_factory=Counts)
+    # The latest differences that cancelled deeply, each with the size of its operands.
+    cancelled: deque[tuple[Array, Array]] = field(default_factory=lambda: deque(maxlen=KEPT_DIFFERENCES))
+
+    def again(self, lean: int = 0) -> Conditions:
+        """The same conditions, for a new run."""
+        return Conditions(self.arithmetic, self.intermediates, self.factors, self.merges, self.on_cores, lean)
 
     def array(self, values: Array, deviation: Array | float = 0.0, bias: Array | float = 0.0) -> NoisyArray:
         """An input, copied, and how far it may be off."""
         shape = np.shape(values)
         errors = [np.full(shape, error) if np.any(error) else np.zeros(shape) for error in (deviation, bias)]
         return NoisyArray(self, np.array(values, dtype=np.float64), *errors, np.zeros(shape, dtype=bool))
+
+    @property
+    def roundoff(self) -> float:
+        return (Arithmetic(self.intermediates) if self.intermediates else self.arithmetic).unit_roundoff
+
+    @property
+    def smallest(self) -> float:
+        """Below this, a step underflows."""
+        return float((self.intermediates or self.arithmetic.format).min_normal)
 
     @property
     def largest(self) -> float:
@@ -91,7 +127,7 @@ def _underflow(arithmetic: Arithmetic) -> float:
     return float(fmt.min_normal if arithmetic.flush_subnormals else fmt.min_subnormal)
 
 
-def _rounding(values: Array, arithmetic: Arithmetic) -> Array:
+def rounding_error(values: Array, arithmetic: Arithmetic) -> Array:
     """The most that rounding errs by, or zero for a value that is not finite."""
     error = np.maximum(arithmetic.unit_roundoff * np.abs(values), _underflow(arithmetic) / 2 * (values != 0))
     return np.asarray(np.where(np.isfinite(error), error, 0.0))
@@ -116,6 +152,12 @@ def _looped_cumsum(values: Array, arithmetic: Arithmetic) -> Array:
     terms = calculator.leaves(operate("convert", (np.moveaxis(values, -1, 0),), Arithmetic(arithmetic.format)))
     totals = calculator.scan(terms, calculator.zeros(terms.shape[1:]), len(terms))
     return np.moveaxis(values_of(totals), 0, -1)
+
+
+def typical_size(values: Array) -> float:
+    """The median size of a sample of the elements."""
+    sample = np.sort(np.abs(values.flat[:: values.size // TYPICAL_SAMPLE | 1]))
+    return float(sample[len(sample) // 2]) if len(sample) else 0.0
 
 
 def _no_nan(values: Array | float) -> Array:
@@ -147,12 +189,37 @@ class NoisyArray(ProgramArray):
         finite = np.isfinite(values)
         overflows = overflows | (finite & (np.abs(values) > self.conditions.largest))
         if self.conditions.intermediates is not None:
-            deviation = np.hypot(deviation, EVEN * _rounding(values, Arithmetic(self.conditions.intermediates)))
+            deviation = np.hypot(deviation, EVEN * rounding_error(values, Arithmetic(self.conditions.intermediates)))
         return self.with_parts(values, *(np.where(finite, _no_nan(e), 0.0) for e in (deviation, bias)), overflows)
 
     # Elementwise steps
 
+    def _count(self, size: int) -> None:
+        counts = self.conditions.counts
+        counts.steps += 1
+        counts.elements += size
+        counts.largest_step = max(counts.largest_step, size)
+
     def apply(self, name: str, *operands: Self) -> Self:
+        if name in ("mul", "div", "fma") and operands[0].values is not operands[1].values:
+            operands = tuple(x._multiplied_out() for x in operands)
+        before = self.conditions.counts.deep_cancellations
+        result = self._in_segments(name, operands)
+        self._count(result.size)
+        if self.conditions.counts.deep_cancellations > before:
+            self.conditions.cancelled.append((result.values, operands[0].values))
+        return result
+
+    def _multiplied_out(self) -> Self:
+        """A factor that is a difference. A kernel may compute (x - m) * s as x * s - m * s, and so round x and m."""
+        for difference, size in self.conditions.cancelled:
+            if difference.size == self.size and np.may_share_memory(difference, self.values):
+                error = np.broadcast_to(rounding_error(size, self.conditions.arithmetic), difference.shape)
+                deviation = np.maximum(self.deviation, error.reshape(self.shape))
+                return self.with_parts(self.values, deviation, self.bias, self.overflows)
+        return self
+
+    def _in_segments(self, name: str, operands: Sequence[Self]) -> Self:
         shape = np.broadcast_shapes(*(x.shape for x in operands))
         if math.prod(shape) <= SEGMENT_ELEMENTS:
             return self._step(name, operands)
@@ -172,10 +239,16 @@ class NoisyArray(ProgramArray):
         if name in ("mul", "fma"):
             # Where both factors are near zero, the product of their errors is all there is.
             deviation = np.hypot(deviation, _no_nan(operands[0].reach * operands[1].deviation))
+            if operands[1].bias.any():
+                bias = bias + _no_nan(operands[0].reach * operands[1].bias)
         overflows = np.isinf(result) & all(np.isfinite(x).all() for x in values)
+        deep = self._cancels_deeply(values[0], result) if name in ("add", "sub") else None
         for which, operand in enumerate(operands):
-            # An operand is rounded once more, since a kernel may rearrange the algebra: (x - m) * s as x * s - m * s.
-            uncertain = np.hypot(operand.deviation, EVEN * _rounding(operand.values, arithmetic))
+            # An operand is rounded once more, since a kernel may rearrange the algebra. No sound one does so where that
+            # would lose most digits, as x - (max + log(sum)) does in log_softmax when x is large.
+            again = EVEN * rounding_error(operand.values, arithmetic)
+            again = again if deep is None else np.where(deep, 0.0, again)
+            uncertain = np.hypot(operand.deviation, again)
             slope = _slope(name, values, which, REACH_DEVIATIONS * uncertain + operand.bias, result)
             deviation = np.hypot(deviation, _no_nan(slope * uncertain))
             if operand.bias.any():
@@ -185,11 +258,20 @@ class NoisyArray(ProgramArray):
                 bias = bias + self._absorbed_overflow(name, values, which, result)
         return self._result(result, deviation, bias, overflows)
 
+    def _cancels_deeply(self, operand: Array, result: Array) -> Array | None:
+        """Where a sum or a difference is far smaller than its operands, or None if it is nowhere."""
+        allowed = np.abs(operand) / DEEP_CANCELLATION
+        deep = allowed > np.abs(result)
+        if not deep.any() or not (deep := deep & (allowed > typical_size(result))).any():
+            return None
+        self.conditions.counts.deep_cancellations += 1
+        return np.asarray(deep)
+
     def _own_errors(self, name: str, result: Array) -> tuple[Array, Array]:
         """The deviation and the bias of a step's own rounding."""
         arithmetic = self.conditions.arithmetic
         # Libraries find erf as one minus something, so its error is absolute.
-        error = _rounding(np.sign(result) if name == "erf" else result, arithmetic)
+        error = rounding_error(np.sign(result) * (np.abs(result) < 1) if name == "erf" else result, arithmetic)
         directed = not arithmetic.mode.nearest and not arithmetic.stochastic
         bias = error if directed else np.zeros(result.shape)
         if name in BASIC:
@@ -217,7 +299,7 @@ class NoisyArray(ProgramArray):
             return self.with_parts(values, *(np.zeros(self.shape, part.dtype) for part in self.parts[1:]))
         apart = np.fmax(rounded(self.values + self.reach) - values, values - rounded(self.values - self.reach))
         # Where the errors are larger than the spacing, they pass through.
-        deviation = np.minimum(_no_nan(apart), np.hypot(self.deviation, _rounding(values, arithmetic)))
+        deviation = np.minimum(_no_nan(apart), np.hypot(self.deviation, rounding_error(values, arithmetic)))
         return self.with_parts(values, deviation, self.bias.copy(), self.overflows | np.isinf(apart))
 
     def rounded(self, fmt: Format) -> Self:
@@ -232,24 +314,28 @@ class NoisyArray(ProgramArray):
 
     # Choices
 
-    def _leaning(self, near_tie: Array) -> int:
-        """Which way to push a choice, of which some elements may be near a tie."""
+    def _leaning(self, near_tie: Array) -> Array | int:
+        """Which way to push each element of a choice, of which some may be near a tie."""
         if not near_tie.any():
             return 0
-        self.conditions.near_ties += 1
-        return self.conditions.lean if self.conditions.near_ties <= LEANING_CHOICES else 0
+        counts, lean = self.conditions.counts, self.conditions.lean
+        counts.near_ties += 1
+        if abs(lean) <= 1 or counts.near_ties > LEANING_CHOICES:
+            return lean if counts.near_ties <= LEANING_CHOICES else 0
+        draws = uniform(rng.stream(lean, rng.Purpose.SAMPLE, counts.near_ties), near_tie.size)
+        return np.where(draws < 1 / 2, 1, -1).reshape(near_tie.shape)
 
     def compared(self, name: str, other: Self) -> Array:
         if name in ("equal", "not_equal"):
             return super().compared(name, other)
         reach = self.reach + other.reach
         lean = self._leaning(np.abs(self.values - other.values) < reach)
-        return np.asarray(getattr(np, name)(self.values + lean * reach if lean else self.values, other.values))
+        return np.asarray(getattr(np, name)(self.values + lean * reach if np.any(lean) else self.values, other.values))
 
     def stepped(self, name: str) -> Self:
         step = getattr(np, name)
         lean = self._leaning(step(self.values - self.reach) < step(self.values + self.reach))
-        return self.constant(step(self.values + lean * self.reach if lean else self.values))
+        return self.constant(step(self.values + lean * self.reach if np.any(lean) else self.values))
 
     def _contenders(self, axis: int | None) -> Array:
         """The elements that could be the largest."""
@@ -260,7 +346,7 @@ class NoisyArray(ProgramArray):
         best = np.argmax(self.values, axis, keepdims=True)
         places = np.arange(self.size).reshape(self.shape) if axis is None else np.indices(self.shape, sparse=True)[axis]
         rivals = self._contenders(axis) & (places != best) & self.reach.any()
-        if self._leaning(rivals):
+        if np.any(self._leaning(rivals)):
             runner_up = np.argmax(np.where(rivals, self.values, -np.inf), axis, keepdims=True)
             best = np.where(rivals.any(axis, keepdims=True), runner_up, best)
         return best if keepdims else best.squeeze(axis)[()]
@@ -294,7 +380,8 @@ class NoisyArray(ProgramArray):
     def _sum(self, axes: Shape, squared: bool) -> Self:
         arithmetic = self.conditions.arithmetic
         x = merged(self, axes)
-        self.conditions.terms += x.size
+        self.conditions.counts.terms += x.size
+        self._count(x.size)
         length = max(x.shape[-1], 1)
         step = max(SEGMENT_ELEMENTS * length // max(x.size, 1), SHORTEST_SEGMENT)
         segments = [x[..., at] for at in pieces(length, step)]
@@ -305,7 +392,7 @@ class NoisyArray(ProgramArray):
         unit = unit_of(np.concatenate([largest_size(each, -1) for each in values()], -1), -1)
         terms = summed_terms(lambda: (each / unit for each in values()), arithmetic)
         deviation, bias = (error * unit[..., 0] for error in addition_errors(terms, arithmetic))
-        totals = [(self.apply("mul", each, each) if squared else each)._totals() for each in segments]
+        totals = [(self._in_segments("mul", (each, each)) if squared else each)._totals() for each in segments]
         stacked = (np.stack(each, -1) for each in zip(*totals, strict=True))
         total, sizes, apart, shared, least, biases, overflows = stacked
         inherited = [root_sum_square(apart), np.abs(shared.sum(-1)), least.min(-1) * terms.length]
@@ -331,7 +418,9 @@ class NoisyArray(ProgramArray):
     def cumsum_along(self, axis: int) -> Self:
         arithmetic = self.conditions.arithmetic
         x = self.swapaxes(axis, -1)
-        self.conditions.terms += x.size
+        self.conditions.counts.terms += x.size
+        self.conditions.counts.scans += 1
+        self._count(x.size)
         unit = unit_of(x.values, -1)
         totals = x.values.cumsum(-1)
         squares = np.square(x.values / unit).cumsum(-1) + np.square(totals / unit)
@@ -350,26 +439,28 @@ class NoisyArray(ProgramArray):
         return self._result(totals, deviation, strayed + x.bias.cumsum(-1), overflows).swapaxes(axis, -1)
 
     def product(self, b: Self, c: Self | None) -> Self:
-        self.conditions.products += 1
-        self.conditions.longest_product = max(self.conditions.longest_product, self.shape[-1])
-        a = self._as_factor()
+        self.conditions.counts.products += 1
+        self.conditions.counts.longest_product = max(self.conditions.counts.longest_product, self.shape[-1])
+        a, b = self._multiplied_out()._as_factor(), b._multiplied_out()
         columns = max(TILE_ELEMENTS * b.shape[-1] // max(b.size, 1), 1)
         tiles = [
             a._tile_product(b[..., tile]._as_factor(), None if c is None else c[..., tile])
             for tile in pieces(max(b.shape[-1], 1), columns)
         ]
-        return self.joined(lambda *parts: np.concatenate(parts, axis=-1), *tiles)
+        result = self.joined(lambda *parts: np.concatenate(parts, axis=-1), *tiles)
+        self._count(result.size)
+        return result
 
     def _as_factor(self) -> Self:
-        """An input is really rounded. A computed factor only gains noise, since a kernel may scale it first."""
+        """A factor is really rounded. A computed one also gains noise, since a kernel may scale it first."""
         into = self.conditions.factors
         if into is None:
             return self
         if not self.deviation.any():
             return self._rounded_in(into)
-        error = _rounding(self.values, into)
-        bias = self.bias if into.mode.nearest else self.bias + error
-        return self.with_parts(self.values, np.hypot(self.deviation, EVEN * error), bias, self.overflows)
+        values = operate("convert", (self.values,), into).astype(np.float64)
+        deviation = np.hypot(self.deviation, EVEN * rounding_error(self.values, Arithmetic(into.format)))
+        return self.with_parts(values, deviation, self.bias, self.overflows)
 
     def _tile_product(self, b: Self, c: Self | None) -> Self:
         arithmetic = self.conditions.arithmetic
@@ -379,7 +470,7 @@ class NoisyArray(ProgramArray):
         start = 0.0 if c is None else c.values / row_unit / column_unit
         terms = product_terms(self.values / row_unit, b.values / column_unit, start, arithmetic)
         values = self.values @ b.values
-        self.conditions.terms += values.size * terms.length
+        self.conditions.counts.terms += values.size * terms.length
         deviation, bias = (error * unit for error in addition_errors(terms, arithmetic, self.conditions.on_cores))
         if self.conditions.merges is not None:
             deviation = np.hypot(deviation, merge_deviation(terms, self.conditions.merges) * unit)
@@ -392,7 +483,7 @@ class NoisyArray(ProgramArray):
         overflows = self.overflows.any(-1, keepdims=True) | b.overflows.any(-2, keepdims=True)
         overflows = overflows | (np.sqrt(terms.length * terms.squares) * unit > float(arithmetic.format.max_finite))
         product = self._result(values, deviation, bias, overflows)
-        return product if c is None else self.apply("add", product, c)
+        return product if c is None else self._in_segments("add", (product, c))
 
     def _passed_on(self, other: Array) -> tuple[Array, Array]:
         """The deviation and the bias that self @ other takes from self."""

@@ -1,4 +1,8 @@
-"""Totals of many sums at once on float64 BLAS, and the noise that follows from their first two moments."""
+"""A quick estimate of the noise of sums and products, from each one's total and its sum of squares.
+
+Both come from float64 matrix products, so a million outputs cost little. The terms are taken to be added in a shuffled
+loop, whose running sums are the largest of any usual order.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How far rounding can plausibly move a result, measured on the user's own data.
+"""The noise of sums and products, measured by running real orders on the user's own data.
 
 A worst-case bound is thousands of times too wide to judge a result, so this runs real chains of additions: the
 given order, its reverse and shuffles. A chain has the largest partial sums of any usual order, so it stands for

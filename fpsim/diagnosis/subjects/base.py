@@ -1,4 +1,9 @@
-"""How a verdict sees an operation: what it would give under each mechanism. Nothing else about it is asked."""
+"""`Subject`: the operation under diagnosis, as verdicts.py uses it.
+
+The verdict asks "what would this give if its inputs were rounded to tf32?" by calling `hypothesis` with that mechanism.
+It gets an answer and a quick estimate of the noise. If the subject `doubts` how a result fits, `refined` measures the
+noise. `matches` runs known orders, and `suspects` tries usual bugs.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,6 @@ from fpsim.compute.operations.base import Operation, Shape
 from fpsim.diagnosis.findings import Matches, Stall
 from fpsim.diagnosis.fits import Fit, Hypothesis
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
-from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.blocks import BlockFormat
 from fpsim.ieee.formats import BINARY32, Format
 
@@ -26,13 +30,17 @@ class Subject(ABC):
     The operation's settings are the stated formats. `own_format` is that of 16-bit inputs when no accumulator was
     named, so that working in it is as legitimate as working in binary32. `input_widths` says, for each input, how
     far its numbers may be from the real ones if they were printed; it is empty if none looks printed.
-    `stores_inexactly` is false if the storage format is known to hold every input.
+    `stores_inexactly` is false if the storage format is known to hold every input. `rounds_intermediates` says whether
+    the kernel keeps values between its steps in `own_format`, if that is known. A `thorough` subject measures its noise
+    even where the verdict does not need it, for the sake of the tolerances.
     """
 
     operation: Operation
     own_format: Format | None = None
     input_widths: tuple[Array | float, ...] = ()
     stores_inexactly: bool = True
+    rounds_intermediates: bool | None = None
+    thorough: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -52,11 +60,19 @@ class Subject(ABC):
 
     @abstractmethod
     def hypothesis(self, mechanism: Mechanism) -> Hypothesis | None:
-        """A cheap model of every output, or None if the mechanism cannot apply. The stated one always does."""
+        """A quick estimate of every output, or None if the mechanism cannot apply. The stated one always does."""
 
-    def answers_from(self, inputs: Arithmetic, at: Array) -> Array | None:
-        """The answers at some flat indices, for inputs rounded so, if they cost far less than a hypothesis."""
+    def answers_under(self, mechanism: Mechanism, at: Array) -> Array | None:
+        """Some outputs, by flat index, with the mechanism's narrow format really used. None if it cannot apply."""
         return None
+
+    def doubts(self, fit: Fit) -> bool:
+        """Whether a measurement could change how a result fits."""
+        return not fit.explains
+
+    def proves_nothing(self, fit: Fit) -> bool:
+        """Whether a result fits only because rounding could do almost anything to this operation."""
+        return False
 
     def refined(self, hypothesis: Hypothesis, doubted: Fit | None = None) -> Hypothesis:
         """The hypothesis after a closer look: at the outputs that a fit leaves in doubt, or else at a sample."""

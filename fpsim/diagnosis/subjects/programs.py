@@ -1,201 +1,221 @@
-"""How a verdict sees a program, such as softmax or a user's function: it is run again for each mechanism."""
+"""A program as the subject of a verdict: softmax, say, or a user's function with several steps that round.
+
+Each mechanism becomes a set of conditions, and the program is run again under them. A quick estimate of the noise comes
+first. It is replaced by a measurement wherever the verdict could depend on the difference.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from fpsim.array.containers import Array, same_bits, spacing
+from fpsim.array.containers import Array
 from fpsim.array.rounding.operations import operate
 from fpsim.compute.operations.program import Program
-from fpsim.diagnosis.bugs.wrong_steps import likely_mistakes
-from fpsim.diagnosis.findings import Match, Matches
-from fpsim.diagnosis.fits import Fit, Hypothesis
+from fpsim.diagnosis.bugs.wrong_steps import WrongSteps
+from fpsim.diagnosis.findings import Matches
+from fpsim.diagnosis.fits import Fit, Hypothesis, finite
+from fpsim.diagnosis.known_orders.programs import ProgramOrders
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.noise.addition_errors import EVEN, most_slices
-from fpsim.diagnosis.noise.program_estimate import Conditions, NoisyArray
+from fpsim.diagnosis.noise.program_estimate import Conditions, Counts, NoisyArray, typical_size
+from fpsim.diagnosis.noise.programs import Lift, Noise, as_stored, estimated, measured, really_narrowed
 from fpsim.diagnosis.subjects.base import Subject
-from fpsim.errors import FpsimError, UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
-from fpsim.orders.registry import as_order
 
-# The orders that are simulated in search of the very same bits, if the program adds up at most so many terms.
-ORDERS = ("sequential", "torch")
-SIMULATED_TERMS = 2**17
-# A program with a matrix product is far slower to simulate, term for term.
-SIMULATED_PRODUCTS = 2**10
-# Up to this size, each hypothesis is kept for the next result.
+# Up to this many outputs, each hypothesis is kept for the next result.
 REMEMBERED_OUTPUTS = 2**18
-# A normal distribution is as dense at its middle as an even one that is this many deviations wide.
-SCATTER_DEVIATIONS = 2.5
-# A bias comes on top of the random errors, of which this many deviations are allowed for.
-DEVIATIONS_WITH_BIAS = 3
-
-# Makes input number i into an array, under some conditions.
-Lift = Callable[[Conditions, int, Array], NoisyArray]
-
-
-def _as_stored(conditions: Conditions, _: int, values: Array) -> NoisyArray:
-    return conditions.array(values)
+# The estimate can be far out once a program has more steps than this.
+SHORT_PROGRAM = 40
+# A shorter one is measured only if no step has more elements than this, and without need only if all together have not.
+SMALL_PROGRAM = 2**20
+# A measurement holds ten float64 arrays for each of the program's, so no step may have more elements than this.
+LARGEST_MEASURED_STEP = 2**22
+# An error is too large to leave to the estimate if it is over this many unit roundoffs, or this share, of the outputs.
+NOTABLE_ROUNDOFFS = 100
+NOTABLE_SHARE = 1 / 16
+# An output has no right digit if it is off by this share of its answer. A result is lost if this share of them are.
+LOST = 1 / 4
+# With more near ties than this, turning them all shows little of what turning some would do.
+FEW_TIES = 8
 
 
 @dataclass(eq=False)
 class ProgramSubject(Subject):
     operation: Program
     _hypotheses: dict[Mechanism, Hypothesis | None] = field(default_factory=dict, init=False)
-    _simulations: dict[Arithmetic, list[tuple[Match, Array]]] = field(default_factory=dict, init=False)
+    _estimate_too_small: bool = field(default=False, init=False)
 
     @property
     def _arithmetic(self) -> Arithmetic:
         return self.operation.settings.arithmetic
 
-    def _run(self, conditions: Conditions, lift: Lift) -> NoisyArray:
-        inputs = (None if x is None else lift(conditions, i, x) for i, x in enumerate(self.operation.inputs))
-        result = self.operation.call(*inputs)
-        assert isinstance(result, NoisyArray)
-        return result
-
-    def _modelled(self, mechanism: Mechanism, conditions: Conditions, lift: Lift = _as_stored) -> Hypothesis:
-        """One run, and two more if it came near a tie: they show what the other choices would give."""
-        result = self._run(conditions, lift)
-        slack = np.zeros(())
-        for lean in (1, -1) if conditions.near_ties else ():
-            with suppress(FpsimError), np.errstate(invalid="ignore"):
-                other = self._run(replace(conditions, lean=lean, near_ties=0), lift)
-                if other.shape == result.shape:
-                    apart = np.abs(other.values - result.values)
-                    slack = np.fmax(slack, np.where(apart > 0, apart + np.fmax(other.reach - result.reach, 0), 0.0))
-        # An error that no float64 holds says nothing, and must not excuse everything.
-        deviation, bias, slack = (np.where(np.isfinite(x), x, 0.0) for x in (result.deviation, result.bias, slack))
-        bias = bias + np.minimum(bias, DEVIATIONS_WITH_BIAS * deviation)
-        fmt = self.operation.settings.result_format
-        slack = slack + self._storage_slack
-        return Hypothesis(mechanism, fmt, result.values, deviation, bias, slack, may_overflow=result.overflows)
-
     @cached_property
-    def _storage_slack(self) -> Array | float:
-        """How far storing the inputs moved the answer. The result may have come from the inputs as given."""
-        if not self.stores_inexactly:
-            return 0.0
-        return np.asarray(np.abs(np.nan_to_num(self.operation.storage_error(), posinf=0, neginf=0)))
-
-    @cached_property
-    def _first_run(self) -> tuple[Hypothesis, Conditions]:
-        """The stated mechanism's hypothesis, and what its run counted."""
+    def _first_run(self) -> tuple[Noise, Counts]:
         conditions = Conditions(self._arithmetic)
-        return self._modelled(self.stated, conditions), conditions
+        return estimated(self.operation, conditions, as_stored), conditions.counts
 
-    def hypothesis(self, mechanism: Mechanism) -> Hypothesis | None:
-        if math.prod(self.shape) > REMEMBERED_OUTPUTS:
-            return self._hypothesis(mechanism)
-        if mechanism not in self._hypotheses:
-            self._hypotheses[mechanism] = self._hypothesis(mechanism)
-        return self._hypotheses[mechanism]
+    @property
+    def _counts(self) -> Counts:
+        return self._first_run[1]
 
-    def _hypothesis(self, mechanism: Mechanism) -> Hypothesis | None:
-        stated, counted = self._first_run
-        if mechanism == self.stated:
-            return stated
-        if mechanism.cause is Cause.FLUSHED_INPUTS:
-            return None  # As noise, it would be wide enough to hide a bug.
+    @cached_property
+    def _known_orders(self) -> ProgramOrders:
+        return ProgramOrders(self.operation, self._counts)
+
+    @cached_property
+    def _wrong_steps(self) -> WrongSteps:
+        return WrongSteps(self.operation)
+
+    # From a mechanism to the conditions of a run
+
+    def _conditions(self, mechanism: Mechanism) -> tuple[Conditions, Lift] | None:
+        """How the program runs under a mechanism, and how its inputs are read, or None if that cannot apply."""
+        cause, counts = mechanism.cause, self._counts
         conditions = Conditions(self._arithmetic, on_cores=mechanism.on_cores)
-        if mechanism.inputs is not None:
-            return self._with_narrow_inputs(mechanism, conditions, mechanism.inputs)
         # On binary32 inputs a tensor core means tf32, which is a lower precision.
         narrow_storage = self.operation.settings.storage.precision < BINARY32.precision
-        if mechanism.cause == Cause.TENSOR_CORES and counted.products and narrow_storage:
-            return self._modelled(mechanism, conditions)
-        if mechanism.cause == Cause.PRINTED_INPUTS and self.input_widths:
-            return self._modelled(mechanism, conditions, self._as_printed)
-        if mechanism.cause == Cause.POSSIBLE_SPLIT and most_slices(counted.longest_product) > 1 and narrow_storage:
+        if cause is Cause.ORDER or (cause is Cause.TENSOR_CORES and counts.products and narrow_storage):
+            return conditions, as_stored
+        if cause is Cause.PRINTED_INPUTS:
+            return conditions, self._as_printed
+        if cause is Cause.POSSIBLE_SPLIT and most_slices(counts.longest_product) > 1 and narrow_storage:
             # A split product is written in that format, so the steps after it start from there.
             kept = mechanism.format
-            return self._modelled(mechanism, replace(conditions, intermediates=kept, merges=kept, on_cores=True))
-        declared = self.operation.rounds_intermediates
-        if mechanism.cause == Cause.NARROW_INTERMEDIATES or (mechanism.cause == Cause.OWN_INTERMEDIATES and declared):
-            return self._modelled(mechanism, replace(conditions, intermediates=mechanism.format, on_cores=True))
-        if mechanism.cause == Cause.NARROW_ACCUMULATOR or (
-            mechanism.cause == Cause.OWN_FORMAT and self.operation.accumulates_narrowly
+            return replace(conditions, intermediates=kept, merges=kept, on_cores=True), as_stored
+        if cause is Cause.NARROW_INTERMEDIATES or (cause is Cause.OWN_INTERMEDIATES and self._may_work_in_own_format):
+            return replace(conditions, intermediates=mechanism.format, on_cores=True), as_stored
+        # Flushed inputs, taken as noise, would be wide enough to hide a bug.
+        if (into := mechanism.inputs) is None or cause is Cause.FLUSHED_INPUTS:
+            return None
+        if not counts.products and (
+            mechanism.is_tf32 or mechanism.every_input or cause is Cause.NARROW_INPUTS_ON_CORES
         ):
-            return self._as_loop(mechanism)
-        return None
+            return None
 
-    def answers_from(self, inputs: Arithmetic, at: Array) -> Array | None:
-        if self._first_run[1].products:
-            return None  # Only its factors are rounded, and not a bias.
-        rounded = tuple(None if x is None else operate("convert", (x,), inputs) for x in self.operation.inputs)
-        with suppress(FpsimError):
-            answer = replace(self.operation, inputs=rounded).approximate
-            return np.asarray(answer.flat[at]) if answer.shape == self.shape else None
-        return None
+        def narrowed(conditions: Conditions, _: int, values: Array) -> NoisyArray:
+            return conditions.array(operate("convert", (values,), into))
+
+        only_factors = counts.products and not mechanism.every_input
+        return replace(conditions, factors=into), as_stored if only_factors else narrowed
+
+    @property
+    def _may_work_in_own_format(self) -> bool:
+        return self.rounds_intermediates is not False
 
     def _as_printed(self, conditions: Conditions, number: int, values: Array) -> NoisyArray:
         given = sum(x is not None for x in self.operation.inputs[:number])
         complete = len(self.input_widths) == len(self.operation.inputs)
         return conditions.array(values, deviation=EVEN * self.input_widths[number if complete else given])
 
-    def _with_narrow_inputs(self, mechanism: Mechanism, conditions: Conditions, into: Arithmetic) -> Hypothesis | None:
-        """A matrix product rounds its factors, and its bias may be rounded or not. Elsewhere all inputs are."""
-        multiplies = self._first_run[1].products > 0
-        if not multiplies and (mechanism.is_tf32 or mechanism.cause == Cause.NARROW_INPUTS_ON_CORES):
-            return None
+    # The estimate
 
-        def lift(conditions: Conditions, _: int, values: Array) -> NoisyArray:
-            rounded = operate("convert", (values,), into)
-            if not multiplies:
-                return conditions.array(rounded)
-            with np.errstate(invalid="ignore"):
-                return conditions.array(values, bias=0.0 if mechanism.is_tf32 else np.fmax(abs(rounded - values), 0))
+    @cached_property
+    def _storage_slack(self) -> Array | float:
+        """How far storing the inputs moved the answer. The result may have come from the inputs as given."""
+        return np.abs(finite(self.operation.storage_error())) if self.stores_inexactly else 0.0
 
-        return self._modelled(mechanism, replace(conditions, factors=into), lift)
+    def _with_noise(self, mechanism: Mechanism, noise: Noise) -> Hypothesis:
+        fmt, slack = self.operation.settings.result_format, noise.ties + self._storage_slack
+        return Hypothesis(mechanism, fmt, noise.answer, noise.deviation, noise.bias, slack, 0.0, noise.may_overflow)
+
+    def _remember(self, mechanism: Mechanism, hypothesis: Hypothesis | None) -> None:
+        if mechanism == self.stated or math.prod(self.shape) <= REMEMBERED_OUTPUTS:
+            self._hypotheses[mechanism] = hypothesis
+
+    def hypothesis(self, mechanism: Mechanism) -> Hypothesis | None:
+        if mechanism in self._hypotheses:
+            return self._hypotheses[mechanism]
+        hypothesis = None
+        if mechanism == self.stated:
+            hypothesis = self._with_noise(mechanism, self._first_run[0])
+        elif (how := self._conditions(mechanism)) is not None:
+            hypothesis = self._with_noise(mechanism, estimated(self.operation, *how))
+        elif mechanism.cause is Cause.NARROW_ACCUMULATOR or (
+            mechanism.cause is Cause.OWN_FORMAT and self._may_work_in_own_format
+        ):
+            hypothesis = self._as_loop(mechanism)
+        self._remember(mechanism, hypothesis)
+        return hypothesis
 
     def _as_loop(self, mechanism: Mechanism) -> Hypothesis | None:
         """What plain loops give in a narrow format. Its noise would hide any bug, so none is allowed."""
-        simulations = self._simulated(self._arithmetic.replace(format=mechanism.format))
-        if not simulations or not self._first_run[1].terms:
+        results = self._known_orders.results(self._arithmetic_under(mechanism)) if self._counts.terms else []
+        if not results:
             return None
-        answer = simulations[0][1]
-        return Hypothesis(mechanism, self.operation.settings.result_format, answer, np.zeros(answer.shape))
+        answer = results[0][1]
+        return Hypothesis(mechanism, self.operation.settings.result_format, answer, np.zeros(self.shape), measured=True)
 
-    def _simulated(self, arithmetic: Arithmetic) -> list[tuple[Match, Array]]:
-        """The results of the known orders, unless the program is too large."""
-        if arithmetic not in self._simulations:
-            terms = self._first_run[1].terms
-            size = sum(x.size for x in self.operation.inputs if x is not None)
-            most = SIMULATED_PRODUCTS if self._first_run[1].products else SIMULATED_TERMS
-            orders = () if max(terms, size) > most else ORDERS if terms else ORDERS[:1]
-            found = self._simulations[arithmetic] = []
-            for order in orders:
-                with suppress(UnsupportedError):
-                    settings = replace(self.operation.settings, arithmetic=arithmetic, order=as_order(order))
-                    run = replace(self.operation, settings=settings)
-                    values = run.solve(0)[0].astype(np.float64)
-                    found.append((Match(order, None, None, arithmetic.format.name, run.evidence), values))
-        return self._simulations[arithmetic]
+    def answers_under(self, mechanism: Mechanism, at: Array) -> Array | None:
+        if (how := self._conditions(mechanism)) is None:
+            return None
+        answers = really_narrowed(self.operation, *how)
+        return None if answers is None else np.asarray(answers.flat[at])
+
+    # The measurement
+
+    @property
+    def _is_long(self) -> bool:
+        return self._counts.steps > SHORT_PROGRAM
+
+    @property
+    def _measures_anyway(self) -> bool:
+        return self.thorough and (self._is_long or self._counts.elements <= SMALL_PROGRAM)
+
+    def _roundoff(self, mechanism: Mechanism) -> float:
+        return Arithmetic(mechanism.format).unit_roundoff
+
+    def _has_notable_error(self, fit: Fit, mechanism: Mechanism | None = None) -> bool:
+        size = np.abs(fit.hypothesis.answer) + typical_size(finite(fit.hypothesis.answer))
+        share = min(NOTABLE_ROUNDOFFS * self._roundoff(mechanism or fit.hypothesis.mechanism), NOTABLE_SHARE)
+        return bool(np.any(np.abs(fit.error) > share * size + fit.slack - fit.hypothesis.slack))
+
+    def doubts(self, fit: Fit) -> bool:
+        if fit.explains:
+            return self._measures_anyway or self._has_notable_error(fit)
+        return self._is_long and (fit.hypothesis.mechanism == self.stated or self._estimate_too_small)
+
+    def refined(self, hypothesis: Hypothesis, doubted: Fit | None = None) -> Hypothesis:
+        mechanism = hypothesis.mechanism
+        if hypothesis.measured or (doubted is None and not self._measures_anyway):
+            return hypothesis
+        runs_as = self.stated if mechanism.cause is Cause.NARROW_RESULT else mechanism
+        how, estimate = self._conditions(runs_as), self._hypotheses.get(runs_as, hypothesis)
+        most = LARGEST_MEASURED_STEP if self._is_long else SMALL_PROGRAM
+        if how is None or estimate is None or self._counts.largest_step > most:
+            return hypothesis
+        noise, too_small = measured(self.operation, *how, estimate)
+        self._estimate_too_small |= too_small
+        result = replace(self._with_noise(runs_as, noise), measured=True)
+        self._remember(runs_as, result)
+        return result
+
+    def proves_nothing(self, fit: Fit) -> bool:
+        if not fit.hypothesis.measured:
+            return self._is_long and self._has_notable_error(fit)  # It was too large to measure.
+        error = fit.distance if self._counts.near_ties <= FEW_TIES else np.abs(fit.error)
+        size = np.abs(fit.hypothesis.answer)
+        # An answer that cancels to almost nothing beside the inputs is expected to keep no digit.
+        inputs = max(typical_size(finite(x)) for x in self.operation.inputs if x is not None)
+        substantial = size > math.sqrt(self._roundoff(fit.hypothesis.mechanism)) * inputs
+        if np.mean(substantial & (error > LOST * size)) >= LOST:
+            return True
+        return bool(np.mean(substantial & (fit.limits[0] > size)) > 1 / 2) and self._has_notable_error(fit, self.stated)
+
+    # What a report adds
+
+    def _arithmetic_under(self, mechanism: Mechanism) -> Arithmetic:
+        return self._arithmetic.replace(format=self.accumulator(mechanism))
 
     def matches(self, fit: Fit) -> Matches:
-        mechanism, observation = fit.hypothesis.mechanism, fit.observation
+        mechanism = fit.hypothesis.mechanism
         if mechanism.inputs is not None or mechanism.cause is Cause.POSSIBLE_SPLIT:
             return Matches()
-        narrow = self._arithmetic.replace(format=mechanism.format)
-        simulations = self._simulated(narrow if mechanism.narrows_additions else self._arithmetic)
-        models = tuple(match for match, values in simulations if observation.agrees(values).all())
-        if not models:
-            return Matches()
-        different = sum(
-            not any(same_bits(values, other).all() for _, other in simulations[:i])
-            for i, (_, values) in enumerate(simulations)
-        )
-        step = np.maximum(spacing(np.nan_to_num(observation.values), observation.format), 2 * observation.width)
-        each = step / (step + SCATTER_DEVIATIONS * self._first_run[0].deviation)
-        chance = min(different * float(np.prod(each)), 1.0)
-        return Matches(models, chance, observation.values.size)
+        return self._known_orders.matching(fit, self._arithmetic_under(mechanism))
 
     def suspects(self, fit: Fit) -> list[str]:
-        return likely_mistakes(self.operation, fit.observation.values, fit.room)
+        return self._wrong_steps.suspects(fit)

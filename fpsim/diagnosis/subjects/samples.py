@@ -1,4 +1,4 @@
-"""The same sums under other settings, or only some of them, so that real orders can be run at little cost."""
+"""Variants of a `Summation` to run: with other settings, with narrower inputs, or with only a sample of its outputs."""
 
 from __future__ import annotations
 

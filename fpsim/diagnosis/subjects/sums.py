@@ -1,7 +1,7 @@
-"""Sums, means and products as subjects of a verdict.
+"""An operation whose every output is one sum, as the subject of a verdict: a sum, a mean or a product.
 
-Every output is first judged by a formula for a chain's noise, which costs two float64 matrix products. Real orders
-are then run only on the outputs that this leaves in doubt, or on a sample.
+The quick estimate is a formula for the noise of a loop, which costs two float64 matrix products. To measure the noise,
+real orders are run on the outputs that the estimate leaves in doubt, or on a sample.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from fpsim.array.rounding.error_free import two_sum
 from fpsim.array.rounding.operations import operate
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.sum_bounds import bounds_for
-from fpsim.diagnosis.bugs.suspects import term_suspects
+from fpsim.diagnosis.bugs.wrong_terms import term_suspects
 from fpsim.diagnosis.findings import Matches, Stall
 from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, Hypothesis, Runs, finite, limits
 from fpsim.diagnosis.known_orders.block_formats import likely_block_formats, with_inputs_in_blocks
@@ -78,7 +78,7 @@ class SumSubject(Subject):
     # Only the latest is kept, since each is as large as the inputs.
     _narrowed: tuple[Narrowing, Summation, tuple[Array, Array | float]] | None = field(default=None, init=False)
 
-    # The cheap model
+    # The estimate
 
     def _shaped(self, values: Array | float) -> Array:
         """A value for each sum, in the result's shape."""
@@ -105,8 +105,13 @@ class SumSubject(Subject):
         start = self.operation.start
         return 0.0 if start is None else self._shaped(finite(start).astype(np.float64))
 
+    @cached_property
+    def _magnitudes(self) -> Array:
+        """The sum of the terms' magnitudes."""
+        return self._shaped(sum_estimate.totals([np.abs(x) for x in factors_of(self.operation.terms)], wide=False)[0])
+
     @property
-    def _magnitude(self) -> Array:
+    def _magnitude_bound(self) -> Array:
         """At least the sum of the terms' magnitudes, by the Cauchy-Schwarz inequality."""
         return np.asarray(np.sqrt(self._count) * self._norm + np.abs(self._start))
 
@@ -128,7 +133,7 @@ class SumSubject(Subject):
         if problem.start is not None:
             # The product may be rounded into the result's format before c is added.
             slack = slack + spacing(total - self._start, result) / 2
-        may_overflow = (self._magnitude > float(fmt.max_finite)) & np.isfinite(answer)
+        may_overflow = (self._magnitude_bound > float(fmt.max_finite)) & np.isfinite(answer)
         return Hypothesis(mechanism, result, answer, deviation, 0.0, slack, remainder, may_overflow)
 
     @cached_property
@@ -167,9 +172,14 @@ class SumSubject(Subject):
 
     def _applies(self, mechanism: Mechanism) -> bool:
         multiplies = self.operation.task.multiplies
+        if mechanism.every_input:
+            return False  # `hypothesis` allows for c both ways at once.
         if mechanism.cause in (Cause.TENSOR_CORES, Cause.SPLIT):
             settings = self.operation.settings
             return multiplies and (settings.blocks is not None or settings.storage.precision < BINARY32.precision)
+        if mechanism.cause is Cause.SIGNS_APART:
+            shows_low_bits = self.operation.settings.result_format.holds(self.operation.working.format)
+            return shows_low_bits and self.operation.start is None and not self.operation.task.averages
         if mechanism.cause is Cause.FLUSHED_INPUTS:
             sizes = map(np.abs, factors_of(self.operation.terms))
             return multiplies and any(np.any((x > 0) & (x < float(mechanism.format.min_normal))) for x in sizes)
@@ -190,13 +200,20 @@ class SumSubject(Subject):
             return replace(hypothesis, deviation=np.hypot(hypothesis.deviation, self._printing_deviation()))
         if (narrowing := _narrowing(mechanism)) is not None:
             answer, remainder = self._with_inputs_in(narrowing)[1]
-            return replace(hypothesis, answer=answer, remainder=remainder, runs=None)
+            slack = hypothesis.slack
+            if mechanism.inputs is not None and not mechanism.is_tf32 and self.operation.start is not None:
+                slack = slack + np.abs(
+                    finite(operate("convert", (np.asarray(self._start),), mechanism.inputs) - self._start)
+                )
+            return replace(hypothesis, answer=answer, remainder=remainder, slack=slack, runs=None)
         return hypothesis
 
-    def answers_from(self, inputs: Arithmetic, at: Array) -> Array:
-        return _sums(with_inputs_in(selected(self.operation, at), inputs))[0]
+    def answers_under(self, mechanism: Mechanism, at: Array) -> Array | None:
+        if mechanism.inputs is None or not self._applies(mechanism):
+            return None
+        return _sums(with_inputs_in(selected(self.operation, at), mechanism.inputs))[0]
 
-    # Real orders
+    # The measurement
 
     def _outputs_within(self, terms: int) -> int:
         return max(terms // max(self.operation.n, 1), MANY_OUTPUTS)
@@ -214,6 +231,8 @@ class SumSubject(Subject):
         problem = self._problem(hypothesis.mechanism)
         if doubted is not None and hypothesis.mechanism.cause is Cause.SPLIT:
             return self._candidates_for(hypothesis.mechanism).splits.hypothesis(doubted)
+        if doubted is not None and hypothesis.mechanism.cause is Cause.SIGNS_APART:
+            return self._with_signs_apart(doubted)
         if doubted is not None:
             return self._refined_in_doubt(problem, doubted)
         if hypothesis.runs is not None or not problem.n:
@@ -224,11 +243,21 @@ class SumSubject(Subject):
         typical = np.median(finite(noise.bias / np.asarray(hypothesis.deviation).flat[at]))
         return _with_noise(replace(hypothesis, bias=typical * hypothesis.deviation), at, noise)
 
+    def _with_signs_apart(self, fit: Fit) -> Hypothesis:
+        """The noise of two large sums that cancel, if the result's low bits are zero, as such a difference's are."""
+        hypothesis, fmt = fit.hypothesis, self.operation.working.format
+        half = finite(self._magnitudes - np.abs(hypothesis.answer)) / 2
+        # The smaller of the two sums may itself have been rounded down, past a power of two.
+        if np.any(finite(np.fmod(fit.observation.values, spacing(0.99 * half, fmt)))):
+            return hypothesis
+        deviation = sum_estimate.chain_deviation(half, self._norm, self._count, 0.0, fmt)
+        return replace(hypothesis, deviation=np.hypot(hypothesis.deviation, finite(deviation)))
+
     def _worst_case(self, problem: Summation) -> Array:
         """An error that no order reaches, even if it truncates or flushes."""
         fmt = problem.working.format
         flushed = problem.n * float(fmt.min_normal)
-        each = 2.0**-fmt.fraction_bits * self._magnitude
+        each = 2.0**-fmt.fraction_bits * self._magnitude_bound
         return np.asarray(((self._count + 1) * each + flushed) / max(problem.task.divisor, 1))
 
     def _worth_running(self, problem: Summation, fit: Fit) -> Array:
@@ -323,9 +352,7 @@ class SumSubject(Subject):
         in_range = np.isfinite(right)
         if not in_range.any():
             return np.inf, np.inf
-        magnitudes = [np.abs(x) for x in factors_of(self.operation.terms)]
-        magnitude = self._shaped(sum_estimate.totals(magnitudes, wide=False)[0])
-        sizes = (np.ravel(magnitude + np.abs(self._start)), np.abs(right))
+        sizes = (np.ravel(self._magnitudes + np.abs(self._start)), np.abs(right))
         at = np.unique([np.argmax(np.where(in_range, size, -1)) for size in sizes])
         problem = selected(self.operation, at)
         if self.stores_inexactly:

@@ -87,6 +87,7 @@ def _attempts(chunk: Chunk, which: int) -> Iterator[tuple[Subject, Judgement]]:
             got = got.reshape(named.shape)
     else:
         op, inputs, options = part.function(which), part.inputs, {}
+    options = {**options, "rounds_intermediates": part.rule.rounds_intermediates}
     yield judge(op, *inputs, got=got, **options)
     dtype = part.inputs[0].dtype
     if dtype not in _HALF_FORMATS:

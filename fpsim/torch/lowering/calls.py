@@ -120,9 +120,6 @@ class Part:
             return _forced(self._results(arrays, judging=True)[which])
 
         result.__name__ = self.name
-        vars(result).update(
-            rounds_intermediates=self.rule.rounds_intermediates, accumulates_narrowly=self.rule.accumulates_narrowly
-        )
         return result
 
     def _results(self, arrays: Sequence[Any], judging: bool = False) -> list[Any]:
