@@ -3,22 +3,27 @@
 A *mechanism* is one way in which finite precision may have moved a result, such as the order of additions or inputs
 rounded to tf32. The operation, wrapped as a `Subject`, turns a mechanism into a *hypothesis*: the answer that it would
 give, and the noise around that. The noise is estimated, and then measured if the verdict could depend on it. It sets an
-inner limit for each output, at about five standard deviations, and an outer one at about eight. A hypothesis *explains*
-a result if every output is inside its inner limit. An output past the outer one is an *outlier*, and rules it out.
+inner limit for each output, at about five standard deviations, and an outer one at about eight. Both grow with the
+number of outputs, and widen where errors fall one way, as a stalled sum's do. A `Fit` compares a result with a
+hypothesis. It *explains* the result if every output is inside its inner limit, and an output past the outer one is an
+*outlier*. It *explains most* if nine outputs in ten are near the answer, so that the rest look like a bug.
 
 The *stated formats* are those of the inputs, the accumulator and the result, as the user gave them or as the dtypes
-imply. Mechanisms are tried from the least noisy to the most, and the first step that applies gives the verdict:
+imply. A *known order* is one that fpsim models, such as a plain loop's or NumPy's. Mechanisms are tried from the least
+noisy to the most, and the first step that applies gives the verdict:
 
 1. The stated formats, added in any order, explain it: `rounding`.
-2. Inputs in a block format, such as MXFP8, explain it very closely: `lower-precision`.
-3. Something else that keeps to the stated formats explains it, or a known order gives the very same bits: `rounding`.
-   Tensor cores' truncation is one such thing. For 16-bit data, so is working in the data's own format.
-4. One of those has no outlier, though it does not explain the result: `undecided`.
+2. A sample of the outputs singles out a block format for the inputs, such as MXFP8. If that explains the result it is
+   `lower-precision`, and if it leaves a few outliers, `not-rounding`. This goes early since 16-bit noise would hide it.
+3. Tensor cores' truncation explains it, or 16-bit data was added (`OWN_FORMAT`) or kept between steps
+   (`OWN_INTERMEDIATES`) in its own format, or a known order gives the very same bits: `rounding`.
+4. A hypothesis from step 1 or 3 has no outlier, though it does not clear the result: `undecided`.
 5. A narrower format than was stated explains it: `lower-precision`. Otherwise it is `not-rounding`.
 
-Wide noise would cover most bugs, so a narrow format must also show that it was at work (narrow_formats.py), and leave
-errors with no pattern (bugs/error_patterns.py). If a program's noise is as large as its answer, then fitting inside it
-proves nothing, and `rounding` becomes `undecided` unless a known order gives the bits.
+Wide noise would cover most bugs. So a real run in a narrow format must move the outputs about as far as they are off
+(narrow_formats.py), and the errors must have no pattern (bugs/error_patterns.py). In a function of many steps the noise
+can be as large as the answer. Fitting inside it then proves nothing, and `rounding` becomes `undecided` unless a known
+order gives the bits.
 
 Take a binary32 matrix product that is off by about 0.005 everywhere. Its noise is 0.00001, so steps 1 to 4 fail. With
 its inputs rounded to tf32 the answer moves to within 0.00001 of the result, and the verdict is `lower-precision`. Had a
@@ -40,7 +45,7 @@ from fpsim.diagnosis.narrow_formats import could_cause, only_excuses, worth_tryi
 from fpsim.diagnosis.observations import Observation
 from fpsim.diagnosis.subjects.base import Subject
 
-# A few outputs that are off by no more than this many last roundings need no known order to vouch for them.
+# A few outputs that are off by no more than this many half-ULPs of the result need no known order to vouch for them.
 SMALL_ERROR = 8
 # Roughly the share of the whole search that the first hypothesis takes.
 STATED_SHARE = 0.25
@@ -63,14 +68,15 @@ def decide(subject: Subject, observation: Observation, progress: Progress = lamb
 
 
 def _search(subject: Subject, observation: Observation, progress: Progress) -> Judgement:
-    """Steps 1 to 4, in turn. Known orders take long to run, so they are searched only if nothing else serves."""
+    """The five steps, in turn. Known orders take long to run, so they are searched only if nothing else serves."""
+    # Step 1
     first = fitted(subject, subject.stated, observation)
     assert first is not None
     if first.explains and not unlike_rounding(subject, first):
         return Judgement("rounding", first)
 
+    # Step 2
     progress(STATED_SHARE)
-    tried = [first]
     nearest_blocks = first
     for mechanism in block_alternatives(subject, first):
         if fit := fitted(subject, mechanism, observation):
@@ -80,6 +86,8 @@ def _search(subject: Subject, observation: Observation, progress: Progress) -> J
     if nearest_blocks is not first:
         return Judgement("not-rounding", nearest_blocks)
 
+    # Step 3
+    tried = [first]
     for mechanism in stated_alternatives(subject, observation):
         if not subject.rounds_intermediates and not could_cause(subject, mechanism, first, first):
             continue
@@ -95,10 +103,13 @@ def _search(subject: Subject, observation: Observation, progress: Progress) -> J
     for fit in tried:
         if _may_be_a_known_order(fit) and subject.matches(fit).models:
             return Judgement("rounding", fit)
+
+    # Step 4
     for fit in tried:
         if not fit.outliers.any() and not unlike_rounding(subject, fit):
             return Judgement("undecided", fit)
 
+    # Step 5
     closest = first
     for fit in tried:
         closest = _closer(closest, fit)
@@ -106,10 +117,10 @@ def _search(subject: Subject, observation: Observation, progress: Progress) -> J
 
 
 def _swallows_outliers(subject: Subject, fit: Fit, quieter: list[Fit]) -> bool:
-    """Whether working in 16 bits would excuse a few wrong outputs, though they would have moved others too."""
+    """Whether a noisy mechanism would excuse a few wrong outputs, while the rest show no trace of it."""
     cause, first = fit.hypothesis.mechanism.cause, quieter[0]
     if cause is Cause.POSSIBLE_SPLIT:
-        return spares_the_exposed(first, fit)  # Two slices move little but the outputs whose partial sums cancel.
+        return spares_the_exposed(first, fit)  # Splitting K in two mainly moves the outputs whose halves cancel.
     if cause is Cause.OWN_INTERMEDIATES:
         return not subject.rounds_intermediates and hides_a_bug(subject, first, fit)
     return cause is Cause.OWN_FORMAT and any(each.explains_most for each in quieter)
@@ -125,18 +136,18 @@ def _is_convincing(fit: Fit) -> bool:
     """Whether a hypothesis in the stated formats clears a result with no help from a known order."""
     mechanism = fit.hypothesis.mechanism
     if mechanism.cause is Cause.PRINTED_INPUTS:
-        return False  # Only the user knows whether digits were lost.
+        return False  # Pasted inputs may be exact or shortened, and we cannot tell.
     if mechanism.cause is Cause.POSSIBLE_SPLIT:
         return False  # Its noise could hide a bug, and no bits vouch for it.
     if mechanism.cause is Cause.SIGNS_APART and fit.outputs < MANY_OUTPUTS:
-        return False  # So few results can end in zeros by chance.
+        return False  # That order leaves the low bits zero, but a few outputs may have those by chance.
     if mechanism.narrows_additions and fit.outputs < MANY_OUTPUTS:
         return fit.explains and bool(np.all(fit.distance <= SMALL_ERROR * fit.slack))
     return fit.explains
 
 
 def _lower_precision_or_bug(subject: Subject, first: Fit, closest: Fit, progress: Progress) -> Judgement:
-    """Step 5. `closest` is the best of the fits that failed, against which a bug is described."""
+    """The verdict once the stated formats are ruled out. `closest` is the best of the fits that failed."""
     mechanisms = worth_trying(subject, first)
     for done, mechanism in enumerate(mechanisms):
         progress(STATED_SHARE + (1 - STATED_SHARE) * done / len(mechanisms))

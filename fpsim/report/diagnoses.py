@@ -14,6 +14,7 @@ MEANINGS = {
     "undecided": "farther off than is usual for {}, but not impossibly far",
     "not-rounding": "too far off to come from {}",
 }
+_WITHIN_WIDE_NOISE = "within the noise of {}, but that is too wide to rule out a bug"
 # More matches than this, if they are as likely as not to be chance, say nothing about how a result was computed.
 _FEW_MATCHES = 3
 # Hundreds of splits are searched, so the text lists only this many matches.
@@ -69,11 +70,9 @@ def _finding_lines(finding: Finding, title: str, outputs: int) -> list[str]:
     label = "suspect" if finding.verdict == "not-rounding" else "or else"
     rows += [(label * (i == 0), suspect) for i, suspect in enumerate(finding.suspects)]
     rows.append(("fix", finding.fix))
-    return [
-        "",
-        *paragraph(f"{title}{finding.verdict}: {MEANINGS[finding.verdict].format(finding.mechanism)}"),
-        *labelled(rows),
-    ]
+    within = finding.verdict == "undecided" and abs(finding.error) <= finding.limit
+    meaning = (_WITHIN_WIDE_NOISE if within else MEANINGS[finding.verdict]).format(finding.mechanism)
+    return ["", *paragraph(f"{title}{finding.verdict}: {meaning}"), *labelled(rows)]
 
 
 def finding_text(finding: Finding) -> str:

@@ -10,7 +10,16 @@ from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 from fpsim.verify.backends.cuda_kernels import PTX_ROUNDINGS
-from fpsim.verify.checks import aten, atomics, block_scaled, cpu_sums, cublas, matrix_cores, ptx_samples, tensor_cores
+from fpsim.verify.checks import (
+    atomics,
+    block_scaled,
+    cpu_sums,
+    cublas,
+    matrix_cores,
+    ptx_samples,
+    tensor_cores,
+    torch_cuda,
+)
 from fpsim.verify.checks.approximations import PUBLISHED, TABLES
 from fpsim.verify.checks.cases import CheckCase
 
@@ -132,7 +141,7 @@ SUITE = {
     "rocm": _entries(Stage.HARDWARE, "matrix-core", matrix_cores.ENTRIES),
     "torch": [
         Entry("torch.sum on CUDA", "sum", _sums("torch", (*_GPU_SIZES, _PAST_THE_CAP)), Stage.LIBRARIES),
-        *_entries(Stage.LIBRARIES, "aten", {f"{title}, on CUDA": cases for title, cases in aten.ENTRIES.items()}),
+        *_entries(Stage.LIBRARIES, "aten", {f"{title}, on CUDA": cases for title, cases in torch_cuda.ENTRIES.items()}),
         *_entries(Stage.LIBRARIES, "cublas-splits", cublas.TORCH_ENTRIES),
         *_entries(Stage.LIBRARIES, "block-scaled", block_scaled.ENTRIES),
         Entry("CPU arithmetic and casts", "arithmetic", _TORCH_ARITHMETIC),

@@ -56,6 +56,7 @@ def test_a_typed_value_is_an_interval():
         ("sum", np.ones(4096, np.float16), np.float16(2048), 2048),
         ("mean", np.ones(1000, ml_dtypes.bfloat16), "0.2559", 256),
         ("sum", np.float32([2**24, *[1] * 5000]), "16777216", 1),
+        ("sum", np.float32([2**24, 1, 1, 1, 1, 4 - 2**24]), np.float32(4), 1),
     ],
 )
 def test_stagnation_is_rounding_and_is_located(op, values, got, term):

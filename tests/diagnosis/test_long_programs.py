@@ -88,7 +88,7 @@ def test_where_rounding_could_do_anything(function):
     simulated, exact = fpsim.evaluate(function, x).value, function(x.astype(np.float64)).astype(np.float32)
     findings = fpsim.diagnose(function, x, got=[simulated, exact, 0 * x, x[::-1]]).findings
     assert [each.verdict for each in findings] == ["rounding", "rounding", "undecided", "undecided"]
-    assert "could do almost anything" in findings[-1].fix
+    assert "could do almost anything" in findings[-1].fix and "too wide to rule out" in str(findings[-1])
 
 
 @pytest.mark.slow

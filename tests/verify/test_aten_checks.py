@@ -13,9 +13,9 @@ from fpsim.orders.libraries.aten.order import TorchOrder
 from fpsim.orders.libraries.aten.reduction import Tuning
 from fpsim.verify import verification, worker_process
 from fpsim.verify.backends.libraries import TorchBackend, Unavailable, device_of
-from fpsim.verify.checks import aten
-from fpsim.verify.checks.aten import ENTRIES
+from fpsim.verify.checks import torch_cuda
 from fpsim.verify.checks.registry import CHECKS
+from fpsim.verify.checks.torch_cuda import ENTRIES
 from fpsim.verify.recordings.json_file import encode, write
 from fpsim.verify.suite import Entry
 
@@ -53,7 +53,7 @@ class StandIn(TorchBackend):
 
     def operation(self, op, inputs, fmt, axis, offset, eps):
         case = {"op": op, "format": fmt.name, "axis": axis}
-        return aten.modelled(case, inputs, replace(self.order, offset=offset), device_of(GPU), self.calculator)
+        return torch_cuda.modelled(case, inputs, replace(self.order, offset=offset), device_of(GPU), self.calculator)
 
 
 def light(title, limit=600_000):
@@ -154,6 +154,6 @@ def test_real_pytorch_on_a_cpu_is_close_but_fails(title):
         observed = CHECK.observe(on_cpu, case)
         verdicts.append(CHECK.judge(case, observed, SETUP))
         if case["format"] == "binary32":
-            tables, real = aten.split(case, observed)
-            np.testing.assert_allclose(aten.simulated(case, tables, "2.13", device_of(GPU)), real, atol=1e-3)
+            tables, real = torch_cuda.split(case, observed)
+            np.testing.assert_allclose(torch_cuda.simulated(case, tables, "2.13", device_of(GPU)), real, atol=1e-3)
     assert any(verdicts)

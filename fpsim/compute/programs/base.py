@@ -19,8 +19,8 @@ from fpsim.array.containers import Array
 from fpsim.array.elementwise import broadcast_shape
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.metadata import refuse_masked
-from fpsim.compute.programs import composites
-from fpsim.compute.programs import numpy_names as names
+from fpsim.compute.programs import numpy_composites
+from fpsim.compute.programs import numpy_primitives as names
 from fpsim.compute.programs.axes import Shape, axes_of, count_along, kept_shape, merged, one_axis
 from fpsim.compute.programs.einsum import einsum
 from fpsim.errors import InputError, UnsupportedError
@@ -163,7 +163,7 @@ class ProgramArray(ABC):
 
     def scattered(self, index: Array, terms: Self) -> Self:
         """A copy of this 1-D array, with terms[i] added to element index[i]."""
-        result: Self = composites.scatter_in_turns(self, index, terms)
+        result: Self = numpy_composites.scatter_in_turns(self, index, terms)
         return result
 
     def _outside(self, operand: Any) -> Self:
@@ -317,7 +317,7 @@ class ProgramArray(ABC):
     def matmul(self, other: Any, c: Any = None) -> Self:
         """self @ other + c, with NumPy's rules for shapes. c joins each sum, as a bias does."""
         a, b = self, self.lift(other)
-        batch, shape = composites.product_shapes(a.shape, b.shape)
+        batch, shape = numpy_composites.product_shapes(a.shape, b.shape)
         if c is not None:
             c = self.lift(c)
             if broadcast_shape(c.shape, shape) != shape:
@@ -328,10 +328,10 @@ class ProgramArray(ABC):
         return rows.product(columns, c).reshape(shape)
 
     def dot(self, other: Any) -> Any:
-        return composites.dot(self, self.lift(other))
+        return numpy_composites.dot(self, self.lift(other))
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
-        return composites.clip(self, min, max)
+        return numpy_composites.clip(self, min, max)
 
     def fma(self, b: Any, c: Any) -> Any:
         """self x b + c with one rounding."""
@@ -360,8 +360,8 @@ class ProgramArray(ABC):
         with np.errstate(all="ignore"):
             if name in names.PRIMITIVES:
                 result = self.apply(names.PRIMITIVES[name], *operands)
-            elif name in composites.UFUNCS:
-                result = composites.UFUNCS[name](*operands)
+            elif name in numpy_composites.UFUNCS:
+                result = numpy_composites.UFUNCS[name](*operands)
             elif name in names.COMPARISONS:
                 result = first.compared(name, operands[1])[()]
             elif name in names.TESTS:
@@ -422,7 +422,7 @@ class ProgramArray(ABC):
             fill = np.zeros_like if name == "empty_like" else function
             return self.constant(fill(np.empty_like(self.parts[0], np.float64), *others, **options))
         method = names.METHODS.get(name)
-        ours = composites.FUNCTIONS.get(function) if method is None else getattr(type(self), method)
+        ours = numpy_composites.FUNCTIONS.get(function) if method is None else getattr(type(self), method)
         if ours is None:
             raise _not_simulated(f"{function.__module__}.{name}")
         try:

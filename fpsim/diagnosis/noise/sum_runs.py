@@ -197,15 +197,16 @@ def find_stall(problem: Summation, at: tuple[int, ...], error: float) -> Stall |
     for piece in pieces(len(terms)):
         totals = calculator.scan(terms[piece], total, len(terms))
         absorbed = (totals == np.concatenate([total[None], totals[:-1]])) & (terms[piece] != 0) & np.isfinite(totals)
-        # The stall is the last segment in which the sum stays in one binade and loses terms.
-        final = np.flatnonzero(absorbed & (np.frexp(totals)[1] == np.frexp(totals[-1])[1]))
-        if final.size and (not count or np.frexp(first[1])[1] != np.frexp(totals[-1])[1]):
-            first = (piece.start + int(final[0]), float(totals[final[0]]))
-        count, lost, total = (
-            count + int(absorbed.sum()),
-            lost + terms[piece][absorbed].sum(dtype=np.float64),
-            totals[-1, ...],
-        )
+        # The stall begins where the sum first lost a term in the binade where it last did.
+        if absorbed.any():
+            binades = np.frexp(totals)[1]
+            last = binades[absorbed][-1]
+            if not count or np.frexp(first[1])[1] != last:
+                begins = int(np.argmax(absorbed & (binades == last)))
+                first = (piece.start + begins, float(totals[begins]))
+        count += int(absorbed.sum())
+        lost += terms[piece][absorbed].sum(dtype=np.float64)
+        total = totals[-1, ...]
     lost /= problem.task.divisor
     stalled = count >= max(len(terms) // 50, 1) and error * lost < 0 and 0.25 < abs(lost / error) < 4
     return Stall(*first, count) if stalled else None

@@ -18,6 +18,7 @@ from fpsim.report.formatting import labelled, paragraph, plural
 from fpsim.report.launches import caveat_rows, spread_rows
 from fpsim.report.results import many_values, single_value
 from fpsim.report.results.result_sets import ResultSet, device_phrase, formats_phrase, largest, on_gpu
+from fpsim.report.results.why import why_lines
 from fpsim.studies.ensembles import Ensemble, tally_of
 
 
@@ -78,4 +79,4 @@ def bounds_text(bounds: Bounds) -> str:
 
 def attribution_text(why: Attribution) -> str:
     """What `--why` prints."""
-    return "\n".join(single_value.why_lines(why, "the error, traced to single additions")).lstrip()
+    return "\n".join(why_lines(why, "the error, traced to single additions")).lstrip()

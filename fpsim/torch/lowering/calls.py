@@ -19,8 +19,8 @@ import numpy as np
 import torch
 
 from fpsim.array.elementwise import broadcast_shape
-from fpsim.compute.programs.composites import product_shapes
 from fpsim.compute.programs.double import DoubleArray
+from fpsim.compute.programs.numpy_composites import product_shapes
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.torch.lowering import unrounded
 from fpsim.torch.lowering.table import RULES, Named, Results, Rule, listed_overload

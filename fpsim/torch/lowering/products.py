@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fpsim.compute.operations.linear import Linear
-from fpsim.compute.programs.composites import product_shapes
+from fpsim.compute.programs.numpy_composites import product_shapes
 from fpsim.torch.lowering.activations import gelu
 from fpsim.torch.lowering.cuts import Cut, tensors_of, trailing
 from fpsim.torch.lowering.table import Arguments, Named, lowers, lowers_like

@@ -10,7 +10,6 @@ from fpsim.verify.backends.libraries import NumPyBackend
 from fpsim.verify.checks import (
     approximations,
     arithmetic,
-    aten,
     atomics,
     block_scaled,
     cpu_sums,
@@ -22,6 +21,7 @@ from fpsim.verify.checks import (
     sums,
     tensor_cores,
     tensor_cores_v1,
+    torch_cuda,
 )
 from fpsim.verify.checks.cases import CheckCase, Measured, Setup
 
@@ -34,7 +34,7 @@ class Check(NamedTuple):
 
 
 CHECKS = {
-    "aten": Check(aten.observe, aten.judge),
+    "aten": Check(torch_cuda.observe, torch_cuda.judge),
     "torch-cpu": Check(cpu_sums.observe, cpu_sums.judge),
     "sum": Check(sums.observe, sums.judge),
     "arithmetic": Check(arithmetic.observe, arithmetic.judge),

@@ -1,4 +1,4 @@
-"""The NumPy functions that a `ProgramArray` takes, sorted by what it does with them. The rest are in composites.py."""
+"""The NumPy functions that a `ProgramArray` handles itself, by kind. The others are in numpy_composites.py."""
 
 from fpsim.ieee.elementary import FUNCTIONS
 
