@@ -38,7 +38,7 @@ NO_LEAN = (0,)
 Lift = Callable[[Conditions, int, Array], NoisyArray]
 
 
-class Noise(NamedTuple):
+class ProgramNoise(NamedTuple):
     """Each output's float64 answer and errors. `ties` is how far choices that rounding could turn would move it."""
 
     answer: Array
@@ -64,7 +64,7 @@ def _other_runs(run: Callable[[int], Any], leans: tuple[int, ...], shape: tuple[
                 yield result
 
 
-def estimated(program: Program, conditions: Conditions, lift: Lift) -> Noise:
+def estimated(program: Program, conditions: Conditions, lift: Lift) -> ProgramNoise:
     """One run, and two more if it came near a tie: they show what the other choices would give."""
 
     def run(conditions: Conditions) -> Any:
@@ -78,10 +78,10 @@ def estimated(program: Program, conditions: Conditions, lift: Lift) -> Noise:
     # An error that no float64 holds says nothing, and must not excuse everything.
     deviation, bias = finite(result.deviation), finite(result.bias)
     bias = bias + np.minimum(bias, DEVIATIONS_WITH_BIAS * deviation)
-    return Noise(result.values, deviation, bias, finite(ties), result.overflows)
+    return ProgramNoise(result.values, deviation, bias, finite(ties), result.overflows)
 
 
-def measured(program: Program, conditions: Conditions, lift: Lift, estimate: Hypothesis) -> tuple[Noise, bool]:
+def measured(program: Program, conditions: Conditions, lift: Lift, estimate: Hypothesis) -> tuple[ProgramNoise, bool]:
     """The estimate, held to the spread of sixteen runs or more, and whether it had been too small."""
 
     def run(conditions: Conditions) -> Any:
@@ -108,7 +108,7 @@ def measured(program: Program, conditions: Conditions, lift: Lift, estimate: Hyp
     escaped = np.mean([~np.isfinite(error) for error in result.errors], axis=0)
     size = np.abs(finite(result.values))
     deviation = np.where(escaped > 1 / 2, np.maximum(deviation, size + typical_size(size)), deviation)
-    noise = Noise(result.values, deviation, bias, finite(ties), estimate.may_overflow | (escaped > 0))
+    noise = ProgramNoise(result.values, deviation, bias, finite(ties), estimate.may_overflow | (escaped > 0))
     return noise, bool(np.mean(too_small) > 1 / 10)
 
 

@@ -63,7 +63,7 @@ class _Chain(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Noise:
+class SumNoise:
     """For each output: the deviation of random errors, and the most that one-sided ones added up to.
 
     `totals` has a row of results for each order, the given order first. `stalled` marks where a chain stalls.
@@ -75,12 +75,12 @@ class Noise:
     stalled: Array
 
 
-def joined(first: Noise, second: Noise) -> Noise:
+def joined(first: SumNoise, second: SumNoise) -> SumNoise:
     """The noise of two sets of outputs, one after the other."""
     deviation = np.concatenate([first.deviation, second.deviation])
     bias = np.concatenate([first.bias, second.bias])
     stalled = np.concatenate([first.stalled, second.stalled])
-    return Noise(deviation, bias, side_by_side(first.totals, second.totals), stalled)
+    return SumNoise(deviation, bias, side_by_side(first.totals, second.totals), stalled)
 
 
 def _chain(problem: Summation, terms: Terms, seed: int, unit: Array) -> _Chain:
@@ -151,7 +151,7 @@ def _rounded(totals: list[Array], fmt: Format) -> Array:
     return operate("convert", (np.array(totals),), Arithmetic(fmt)).astype(np.float64)
 
 
-def measure_noise(problem: Summation, most_chains: int = MOST) -> Noise:
+def measure_noise(problem: Summation, most_chains: int = MOST) -> SumNoise:
     """The rounding noise of a row of sums, in the units of their result."""
     problem = varied(problem, fma=False)
     terms = problem.operands(0)[0]
@@ -171,10 +171,10 @@ def measure_noise(problem: Summation, most_chains: int = MOST) -> Noise:
         bias = np.where(bias > 0, np.maximum(bias, _largest_error(problem, others)), 0)
         totals += [*others, _unrounded(problem, fma=True)]
     stalled = (bias > STALLED_SHARE * size) & (np.abs(problem.exact.floats()) > size / 2)
-    return Noise(deviation, bias, _rounded(totals, problem.settings.result_format), stalled)
+    return SumNoise(deviation, bias, _rounded(totals, problem.settings.result_format), stalled)
 
 
-def core_noise(problem: Summation, result: Format, required: Observation | None) -> Noise:
+def core_noise(problem: Summation, result: Format, required: Observation | None) -> SumNoise:
     """The truncation of the tensor cores that take these inputs, and that give the `required` bits if any are."""
     totals = []
     blocks = problem.settings.blocks
@@ -185,7 +185,7 @@ def core_noise(problem: Summation, result: Format, required: Observation | None)
                 totals.append(total)
     totals = totals or [problem.exact.floats()]
     none = np.zeros(problem.batch)
-    return Noise(none, _largest_error(problem, totals), _rounded(totals, result), none.astype(bool))
+    return SumNoise(none, _largest_error(problem, totals), _rounded(totals, result), none.astype(bool))
 
 
 def find_stall(problem: Summation, at: tuple[int, ...], error: float) -> Stall | None:

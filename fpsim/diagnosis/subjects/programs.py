@@ -22,7 +22,7 @@ from fpsim.diagnosis.known_orders.programs import ProgramOrders
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.noise.addition_errors import EVEN, most_slices
 from fpsim.diagnosis.noise.program_estimate import Conditions, Counts, NoisyArray, typical_size
-from fpsim.diagnosis.noise.programs import Lift, Noise, as_stored, estimated, measured, really_narrowed
+from fpsim.diagnosis.noise.programs import Lift, ProgramNoise, as_stored, estimated, measured, really_narrowed
 from fpsim.diagnosis.subjects.base import Subject
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
@@ -55,7 +55,7 @@ class ProgramSubject(Subject):
         return self.operation.settings.arithmetic
 
     @cached_property
-    def _first_run(self) -> tuple[Noise, Counts]:
+    def _first_run(self) -> tuple[ProgramNoise, Counts]:
         conditions = Conditions(self._arithmetic)
         return estimated(self.operation, conditions, as_stored), conditions.counts
 
@@ -119,7 +119,7 @@ class ProgramSubject(Subject):
         """How far storing the inputs moved the answer. The result may have come from the inputs as given."""
         return np.abs(finite(self.operation.storage_error())) if self.stores_inexactly else 0.0
 
-    def _with_noise(self, mechanism: Mechanism, noise: Noise) -> Hypothesis:
+    def _with_noise(self, mechanism: Mechanism, noise: ProgramNoise) -> Hypothesis:
         fmt, slack = self.operation.settings.result_format, noise.ties + self._storage_slack
         return Hypothesis(mechanism, fmt, noise.answer, noise.deviation, noise.bias, slack, 0.0, noise.may_overflow)
 

@@ -27,7 +27,7 @@ from fpsim.diagnosis.known_orders.block_formats import likely_block_formats, wit
 from fpsim.diagnosis.known_orders.sums import Candidates
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.noise import sum_estimate
-from fpsim.diagnosis.noise.sum_runs import FEWEST, MOST, Noise, core_noise, find_stall, joined, measure_noise
+from fpsim.diagnosis.noise.sum_runs import FEWEST, MOST, SumNoise, core_noise, find_stall, joined, measure_noise
 from fpsim.diagnosis.observations import printed_width
 from fpsim.diagnosis.subjects.base import Subject
 from fpsim.diagnosis.subjects.samples import selected, spread, varied, with_inputs_in
@@ -74,7 +74,7 @@ class SumSubject(Subject):
 
     operation: Summation
     _candidates: dict[tuple[Narrowing | None, Arithmetic], Candidates] = field(default_factory=dict, init=False)
-    _measured: dict[tuple[Narrowing | None, Arithmetic, bytes], Noise] = field(default_factory=dict, init=False)
+    _measured: dict[tuple[Narrowing | None, Arithmetic, bytes], SumNoise] = field(default_factory=dict, init=False)
     # Only the latest is kept, since each is as large as the inputs.
     _narrowed: tuple[Narrowing, Summation, tuple[Array, Array | float]] | None = field(default=None, init=False)
 
@@ -218,7 +218,7 @@ class SumSubject(Subject):
     def _outputs_within(self, terms: int) -> int:
         return max(terms // max(self.operation.n, 1), MANY_OUTPUTS)
 
-    def _noise(self, mechanism: Mechanism, at: Array) -> Noise:
+    def _noise(self, mechanism: Mechanism, at: Array) -> SumNoise:
         """What real chains show at some outputs. Several results of one sum all ask the same."""
         problem, narrowing = self._problem(mechanism), _narrowing(mechanism)
         key = narrowing, problem.working, at.tobytes()
@@ -280,14 +280,14 @@ class SumSubject(Subject):
             return hypothesis
         on_cores = hypothesis.mechanism.on_cores and problem.task.multiplies
 
-        def measure(at: Array) -> Noise:
+        def measure(at: Array) -> SumNoise:
             if not on_cores:
                 return self._noise(hypothesis.mechanism, at)
             # Truncation is so wide that a few outputs could fall inside by chance, so they must match a device.
             required = fit.observation.at(at) if fit.outputs < MANY_OUTPUTS else None
             return core_noise(selected(problem, at), hypothesis.result, required)
 
-        def cleared(at: Array, noise: Noise) -> Array:
+        def cleared(at: Array, noise: SumNoise) -> Array:
             distance = finite(fit.distance.flat[at])
             return np.asarray(distance <= limits(noise.deviation, noise.bias, fit.outputs)[0] + fit.limits[0].flat[at])
 
@@ -361,7 +361,7 @@ class SumSubject(Subject):
         return float(np.max(bounds.worst_case.value)), float(np.max(bounds.probabilistic.value))
 
 
-def _with_noise(hypothesis: Hypothesis, at: Array, noise: Noise) -> Hypothesis:
+def _with_noise(hypothesis: Hypothesis, at: Array, noise: SumNoise) -> Hypothesis:
     """A hypothesis with what real orders showed at some outputs."""
     shape = hypothesis.answer.shape
     deviation = np.array(np.broadcast_to(hypothesis.deviation, shape))
