@@ -55,7 +55,7 @@ def worth_trying(subject: Subject, first: Fit) -> list[Mechanism]:
     # A few round numbers, such as one zero, come out of too many things to show narrower inputs, if a bug fits too.
     is_round = first.outputs < MANY_OUTPUTS and observation.format.holds(BINARY32) and observation.fits(BFLOAT16)
     if is_round and subject.suspects(first):
-        mechanisms = [mechanism for mechanism in mechanisms if mechanism.inputs is None]
+        mechanisms = [mechanism for mechanism in mechanisms if mechanism.narrows_additions]
     return mechanisms
 
 
@@ -91,12 +91,13 @@ def could_cause(subject: Subject, mechanism: Mechanism, first: Fit, closest: Fit
     last_rounding = spacing(finite(answers), result) / 2 + first.observation.width.flat[at]
     usual = last_rounding + first.limits[0].flat[at]
     lost = np.isfinite(right) & ~np.isfinite(answers)
-    overflows = lost.any()
+    # One run shows how large errors can be, unless it overflowed, made lucky choices, or had far wider sums.
+    bounds_errors = not (lost.any() or subject.makes_choices or mechanism.format == BINARY32)
     if mechanism.lower and np.mean(lost & np.isfinite(error)) > 1 / 4:
         return False
-    if not overflows and _size(error) > LARGER * _size(shift) + _size(usual):
+    if bounds_errors and _size(error) > LARGER * _size(shift) + _size(usual):
         return False
-    if not overflows and np.abs(finite(error)).max() > LARGER * SMALLER * np.max(np.abs(finite(shift)) + usual):
+    if bounds_errors and np.abs(finite(error)).max() > LARGER * SMALLER * np.max(np.abs(finite(shift)) + usual):
         return mechanism.inputs is not None  # A wrong element is then described beside the narrower inputs.
     if _size(error) < (_size(shift) - _size(usual)) / SMALLER:
         sizes = np.abs(first.hypothesis.answer) + typical_size(finite(right))

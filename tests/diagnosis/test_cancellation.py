@@ -109,3 +109,39 @@ def test_a_suspect_must_give_the_size_of_the_error(op, options):
     )
     found = finding(op, x, got=np.float32(limit.exact + 1.05 * limit.hidden_bug), **options)
     assert (found.verdict, found.suspects) == ("not-rounding", ())
+
+
+@pytest.mark.parametrize("op", ["softmax", "layer_norm"])
+def test_binary64_data_in_binary32_is_lower_precision(op):
+    x = normal((8, 100), dtype=np.float64) / 3 + 30
+    got = fpsim.evaluate(op, x.astype(np.float32), order="reverse").value.astype(np.float64)
+    assert [finding(op, x, got=each).verdict for each in (got, got * 1.001)] == ["lower-precision", "not-rounding"]
+
+
+@pytest.mark.slow
+def test_adding_zero_makes_no_noise():
+    def welford(x):
+        mean = squares = 0 * x[0]
+        for count, row in enumerate(x, 1):
+            step = row - mean
+            mean = mean + step / count
+            squares = squares + step * (row - mean)
+        return squares / len(x)
+
+    x = normal((100, 8)) + np.float32(1e4)
+    findings = fpsim.diagnose(welford, x, got=[x.var(0), x.var(0) * np.float32(1.05)]).findings
+    assert [each.verdict for each in findings] == ["rounding", "not-rounding"]
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(np.float16, 1000), (np.float32, 1e7)])
+def test_scores_that_rounding_swamps_do_not_clear_zeros(dtype, offset):
+    x = (normal((500, 6), dtype=np.float64) + offset).astype(dtype)
+    assert finding(lambda x: (x - x.mean(0)) / x.std(0), x, got=0 * x).verdict != "rounding"
+
+
+def test_slight_noise_everywhere_has_no_suspect():
+    x = normal((500, 6)) + np.float32(1000)
+    scores = (x - x.mean(0, dtype=np.float64)) / x.std(0, dtype=np.float64)
+    got = (scores * (1 + normal(x.shape, 1) / 300)).astype(np.float32)
+    found = finding(lambda x: (x - x.mean(0)) / x.std(0), x, got=got)
+    assert (found.verdict, found.suspects) == ("not-rounding", ())

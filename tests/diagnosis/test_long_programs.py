@@ -151,3 +151,47 @@ def test_a_program_too_large_to_measure_clears_only_small_errors(monkeypatch):
     right = five_steps(*inputs)
     found = verdicts(five_steps, *inputs, got=[right, 0 * right, right.astype(ml_dtypes.bfloat16).astype(np.float32)])
     assert found[0] == "rounding" and "rounding" not in found[1:]
+
+
+def kalman(readings, motion, sensor, covariance):
+    state, states = np.zeros_like(sensor), []
+    for reading in readings:
+        state, covariance = motion @ state, motion @ covariance @ motion.T + 0.01 * np.eye(4, dtype=np.float32)
+        seen = covariance @ sensor
+        gain = seen / (sensor @ seen + 0.5)
+        state, covariance = state + gain * (reading - sensor @ state), covariance - gain[:, None] * seen
+        states.append(state)
+    return np.stack(states)
+
+
+def conjugate_gradients(matrix, residual):
+    x, direction, size = 0 * residual, residual, residual @ residual
+    for _ in range(12):
+        image = matrix @ direction
+        step = size / (direction @ image)
+        x, residual = x + step * direction, residual - step * image
+        direction, size = residual + (residual @ residual) / size * direction, residual @ residual
+    return x
+
+
+def k_means(points, centres):
+    for _ in range(4):
+        distances = ((points[:, None] - centres) ** 2).sum(-1)
+        members = np.where(distances.argmin(1)[:, None] == np.arange(4), np.ones_like(distances), 0)
+        centres = members.T @ points / members.sum(0)[:, None]
+    return centres
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_unstable_programs_in_bfloat16_are_no_bug(seed):
+    """Each step is rounded to bfloat16, in an order that the diagnosis does not try there."""
+    square = normal((24, 24), seed)
+    for function, *given in (
+        (kalman, normal(30, seed), 0.98 * np.linalg.qr(square[:4, :4])[0], square[5, :4], np.eye(4)),
+        (conjugate_gradients, square @ square.T / 24 + np.eye(24) / 10, square[0]),
+        (k_means, normal((200, 6), seed), square[:4, :6] / 2),
+    ):
+        inputs = [x.astype(ml_dtypes.bfloat16) for x in given]
+        got = fpsim.evaluate(function, *inputs, order="simd:lanes=8").value.astype(ml_dtypes.bfloat16)
+        assert verdicts(function, *inputs, got=got)[0] in ("rounding", "undecided"), function.__name__

@@ -23,8 +23,8 @@ from fpsim.errors import FpsimError
 ONE_PASS = 'a "one-pass" variance, E[x^2] - E[x]^2, cancelled: subtract the mean first, or use Welford\'s method'
 # Terms round the same way each time if their squared distances from the mean are under this share of their squares.
 NEARLY_CONSTANT = 1e-6
-# Some output must be off by at least what this share of the full push does.
-LEAST_PUSH = 1 / 1000
+# A quarter of the outliers must be off by at least what this share of the full push does.
+LEAST_PUSH = 1 / 200
 
 
 class _PushedArray(DoubleArray):
@@ -66,5 +66,5 @@ def one_pass_variance(operation: Program, fit: Fit) -> list[str]:
     down = np.where(negative, np.copysign(np.inf, answer - up), down)
     between = (values >= np.minimum(down, up) - room) & (values <= np.maximum(down, up) + room)
     possible = between | (negative & ~np.isfinite(values)) | (fit.distance <= fit.limits[0])
-    large_enough = ~(np.abs(fit.error) < np.abs(least - answer))
-    return [ONE_PASS] if possible.all() and np.any(large_enough & fit.outliers) else []
+    large_enough = ~(np.abs(fit.error) < np.minimum(np.abs(least - answer), np.abs(answer) / 2))
+    return [ONE_PASS] if possible.all() and 4 * np.sum(large_enough & fit.outliers) > fit.outliers.sum() else []

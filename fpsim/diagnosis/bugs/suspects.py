@@ -17,6 +17,8 @@ from fpsim.diagnosis.subjects.base import Subject
 FEWEST_SHARING = 4
 # A result that is scaled or shifted afterwards is rounded twice, and a fitted number has an error of its own.
 FITTED_ROOMS = 2.5
+# Errors are confined to some rows if under this share of the other rows' outputs come near their limit.
+STRAYS = 0.02
 
 
 def few(indices: Array) -> str:
@@ -57,19 +59,24 @@ def _shifted(fit: Fit) -> list[str]:
         1: "each row is off by a constant, as if a bias were added along the wrong axis",
     }
 
-    def is_constant(values: Array, axis: int | None) -> bool:
-        # Differences are small, so their mean is accurate even for binary64 results.
-        values = values - values.take([0], axis)
+    def middle(values: Array, axis: int | None) -> Array:
         weights = 1 / np.square(room / room.max())
-        middle = np.sum(weights * values, axis, keepdims=True) / np.sum(weights, axis, keepdims=True)
-        return bool(np.all(np.abs(values - middle) <= room))
+        # Differences are small, so their mean is accurate even for binary64 results.
+        first = values.take([0], axis)
+        total = np.sum(weights * (values - first), axis, keepdims=True)
+        return np.asarray(first + total / np.sum(weights, axis, keepdims=True))
+
+    def is_constant(values: Array, axis: int | None) -> bool:
+        return bool(np.all(np.abs(values - middle(values, axis)) <= room))
 
     if np.all(np.abs(error) <= room):
         return []
     for axis, wording in wordings.items():
         sharing = error.size if axis is None else error.shape[axis]
         # Equal outputs have equal errors, whatever their cause.
-        if sharing >= FEWEST_SHARING and is_constant(error, axis) and not is_constant(answer, axis):
+        if sharing < FEWEST_SHARING or is_constant(answer, axis):
+            continue
+        if is_constant(error, axis) and accounts_for(middle(error, axis), error, room):
             return [wording]
     return []
 
@@ -89,7 +96,8 @@ def _confined(fit: Fit) -> list[str]:
     found = []
     for axis, name in ((-2, "row"), (-1, "column")):
         lines = np.unique(np.nonzero(fit.outliers)[axis])
-        if len(lines) <= fit.outliers.shape[axis] // 4:
+        elsewhere = np.delete(fit.distance > fit.limits[0] / 2, lines, axis)
+        if len(lines) <= fit.outliers.shape[axis] // 4 and elsewhere.mean() < STRAYS:
             found.append(f"the wrong elements all lie in {name}{'s' * (len(lines) > 1)} {few(lines)}")
     return found
 

@@ -70,6 +70,7 @@ class Counts:
     products: int = 0
     longest_product: int = 0
     scans: int = 0
+    choices: int = 0
     near_ties: int = 0
     deep_cancellations: int = 0
 
@@ -146,6 +147,15 @@ def _slope(name: str, values: list[Array], which: int, reach: Array, result: Arr
     return np.asarray(change / step)
 
 
+def _is_exact(name: str, values: list[Array], result: Array, arithmetic: Arithmetic) -> Array | None:
+    """Where a step cannot round, since it adds zero or scales by a power of two, or None if that is nowhere."""
+    if name in ("add", "sub") and not (values[0].all() and values[1].all()):
+        return np.asarray((values[0] == 0) | (values[1] == 0))
+    if name in ("mul", "div") and not values[1].ndim and abs(math.frexp(values[1])[0]) == 1 / 2:
+        return np.asarray(np.abs(result) >= float(arithmetic.format.min_normal))
+    return None
+
+
 def _looped_cumsum(values: Array, arithmetic: Arithmetic) -> Array:
     """The running sums along the last axis, as a plain loop rounds them."""
     calculator = Calculator(arithmetic)
@@ -206,12 +216,12 @@ class NoisyArray(ProgramArray):
         before = self.conditions.counts.deep_cancellations
         result = self._in_segments(name, operands)
         self._count(result.size)
-        if self.conditions.counts.deep_cancellations > before:
+        if self.conditions.counts.deep_cancellations > before and operands[0].shape != operands[1].shape:
             self.conditions.cancelled.append((result.values, operands[0].values))
         return result
 
     def _multiplied_out(self) -> Self:
-        """A factor that is a difference. A kernel may compute (x - m) * s as x * s - m * s, and so round x and m."""
+        """A factor that is a difference. Where many x share an m, a kernel may compute (x - m) * s as x * s - m * s."""
         for difference, size in self.conditions.cancelled:
             if difference.size == self.size and np.may_share_memory(difference, self.values):
                 error = np.broadcast_to(rounding_error(size, self.conditions.arithmetic), difference.shape)
@@ -235,7 +245,8 @@ class NoisyArray(ProgramArray):
         arithmetic = self.conditions.arithmetic
         values = [operand.values for operand in operands]
         result = on_host(name, *values)
-        deviation, bias = self._own_errors(name, result)
+        exact = _is_exact(name, values, result, arithmetic)
+        deviation, bias = self._own_errors(name, result if exact is None else np.where(exact, 0.0, result))
         if name in ("mul", "fma"):
             # Where both factors are near zero, the product of their errors is all there is.
             deviation = np.hypot(deviation, _no_nan(operands[0].reach * operands[1].deviation))
@@ -243,11 +254,12 @@ class NoisyArray(ProgramArray):
                 bias = bias + _no_nan(operands[0].reach * operands[1].bias)
         overflows = np.isinf(result) & all(np.isfinite(x).all() for x in values)
         deep = self._cancels_deeply(values[0], result) if name in ("add", "sub") else None
+        as_written = exact if deep is None else deep if exact is None else deep | exact
         for which, operand in enumerate(operands):
             # An operand is rounded once more, since a kernel may rearrange the algebra. No sound one does so where that
             # would lose most digits, as x - (max + log(sum)) does in log_softmax when x is large.
             again = EVEN * rounding_error(operand.values, arithmetic)
-            again = again if deep is None else np.where(deep, 0.0, again)
+            again = again if as_written is None else np.where(as_written, 0.0, again)
             uncertain = np.hypot(operand.deviation, again)
             slope = _slope(name, values, which, REACH_DEVIATIONS * uncertain + operand.bias, result)
             deviation = np.hypot(deviation, _no_nan(slope * uncertain))
@@ -316,9 +328,10 @@ class NoisyArray(ProgramArray):
 
     def _leaning(self, near_tie: Array) -> Array | int:
         """Which way to push each element of a choice, of which some may be near a tie."""
+        counts, lean = self.conditions.counts, self.conditions.lean
+        counts.choices += 1
         if not near_tie.any():
             return 0
-        counts, lean = self.conditions.counts, self.conditions.lean
         counts.near_ties += 1
         if abs(lean) <= 1 or counts.near_ties > LEANING_CHOICES:
             return lean if counts.near_ties <= LEANING_CHOICES else 0
@@ -346,7 +359,8 @@ class NoisyArray(ProgramArray):
         best = np.argmax(self.values, axis, keepdims=True)
         places = np.arange(self.size).reshape(self.shape) if axis is None else np.indices(self.shape, sparse=True)[axis]
         rivals = self._contenders(axis) & (places != best) & self.reach.any()
-        if np.any(self._leaning(rivals)):
+        if np.any(lean := self._leaning(rivals)):
+            rivals = rivals & (np.ndim(lean) == 0 or lean > 0)
             runner_up = np.argmax(np.where(rivals, self.values, -np.inf), axis, keepdims=True)
             best = np.where(rivals.any(axis, keepdims=True), runner_up, best)
         return best if keepdims else best.squeeze(axis)[()]

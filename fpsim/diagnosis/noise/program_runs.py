@@ -115,7 +115,7 @@ class PerturbedArray(ProgramArray):
             if number % 2 and own.overflows.any():  # A kernel may overflow here, or work in a wider format.
                 values = np.where(np.abs(values) > conditions.largest, values * np.inf, values)
             if repeated:
-                drawn = drawn + (repeated if number < COPIES / 2 else -repeated) * finite(values)
+                drawn = drawn + (repeated if number < COPIES / 2 else -repeated) * finite(values) * (own.deviation > 0)
             if underflows.any():  # There a draw can be larger than the value, but no rounding changes a sign.
                 drawn = np.where(underflows & (np.sign(values + drawn) != np.sign(values)), -values, drawn)
             errors.append(np.where(known, (values + drawn) - own.values, 0.0))

@@ -33,6 +33,8 @@ BIAS_ALLOWANCE = 4
 # The further runs of a measurement, as `Conditions.lean`: for a program that came near a tie, and for any other.
 LEANS = (1, -1, 2, 3, 4, 5)
 NO_LEAN = (0,)
+# What turning ties did to an output also counts as a deviation of this share of it.
+TIE_DEVIATION = 0.25
 
 # Makes input number i into an array, under some conditions.
 Lift = Callable[[Conditions, int, Array], NoisyArray]
@@ -50,6 +52,10 @@ class ProgramNoise(NamedTuple):
 
 def as_stored(conditions: Conditions, _: int, values: Array) -> NoisyArray:
     return conditions.array(values)
+
+
+def as_rounded(into: Arithmetic, conditions: Conditions, _: int, values: Array) -> NoisyArray:
+    return conditions.array(operate("convert", (values,), into))
 
 
 def _call(program: Program, array: Callable[[int, Array], Any]) -> Any:
@@ -81,8 +87,8 @@ def estimated(program: Program, conditions: Conditions, lift: Lift) -> ProgramNo
     return ProgramNoise(result.values, deviation, bias, finite(ties), result.overflows)
 
 
-def measured(program: Program, conditions: Conditions, lift: Lift, estimate: Hypothesis) -> tuple[ProgramNoise, bool]:
-    """The estimate, held to the spread of sixteen runs or more, and whether it had been too small."""
+def measured(program: Program, conditions: Conditions, lift: Lift, estimate: Hypothesis) -> ProgramNoise:
+    """The estimate, held to the spread of sixteen runs or more."""
 
     def run(conditions: Conditions) -> Any:
         draws = Draws(conditions, seed=len(spreads))
@@ -104,12 +110,13 @@ def measured(program: Program, conditions: Conditions, lift: Lift, estimate: Hyp
     too_small = spread > 2 * np.maximum(estimate.deviation, estimate.bias)
     deviation = np.where(too_small, most, np.minimum(estimate.deviation, most))
     bias = np.minimum(estimate.bias, BIAS_ALLOWANCE * most)
+    # Some other set of ties may turn, and move an output further than any of these few did.
+    deviation = np.hypot(deviation, TIE_DEVIATION * finite(ties))
     # A copy that is infinite or NaN has no error to measure. Where most are, the result could be anything.
     escaped = np.mean([~np.isfinite(error) for error in result.errors], axis=0)
     size = np.abs(finite(result.values))
     deviation = np.where(escaped > 1 / 2, np.maximum(deviation, size + typical_size(size)), deviation)
-    noise = ProgramNoise(result.values, deviation, bias, finite(ties), estimate.may_overflow | (escaped > 0))
-    return noise, bool(np.mean(too_small) > 1 / 10)
+    return ProgramNoise(result.values, deviation, bias, finite(ties), estimate.may_overflow | (escaped > 0))
 
 
 class _NarrowedArray(DoubleArray):

@@ -51,6 +51,11 @@ class Subject(ABC):
         """The first mechanism that is tried: the stated formats, in some order."""
         return Mechanism(Cause.ORDER, self.operation.settings.arithmetic.format)
 
+    @property
+    def makes_choices(self) -> bool:
+        """Whether it compares or truncates computed values, so that a small error can make an output jump."""
+        return False
+
     def accumulator(self, mechanism: Mechanism) -> Format:
         """The format that sums are kept in under a mechanism."""
         return (mechanism if mechanism.narrows_additions else self.stated).format

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from fpsim.array.containers import Array
-from fpsim.array.rounding.operations import operate
 from fpsim.compute.operations.program import Program
 from fpsim.diagnosis.bugs.wrong_steps import WrongSteps
 from fpsim.diagnosis.findings import Matches
@@ -22,7 +21,15 @@ from fpsim.diagnosis.known_orders.programs import ProgramOrders
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.noise.addition_errors import EVEN, most_slices
 from fpsim.diagnosis.noise.program_estimate import Conditions, Counts, NoisyArray, typical_size
-from fpsim.diagnosis.noise.programs import Lift, ProgramNoise, as_stored, estimated, measured, really_narrowed
+from fpsim.diagnosis.noise.programs import (
+    Lift,
+    ProgramNoise,
+    as_rounded,
+    as_stored,
+    estimated,
+    measured,
+    really_narrowed,
+)
 from fpsim.diagnosis.subjects.base import Subject
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32
@@ -44,11 +51,16 @@ LOST = 1 / 4
 FEW_TIES = 8
 
 
+def _variation(values: Array) -> float:
+    """How much an input's elements typically differ. For equal ones it is about their last place."""
+    values = finite(values)
+    return max(typical_size(values - values.flat[:1].sum()), 2.0**-BINARY32.precision * typical_size(values))
+
+
 @dataclass(eq=False)
 class ProgramSubject(Subject):
     operation: Program
     _hypotheses: dict[Mechanism, Hypothesis | None] = field(default_factory=dict, init=False)
-    _estimate_too_small: bool = field(default=False, init=False)
 
     @property
     def _arithmetic(self) -> Arithmetic:
@@ -87,8 +99,13 @@ class ProgramSubject(Subject):
             # A split product is written in that format, so the steps after it start from there.
             kept = mechanism.format
             return replace(conditions, intermediates=kept, merges=kept, on_cores=True), as_stored
-        if cause is Cause.NARROW_INTERMEDIATES or (cause is Cause.OWN_INTERMEDIATES and self._may_work_in_own_format):
+        if cause is Cause.OWN_INTERMEDIATES and self._may_work_in_own_format:
             return replace(conditions, intermediates=mechanism.format, on_cores=True), as_stored
+        if cause is Cause.NARROW_INTERMEDIATES:
+            # Steps in 16 bits add their sums up in binary32, and on tensor cores. Steps in binary32 keep to it.
+            fmt, in_half = mechanism.format, mechanism.format != BINARY32
+            arithmetic = self._arithmetic if in_half else self._arithmetic.replace(format=fmt)
+            return Conditions(arithmetic, intermediates=fmt, on_cores=in_half), partial(as_rounded, Arithmetic(fmt))
         # Flushed inputs, taken as noise, would be wide enough to hide a bug.
         if (into := mechanism.inputs) is None or cause is Cause.FLUSHED_INPUTS:
             return None
@@ -96,12 +113,8 @@ class ProgramSubject(Subject):
             mechanism.is_tf32 or mechanism.every_input or cause is Cause.NARROW_INPUTS_ON_CORES
         ):
             return None
-
-        def narrowed(conditions: Conditions, _: int, values: Array) -> NoisyArray:
-            return conditions.array(operate("convert", (values,), into))
-
         only_factors = counts.products and not mechanism.every_input
-        return replace(conditions, factors=into), as_stored if only_factors else narrowed
+        return replace(conditions, factors=into), as_stored if only_factors else partial(as_rounded, into)
 
     @property
     def _may_work_in_own_format(self) -> bool:
@@ -150,6 +163,10 @@ class ProgramSubject(Subject):
         answer = results[0][1]
         return Hypothesis(mechanism, self.operation.settings.result_format, answer, np.zeros(self.shape), measured=True)
 
+    @property
+    def makes_choices(self) -> bool:
+        return self._counts.choices > 0
+
     def answers_under(self, mechanism: Mechanism, at: Array) -> Array | None:
         if (how := self._conditions(mechanism)) is None:
             return None
@@ -177,7 +194,8 @@ class ProgramSubject(Subject):
     def doubts(self, fit: Fit) -> bool:
         if fit.explains:
             return self._measures_anyway or self._has_notable_error(fit)
-        return self._is_long and (fit.hypothesis.mechanism == self.stated or self._estimate_too_small)
+        # The estimate can be too small where errors build on each other, or where it has turned too few sets of ties.
+        return self._is_long or (self.makes_choices and bool(np.any(fit.hypothesis.slack)))
 
     def refined(self, hypothesis: Hypothesis, doubted: Fit | None = None) -> Hypothesis:
         mechanism = hypothesis.mechanism
@@ -188,9 +206,7 @@ class ProgramSubject(Subject):
         most = LARGEST_MEASURED_STEP if self._is_long else SMALL_PROGRAM
         if how is None or estimate is None or self._counts.largest_step > most:
             return hypothesis
-        noise, too_small = measured(self.operation, *how, estimate)
-        self._estimate_too_small |= too_small
-        result = replace(self._with_noise(runs_as, noise), measured=True)
+        result = replace(self._with_noise(runs_as, measured(self.operation, *how, estimate)), measured=True)
         self._remember(runs_as, result)
         return result
 
@@ -200,8 +216,8 @@ class ProgramSubject(Subject):
         error = fit.distance if self._counts.near_ties <= FEW_TIES else np.abs(fit.error)
         size = np.abs(fit.hypothesis.answer)
         # An answer that cancels to almost nothing beside the inputs is expected to keep no digit.
-        inputs = max(typical_size(finite(x)) for x in self.operation.inputs if x is not None)
-        substantial = size > math.sqrt(self._roundoff(fit.hypothesis.mechanism)) * inputs
+        roundoff = self._roundoff(fit.hypothesis.mechanism if self.rounds_intermediates else self.stated)
+        substantial = size > math.sqrt(roundoff) * max(_variation(x) for x in self.operation.inputs if x is not None)
         if np.mean(substantial & (error > LOST * size)) >= LOST:
             return True
         return bool(np.mean(substantial & (fit.limits[0] > size)) > 1 / 2) and self._has_notable_error(fit, self.stated)
