@@ -78,7 +78,8 @@ def could_cause(subject: Subject, mechanism: Mechanism, first: Fit, closest: Fit
     """Whether the mechanism is worth fitting. `first` is the fit in the stated formats, and `closest` the best yet."""
     if mechanism.cause is Cause.NARROW_ACCUMULATOR:
         return not closest.explains_most  # It would have moved them all.
-    if first.outputs < MANY_OUTPUTS or (mechanism.inputs is None and not mechanism.narrows_intermediates):
+    is_split = mechanism.cause is Cause.POSSIBLE_SPLIT
+    if first.outputs < MANY_OUTPUTS or not (mechanism.inputs or mechanism.narrows_intermediates or is_split):
         return True
     at = spread(first.outputs, min(SAMPLE_OUTPUTS, max(SAMPLE_TERMS // (subject.operation.n or 1), MANY_OUTPUTS)))
     at = np.union1d(at, first.in_doubt[:1])
@@ -95,6 +96,8 @@ def could_cause(subject: Subject, mechanism: Mechanism, first: Fit, closest: Fit
     bounds_errors = not (lost.any() or subject.makes_choices or mechanism.format == BINARY32)
     if mechanism.lower and np.mean(lost & np.isfinite(error)) > 1 / 4:
         return False
+    if is_split:  # It rounds each product many times, where the run does once.
+        return not bounds_errors or _size(error) <= LARGER * SMALLER * _size(shift) + _size(usual)
     if bounds_errors and _size(error) > LARGER * _size(shift) + _size(usual):
         return False
     if bounds_errors and np.abs(finite(error)).max() > LARGER * SMALLER * np.max(np.abs(finite(shift)) + usual):

@@ -195,3 +195,12 @@ def test_unstable_programs_in_bfloat16_are_no_bug(seed):
         inputs = [x.astype(ml_dtypes.bfloat16) for x in given]
         got = fpsim.evaluate(function, *inputs, order="simd:lanes=8").value.astype(ml_dtypes.bfloat16)
         assert verdicts(function, *inputs, got=got)[0] in ("rounding", "undecided"), function.__name__
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_conjugate_gradients_in_pytorch_lands_where_a_bug_would_and_is_none(seed):
+    torch = pytest.importorskip("torch")
+    square = normal((24, 24), seed)
+    inputs = [torch.tensor(x).bfloat16() for x in (square @ square.T / 24 + np.eye(24) / 10, normal(24, seed + 9))]
+    assert verdicts(conjugate_gradients, *inputs, got=conjugate_gradients(*inputs)) == ["rounding"]

@@ -29,7 +29,7 @@ RANK_ONE_MAX_SIDE = 256
 # A simple bug is believed if it accounts for this many different values, each off by this many times its room.
 TELLING_VALUES = 8
 TELLING_ROOMS = 3
-# It beats a narrow format only if the errors are this many times the noise of the stated ones.
+# It beats a narrow format only if the errors are this many times the stated formats' noise, or that is slight.
 STABLE = 30
 
 
@@ -69,8 +69,8 @@ def _is_telling(fit: Fit) -> bool:
 def is_plain_bug(subject: Subject, first: Fit) -> bool:
     """Whether a usual bug gives the result to within the stated formats' own noise, on too many outputs for chance."""
     # An unstable program can land near one place after any small push, be that a bug's or a narrow format's.
-    noise = np.median(first.limits[0])
-    if not _is_telling(first) or noise > max(np.median(first.slack), np.median(np.abs(finite(first.error))) / STABLE):
+    noise, error = np.median(first.limits[0]), np.median(np.abs(finite(first.error)))
+    if not _is_telling(first) or (STABLE * noise > error and 4 * noise > np.median(first.slack)):
         return False
     # A variance in one pass only bounds the result, so it is no rival to a mechanism that fits.
     return any(suspect != ONE_PASS for suspect in [*scaled(first), *subject.suspects(first)])
