@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.intake.sources import Source, natural_format, value_format
+from fpsim.compute.operations.linear import Linear
 from fpsim.compute.operations.registry import operation_class
 from fpsim.data.generators import Generated, as_count
 from fpsim.data.read_file import read
@@ -25,8 +25,6 @@ from fpsim.ieee.formats import BINARY32
 OptionValues = dict[str, Any]
 _PER_FILE = ("column", "key", "raw")
 _SHARED = ("delimiter", "decimal", "missing", "comments", "skip_rows", "skip_footer")
-# An operation's weights and biases are vectors, from this input on.
-_FIRST_VECTOR = {"layer_norm": 1, "rms_norm": 1, "linear": 2, "conv2d": 2}
 
 
 def read_files(paths: Sequence[str], given: OptionValues, shaping: Sequence[OptionValues] = ()) -> list[Loaded]:
@@ -53,17 +51,17 @@ def read_files(paths: Sequence[str], given: OptionValues, shaping: Sequence[Opti
 
 def _shaping(op: Any, position: int, axis: Any) -> OptionValues:
     """How one input of an operation takes text, whose rows and columns do not say how many axes were meant."""
-    name = "" if callable(op) else op
-    if position >= _FIRST_VECTOR.get(name, math.inf):
+    kind = operation_class(op)
+    if position in kind.vector_inputs:
         return {}
-    needs_matrix = name in ("matmul", "attention") or (name, position) == ("linear", 1) or axis not in (None, -1)
-    return {"table": operation_class(op).takes_matrices or callable(op) or axis is not None, "vector": not needs_matrix}
+    needs_matrix = position in kind.matrix_inputs or axis not in (None, -1)
+    return {"table": kind.takes_matrices or callable(op) or axis is not None, "vector": not needs_matrix}
 
 
 def read_operands(op: Any, paths: Sequence[str], given: OptionValues, axis: Any) -> list[Loaded]:
     """An operation's inputs. A single column of text is a vector, wherever no matrix is needed."""
     loaded = read_files(paths, given, [_shaping(op, position, axis) for position in range(len(paths))])
-    if op == "linear" and len(loaded) > 1 and not loaded[0].binary:
+    if operation_class(op) is Linear and len(loaded) > 1 and not loaded[0].binary:
         x, weight = loaded[0].source, loaded[1].source
         if x.values.ndim == 1 and weight.values.shape[-1:] == (1,):
             # The layer has one feature, so the column is a batch.

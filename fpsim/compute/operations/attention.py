@@ -50,6 +50,7 @@ def _attended(q: Any, k: Any, v: Any, seen: Any, mask: Any, scale: Any) -> Any:
 
 class Attention(Program):
     name = "attention"
+    matrix_inputs = (0, 1, 2)
 
     @staticmethod
     def program(q: Any, k: Any, v: Any, *, mask: Any = None, causal: bool = False, scale: Any = None) -> Any:

@@ -41,6 +41,9 @@ class Operation(ABC):
     name: ClassVar[str]
     # Whether each input is a matrix, so that a file is read as a table.
     takes_matrices: ClassVar[bool] = False
+    # The inputs that a single column of text stands for as a matrix, and those that even a table is a vector for.
+    matrix_inputs: ClassVar[tuple[int, ...]] = ()
+    vector_inputs: ClassVar[tuple[int, ...]] = ()
     # What `error_scale` is called in pictures.
     scale_name: ClassVar[str] = "scale"
     # Whether it is a product, whose factors may be stored in a block format.

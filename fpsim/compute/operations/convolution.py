@@ -38,6 +38,7 @@ def _margins(padding: Any, spans: list[int]) -> list[Pair]:
 
 class Conv2d(Program):
     name = "conv2d"
+    vector_inputs = (2,)
 
     @staticmethod
     def program(

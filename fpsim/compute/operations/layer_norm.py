@@ -19,6 +19,7 @@ def _normalised(x: Any, weight: Any, bias: Any, eps: float) -> Any:
 
 class LayerNorm(Program):
     name = "layer_norm"
+    vector_inputs = (1, 2)
 
     @staticmethod
     def program(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> Any:

@@ -19,6 +19,7 @@ from fpsim.orders.products.block_scaled import BlockScaledOrder
 
 class Linear(Program):
     name = "linear"
+    matrix_inputs, vector_inputs = (1,), (2,)
     takes_blocks = True
 
     @staticmethod

@@ -18,6 +18,7 @@ from fpsim.orders.products.tiled import Tiled
 class Matmul(Dot):
     name = "matmul"
     takes_matrices = True
+    matrix_inputs = (0, 1, 2)
 
     @classmethod
     def input_shapes(cls, n: int) -> list[Shape]:
