@@ -243,3 +243,14 @@ def test_the_command_names_the_shape_of_a_result_that_does_not_fit(tmp_path):
         np.save(path, values)
     result = CliRunner().invoke(command, ["sum", paths[0], "--axis", "1", "--got", paths[1], "--got", paths[2]])
     assert "has shape (7,)" in str(result.exception) + result.output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", [2, 3, 6, 12, 16])
+def test_runs_of_equal_terms_may_be_shared_among_threads(threads):
+    terms = np.repeat(normal((24, 64), threads) / 1000, 100, axis=0)
+    got = sum(np.cumsum(share, axis=0)[-1] for share in np.split(terms, threads))
+    assert [verdict("sum", terms, axis=0, got=x) for x in (got, got * np.float32(1.001))] == [
+        "rounding",
+        "not-rounding",
+    ]

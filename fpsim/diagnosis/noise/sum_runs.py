@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.adders.base import Terms, factors_of, rearranged
+from fpsim.array.adders.base import Adder, Terms, factors_of, rearranged
 from fpsim.array.adders.calculator import Calculator, values_of
 from fpsim.array.compiled.chains import WIDE_BATCH
 from fpsim.array.containers import CHUNK, Array, pieces
@@ -33,6 +33,7 @@ from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import DEVICES
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
+from fpsim.orders.base import Context, TreeOrder
 from fpsim.orders.products.block_scaled import devices_with
 
 SEGMENTS = 8
@@ -48,12 +49,28 @@ MOST = 48
 LONGEST_SHUFFLE = 2**17
 # Where errors lean one way, how far depends on the order, so these are run too.
 OTHER_ORDERS = ("pairwise", *(f"simd:lanes={lanes}" for lanes in (2, 4, 8, 16, 32)))
+# More threads than these make loops too short to err as much.
+THREAD_COUNTS = range(2, 9)
 # A chain has stalled if it loses this share of the terms' total size.
 STALLED_SHARE = 0.1
 # One device for each generation of tensor core.
 CORE_DEVICES = ("v100", "a100", "l40s", "h100")
 # With random signs, the segments' totals add up to 2.3 deviations, give or take 0.6. Past this, errors are one-sided.
 ONE_SIDED_DEVIATIONS = 4.5
+
+
+@dataclass(frozen=True)
+class _Threads(TreeOrder):
+    """Each thread adds a run of the terms in a loop, and another loop adds their sums."""
+
+    name, family = "threads", "cpu"
+
+    count: int
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        return adder.fold(
+            np.stack([adder.fold(terms[run]) for run in pieces(len(terms), -(-len(terms) // self.count))])
+        )
 
 
 class _Chain(NamedTuple):
@@ -167,7 +184,7 @@ def measure_noise(problem: Summation, most_chains: int = MOST) -> SumNoise:
     bias = np.where(biases > ONE_SIDED_DEVIATIONS * deviations, biases, 0).max(axis=0) * size
     totals = [problem.round_result(chain.total, 0).astype(np.float64) for chain in chains]
     if bias.any():
-        others = [_unrounded(problem, order=order) for order in OTHER_ORDERS]
+        others = [_unrounded(problem, order=order) for order in (*OTHER_ORDERS, *map(_Threads, THREAD_COUNTS))]
         bias = np.where(bias > 0, np.maximum(bias, _largest_error(problem, others)), 0)
         totals += [*others, _unrounded(problem, fma=True)]
     stalled = (bias > STALLED_SHARE * size) & (np.abs(problem.exact.floats()) > size / 2)
