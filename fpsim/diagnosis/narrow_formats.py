@@ -81,8 +81,10 @@ def could_cause(subject: Subject, mechanism: Mechanism, first: Fit, closest: Fit
     is_split = mechanism.cause is Cause.POSSIBLE_SPLIT
     if first.outputs < MANY_OUTPUTS or not (mechanism.inputs or mechanism.narrows_intermediates or is_split):
         return True
-    at = spread(first.outputs, min(SAMPLE_OUTPUTS, max(SAMPLE_TERMS // (subject.operation.n or 1), MANY_OUTPUTS)))
-    at = np.union1d(at, first.in_doubt[:1])
+    wanted = SAMPLE_OUTPUTS
+    if terms := subject.operation.n:  # Each sum costs its terms, and few show that a fit is already close.
+        wanted = 2 * MANY_OUTPUTS if closest.explains_most else min(max(SAMPLE_TERMS // terms, MANY_OUTPUTS), wanted)
+    at = np.union1d(spread(first.outputs, wanted), np.ravel_multi_index(first.worst, subject.shape))
     answers = subject.answers_under(mechanism, at)
     if answers is None:
         return False

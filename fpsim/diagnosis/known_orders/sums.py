@@ -126,14 +126,14 @@ class Candidates:
     def _usual(self) -> list[_Model]:
         return [model for each in _specifications(self.problem) for model in self._model(self.problem, *each)]
 
-    def _unusual(self, observation: Observation) -> Iterator[_Model]:
+    def _unusual(self, fit: Fit) -> Iterator[_Model]:
         """Orders that err far more than any usual one, and so are known only by their bits."""
         problem = self.problem
-        if np.isnan(observation.values).any():
+        if np.isnan(fit.observation.values).any():
             for order in _COMPENSATED:
                 yield from self._model(problem, order, None, False if problem.task.multiplies else None)
         # A narrow format has so few values that more models would only add chance matches.
-        if problem.working.format.holds(BINARY32) and problem.n <= _MOST_SORTED_TERMS:
+        if problem.working.format.holds(BINARY32) and problem.n <= _MOST_SORTED_TERMS and not fit.explains_most:
             for by_value in BY_VALUE:
                 yield from self._model(problem, by_value, None, False if problem.task.multiplies else None)
 
@@ -174,7 +174,7 @@ class Candidates:
 
     def matching(self, fit: Fit) -> Matches:
         observation, at = fit.observation, self._compared(fit)
-        models = self._usual if fit.explains else [*self._usual, *self._unusual(observation)]
+        models = self._usual if fit.explains else [*self._usual, *self._unusual(fit)]
         found = self._agreeing(models, observation, at)
         if not found:
             rings = searched_rings(self.problem, observation)

@@ -246,6 +246,8 @@ class SumSubject(Subject):
     def _with_signs_apart(self, fit: Fit) -> Hypothesis:
         """The noise of two large sums that cancel, if the result's low bits are zero, as such a difference's are."""
         hypothesis, fmt = fit.hypothesis, self.operation.working.format
+        if fit.explains_most:
+            return hypothesis  # It would have moved them all.
         half = finite(self._magnitudes - np.abs(hypothesis.answer)) / 2
         # The smaller of the two sums may itself have been rounded down, past a power of two.
         if np.any(finite(np.fmod(fit.observation.values, spacing(0.99 * half, fmt)))):
