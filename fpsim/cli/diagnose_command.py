@@ -10,7 +10,7 @@ import click
 
 from fpsim.cli.shared import flags, inputs, operation_flags
 from fpsim.cli.shared.terminal import progress_bar, show
-from fpsim.compute.operations.registry import OPERATIONS, result_shape
+from fpsim.compute.operations.registry import result_shape
 from fpsim.data.number_spellings import plain_number, tidy
 from fpsim.data.read_file import read
 from fpsim.data.read_options import ReadOptions
@@ -32,7 +32,7 @@ def _typed(text: str, decimal: str | None) -> str | None:
     return literal
 
 
-@flags.command("diagnose", epilog=f"Operations: {', '.join(OPERATIONS)}.")
+@flags.command("diagnose", epilog=operation_flags.LISTING)
 @click.argument("op")
 @click.argument("paths", nargs=-1, metavar="FILE...")
 @flags.option("--got", multiple=True, required=True, metavar="NUMBER|FILE", help="A result to judge; repeat for more.")

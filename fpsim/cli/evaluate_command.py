@@ -8,11 +8,10 @@ import click
 
 from fpsim.cli.shared import flags, inputs, operation_flags
 from fpsim.cli.shared.simulating import simulate
-from fpsim.compute.operations.registry import OPERATIONS
 from fpsim.errors import InputError
 
 
-@flags.command("evaluate", epilog=f"Operations: {', '.join(name for name in OPERATIONS if name != 'scatter_add')}.")
+@flags.command("evaluate", epilog=operation_flags.LISTING)
 @click.argument("op")
 @click.argument("paths", nargs=-1, metavar="[FILE]...")
 @flags.orders

@@ -11,6 +11,7 @@ from fpsim.array.containers import Array
 from fpsim.cli.shared import flags
 from fpsim.cli.shared.inputs import OptionValues
 from fpsim.compute.operations.arguments import SHARED_OPTIONS
+from fpsim.compute.operations.registry import OPERATIONS
 from fpsim.data.read_file import read
 from fpsim.data.read_options import ReadOptions
 from fpsim.errors import InputError, quoted
@@ -32,6 +33,8 @@ declared = flags.together(
     flags.switch("--no-fma", help="dot, matmul: round each product before adding it."),
     flags.repeated("--option", "KEY=VALUE", "Any option, or a keyword of your function."),
 )
+# A scatter's integer index cannot be read from a file, so that operation is only in Python.
+LISTING = f"Operations: {', '.join(name for name in OPERATIONS if name != 'scatter_add')}."
 
 
 def _value(text: str) -> Any:
