@@ -38,6 +38,8 @@ SAME_STALL = 0.005
 STALL_MARGIN = 0.25
 # An unrelated order lands on a given value about as often as if results were spread evenly over this many deviations.
 SPREAD_DEVIATIONS = 2.5
+# A typical size is taken from about this many elements.
+TYPICAL_SAMPLE = 61
 
 
 class Runs(NamedTuple):
@@ -98,6 +100,12 @@ def limits(deviation: Array, bias: Array | float, outputs: int) -> tuple[Array, 
 def finite(values: Array | float) -> Array:
     """`values`, with zero for each infinity and NaN."""
     return np.where(np.isfinite(values), values, 0.0)
+
+
+def typical_size(values: Array) -> float:
+    """The median size of a sample of the elements."""
+    sample = np.sort(np.abs(values.flat[:: values.size // TYPICAL_SAMPLE | 1]))
+    return float(sample[len(sample) // 2]) if len(sample) else 0.0
 
 
 @dataclass(frozen=True)

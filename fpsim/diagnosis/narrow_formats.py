@@ -18,9 +18,8 @@ from fpsim.array.containers import Array, spacing
 from fpsim.diagnosis.alternatives import lower_alternatives, shows_format
 from fpsim.diagnosis.bugs.error_patterns import hides_a_bug, is_plain_bug
 from fpsim.diagnosis.bugs.suspects import simple_bugs
-from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, finite
+from fpsim.diagnosis.fits import MANY_OUTPUTS, Fit, finite, typical_size
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
-from fpsim.diagnosis.noise.program_estimate import typical_size
 from fpsim.diagnosis.subjects.base import Subject
 from fpsim.diagnosis.subjects.samples import spread
 from fpsim.ieee.arithmetic import Arithmetic

@@ -133,11 +133,16 @@ def diff(x: Any, n: int = 1, axis: int = -1) -> Any:
     return np.moveaxis(rows, 0, axis)
 
 
-def scatter_in_turns(start: Any, index: Array, terms: Any) -> Any:
-    """Add each element's first term to it, then its second, and so on."""
+def scatter_turns(index: Array) -> tuple[Array, Array]:
+    """A scatter's terms, sorted by their element, and for each how many of that element's terms come before it."""
     by_element = np.argsort(index, kind="stable")
     elements = index[by_element]
-    turns = np.arange(len(index)) - np.searchsorted(elements, elements)
+    return by_element, np.arange(len(index)) - np.searchsorted(elements, elements)
+
+
+def scatter_in_turns(start: Any, index: Array, terms: Any) -> Any:
+    """Add each element's first term to it, then its second, and so on."""
+    by_element, turns = scatter_turns(index)
     total = start.copy()
     for turn in range(turns.max(initial=-1) + 1):
         due = by_element[turns == turn]

@@ -23,6 +23,7 @@ from fpsim.array.rounding.random_bits import uniform
 from fpsim.compute.programs.axes import Shape, count_along, merged
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.programs.double import on_host
+from fpsim.diagnosis.fits import typical_size
 from fpsim.diagnosis.noise.addition_errors import (
     EVEN,
     addition_errors,
@@ -33,6 +34,7 @@ from fpsim.diagnosis.noise.addition_errors import (
     summed_terms,
     unit_of,
 )
+from fpsim.diagnosis.noise.step_errors import is_exact, rounding_error, slope_of, underflow_error
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 
@@ -44,9 +46,6 @@ REACH_DEVIATIONS = 5
 # A difference cancels deeply if its operands are this many times larger than it, and than a typical one.
 DEEP_CANCELLATION = 256
 KEPT_DIFFERENCES = 4
-TYPICAL_SAMPLE = 61
-# A slope is measured over at least this share of the operand, so that float64's own rounding does not spoil it.
-LEAST_STEP = 2.0**-40
 # Only this many choices of a run lean, so that a loop which waits for convergence still ends.
 LEANING_CHOICES = 1000
 # A parallel scan carries one running total from each block of at least this many terms to the next.
@@ -101,59 +100,21 @@ class Conditions:
         """The same conditions, for a new run."""
         return Conditions(self.arithmetic, self.intermediates, self.factors, self.merges, self.on_cores, lean)
 
-    def array(self, values: Array, deviation: Array | float = 0.0, bias: Array | float = 0.0) -> NoisyArray:
+    def array(self, values: Array, deviation: Array | float = 0.0) -> NoisyArray:
         """An input, copied, and how far it may be off."""
         shape = np.shape(values)
-        errors = [np.full(shape, error) if np.any(error) else np.zeros(shape) for error in (deviation, bias)]
+        errors = np.full(shape, deviation) if np.any(deviation) else np.zeros(shape), np.zeros(shape)
         return NoisyArray(self, np.array(values, dtype=np.float64), *errors, np.zeros(shape, dtype=bool))
 
     @property
-    def roundoff(self) -> float:
-        return (Arithmetic(self.intermediates) if self.intermediates else self.arithmetic).unit_roundoff
-
-    @property
-    def smallest(self) -> float:
-        """Below this, a step underflows."""
-        return float((self.intermediates or self.arithmetic.format).min_normal)
+    def kept(self) -> Arithmetic:
+        """What a step's result is last rounded in."""
+        return Arithmetic(self.intermediates) if self.intermediates else self.arithmetic
 
     @property
     def largest(self) -> float:
         """Past this, a step overflows."""
-        return float((self.intermediates or self.arithmetic.format).max_finite)
-
-
-def _underflow(arithmetic: Arithmetic) -> float:
-    """The most that one rounding errs by near zero, where precision runs out."""
-    fmt = arithmetic.format
-    return float(fmt.min_normal if arithmetic.flush_subnormals else fmt.min_subnormal)
-
-
-def rounding_error(values: Array, arithmetic: Arithmetic) -> Array:
-    """The most that rounding errs by, or zero for a value that is not finite."""
-    error = np.maximum(arithmetic.unit_roundoff * np.abs(values), _underflow(arithmetic) / 2 * (values != 0))
-    return np.asarray(np.where(np.isfinite(error), error, 0.0))
-
-
-def _slope(name: str, values: list[Array], which: int, reach: Array, result: Array) -> Array | float:
-    """How steeply a step's result follows one operand, as that moves by up to `reach` either way."""
-    if name in ("add", "sub") or (name, which) == ("fma", 2):
-        return 1.0
-    if name in ("mul", "fma"):
-        return np.asarray(np.abs(values[1 - which]))
-    step = np.maximum(reach, LEAST_STEP * np.abs(values[which]))
-    change = np.zeros(result.shape)
-    for moved in (values[which] + step, values[which] - step):
-        change = np.fmax(change, np.abs(on_host(name, *values[:which], moved, *values[which + 1 :]) - result))
-    return np.asarray(change / step)
-
-
-def _is_exact(name: str, values: list[Array], result: Array, arithmetic: Arithmetic) -> Array | None:
-    """Where a step cannot round, since it adds zero or scales by a power of two, or None if that is nowhere."""
-    if name in ("add", "sub") and not (values[0].all() and values[1].all()):
-        return np.asarray((values[0] == 0) | (values[1] == 0))
-    if name in ("mul", "div") and not values[1].ndim and abs(math.frexp(values[1])[0]) == 1 / 2:
-        return np.asarray(np.abs(result) >= float(arithmetic.format.min_normal))
-    return None
+        return float(self.kept.format.max_finite)
 
 
 def _looped_cumsum(values: Array, arithmetic: Arithmetic) -> Array:
@@ -162,12 +123,6 @@ def _looped_cumsum(values: Array, arithmetic: Arithmetic) -> Array:
     terms = calculator.leaves(operate("convert", (np.moveaxis(values, -1, 0),), Arithmetic(arithmetic.format)))
     totals = calculator.scan(terms, calculator.zeros(terms.shape[1:]), len(terms))
     return np.moveaxis(values_of(totals), 0, -1)
-
-
-def typical_size(values: Array) -> float:
-    """The median size of a sample of the elements."""
-    sample = np.sort(np.abs(values.flat[:: values.size // TYPICAL_SAMPLE | 1]))
-    return float(sample[len(sample) // 2]) if len(sample) else 0.0
 
 
 def _no_nan(values: Array | float) -> Array:
@@ -245,7 +200,7 @@ class NoisyArray(ProgramArray):
         arithmetic = self.conditions.arithmetic
         values = [operand.values for operand in operands]
         result = on_host(name, *values)
-        exact = _is_exact(name, values, result, arithmetic)
+        exact = is_exact(name, values, result, arithmetic)
         deviation, bias = self._own_errors(name, result if exact is None else np.where(exact, 0.0, result))
         if name in ("mul", "fma"):
             # Where both factors are near zero, the product of their errors is all there is.
@@ -261,7 +216,7 @@ class NoisyArray(ProgramArray):
             again = EVEN * rounding_error(operand.values, arithmetic)
             again = again if as_written is None else np.where(as_written, 0.0, again)
             uncertain = np.hypot(operand.deviation, again)
-            slope = _slope(name, values, which, REACH_DEVIATIONS * uncertain + operand.bias, result)
+            slope = slope_of(name, values, which, REACH_DEVIATIONS * uncertain + operand.bias, result)
             deviation = np.hypot(deviation, _no_nan(slope * uncertain))
             if operand.bias.any():
                 bias = bias + _no_nan(slope * operand.bias)
@@ -412,7 +367,7 @@ class NoisyArray(ProgramArray):
         inherited = [root_sum_square(apart), np.abs(shared.sum(-1)), least.min(-1) * terms.length]
         deviation = np.hypot(deviation, np.max(inherited, 0))
         if arithmetic.flush_subnormals:
-            bias = bias + terms.length * _underflow(arithmetic)
+            bias = bias + terms.length * underflow_error(arithmetic)
         overflows = overflows.any(-1) | (sizes.sum(-1) > float(arithmetic.format.max_finite))
         return self._result(total.sum(-1), deviation, bias + biases.sum(-1), overflows)
 
@@ -426,7 +381,7 @@ class NoisyArray(ProgramArray):
     def mean_over(self, axes: Shape) -> Self:
         """A running mean, as in Welford's method, divides every term, and each quotient may underflow."""
         mean = super().mean_over(axes)
-        lost = count_along(axes, self.shape) * _underflow(self.conditions.arithmetic) / 2
+        lost = count_along(axes, self.shape) * underflow_error(self.conditions.arithmetic) / 2
         return self.with_parts(mean.values, mean.deviation, mean.bias + lost, mean.overflows)
 
     def cumsum_along(self, axis: int) -> Self:
@@ -489,7 +444,7 @@ class NoisyArray(ProgramArray):
         if self.conditions.merges is not None:
             deviation = np.hypot(deviation, merge_deviation(terms, self.conditions.merges) * unit)
         # Products that underflow may all round the same way.
-        bias = bias + terms.length * _underflow(arithmetic) / 2
+        bias = bias + terms.length * underflow_error(arithmetic) / 2
         from_a = self._passed_on(b.values)
         from_b = [error.swapaxes(-1, -2) for error in b.mT._passed_on(self.mT.values)]
         deviation = np.hypot(deviation, np.hypot(from_a[0], from_b[0]))

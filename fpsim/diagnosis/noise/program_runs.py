@@ -25,7 +25,9 @@ from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.programs.double import DoubleArray, on_host
 from fpsim.diagnosis.fits import finite
 from fpsim.diagnosis.noise.addition_errors import EVEN, root_sum_square
-from fpsim.diagnosis.noise.program_estimate import Conditions, NoisyArray, rounding_error
+from fpsim.diagnosis.noise.program_estimate import Conditions, NoisyArray
+from fpsim.diagnosis.noise.step_errors import rounding_error
+from fpsim.diagnosis.noise.sum_estimate import PLAIN_PRECISION
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import Format
 
@@ -33,8 +35,7 @@ from fpsim.ieee.formats import Format
 COPIES = 8
 # The value of each byte as a draw, with mean 0 and variance 1.
 _DRAWS = (np.arange(256) - 127.5) / (128 * EVEN)
-# Above this precision, float64's own rounding would swallow the draws, so they are made this many times larger.
-PLAIN_PRECISION = 40
+# Where float64's own rounding would swallow the draws, they are made this many times larger.
 MAGNIFICATION = 16
 # Additions in a loop can round the same way each time, as u += tiny does. So each also errs by this share of a unit
 # roundoff, with a sign that is the same throughout a copy.
@@ -108,8 +109,8 @@ class PerturbedArray(ProgramArray):
         conditions = self.draws.conditions
         own = step(*(x._noisy() for x in operands)) if own is None else own
         known, errors = np.isfinite(own.values), []
-        underflows = (own.values != 0) & (np.abs(own.values) < conditions.smallest)
-        repeated = adds * REPEATED * self.draws.scale * conditions.roundoff
+        underflows = (own.values != 0) & (np.abs(own.values) < float(conditions.kept.format.min_normal))
+        repeated = adds * REPEATED * self.draws.scale * conditions.kept.unit_roundoff
         for number, drawn in enumerate(self.draws.errors(own)):
             values = step(*(x._copy(number) for x in operands)).parts[0]
             if number % 2 and own.overflows.any():  # A kernel may overflow here, or work in a wider format.
@@ -123,9 +124,8 @@ class PerturbedArray(ProgramArray):
 
     def constant(self, values: Array) -> Self:
         """Half of the copies round it. A constant errs the same way every time that it is used."""
-        conditions = self.draws.conditions
         values = np.array(values, dtype=np.float64)
-        into = Arithmetic(conditions.intermediates or conditions.arithmetic.format)
+        into = Arithmetic(self.draws.conditions.kept.format)
         error = finite(operate("convert", (values,), into) - values)
         errors = (error.copy() if number % 2 else np.zeros(values.shape) for number in range(COPIES))
         return self.with_parts(values, np.zeros(values.shape), *errors)

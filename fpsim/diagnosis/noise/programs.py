@@ -17,9 +17,9 @@ from fpsim.array.rounding.operations import operate
 from fpsim.compute.operations.program import Program
 from fpsim.compute.programs.axes import Shape
 from fpsim.compute.programs.double import DoubleArray
-from fpsim.diagnosis.fits import Hypothesis, finite
+from fpsim.diagnosis.fits import Hypothesis, finite, typical_size
 from fpsim.diagnosis.noise.addition_errors import root_sum_square
-from fpsim.diagnosis.noise.program_estimate import REACH_DEVIATIONS, Conditions, NoisyArray, typical_size
+from fpsim.diagnosis.noise.program_estimate import REACH_DEVIATIONS, Conditions, NoisyArray
 from fpsim.diagnosis.noise.program_runs import Draws
 from fpsim.errors import FpsimError
 from fpsim.ieee.arithmetic import Arithmetic

@@ -18,6 +18,8 @@ from fpsim.ieee.formats import BINARY64, Format
 PIECE = 1 << 21
 # A rounding of x has variance ulp(x)^2 / 12. Over a binade that averages 0.18 (u x)^2, for unit roundoff u.
 ROUNDING_VARIANCE = 0.2
+# Up to this precision, the errors of float64 additions are too small to matter.
+PLAIN_PRECISION = 40
 
 
 def contract(factors: Sequence[Array]) -> Array:

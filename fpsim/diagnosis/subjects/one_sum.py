@@ -26,6 +26,7 @@ from fpsim.compute.operations.matrix_product import Matmul
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.programs.axes import Shape, count_along, merged
 from fpsim.compute.programs.double import DoubleArray
+from fpsim.compute.programs.numpy_composites import scatter_turns
 from fpsim.errors import FpsimError, UnsupportedError
 from fpsim.ieee.arithmetic import Arithmetic
 
@@ -72,14 +73,12 @@ class _LoggingArray(DoubleArray):
 
     def scattered(self, index: Array, terms: Self) -> Self:
         """A row for each element, with its terms in turn and then zeros."""
-        by_element = np.argsort(index, kind="stable")
-        rows = index[by_element]
-        turns = 1 + np.arange(len(rows)) - np.searchsorted(rows, rows)
-        shape = self.size, 1 + turns.max(initial=0)
+        by_element, turns = scatter_turns(index)
+        shape = self.size, 2 + turns.max(initial=-1)
         if self.shared or math.prod(shape) > MOST_PADDED_TERMS:
             _more_than_a_sum()
         table = np.zeros(shape)
-        table[:, 0], table[rows, turns] = self.parts[0], terms.parts[0][by_element]
+        table[:, 0], table[index[by_element], 1 + turns] = self.parts[0], terms.parts[0][by_element]
         return self.with_parts(table).sum_over((1,))
 
     cumsum_along = rounded = _more_than_a_sum  # type: ignore[assignment]

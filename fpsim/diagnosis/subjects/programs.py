@@ -16,11 +16,11 @@ from fpsim.array.containers import Array
 from fpsim.compute.operations.program import Program
 from fpsim.diagnosis.bugs.wrong_steps import WrongSteps
 from fpsim.diagnosis.findings import Matches
-from fpsim.diagnosis.fits import Fit, Hypothesis, finite
+from fpsim.diagnosis.fits import Fit, Hypothesis, finite, typical_size
 from fpsim.diagnosis.known_orders.programs import ProgramOrders
 from fpsim.diagnosis.mechanisms import Cause, Mechanism
 from fpsim.diagnosis.noise.addition_errors import EVEN, most_slices
-from fpsim.diagnosis.noise.program_estimate import Conditions, Counts, NoisyArray, typical_size
+from fpsim.diagnosis.noise.program_estimate import Conditions, Counts, NoisyArray
 from fpsim.diagnosis.noise.programs import (
     Lift,
     ProgramNoise,

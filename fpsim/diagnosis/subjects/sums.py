@@ -42,8 +42,6 @@ DOUBT_TERMS = 1_000_000
 TRIAL_OUTPUTS = 16
 # On inputs of 16 bits or more, a tensor core's truncation stays under this many times the limit for IEEE additions.
 TENSOR_CORE_NOISE = 50
-# Up to this precision, the errors of float64 additions are too small to matter.
-PLAIN_PRECISION = 40
 # Multiplying by a rounded 1/n, as many libraries do for a mean, moves it by up to this many ULPs.
 DIVISION_ULPS = 1.5
 
@@ -57,7 +55,7 @@ def _narrowing(mechanism: Mechanism) -> Narrowing | None:
 
 def _sums(problem: Summation) -> tuple[Array, Array | None]:
     """Each answer as a float64, and the rest of it if the working format is wide enough for that to matter."""
-    wide = problem.working.format.precision > PLAIN_PRECISION
+    wide = problem.working.format.precision > sum_estimate.PLAIN_PRECISION
     total, remainder = sum_estimate.totals(factors_of(problem.terms), wide=wide)
     if problem.start is not None and wide:
         total, lost = two_sum(total, problem.start.astype(np.float64))
