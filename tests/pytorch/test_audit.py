@@ -89,7 +89,7 @@ def test_a_planted_fault_is_the_only_flag_and_has_its_cause(path, fault, site, v
 def test_tf32_is_put_down_to_the_setting_that_allowed_it(path):
     audit = with_fault(path, torch_faults.secret_tf32, "stem.0", "resnet")
     (record,) = [each for each in Capture(path) if each.index == audit.first.index]
-    outcome = one_call.judge_record(record, whole=False, seek_overflow=False)
+    outcome = one_call.judge_record(record, whole=False)
     on_gpu = replace(record, outputs=(replace(record.outputs[0], device="cuda:0"),))
     cause, fix = advice.advice(replace(on_gpu, flags={"cudnn_tf32": True}), outcome)
     assert "by default" in cause
@@ -104,7 +104,7 @@ def test_tf32_in_a_recurrent_cell_is_put_down_to_the_matmul_flag(path, cell):
     with torch_faults.Planted(torch_faults.secret_tf32), fpsim.torch.capture(path):
         a @ a
     (product,) = Capture(path)
-    outcome = one_call.judge_record(product, whole=True, seek_overflow=False)
+    outcome = one_call.judge_record(product, whole=True)
     record = replace(product, op=f"aten.{cell}.default", outputs=(replace(product.outputs[0], device="cuda:0"),))
     cause, fix = advice.advice(replace(record, flags={"matmul_tf32": True, "cudnn_rnn_tf32": True}), outcome)
     assert cause.endswith("TF32 was on for matrix products")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,12 +19,11 @@ from fpsim.errors import FpsimError, UnsupportedError, first_line
 from fpsim.torch.audits.chunks import Chunk, chunks, sample
 from fpsim.torch.audits.exact_calls import mismatches
 from fpsim.torch.audits.loaded_calls import LoadedCall, load
-from fpsim.torch.audits.overflows import NonFinite, non_finite
 from fpsim.torch.captures.records import Record
-from fpsim.torch.lowering import lower
+from fpsim.torch.lowering import Lowering, lower
 from fpsim.torch.lowering.calls import Part
 from fpsim.torch.lowering.table import RULES
-from fpsim.torch.schemas import base_name, flat, tensors_in
+from fpsim.torch.schemas import base_name, flat
 
 # From the least alarming to the most. A call's outcome is that of its most alarming result.
 OUTCOMES = ("exact", "random", "rounding", "sampled", "unjudged", "undecided", "lower-precision", "not-rounding")
@@ -32,8 +31,6 @@ OUTCOMES = ("exact", "random", "rounding", "sampled", "unjudged", "undecided", "
 MOST_WORK = 2**26
 # Devices may choose differently among equal values, so these ops have more than one right index.
 _BREAK_TIES = ("max", "min", "sort", "topk")
-# Of the exact ops, only casts can overflow.
-_CASTS = ("_to_copy", "to", "copy", "type_as")
 # A 16-bit accumulator vouches for errors of up to this share of the answers, in the norm and at the largest.
 _MOST_NARROW_ERROR = 0.25
 _HALF_FORMATS = {torch.float16: "binary16", torch.bfloat16: "bfloat16"}
@@ -51,7 +48,6 @@ class Outcome:
     share: float = 0.0
     mechanism: Mechanism | None = None
     detail: Finding | None = None
-    overflow: NonFinite | None = None
 
 
 def _most_alarming(outcomes: Iterable[Outcome], least: str) -> Outcome:
@@ -164,29 +160,17 @@ def _failed(error: Exception) -> Outcome:
     return Outcome("unjudged", f"its reference failed with {type(error).__name__}: {first_line(error)}")
 
 
-def _overflow(call: LoadedCall, kind: str, parts: Sequence[Part]) -> NonFinite | None:
-    for part in parts:
-        if found := non_finite(part.name, list(part.arguments.values()), _results(call, part), part.rule.elementwise):
-            return found
-    if kind == "unknown":
-        return non_finite(call.op, [*call.args, *call.kwargs.values()], call.written, elementwise=False)
-    if kind == "exact" and base_name(call.op) in _CASTS:
-        source = call.args[1] if base_name(call.op) == "copy" else call.args[0]
-        narrows = any(x.dtype != y.dtype for x in tensors_in(source) for y in tensors_in(call.written))
-        return non_finite(call.op, [source], call.written, elementwise=torch.is_tensor(source)) if narrows else None
-    return None
-
-
-def judge_record(record: Record, *, whole: bool, seek_overflow: bool) -> Outcome | None:
-    """What became of one call, or None if it has no values to judge."""
-    overflow = None
+def judge_record(
+    record: Record, *, whole: bool, watch: Callable[[LoadedCall, Lowering], None] | None = None
+) -> Outcome | None:
+    """What became of one call, or None if it has no values to judge. `watch` is shown the call once it is loaded."""
     try:
         call = load(record)
         lowering = lower(call.op, call.args, call.kwargs)
         if lowering.kind == "valueless":
             return None
-        if seek_overflow:
-            overflow = _overflow(call, lowering.kind, lowering.parts)
+        if watch is not None:
+            watch(call, lowering)
         if lowering.kind == "unknown":
             raise UnsupportedError(lowering.reason)
         if lowering.kind == "random" and base_name(call.op) in RULES:
@@ -197,4 +181,4 @@ def judge_record(record: Record, *, whole: bool, seek_overflow: bool) -> Outcome
             outcome = _most_alarming(_judge_exact(call) if lowering.kind == "exact" else (), lowering.kind)
     except (FpsimError, *_BAD_ARGUMENTS) as error:
         outcome = _failed(error)
-    return replace(outcome, overflow=overflow)
+    return outcome

@@ -12,10 +12,14 @@ from typing import Any, NamedTuple
 import torch
 
 from fpsim.array.containers import chunk_indices
-from fpsim.torch.schemas import tensors_in
+from fpsim.torch.audits.loaded_calls import LoadedCall
+from fpsim.torch.lowering import Lowering
+from fpsim.torch.schemas import base_name, tensors_in
 
 # These have a pole or a limited domain, so a zero or a negative input is the likelier cause.
 _POLES = frozenset(("div", "reciprocal", "rsqrt", "log", "log2", "log10", "log1p", "addcdiv", "pow"))
+# Of the exact ops, only casts can overflow.
+_CASTS = ("_to_copy", "to", "copy", "type_as")
 CHUNK_ELEMENTS = 2**21
 
 
@@ -83,4 +87,19 @@ def non_finite(name: str, arguments: Sequence[Any], results: Sequence[Any], elem
             cause, fix = _infinity_cause(name, inputs, result) if overflowed.any() else _nan_cause(inputs)
             first = result[overflowed if overflowed.any() else made][0]
             return NonFinite(cause, fix, float(first), int(made.sum()))
+    return None
+
+
+def overflow_in(call: LoadedCall, lowering: Lowering) -> NonFinite | None:
+    """The infinities or NaNs that a call made, if any."""
+    for part in lowering.parts:
+        results = [slot.find(call.mutated, call.returned) for slot in part.slots]
+        if found := non_finite(part.name, list(part.arguments.values()), results, part.rule.elementwise):
+            return found
+    if lowering.kind == "unknown":
+        return non_finite(call.op, [*call.args, *call.kwargs.values()], call.written, elementwise=False)
+    if lowering.kind == "exact" and base_name(call.op) in _CASTS:
+        source = call.args[1] if base_name(call.op) == "copy" else call.args[0]
+        narrows = any(x.dtype != y.dtype for x in tensors_in(source) for y in tensors_in(call.written))
+        return non_finite(call.op, [source], call.written, elementwise=torch.is_tensor(source)) if narrows else None
     return None

@@ -6,6 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,11 +15,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fpsim.compute.operations.base import Progress
 from fpsim.files import StrPath
 from fpsim.torch.audits.advice import advice, settings_notes
+from fpsim.torch.audits.loaded_calls import LoadedCall
 from fpsim.torch.audits.one_call import Outcome, judge_record
+from fpsim.torch.audits.overflows import overflow_in
 from fpsim.torch.audits.results import Audit, Location, OpFinding, Overflow, Unjudged
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.captures.records import Record
 from fpsim.torch.comparison.comparing import compare
+from fpsim.torch.lowering import Lowering
 
 Kept = TypeVar("Kept", bound=Location)
 # How a capture's reason for skipping an op begins if the user chose that, with `steps` or `modules`.
@@ -81,10 +85,17 @@ def examine(
     return replace(ours, comparison=compare(first, second, (ours, theirs)), settings=settings)
 
 
+def _watch(found: list[Overflow], record: Record, call: LoadedCall, lowering: Lowering) -> None:
+    if not found and (made := overflow_in(call, lowering)):
+        found.append(
+            Overflow(**_location(record), cause=made.cause, fix=made.fix, value=made.value, count=made.elements)
+        )
+
+
 def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> Audit:
     findings: dict[tuple[str, ...], OpFinding] = {}
     unjudged: dict[tuple[str, ...], Unjudged] = {}
-    overflow = None
+    overflows: list[Overflow] = []
     counts: Counter[str] = Counter()
     notes = dict.fromkeys([*capture.notes, *_left_out(capture.skipped, chosen=True)])
     for record in capture:
@@ -92,15 +103,11 @@ def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> 
             progress(record.index / len(capture))
         # The caller may be inside `simulate` or a capture, and neither must see the reference at work.
         with _disable_current_modes(), torch.inference_mode(False):
-            outcome = judge_record(record, whole=whole, seek_overflow=overflow is None)
+            outcome = judge_record(record, whole=whole, watch=partial(_watch, overflows, record))
         if outcome is None:
             continue
         counts[outcome.kind] += 1
         notes |= dict.fromkeys(settings_notes(record, outcome))
-        if (made := outcome.overflow) is not None:
-            overflow = Overflow(
-                **_location(record), cause=made.cause, fix=made.fix, value=made.value, count=made.elements
-            )
         if outcome.kind in ("unjudged", "sampled"):
             entry = Unjudged(**_location(record), reason=outcome.cause, share=outcome.share)
             _keep(unjudged, entry, str(entry.share), entry.reason)
@@ -110,7 +117,7 @@ def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> 
     return Audit(
         findings=tuple(findings.values()),
         unjudged=tuple(unjudged.values()),
-        overflow=overflow,
+        overflow=next(iter(overflows), None),
         incomplete=_incomplete(capture, counts),
         counts=dict(counts),
         run=_run(capture),
