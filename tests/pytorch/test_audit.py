@@ -62,7 +62,7 @@ def test_a_correct_training_step_is_all_judged_and_all_rounding(path, name, dtyp
     audit = audited(path, lambda: train_step(model, x, adam(model)), model)
     assert (audit.verdict, audit.first, audit.unjudged, audit.overflow) == ("rounding", None, (), None)
     assert {finding.phase for finding in audit.findings} == {"forward", "backward", "optimizer"}
-    assert sum(finding.calls for finding in audit.findings) == len(Capture(path))
+    assert sum(finding.calls for finding in audit.findings) == sum(not each.is_mark for each in Capture(path))
 
 
 @pytest.mark.slow

@@ -110,6 +110,11 @@ def test_a_cut_or_damaged_file_is_refused(tmp_path):
         {"position": 2**50},
         {"dtype": "object"},
         {"held": 2},
+        {"view": None},
+        {"view": [0]},
+        {"view": [0, -1]},
+        {"view": [0, 0, [1, 1]]},
+        {"view": [0, 0, [2**60]]},
         {"shape": [2**29], "held": 0, "position": None},
         {"shape": [900], "held": 800},
     ],
@@ -120,8 +125,9 @@ def test_a_forged_tensor_is_refused_before_it_is_loaded(tmp_path, change):
         writer = Writer(tmp_path / "forged.fpsim", summary)
         position = writer.add_data(memoryview(bytes(8)))
         tensor = {"kind": "tensor", "dtype": "float32", "shape": [2], "strides": [1], "device": "cpu", "source": None}
+        tensor |= {"position": position, "view": [0, 0]}
         place = {"module": "", "module_type": "", "phase": "forward", "step": 0}
-        values = {"args": [tensor | {"position": position} | fields], "kwargs": {}, "outputs": [], "mutated": {}}
+        values = {"args": [tensor | fields], "kwargs": {}, "outputs": [], "mutated": {}}
         writer.add_json(layout.OPERATION, {"op": "aten.neg.default", **place, **values})
         writer.commit(finished=True)
         writer.close()
@@ -296,6 +302,7 @@ def test_a_selection_keeps_the_copies_of_results_that_it_left_out(script):
     Path("casts.py").write_text(CASTS)
     assert run(["capture", "-o", "all.fpsim", "casts.py"]) == run(["capture", "--module", "1", "casts.py"]) == 0
     wanted = ["aten.clone.default", "aten._to_copy.default", "aten.copy_.default", "aten.clone.default"]
+    wanted.insert(0, "fpsim.settings")
     assert [record.op for record in Capture("all.fpsim") if record.module == "1"] == wanted
     assert not any(record.op == "aten._to_copy.default" for record in Capture("all.fpsim") if not record.module)
     assert [record.op for record in Capture("run.fpsim")] == wanted

@@ -99,6 +99,8 @@ def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> 
     counts: Counter[str] = Counter()
     notes = dict.fromkeys([*capture.notes, *_left_out(capture.skipped, chosen=True)])
     for record in capture:
+        if record.is_mark:
+            continue
         if progress is not None:
             progress(record.index / len(capture))
         # The caller may be inside `simulate` or a capture, and neither must see the reference at work.

@@ -10,7 +10,17 @@ from typing import Any
 
 from fpsim.errors import quoted
 from fpsim.torch.captures import layout
-from fpsim.torch.captures.records import PHASES, ROLES, SYMBOL_KINDS, Reader, Record, StoredTensor, Symbol, tensors_in
+from fpsim.torch.captures.records import (
+    PHASES,
+    ROLES,
+    SYMBOL_KINDS,
+    Reader,
+    Record,
+    StoredTensor,
+    Symbol,
+    View,
+    tensors_in,
+)
 
 # PyTorch's integers are signed or unsigned, of 64 bits.
 _INTEGERS = range(-(2**63), 2**64)
@@ -87,6 +97,16 @@ def summary(document: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _view(value: Any, strides: tuple[int, ...]) -> View | None:
+    """A storage and an offset, and then the live strides if they are not those in the file."""
+    if value is None:
+        return None
+    _require(len(_typed(value, list, "a view")) in (2, 3), "a view is not a storage, an offset and strides")
+    live = _counts(value[2], "a view's stride") if len(value) == 3 else strides
+    _require(len(live) == len(strides), "a view's strides do not fit its tensor")
+    return View(_count(value[0], "a view's storage"), _count(value[1], "a view's offset"), live)
+
+
 def _extent(tensor: StoredTensor) -> int:
     return math.prod(size or 1 for size in tensor.shape)
 
@@ -98,6 +118,7 @@ class RecordDecoder:
     index: int
     position: int
     read: Reader
+    version: int
 
     def record(self, document: dict[str, Any], settings: Mapping[str, Any]) -> Record:
         """The record that an operation's frame describes."""
@@ -114,6 +135,7 @@ class RecordDecoder:
             mutated=_table(document.get("mutated"), self._value, "a table of changed arguments"),
             flags=settings,
         )
+        _require(not (record.is_mark and (record.outputs or record.mutated)), "a mark has outputs")
         name = record.op.partition(".")[2].partition(".")[0]
         # A data set may be larger than the file, since judging reads no more of it than the operation did.
         at = None if name.endswith("_like") else layout.PARTLY_READ.get(name)
@@ -152,10 +174,11 @@ class RecordDecoder:
         source = fields.get("source")
         position = fields.get("position")
         held = fields.get("held")
+        strides = _counts(fields.get("strides"), "a stride")
         tensor = StoredTensor(
             dtype=_choice(fields.get("dtype"), layout.ITEM_BYTES, "a dtype"),
             shape=_counts(fields.get("shape"), "a shape"),
-            strides=_counts(fields.get("strides"), "a stride"),
+            strides=strides,
             device=_text(fields.get("device"), "a device"),
             role=_choice(fields.get("role", ""), ROLES, "a tensor's role"),
             name=_text(fields.get("name", ""), "a tensor's name"),
@@ -163,10 +186,17 @@ class RecordDecoder:
             position=None if position is None else _count(position, "a tensor's position"),
             read=self.read,
             held=None if held is None else _count(held, "a tensor's number of elements"),
+            view=_view(fields.get("view"), strides),
         )
         _require(len(tensor.shape) == len(tensor.strides), "a tensor's shape and strides differ in length")
         _require(source is None or source <= self.index, "a tensor comes from a later operation")
         self._check_size(tensor)
+        _require(
+            (tensor.view is not None) == (self.version >= 3 and tensor.size > 0), "a view is missing or out of place"
+        )
+        if tensor.view is not None:
+            end = tensor.view.offset + layout.span(tensor.shape, tensor.view.strides)
+            _require(max(end, *tensor.view.strides, 0) <= layout.STORAGE_ELEMENTS, "a view lies outside any storage")
         return tensor
 
     def _check_size(self, tensor: StoredTensor) -> None:

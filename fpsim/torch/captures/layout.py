@@ -16,7 +16,7 @@ from fpsim.files import Kind
 # As in PNG, the high bit and the line ending show up a transfer that treated the file as text.
 MAGIC = b"\x89FPSIM\r\n"
 KIND = Kind("a capture", re.escape(MAGIC))
-VERSION = 2
+VERSION = 3
 PREAMBLE = struct.Struct("<8sIQI")  # magic, version, length of the file, whether it is finished
 FRAME = struct.Struct("<4sQ")  # kind, length of the contents
 CHECKSUM = struct.Struct("<I")
@@ -36,6 +36,8 @@ FILE_BYTES = 2**40
 JSON_BYTES = 2**23
 # The float32 embedding of a model with 256,000 tokens and 4,096 features just fits.
 TENSOR_BYTES = 2**32
+# A batch may be a view of a data set that is mapped from a disk.
+STORAGE_ELEMENTS = 2**48
 DIMENSIONS = 32
 NESTING = 4
 NAME_LENGTH = 1_000

@@ -12,9 +12,9 @@ import weakref
 from array import array
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
@@ -32,6 +32,16 @@ class Scope(NamedTuple):
 
     module: str = ""
     module_type: str = ""
+
+
+class Listener(Protocol):
+    """What the tracker tells the recorder."""
+
+    def sees_module(self, module: Any) -> bool: ...
+    def sees_thread(self) -> bool: ...
+    def mark_module(self, module: Any, scope: Scope) -> None: ...
+    def mark_output(self, output: Any, scope: Scope) -> None: ...
+    def mark_optimizer(self, optimizer: Any) -> None: ...
 
 
 class _OpenCall(NamedTuple):
@@ -90,10 +100,10 @@ def _outermost_owner(module: Any) -> Any:
 class ModuleTracker:
     """Follows modules and optimisers as they run, and labels their weights, gradients and states by name."""
 
-    def __init__(self, model: Any, storages: Storages, on_call: Callable[[Any], bool]) -> None:
+    def __init__(self, model: Any, storages: Storages, listener: Listener) -> None:
         self.step = 0
         self._storages = storages
-        self._on_call = on_call
+        self._listener = listener
         self._thread = _Thread()
         self._main_thread = threading.get_ident()
         self._scopes = WeakIdKeyDictionary()
@@ -124,7 +134,7 @@ class ModuleTracker:
         node = torch._C._current_autograd_node()
         if self._thread.optimizing and node is None and not calls:
             # An op that touches only temporaries belongs to the same modules as the op before it.
-            self._updating = self._owners(tensors) or self._updating
+            self._updating = self.owners(tensors) or self._updating
             return "optimizer", self._updating or [Scope()]
         if self._optimized and not self._thread.optimizing:
             self._next_step()
@@ -133,10 +143,11 @@ class ModuleTracker:
         if calls and calls[-1].in_backward:
             return "backward", [calls[-1].scope]
         if node.name().endswith("AccumulateGrad"):
-            return "backward", self._owners([node.variable]) or [Scope()]
+            return "backward", self.owners([node.variable]) or [Scope()]
         return "backward", [self._nodes.find(node)]
 
-    def _owners(self, tensors: list[Any]) -> list[Scope]:
+    def owners(self, tensors: list[Any]) -> list[Scope]:
+        """The modules whose weights, gradients or states these are."""
         names = (self._storages.label(tensor).name for tensor in tensors)
         modules = dict.fromkeys(name.rpartition(".")[0] for name in names if name)
         return [self._by_name.get(module, Scope(module)) for module in modules]
@@ -147,7 +158,7 @@ class ModuleTracker:
         self._first_called = None
 
     def _enter_module(self, module: Any, _args: Any) -> None:
-        if not self._on_call(module):
+        if not self._listener.sees_module(module):
             return
         calls = self._thread.calls
         in_backward = torch._C._current_autograd_node() is not None
@@ -157,14 +168,18 @@ class ModuleTracker:
         scope = self._scopes.get(module) or (calls[-1].scope if calls else Scope())
         calls.append(_OpenCall(module, scope, in_backward))
         self._mark_nodes()
+        if not in_backward and module in self._scopes:
+            self._listener.mark_module(module, scope)
 
-    def _leave_module(self, module: Any, _args: Any, _output: Any) -> None:
+    def _leave_module(self, module: Any, _args: Any, output: Any) -> None:
         calls = self._thread.calls
         if any(call.module is module for call in calls):
             # An interrupt skips this hook, and leaves calls behind.
-            while calls.pop().module is not module:
+            while (call := calls.pop()).module is not module:
                 pass
             self._mark_nodes()
+            if not calls and not call.in_backward:
+                self._listener.mark_output(output, call.scope)
 
     def _mark_nodes(self) -> None:
         calls = self._thread.calls
@@ -218,6 +233,8 @@ class ModuleTracker:
                 self._storages.set_label(buffer, Label("buffer", storable_text(name)))
 
     def _enter_optimizer(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
+        if not self._listener.sees_thread():
+            return
         self._thread.optimizing = True
         self._updating = []
         for group in optimizer.param_groups:
@@ -226,6 +243,7 @@ class ModuleTracker:
                 self._storages.set_label(parameter.grad, Label("gradient", name))
                 for state in optimizer.state.get(parameter, {}).values():
                     self._storages.set_label(state, Label("state", name))
+        self._listener.mark_optimizer(optimizer)
 
     def _leave_optimizer(self, _optimizer: Any, _args: Any, _kwargs: Any) -> None:
         self._thread.optimizing = False

@@ -26,7 +26,7 @@ class Capture:
 
     `finished` is false if the run crashed or was killed, and `stopped` then says how. `skipped` counts the operations
     that were left out, by reason, and `notes` has anything else that a report should repeat. `flags` are the first
-    record's. No file stays open, and memory does not depend on the number of records.
+    operation's, and `version` is the format's. No file stays open, and memory does not depend on the number of records.
     """
 
     versions: Mapping[str, str]
@@ -42,7 +42,7 @@ class Capture:
         self._identity: tuple[int, ...] | None = None
         self._count = 0
         with self._opened() as stream:
-            self._length, self.finished = self._read_preamble(stream)
+            self.version, self._length, self.finished = self._read_preamble(stream)
             self._check_frames(stream)
             status = os.fstat(stream.fileno())
         # A run that is still going only appends, so its file may change.
@@ -50,8 +50,7 @@ class Capture:
         if not self.finished:
             self.stopped = self.stopped or _DIED
         for record in self:
-            if record.index == 0:
-                self.flags = record.flags
+            self.flags = self.flags or record.flags
             self._count += 1
 
     def __len__(self) -> int:
@@ -65,7 +64,7 @@ class Capture:
                 if kind == layout.FLAGS:
                     flags = decoding.flags(decoding.parse(_exactly(stream, length)))
                 elif kind == layout.OPERATION:
-                    decoder = decoding.RecordDecoder(index, position, self._read_data)
+                    decoder = decoding.RecordDecoder(index, position, self._read_data, self.version)
                     yield decoder.record(decoding.parse(_exactly(stream, length)), flags)
                     index += 1
 
@@ -84,7 +83,7 @@ class Capture:
         except MalformedError as problem:
             raise InputError(f"{self.path} is damaged: {problem}") from None
 
-    def _read_preamble(self, stream: IO[bytes]) -> tuple[int, bool]:
+    def _read_preamble(self, stream: IO[bytes]) -> tuple[int, int, bool]:
         start = stream.read(layout.FIRST_FRAME)
         size = os.fstat(stream.fileno()).st_size
         if not start:
@@ -109,7 +108,7 @@ class Capture:
             raise InputError(f"{self.path} is truncated: it has {size:,} of its {length:,} bytes; copy it again")
         if finished and size > length:
             raise MalformedError(f"it goes on past its end at byte {length:,}")
-        return length, bool(finished)
+        return version, length, bool(finished)
 
     def _frames(self, stream: IO[bytes]) -> Iterator[tuple[int, bytes, int]]:
         """Each frame's position, kind and length, with the stream at its contents."""

@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fpsim.errors import first_line
 from fpsim.files import StrPath
-from fpsim.torch.captures import environment, layout
+from fpsim.torch.captures import environment, layout, marks
 from fpsim.torch.captures.module_tracker import ModuleTracker, Scope
 from fpsim.torch.captures.partial_reads import elements_read, is_faithful_copy
+from fpsim.torch.captures.records import OUTPUT, SETTINGS
 from fpsim.torch.captures.selection import Selection
 from fpsim.torch.captures.storages import Storages, storable_text
 from fpsim.torch.captures.writing import FullError, UnstorableError, Writer
@@ -47,6 +49,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.script = script
         self.ran_module = False
         self.count = 0
+        # The index of the next record. Marks have one too.
+        self._index = 0
+        self._settings = WeakIdKeyDictionary()
         self.full = False
         self.stopped = ""
         self.failure = ""
@@ -57,7 +62,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._notes: list[str] = []
         self._writer = Writer(path, self._summary(), selection.max_bytes)
         self._storages = Storages(self._writer, sees_every_op=script)
-        self.tracker = ModuleTracker(model, self._storages, self._sees_module)
+        self.tracker = ModuleTracker(model, self._storages, self)
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -110,11 +115,15 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         """A forked data loader inherits the mode and the file, and must leave both alone."""
         return not self._closed and os.getpid() == self._process
 
-    def _sees_module(self, module: Any) -> bool:
+    def sees_thread(self) -> bool:
+        """Whether the ops of the running thread reach this recorder."""
+        return not torch.compiler.is_compiling() and self._is_recording() and self in _get_current_dispatch_mode_stack()
+
+    def sees_module(self, module: Any) -> bool:
         """Whether the ops of a module that is being called will reach this recorder."""
         if torch.compiler.is_compiling() or not self._is_recording():
             return False
-        sees = self in _get_current_dispatch_mode_stack()
+        sees = self.sees_thread()
         self.ran_module |= sees
         if not sees:
             with self._guarded("a note"):
@@ -126,6 +135,49 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 )
         return sees
 
+    def mark_module(self, module: Any, scope: Scope) -> None:
+        """Save a module's settings, if they are new."""
+        if not self._may_mark([scope]):
+            return
+        settings = marks.plain_settings(vars(module))
+        # As text, a NaN equals itself.
+        if self._settings.get(module) != (text := repr(settings)):
+            self._settings[module] = text
+            with self._guarded("a module's settings"):
+                self._mark(SETTINGS, scope, "forward", [], settings)
+
+    def mark_output(self, output: Any, scope: Scope) -> None:
+        """Save what a model returned."""
+        if self._may_mark([scope]):
+            with self._guarded("a model's output"):
+                if tensors := [each for each in marks.nested_tensors(output) if self._storages.is_known(each)]:
+                    self._mark(OUTPUT, scope, "forward", tensors, {})
+
+    def mark_optimizer(self, optimizer: Any) -> None:
+        """Save the options of each group of parameters."""
+        if not self._is_recording() or not self.selection.has_step(self.tracker.step):
+            return
+        scope = Scope("", storable_text(type(optimizer).__name__))
+        with self._guarded("an optimiser's settings"):
+            for group in optimizer.param_groups:
+                if self._may_mark(self.tracker.owners(group["params"]) or [scope]):
+                    names = [self._storages.label(parameter).name for parameter in group["params"]]
+                    self._mark(SETTINGS, scope, "optimizer", names, marks.group_settings(group))
+
+    def _may_mark(self, scopes: list[Scope]) -> bool:
+        return self._is_recording() and not self._reason_to_skip(scopes)
+
+    def _mark(self, op: str, scope: Scope, phase: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+        record = {"op": op, **scope._asdict(), "phase": phase, "step": self.tracker.step, "outputs": [], "mutated": {}}
+        record["args"] = self._storages.encode(args)
+        record["kwargs"] = {name: self._storages.encode(value) for name, value in kwargs.items()}
+        self._write(record)
+
+    def _write(self, record: dict[str, Any]) -> None:
+        self._writer.add_json(layout.OPERATION, record)
+        self._index += 1
+        self._writer.commit()
+
     @contextmanager
     def _guarded(self, op: Any) -> Iterator[None]:
         """Hide the recorder's own work from other modes and from autograd, and keep its failures from the model."""
@@ -135,7 +187,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                     yield
                 except FullError:
                     self.full = True
-                    self._skip_for_size()
+                    self._skip(self._past_limit())
                 except UnstorableError as reason:
                     self._skip(f"{op} has {reason}")
                 except (RuntimeError, IndexError, MemoryError) as error:
@@ -167,7 +219,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             # The tensors tell which modules an optimiser updates. That is slow, and of no use in a skipped step.
             tensors = tensors_in([args, *kwargs.values()]) if self.selection.has_step(self.tracker.step) else []
             phase, scopes = self.tracker.locate(tensors)
-            if not self._is_wanted(scopes):
+            if reason := self._reason_to_skip(scopes):
+                self._skip(reason)
                 return None
             self._check_formula()
             scope = scopes[0] if len(scopes) == 1 else Scope()
@@ -183,18 +236,16 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return record
         return None
 
-    def _is_wanted(self, scopes: list[Scope]) -> bool:
+    def _reason_to_skip(self, scopes: list[Scope]) -> str:
         if not self.selection.has_step(self.tracker.step):
-            self._skip("outside the chosen steps")
-        elif not any(self.selection.has_module(scope.module) for scope in scopes):
-            self._skip("outside the chosen modules")
-        elif self.full:
-            self._skip_for_size()
-        elif torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            self._skip("inside a CUDA graph")
-        else:
-            return True
-        return False
+            return "outside the chosen steps"
+        if not any(self.selection.has_module(scope.module) for scope in scopes):
+            return "outside the chosen modules"
+        if self.full:
+            return self._past_limit()
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return "inside a CUDA graph"
+        return ""
 
     def _check_formula(self) -> None:
         node = torch._C._current_autograd_node()
@@ -217,12 +268,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if record is None:
                 self._storages.mark_unrecorded(tensors_in(outputs))
                 return
-            record["outputs"] = self._storages.encode(outputs, self.count)
-            record["mutated"] = {name: self._storages.encode(value, self.count) for name, value in written.items()}
+            record["outputs"] = self._storages.encode(outputs, self._index)
+            record["mutated"] = {name: self._storages.encode(value, self._index) for name, value in written.items()}
             self._note_environment(tensors_in([outputs, args]))
-            self._writer.add_json(layout.OPERATION, record)
+            self._write(record)
             self.count += 1
-            self._writer.commit()
 
     def _note_environment(self, tensors: list[Any]) -> None:
         flags = environment.flags()
@@ -236,8 +286,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 self._devices[str(tensor.device)] = storable_text(environment.device_name(tensor.device))
                 self._save_summary()
 
-    def _skip_for_size(self) -> None:
-        self._skip(f"past the size limit of {self.selection.max_bytes:,} bytes")
+    def _past_limit(self) -> str:
+        return f"past the size limit of {self.selection.max_bytes:,} bytes"
 
     def _skip(self, reason: str) -> None:
         reason = storable_text(reason)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,14 @@ from fpsim.torch.extra import needing_torch
 PHASES = ("forward", "backward", "optimizer")
 ROLES = ("", "parameter", "buffer", "gradient", "state", "overwritten")
 SYMBOL_KINDS = ("dtype", "layout", "memory_format", "device", "object")
+
+# Three kinds of record are not PyTorch's ops. The first two are marks: they compute nothing, and have no outputs.
+# A module that was called from outside any module has returned the tensors in `args`.
+OUTPUT = "fpsim.output"
+# `kwargs` are a module's plain attributes, or the options of the optimiser's group whose parameters `args` names.
+SETTINGS = "fpsim.settings"
+# Compiled code gave `outputs`, where the same code gave `args` uncompiled.
+COMPILED = "fpsim.compiled"
 
 
 class Reader(Protocol):
@@ -33,6 +41,14 @@ class Symbol:
     name: str
 
 
+class View(NamedTuple):
+    """Where a live tensor lay. No two storages of a capture have one number. `offset` and `strides` count elements."""
+
+    storage: int
+    offset: int
+    strides: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """A tensor as it was when an operation read or wrote it.
@@ -43,6 +59,8 @@ class StoredTensor:
     the same `position`, `dtype`, `shape` and `strides` are equal.
 
     Where the operation read only some elements, `held` is how many. The file has those, and the rest load as zeros.
+
+    `strides` are those of the bytes in the file. From format version 3, each tensor with elements has a `view` too.
     """
 
     dtype: str
@@ -55,6 +73,7 @@ class StoredTensor:
     position: int | None
     read: Reader = field(repr=False, compare=False)
     held: int | None = None
+    view: View | None = None
 
     @property
     def size(self) -> int:
@@ -94,7 +113,9 @@ class StoredTensor:
         indices = self.read(position, count * layout.INDEX_BYTES).view("<i8")
         if count and not 0 <= indices.min() <= indices.max() < self.size:
             raise InputError("the capture is damaged: an element lies outside its tensor")
-        return indices, replace(self, shape=(count,), strides=(1,), position=position + indices.nbytes, held=None)
+        return indices, replace(
+            self, shape=(count,), strides=(1,), position=position + indices.nbytes, held=None, view=None
+        )
 
     def _bytes(self) -> NDArray[np.uint8]:
         count = layout.span(self.shape, self.strides) * layout.ITEM_BYTES[self.dtype]
@@ -131,6 +152,11 @@ class Record:
     outputs: tuple[Any, ...]
     mutated: Mapping[str, Any]
     flags: Mapping[str, Any]
+
+    @property
+    def is_mark(self) -> bool:
+        """Whether it only says something about the run, and computes nothing."""
+        return self.op in (OUTPUT, SETTINGS)
 
     @property
     def inputs(self) -> tuple[StoredTensor, ...]:

@@ -7,6 +7,7 @@ again only after comparing its bytes.
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable
@@ -57,10 +58,13 @@ class _Copy(NamedTuple):
 class _History:
     """What is known of one storage. `source` is the last record that wrote to it."""
 
+    number: int
     copies: deque[_Copy] = field(default_factory=lambda: deque(maxlen=_COPIES_REMEMBERED))
     # By offset, because cuDNN keeps all of an RNN's weights in one storage.
     labels: dict[int, Label] = field(default_factory=dict)
     source: int | None = None
+    # How many bytes records have written to it.
+    written: int = 0
     loaded: bool = False
     # Whether an op that was left out of the capture has written to it.
     unrecorded: bool = False
@@ -138,6 +142,7 @@ class Storages:
         self._sees_every_op = sees_every_op
         self._writer = writer
         self._histories = WeakIdKeyDictionary()
+        self._numbers = itertools.count()
 
     def set_label(self, tensor: Any, label: Label) -> None:
         """Name a tensor, and the views that start where it does."""
@@ -197,7 +202,7 @@ class Storages:
             return [self.encode_destination(item) for item in value]
         if not isinstance(value, torch.Tensor):
             return self.encode(value)
-        return self._describe(value) | {"strides": _packed_strides(value.shape), "role": "overwritten"}
+        return self._describe(value, packed=True) | {"role": "overwritten"}
 
     def encode_part(self, value: Any, elements_read: Callable[[], Any]) -> Any:
         """An argument that is read only in part. Just that part is written, unless it is a weight or already saved."""
@@ -206,12 +211,16 @@ class Storages:
         read = elements_read()
         if len(read) == value.numel():
             return self.encode(value)
-        fields = self._describe(value) | {"strides": _packed_strides(value.shape), "held": len(read)}
+        fields = self._describe(value, packed=True) | {"held": len(read)}
         if not len(read):
             return fields
         values = value[torch.unravel_index(read, value.shape)].resolve_conj().resolve_neg().cpu()
         contents = torch.cat([read.view(torch.uint8), values.view(torch.uint8)])
         return fields | {"position": self._writer.add_data(_memory(contents))}
+
+    def is_known(self, tensor: Any) -> bool:
+        """Whether records have read or made a tensor, so that saving it puts no new data in the file."""
+        return not obstacle(tensor) and (tensor.nbytes <= self._history(tensor).written or self._is_saved(tensor))
 
     def _is_saved(self, tensor: Any) -> bool:
         history = self._history(tensor)
@@ -223,19 +232,24 @@ class Storages:
         storage = tensor.untyped_storage()
         history: _History | None = self._histories.get(storage)
         if history is None:
-            history = self._histories[storage] = _History()
+            history = self._histories[storage] = _History(next(self._numbers))
         return history
 
-    def _describe(self, tensor: Any) -> dict[str, Any]:
+    def _describe(self, tensor: Any, *, packed: bool = False) -> dict[str, Any]:
         if reason := obstacle(tensor):
             raise UnstorableError(reason)
         fields = {
             "kind": "tensor",
             "dtype": _short_name(tensor.dtype),
             "shape": list(tensor.shape),
-            "strides": list(tensor.stride()),
+            "strides": _packed_strides(tensor.shape) if packed else list(tensor.stride()),
             "device": str(tensor.device),
         }
+        if tensor.numel():
+            # A lazily negated or conjugated view does not have its storage's values, so it counts as a storage apart.
+            number = next(self._numbers) if tensor.is_conj() or tensor.is_neg() else self._history(tensor).number
+            live = list(tensor.stride())
+            fields["view"] = [number, tensor.storage_offset(), *([] if live == fields["strides"] else [live])]
         label = self.label(tensor)
         return fields | label._asdict() if label.role else fields
 
@@ -247,12 +261,13 @@ class Storages:
         if _needs_packing(tensor):
             self._writer.check_room(tensor.nbytes)
             packed = tensor.resolve_conj().resolve_neg().contiguous().cpu()
-            fields["strides"] = _packed_strides(tensor.shape)
+            fields = self._describe(tensor, packed=True)
             fields["position"] = self._writer.add_data(_memory(packed))
         else:
             fields["position"] = self._store_span(tensor, history)
         if written_by is not None:
             history.source = written_by
+            history.written += tensor.nbytes
         return fields | {"source": history.source}
 
     def _find(self, tensor: Any, history: _History, span: Any, view: tuple[Any, ...] | None = None) -> int | None:

@@ -119,5 +119,5 @@ def _calls(records: Iterable[Record]) -> Iterator[ComparedCall]:
 
 def steps(records: Iterable[Record]) -> Iterator[tuple[int, list[ComparedCall]]]:
     """Each step's number and calls."""
-    for step, group in groupby(records, key=lambda record: record.step):
+    for step, group in groupby((each for each in records if not each.is_mark), key=lambda record: record.step):
         yield step, list(_calls(group))
