@@ -32,7 +32,7 @@ EXACT = names("""
     searchsorted bucketize _unique2 unique_consecutive
     max_pool1d max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _pack_padded_sequence _nested_tensor_from_mask_left_aligned
+    _pack_padded_sequence _nested_tensor_from_mask_left_aligned _amp_update_scale
 """)
 # Of those, these work element by element, though PyTorch does not tag them so.
 ELEMENTWISE = names("_to_copy clone copy fill zero zeros_like ones_like full_like masked_fill")
@@ -40,6 +40,7 @@ ELEMENTWISE = names("_to_copy clone copy fill zero zeros_like ones_like full_lik
 BOUNDED_BY_INPUT = names("""
     _local_scalar_dense item is_nonzero equal nonzero _unique2 unique_consecutive _nested_tensor_from_mask_left_aligned
     to tril triu all any max_pool1d sum cumsum amax amin argmax argmin sort topk index_put _index_put_impl
+    _amp_update_scale
 """)
 # These are exact only while they overwrite. An argument of this name makes them add instead.
 EXACT_WITHOUT = {"index_put": "accumulate", "_index_put_impl": "accumulate", "scatter": "reduce"}
