@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from fpsim.report.formatting import elided, first_rows, labelled, paragraph, plural
+from fpsim.report.formatting import elided, first_rows, labelled, listed, paragraph, plural
 
 if TYPE_CHECKING:
-    from fpsim.torch.simulation.reports import SimulationReport
+    from fpsim.torch.simulation.reports import Nondeterministic, SimulationReport
     from fpsim.torch.simulation.tolerances import PortTolerance
 
 # A model that returns every layer's state has more outputs than anyone reads.
 OUTPUTS_SHOWN = 12
+MODULES_SHOWN = 4
 NAME_WIDTH = 60
 
 
@@ -32,6 +33,19 @@ def _section(title: str, calls: Iterable[tuple[str, str, int]]) -> list[str]:
     return lines
 
 
+def _nondeterministic(entries: Sequence[Nondeterministic]) -> list[str]:
+    """Each operation that can vary, with its modules and its fix."""
+    groups: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
+    for entry in entries:
+        groups[entry.op, entry.cause, entry.fix][elided(entry.module, NAME_WIDTH) or "the top level"] += entry.calls
+    lines = [f"Non-deterministic on CUDA: {plural(sum(entry.calls for entry in entries), 'call')}"]
+    for (op, cause, fix), modules in groups.items():
+        shown = [f"{module} ({count:,})" for module, count in modules.items()][:MODULES_SHOWN]
+        more = [f"{len(modules) - len(shown):,} more in .nondeterministic"] * (len(modules) > len(shown))
+        lines += [f"  {op}", *labelled([("  in", listed(shown + more)), ("  cause", cause), ("  fix", fix)])]
+    return lines
+
+
 def simulation_text(report: SimulationReport) -> str:
     """Which operations were simulated, on what evidence, and which were not."""
     lines = [f"Simulated {report.setting}: one plausible run, not a real GPU's bits", ""]
@@ -40,6 +54,7 @@ def simulation_text(report: SimulationReport) -> str:
     lines += _section("Simulated", methods)
     lines += _section("Ran natively, with this CPU's results", [(e.reason, e.op, n) for e, n in report.native.items()])
     lines.append(f"Ran natively, with no rounding to simulate: {plural(report.exact.total(), 'call')}")
+    lines += _nondeterministic(report.nondeterministic)
     if report.overflow:
         lines.append(f"First infinity or NaN from finite half-type inputs: {report.overflow}")
     if report.in_tf32:

@@ -43,7 +43,7 @@ def _tensor(values: Any) -> torch.Tensor | None:
     return torch.from_numpy(np.array(values.parts[0] if hasattr(values, "parts") else values, order="C"))
 
 
-def _has_depthwise_kernel(given: Arguments) -> bool:
+def has_depthwise_kernel(given: Arguments) -> bool:
     """Whether PyTorch convolves with its own kernel, which uses no tensor core, and not with cuDNN or cuBLAS."""
     x, weight = given["x"], given["weight"]
     if given["transposed"] or not x.shape[1] == given["groups"] > 1:
@@ -56,7 +56,7 @@ def _has_depthwise_kernel(given: Arguments) -> bool:
 def _flag_of(part: Part) -> Flag | None:
     """The tf32 flag that the call's products obey on CUDA."""
     flag = part.rule.tf32_flag
-    if flag is None or (flag is CONVOLUTION and _has_depthwise_kernel(part.arguments)):
+    if flag is None or (flag is CONVOLUTION and has_depthwise_kernel(part.arguments)):
         return None
     return (RNN if inside_network() else flag).deciding()
 

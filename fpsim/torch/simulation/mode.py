@@ -23,6 +23,7 @@ from fpsim.torch.lowering.calls import HALVES
 from fpsim.torch.schemas import bound, tensors_in
 from fpsim.torch.simulation.arrays import MissingFormatError, check_core
 from fpsim.torch.simulation.gpu import Computed, Gpu
+from fpsim.torch.simulation.nondeterminism import NondeterminismFinder
 from fpsim.torch.simulation.recurrent import NETWORKS, run_network
 from fpsim.torch.simulation.reports import Native, Simulated, SimulationReport
 from fpsim.torch.simulation.torch_state import beneath_other_modes, like_cuda
@@ -57,6 +58,7 @@ class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.gpu = Gpu(device, tf32, seed)
         self.report = SimulationReport(str(device), tf32, seed)
+        self.finder = NondeterminismFinder(self, device, self.report.nondeterministic)
 
     def simulated_flags(self) -> dict[str, Any]:
         """What decides the precision at this moment, in place of the CPU's settings, under a capture's names."""
@@ -74,11 +76,14 @@ class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
                     return run_network(func, *args, **kwargs)
                 return func._op_dk(COMPOSITE, *args, **kwargs)
         if func.is_view or func.namespace == "profiler":
-            lowering = Lowering("valueless")
-        elif all(x.is_cpu for x in tensors):
-            lowering = lower(func, args, kwargs)
-        else:
-            lowering = Lowering("unknown", reason="its tensors are not on the CPU")
+            return func(*args, **kwargs)
+        if not all(x.is_cpu for x in tensors):
+            return self._run(func, args, kwargs, Lowering("unknown", reason="its tensors are not on the CPU"))
+        returned = self._run(func, args, kwargs, lower(func, args, kwargs))
+        self.finder.see(func, args, kwargs)
+        return returned
+
+    def _run(self, func: Any, args: Any, kwargs: Any, lowering: Lowering) -> Any:
         if lowering.kind == "program":
             return self._simulated(func, args, kwargs, lowering)
         returned = func(*args, **kwargs)
@@ -134,7 +139,7 @@ def _write(result: Computed, targets: list[torch.Tensor | None]) -> list[torch.T
 
 @contextmanager
 def _running(mode: SimulatingMode) -> Iterator[SimulationReport]:
-    with like_cuda(), beneath_other_modes(mode):
+    with like_cuda(), mode.finder.tracker.following(), beneath_other_modes(mode):
         yield mode.report
 
 
@@ -146,7 +151,7 @@ def simulate(
     Products of half types run on its tensor cores. So do those of float32 where PyTorch's own tf32 flags allow it,
     as they do by default in convolutions and RNNs; `tf32=True` or `False` decides for every product instead.
     Reductions follow CUDA's orders, and `seed` decides the order of atomics. It is one plausible run, not a real
-    GPU's bits.
+    GPU's bits. The report's `nondeterministic` lists the operations that can vary from run to run on CUDA.
     """
     gpu = as_device(device)
     require_cuda(gpu, "fpsim.torch.simulate")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from fpsim.printing import prints_as
@@ -26,6 +26,21 @@ class Native(NamedTuple):
     reason: str
 
 
+@dataclass(frozen=True)
+class Nondeterministic:
+    """An operation whose results can vary from run to run on CUDA. `fix` is its deterministic replacement.
+
+    `module` is as in `named_modules`, and empty for the model itself or outside any module.
+    """
+
+    op: str
+    module: str
+    phase: str
+    cause: str
+    fix: str
+    calls: int
+
+
 @prints_as("torch.simulations.simulation_text")
 @dataclass
 class SimulationReport:
@@ -33,7 +48,8 @@ class SimulationReport:
 
     `tf32` is the option as it was given, and `in_tf32` counts the calls that ran so.
     `exact` has the operations that do not round, so that the CPU gives what any device does. `overflow` names the
-    first simulated operation on a half type that made an infinity or a NaN from finite inputs.
+    first simulated operation on a half type that made an infinity or a NaN from finite inputs. `nondeterministic` has
+    the operations that can vary on a real GPU, whether or not they do here.
     """
 
     device: str
@@ -43,6 +59,7 @@ class SimulationReport:
     native: Counter[Native] = field(default_factory=Counter)
     exact: Counter[str] = field(default_factory=Counter)
     overflow: str | None = None
+    nondeterministic: list[Nondeterministic] = field(default_factory=list)
 
     @property
     def in_tf32(self) -> Counter[str]:
@@ -67,5 +84,6 @@ class SimulationReport:
             "simulated": [{**entry._asdict(), "calls": calls} for entry, calls in self.simulated.items()],
             "native": [{**entry._asdict(), "calls": calls} for entry, calls in self.native.items()],
             "exact": dict(self.exact),
+            "nondeterministic": [asdict(entry) for entry in self.nondeterministic],
             "in_tf32": dict(self.in_tf32),
         }
