@@ -128,7 +128,7 @@ def test_an_exact_call_is_judged_though_its_tensors_differ_in_shape(path, monkey
 def test_memory_follows_the_chunk(path, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_WORK", 2**13)
     monkeypatch.setattr(exact_calls, "CHUNK_ELEMENTS", 2**13)
-    monkeypatch.setattr("fpsim.torch.audits.overflows.CHUNK_ELEMENTS", 2**13)
+    monkeypatch.setattr("fpsim.torch.audits.float_results.CHUNK_ELEMENTS", 2**13)
     x, weight, labels = normal(1000, 4), normal(4, 2000), torch.arange(1000)
 
     def step():

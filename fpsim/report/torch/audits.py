@@ -10,7 +10,7 @@ from fpsim.report.formatting import elided, first_rows, labelled, number, paragr
 from fpsim.report.torch.comparisons import MODULE_WIDTH, comparison_text, module_name
 
 if TYPE_CHECKING:
-    from fpsim.torch.audits.results import Audit, Location, OpFinding, Overflow, Unjudged
+    from fpsim.torch.audits.results import Audit, Location, OpFinding, Overflow, Underflow, Unjudged
 
 LISTED = 10
 _OUTCOMES = {
@@ -55,9 +55,55 @@ def finding_text(finding: OpFinding) -> str:
     return "\n".join([*paragraph(_location(finding)), *_finding_lines(finding)])
 
 
-def _overflow_lines(overflow: Overflow) -> list[str]:
-    rows = [("got", f"{overflow.value} in {plural(overflow.count, 'element')}"), ("cause", overflow.cause)]
-    return ["", *paragraph(f"First overflow or NaN: {_location(overflow)}"), *labelled([*rows, ("fix", overflow.fix)])]
+def _percent(share: float) -> str:
+    return f"{number(100 * share)}%"
+
+
+def _place(each: Location) -> tuple[str, ...]:
+    module = elided(module_name(each.module), MODULE_WIDTH)
+    return each.op, module, each.phase, f"step {each.step}", plural(each.calls, "call")
+
+
+def _range_lines(title: str, entries: Sequence[Overflow | Underflow], amounts: Sequence[tuple[str, str]]) -> list[str]:
+    """The first entry of each cause in full, with the others of that cause in a table below it."""
+    groups: dict[tuple[str, str], list[int]] = {}
+    for i, each in enumerate(entries):
+        groups.setdefault((each.cause, each.fix), []).append(i)
+    lines = []
+    for (cause, fix), (first, *others) in groups.items():
+        lines += ["", *paragraph(f"{'Another' if first else 'First'} {title}: {_location(entries[first])}")]
+        calls = [("calls", f"{entries[first].calls:,} like this")] * (entries[first].calls > 1)
+        lines += labelled([amounts[first], *calls, ("cause", cause), ("fix", fix)])
+        if others:
+            lines += ["Likewise", *first_rows([(*_place(entries[i]), amounts[i][1]) for i in others], LISTED)]
+    return lines
+
+
+def _overflow_lines(overflows: Sequence[Overflow]) -> list[str]:
+    real = [each for each in overflows if not each.routine]
+    amounts = [("got", f"{each.value} in {plural(each.count, 'element')}") for each in real]
+    return _range_lines("overflow or NaN", real, amounts)
+
+
+def _underflow_lines(underflows: Sequence[Underflow]) -> list[str]:
+    return _range_lines("damaging underflow", underflows, [("lost", _percent(each.share)) for each in underflows])
+
+
+def _routine_lines(overflows: Sequence[Overflow]) -> list[str]:
+    rows = [_place(each) for each in overflows if each.routine]
+    title = "Routine overflows, in steps that GradScaler skipped while it found its scale"
+    return ["", title, *first_rows(rows, LISTED)] if rows else []
+
+
+def _range_alarms(audit: Audit) -> list[str]:
+    """A line each for the top of the report, since a run that only rounds can still be ruined by its range."""
+    lines = []
+    if audit.overflow is not None:
+        lines += paragraph(f"OVERFLOW OR NAN: first in {_location(audit.overflow)}")
+    if audit.underflows:
+        worst = max(audit.underflows, key=lambda each: each.share)
+        lines += paragraph(f"UNDERFLOW: {_percent(worst.share)} of a result is lost in {_location(worst)}")
+    return lines
 
 
 def _other_lines(others: Sequence[OpFinding]) -> list[str]:
@@ -88,7 +134,7 @@ def _headline(audit: Audit) -> list[str]:
     qualifier = " (nothing that was judged is wrong, but not everything was judged)" * passed_in_part
     counts = ", ".join(f"{audit.counts[key]:,} {words}" for key, words in _OUTCOMES.items() if audit.counts.get(key))
     total = plural(sum(audit.counts.values()), "operation")
-    lines = [f"verdict: {audit.verdict}{qualifier}"]
+    lines = [f"verdict: {audit.verdict}{qualifier}", *_range_alarms(audit)]
     lines += paragraph(
         f"{total} from PyTorch {audit.run['torch']} on {audit.run['device']}" + f": {counts}" * bool(counts)
     )
@@ -98,16 +144,15 @@ def _headline(audit: Audit) -> list[str]:
 
 
 def audit_text(audit: Audit) -> str:
-    """The verdict, the first operation that is not rounding, the first overflow, and what was left out."""
+    """The verdict, the first operation that is not rounding, what left its format's range, and what was left out."""
     lines = [] if audit.comparison is None else [comparison_text(audit.comparison), "", "The first run alone"]
     lines += _headline(audit)
     flagged = [finding for finding in audit.findings if finding.verdict != "rounding"]
     if flagged:
         lines += ["", *paragraph(f"First operation that is not rounding: {_location(flagged[0])}")]
         lines += _finding_lines(flagged[0])
-    if audit.overflow is not None:
-        lines += _overflow_lines(audit.overflow)
     lines += _other_lines(flagged[1:])
+    lines += _overflow_lines(audit.overflows) + _underflow_lines(audit.underflows) + _routine_lines(audit.overflows)
     lines += _unjudged_lines("Not judged, so not passed", [each for each in audit.unjudged if not each.share])
     lines += _unjudged_lines("Judged in part, so not passed", [each for each in audit.unjudged if each.share])
     for note in audit.notes:

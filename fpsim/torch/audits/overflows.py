@@ -1,105 +1,91 @@
 """Whether a call made an infinity or a NaN, with the likely cause and a fix.
 
-An infinity that only passes through, such as an attention mask's -inf, does not count.
+One that only passes through does not count, whether it is an attention mask's -inf or an earlier overflow.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
-from fpsim.array.containers import chunk_indices
-from fpsim.torch.audits.loaded_calls import LoadedCall
-from fpsim.torch.lowering import Lowering
-from fpsim.torch.schemas import base_name, tensors_in
+from fpsim.torch.audits.float_results import FloatResult, Piece
 
 # These have a pole or a limited domain, so a zero or a negative input is the likelier cause.
 _POLES = frozenset(("div", "reciprocal", "rsqrt", "log", "log2", "log10", "log1p", "addcdiv", "pow"))
-# Of the exact ops, only casts can overflow.
-_CASTS = ("_to_copy", "to", "copy", "type_as")
-CHUNK_ELEMENTS = 2**21
+_POLE = "a division by zero, or the log of zero", "add an epsilon that the format can hold, or clamp the input"
+_INVALID = (
+    "finite inputs gave NaN, as 0/0, the root or log of a negative number, or an overflow on the way does",
+    "add an epsilon that the format can hold, clamp the input, or run this module in float32",
+)
+_GIVEN_NAN = "an input was NaN already, and no captured arithmetic made it", "check the data and the weights"
+_GIVEN_INFINITY = (
+    "an infinite input met a zero or another infinity, as when a mask hides a whole row",
+    "leave one element of each row unmasked, and apply a mask by choosing, not by multiplying",
+)
 
 
 class NonFinite(NamedTuple):
-    """How many results are infinite or NaN, the first of them, and what to do about it."""
+    """How many results are infinite or NaN, the first of them, and what to do. Smaller inputs cure one `of_size`."""
 
     cause: str
     fix: str
     value: float
     elements: int
+    of_size: bool
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
-    """Unlike `isfinite`, this makes no array of the tensor's size, and loads only a chunk at a time."""
-    chunks = (tensor[at] for at in chunk_indices(tuple(tensor.shape), CHUNK_ELEMENTS))
-    return not tensor.numel() or all(math.isfinite(end) for each in chunks for end in torch.aminmax(each))
+def _reached(piece: Piece, test: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """The results that may depend on an input element that passes the test."""
+    reached = torch.zeros(piece.got.shape, dtype=torch.bool)
+    for x in piece.inputs:
+        reached = reached | (test(x) if piece.elementwise else test(x).any())
+    return reached
 
 
-def _floats(values: Sequence[Any]) -> list[torch.Tensor]:
-    """The floating tensors and numbers among some arguments."""
-    numbers = [torch.tensor(value, dtype=torch.float64) for value in values if isinstance(value, float)]
-    tensors = [x for x in tensors_in(values) if x.is_floating_point()]
-    return [x.float() if x.element_size() == 1 else x for x in tensors] + numbers
+def _too_large(result: FloatResult, backward: bool) -> tuple[str, str]:
+    dtype = result.tensor.dtype
+    cause = f"a value passed {torch.finfo(dtype).max:.6g}, the largest that {result.format} holds"
+    if dtype != torch.float16:
+        return cause, "run this module in a wider format, or scale its inputs down"
+    smaller = "let torch.amp.GradScaler choose the loss scale" if backward else "scale its inputs down"
+    return cause, f"run this module in bfloat16 or float32, or {smaller}"
 
 
-def _from_inputs(inputs: list[torch.Tensor], result: torch.Tensor, elementwise: bool) -> torch.Tensor:
-    """Where an infinite result comes of an infinite input, or of a mask that holds its format's lowest value."""
-    inherited = torch.zeros(result.shape, dtype=torch.bool)
-    for x in inputs:
-        infinite, lowest = x.isinf(), x == torch.finfo(x.dtype).min
-        if not elementwise:
-            infinite, lowest = infinite.any(), lowest.any()
-        inherited = inherited | infinite | (lowest & (result < 0))
-    return inherited
+def _made(result: FloatResult, piece: Piece, backward: bool, explained: bool) -> NonFinite | None:
+    got = piece.got
+    # A mask may hold its format's lowest value, which any negative score takes to -inf.
+    infinite = got.isinf() & ~(_reached(piece, lambda x: x == torch.finfo(x.dtype).min) & (got < 0))
+    inherited, nan = _reached(piece, lambda x: ~x.isfinite()), got.isnan()
+    overflowed, invalid = infinite & ~inherited, nan & ~inherited
+    doubtful = not piece.elementwise and infinite.any()
+    exact = piece.exact(0) if overflowed.any() or invalid.any() or doubtful else None
+    if exact is not None:
+        # One row of a product can overflow while another inherits.
+        overflowed |= infinite & exact.isfinite() & (exact.abs() > torch.finfo(result.tensor.dtype).max)
+
+    if overflowed.any():
+        at_zero = _reached(piece, lambda x: x == 0) & overflowed & (True if exact is None else ~exact.isfinite())
+        is_pole = result.name in _POLES and bool(at_zero.any())
+        made, advice, of_size = overflowed, _POLE if is_pole else _too_large(result, backward), not is_pole
+    elif invalid.any():
+        on_the_way = got.dtype == torch.float16 if exact is None else bool(exact[invalid].isfinite().all())
+        made, advice, of_size = invalid, _INVALID, on_the_way
+    elif nan.any() and not explained:
+        made, advice, of_size = nan, _GIVEN_NAN if _reached(piece, torch.isnan).any() else _GIVEN_INFINITY, False
+    else:
+        return None
+    return NonFinite(*advice, float(got[made][0]), int((made | invalid).sum()), of_size)
 
 
-def _nan_cause(inputs: list[torch.Tensor]) -> tuple[str, str]:
-    if any(x.isnan().any() for x in inputs):
-        return "an input was NaN already, and no captured arithmetic made it", "check the data and the weights"
-    if any(x.isinf().any() for x in inputs):
-        cause = "an infinite input met a zero or another infinity, as when a mask hides a whole row"
-        return cause, "leave one element of each row unmasked, and apply a mask by choosing, not by multiplying"
-    cause = "finite inputs gave NaN, as 0/0, the root or log of a negative number, or an overflow on the way does"
-    return cause, "add an epsilon that the format can hold, clamp the input, or run this module in float32"
-
-
-def _infinity_cause(name: str, inputs: list[torch.Tensor], result: torch.Tensor) -> tuple[str, str]:
-    if name in _POLES and any((x == 0).any() for x in inputs):
-        return "a division by zero, or the log of zero", "add an epsilon that the format can hold, or clamp the input"
-    dtype = str(result.dtype).removeprefix("torch.")
-    cause = f"a value passed {torch.finfo(result.dtype).max:.6g}, the largest that {dtype} holds"
-    wider = "bfloat16 or float32" if result.dtype == torch.float16 else "a wider format"
-    return cause, f"run this module in {wider}, or scale its inputs down"
-
-
-def non_finite(name: str, arguments: Sequence[Any], results: Sequence[Any], elementwise: bool) -> NonFinite | None:
-    """The infinities or NaNs that a call made, if any."""
-    for result in _floats(results):
-        if _is_finite(result):
-            continue
-        inputs = _floats(arguments)
-        overflowed = result.isinf() & ~_from_inputs(inputs, result, elementwise)
-        made = overflowed | result.isnan()
-        if made.any():
-            cause, fix = _infinity_cause(name, inputs, result) if overflowed.any() else _nan_cause(inputs)
-            first = result[overflowed if overflowed.any() else made][0]
-            return NonFinite(cause, fix, float(first), int(made.sum()))
-    return None
-
-
-def overflow_in(call: LoadedCall, lowering: Lowering) -> NonFinite | None:
-    """The infinities or NaNs that a call made, if any."""
-    for part in lowering.parts:
-        results = [slot.find(call.mutated, call.returned) for slot in part.slots]
-        if found := non_finite(part.name, list(part.arguments.values()), results, part.rule.elementwise):
-            return found
-    if lowering.kind == "unknown":
-        return non_finite(call.op, [*call.args, *call.kwargs.values()], call.written, elementwise=False)
-    if lowering.kind == "exact" and base_name(call.op) in _CASTS:
-        source = call.args[1] if base_name(call.op) == "copy" else call.args[0]
-        narrows = any(x.dtype != y.dtype for x in tensors_in(source) for y in tensors_in(call.written))
-        return non_finite(call.op, [source], call.written, elementwise=torch.is_tensor(source)) if narrows else None
-    return None
+def overflow_in(result: FloatResult, *, backward: bool, explained: bool) -> NonFinite | None:
+    """The new infinities or NaNs in a result. Those among the inputs are `explained` if an overflow made them."""
+    if math.isfinite(result.mass):
+        return None
+    pieces = (piece for piece in result.pieces(True) if not piece.got.isfinite().all())
+    found = [made for piece in pieces if (made := _made(result, piece, backward, explained))]
+    if not found:
+        return None
+    return min(found, key=lambda made: made.of_size)._replace(elements=sum(made.elements for made in found))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
 
 from fpsim.diagnosis.findings import VERDICTS, Finding
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, json_fields
+from fpsim.torch.captures.records import Record
 from fpsim.torch.comparison.differences import Difference, RunComparison
 
 
@@ -27,6 +28,30 @@ class Location:
 
     def to_dict(self) -> dict[str, Any]:
         return json_fields(vars(self))
+
+
+def location(record: Record) -> dict[str, Any]:
+    """The fields of a `Location` for one call."""
+    return {name: getattr(record, name) for name in ("index", "step", "phase", "module", "op")} | {"calls": 1}
+
+
+Entry = TypeVar("Entry", bound=Location)
+
+
+class Tally(Generic[Entry]):
+    """Counts each entry with the first like it, so that more steps of one model take no more memory."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[str, ...], Entry] = {}
+
+    def add(self, entry: Entry, *kind: str) -> None:
+        key = (entry.module, entry.op, entry.phase, *kind)
+        first = self._kept.get(key)
+        self._kept[key] = entry if first is None else replace(first, calls=first.calls + entry.calls)
+
+    def entries(self) -> tuple[Entry, ...]:
+        """In the order of their first calls."""
+        return tuple(sorted(self._kept.values(), key=lambda entry: entry.index))
 
 
 @prints_as("torch.audits.finding_text")
@@ -54,12 +79,25 @@ class Unjudged(Location):
 
 @dataclass(frozen=True)
 class Overflow(Location):
-    """An operation with `count` results that are infinite or NaN, the first of which is `value`."""
+    """An operation that made `count` results infinite or NaN, the first of which is `value`.
+
+    It is `routine` if a gradient scaler's scale caused it and the scaler skipped that step. It then needs no fix.
+    """
 
     cause: str
     fix: str
     value: float
     count: int
+    routine: bool = False
+
+
+@dataclass(frozen=True)
+class Underflow(Location):
+    """An operation that lost this `share` of its exact result, because the values are too small for their format."""
+
+    cause: str
+    fix: str
+    share: float
 
 
 @prints_as("torch.audits.audit_text")
@@ -68,14 +106,17 @@ class Audit:
     """The operations of a capture, each judged from its own inputs.
 
     `findings` holds those with a verdict, and `unjudged` those that could not be judged or were only sampled.
-    `overflow` is the first to make an infinity or a NaN. `incomplete` says why the capture is not all of what was
+    `overflows` has those that made an infinity or a NaN, and `underflows` those that lost much of their result for
+    being too small. Neither changes the verdict, since the format allows nothing better.
+    `incomplete` says why the capture is not all of what was
     asked for, if it is not. `counts` has the number of calls of each outcome, and `run` how they were captured.
     `settings` has the audit's own arguments.
     """
 
     findings: tuple[OpFinding, ...]
     unjudged: tuple[Unjudged, ...]
-    overflow: Overflow | None
+    overflows: tuple[Overflow, ...]
+    underflows: tuple[Underflow, ...]
     incomplete: str | None
     counts: dict[str, int]
     run: dict[str, Any]
@@ -94,6 +135,11 @@ class Audit:
         return next((finding for finding in self.findings if finding.verdict != "rounding"), None)
 
     @property
+    def overflow(self) -> Overflow | None:
+        """The first overflow that is not routine."""
+        return next((each for each in self.overflows if not each.routine), None)
+
+    @property
     def verdict(self) -> str:
         """The most alarming of the findings. It is undecided at best if anything was left out."""
         at_best = "undecided" if self.unjudged or self.incomplete else "rounding"
@@ -109,6 +155,8 @@ class Audit:
             "verdict": self.verdict,
             "first": None if self.first is None else self.first.to_dict(),
             "overflow": None if self.overflow is None else self.overflow.to_dict(),
+            "overflows": [each.to_dict() for each in self.overflows],
+            "underflows": [each.to_dict() for each in self.underflows],
             "difference": None if self.difference is None else self.difference.to_dict(),
             "comparison": None if self.comparison is None else self.comparison.to_dict(),
             "findings": [finding.to_dict() for finding in self.findings],

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -15,36 +15,23 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fpsim.compute.operations.base import Progress
 from fpsim.files import StrPath
 from fpsim.torch.audits.advice import advice, settings_notes
-from fpsim.torch.audits.loaded_calls import LoadedCall
 from fpsim.torch.audits.one_call import Outcome, judge_record
-from fpsim.torch.audits.overflows import overflow_in
-from fpsim.torch.audits.results import Audit, Location, OpFinding, Overflow, Unjudged
+from fpsim.torch.audits.ranges import Ranges
+from fpsim.torch.audits.results import Audit, OpFinding, Tally, Unjudged, location
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.captures.records import Record
 from fpsim.torch.comparison.comparing import compare
-from fpsim.torch.lowering import Lowering
 
-Kept = TypeVar("Kept", bound=Location)
 # How a capture's reason for skipping an op begins if the user chose that, with `steps` or `modules`.
 _CHOSEN = "outside the chosen"
 
 
-def _location(record: Record) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in ("index", "step", "phase", "module", "op")} | {"calls": 1}
-
-
-def _keep(kept: dict[tuple[str, ...], Kept], entry: Kept, *kind: str) -> None:
-    """Count an entry with the first like it, so that more steps of one model take no more memory."""
-    key = (entry.module, entry.op, entry.phase, *kind)
-    kept[key] = replace(kept[key], calls=kept[key].calls + 1) if key in kept else entry
-
-
 def _finding(record: Record, outcome: Outcome) -> OpFinding:
     if outcome.kind in ("exact", "rounding"):
-        return OpFinding(**_location(record), verdict="rounding", cause=outcome.cause or "it is exact")
+        return OpFinding(**location(record), verdict="rounding", cause=outcome.cause or "it is exact")
     cause, fix = advice(record, outcome)
     return OpFinding(
-        **_location(record), verdict=outcome.kind, cause=cause, fix=fix, output=outcome.output, detail=outcome.detail
+        **location(record), verdict=outcome.kind, cause=cause, fix=fix, output=outcome.output, detail=outcome.detail
     )
 
 
@@ -85,17 +72,10 @@ def examine(
     return replace(ours, comparison=compare(first, second, (ours, theirs)), settings=settings)
 
 
-def _watch(found: list[Overflow], record: Record, call: LoadedCall, lowering: Lowering) -> None:
-    if not found and (made := overflow_in(call, lowering)):
-        found.append(
-            Overflow(**_location(record), cause=made.cause, fix=made.fix, value=made.value, count=made.elements)
-        )
-
-
 def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> Audit:
-    findings: dict[tuple[str, ...], OpFinding] = {}
-    unjudged: dict[tuple[str, ...], Unjudged] = {}
-    overflows: list[Overflow] = []
+    findings: Tally[OpFinding] = Tally()
+    unjudged: Tally[Unjudged] = Tally()
+    ranges = Ranges(whole)
     counts: Counter[str] = Counter()
     notes = dict.fromkeys([*capture.notes, *_left_out(capture.skipped, chosen=True)])
     for record in capture:
@@ -105,21 +85,22 @@ def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> 
             progress(record.index / len(capture))
         # The caller may be inside `simulate` or a capture, and neither must see the reference at work.
         with _disable_current_modes(), torch.inference_mode(False):
-            outcome = judge_record(record, whole=whole, watch=partial(_watch, overflows, record))
+            outcome = judge_record(record, whole=whole, watch=partial(ranges.watch, record))
         if outcome is None:
             continue
         counts[outcome.kind] += 1
         notes |= dict.fromkeys(settings_notes(record, outcome))
         if outcome.kind in ("unjudged", "sampled"):
-            entry = Unjudged(**_location(record), reason=outcome.cause, share=outcome.share)
-            _keep(unjudged, entry, str(entry.share), entry.reason)
+            entry = Unjudged(**location(record), reason=outcome.cause, share=outcome.share)
+            unjudged.add(entry, str(entry.share), entry.reason)
         elif outcome.kind != "random":
             finding = _finding(record, outcome)
-            _keep(findings, finding, finding.verdict)
+            findings.add(finding, finding.verdict)
     return Audit(
-        findings=tuple(findings.values()),
-        unjudged=tuple(unjudged.values()),
-        overflow=next(iter(overflows), None),
+        findings=findings.entries(),
+        unjudged=unjudged.entries(),
+        overflows=ranges.overflows.entries(),
+        underflows=ranges.underflows.entries(),
         incomplete=_incomplete(capture, counts),
         counts=dict(counts),
         run=_run(capture),
