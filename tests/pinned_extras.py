@@ -5,7 +5,7 @@ import inspect
 import tempfile
 
 import fpsim
-from fpsim.torch.audits.results import OpFinding, Overflow, Unjudged
+from fpsim.torch.audits.results import OpFinding, Overflow, Underflow, Unjudged
 from fpsim.torch.comparison.differences import FIXES, Difference, Gap, RunComparison
 from tests.pinned import digest, json_keys, members, parameters, shown
 
@@ -13,6 +13,8 @@ REACHED = {
     "fpsim.torch.Audit.findings[]": OpFinding,
     "fpsim.torch.Audit.unjudged[]": Unjudged,
     "fpsim.torch.Audit.overflow": Overflow,
+    "fpsim.torch.Audit.overflows[]": Overflow,
+    "fpsim.torch.Audit.underflows[]": Underflow,
     "fpsim.torch.Audit.difference": Difference,
     "fpsim.torch.Audit.comparison": RunComparison,
     "fpsim.torch.Audit.comparison.gaps[]": Gap,
@@ -33,9 +35,10 @@ def torch_surface():
     import torch
 
     def step():
-        """A product, an operation with no reference, and an overflow."""
+        """A product, an operation with no reference, an overflow and an underflow."""
         torch.special.bessel_j0(a @ a)
         (a.half() * 60000).sum()
+        (a * 1e-9).half()
 
     (a,) = _tensors((16, 16))
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
@@ -44,7 +47,7 @@ def torch_surface():
         with fpsim.torch.capture("plain.fpsim"):
             step()
         audit = fpsim.torch.audit("tf32.fpsim", against="plain.fpsim")
-    assert audit.first and audit.unjudged and audit.overflow and audit.difference
+    assert audit.first and audit.unjudged and audit.overflow and audit.underflows and audit.difference
     tolerance = fpsim.torch.tolerance(torch.tanh, a, dtype=torch.bfloat16)
 
     entries = {f"fpsim.torch.Audit.difference.cause {cause}" for cause in FIXES}
