@@ -93,6 +93,7 @@ def summary(document: dict[str, Any]) -> dict[str, Any]:
         "devices": _table(document.get("devices"), _text, "the table of devices"),
         "skipped": _table(document.get("skipped"), _count, "the table of skipped operations"),
         "notes": tuple(_text(note, "a note") for note in _typed(document.get("notes"), list, "the list of notes")),
+        "_warm_up": _count(document.get("warm_up", 0), "the number of records before training"),
         "stopped": _text(document.get("stopped"), "the reason for stopping"),
     }
 

@@ -35,6 +35,14 @@ def device_name(device: Any) -> str:
     return f"{platform.machine()} {device.type}"
 
 
+def wait_for_copies(arguments: list[Any], results: list[Any]) -> None:
+    """A copy to the host with `non_blocking=True` has only been queued when its op returns."""
+    if any(result.is_cpu for result in results):
+        for device in {argument.device for argument in arguments}:
+            # Apple's GPU is the only one of its kind, and takes no argument.
+            torch.get_device_module(device).synchronize(*([] if device.type == "mps" else [device]))
+
+
 def _simulated_flags() -> dict[str, Any]:
     """What a running `fpsim.torch.simulate` stands for, in place of PyTorch's own settings."""
     for mode in _get_current_dispatch_mode_stack():

@@ -7,6 +7,7 @@ import stat
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
@@ -34,6 +35,8 @@ class Capture:
     skipped: Mapping[str, int]
     notes: tuple[str, ...]
     stopped: str
+    # So many records came before training began. They belong to step 0, whatever step they were written with.
+    _warm_up: int
 
     def __init__(self, path: StrPath) -> None:
         self.path = os.fspath(path)
@@ -65,7 +68,8 @@ class Capture:
                     flags = decoding.flags(decoding.parse(_exactly(stream, length)))
                 elif kind == layout.OPERATION:
                     decoder = decoding.RecordDecoder(index, position, self._read_data, self.version)
-                    yield decoder.record(decoding.parse(_exactly(stream, length)), flags)
+                    record = decoder.record(decoding.parse(_exactly(stream, length)), flags)
+                    yield replace(record, step=0) if index < self._warm_up else record
                     index += 1
 
     @contextmanager

@@ -16,7 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fpsim.errors import first_line
 from fpsim.files import StrPath
 from fpsim.torch.captures import environment, layout, marks
-from fpsim.torch.captures.module_tracker import ModuleTracker, Scope
+from fpsim.torch.captures.module_tracker import ModuleTracker
+from fpsim.torch.captures.names import Scope
 from fpsim.torch.captures.partial_reads import elements_read, is_faithful_copy
 from fpsim.torch.captures.records import OUTPUT, SETTINGS
 from fpsim.torch.captures.selection import Selection
@@ -51,6 +52,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.count = 0
         # The index of the next record. Marks have one too.
         self._index = 0
+        self._warm_up = 0
         self._settings = WeakIdKeyDictionary()
         self.full = False
         self.stopped = ""
@@ -60,7 +62,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._devices: dict[str, str] = {}
         self.skipped: Counter[str] = Counter()
         self._notes: list[str] = []
-        self._writer = Writer(path, self._summary(), selection.max_bytes)
+        self._writer = Writer(path, self._summary([]), selection.max_bytes)
         self._storages = Storages(self._writer, sees_every_op=script)
         self.tracker = ModuleTracker(model, self._storages, self)
 
@@ -153,16 +155,22 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 if tensors := [each for each in marks.nested_tensors(output) if self._storages.is_known(each)]:
                     self._mark(OUTPUT, scope, "forward", tensors, {})
 
-    def mark_optimizer(self, optimizer: Any) -> None:
-        """Save the options of each group of parameters."""
-        if not self._is_recording() or not self.selection.has_step(self.tracker.step):
-            return
+    def mark_group(self, optimizer: Any, group: dict[str, Any]) -> None:
+        """Save the options of a group of an optimiser's parameters."""
         scope = Scope("", storable_text(type(optimizer).__name__))
-        with self._guarded("an optimiser's settings"):
-            for group in optimizer.param_groups:
-                if self._may_mark(self.tracker.owners(group["params"]) or [scope]):
-                    names = [self._storages.label(parameter).name for parameter in group["params"]]
-                    self._mark(SETTINGS, scope, "optimizer", names, marks.group_settings(group))
+        if self._may_mark(self.tracker.names.owners(group["params"]) or [scope]):
+            with self._guarded("an optimiser's settings"):
+                names = [self._storages.label(parameter).name for parameter in group["params"]]
+                self._mark(SETTINGS, scope, "optimizer", names, marks.group_settings(group))
+
+    def has_step(self, step: int) -> bool:
+        return self.selection.has_step(step)
+
+    def restart_steps(self) -> None:
+        """Training begins at step 0, so the records so far are all before its end."""
+        self._warm_up = self._index
+        with self._guarded("the summary"):
+            self._save_summary()
 
     def _may_mark(self, scopes: list[Scope]) -> bool:
         return self._is_recording() and not self._reason_to_skip(scopes)
@@ -216,9 +224,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _begin(self, op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """The record of an operation with its inputs saved, or None if it is left out."""
         with self._guarded(op):
+            if op is torch.ops.aten._amp_update_scale_.default:
+                self.tracker.steps.scaled()
             # The tensors tell which modules an optimiser updates. That is slow, and of no use in a skipped step.
             tensors = tensors_in([args, *kwargs.values()]) if self.selection.has_step(self.tracker.step) else []
-            phase, scopes = self.tracker.locate(tensors)
+            phase, scopes = self.tracker.locate(tensors, writes=bool(effects(op).written))
             if reason := self._reason_to_skip(scopes):
                 self._skip(reason)
                 return None
@@ -268,6 +278,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if record is None:
                 self._storages.mark_unrecorded(tensors_in(outputs))
                 return
+            if given.get("non_blocking"):
+                environment.wait_for_copies(tensors_in(args), tensors_in(outputs))
             record["outputs"] = self._storages.encode(outputs, self._index)
             record["mutated"] = {name: self._storages.encode(value, self._index) for name, value in written.items()}
             self._note_environment(tensors_in([outputs, args]))
@@ -302,14 +314,15 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._save_summary()
 
     def _save_summary(self, finished: bool = False) -> None:
-        self._writer.add_json(layout.SUMMARY, self._summary())
+        self._writer.add_json(layout.SUMMARY, self._summary(self.tracker.steps.left_out()))
         self._writer.commit(finished)
 
-    def _summary(self) -> dict[str, Any]:
+    def _summary(self, notes: list[str]) -> dict[str, Any]:
         return {
             "versions": environment.versions(),
             "devices": self._devices,
             "skipped": self.skipped,
-            "notes": self._notes,
+            "notes": self._notes + notes,
+            "warm_up": self._warm_up,
             "stopped": storable_text(self.stopped),
         }
