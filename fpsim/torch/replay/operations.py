@@ -1,0 +1,193 @@
+"""`replayed`: one record's results in float64, from exact values of its inputs.
+
+An op that rounds is computed by its program in the lowering table, as in an audit. An exact op, such as a copy or a
+comparison, is run by PyTorch on float64 tensors, so a cast from one float format to another changes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from fpsim.array.containers import Array
+from fpsim.compute.programs.double import DoubleArray
+from fpsim.errors import FpsimError
+from fpsim.torch.audits.loaded_calls import LoadedCall, load
+from fpsim.torch.audits.one_call import _BAD_ARGUMENTS, MOST_WORK
+from fpsim.torch.audits.rerunning import run_exact
+from fpsim.torch.captures import layout
+from fpsim.torch.captures.records import COMPILED, Record, StoredTensor, Symbol, tensors_in
+from fpsim.torch.lowering import lower, unrounded
+from fpsim.torch.lowering.calls import Part
+from fpsim.torch.lowering.table import listed_overload
+from fpsim.torch.replay.memory import exact_dtype
+from fpsim.torch.schemas import FOREACH, base_name, bound, flat, split_name
+
+# "rounded" and "exact" ops are computed. A "random" one draws its results, and an "unknown" one has no model.
+Kind = Literal["rounded", "exact", "random", "unknown"]
+_FLOAT64 = Symbol("dtype", "float64")
+# These say where or how a result is kept, or how a kernel is chosen, and not what is computed.
+_INCIDENTAL = frozenset(("device", "layout", "pin_memory", "memory_format", "generator", "non_blocking", "dtype"))
+# A replay takes each operation whole. Past this much work, in elements, that could take over 10 GB.
+_MOST_WORK = 8 * MOST_WORK
+
+
+class Result(NamedTuple):
+    """One tensor that a call wrote. `exact` is None if it cannot be computed, as a draw or a workspace cannot.
+
+    `reads` are the positions, among the record's inputs, of those that it comes from, and `settings` the other
+    arguments, by name. `part` is the program that gave it, if one did.
+    """
+
+    stored: StoredTensor
+    exact: Array | None
+    reads: Sequence[int]
+    settings: Mapping[str, Any]
+    part: Part | None = None
+
+
+class Replayed(NamedTuple):
+    kind: Kind
+    results: list[Result]
+
+
+def short_name(op: str) -> str:
+    """add, for aten._foreach_add_.List. Another library's op keeps its whole name."""
+    try:
+        return base_name(op)
+    except FpsimError:
+        return op
+
+
+def inputs_of(record: Record) -> Iterator[tuple[StoredTensor, bool]]:
+    """Each of a record's inputs, and whether the op reads its values. `zeros_like(x)` does not."""
+    name = short_name(record.op)
+    at = None if name in layout.GATHERS else layout.PARTLY_READ.get(name)
+    only_shape = record.args[at] if at is not None and at < len(record.args) else None
+    for stored in record.inputs:
+        yield stored, bool(stored.size) and stored.role != "overwritten" and stored is not only_shape
+
+
+def run_part(part: Part) -> list[Array]:
+    """The values of a program's slots."""
+    arrays = [DoubleArray.of(x.numpy()) for x in part.inputs]
+    return [np.asarray(x.parts[0] if hasattr(x, "parts") else x) for x in part.run(*arrays)]
+
+
+def _swapped(value: Any, tensor: Callable[[StoredTensor], Any]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_swapped(item, tensor) for item in value]
+    if isinstance(value, dict):
+        return {name: _swapped(item, tensor) for name, item in value.items()}
+    if isinstance(value, Symbol) and value.kind == "dtype" and "float" in value.name:
+        return _FLOAT64
+    return tensor(value) if isinstance(value, StoredTensor) else value
+
+
+def _settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in arguments.items()
+        if name not in _INCIDENTAL and not any(map(torch.is_tensor, flat(value)))
+    }
+
+
+class _Call:
+    """A record with exact tensors for its inputs. Its results are empty tensors, which only stand for the captured."""
+
+    def __init__(self, record: Record, inputs: Sequence[Array]) -> None:
+        tensors = [torch.from_numpy(each) for each in inputs]
+        self.positions = {id(tensor): position for position, tensor in enumerate(tensors)}
+        markers = {stored: torch.empty(0) for stored in written_by(record)}
+        self.written = {id(marker): stored for stored, marker in markers.items()}
+        given = iter(tensors)
+        args, kwargs = _swapped([record.args, dict(record.kwargs)], lambda _: next(given))
+        outputs, mutated = _swapped([record.outputs, dict(record.mutated)], markers.__getitem__)
+        self.loaded: LoadedCall = load(replace(record, args=args, kwargs=kwargs, outputs=outputs, mutated=mutated))
+        self.every_input = range(len(inputs))
+
+    def result(self, marker: Any, values: Any, reads: Sequence[int], *described: Any) -> Result:
+        stored = self.written[id(marker)]
+        return Result(stored, np.asarray(values, exact_dtype(stored)).reshape(stored.shape), reads, *described)
+
+    def reads(self, arguments: Any) -> list[int]:
+        """The positions of these tensors. One that is not an input was cast from any of them."""
+        tensors = [x for x in flat(list(arguments)) if torch.is_tensor(x)]
+        if all(id(x) in self.positions for x in tensors):
+            return [self.positions[id(x)] for x in tensors]
+        return list(self.every_input)
+
+
+def written_by(record: Record) -> list[StoredTensor]:
+    return list(dict.fromkeys(tensors_in([record.outputs, dict(record.mutated)])))
+
+
+def _named_arguments(call: LoadedCall) -> dict[str, Any]:
+    """Only listed names are looked up, since the file may be a stranger's."""
+    with suppress(FpsimError, AttributeError):
+        name, overload = split_name(call.op)
+        is_draw = base_name(call.op) in unrounded.RANDOM
+        found = getattr(getattr(torch.ops.aten, name), overload) if is_draw else listed_overload(call.op)
+        return bound(found._schema, call.args, call.kwargs)
+    return {f"argument {i + 1}": value for i, value in enumerate(call.args)} | dict(call.kwargs)
+
+
+def _rounded_results(call: _Call, parts: Sequence[Part]) -> Iterator[Result]:
+    for part in parts:
+        markers = [slot.find(call.loaded.mutated, call.loaded.returned) for slot in part.slots]
+        wanted = [call.written[id(marker)] for marker in markers if id(marker) in call.written]
+        if not any(stored.size for stored in wanted):
+            continue
+        largest = max(wanted, key=lambda stored: stored.size)
+        part.check_fits(torch.empty(largest.shape, device="meta"))
+        if part.rule.work is not None and part.rule.work(part.arguments, largest.size) > _MOST_WORK:
+            raise MemoryError
+        reads, settings = call.reads(part.arguments.values()), _settings(part.arguments)
+        for marker, values in zip(markers, run_part(part), strict=True):
+            if id(marker) in call.written and call.written[id(marker)].size:
+                shape = call.written[id(marker)].shape
+                fitted = values if values.size == np.prod(shape) else np.broadcast_to(values, shape).copy()
+                yield call.result(marker, fitted, reads, settings, part)
+
+
+def _exact_results(call: _Call) -> Iterator[Result]:
+    loaded, kwargs = call.loaded, dict(call.loaded.kwargs)
+    given, written = _named_arguments(loaded), list(call.written.values())
+    if not written:
+        return
+    if list(given).count("dtype") and list(given).index("dtype") >= len(loaded.args) and written[0].is_floating:
+        kwargs["dtype"] = torch.float64
+    after, returned = run_exact(loaded.op, loaded.args, kwargs, 2 * sum(stored.size for stored in written))
+    right = [*flat(returned), *(x for name in loaded.mutated for x in flat(after[name]))]
+    pairs = [(marker, values) for marker, values in zip(loaded.written, right, strict=True) if torch.is_tensor(marker)]
+    for item, (marker, values) in enumerate(pairs):
+        arguments = loaded.item(item % len(loaded.args[0])).args if FOREACH in loaded.op else given.values()
+        yield call.result(marker, values.numpy(), call.reads(arguments), _settings(given))
+
+
+def replayed(record: Record, inputs: Sequence[Array]) -> Replayed:
+    """What a record wrote, given an exact array for each of `record.inputs`. Each tensor with elements has a result."""
+    written = [stored for stored in written_by(record) if stored.size]
+    outputs = list(tensors_in(record.outputs))
+    if record.op == COMPILED and [x.shape for x in outputs] == [x.shape for x in inputs]:
+        exact = [values.astype(exact_dtype(x), copy=False) for x, values in zip(outputs, inputs, strict=True)]
+        return Replayed("exact", [Result(x, exact[i], [i], {}) for i, x in enumerate(outputs) if x.size])
+    kind: Kind = "unknown"
+    found: dict[StoredTensor, Result] = {}
+    settings: dict[str, Any] = {}
+    with suppress(FpsimError, MemoryError, *_BAD_ARGUMENTS):
+        call = _Call(record, inputs)
+        lowering = lower(call.loaded.op, call.loaded.args, call.loaded.kwargs)
+        if lowering.kind == "program":
+            found, kind = {each.stored: each for each in _rounded_results(call, lowering.parts)}, "rounded"
+        elif lowering.kind == "exact":
+            found, kind = {each.stored: each for each in _exact_results(call)}, "exact"
+        else:
+            kind = "random" if lowering.kind == "random" else kind
+            settings = _settings(_named_arguments(call.loaded))
+    return Replayed(kind, [found.get(x) or Result(x, None, range(len(inputs)), settings) for x in written])
