@@ -1,7 +1,7 @@
 """`Memory`: the exact values in each of a run's storages, so that a view of a result reads what a replay made of it.
 
 A capture has no record of a view, nor of a write from outside PyTorch, as through NumPy. So each read is checked
-against the captured values that were last written there. Elements that differ, or were never written, come from outside.
+against the captured values last written there. Elements that differ, or were never written, come from outside.
 """
 
 from __future__ import annotations
