@@ -204,6 +204,18 @@ def test_convolutions(check):
     check(aten._mps_convolution, [functional.conv2d(x[:, :2], weight, bias, **ungrouped)], **plain)
     for op in (aten.cudnn_convolution_transpose, aten._mps_convolution_transpose):
         check(op, [wide], output_padding=[1, 0], **given)
+    (grad,), grads = backward([wide], [x, weight])
+    given |= {"grad_output": grad, "output_padding": [1, 0], "output_mask": [True] * 2}
+    check(aten.mps_convolution_transpose_backward, grads, **given)
+
+
+@pytest.mark.parametrize(
+    "window", [{}, {"stride": [2, 1], "padding": [1, 1], "dilation": [1, 2], "ceil_mode": True}], ids=["plain", "all"]
+)
+def test_mps_max_pool_backward(check, window):
+    x = torch.randn(2, 3, 8, 7).round().requires_grad_()
+    (grad,), grads = backward([functional.max_pool2d(x, [3, 2], **window)], [x])
+    check(aten.max_pool2d_backward, grads, self=x, grad_output=grad, kernel_size=[3, 2], **window)
 
 
 @pytest.mark.parametrize("library", ["cudnn", "miopen"])

@@ -151,6 +151,7 @@ CASES = {
             (torch.optim.Adam, {}),
             (torch.optim.AdamW, {"amsgrad": True}),
             (torch.optim.SGD, {"momentum": 0.9}),
+            (torch.optim.Adagrad, {"lr_decay": 0.1}),
         )
         for form in ("maximize", "foreach", "fused")
     },

@@ -222,3 +222,11 @@ def test_the_report_names_the_modules_of_the_backward_pass(reentrant):
     assert json.loads(json.dumps(report.to_dict()))["nondeterministic"][1] == vars(report.nondeterministic[1])
     text = str(report)
     assert "Non-deterministic on CUDA: 6 calls" in text and "stem.up (2)" in text and "SDPBackend.MATH" in text
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Using `torch.compile")
+def test_a_compiled_module_is_followed_without_a_warning():
+    with simulate() as report:
+        torch.compile(nn.Conv1d(2, 2, 1), backend="eager")(torch.ones(1, 2, 3)).sum().backward()
+    assert [entry.op for entry in report.nondeterministic] == ["convolution_backward"]

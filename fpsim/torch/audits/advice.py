@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fpsim.ieee.formats import BFLOAT16
 from fpsim.torch import tf32
 from fpsim.torch.audits.one_call import Outcome
@@ -13,6 +15,7 @@ _KERNEL_FIX = (
     "the inputs are not the cause, so suspect the kernel: run this module on the CPU or in another PyTorch version, "
     "and check any extension that replaces it"
 )
+_DRAWS_NOTE = "random draws, such as dropout's masks, are not checked; --against compares them"
 
 
 def _tf32_advice(record: Record, cause: str) -> tuple[str, str]:
@@ -28,6 +31,11 @@ def _tf32_advice(record: Record, cause: str) -> tuple[str, str]:
 
 def advice(record: Record, outcome: Outcome) -> tuple[str, str]:
     """The cause of a verdict that is not rounding, and its fix."""
+    if (lost := outcome.lost) is not None:
+        if lost.likely:
+            return lost.cause, lost.fix or _KERNEL_FIX
+        cause, fix = advice(record, replace(outcome, lost=None))
+        return f"{cause}; or {lost.cause}", f"{lost.fix}. If that does not help, {fix}"
     mechanism, detail = outcome.mechanism, outcome.detail
     if outcome.kind == "not-rounding" or mechanism is None or detail is None:
         unexplained = detail is not None and not detail.suspects
@@ -53,6 +61,8 @@ def settings_notes(record: Record, outcome: Outcome) -> list[str]:
         name = record.op.split(".")[1]
         if name in RULES and RULES[name].from_source:
             notes.append(f"the reference for {name} comes from PyTorch's schemas, and has never met a real capture")
+        if name in RULES and RULES[name].draw:
+            notes.append(_DRAWS_NOTE)
     if outcome.kind == "random":
-        notes.append("operations that draw at random, such as dropout, are not checked; --against compares their draws")
+        notes.append(_DRAWS_NOTE)
     return notes

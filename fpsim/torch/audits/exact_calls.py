@@ -13,9 +13,10 @@ from fpsim.array.containers import chunk_indices
 from fpsim.torch.audits.lazy_tensors import Deferred, loaded
 from fpsim.torch.audits.loaded_calls import LoadedCall
 from fpsim.torch.audits.rerunning import run_exact
+from fpsim.torch.lowering.open_answers import Answers, nearest_right
 from fpsim.torch.lowering.table import listed_overload
 from fpsim.torch.lowering.unrounded import is_elementwise
-from fpsim.torch.schemas import FOREACH, flat, tensors_in
+from fpsim.torch.schemas import FOREACH, base_name, bound, flat, tensors_in
 
 # An elementwise call is run again this many elements at a time.
 CHUNK_ELEMENTS = 2**21
@@ -59,6 +60,27 @@ def _rerun(call: LoadedCall) -> list[Any]:
     return [*flat(returned), *tensors_in([after[name] for name in call.mutated])]
 
 
+def _nearest_right(call: LoadedCall, ours: list[Any]) -> list[Any]:
+    """Where an op has several right answers, the nearest for each of `call.written`. See `open_answers.py`."""
+    if FOREACH in call.op:
+        return ours
+    given, count = bound(listed_overload(call.op)._schema, call.args, call.kwargs), len(flat(call.returned))
+    # An in-place or `out=` op returns its results, and then has them again as what it overwrote.
+    groups = (Answers(given, call.written[at], ours[at], call.device) for at in (slice(count), slice(count, None)))
+    return [right for each in groups if each.got for right in nearest_right(base_name(call.op), each)]
+
+
+def _wrong(call: LoadedCall, origin: tuple[int, ...]) -> list[Mismatch | None]:
+    """How each of `call.written` is wrong, if it is."""
+
+    def against(answers: list[Any]) -> list[Mismatch | None]:
+        return [_mismatch(got, right, origin) for got, right in zip(call.written, answers, strict=True)]
+
+    ours = _rerun(call)
+    found = against(ours)
+    return against(_nearest_right(call, ours)) if any(found) else found
+
+
 def _items(call: LoadedCall) -> list[LoadedCall]:
     """A `_foreach_` call as one call for each item of its lists, if any tensor is large. Otherwise the call itself."""
     if FOREACH not in call.op or not any(isinstance(x, Deferred) for x in tensors_in([call.args, call.written])):
@@ -90,7 +112,7 @@ def mismatches(call: LoadedCall) -> Iterator[tuple[int, str]]:
     for number, item in enumerate(_items(call)):
         found: dict[int, Mismatch] = {}
         for chunk, origin in _chunks(item):
-            for output, pair in enumerate(zip(chunk.written, _rerun(chunk), strict=True)):
-                if (new := _mismatch(*pair, origin)) and found.setdefault(output, new) is not new:
+            for output, new in enumerate(_wrong(chunk, origin)):
+                if new and found.setdefault(output, new) is not new:
                     found[output].count += new.count
         yield from ((number + output, each.describe(item.written[output])) for output, each in found.items())

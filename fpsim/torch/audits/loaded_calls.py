@@ -22,13 +22,17 @@ _STATES = 2
 
 @dataclass(frozen=True)
 class LoadedCall:
-    """An op with its arguments as they were before it ran. `mutated` has those that it changed, as they were after."""
+    """An op with its arguments as they were before it ran. `mutated` has those that it changed, as they were after.
+
+    `device` is the type of device that ran it, such as "cuda".
+    """
 
     op: str
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     mutated: Mapping[str, Any]
     returned: list[Any]
+    device: str = "cpu"
 
     @property
     def written(self) -> list[Any]:
@@ -45,7 +49,9 @@ class LoadedCall:
 
     def _with(self, change: Callable[[Any], Any]) -> LoadedCall:
         kwargs, mutated = ({name: change(x) for name, x in each.items()} for each in (self.kwargs, self.mutated))
-        return LoadedCall(self.op, [*map(change, self.args)], kwargs, mutated, [*map(change, self.returned)])
+        return LoadedCall(
+            self.op, [*map(change, self.args)], kwargs, mutated, [*map(change, self.returned)], self.device
+        )
 
 
 def _nested(outputs: list[Any], schema: Any) -> list[Any]:
@@ -82,4 +88,4 @@ def load(record: Record) -> LoadedCall:
     with suppress(UnsupportedError):
         schema = listed_overload(record.op)._schema
         returned = _nested(returned, schema) if schema.returns else [None]
-    return LoadedCall(record.op, _to_torch(record.args), kwargs, mutated, returned)
+    return LoadedCall(record.op, _to_torch(record.args), kwargs, mutated, returned, record.device.partition(":")[0])

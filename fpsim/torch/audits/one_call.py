@@ -19,18 +19,17 @@ from fpsim.errors import FpsimError, UnsupportedError, first_line
 from fpsim.torch.audits.chunks import Chunk, chunks, sample
 from fpsim.torch.audits.exact_calls import mismatches
 from fpsim.torch.audits.loaded_calls import LoadedCall, load
+from fpsim.torch.audits.lost_writes import LostWrite, lost_write
 from fpsim.torch.captures.records import Record
 from fpsim.torch.lowering import Lowering, lower
 from fpsim.torch.lowering.calls import Part
 from fpsim.torch.lowering.table import RULES
-from fpsim.torch.schemas import base_name, flat
+from fpsim.torch.schemas import base_name
 
 # From the least alarming to the most. A call's outcome is that of its most alarming result.
 OUTCOMES = ("exact", "random", "rounding", "sampled", "unjudged", "undecided", "lower-precision", "not-rounding")
 # An operation that cannot be cut below this work could take over 10 GB to judge.
 MOST_WORK = 2**26
-# Devices may choose differently among equal values, so these ops have more than one right index.
-_BREAK_TIES = ("max", "min", "sort", "topk")
 # A 16-bit accumulator vouches for errors of up to this share of the answers, in the norm and at the largest.
 _MOST_NARROW_ERROR = 0.25
 _HALF_FORMATS = {torch.float16: "binary16", torch.bfloat16: "bfloat16"}
@@ -40,7 +39,10 @@ _BAD_ARGUMENTS = (ArithmeticError, AttributeError, LookupError, RuntimeError, Ty
 
 @dataclass(frozen=True)
 class Outcome:
-    """One of `OUTCOMES`, and why. `share` is how much of a sampled result was judged."""
+    """One of `OUTCOMES`, and why. `share` is how much of a sampled result was judged.
+
+    `lost` is set if a wrong result looks like a write that never arrived.
+    """
 
     kind: str
     cause: str = ""
@@ -48,6 +50,7 @@ class Outcome:
     share: float = 0.0
     mechanism: Mechanism | None = None
     detail: Finding | None = None
+    lost: LostWrite | None = None
 
 
 def _most_alarming(outcomes: Iterable[Outcome], least: str) -> Outcome:
@@ -61,6 +64,12 @@ def _most_alarming(outcomes: Iterable[Outcome], least: str) -> Outcome:
         if worst.kind == OUTCOMES[-1]:
             break
     return worst
+
+
+def _with_lost_write(outcome: Outcome, call: LoadedCall, got: torch.Tensor) -> Outcome:
+    return (
+        replace(outcome, lost=lost_write(call, got)) if outcome.kind in ("not-rounding", "lower-precision") else outcome
+    )
 
 
 # Calls that round
@@ -85,6 +94,9 @@ def _attempts(chunk: Chunk, which: int) -> Iterator[tuple[Subject, Judgement]]:
         op, inputs, options = part.function(which), part.inputs, {}
     options = {**options, "rounds_intermediates": part.rule.rounds_intermediates}
     yield judge(op, *inputs, got=got, **options)
+    if part.arguments.get("device", "cpu") != "cpu":
+        # The op's own definition is right on any device, and other versions of PyTorch keep to it.
+        yield from _attempts(replace(chunk, part=replace(part, arguments=part.arguments | {"device": "cpu"})), which)
     dtype = part.inputs[0].dtype
     if dtype not in _HALF_FORMATS:
         return
@@ -136,7 +148,7 @@ def _judge_parts(call: LoadedCall, parts: Sequence[Part], whole: bool) -> Iterat
             if got is None or not got.numel():
                 continue
             try:
-                yield from _judge_result(part, which, got, whole)
+                yield _with_lost_write(_most_alarming(_judge_result(part, which, got, whole), "exact"), call, got)
             except (FpsimError, *_BAD_ARGUMENTS) as error:
                 yield _failed(error)
 
@@ -145,13 +157,8 @@ def _judge_parts(call: LoadedCall, parts: Sequence[Part], whole: bool) -> Iterat
 
 
 def _judge_exact(call: LoadedCall) -> Iterator[Outcome]:
-    name, written = base_name(call.op), call.written
-    chooses = any(word in name for word in _BREAK_TIES) and (len(written) > 1 or name.startswith("arg"))
     for output, mismatch in mismatches(call):
-        if chooses and output == len(flat(call.returned)) - 1 and written[output].dtype == torch.int64:
-            yield Outcome("unjudged", "its indices differ from this CPU's, as they may where values tie")
-        else:
-            yield Outcome("not-rounding", mismatch, output)
+        yield _with_lost_write(Outcome("not-rounding", mismatch, output), call, call.written[output])
 
 
 def _failed(error: Exception) -> Outcome:
@@ -166,7 +173,7 @@ def judge_record(
     """What became of one call, or None if it has no values to judge. `watch` is shown the call once it is loaded."""
     try:
         call = load(record)
-        lowering = lower(call.op, call.args, call.kwargs)
+        lowering = lower(call.op, call.args, call.kwargs, device=call.device, returned=call.returned)
         if lowering.kind == "valueless":
             return None
         if watch is not None:
@@ -179,6 +186,8 @@ def judge_record(
             outcome = _most_alarming(_judge_parts(call, lowering.parts, whole), "exact")
         else:
             outcome = _most_alarming(_judge_exact(call) if lowering.kind == "exact" else (), lowering.kind)
+            if outcome.kind == "exact" and lowering.reason:
+                outcome = Outcome("rounding", lowering.reason)
     except (FpsimError, *_BAD_ARGUMENTS) as error:
         outcome = _failed(error)
     return outcome

@@ -11,6 +11,8 @@ import torch
 
 from fpsim.errors import InputError, UnsupportedError, first_line
 from fpsim.torch.lowering.calls import lower
+from fpsim.torch.lowering.open_answers import WITHOUT_CPU_KERNEL
+from fpsim.torch.lowering.overwrites import as_positions
 from fpsim.torch.lowering.table import listed_overload
 from fpsim.torch.lowering.unrounded import BOUNDED_BY_INPUT, is_elementwise
 from fpsim.torch.schemas import FOREACH, base_name, bound, mapped, tensors_in
@@ -32,8 +34,9 @@ def run_exact(
             raise InputError(f"{op} would make more than the {most_elements:,} elements that were captured")
         copy = torch.clone if schema.is_mutable else torch.detach
         own_args, own_kwargs = _moved(args, kwargs, copy, "cpu")
+        given, stand_in = bound(schema, own_args, own_kwargs), WITHOUT_CPU_KERNEL.get(base_name(op))
         with torch.no_grad():
-            return bound(schema, own_args, own_kwargs), overload(*own_args, **own_kwargs)
+            return given, overload(*own_args, **own_kwargs) if stand_in is None else stand_in(given)
     except InputError:
         raise
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
@@ -64,12 +67,12 @@ def _elements_made(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
         return int(tensors[0].numel() * max(given["num_classes"], int(tensors[0].max()) + 1))
     if name == "repeat_interleave" and torch.is_tensor(repeats := given["repeats"]):
         return _elements_repeated(given.get("self", repeats), repeats, given.get("dim"))
-    if name in ("cat", "stack"):
-        return sum(x.numel() for x in tensors_in(given["tensors"]))
+    if name in ("cat", "stack", *WITHOUT_CPU_KERNEL):
+        return sum(x.numel() for x in tensors)
     if name == "_pack_padded_sequence":
         return int(given["lengths"].double().sum())
     if name == "index":
-        args = [args[0], [each for index in args[1] for each in _as_positions(index)]]
+        args = [args[0], as_positions(args[1])]
     meta_args, meta_kwargs = _moved(args, kwargs, lambda x: x.to("meta"), "meta")
     if "device" in given and list(given).index("device") >= len(args):
         meta_kwargs["device"] = torch.device("meta")
@@ -79,8 +82,3 @@ def _elements_made(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 def _elements_repeated(x: torch.Tensor, repeats: torch.Tensor, dim: int | None) -> int:
     slices = x.numel() if dim is None else x.shape[dim]
     return int(int(repeats.double().expand(slices).sum()) * x.numel() // max(slices, 1))
-
-
-def _as_positions(index: Any) -> Sequence[Any]:
-    """A mask as the positions that it picks, whose shapes tell the result's."""
-    return index.nonzero().unbind(1) if index is not None and index.dtype in (torch.bool, torch.uint8) else [index]

@@ -29,6 +29,11 @@ def gelu(x: Any, approximate: str = "none") -> Any:
     return x * _gelu_gate(x, approximate)
 
 
+def fused_gelu(x: Any, device: str) -> Any:
+    """GELU after a product in one kernel. CUDA's has the tanh form, which is all that cuBLAS offers."""
+    return gelu(x, "tanh" if device == "cuda" else "none")
+
+
 def _gelu_backward(grad_output: Any, x: Any, approximate: str) -> Any:
     if approximate == "tanh":
         density = (1 - _gelu_tanh(x) ** 2) * (1 + x * x * (3 * _GELU_CUBIC)) * (_GELU_SLOPE / 2)

@@ -11,7 +11,7 @@ import numpy as np
 
 from fpsim.compute.operations.attention import Attention
 from fpsim.compute.operations.linear import Linear
-from fpsim.torch.lowering.activations import gelu
+from fpsim.torch.lowering.activations import fused_gelu
 from fpsim.torch.lowering.cuts import Cut, tensors_of
 from fpsim.torch.lowering.infinities import any_not_finite, product_without
 from fpsim.torch.lowering.normalisations import layer_norm
@@ -208,6 +208,7 @@ def _encoder_layer(
     ffn_bias_2: Any,
     mask: Any,
     mask_type: Any,
+    device: str = "cpu",
 ) -> Any:
     def attention(x: Any) -> Any:
         parameters = (qkv_weight, qkv_bias, proj_weight, proj_bias)
@@ -215,7 +216,7 @@ def _encoder_layer(
 
     def feed_forward(x: Any) -> Any:
         hidden = _linear(x, ffn_weight_1, ffn_bias_1)
-        return _linear(gelu(hidden) if use_gelu else np.maximum(hidden, 0), ffn_weight_2, ffn_bias_2)
+        return _linear(fused_gelu(hidden, device) if use_gelu else np.maximum(hidden, 0), ffn_weight_2, ffn_bias_2)
 
     x = src
     for block, weight, bias in ((attention, norm_weight_1, norm_bias_1), (feed_forward, norm_weight_2, norm_bias_2)):

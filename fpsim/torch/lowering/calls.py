@@ -23,6 +23,7 @@ from fpsim.compute.programs.double import DoubleArray
 from fpsim.compute.programs.numpy_composites import product_shapes
 from fpsim.errors import InputError, UnsupportedError
 from fpsim.torch.lowering import unrounded
+from fpsim.torch.lowering.open_answers import has_rounded_steps
 from fpsim.torch.lowering.table import RULES, Named, Results, Rule, listed_overload
 from fpsim.torch.schemas import FOREACH, VALUELESS, base_name, bound, mapped, split_name, tensors_in, written_arguments
 
@@ -145,39 +146,57 @@ def _forced(result: Any) -> Any:
 
 @dataclass(frozen=True)
 class Lowering:
-    """What a call is. A "program" has `parts`, and an "unknown" call has the `reason`."""
+    """What a call is. A "program" has `parts`, and an "unknown" call has the `reason`.
+
+    An "exact" call has a `reason` only if it rounds after all, as a range of fractions does.
+    """
 
     kind: Kind
     parts: tuple[Part, ...] = ()
     reason: str = ""
 
 
-def lower(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Lowering:
-    """What a call of `op`, such as "aten.add_.Tensor", computes. Tensors are on the CPU, as they were before it."""
+def lower(
+    op: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    device: str = "cpu",
+    returned: Sequence[Any] | None = None,
+) -> Lowering:
+    """What a call of `op`, such as "aten.add_.Tensor", computes. Tensors are on the CPU, as they were before it.
+
+    `device` is the type of device whose formula is wanted. Given what it `returned`, an op that returns its own random
+    draw, such as `native_dropout`, is a program of that draw.
+    """
     try:
-        return _lower(op, args, kwargs or {})
+        return _lower(op, args, kwargs or {}, device, returned)
     except UnsupportedError as error:
         return Lowering("unknown", reason=str(error))
 
 
-def _lower(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Lowering:
+def _lower(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: str, returned: Any) -> Lowering:
     name = base_name(op)
-    if name in VALUELESS or name in unrounded.RANDOM:
-        return Lowering("random" if name in unrounded.RANDOM else "valueless")
+    if name in VALUELESS or name in unrounded.BOOKKEEPING:
+        return Lowering("valueless")
+    draw = RULES[name].draw if name in RULES and returned is not None else None
+    if name in unrounded.RANDOM and draw is None:
+        return Lowering("random")
     schema = listed_overload(op)._schema
     given = bound(schema, args, kwargs)
-    if unrounded.applies_dropout(given):
+    if unrounded.applies_dropout(given) and draw is None:
         return Lowering("random")
     tensors = tensors_in([given[each.name] for each in schema.arguments if not each.is_out])
     if any(x.is_nested or x.layout != torch.strided for x in tensors):
         raise UnsupportedError("fpsim has no model of nested or sparse tensors")
     if _is_exact(name, given, tensors):
-        return Lowering("exact")
+        return Lowering("exact", reason="its last bits depend on the device" if has_rounded_steps(name, given) else "")
     if any(x.is_complex() for x in tensors) or any(isinstance(value, complex) for value in given.values()):
         raise UnsupportedError("fpsim has no model of complex arithmetic")
     if name not in RULES:
         raise UnsupportedError(f"fpsim has no model of aten.{name} with these arguments")
-    parts = tuple(_parts(name, schema, _as_floats(given, tensors), foreach=split_name(op)[0].startswith(FOREACH)))
+    supplied = {"device": device} | ({draw[0]: returned[draw[1]]} if draw else {})
+    parts = tuple(_parts(name, schema, _as_floats(given, tensors), supplied, split_name(op)[0].startswith(FOREACH)))
     if not all(part.inputs for part in parts):
         raise UnsupportedError("fpsim has no model of a list that mixes integer and floating tensors")
     return Lowering("program", parts)
@@ -225,7 +244,8 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
     return inspect.signature(function).parameters
 
 
-def _parts(name: str, schema: Any, given: dict[str, Any], foreach: bool) -> Iterator[Part]:
+def _parts(name: str, schema: Any, given: dict[str, Any], supplied: dict[str, Any], foreach: bool) -> Iterator[Part]:
+    """`supplied` has values, from outside the op's arguments, for the parameters that the function may have."""
     rule = RULES[name]
     renames = _RENAMES | dict(rule.renames)
     if foreach:  # Its schema has other names than the plain op's, so they are matched by position.
@@ -234,6 +254,7 @@ def _parts(name: str, schema: Any, given: dict[str, Any], foreach: bool) -> Iter
         if isinstance(given.get("scalars"), torch.Tensor):
             given = given | {"scalars": given["scalars"].tolist()}
     arguments = _taken(name, schema, given, renames)
+    arguments |= {key: value for key, value in supplied.items() if key in arguments}
     every = {renames.get(key, key): value for key, value in given.items()} | arguments
     results = rule.results(every) if callable(rule.results) else rule.results
     # A fused optimiser takes lists as a `_foreach_` op does.
@@ -265,6 +286,8 @@ def _taken(name: str, schema: Any, given: dict[str, Any], renames: Mapping[str, 
             raise UnsupportedError(f"fpsim has no model of aten.{name} with its argument {argument.name}")
     if "half_data" in parameters and "half_data" not in ignored:
         taken["half_data"] = any(x.dtype in HALVES for x in tensors_in(list(taken.values())))
+    if "double_data" in parameters:
+        taken["double_data"] = any(x.dtype == torch.float64 for x in tensors_in(list(taken.values()))[:1])
     for key, parameter in parameters.items():
         if taken.setdefault(key, parameter.default) is parameter.empty:
             raise UnsupportedError(f"fpsim has no model of this overload of aten.{name}")

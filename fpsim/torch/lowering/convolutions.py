@@ -149,7 +149,7 @@ def convolution(
 
 # The CPU adds each sample's share of a 16-bit weight gradient in that format.
 @_convolves("convolution_backward", results=masked_results, ignores="bias_sizes", accumulates_narrowly=True)
-def _convolution_backward(
+def convolution_backward(
     grad_output: Any,
     x: Any,
     weight: Any,

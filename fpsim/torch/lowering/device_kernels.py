@@ -1,4 +1,4 @@
-"""The attention, linear, convolution and batch-norm ops of CUDA and MPS, described by the rules of the CPU's own.
+"""The attention, linear, convolution, pooling and batch-norm ops of CUDA and MPS, by the rules of the CPU's own.
 
 They are written from PyTorch's schemas and source. Each library pads and scales an attention kernel's saved logsumexp
 in its own way, so it is not read: the backward program computes the softmax again, which checks it too.
@@ -9,10 +9,15 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from fpsim.errors import UnsupportedError
 from fpsim.torch.lowering import attention, normalisations  # noqa: F401 (their rules must be in the table)
-from fpsim.torch.lowering.convolutions import convolution
+from fpsim.torch.lowering.convolutions import convolution, convolution_backward
+from fpsim.torch.lowering.cuts import planes
+from fpsim.torch.lowering.scatters import IN_MEMORY, max_pool_backward
 from fpsim.torch.lowering.table import Arguments, Results, lowers, lowers_like, masked_results
+from fpsim.torch.lowering.windows import PADDING, Windows
 
 _like = partial(lowers_like, from_source=True)
 
@@ -61,6 +66,24 @@ _like(
     "convolution", "cudnn_convolution_transpose _mps_convolution_transpose", function=_transposed, ignores="half_data"
 )
 _like("convolution_backward", "mps_convolution_backward", accumulates_narrowly=False)
+_like(
+    "mps_convolution_backward",
+    "mps_convolution_transpose_backward",
+    function=partial(convolution_backward, transposed=True),
+)
+
+
+@lowers("max_pool2d_backward", cuts=planes(2), from_source=True, **IN_MEMORY)
+def _max_pool_backward(
+    grad_output: Any, x: Any, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> Any:
+    """MPS saves no indices, and finds each window's maximum again. Of equal ones, the first is taken, as on a CPU."""
+    windows = Windows.sliding(x.shape[-2:], kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
+    inside = windows.indices != PADDING
+    values = np.where(inside, windows.unfolded(x.parts[0]), -np.inf)
+    taps = (inside & ((values == values.max(-2, keepdims=True)) | np.isnan(values))).argmax(-2)
+    return max_pool_backward(grad_output, x, windows.indices[taps, np.arange(taps.shape[-1])])
+
 
 # `save_var` holds the reciprocal of the deviation. The backward ops run only in training.
 _BATCH_NORM = {"exponential_average_factor": "momentum", "epsilon": "eps", "save_var": "save_invstd"}

@@ -1,4 +1,4 @@
-"""The fused steps of Adam, AdamW and SGD, for one parameter. Their other forms are made of pointwise ops."""
+"""The fused steps of Adam, AdamW, SGD and Adagrad, for one parameter. Their other forms are made of pointwise ops."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ def _adam(
     maximize: bool,
     grad_scale: Any,
     found_inf: Any,
+    device: str = "cpu",
+    double_data: bool = False,
 ) -> Any:
+    """A GPU holds the betas and their powers in float32, which puts 1 - 0.999 off by 13 parts in a million."""
     if _skips(found_inf):
         return x, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs
     lr, step = _number(lr), _number(state_steps)
@@ -52,13 +55,15 @@ def _adam(
         x = x * (1 - lr * weight_decay)
     elif weight_decay:
         grad = grad + x * weight_decay
-    mean = lerp(exp_avgs, grad, 1 - beta1)
+    if device != "cpu" and not double_data:
+        beta1, beta2 = float(np.float32(beta1)), float(np.float32(beta2))
+    mean = lerp(exp_avgs, grad, 1 - beta1, double_data)
     square = exp_avg_sqs * beta2 + grad * (1 - beta2) * grad
     largest = np.maximum(max_exp_avg_sqs, square) if amsgrad else square
 
     def stepped() -> Any:
-        denominator = np.sqrt(largest) / np.sqrt(1 - beta2**step) + eps
-        return x - mean * np.divide(lr, 1 - beta1**step) / denominator
+        first, second = (1 - (beta if device == "cpu" else x.lift(beta)) ** step for beta in (beta1, beta2))
+        return x - mean * np.divide(lr, first) / (np.sqrt(largest) / np.sqrt(second) + eps)
 
     return stepped, unscaled, mean, square, largest
 
@@ -97,6 +102,31 @@ def _sgd(
         velocity = grad if is_first_step else velocity * momentum + grad * (1 - dampening)
         grad = grad + velocity * momentum if nesterov else velocity
     return x - grad * lr, unscaled, velocity
+
+
+@lowers("_fused_adagrad", results=("self", "grads", "state_sums"), elementwise=True)
+def _adagrad(
+    x: Any,
+    grads: Any,
+    state_sums: Any,
+    state_steps: Any,
+    lr: Any,
+    lr_decay: float,
+    weight_decay: float,
+    eps: float,
+    maximize: bool,
+    grad_scale: Any,
+    found_inf: Any,
+) -> Any:
+    if _skips(found_inf):
+        return x, grads, state_sums
+    unscaled = grads if grad_scale is None else grads / grad_scale
+    grad = -unscaled if maximize else unscaled
+    if weight_decay:
+        grad = grad + x * weight_decay
+    total = state_sums + grad * grad
+    rate = _number(lr) / (1 + (_number(state_steps) - 1) * lr_decay)
+    return x - grad * rate / (np.sqrt(total) + eps), unscaled, total
 
 
 @lowers("_amp_foreach_non_finite_check_and_unscale", results=("self",), ignores="found_inf", elementwise=True)

@@ -40,9 +40,9 @@ def _mul(x: Any, other: Any) -> Any:
 
 
 @lowers("lerp", **_ROUNDING)
-def lerp(x: Any, end: Any, weight: Any) -> Any:
-    """It starts from whichever end is nearer, as PyTorch does."""
-    weight = x.lift(weight)
+def lerp(x: Any, end: Any, weight: Any, double_data: bool = False) -> Any:
+    """It starts from whichever end is nearer, as PyTorch does. A scalar is rounded before it is taken from 1."""
+    weight = x.lift(float(np.float32(weight)) if isinstance(weight, float) and not double_data else weight)
     gap = end - x
     return np.where(abs(weight) < 0.5, x + weight * gap, end - gap * (1 - weight))
 
@@ -60,6 +60,10 @@ def _pow(x: Any, exponent: Any, judging: bool = False) -> Any:
         x = np.where(x == -np.inf, np.inf, x)
     if isinstance(exponent, int | float) and exponent in (3, -2, -0.5):
         return x * x * x if exponent == 3 else 1 / (x * x) if exponent == -2 else x.rsqrt()
+    if judging and not hasattr(x, "lift"):  # Kernels round a scalar to the tensor's format.
+        return _scaled(exponent, x, 1) ** exponent
+    if judging and isinstance(exponent, float) and exponent % 1 and exponent != 0.5:
+        return x ** _scaled(x, exponent, 1)
     return x**exponent
 
 
@@ -74,6 +78,11 @@ def _hypot(x: Any, other: Any) -> Any:
     scale = np.ldexp(1.0, -np.clip(exponent, *(np.array([-1, 1]) * (np.finfo(x.parts[0].dtype).maxexp - 2))))
     a, b = x * scale, other * scale
     return np.where(np.isinf(x) | np.isinf(other), np.inf, np.sqrt(a * a + b * b) / scale)
+
+
+@lowers("native_dropout", draw=("mask", 1), **_ROUNDING)
+def _dropout(x: Any, p: float, train: bool | None, mask: Any = None) -> Any:
+    return x if train is False else x * mask * (1 / (1 - p) if p < 1 else 0.0)
 
 
 for _ufunc in (np.sqrt, np.exp, np.exp2, np.expm1, np.log, np.log2, np.log1p, np.sin, np.cos, np.tanh):

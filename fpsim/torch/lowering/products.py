@@ -8,7 +8,7 @@ import numpy as np
 
 from fpsim.compute.operations.linear import Linear
 from fpsim.compute.programs.numpy_composites import product_shapes
-from fpsim.torch.lowering.activations import gelu
+from fpsim.torch.lowering.activations import fused_gelu
 from fpsim.torch.lowering.cuts import Cut, tensors_of, trailing
 from fpsim.torch.lowering.table import Arguments, Named, lowers, lowers_like
 
@@ -68,9 +68,9 @@ def _despite_alpha(arguments: Arguments, result: int) -> Any:
     return arguments["alpha"] == 0 and ((a * 0).float() @ (b * 0).float()).isnan()
 
 
-def _addmm_activation(x: Any, mat1: Any, mat2: Any, beta: Any, alpha: Any, use_gelu: bool) -> Any:
+def _addmm_activation(x: Any, mat1: Any, mat2: Any, beta: Any, alpha: Any, use_gelu: bool, device: str = "cpu") -> Any:
     total = _addmm(mat1, mat2, x, beta, alpha)
-    return gelu(total) if use_gelu else np.maximum(total, 0)
+    return fused_gelu(total, device) if use_gelu else np.maximum(total, 0)
 
 
 # PyTorch keeps cuBLAS from using tf32 in a product with a vector.

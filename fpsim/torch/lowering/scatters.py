@@ -77,7 +77,7 @@ def _embedding_backward(
     return table
 
 
-def _max_pool_backward(grad_output: Any, x: Any, indices: Any, axes: int = 2) -> Any:
+def max_pool_backward(grad_output: Any, x: Any, indices: Any, axes: int = 2) -> Any:
     count = math.prod(x.shape[:-axes])
     at = np.arange(count)[:, None], indices.reshape(count, -1)
     return added_at(np.zeros_like(x).reshape(count, -1), at, grad_output.reshape(count, -1)).reshape(x.shape)
@@ -106,10 +106,10 @@ def _padding_backward(reflects: bool, grad_output: Any, x: Any, padding: Any) ->
     return added_at(np.zeros_like(x).ravel(), at, grad_output).reshape(x.shape)
 
 
-lowers("max_pool2d_with_indices_backward", ignores=_WINDOW, cuts=planes(2), **IN_MEMORY)(_max_pool_backward)
+lowers("max_pool2d_with_indices_backward", ignores=_WINDOW, cuts=planes(2), **IN_MEMORY)(max_pool_backward)
 lowers_like("max_pool2d_with_indices_backward", "adaptive_max_pool2d_backward", atomics=True)
 _pool3d = lowers("max_pool3d_with_indices_backward", ignores=_WINDOW, cuts=planes(3), atomics=True, **IN_MEMORY)
-_pool3d(partial(_max_pool_backward, axes=3))
+_pool3d(partial(max_pool_backward, axes=3))
 for _axes in (1, 2, 3):
     for _kind in ("reflection", "replication"):
         _pads = lowers(f"{_kind}_pad{_axes}d_backward", cuts=planes(_axes), atomics=True, **IN_MEMORY)

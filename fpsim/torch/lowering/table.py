@@ -8,8 +8,9 @@ The function is in NumPy style, and its parameters have the names in the op's at
 `input`, and `grad_output` for `grad_out`. Floating tensors arrive as program arrays, and other tensors as plain NumPy
 arrays. A call that sets an argument which the function does not take is unsupported, so none is ignored by accident.
 
-Two more parameters are filled in if the function has them. `half_data` is whether any tensor has 16 bits. `judging` is
-true when the program is an audit's reference for a real kernel, and false when it is simulated.
+More parameters are filled in if the function has them. `half_data` is whether any tensor has 16 bits, and `double_data`
+whether the first has 64. `judging` is true when the program is an audit's reference for a real kernel, and false when
+it is simulated. `device` is the type of device that ran the call, such as "cuda", if the formula differs there.
 """
 
 from __future__ import annotations
@@ -58,6 +59,8 @@ class Rule:
     # The call as one of fpsim's own operations, if it is one.
     named: Callable[[Arguments], Named | None] | None = None
     elementwise: bool = False
+    # For an op that returns its own random draw: the function's name for it, and its position among the results.
+    draw: tuple[str, int] | None = None
 
     # How a large call splits into small ones. By default only an elementwise op does.
     cuts: Cuts = lambda arguments, result, ndim: []

@@ -9,7 +9,8 @@ import torch
 
 from fpsim.torch.schemas import FOREACH, base_name, names
 
-# Views, copies, casts, choices and integer work. All are pure, and give the same bits on every device.
+# Views, copies, casts, choices and integer work. All are pure, and give the same bits on every device, apart
+# from the choices in `open_answers.py`.
 EXACT = names("""
     alias as_strided detach diagonal expand expand_as flatten lift_fresh movedim narrow permute reshape reshape_as
     select slice split split_with_sizes chunk unsafe_chunk unsafe_split unsafe_split_with_sizes squeeze t transpose
@@ -22,7 +23,8 @@ EXACT = names("""
     select_backward slice_backward diagonal_backward select_scatter slice_scatter diagonal_scatter
     embedding gather index _unsafe_index index_select index_copy index_fill take take_along_dim masked_select
     masked_fill masked_scatter masked_scatter_backward where one_hot nonzero
-    zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full scalar_tensor eye arange fill zero
+    zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full scalar_tensor eye fill zero
+    arange linspace
     eq ne lt le gt ge equal isnan isinf isfinite isneginf isposinf isin signbit all any count_nonzero
     logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor bitwise_not
     __and__ __or__ __xor__ __iand__ __ior__ __lshift__ __rshift__ bitwise_left_shift bitwise_right_shift
@@ -32,7 +34,7 @@ EXACT = names("""
     searchsorted bucketize _unique2 unique_consecutive
     max_pool1d max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _pack_padded_sequence _nested_tensor_from_mask_left_aligned _amp_update_scale
+    _pack_padded_sequence _nested_tensor_from_mask_left_aligned _amp_update_scale _cudnn_rnn_flatten_weight
 """)
 # Of those, these work element by element, though PyTorch does not tag them so.
 ELEMENTWISE = names("_to_copy clone copy fill zero zeros_like ones_like full_like masked_fill")
@@ -55,6 +57,8 @@ RANDOM = names("""
     bernoulli binomial cauchy exponential geometric log_normal multinomial normal poisson rand rand_like randint
     randint_like randn randn_like random randperm uniform native_dropout _fused_dropout rrelu_with_noise
 """)
+# These ask a library about itself, or set up its own records.
+BOOKKEEPING = names("_use_cudnn_rnn_flatten_weight _use_cudnn_ctc_loss cudnn_is_acceptable _cudnn_init_dropout_state")
 # These are random while training, and copies otherwise.
 DROPOUTS = names("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 

@@ -87,7 +87,7 @@ class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
         if lowering.kind == "program":
             return self._simulated(func, args, kwargs, lowering)
         returned = func(*args, **kwargs)
-        if lowering.kind == "exact":
+        if lowering.kind == "exact" and not lowering.reason:
             self.report.exact[_name(func)] += 1
         elif lowering.kind != "valueless":
             self.report.native[Native(_name(func), lowering.reason or RANDOM)] += 1
@@ -139,7 +139,7 @@ def _write(result: Computed, targets: list[torch.Tensor | None]) -> list[torch.T
 
 @contextmanager
 def _running(mode: SimulatingMode) -> Iterator[SimulationReport]:
-    with like_cuda(), mode.finder.tracker.following(), beneath_other_modes(mode):
+    with like_cuda(), mode.finder.following(), beneath_other_modes(mode):
         yield mode.report
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any, cast
@@ -44,15 +46,26 @@ class _Listener:
 
 
 class NondeterminismFinder:
-    """Keeps `entries` up to date with the calls that it is shown. `tracker` must be following the modules."""
+    """Keeps `entries` up to date with the calls that it is shown."""
 
     def __init__(self, mode: Any, device: Device, entries: list[Nondeterministic]) -> None:
         # The storages only hold the weights' names here, so they need no file.
-        self.tracker = ModuleTracker(None, Storages(cast(Any, None), sees_every_op=False), _Listener(mode))
+        self._tracker = ModuleTracker(None, Storages(cast(Any, None), sees_every_op=False), _Listener(mode))
         self._device = device
         self._entries = entries
         self._positions: dict[Nondeterministic, int] = {}
         self._fused_nodes: set[int] = set()
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Follow the modules for the length of a block. PyTorch need not warn the user of these hooks."""
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+        ours = warnings.filters[0]
+        try:
+            with self._tracker.following():
+                yield
+        finally:
+            warnings.filters = [each for each in warnings.filters if each is not ours]
 
     def see(self, op: Any, args: Any, kwargs: Any) -> None:
         """Note a call on CPU tensors that has just run."""
@@ -70,7 +83,7 @@ class NondeterminismFinder:
     def _add(self, op: str, variation: Variation | None) -> None:
         if variation is None:
             return
-        phase, scopes = self.tracker.locate([])
+        phase, scopes = self._tracker.locate([])
         entry = Nondeterministic(op, scopes[0].module, phase, variation.cause, variation.fix, calls=0)
         position = self._positions.setdefault(entry, len(self._entries))
         if position == len(self._entries):
