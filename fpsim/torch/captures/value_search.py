@@ -19,7 +19,7 @@ Strides = tuple[int, ...]
 LARGEST_SEARCHED = 2**26
 _PROBES = 16
 _SAMPLE = 2**10
-_MOST_PLACES = 2**12
+_MOST_PLACES = 2**18
 _MOST_GUESSES = 2**12
 # Trying one guess at the strides takes about as long as comparing this many elements.
 _GUESS_COST = 2**14
@@ -91,14 +91,16 @@ class Search:
         places = (places if taken is None else places[~taken[places]])[:_MOST_PLACES]
         for strides in _guesses(tensor, whole, len(storage)) if len(places) else ():
             span = layout.span(tensor.shape, strides)
-            if not self.afford(_GUESS_COST + _PROBES * len(places)):
+            if not self.afford(_GUESS_COST + 4 * len(places)):
                 break
             if span > len(storage) or (strides != tensor.strides and not tensor.held and span <= _SMALL_SPAN):
                 continue
             steps = coordinates @ np.array([min(stride, span) for stride in strides], np.int64)
             offsets = places - steps[0]
             offsets = offsets[(offsets >= 0) & (offsets + span <= len(storage))]
-            for offset in offsets[(storage[offsets[:, None] + steps] == values).all(1)].tolist():
+            for step, value in zip(steps[1:], values[1:], strict=True):
+                offsets = offsets[storage[offsets + step] == value]
+            for offset in map(int, offsets):
                 if not self.afford(max(wanted.size, _GUESS_COST)):
                     return None
                 there = window(storage, tensor.shape, offset, strides)
