@@ -1,0 +1,120 @@
+"""Which runs are paired. Kernels, dtypes and loops are dealt out over the pairs, since their product is too large."""
+
+import json
+import random
+from typing import NamedTuple
+
+from benchmarks.two_runs.bugs import BUGS
+from benchmarks.two_runs.loops import LOOPS
+from benchmarks.two_runs.runs import FROM_SCRATCH, Run, capture_path, result_path
+
+CORRECT_PER_MODEL = 15
+DTYPES = ("float32", "bfloat16") * 3 + ("autocast",)
+EVERY_MODEL = ("no-simd", "fused", "foreach", "simulate")
+# The switches of one run, and those of the other.
+KERNELS = (
+    ((), ("no-simd",)),
+    ((), ("no-onednn",)),
+    ((), ("math",)),
+    ((), ("eager",)),
+    ((), ("fused",)),
+    ((), ("simulate",)),
+    (("foreach",), ("no-simd", "fused")),
+    ((), ("no-onednn", "foreach")),
+    (("no-onednn",), ("no-simd", "fused")),
+    (("math",), ("no-onednn", "fused")),
+    (("eager",), ("no-simd", "fused")),
+    (("eager", "foreach"), ("math",)),
+    (("no-simd",), ("simulate", "fused")),
+)
+
+
+class Pair(NamedTuple):
+    first: Run
+    second: Run
+
+    @property
+    def name(self):
+        first, second = self
+        kernels = " against ".join("+".join(run.switches) or "stock" for run in self)
+        return f"{first.model} {first.dtype} {first.loop}, {kernels}, {second.bug or 'correct'}"
+
+    @property
+    def control(self):
+        """The second run without its bug."""
+        return self.second._replace(bug="")
+
+
+def _is_possible(subject, bug, dtype, loop, kernels):
+    switches = {*kernels[0], *kernels[1]}
+    if not switches <= {*EVERY_MODEL, *subject.switches}:
+        return False
+    # Autocast casts other tensors under `simulate`, and in an LSTM without oneDNN. That is more than other kernels.
+    if dtype == "autocast" and ("simulate" in switches or ("no-onednn" in switches and subject.is_forecaster)):
+        return False
+    # Lightning refuses to clip for a fused optimiser under autocast.
+    if loop == "lightning" and "fused" in switches and "autocast" in (dtype, bug and bug.name):
+        return False
+    if bug is None:
+        return True
+    # The attention bugs are arguments of `scaled_dot_product_attention`, which eager attention does not call.
+    return bug.fits(subject, dtype, loop) and not (bug.site == "attention" and "eager" in kernels[1])
+
+
+def _dealt(subject, bugs, seed):
+    """A pair for each bug, or a correct one for None. Each takes a setting whose parts have been used least."""
+    rng = random.Random(f"{subject.name} {seed} {len(bugs)}")
+    settings = [
+        (dtype, loop, kernels[::side])
+        for dtype in dict.fromkeys(DTYPES)
+        for loop in LOOPS
+        for kernels in KERNELS
+        for side in (1, -1)
+    ]
+    taken = []
+
+    def use(setting):
+        dtype, loop, kernels = setting
+        alike = [other for other in taken if set(other[2]) == set(kernels)]
+        share = sum(other[0] == dtype for other in taken) / DTYPES.count(dtype)
+        return len(alike), sum(other[0] == dtype for other in alike), share, sum(other[1] == loop for other in taken)
+
+    for bug in bugs:
+        rng.shuffle(settings)
+        if possible := [setting for setting in settings if _is_possible(subject, bug, *setting)]:
+            taken.append(min(possible, key=use))
+            dtype, loop, (first, second) = taken[-1]
+            run = Run(subject.name, dtype, loop, seed)
+            yield Pair(run._replace(switches=first), run._replace(switches=second, bug=bug.name if bug else ""))
+
+
+def planned(subjects, seed):
+    pairs = []
+    for subject in subjects:
+        scratch = Run(subject.name, "float32", FROM_SCRATCH, seed)
+        stock = Run(subject.name, "float32", "plain", seed)
+        pairs.append(Pair(scratch, scratch._replace(switches=("no-simd",))))
+        pairs.append(Pair(stock, stock._replace(switches=("foreach",))))
+        pairs += _dealt(subject, [None] * CORRECT_PER_MODEL, seed)
+        pairs += _dealt(subject, [bug for bug in BUGS.values() if bug.site in (None, *subject.sites)], seed)
+    return pairs
+
+
+def described(pair, subject, folder):
+    """A pair that has been run, as plain data: its captures, its right answer, and what its results show."""
+    first, second, control = (json.loads(result_path(folder, run).read_text()) for run in (*pair, pair.control))
+    entry = {
+        "name": pair.name,
+        **{key: getattr(pair.second, key) for key in ("model", "dtype", "loop", "bug")},
+        "captures": [capture_path(folder, run).name for run in pair],
+        "losses": [first["losses"], second["losses"]],
+        "kernels_differ": first["digest"] != control["digest"],
+    }
+    if bug := BUGS.get(pair.second.bug):
+        site = subject.sites.get(bug.site)
+        # Eager attention has no such argument: its mask and its scale are operations.
+        across_eager = ["program"] * (bug.site == "attention" and "eager" in pair.first.switches)
+        entry["bug_matters"] = second["digest"] != control["digest"]
+        entry["causes"] = [*bug.causes, *across_eager]
+        entry["places"] = [{key: value.format(site=site) for key, value in place.items()} for place in bug.places]
+    return entry
