@@ -1,7 +1,8 @@
 """The models, their data and the places where bugs go. For another set, add its subjects and a line to `SETS`.
 
 Each model takes a batch as keywords and returns its loss under "loss", as Hugging Face's do. So the loss belongs to the
-model itself, whose name is empty.
+model itself, whose name is empty. A language model's first block is frozen, since the optimiser's work on each tensor
+is much of an audit's time. Gradients still pass through it to the embedding.
 """
 
 from collections.abc import Callable
@@ -60,7 +61,7 @@ class Subject:
 
 
 def series(rng):
-    walk = rng.normal(size=(5, 3)).cumsum(0) / 2
+    walk = rng.normal(size=(4, 3)).cumsum(0) / 2
     return {"x": walk[:-1], "labels": walk[1:, :1]}
 
 
@@ -116,7 +117,9 @@ def gpt2():
 
     sizes = {"n_positions": 8, "n_embd": 16, "n_inner": 32, "n_layer": 2, "n_head": 4}
     config = transformers.GPT2Config(VOCABULARY, attn_pdrop=0.0, resid_pdrop=0.0, use_cache=False, **sizes)
-    return transformers.GPT2LMHeadModel(config)
+    model = transformers.GPT2LMHeadModel(config)
+    model.transformer.h[0].requires_grad_(False)
+    return model
 
 
 def _gpt2_without_residual(block, x, _cache, _position, mask, *_, **__):
@@ -156,7 +159,9 @@ def llama():
 
     sizes = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(VOCABULARY, **sizes, **heads))
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(VOCABULARY, **sizes, **heads))
+    model.model.layers[0].requires_grad_(False)
+    return model
 
 
 def _llama_without_residual(layer, x, **keywords):
@@ -286,7 +291,7 @@ HELD_OUT = (
             "entry": "model.embed_tokens",
             "first_product": "model.layers.0.self_attn.q_proj",
             "layer": "model.layers.1.self_attn.v_proj",
-            "branch": "model.layers.0.mlp.down_proj",
+            "branch": "model.layers.1.mlp.down_proj",
             "residual": "model.layers.1",
             "norm": "model.layers.1.post_attention_layernorm",
             "activation": "model.layers.1.mlp.act_fn",

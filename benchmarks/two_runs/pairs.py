@@ -8,7 +8,10 @@ from benchmarks.two_runs.bugs import BUGS
 from benchmarks.two_runs.loops import LOOPS
 from benchmarks.two_runs.runs import FROM_SCRATCH, Run, capture_path, result_path
 
-CORRECT_PER_MODEL = 15
+CORRECT_PER_MODEL = 14
+# oneDNN's LSTM takes ten times as long to audit in bfloat16. So this many correct pairs of a forecaster, and as many
+# buggy ones, have it on one side, and its other bfloat16 pairs have it on neither.
+SLOW_LSTM_PAIRS = 2
 DTYPES = ("float32", "bfloat16") * 3 + ("autocast",)
 EVERY_MODEL = ("no-simd", "fused", "foreach", "simulate")
 # The switches of one run, and those of the other.
@@ -49,11 +52,12 @@ def _is_possible(subject, bug, dtype, loop, kernels):
     switches = {*kernels[0], *kernels[1]}
     if not switches <= {*EVERY_MODEL, *subject.switches}:
         return False
+    autocast = "autocast" in (dtype, bug and bug.name)
     # Autocast casts other tensors under `simulate`, and in an LSTM without oneDNN. That is more than other kernels.
-    if dtype == "autocast" and ("simulate" in switches or ("no-onednn" in switches and subject.is_forecaster)):
+    if autocast and ("simulate" in switches or ("no-onednn" in switches and subject.is_forecaster)):
         return False
     # Lightning refuses to clip for a fused optimiser under autocast.
-    if loop == "lightning" and "fused" in switches and "autocast" in (dtype, bug and bug.name):
+    if loop == "lightning" and "fused" in switches and autocast:
         return False
     if bug is None:
         return True
@@ -79,13 +83,22 @@ def _dealt(subject, bugs, seed):
         share = sum(other[0] == dtype for other in taken) / DTYPES.count(dtype)
         return len(alike), sum(other[0] == dtype for other in alike), share, sum(other[1] == loop for other in taken)
 
+    def is_slow(setting):
+        dtype, _, kernels = setting
+        return subject.is_forecaster and dtype != "float32" and any("no-onednn" in side for side in kernels)
+
     for bug in bugs:
         rng.shuffle(settings)
+        if sum(map(is_slow, taken)) == SLOW_LSTM_PAIRS:
+            settings = [setting for setting in settings if not is_slow(setting)]
         if possible := [setting for setting in settings if _is_possible(subject, bug, *setting)]:
-            taken.append(min(possible, key=use))
-            dtype, loop, (first, second) = taken[-1]
-            run = Run(subject.name, dtype, loop, seed)
-            yield Pair(run._replace(switches=first), run._replace(switches=second, bug=bug.name if bug else ""))
+            taken.append(setting := min(possible, key=use))
+            dtype, loop, kernels = setting
+            name = bug.name if bug else ""
+            if subject.is_forecaster and (dtype != "float32" or name == "autocast") and not is_slow(setting):
+                kernels = [("no-onednn", *side) for side in kernels]
+            first, second = (Run(subject.name, dtype, loop, seed, side) for side in kernels)
+            yield Pair(first, second._replace(bug=name))
 
 
 def planned(subjects, seed):
