@@ -47,5 +47,4 @@ def command(path: str, against: str | None, whole: bool, plot: str | None, as_js
     if plot is not None:
         plotting.plot(audit, plot)
     show(as_json, audit.to_dict, lambda: audit_text(audit))
-    differs = audit.difference is not None and not audit.difference.harmless
-    return int(audit.verdict != "rounding" or differs)
+    return int(audit.verdict != "rounding")

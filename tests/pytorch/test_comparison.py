@@ -1,7 +1,10 @@
-"""Two captures of one model: each cause of a difference is found, in the right module."""
+"""Two captures of one model: each cause of a difference is found, in the right module, and rounding is proved."""
 
 import contextlib
 import json
+import math
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,178 +15,220 @@ from fpsim.errors import InputError
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
-from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
+from torch.utils.data import DataLoader, TensorDataset  # noqa: E402
 
-from fpsim.torch.captures.reading import Capture  # noqa: E402
-from fpsim.torch.comparison.comparing import compare  # noqa: E402
+from fpsim.torch.audits.whole_capture import examine  # noqa: E402
 from fpsim.torch.comparison.gaps import array_gap  # noqa: E402
+from tests.pytorch.two_runs import Apply, Net, attend, compared, other_kernels, plain_step, record  # noqa: E402
 
-
-class Apply(nn.Module):
-    def __init__(self, function=lambda x: x):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-class Net(nn.Module):
-    def __init__(self, eps=1e-5, dropout=0.0, extra=lambda x: x, causal=False):
-        super().__init__()
-        self.lstm = nn.LSTM(3, 8, batch_first=True)
-        self.norm = nn.LayerNorm(8, eps=eps)
-        self.attention = Apply(lambda x: nn.functional.scaled_dot_product_attention(x, x, x, is_causal=causal))
-        self.extra = Apply(extra)
-        self.dropout = nn.Dropout(dropout)
-        self.head = nn.Linear(8, 2)
-
-    def forward(self, x):
-        attended = self.attention(self.norm(self.lstm(x)[0])[:, None])
-        return self.head(self.dropout(self.extra(attended[:, 0])))
-
-
-@contextlib.contextmanager
-def other_kernels():
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), sdpa_kernel(SDPBackend.MATH):
-        yield
-
-
-def record(path, *, kernels=contextlib.nullcontext, change=None, seed=1, steps=0, adam=(), limits=(), **options):
-    """Capture a forward pass, or some steps of training. `change` may alter the model and the batch."""
-    torch.manual_seed(0)
-    model, x = Net(**options), torch.randn(2, 4, 3)
-    with torch.no_grad():
-        change and change(model, x)
-    optimizer = torch.optim.Adam(model.parameters(), **dict(adam))
-    torch.manual_seed(seed)
-    with kernels(), fpsim.torch.capture(path, model, **dict(limits)):
-        if not steps:
-            model(x)
-        for _ in range(steps):
-            optimizer.zero_grad()
-            model(x).square().mean().backward()
-            optimizer.step()
-    return path
+SAMPLES = Path(__file__).parents[1] / "samples"
+HALF_AND_SINGLE = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 
 
 @pytest.fixture
 def against(tmp_path):
-    def audit(both=(), **second):
-        first = record(tmp_path / "a.fpsim", **dict(both))
-        return fpsim.torch.audit(first, against=record(tmp_path / "b.fpsim", **dict(both) | second))
+    """Compare a run with one that has other kernels, and these changes. Either order must give the same answer."""
 
-    return audit
+    def compare(both=(), first=(), **second):
+        ours = record(tmp_path / "a", **dict(both) | dict(first))
+        theirs = record(tmp_path / "b", **{"kernels": other_kernels} | dict(both) | second)
+        comparison, reverse = compared(ours, theirs), compared(theirs, ours)
+        assert summary(comparison) == summary(reverse)
+        return comparison
+
+    return compare
 
 
-def unjudged_comparison(first, second):
-    """A comparison without the audits, which take most of the time."""
-    blank = fpsim.torch.Audit((), (), None, None, {}, {"versions": {}, "flags": {}})
-    return compare(Capture(first), Capture(second), (blank, blank))
+def summary(comparison):
+    found = comparison.difference
+    return ("rounding",) if comparison.verdict == "rounding" else (comparison.verdict, found.cause, found.module)
 
+
+def eager(x, scale=None):
+    """Causal attention as Hugging Face's `eager` writes it, with a rounded scale and a finite mask."""
+    scores = x @ x.mT / torch.full([], 1 / scale if scale else math.sqrt(x.shape[-1]), dtype=x.dtype)
+    mask = torch.full(scores.shape[-2:], torch.finfo(x.dtype).min, dtype=x.dtype).triu(1)
+    return (scores + mask).softmax(-1, dtype=torch.float32).to(x.dtype) @ x
+
+
+causal = partial(attend, is_causal=True)
+
+
+# Bugs, in runs that also differ by rounding
 
 CAUSES = {
-    "weights": ("weights", "head", {"change": lambda model, x: model.head.weight.mul_(1.5)}),
-    "kernel's weights": ("weights", "lstm", {"change": lambda model, x: model.lstm.weight_hh_l0[0].add_(0.1)}),
+    "weights": ("weights", "head", {"change": lambda model, x: model.head.weight.mul_(1.02)}),
+    "kernel's weights": ("weights", "lstm", {"change": lambda model, x: model.lstm.weight_hh_l0[0, 0].add_(0.1)}),
     "inputs": ("inputs", "lstm", {"change": lambda model, x: x[0, 1].add_(0.1)}),
     "shuffled inputs": ("inputs", "lstm", {"change": lambda model, x: x.copy_(x.flip(0))}),
     "random": ("random", "dropout", {"seed": 2}),
-    "arguments": ("arguments", "norm", {"eps": 1e-3}),
+    "arguments": ("arguments", "norm", {"eps": 1e-6}),
     "dropout rate": ("arguments", "dropout", {"dropout": 0.5}),
     "extra op": ("program", "extra", {"extra": torch.tanh}),
+    "flip": ("program", "extra", {"extra": lambda x: x.flip(1)}),
     "eval mode": ("program", "dropout", {"change": lambda model, x: model.eval()}),
+    "negated gradient": ("program", "norm", {"change": lambda model, x: model.norm.weight.register_hook(torch.neg)}),
+    "frozen layer": ("program", "norm", {"change": lambda model, x: model.norm.requires_grad_(False)}),
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("swap", [False, True], ids=["a-b", "b-a"])
-@pytest.mark.parametrize("kernels", [contextlib.nullcontext, other_kernels], ids=["same kernels", "other kernels"])
 @pytest.mark.parametrize("case", CAUSES)
-def test_each_cause_leads_whatever_the_kernels(tmp_path, case, kernels, swap):
+def test_each_cause_is_found_and_nothing_else(against, case):
     cause, module, options = CAUSES[case]
-    common = {"dropout": 0.2, "steps": 2}
-    runs = [record(tmp_path / "a", **common), record(tmp_path / "b", kernels=kernels, **common | options)]
-    comparison = unjudged_comparison(*runs[:: -1 if swap else 1])
-    found = comparison.difference
-    assert (found.cause, found.module, found.step, found.harmless) == (cause, module, 0, False)
-    assert found.gap > 1e-3 and found.fix
-    # In eval mode the LSTM's kernel is also told that it is not training.
-    also = {"arguments"} if case == "eval mode" else set()
-    assert {each.cause for each in comparison.differences if not each.harmless} - also == {cause}
+    dtype = torch.bfloat16 if list(CAUSES).index(case) % 2 else torch.float32
+    comparison = against({"dropout": 0.2, "steps": 2, "dtype": dtype}, **options)
+    assert summary(comparison) == ("not-rounding", cause, module)
+    assert comparison.difference.step == 0 and comparison.difference.fix
+    assert {each.cause for each in comparison.differences if not each.harmless} == {cause}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "detail"),
+    [
+        ({"lr": 0.1, "fused": True}, "lr is 0.001 and 0.1."),
+        ({"betas": (0.9, 0.99), "foreach": True}, "betas is (0.9, 0.999) and (0.9, 0.99)."),
+        # This moves no weight by as much as one rounding.
+        ({"weight_decay": 0.01001}, "weight_decay is 0.01 and 0.01001."),
+    ],
+)
+def test_an_optimisers_option_is_named_as_the_user_wrote_it(against, options, detail):
+    found = against({"steps": 2}, adam=options).difference
+    assert (found.verdict, found.cause, found.phase, found.detail) == ("not-rounding", "arguments", "optimizer", detail)
+
+
+@pytest.mark.slow
+def test_a_missing_zero_grad_is_found(against):
+    def step(model, x, optimizer):
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    found = against({"steps": 2}, step=step).difference
+    assert (found.cause, found.phase, found.step) == ("program", "backward", 1) and "zero_grad" in found.fix
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("attention", "detail"),
+    [(attend, "is_causal is True and False."), (partial(causal, scale=0.36), "scale is None and 0.36.")],
+)
+def test_an_attention_argument_is_named_across_kernels_in_bfloat16(against, attention, detail):
+    comparison = against({"steps": 1, "dtype": torch.bfloat16}, {"attention": causal}, attention=attention)
+    assert summary(comparison) == ("not-rounding", "arguments", "attention")
+    assert comparison.difference.detail == detail
+
+
+@pytest.mark.slow
+def test_other_draws_do_not_hide_a_later_cause(against):
+    comparison = against({"steps": 1, "dropout": 0.2}, seed=2, adam={"lr": 0.1})
+    assert [each.cause for each in comparison.differences if not each.harmless] == ["random", "arguments"]
+
+
+def test_another_view_is_a_difference_though_it_leaves_no_record(against):
+    comparison = against(first={"extra": lambda x: x[:, :2].tanh()}, extra=lambda x: x[:, 2:].tanh())
+    assert summary(comparison) == ("not-rounding", "program", "extra")
+
+
+def test_another_view_of_the_output_is_a_difference(against):
+    def ending_in(view):
+        return lambda: nn.Sequential(nn.Linear(3, 4), Apply(view))
+
+    comparison = against(first={"build": ending_in(lambda x: x)}, build=ending_in(lambda x: x.mT))
+    assert comparison.verdict == "not-rounding"
+
+
+def test_a_small_change_beside_a_large_mask_is_seen(against):
+    def masked(factor):
+        return lambda: nn.Sequential(nn.Linear(3, 4), Apply(lambda x: (factor * x).masked_fill(x < 0, -1e9)))
+
+    assert summary(against(first={"build": masked(1.0)}, build=masked(1.001)))[:2] == ("not-rounding", "arguments")
+
+
+def test_a_narrower_format_is_not_excused(against):
+    comparison = against(extra=lambda x: x.half().float())
+    assert summary(comparison) == ("lower-precision", "arguments", "extra")
+    assert comparison.difference.detail == "dtype is float32 and float16."
+
+
+def test_a_write_from_outside_pytorch_is_not_missed(against):
+    def doubled(x):
+        y = x.detach().tanh()
+        y.numpy()[0] *= 2
+        return y
+
+    assert against(first={"extra": torch.tanh}, extra=doubled).verdict != "rounding"
+
+
+def test_an_overflow_in_one_run_is_no_rounding(tmp_path):
+    x = torch.tensor([[300.0, 1.0]], dtype=torch.float16)
+    for name, function in (("a", lambda x: x * (x / 4)), ("b", lambda x: x * x / 4)):
+        with fpsim.torch.capture(tmp_path / name):
+            nn.Sequential(Apply(function))(x)
+    audit = fpsim.torch.audit(tmp_path / "a", against=tmp_path / "b")
+    assert (audit.verdict, audit.difference.module) == ("not-rounding", "Sequential.0")
+    assert "second run gets inf" in audit.difference.detail
+
+
+def test_code_with_no_modules_is_compared_by_its_last_results(tmp_path):
+    x = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
+    programs = {"a": lambda: (x @ x) * 2, "same": lambda: (x + x) @ x, "more": lambda: ((x @ x) * 2).relu()}
+    for name, program in programs.items():
+        with fpsim.torch.capture(tmp_path / name):
+            program()
+    assert compared(tmp_path / "a", tmp_path / "same").verdict == "rounding"
+    assert summary(compared(tmp_path / "a", tmp_path / "more"))[:2] == ("not-rounding", "program")
+
+
+# Correct look-alikes
 
 
 def test_equal_runs_have_no_difference(against):
-    audit = against({"dropout": 0.2})
-    assert audit.difference is None and "same bits" in str(audit)
-    assert [gap.module for gap in audit.comparison.gaps] == ["lstm", "norm", "attention", "dropout", "head"]
+    comparison = against({"dropout": 0.2}, kernels=contextlib.nullcontext)
+    assert comparison.difference is None and "same bits" in str(comparison)
+    assert [gap.module for gap in comparison.gaps] == ["lstm", "norm", "attention", "dropout", "head"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("foreach", [False, True])
-def test_other_kernels_are_only_arithmetic_through_training(tmp_path, foreach):
-    first = record(tmp_path / "a", steps=3, dropout=0.2)
-    second = record(tmp_path / "b", steps=3, dropout=0.2, kernels=other_kernels, adam={"foreach": foreach})
-    comparison = unjudged_comparison(first, second)
-    assert (comparison.difference.cause, comparison.difference.module) == ("arithmetic", "lstm")
-    assert all(each.harmless and each.cause == "arithmetic" for each in comparison.differences)
+@pytest.mark.parametrize(
+    ("dtype", "adam"), [(torch.float32, "fused"), (torch.bfloat16, "foreach"), (torch.float64, "fused")], ids=str
+)
+def test_other_kernels_are_only_rounding_through_training(against, dtype, adam):
+    comparison = against({"steps": 3, "dropout": 0.2, "dtype": dtype}, adam={adam: True})
+    assert comparison.verdict == "rounding" and comparison.largest.size > 0
+    assert comparison.final.of == "weights" and 0 < comparison.final.size < 100 * torch.finfo(dtype).eps
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("foreach", [False, True])
-def test_another_learning_rate_is_an_argument(tmp_path, foreach):
-    second = record(tmp_path / "b", steps=1, kernels=other_kernels, adam={"foreach": foreach, "lr": 0.01})
-    found = unjudged_comparison(record(tmp_path / "a", steps=1), second).difference
-    assert (found.cause, found.phase) == ("arguments", "optimizer")
+@HALF_AND_SINGLE
+def test_eager_attention_is_sdpa_and_another_scale_is_not(against, dtype):
+    both = {"steps": 1, "dtype": dtype, "attention": causal, "kernels": contextlib.nullcontext}
+    assert against(both, attention=eager).verdict == "rounding"
+    assert summary(against(both, attention=partial(eager, scale=0.36))) == ("not-rounding", "arguments", "attention")
 
 
 @pytest.mark.slow
-def test_the_report_leads_with_what_matters_and_mentions_the_first(against):
-    audit = against({"dropout": 0.2}, kernels=other_kernels, seed=2)
-    text = str(audit)
-    assert text.startswith("The runs diverge in dropout: their random draws differ")
-    assert "arithmetic" in text.partition("The first difference comes earlier")[2].splitlines()[1]
-    assert audit.comparison.differences[0].module == "lstm"
+def test_adam_on_a_gradient_of_pure_noise_is_rounding_and_is_explained(against):
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.key = nn.Linear(3, 8), nn.Linear(3, 8)
+            nn.init.zeros_(self.key.bias)
+
+        def forward(self, x):
+            query = self.query(x[:, None])
+            return 30 * nn.functional.scaled_dot_product_attention(query, self.key(x[:, None]), query)
+
+    comparison = against({"build": Attention, "steps": 3})
+    assert comparison.verdict == "rounding" and comparison.largest.size > 0.1
+    assert {each.module for each in comparison.growths} == {"key"} and "it grew" in str(comparison)
 
 
-@pytest.mark.slow
-def test_lower_precision_in_the_second_run_outranks_earlier_rounding(against):
-    @contextlib.contextmanager
-    def tf32_after_other_kernels():
-        with other_kernels(), fpsim.torch.simulate(tf32=True):
-            yield
-
-    found = against(kernels=tf32_after_other_kernels).difference
-    assert (found.cause, found.harmless) == ("arithmetic", False)
-    assert "second run says lower-precision" in found.detail and "tf32" in found.fix
-
-
-@pytest.mark.slow
-def test_another_mask_is_found_across_kernels(against):
-    same, other = against(causal=True).difference, against(causal=True, kernels=other_kernels).difference
-    assert (same.cause, same.module) == ("arguments", "attention") and "is_causal" in same.detail
-    assert (other.cause, other.module, other.harmless) == ("program", "attention", False)
-
-
-def test_another_view_is_a_difference_though_it_leaves_no_record(tmp_path):
-    first = record(tmp_path / "a", extra=lambda x: x[:, :2].tanh())
-    found = unjudged_comparison(first, record(tmp_path / "b", extra=lambda x: x[:, 2:].tanh())).difference
-    assert (found.cause, found.module) == ("program", "extra")
-
-
-def test_a_fused_dropout_is_compared_by_its_mask(tmp_path):
-    first = record(tmp_path / "a", extra=lambda x: nn.functional.dropout(x, 0.5))
-    for seed, causes in ((1, []), (2, ["random"])):
-        second = record(tmp_path / "b", extra=lambda x: torch.native_dropout(x, 0.5, True)[0], seed=seed)
-        assert [each.cause for each in unjudged_comparison(first, second).differences] == causes
-
-
-def test_weights_drawn_inside_the_capture_are_weights(tmp_path):
-    for seed in (0, 1):
-        torch.manual_seed(seed)
-        with fpsim.torch.capture(tmp_path / str(seed)):
-            nn.Sequential(nn.Linear(3, 3))(torch.ones(2, 3))
-    found = unjudged_comparison(tmp_path / "0", tmp_path / "1").difference
-    assert (found.cause, found.module) == ("weights", "0")
+def test_a_fused_dropout_is_compared_by_its_mask(against):
+    first = {"extra": lambda x: nn.functional.dropout(x, 0.5)}
+    fused = {"extra": lambda x: torch.native_dropout(x, 0.5, True)[0], "kernels": contextlib.nullcontext}
+    assert against(first=first, **fused).verdict == "rounding"
+    assert summary(against(first=first, seed=2, **fused)) == ("not-rounding", "random", "extra")
 
 
 def test_a_fused_layer_lines_up_with_its_submodules(tmp_path):
@@ -192,16 +237,167 @@ def test_a_fused_layer_lines_up_with_its_submodules(tmp_path):
     for name, grad in (("fused", False), ("plain", True)):
         with torch.set_grad_enabled(grad), fpsim.torch.capture(tmp_path / name, model):
             model(x)
-    assert all(each.harmless for each in unjudged_comparison(tmp_path / "fused", tmp_path / "plain").differences)
+    assert compared(tmp_path / "fused", tmp_path / "plain").verdict == "rounding"
 
 
+@pytest.mark.slow
+def test_logging_in_one_run_is_mentioned_and_not_blamed(against):
+    def step(model, x, optimizer):
+        plain_step(model, x, optimizer)
+        model.head.weight.norm().item()
+
+    comparison = against({"steps": 2}, step=step)
+    assert comparison.verdict == "rounding" and "Only the second run calls linalg_vector_norm" in str(comparison)
+
+
+@pytest.mark.slow
+def test_checkpointing_and_a_wrapper_change_nothing(against):
+    class Wrapped(nn.Module):
+        def __init__(self, **options):
+            super().__init__()
+            self.model = Net(**options)
+
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self.model, x, use_reentrant=False)
+
+    assert against({"steps": 2, "dropout": 0.2}, build=Wrapped).verdict == "rounding"
+
+
+@pytest.mark.slow
+def test_a_model_called_in_slices_is_the_same_model(against):
+    def step(model, x, optimizer):
+        optimizer.zero_grad()
+        model[2:](model[:2](x)).square().mean().backward()
+        optimizer.step()
+
+    both = {"build": lambda: nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2)), "steps": 3}
+    assert against(both | {"step": step}, adam={"fused": True}).verdict == "rounding"
+    assert against(both, step=step).verdict == "rounding"
+
+
+def drawn_inside(path, seed=0, loader_seed=0, shuffle=False):
+    with fpsim.torch.capture(path):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(3, 3))
+        torch.manual_seed(loader_seed)
+        for (batch,) in DataLoader(TensorDataset(torch.arange(24.0).view(8, 3)), batch_size=4, shuffle=shuffle):
+            model(batch)
+    return path
+
+
+def test_only_draws_that_matter_are_a_difference(tmp_path):
+    first = drawn_inside(tmp_path / "a")
+    assert compared(first, drawn_inside(tmp_path / "b", loader_seed=1)).difference is None
+    assert summary(compared(first, drawn_inside(tmp_path / "b", seed=1))) == ("not-rounding", "weights", "0")
+    shuffled = [drawn_inside(tmp_path / str(seed), loader_seed=seed, shuffle=True) for seed in (1, 2)]
+    assert summary(compared(*shuffled))[:2] == ("not-rounding", "inputs")
+
+
+def test_data_and_weights_that_differ_in_the_last_bit_are_rounding(against):
+    def nudge(model, x):
+        for each in (x, model.head.weight):
+            each.copy_(each.nextafter(torch.zeros(())))
+
+    assert against(change=nudge).verdict == "rounding"
+    # One ULP of bfloat16 in every element is a change of scale.
+    comparison = against({"dtype": torch.bfloat16}, change=lambda model, x: model.head.weight.mul_(1.006))
+    assert summary(comparison) == ("not-rounding", "weights", "head")
+
+
+@pytest.mark.slow
+def test_another_instruction_set_is_rounding(tmp_path):
+    import os
+    import subprocess
+    import sys
+
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import torch\ntorch.manual_seed(0)\nmodel = torch.nn.Linear(30, 30)\n"
+        "model(torch.randn(16, 30)).sigmoid().sum().backward()\ntorch.optim.SGD(model.parameters(), 0.1).step()\n"
+    )
+    command = [sys.executable, "-m", "fpsim", "capture", "-o", str(tmp_path / "b"), str(script)]
+    subprocess.run(command, check=True, env=os.environ | {"ATEN_CPU_CAPABILITY": "default"})
+    assert run(["capture", "-o", str(tmp_path / "a"), str(script)]) == 0
+    audit = fpsim.torch.audit(tmp_path / "a", against=tmp_path / "b")
+    assert audit.verdict == "rounding" and "dropout" not in str(audit.comparison)
+
+
+# What cannot be shown
+
+
+def test_an_op_with_no_model_is_undecided_and_what_follows_is_still_compared(against):
+    unknown = {"extra": torch.special.i0}
+    assert summary(against(unknown)) == ("undecided", "arithmetic", "extra")
+    assert summary(against(unknown, change=lambda model, x: model.head.bias.add_(1)))[1:] == ("weights", "head")
+
+
+def test_a_number_that_python_took_from_a_result_is_undecided(against):
+    def scaled(x):
+        return x / (x.sum() * 1e3).item()
+
+    assert summary(against({"extra": scaled, "dtype": torch.bfloat16})) == ("undecided", "arguments", "extra")
+
+
+@pytest.mark.slow
+def test_later_steps_alone_cannot_show_why_the_weights_differ(against):
+    comparison = against({"steps": 4, "limits": {"steps": [3]}, "dtype": torch.bfloat16})
+    assert summary(comparison)[:2] == ("undecided", "weights")
+
+
+@pytest.mark.slow
 def test_what_only_one_capture_has_is_noted_and_not_blamed(tmp_path):
     whole = record(tmp_path / "a", steps=2)
     for options in ({"steps": 1}, {"steps": 2, "limits": {"modules": "head"}}):
-        comparison = unjudged_comparison(whole, record(tmp_path / "b", **options))
+        comparison = compared(whole, record(tmp_path / "b", **options))
         assert comparison.difference is None and "first run's operations were not compared" in comparison.notes[0]
+    found = compared(whole, record(tmp_path / "b")).difference
+    assert found.verdict == "undecided" and "Only the first capture has a backward pass" in found.detail
+
+
+def test_captures_that_cannot_be_compared_get_one_line(tmp_path):
+    first = record(tmp_path / "a")
     with pytest.raises(InputError, match="no step in common"):
-        unjudged_comparison(record(tmp_path / "c"), record(tmp_path / "d", steps=2, limits={"steps": [1]}))
+        compared(first, record(tmp_path / "b", steps=2, limits={"steps": [1]}))
+    with pytest.raises(InputError, match="are of different models"):
+        compared(first, record(tmp_path / "b", build=lambda: nn.Sequential(nn.Linear(3, 20), nn.Linear(20, 2))))
+
+
+# Reports
+
+
+@pytest.mark.slow
+def test_the_report_has_one_verdict_first_with_the_gaps_and_the_fix(tmp_path):
+    first = record(tmp_path / "a", dropout=0.2)
+    shares = []
+    second = record(tmp_path / "b", dropout=0.2, kernels=other_kernels, seed=2)
+    audit = examine(first, against=second, progress=shares.append)
+    text = str(audit)
+    assert audit.verdict == "not-rounding" and text.count("verdict") == 1
+    assert text.startswith("verdict: not-rounding\nThe runs diverge in dropout: their random draws differ")
+    assert all(f"\n  {label}" in text for label in ("cause", "largest gap", "final gap", "fix"))
+    assert "lstm" in text.partition("The first difference comes earlier")[2]
+    assert shares == sorted(shares) and shares[-1] == pytest.approx(1) and sum(each > 0.7 for each in shares) > 10
+
+
+@pytest.mark.slow
+def test_lower_precision_in_the_second_run_outranks_earlier_rounding(tmp_path):
+    @contextlib.contextmanager
+    def tf32_after_other_kernels():
+        with other_kernels(), fpsim.torch.simulate(tf32=True):
+            yield
+
+    audit = fpsim.torch.audit(record(tmp_path / "a"), against=record(tmp_path / "b", kernels=tf32_after_other_kernels))
+    found = audit.difference
+    assert (audit.verdict, found.cause, found.harmless) == ("lower-precision", "arithmetic", False)
+    assert "second run says lower-precision" in found.detail and "tf32" in found.fix
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [1, 2])
+def test_old_captures_compare(version):
+    sample = SAMPLES / f"capture-v{version}.fpsim"
+    audit = fpsim.torch.audit(sample, against=sample)
+    assert audit.verdict == fpsim.torch.audit(sample).verdict and audit.difference is None and audit.comparison.gaps
 
 
 def test_a_gap_is_a_ratio_of_norms():
@@ -218,7 +414,9 @@ def test_the_command_gives_json_a_picture_and_a_status(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     first, second = str(record(tmp_path / "a", dropout=0.2)), str(record(tmp_path / "b", dropout=0.2, seed=2))
     assert run(["audit", first, "--against", second, "--json", "--plot", str(tmp_path / "gap.svg")]) == 1
-    assert json.loads(capsys.readouterr().out)["difference"]["cause"] == "random"
+    report = json.loads(capsys.readouterr().out)
+    assert (report["verdict"], report["difference"]["cause"]) == ("not-rounding", "random")
+    assert report["comparison"]["largest"]["size"] >= report["comparison"]["final"]["size"] > 0.1
     assert "their random draws differ" in (tmp_path / "gap.svg").read_text()
     assert run(["audit", first, "--against", first]) == 0
     assert run(["audit", first, "--plot", str(tmp_path / "alone.png")]) == 2

@@ -130,14 +130,17 @@ def _unjudged_lines(title: str, unjudged: Sequence[Unjudged]) -> list[str]:
 
 
 def _headline(audit: Audit) -> list[str]:
-    passed_in_part = audit.first is None and audit.verdict != "rounding"
+    comparison = audit.comparison
+    has_cause = audit.first is not None or not (audit.difference is None or audit.difference.harmless)
+    passed_in_part = not has_cause and audit.verdict == "undecided"
     qualifier = " (nothing that was judged is wrong, but not everything was judged)" * passed_in_part
     counts = ", ".join(f"{audit.counts[key]:,} {words}" for key, words in _OUTCOMES.items() if audit.counts.get(key))
     total = plural(sum(audit.counts.values()), "operation")
     lines = [f"verdict: {audit.verdict}{qualifier}", *_range_alarms(audit)]
-    lines += paragraph(
-        f"{total} from PyTorch {audit.run['torch']} on {audit.run['device']}" + f": {counts}" * bool(counts)
-    )
+    run = f"{total} from PyTorch {audit.run['torch']} on {audit.run['device']}" + f": {counts}" * bool(counts)
+    if comparison is not None:
+        lines += [comparison_text(comparison), ""]
+    lines += paragraph(run if comparison is None else f"The first run has {run}.")
     if audit.incomplete:
         lines += paragraph(f"incomplete: {audit.incomplete}")
     return lines
@@ -145,8 +148,7 @@ def _headline(audit: Audit) -> list[str]:
 
 def audit_text(audit: Audit) -> str:
     """The verdict, the first operation that is not rounding, what left its format's range, and what was left out."""
-    lines = [] if audit.comparison is None else [comparison_text(audit.comparison), "", "The first run alone"]
-    lines += _headline(audit)
+    lines = _headline(audit)
     flagged = [finding for finding in audit.findings if finding.verdict != "rounding"]
     if flagged:
         lines += ["", *paragraph(f"First operation that is not rounding: {_location(flagged[0])}")]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fpsim.report.formatting import elided, first_rows, labelled, number, paragraph, plural
+from fpsim.report.formatting import elided, labelled, number, paragraph, plural
 
 if TYPE_CHECKING:
-    from fpsim.torch.comparison.differences import Difference, RunComparison
+    from fpsim.torch.comparison.differences import Difference, Growth, RunComparison, TopTokens
 
 _LISTED = 8
 MODULE_WIDTH = 44
@@ -17,6 +17,7 @@ _CAUSES = {
     "random": "their random draws differ",
     "arguments": "an operation is given other arguments",
     "program": "they run different operations",
+    "batch": "a row's result depends on its batch",
     "arithmetic": "their arithmetic differs",
 }
 
@@ -26,16 +27,26 @@ def module_name(module: str) -> str:
     return f"module {module}" if module.isdigit() else module or "(top level)"
 
 
+def _where(module: str) -> str:
+    return f"in {module_name(module)}" if module else "at the top level"
+
+
 def headline(comparison: RunComparison) -> str:
     """Why the runs differ, in one sentence."""
     leading = comparison.difference
-    if leading is None:
+    if leading is None or (leading.harmless and not any(gap.size for gap in comparison.gaps)):
         apart = any(gap.size for gap in comparison.gaps)
-        return "The runs differ, for no cause that was captured" if apart else "Every result compared has the same bits"
-    where = f"in {module_name(leading.module)}" if leading.module else "at the top level"
-    if leading.harmless:
-        return f"The runs differ only by rounding, first {where}"
-    return f"The runs diverge {where}: {_CAUSES[leading.cause]}"
+        return "The runs differ only in their last bits" if apart else "Every result compared has the same bits"
+    where = "in the optimiser" if leading.phase == "optimizer" and not leading.module else _where(leading.module)
+    if leading.verdict == "undecided":
+        return f"The runs may differ by more than rounding {where}"
+    if not leading.harmless:
+        return f"The runs diverge {where}: {_CAUSES[leading.cause]}"
+    if comparison.verdict != "rounding":
+        return f"The runs compute the same function, and their bits first differ {where}"
+    if leading.cause == "batch":
+        return f"A row's bits first depend on its batch {where}, and only by rounding"
+    return f"The runs differ only by rounding, first {where}"
 
 
 def _gap(difference: Difference) -> str:
@@ -45,7 +56,7 @@ def _gap(difference: Difference) -> str:
 
 
 def _rows(difference: Difference) -> list[tuple[str, str]]:
-    where = f"{difference.op} in {module_name(difference.module)} ({difference.phase}, step {difference.step})"
+    where = f"{difference.op} {_where(difference.module)} ({difference.phase}, step {difference.step})"
     return [("cause", f"{difference.cause}. {difference.detail}"), ("where", where), ("gap", _gap(difference))]
 
 
@@ -54,32 +65,87 @@ def difference_text(difference: Difference) -> str:
     return "\n".join(labelled([*_rows(difference), ("fix", difference.fix)]))
 
 
+def _growth(growth: Growth) -> str:
+    text = (
+        f"from {number(growth.before, 2)} to {number(growth.after, 2)} at {growth.op} {_where(growth.module)} "
+        f"({growth.phase}, step {growth.step}). "
+    )
+    if growth.phase == "optimizer":
+        return text + "An optimiser such as Adam turns a gradient that is only rounding noise into a step of full size."
+    return (
+        text + "The result there is very sensitive to its inputs, as when terms cancel, or a value is near a threshold."
+    )
+
+
+def _top_tokens(top: TopTokens) -> str:
+    moved = f"the batch moves a logit by up to {number(top.moved, 2)}"
+    if not top.changed:
+        where = f" at all {top.positions:,} positions" * (top.positions > 1)
+        return f"is the same{where}. Its least lead is {number(top.margin, 2)}, where {moved}."
+    return (
+        f"CHANGES at {top.changed:,} of {plural(top.positions, 'position')}. At position {top.position} it is "
+        f"{top.alone} alone and {top.in_batch} in the batch. Alone it leads by {number(top.margin, 2)}, and {moved}."
+    )
+
+
+def _size_rows(comparison: RunComparison) -> list[tuple[str, str]]:
+    """The largest gap and the final one, and if only rounding made them, where they grew."""
+    largest, final, leading = comparison.largest, comparison.final, comparison.difference
+    rows = []
+    if largest is not None and largest.size:
+        rows.append(
+            (
+                "largest gap",
+                f"{number(largest.size, 2)} {_where(largest.module)} ({largest.phase}, step {largest.step})",
+            )
+        )
+    if final is not None and (final.size or rows):
+        what = "all the weights together, after" if final.of == "weights" else "the last output, in"
+        rows.append(("final gap", f"{number(final.size, 2)} in {what} step {final.step}"))
+    if leading is None or leading.harmless:
+        rows += [("it grew", _growth(each)) for each in comparison.growths]
+    if comparison.top_tokens is not None:
+        rows.append(("top token", _top_tokens(comparison.top_tokens)))
+    return rows
+
+
 def _other_lines(comparison: RunComparison) -> list[str]:
-    """The very first difference if it does not lead, and then the rest, with rounding last."""
+    """The very first difference if it does not lead, and then the others that are more than rounding."""
     first, leading = comparison.differences[0], comparison.difference
     lines = []
-    if first is not leading:
+    if first is not leading and first.gap is not None:
         lines += ["", "The first difference comes earlier, and matters less", *labelled(_rows(first))]
-    others = [each for each in comparison.differences if each is not first and each is not leading]
-    others.sort(key=lambda each: each.harmless)
+    others = [each for each in comparison.differences if each is not leading]
     listed = [
-        (each.cause, elided(module_name(each.module), MODULE_WIDTH), each.phase, f"gap {_gap(each)}") for each in others
+        (
+            each.cause,
+            f"{elided(module_name(each.module), MODULE_WIDTH)} ({each.phase}, step {each.step}). {each.detail}",
+        )
+        for each in others
+        if (not each.harmless and (each is not first or not lines)) or each.cause == "program"
     ]
     if listed:
-        lines += ["", "Other differences, whose gaps include what came before", *first_rows(listed, _LISTED)]
+        more = [f"  and {len(listed) - _LISTED:,} more, which --json lists"] * (len(listed) > _LISTED)
+        lines += ["", "Other differences", *labelled(listed[:_LISTED]), *more]
     return lines
 
 
 def comparison_text(comparison: RunComparison) -> str:
-    """The difference that matters, the first one, the rest, and what was left out."""
+    """The difference that matters, how far apart the runs get, the other differences, and what was left out."""
     lines = paragraph(headline(comparison))
-    if comparison.difference is not None:
-        lines += [difference_text(comparison.difference), *_other_lines(comparison)]
+    leading, sizes = comparison.difference, _size_rows(comparison)
+    if leading is not None and (sizes or not leading.harmless):
+        lines += labelled([*_rows(leading), *sizes, ("fix", leading.fix)]) + _other_lines(comparison)
+    else:
+        lines += labelled(sizes) if sizes else []
     run = comparison.run
-    summary = f"Compared {plural(comparison.compared, 'operation')} with a run of PyTorch {run['torch']} on "
-    summary += f"{run['device']}, whose own verdict is {run['verdict']}."
-    if comparison.difference is not None:
+    summary = f"{comparison.rows}, so that part was compared. " * bool(comparison.rows)
+    summary += f"Compared {plural(comparison.compared, 'operation')} with a run of PyTorch {run['torch']} on "
+    summary += f"{run['device']}, whose own operations are {run['verdict']}."
+    if sizes:
         summary += " A gap is the norm of the difference over the norm of the result."
+    if leading is not None and not leading.harmless:
+        summary += " A difference can hide later ones, so mend it and compare again."
     lines += ["", *paragraph(summary)]
     for note in comparison.notes:
         lines += paragraph(f"note: {note}")

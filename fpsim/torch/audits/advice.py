@@ -15,7 +15,7 @@ _KERNEL_FIX = (
     "the inputs are not the cause, so suspect the kernel: run this module on the CPU or in another PyTorch version, "
     "and check any extension that replaces it"
 )
-_DRAWS_NOTE = "random draws, such as dropout's masks, are not checked; --against compares them"
+_DRAWS_NOTE = "random draws, such as dropout's masks, are not checked, except against another run's"
 
 
 def _tf32_advice(record: Record, cause: str) -> tuple[str, str]:

@@ -34,7 +34,7 @@ MOST_WORK = 2**26
 _MOST_NARROW_ERROR = 0.25
 _HALF_FORMATS = {torch.float16: "binary16", torch.bfloat16: "bfloat16"}
 # What a program or PyTorch raises on arguments that no real call had.
-_BAD_ARGUMENTS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+BAD_ARGUMENTS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ def _judge_parts(call: LoadedCall, parts: Sequence[Part], whole: bool) -> Iterat
                 continue
             try:
                 yield _with_lost_write(_most_alarming(_judge_result(part, which, got, whole), "exact"), call, got)
-            except (FpsimError, *_BAD_ARGUMENTS) as error:
+            except (FpsimError, *BAD_ARGUMENTS) as error:
                 yield _failed(error)
 
 
@@ -188,6 +188,6 @@ def judge_record(
             outcome = _most_alarming(_judge_exact(call) if lowering.kind == "exact" else (), lowering.kind)
             if outcome.kind == "exact" and lowering.reason:
                 outcome = Outcome("rounding", lowering.reason)
-    except (FpsimError, *_BAD_ARGUMENTS) as error:
+    except (FpsimError, *BAD_ARGUMENTS) as error:
         outcome = _failed(error)
     return outcome

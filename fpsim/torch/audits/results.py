@@ -141,9 +141,10 @@ class Audit:
 
     @property
     def verdict(self) -> str:
-        """The most alarming of the findings. It is undecided at best if anything was left out."""
+        """The most alarming of the findings and the comparison. It is undecided at best if anything was left out."""
         at_best = "undecided" if self.unjudged or self.incomplete else "rounding"
-        return max([at_best, *(finding.verdict for finding in self.findings)], key=VERDICTS.index)
+        both = "rounding" if self.comparison is None else self.comparison.verdict
+        return max([at_best, both, *(finding.verdict for finding in self.findings)], key=VERDICTS.index)
 
     def to_dict(self) -> dict[str, Any]:
         """The audit as strict JSON."""

@@ -20,10 +20,12 @@ from fpsim.torch.audits.ranges import Ranges
 from fpsim.torch.audits.results import Audit, OpFinding, Tally, Unjudged, location
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.captures.records import Record
-from fpsim.torch.comparison.comparing import compare
+from fpsim.torch.comparison.comparing import Comparison
 
 # How a capture's reason for skipping an op begins if the user chose that, with `steps` or `modules`.
 _CHOSEN = "outside the chosen"
+# Of the time that two runs take, each one's audit has about this share.
+_AUDIT_SHARE = 0.35
 
 
 def _finding(record: Record, outcome: Outcome) -> OpFinding:
@@ -67,9 +69,16 @@ def examine(
     settings = {"path": os.fspath(path), "against": None if against is None else os.fspath(against), "whole": whole}
     if second is None:
         return replace(_judge_capture(first, whole, progress), settings=settings)
-    ours = _judge_capture(first, whole, progress and (lambda share: progress(share / 2)))
-    theirs = _judge_capture(second, whole, progress and (lambda share: progress((1 + share) / 2)))
-    return replace(ours, comparison=compare(first, second, (ours, theirs)), settings=settings)
+    comparison = Comparison(first, second)
+    ours = _judge_capture(first, whole, _part_of(progress, 0, _AUDIT_SHARE))
+    theirs = _judge_capture(second, whole, _part_of(progress, _AUDIT_SHARE, 2 * _AUDIT_SHARE))
+    with _disable_current_modes(), torch.inference_mode(False):
+        result = comparison.result((ours, theirs), _part_of(progress, 2 * _AUDIT_SHARE, 1))
+    return replace(ours, comparison=result, settings=settings)
+
+
+def _part_of(progress: Progress | None, start: float, stop: float) -> Progress | None:
+    return progress and (lambda share: progress(start + share * (stop - start)))
 
 
 def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> Audit:
@@ -113,6 +122,7 @@ def audit(path: StrPath, *, against: StrPath | None = None, whole: bool = True) 
 
     Every result is judged. With `whole=False` a large operation is judged only on a sample, which is quicker. One that
     was sampled or could not be judged is listed in `unjudged`, and the verdict is then undecided at best. With
-    `against`, another capture of the same model, `difference` says where the two runs diverge and why.
+    `against`, another capture of the same model, the verdict covers both runs and whether they differ only by
+    rounding, and `difference` says where they diverge and why.
     """
     return examine(path, against=against, whole=whole)

@@ -1,312 +1,330 @@
-"""The cause of each new difference between two runs: weights, inputs, random draws, options, code or arithmetic.
+"""Why two replays came apart: the first op whose result the other run lacks, and what is different about it.
 
-Once two runs have parted, every later op gets different inputs and so gives different outputs, through no fault of its
-own. So a segment of calls is blamed only for the part of its gap that it did not inherit from its inputs.
+Different kernels share few intermediate values, so it is usual for a value to be in one run only. It is to blame only
+if it leads to no value that both runs have.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from fpsim.errors import quoted
-from fpsim.torch.audits.results import OpFinding
-from fpsim.torch.captures.records import StoredTensor
-from fpsim.torch.comparison.alignment import Segment
-from fpsim.torch.comparison.calls import WEIGHT_ROLES, ComparedCall
-from fpsim.torch.comparison.differences import FIXES, Difference
-from fpsim.torch.comparison.gaps import array_gap, gap, gap_in_any_layout, rounding_gap
+from fpsim.torch.comparison.arguments import Changed, argument_that_explains, changed_setting
+from fpsim.torch.comparison.differences import Difference
+from fpsim.torch.comparison.ends import Ends
+from fpsim.torch.comparison.gaps import epsilon, nearest
+from fpsim.torch.comparison.layouts import AS_IS
+from fpsim.torch.comparison.runs import shared_start
+from fpsim.torch.comparison.tracing import Trace
+from fpsim.torch.comparison.values import RUNS, Value, ancestors
+from fpsim.torch.comparison.weights import Checked
+from fpsim.torch.lowering.table import RULES
+from fpsim.torch.schemas import names
 
-# Each run's findings that are not rounding, by phase, module and op.
-Suspects = Mapping[tuple[str, str, str], OpFinding]
-# A forward op may widen the gap of its inputs this many times. Gradients cancel, so they may widen it without limit.
-_MOST_GROWTH = 100
-# A number that a script took from a tensor, such as a clipping factor, inherits a relative gap of about this much.
-_INHERITED_RTOL = 1e-3
-# A kernel's results are sought among this many of the other side's last calls.
-_LAST_CALLS = 64
 _OPS_NAMED = 4
+# Each kernel moves and packs its data in its own way, so these say nothing about what a run computes.
+COPIES = names("_to_copy to clone contiguous reshape copy lift_fresh_copy type_as")
+_FLOAT32_ROUNDOFF = 2.0**-24
 
 
-class Tracker:
-    """The first difference of each cause in each module so far. Give it the steps in order."""
+def both_sides(ours: Sequence[Value], theirs: Sequence[Value]) -> str:
+    """Which ops each run has that the other lacks."""
+    ops = [[each.op for each in own if each.is_computed and each.op not in COPIES] for own in (ours, theirs)]
+    only = [[op for op in own if op not in other] for own, other in (ops, ops[::-1])]
+    if not any(only):
+        only = [[op for op in own if own.count(op) > other.count(op)] for own, other in (ops, ops[::-1])]
+    names = [list(dict.fromkeys(own)) for own in only]
+    first, second = (", ".join(own[:_OPS_NAMED]) + " and more" * (len(own) > _OPS_NAMED) for own in names)
+    if first and second:
+        return f"The first run calls {first} where the second calls {second}."
+    if not (first or second):
+        return "It is given other tensors, or other slices or views of them."
+    run, shown = (0, first) if first else (1, second)
+    if names[run][0] in ops[1 - run]:
+        return f"The {RUNS[run]} run calls {shown} more often."
+    return f"Only the {RUNS[run]} run calls {shown}."
 
-    def __init__(self, suspects: tuple[Suspects, Suspects]) -> None:
-        self._suspects = suspects
-        self._found: dict[tuple[str, str, bool], Difference] = {}
-        self._first_step = True
-        # These describe the current step: the gaps of weights, and which segment each run's records belong to.
-        self._weights: dict[str, float] = {}
-        self._owners: tuple[dict[int | None, Segment], ...] = ()
-        self._sizes: dict[Segment, float | None] = {}
 
-    @property
-    def differences(self) -> tuple[Difference, ...]:
-        return tuple(sorted(self._found.values(), key=lambda each: each.index))
+def _sentence(changes: Sequence[Changed]) -> str:
+    return "; ".join(map(str, changes[:_OPS_NAMED])) + "."
 
-    def follow(self, segments: list[Segment]) -> dict[Segment, float | None]:
-        """Note one step's differences, and return the gap after each segment."""
-        self._owners = (
-            {call.record.index: each for each in segments for call in each.ours},
-            {call.record.index: each for each in segments for call in each.theirs},
+
+class Blame:
+    """The causes of one stage's `failed` values."""
+
+    def __init__(self, traces: tuple[Trace, Trace], failed: Sequence[Value], checked: Checked) -> None:
+        self._traces = traces
+        self._given = checked.given
+        self._exact_gap = max(
+            checked.exact_gap, *(_exact_gap(each) for each in failed if each not in checked.failed), 0
         )
-        initialisers = self._compare_weights(segments)
-        self._measure(segments)
-        for segment in segments:
-            inherited = max(self._inherited(segment), self._compare_inputs(segment))
-            if segment not in initialisers:
-                self._blame(segment, inherited)
-            if self._sizes[segment] is None:
-                self._sizes[segment] = inherited or None
-        self._first_step = False
-        return self._sizes
+        self._lost = ancestors(failed)
+        self._astray = [[each for each in self._lost if each.run == run and not each.rejoins] for run in (0, 1)]
+        self._by_place: dict[tuple[str, str], tuple[list[Value], list[Value]]] = defaultdict(lambda: ([], []))
+        for each in (*self._astray[0], *self._astray[1]):
+            self._by_place[each.place][each.run].append(each)
+        self._fallback = failed[0]
 
-    def _note(self, segment: Segment, cause: str, size: float | None, detail: str, **more: Any) -> None:
-        record = next((call for call in segment.calls if call.is_kernel), segment.calls[0]).record
-        fields: dict[str, Any] = {"module": segment.module, "fix": FIXES[cause], "op": record.op} | more
-        found = Difference(segment.index, record.step, record.phase, cause=cause, gap=size, detail=detail, **fields)
-        self._found.setdefault((found.cause, found.module, found.harmless), found)
+    def differences(self) -> list[Difference]:
+        """One for the forward and backward passes, since the rest follows from it, or each of an optimiser's."""
+        for each in self._astray[0]:
+            _measure_against_counterpart(each)
+        if not self._by_place:
+            found = [
+                self._fallback.difference("program", "It is given other tensors, or other slices or views of them.")
+            ]
+        elif all(phase == "optimizer" for phase, _ in self._by_place):
+            found = list(self._in_optimiser())
+        else:
+            root = self._root()
+            found = [] if self._is_old(root) else [self._explained(root)]
+        for each in self._lost:
+            each.blamed = True
+        return found
 
-    def _compare_weights(self, segments: list[Segment]) -> set[Segment | None]:
-        """Compare each weight where it is first read, by name. Return the segments that drew their first values."""
-        ours = _first_reads([(each, call) for each in segments for call in each.ours])
-        theirs = _first_reads([(each, call) for each in segments for call in each.theirs])
-        sources = set()
-        for name, (segment, weight) in ours.items():
-            if name not in theirs:
-                continue
-            other = theirs[name][1]
-            size = gap_in_any_layout(weight, other)
-            is_new = name not in self._weights
-            self._weights[name] = size or 0.0
-            if not is_new or size == 0 or (size is None and not segment.paired):
-                continue
-            sources |= {self._owners[0].get(weight.source), self._owners[1].get(other.source)}
-            harmless = weight.dtype != other.dtype and size is not None and size <= rounding_gap(weight, other)
-            detail = f"{name} {_how_unlike(weight, other)} when it is first read."
-            self._note(segment, "weights", size, detail, module=name.rpartition(".")[0], harmless=harmless)
-        return {each for each in sources if each is not None and all(call.draws for call in each.calls)}
+    def _in_optimiser(self) -> Iterator[Difference]:
+        """Parameters that differ alike make one difference, in the module that has them all."""
+        alike: dict[tuple[str, str], list[Difference]] = defaultdict(list)
+        places = [place for place in self._by_place if place[1]] or list(self._by_place)
+        for place in places:
+            own = [each for side in self._by_place[place] for each in side]
+            root = next((each for each in own if each.varies), own[0])
+            if found := self._other_options(root) if self._is_old(root) else self._explained(root):
+                alike[found.cause, found.detail].append(found)
+        for group in alike.values():
+            module = ".".join(shared_start([each.module.split(".") for each in group]))
+            gaps = [each.gap for each in group if each.gap is not None]
+            yield replace(group[0], module=module, gap=max(gaps, default=None))
 
-    def _measure(self, segments: list[Segment]) -> None:
-        """A pair's results compare directly. An unpaired segment's are best seen where a pair reads them."""
-        self._sizes = {each: _result_gap(each) if each.paired else None for each in segments}
-        positions = {each: position for position, each in enumerate(segments)}
-        for segment in segments:
-            for a, b in _paired_inputs(segment):
-                makers = {self._owners[0].get(a.source), self._owners[1].get(b.source)}
-                unpaired = [each for each in makers if each is not None and not each.paired]
-                if unpaired and (size := gap(a, b)) is not None:
-                    last = max(unpaired, key=positions.__getitem__)
-                    self._sizes[last] = max(size, self._sizes[last] or 0)
-        for segment in segments:
-            if not segment.paired and self._sizes[segment] is None:
-                self._sizes[segment] = _closest_results(segment)
+    def _root(self) -> Value:
+        """Masks and the like are made ahead, in each kernel's own way. So this is the first activation, if any."""
+        tests = (lambda each: each.is_activation, lambda each: each.varies, lambda each: True)
+        for test in tests:
+            firsts = [next(filter(test, own), None) for own in self._astray]
+            if roots := [each for each in firsts if each is not None]:
+                break
+        return min(roots, key=lambda root: (self._only_follows(root), self._has_same_ops(root), root.index))
 
-    def _inherited(self, segment: Segment) -> float:
-        """The largest gap among the weights and the earlier results that a segment reads."""
-        sizes = [0.0]
-        for calls, owners in zip((segment.ours, segment.theirs), self._owners, strict=True):
-            for tensor in (tensor for call in calls for tensor in call.inputs):
-                maker = owners.get(tensor.source)
-                if tensor.role in WEIGHT_ROLES:
-                    sizes.append(self._weights.get(tensor.name, 0.0))
-                if maker is not None and maker is not segment:
-                    sizes.append(self._sizes[maker] or 0.0)
-        return max(sizes)
+    def _is_old(self, root: Value) -> bool:
+        """Whether it only passes on a difference that an earlier stage has reported."""
+        own = [each for side in self._by_place[root.place] for each in (*side, *_side_inputs(side))]
+        return any(parent.blamed and parent.is_astray for each in own for parent in each.parents)
 
-    def _compare_inputs(self, segment: Segment) -> float:
-        """Note what differs in data from outside, or in how results were sliced. Return the inputs' largest gap."""
-        largest = 0.0
-        phase = segment.calls[0].record.phase
-        for a, b in _paired_inputs(segment) if segment.paired else _outside_inputs(segment):
-            if a.role in WEIGHT_ROLES and a.name == b.name and self._weights.get(a.name):
-                continue
-            size = gap(a, b) if segment.paired else gap_in_any_layout(a, b)
-            if size == 0:
-                continue
-            largest = max(largest, math.inf if size is None else size)
-            if _is_from_outside(a) and _is_from_outside(b):
-                if a.role == "state" and self._first_step:
-                    self._note(segment, "weights", size, f"The optimiser's state for {a.name} {_how_unlike(a, b)}.")
-                elif phase == "forward" or self._first_step:
-                    self._note(segment, "inputs", size, f"A tensor that no captured op made {_how_unlike(a, b)}.")
-            elif phase == "forward" and size is not None and self._was_rearranged(a, b, size):
-                self._note(segment, "program", size, "It is given other tensors, or other slices or views of them.")
-        return largest
+    def _only_follows(self, root: Value) -> bool:
+        """Whether the other run had gone its own way before it came to this module."""
+        first = next((each for each in self._by_place[root.place][1 - root.run] if each.is_activation), None)
+        return first is not None and any(each.is_activation and each.is_astray for each in first.parents)
 
-    def _was_rearranged(self, a: StoredTensor, b: StoredTensor, size: float) -> bool:
-        """Views leave no record, so they show only as an input that differs more than what it came from."""
-        makers = [self._owners[0].get(a.source), self._owners[1].get(b.source)]
-        if a.role in WEIGHT_ROLES and b.role in WEIGHT_ROLES:
-            return True
-        if not all(maker is not None and maker.paired for maker in makers):
-            return False
-        before = max(self._sizes[maker] or 0.0 for maker in makers if maker is not None)
-        return size > max(rounding_gap(a, b), _MOST_GROWTH * before)
+    def _has_same_ops(self, root: Value) -> bool:
+        ours, theirs = ([each.op for each in own if _does_work(each)] for own in self._by_place[root.place])
+        return sorted(ours) == sorted(theirs)
 
-    def _blame(self, segment: Segment, inherited: float) -> None:
-        """Note what the segment itself did differently."""
-        size = self._sizes[segment]
-        if size == 0:
-            return
-        limit = rounding_gap(*(tensor for call in segment.calls for tensor in call.outputs[:1]))
-        is_rounding = size is not None and size <= limit
-        phase = segment.calls[0].record.phase
-        may_cancel = inherited > 0 and phase != "forward"
-        is_inherited = size is None or may_cancel or size <= _MOST_GROWTH * inherited
-        if changed := _changed_settings(segment, inherited):
-            self._note(segment, "arguments", size, changed)
-        elif random := _different_draws(segment, is_rounding):
-            self._note(segment, "random", size, random)
-        elif not segment.paired and not segment.swaps_kernels:
-            if phase == "forward" or not (may_cancel or size is None):
-                self._note(segment, "program", size, _both_sides(segment), harmless=is_rounding)
-        elif not segment.paired and _is_random(segment.ours) != _is_random(segment.theirs):
-            self._note(segment, "program", size, f"Only one run draws at random. {_both_sides(segment)}")
-        elif size is not None and (suspect := self._suspect(segment, is_inherited)):
-            run, finding = suspect
-            detail = f"The audit of the {run} run says {finding.verdict}: {finding.cause}"
-            self._note(segment, "arithmetic", size, detail, op=finding.op, fix=finding.fix or "Audit that run alone.")
-        elif not segment.paired and not is_rounding and not is_inherited:
-            detail = f"{_both_sides(segment)} They differ by more than rounding, so check their masks and options."
-            self._note(segment, "program", size, detail)
-        elif not segment.paired and is_rounding:
-            self._note(segment, "arithmetic", size, _both_sides(segment), harmless=True)
-        elif size is not None and not inherited:
-            more = {} if is_rounding else {"fix": "Look for cancellation in this op, or for it among the unjudged."}
-            self._note(segment, "arithmetic", size, "The same inputs give other bits.", harmless=is_rounding, **more)
+    def _explained(self, root: Value) -> Difference:
+        own = self._by_place[root.place]
+        # What the module's lost values were given, besides activations: data, draws, masks and constants.
+        given = [_side_inputs(each) for each in own]
+        ours, theirs = ({each.op for each in (*a, *b) if _does_work(each)} for a, b in zip(own, given, strict=True))
+        whole = [[x.op for x in trace.values if x.place == root.place and _does_work(x)] for trace in self._traces]
+        same_ops = ours == theirs or (whole[0] == whole[1] and bool(whole[0]))
+        found = (
+            self._other_options(root)
+            or self._uncomputed(root, given)
+            or self._other_data(root, given, same_ops)
+            or self._other_arguments(root, given, same_ops)
+            or self._other_program(root, given)
+        )
+        return found if found.gap is not None else replace(found, gap=self._gap(root))
 
-    def _suspect(self, segment: Segment, is_inherited: bool) -> tuple[str, OpFinding] | None:
-        """An audit's finding that may explain the gap. One that both runs share explains only a new gap."""
-        found = [
-            next(filter(None, (suspects.get((c.record.phase, c.record.module, c.record.op)) for c in calls)), None)
-            for calls, suspects in zip((segment.ours, segment.theirs), self._suspects, strict=True)
-        ]
-        named = [(run, finding) for run, finding in zip(("first", "second"), found, strict=True) if finding]
-        return named[0] if named and not (is_inherited and len(named) == 2) else None
+    def _gap(self, root: Value) -> float | None:
+        """The largest in the root's module, or else the first after it."""
+        if root.weight:
+            return max((each.gap or 0 for each in self._given if each.weight == root.weight), default=None)
+        near = [each.gap for each in self._by_place[root.place][0] if each.gap is not None and each.varies]
+        later = (each.gap for each in self._astray[0] if each.index >= root.index and each.is_activation and each.gap)
+        return max(near) if near and root.counterpart is not None else next(later, None)
 
+    def _other_options(self, root: Value) -> Difference | None:
+        first, second = (trace.options.get(root.weight) for trace in self._traces)
+        if first is None or second is None or not (changes := changed_setting(first[1], second[1])):
+            return None
+        if first[0] != second[0] and first[1].keys() - second[1].keys() and second[1].keys() - first[1].keys():
+            return root.difference("program", f"The optimiser is {first[0]} and {second[0]}.")
+        classes = f"The optimiser is {first[0]} and {second[0]}: " * (first[0] != second[0])
+        return root.difference("arguments", classes + _sentence(changes))
 
-def _first_reads(calls: list[tuple[Segment, ComparedCall]]) -> dict[str, tuple[Segment, StoredTensor]]:
-    reads: dict[str, tuple[Segment, StoredTensor]] = {}
-    for segment, call in calls:
-        for tensor in call.inputs:
-            if tensor.role in WEIGHT_ROLES:
-                reads.setdefault(tensor.name, (segment, tensor))
-    return reads
+    def _attributes(self, root: Value) -> list[Changed]:
+        first, second = (trace.attributes.get(root.module) for trace in self._traces)
+        is_known = first is not None and second is not None and root.record.module_type and not root.weight
+        return changed_setting(first or {}, second or {}) if is_known else []
 
-
-def _is_from_outside(tensor: StoredTensor) -> bool:
-    return tensor.source is None and tensor.role not in WEIGHT_ROLES
-
-
-def _paired_inputs(segment: Segment) -> Iterator[tuple[StoredTensor, StoredTensor]]:
-    if segment.paired and len(segment.ours[0].inputs) == len(segment.theirs[0].inputs):
-        yield from zip(segment.ours[0].inputs, segment.theirs[0].inputs, strict=True)
-
-
-def _outside_inputs(segment: Segment) -> Iterator[tuple[StoredTensor, StoredTensor]]:
-    """Different kernels take their data in different places, so it is matched by its name and size, in order."""
-    sides: list[dict[tuple[str, str, int], dict[int | None, StoredTensor]]] = [{}, {}]
-    for side, calls in zip(sides, (segment.ours, segment.theirs), strict=True):
-        for tensor in (tensor for call in calls for tensor in call.inputs if _is_from_outside(tensor)):
-            side.setdefault((tensor.role, tensor.name, tensor.size), {}).setdefault(tensor.position, tensor)
-    for key, ours in sides[0].items():
-        theirs = list(sides[1].get(key, {}).values())
-        if theirs:
-            yield from ((tensor, _nearest(tensor, theirs)) for tensor in ours.values())
-
-
-def _nearest(tensor: StoredTensor, others: list[StoredTensor]) -> StoredTensor:
-    return min(others, key=lambda other: gap_in_any_layout(tensor, other) or 0.0)
-
-
-def _how_unlike(a: StoredTensor, b: StoredTensor) -> str:
-    if a.size != b.size:
-        return f"has shape {a.shape} in the first run and {b.shape} in the second"
-    if a.dtype != b.dtype:
-        return f"is {a.dtype} in the first run and {b.dtype} in the second"
-    return "has other values"
-
-
-def _result_gap(pair: Segment) -> float | None:
-    """A kernel's later results are its workspace, unless they are gradients or one for each tensor of a list."""
-    a, b = pair.ours[0], pair.theirs[0]
-    count = None if "backward" in a.op or "foreach" in a.op or not a.is_kernel else 1
-    sizes = [gap(x, y) for x, y in zip(a.outputs[:count], b.outputs[:count], strict=False)]
-    return max((size for size in sizes if size is not None), default=None)
-
-
-def _closest_results(segment: Segment) -> float | None:
-    """The gap between the last result of the side with fewer calls, and the other side's nearest to it."""
-    few, many = sorted((segment.ours, segment.theirs), key=len)
-    if not few:
+    def _uncomputed(self, root: Value, given: list[list[Value]]) -> Difference | None:
+        """An op with no model, or a draw, for which the other run has no like call."""
+        lone = [[each for each in (*own, root) if each.kind in ("unknown", "random")] for own in given]
+        for each in (*lone[0], *lone[1]):
+            other = each.counterpart
+            if each.kind == "unknown":
+                detail = f"fpsim has no model of {each.op}, so cannot tell whether the other run does the same."
+                return each.difference("program", detail, "undecided")
+            if other is not None and other.op == each.op and changed_setting(each.settings, other.settings):
+                return self._other_argument(each)
+            if each.op in RULES and RULES[each.op].draw is None and self._draws_in(1 - each.run, each.place):
+                detail = "A kernel applies dropout inside itself, where its mask cannot be compared."
+                return each.difference("random", detail, "undecided")
+            if other is not None and other.stored.size != each.stored.size and self._has_same_ops(root):
+                return each.difference("random", "The two runs draw tensors of different sizes.")
         return None
-    last = next((call for call in reversed(few) if call.is_kernel), few[-1])
-    results = last.outputs if last.record.phase != "forward" else last.outputs[:1]
-    sizes = (gap_in_any_layout(a, b) for a in results if a.size for call in many[-_LAST_CALLS:] for b in call.outputs)
-    return min((size for size in sizes if size is not None), default=None)
+
+    def _draws_in(self, run: int, place: tuple[str, str]) -> bool:
+        return any(each.kind == "random" and each.place == place for each in self._traces[run].values)
+
+    def _other_data(self, root: Value, given: list[list[Value]], same_ops: bool) -> Difference | None:
+        data = [
+            [each for each in (*own, root) if each.kind == "data" and each.run == run] for run, own in enumerate(given)
+        ]
+        for each in (*data[0], *data[1]):
+            other = each.counterpart if each.counterpart is not None and not each.counterpart.equals(each) else None
+            other = other or next((x for x in data[1 - each.run] if min(x.stored.size, each.stored.size) > 1), None)
+            if other is not None:
+                return _unlike_data(root, *sorted((each, other), key=lambda value: value.run))
+        prepared = [[each for each in own if each.is_computed and not each.record.module_type] for own in given]
+        is_models = root.record.module_type or (same_ops and self._traces[0].run.has_modules)
+        if root.record.phase == "forward" and any(prepared) and is_models:
+            changes = next(filter(None, map(_changes, prepared[0])), [])
+            how = _sentence(changes) if changes else both_sides(*prepared)
+            return root.difference("inputs", f"Its data is prepared in another way. {how}")
+        if root.counterpart is not None and same_ops and not _changes(root) and _reads_other_data(root):
+            return root.difference("inputs", "It is given other slices or views of the data.")
+        return None
+
+    def _other_arguments(self, root: Value, given: list[list[Value]], same_ops: bool) -> Difference | None:
+        """Across kernels an elementwise op may have a counterpart by chance, with another number for a good reason."""
+        if _changes(root) and (same_ops or root.part is not None):
+            return self._other_argument(root)
+        if same_ops and (changed := next(filter(_changes, given[root.run]), None)) is not None:
+            return self._other_argument(changed, root)
+        own = self._by_place[root.place]
+        for run in (0, 1):
+            kernel = next((each for each in own[run] if each.is_activation and _does_work(each)), None)
+            if kernel is None or kernel.part is None or kernel.counterpart is not None:
+                continue
+            if change := argument_that_explains(kernel, [*own[1 - run], *given[1 - run]]):
+                return kernel.difference("arguments", _sentence([change]))
+        if numbers := [each for each in self._attributes(root) if isinstance(each.first, float)]:
+            return root.difference("arguments", _sentence(numbers))
+        return None
+
+    def _other_argument(self, value: Value, root: Value | None = None) -> Difference:
+        """A module's attribute is what its user wrote. An op may have it in another form, as 1 - p for dropout's p."""
+        changes, root = _changes(value), root or value
+        if attributes := self._attributes(root):
+            is_mode = any(each.name == "training" for each in attributes)
+            return root.difference("program" if is_mode else "arguments", _sentence(attributes))
+        read = (each.gap or 0 for each in self._traces[0].read_by_python if each.index <= value.index)
+        if max(each.relative_change for each in changes) <= 4 * max(read, default=0):
+            detail = f"{_sentence(changes)} Python code may have computed that from a result, which rounding had moved."
+            return root.difference(
+                "arguments", detail, "undecided", fix="Keep that number in a tensor, without item()."
+            )
+        return root.difference("arguments", _sentence(changes), op=value.record.op)
+
+    def _other_program(self, root: Value, given: list[list[Value]]) -> Difference:
+        own, other = self._by_place[root.place], root.counterpart
+        if other is not None and self._has_same_ops(root) and not any(given):
+            if any(trace.rows is not None for trace in self._traces):
+                return root.difference(
+                    "batch", "Even without rounding, its result for a row depends on the other rows."
+                )
+            if root.part is not None and root.record.device != other.record.device and "device" in root.part.arguments:
+                detail = "PyTorch's kernels for these two devices have different formulas, such as GELU's two forms."
+                return root.difference("arithmetic", detail, fix="Run the module without its fused kernel.")
+        here = [
+            [each for each in dict.fromkeys([*a, *b]) if each.place == root.place]
+            for a, b in zip(given, own, strict=True)
+        ]
+        detail = both_sides(*here)
+        if attributes := self._attributes(root):
+            detail = f"{_sentence(attributes)} {detail}"
+        if root.record.phase == "backward" and any(_is_old_gradient(each, root) for each in root.parents):
+            detail = f"The {RUNS[root.run]} run adds to the gradient of an earlier step."
+            return root.difference("program", detail, fix="Call optimizer.zero_grad() at the same points in both runs.")
+        numbers = [each.stored for own in given for each in own if each.kind == "data" and each.stored.size == 1]
+        if self._exact_gap <= max(_FLOAT32_ROUNDOFF, 4 * epsilon(*numbers)):
+            detail += " Without rounding they differ so little that a rounded constant could be the reason."
+            return root.difference("program", detail, "undecided")
+        return root.difference("program", detail)
 
 
-def _is_random(calls: list[ComparedCall]) -> bool:
-    return any(call.draws or call.draws_inside for call in calls)
+def blamed(traces: tuple[Trace, Trace], checked: Checked, ends: Ends) -> Iterator[Difference]:
+    """The causes of a stage's disagreements. Those that reach no weight or output are looked at only if none does."""
+    if failed := [each for each in (*checked.failed, *ends.failed) if not each.blamed]:
+        yield from Blame(traces, failed, checked).differences()
+        return
+    if doubtful := [each for each in ends.doubtful if not each.blamed]:
+        for each in Blame(traces, doubtful, checked).differences():
+            doubt = replace(each, verdict="undecided", detail=f"{each.detail} No weight or output depends on it.")
+            yield doubt if each.cause in ("program", "inputs") else each
+    for run in (0, 1):
+        lost = ancestors(each for each in ends.extra if each.run == run)
+        if extra := [each for each in lost if not each.rejoins and _does_work(each)]:
+            detail = f"{both_sides(*(([], extra) if run else (extra, [])))} No weight depends on it."
+            yield extra[0].difference("program", detail, "rounding", gap=None, fix="Nothing needs mending.")
 
 
-def _different_draws(segment: Segment, is_rounding: bool) -> str:
-    if not (_is_random(segment.ours) and _is_random(segment.theirs)):
-        return ""
-    if any(call.draws_inside and not call.draws for call in segment.calls):
-        return "" if is_rounding else "A kernel applies dropout inside itself, where its mask cannot be compared."
-    ours, theirs = ([call for call in calls if call.draws] for calls in (segment.ours, segment.theirs))
-    for a, b in zip(ours, theirs, strict=False):
-        x, y = a.drawn().ravel(), b.drawn().ravel()
-        if x.size == y.size and array_gap(x, y):
-            return f"{(x != y).sum():,} of {x.size:,} random draws differ."
-    return ""
+def _exact_gap(value: Value) -> float:
+    """Roughly how far its exact values are from its counterpart's, as their fingerprints show."""
+    if value.counterpart is None or not (value.fingerprints and value.counterpart.fingerprints):
+        return math.inf
+    ours, theirs = value.fingerprints[AS_IS], value.counterpart.fingerprints[AS_IS]
+    return ours.distance(theirs) / (max(abs(ours.first), abs(ours.second)) or math.ulp(0))
 
 
-def _is_same_setting(a: Any, b: Any, inherited: float) -> bool:
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(_is_same_setting(x, y, inherited) for x, y in zip(a, b, strict=True))
-    if isinstance(a, float) and isinstance(b, float):
-        return math.isclose(a, b, rel_tol=_INHERITED_RTOL if inherited else 0) or (math.isnan(a) and math.isnan(b))
-    return bool(a == b)
+def _does_work(value: Value) -> bool:
+    return value.is_computed and value.op not in COPIES
 
 
-def _fractions(calls: list[ComparedCall]) -> list[float]:
-    """The numbers, other than whole ones, among some calls' arguments."""
-    values = [value for call in calls for value in call.settings.values()]
-    flat = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    return sorted({item for item in flat if isinstance(item, float) and not item.is_integer()})
+def _changes(value: Value) -> list[Changed]:
+    other = value.counterpart
+    if other is None or other.op != value.op or not value.is_computed:
+        return []
+    return changed_setting(*((other.settings, value.settings) if value.run else (value.settings, other.settings)))
 
 
-def _changed_settings(segment: Segment, inherited: float) -> str:
-    if inherited and segment.calls[0].record.phase == "backward":
-        # These only repeat the forward pass's.
-        return ""
-    if segment.paired:
-        ours, theirs = segment.ours[0].settings, segment.theirs[0].settings
-    elif segment.ours and segment.theirs and any("foreach" in call.op for call in segment.calls):
-        # An optimiser uses the same numbers whether it takes its tensors one by one or all at once.
-        ours, theirs = ({"the set of numbers used": _fractions(calls)} for calls in (segment.ours, segment.theirs))
-        if not all((*ours.values(), *theirs.values())) or any("fused" in call.op for call in segment.calls):
-            return ""
-    else:
-        return ""
-    for name in (name for name in ours if name in theirs):
-        if not _is_same_setting(ours[name], theirs[name], inherited):
-            return f"{name} is {_shown(ours[name])} in the first run and {_shown(theirs[name])} in the second."
-    return ""
+def _side_inputs(values: list[Value]) -> list[Value]:
+    starts = [each for value in values for each in (value, *value.parents) if not each.is_activation]
+    return [each for each in ancestors(starts) if not each.rejoins]
 
 
-def _shown(value: Any) -> str:
-    return value if isinstance(value, str) else quoted(value, 120)
+def _is_old_gradient(value: Value, root: Value) -> bool:
+    return value.stored.role == "gradient" and value.record.step < root.record.step and root.op == "add"
 
 
-def _op_names(calls: list[ComparedCall]) -> str:
-    names = list(dict.fromkeys(call.op for call in calls))
-    return (", ".join(names[:_OPS_NAMED]) + (" and more" if len(names) > _OPS_NAMED else "")) or "nothing"
+def _measure_against_counterpart(value: Value) -> None:
+    other = value.counterpart
+    if value.gap is None and other is not None and other.is_astray and other.stored.size == value.stored.size:
+        value.gap = other.gap = nearest(value.stored, other.stored)[0]
 
 
-def _both_sides(segment: Segment) -> str:
-    return f"The first run calls {_op_names(segment.ours)} where the second calls {_op_names(segment.theirs)}."
+def _reads_other_data(root: Value) -> bool:
+    """Whether the input that differs most from its counterpart's is data."""
+    assert root.counterpart is not None
+    gaps = [
+        (nearest(a, b)[0] if a.size == b.size else 2.0, not any(each.from_weights for each in makers))
+        for (a, makers), (b, _) in zip(root.reads, root.counterpart.reads, strict=False)
+        if makers and a.held is None and b.held is None and any(each.varies for each in makers)
+    ]
+    size, is_data = max(gaps, default=(0, False))
+    return bool(size) and is_data
+
+
+def _unlike_data(root: Value, ours: Value, theirs: Value) -> Difference:
+    a, b = ours.stored, theirs.stored
+    size = nearest(a, b)[0] if a.size == b.size else None
+    how = (
+        "has other values" if size is not None else f"has shape {a.shape} in the first run and {b.shape} in the second"
+    )
+    if a.role:
+        what = f"The optimiser's state for {a.name}" if a.role == "state" else a.name
+        return ours.difference("weights", f"{what} {how}.", gap=size, module=a.name.rpartition(".")[0])
+    return root.difference("inputs", f"A tensor that no captured op made {how}.", gap=size)

@@ -1,104 +1,183 @@
-"""`compare`: read two captures side by side, a step at a time."""
+"""`Comparison`: take two captures through their steps, a stage at a time, and collect the differences.
+
+In each stage the first run is replayed (`tracing.py`), and then the second, on the same inputs (`matching.py`). They
+must agree on the weights and gradients that the next stage reads (`weights.py`), and on their outputs (`ends.py`).
+Where they do not, `causes.py` says why.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from fpsim.errors import InputError
+from fpsim.compute.operations.base import Progress
 from fpsim.torch.audits.results import Audit
 from fpsim.torch.captures.reading import Capture
-from fpsim.torch.comparison.alignment import Segment, line_up
-from fpsim.torch.comparison.calls import ComparedCall, steps
-from fpsim.torch.comparison.causes import Suspects, Tracker
-from fpsim.torch.comparison.differences import Gap, RunComparison
+from fpsim.torch.captures.records import Record
+from fpsim.torch.comparison.arithmetic import first_roundings, kernel_faults, lone_overflow, other_format
+from fpsim.torch.comparison.causes import blamed
+from fpsim.torch.comparison.differences import Difference, FinalGap, RunComparison, TopTokens
+from fpsim.torch.comparison.ends import ends_of
+from fpsim.torch.comparison.layouts import Rows
+from fpsim.torch.comparison.matching import SecondTrace
+from fpsim.torch.comparison.measuring import Gauge, inherit, level
+from fpsim.torch.comparison.notes import notes
+from fpsim.torch.comparison.rows import find_rows, rows_text, top_tokens
+from fpsim.torch.comparison.runs import paired, stages
+from fpsim.torch.comparison.tracing import Trace
+from fpsim.torch.comparison.values import RUNS, Value, ancestors, mark_rejoining
+from fpsim.torch.comparison.weights import Checked, Weights, read_on_entry
 
-_RUNS = ("first", "second")
-
-
-def _suspects(audit: Audit) -> Suspects:
-    flagged = [each for each in audit.findings if each.verdict in ("lower-precision", "not-rounding")]
-    return {(each.phase, each.module, each.op): each for each in flagged}
-
-
-def _shared_steps(
-    first: Capture, second: Capture, lone: Counter[str]
-) -> Iterator[tuple[list[ComparedCall], list[ComparedCall]]]:
-    """The calls of each step that both runs have. `lone` counts the calls of the other steps."""
-    their_steps = steps(second)
-    theirs = next(their_steps, None)
-    for step, calls in steps(first):
-        while theirs is not None and theirs[0] < step:
-            lone["second"] += len(theirs[1])
-            theirs = next(their_steps, None)
-        if theirs is not None and theirs[0] == step:
-            yield calls, theirs[1]
-            theirs = next(their_steps, None)
-        else:
-            lone["first"] += len(calls)
-    lone["second"] += sum(len(calls) for _, calls in ([theirs, *their_steps] if theirs else ()))
+Stage = tuple[list[Record], list[Record]]
 
 
-def _in_both(calls: list[ComparedCall], others: list[ComparedCall], other_is_partial: bool) -> list[ComparedCall]:
-    """The calls in phases that the other run has too, and in its modules if it left some out."""
-    if other_is_partial:
-        modules = {(call.record.phase, call.record.module) for call in others}
-        return [call for call in calls if (call.record.phase, call.record.module) in modules]
-    phases = {call.record.phase for call in others}
-    return [call for call in calls if call.record.phase in phases]
+class Comparison:
+    """Making one reads both captures' outlines, and raises InputError if they cannot be compared."""
 
+    def __init__(self, first: Capture, second: Capture) -> None:
+        self._runs = paired(first, second)
+        ours = Trace(self._runs[0])
+        self._traces = ours, SecondTrace(self._runs[1], ours)
+        self._weights = Weights(self._traces)
+        self._gauge = Gauge()
+        self._steps = self._runs[0].steps & self._runs[1].steps
+        self._found: dict[tuple[str, str, str], Difference] = {}
+        self._waiting: list[Value] = []
+        self._compared: Counter[int] = Counter()
+        self._rows = ""
+        # Which run has the batch in the current step, and the rows of it that the other has.
+        self._step_rows: tuple[int, Rows] | None = None
+        self._top_tokens: TopTokens | None = None
+        self._done = 0
 
-def _is_partial(capture: Capture) -> bool:
-    return not capture.finished or any("steps" not in reason for reason in capture.skipped)
+    def result(self, audits: tuple[Audit, Audit], progress: Progress | None = None) -> RunComparison:
+        """Where the runs differ and why. Their audits vouch for each operation, or show a kernel's fault."""
+        self._audits = audits
+        total = sum(len(run.capture) for run in self._runs)
 
+        def advance() -> None:
+            self._done += 1
+            if progress is not None:
+                progress(min(self._done / total, 1.0))
 
-def _is_constant(segment: Segment) -> bool:
-    """Fresh zeros and an optimiser's count of steps agree however far apart the runs are."""
-    if all(call.record.phase == "optimizer" and not call.outputs[0].shape for call in segment.calls):
-        return True
-    return all(call.op.startswith(("zero", "ones")) for call in segment.calls)
+        self._weights.may_have_parted = min(self._steps) > 0 or any(run.lacks_modules for run in self._runs)
+        for stage in self._stages():
+            views, readers = zip(*map(read_on_entry, self._traces, stage), strict=True)
+            self._settle(self._weights.meet(views, readers))
+            self._set_rows(stage)
+            for trace, records in zip(self._traces, stage, strict=True):
+                trace.follow(records, advance)
+                self._compared[trace.number] += sum(not record.is_mark for record in records)
+            self._measure()
+        self._settle(self._weights.meet_at_end(), is_last=True)
+        return self._summary()
 
+    # What is compared
 
-def _gaps(sizes: dict[Segment, float | None]) -> Iterator[Gap]:
-    """The largest gap in each run of one module's segments."""
-    measured = [(each, size) for each, size in sizes.items() if size is not None and not _is_constant(each)]
-    for (phase, module), group in groupby(measured, key=lambda pair: (pair[0].calls[0].record.phase, pair[0].module)):
-        segments, gaps = zip(*group, strict=True)
-        yield Gap(segments[0].index, segments[0].calls[0].record.step, phase, module, max(gaps))
+    def _stages(self) -> Iterator[Stage]:
+        for step in zip(*(run.by_step(self._steps) for run in self._runs), strict=True):
+            number = step[0][0].step
+            rows = find_rows(*step)
+            ours, theirs = (self._comparable(run, own, rows is not None) for run, own in enumerate(step))
+            self._step_rows = rows
+            cut = [stages(own, number == min(self._steps)) for own in (ours, theirs)]
+            yield from (stage for stage in zip(*cut, strict=True) if any(stage))
+            if rows is not None and any(run.trains for run in self._runs):
+                return  # From here on the runs have trained on different batches.
 
+    def _comparable(self, number: int, records: list[Record], has_rows: bool) -> list[Record]:
+        """A step without what the other capture was told to leave out, or ended before."""
+        run, other = self._runs[number], self._runs[1 - number]
+        if other.lacks_modules:
+            modules = set(map(other.module_name, other.modules))
+            records = [each for each in records if run.module_name(each.module) in modules]
+        if has_rows:
+            end = next((i for i, each in enumerate(records) if each.phase != "forward"), len(records))
+            return records[:end]
+        for i, each in enumerate(records):
+            if each.step == max(self._steps) and each.phase not in other.phases and not each.is_mark:
+                what = "a backward pass" if each.phase == "backward" else f"an {each.phase} step"
+                detail = f"Only the {RUNS[number]} capture has {what}, so what follows was not compared."
+                fix = "Capture the same work in both runs."
+                index = max(len(self._runs[0].capture) - 1, 0) if number else each.index
+                self._note(
+                    [Difference(index, each.step, each.phase, "", each.op, "program", None, detail, fix, "undecided")]
+                )
+                return records[:i]
+        return records
 
-def _notes(first: Audit, second: Audit, lone: Counter[str]) -> Iterator[str]:
-    for run in _RUNS:
-        if lone[run]:
-            yield f"{lone[run]:,} of the {run} run's operations were not compared, since the other capture lacks them"
-    for kind in ("versions", "flags"):
-        ours, theirs = first.run[kind], second.run[kind]
-        changed = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-        if changed:
-            pairs = (f"{name} {ours.get(name)} against {theirs.get(name)}" for name in changed)
-            yield f"the {kind} differ: {', '.join(pairs)}"
-    if second.incomplete:
-        yield f"the second capture is incomplete: {second.incomplete}"
-    if second.unjudged:
-        count = sum(each.calls for each in second.unjudged)
-        yield f"{count:,} of the second run's operations were not fully judged; audit it alone to list them"
-    yield from (f"in the second capture, {note}" for note in second.notes if note not in first.notes)
+    def _set_rows(self, stage: Stage) -> None:
+        for trace in self._traces:
+            trace.rows = None
+        if self._step_rows is not None:
+            run, rows = self._step_rows
+            self._traces[run].rows = rows
+            self._rows = rows_text(run, rows)
 
+    # What is found
 
-def compare(first: Capture, second: Capture, audits: tuple[Audit, Audit]) -> RunComparison:
-    """Where two runs differ and why. Their audits tell a kernel's fault from rounding."""
-    tracker = Tracker((_suspects(audits[0]), _suspects(audits[1])))
-    lone: Counter[str] = Counter()
-    gaps: list[Gap] = []
-    compared = 0
-    for all_ours, all_theirs in _shared_steps(first, second, lone):
-        ours = _in_both(all_ours, all_theirs, _is_partial(second))
-        theirs = _in_both(all_theirs, all_ours, _is_partial(first))
-        lone.update(first=len(all_ours) - len(ours), second=len(all_theirs) - len(theirs))
-        gaps += _gaps(tracker.follow(line_up(ours, theirs)))
-        compared += len(ours)
-    if not compared:
-        raise InputError(f"{first.path} and {second.path} have no step in common; capture the same steps in both")
-    run = audits[1].run | {"verdict": audits[1].verdict}
-    return RunComparison(tracker.differences, tuple(gaps), compared, run, tuple(_notes(*audits, lone)))
+    def _note(self, differences: Iterable[Difference]) -> None:
+        for each in differences:
+            is_cut = each.step == max(self._steps) and any(run.is_cut_short for run in self._runs)
+            kept = (
+                replace(each, verdict="undecided") if is_cut and each.cause == "program" and not each.harmless else each
+            )
+            old = self._found.setdefault((kept.cause, kept.module, kept.verdict), kept)
+            if (kept.step, kept.index) < (old.step, old.index):
+                self._found[kept.cause, kept.module, kept.verdict] = kept
+
+    def _measure(self) -> None:
+        """Look at a stage as soon as both runs have replayed it."""
+        ours, theirs = (trace.values for trace in self._traces)
+        for value in ours:
+            inherit(value)
+        self._note(first_roundings(ours, self._step_rows is not None))
+        if not any(each.detail.startswith("dtype") for each in self._found.values()):
+            self._note(other_format(self._traces))
+        for trace, audit in zip(self._traces, self._audits, strict=True):
+            self._note(kernel_faults(trace, audit))
+        self._weights.may_have_parted |= any(each.gap for each in ours)
+        if self._step_rows is not None:
+            self._top_tokens = top_tokens(ours if self._step_rows[0] else theirs) or self._top_tokens
+
+    def _settle(self, checked: Checked, is_last: bool = False) -> None:
+        """Judge the stage that was last replayed, now that the weights after it have been compared."""
+        ours, theirs = self._traces
+        values = ours.values + theirs.values
+        ends = ends_of(self._traces, self._waiting, is_last)
+        mark_rejoining(values)
+        self._note(checked.differences)
+        self._note(bridged for each in ends.count for bridged in each.bridged)
+        self._note(lone_overflow([*ends.count, *checked.given], self._audits))
+        self._note(blamed(self._traces, checked, ends))
+        self._gauge.measure(ours.values)
+        for each in checked.given:
+            inherit(each)
+        # What disagrees and is still to be read, as a gradient that is being accumulated is, may be blamed later.
+        kept = set(ancestors(each for each in values if self._traces[each.run].holds(each)))
+        for each in (*values, *checked.given):
+            each.part = None
+            if each not in kept:
+                each.let_go()
+
+    def _summary(self) -> RunComparison:
+        gauge, weights = self._gauge, self._weights
+        final, worst = None, None
+        if weights.given and all(run.trains for run in self._runs) and not self._rows:
+            final = FinalGap("weights", max(self._steps), weights.gap())
+            worst = max((value for each in weights.given.values() for value, _ in each), key=level)
+        elif gauge.last is not None:
+            final = FinalGap("output", gauge.last.record.step, level(gauge.last))
+        growths = dict.fromkeys(each.growth for each in (gauge.widest, worst) if each is not None and each.growth)
+        return RunComparison(
+            differences=tuple(sorted(self._found.values(), key=lambda each: (each.step, each.index))),
+            gaps=tuple(gauge.gaps),
+            final=final,
+            growths=tuple(growths),
+            compared=self._compared[0],
+            run=self._audits[1].run | {"verdict": self._audits[1].verdict},
+            notes=tuple(notes(self._runs, self._audits, self._compared)),
+            rows=self._rows,
+            top_tokens=self._top_tokens,
+        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from fpsim.diagnosis.findings import VERDICTS
 from fpsim.printing import prints_as
 from fpsim.strict_json import json_fields
 
@@ -15,11 +16,9 @@ FIXES = {
     "the CPU from a seeded torch.Generator and move the result.",
     "arguments": "Give both runs the same configuration, dtype and mode, and check each library version's defaults.",
     "program": "Run the same code in the same mode (train or eval), and look for branches on the device or version.",
-    "arithmetic": "Nothing is wrong. Compare with a tolerance, such as the one from fpsim.torch.tolerance.",
+    "batch": "Keep this op from mixing rows: call model.eval() for batch norm, and check the axis of a sum or a mask.",
+    "arithmetic": "Nothing needs mending. Compare with a tolerance, such as the one from fpsim.torch.tolerance.",
 }
-# A difference hides behind one that is this many times its size. Otherwise the earlier one leads, since the later
-# one's size may be only inherited from it.
-_NEGLIGIBLE = 100
 
 
 @prints_as("torch.comparisons.difference_text")
@@ -28,7 +27,8 @@ class Difference:
     """A point where two runs diverge for a reason of its own, and not because they had diverged before.
 
     `cause` is a key of `FIXES`. `gap` is, at that point, the norm of the difference over the larger of the two
-    norms. It is None if nothing was there to measure. `harmless` says that it is no more than rounding.
+    norms, or None if nothing was there to measure. `verdict` is an audit's: "rounding" if it is no more than that,
+    and "undecided" if that could be neither shown nor ruled out.
     """
 
     index: int
@@ -40,15 +40,19 @@ class Difference:
     gap: float | None
     detail: str
     fix: str
-    harmless: bool = False
+    verdict: str
+
+    @property
+    def harmless(self) -> bool:
+        return self.verdict == "rounding"
 
     def to_dict(self) -> dict[str, Any]:
-        return json_fields(vars(self))
+        return json_fields(vars(self)) | {"harmless": self.harmless}
 
 
 @dataclass(frozen=True)
 class Gap:
-    """How far apart two runs are after a segment of one module's operations, the first of which is `index`."""
+    """How far apart two runs are over some consecutive operations of one module, the first of which is `index`."""
 
     index: int
     step: int
@@ -57,34 +61,86 @@ class Gap:
     size: float
 
 
+@dataclass(frozen=True)
+class Growth:
+    """An op that is the same in both runs, and widened their gap from `before` to `after`."""
+
+    step: int
+    phase: str
+    module: str
+    op: str
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class FinalGap:
+    """How far apart the runs end, in their "weights" if they train and otherwise in their last "output"."""
+
+    of: str
+    step: int
+    size: float
+
+
+@dataclass(frozen=True)
+class TopTokens:
+    """A row's output alone and in its batch, read as logits: the top token `changed` at so many of its `positions`.
+
+    `position` is the first of those, or else the closest call. There the top token is `alone` and `in_batch`. Alone, it
+    leads the other, or the runner-up, by `margin`, and the batch moves a logit by up to `moved`.
+    """
+
+    positions: int
+    changed: int
+    position: int
+    alone: int
+    in_batch: int
+    margin: float
+    moved: float
+
+
 @prints_as("torch.comparisons.comparison_text")
 @dataclass(frozen=True, eq=False)
 class RunComparison:
     """Two runs: their `differences` and `gaps` in the first run's order, and how many operations were `compared`.
 
-    `run` says how the second was captured, and `notes` what could not be compared.
+    `growths` say where the largest gap and the weights' gap grew. `rows` says which rows of one run's batch the other
+    has, if that is how they differ. `run` is how the second was captured, with its own verdict, and `notes` what could
+    not be compared.
     """
 
     differences: tuple[Difference, ...]
     gaps: tuple[Gap, ...]
+    final: FinalGap | None
+    growths: tuple[Growth, ...]
     compared: int
     run: dict[str, Any]
     notes: tuple[str, ...]
+    rows: str = ""
+    top_tokens: TopTokens | None = None
 
     @property
     def difference(self) -> Difference | None:
-        """The difference that matters: the first that is neither rounding nor dwarfed by another."""
-        harmful = [each for each in self.differences if not each.harmless]
-        # Extra ops whose results nothing reads, such as those of logging, have no gap.
-        felt = [each for each in harmful if each.gap is not None or each.cause != "program"]
-        serious = felt or harmful or self.differences
-        largest = max((each.gap or 0 for each in serious), default=0)
-        return next((each for each in serious if each.gap is None or each.gap * _NEGLIGIBLE >= largest), None)
+        """The difference that matters: the first of those with the most alarming verdict."""
+        return max(self.differences, key=lambda each: VERDICTS.index(each.verdict), default=None)
+
+    @property
+    def largest(self) -> Gap | None:
+        return max(self.gaps, key=lambda gap: gap.size, default=None)
+
+    @property
+    def verdict(self) -> str:
+        """The most alarming of the differences' verdicts and the second run's own."""
+        return str(max([self.run["verdict"], *(each.verdict for each in self.differences)], key=VERDICTS.index))
 
     def to_dict(self) -> dict[str, Any]:
+        single = {name: getattr(self, name) for name in ("largest", "final", "top_tokens")}
         return {
             "differences": [each.to_dict() for each in self.differences],
             "gaps": [json_fields(vars(gap)) for gap in self.gaps],
+            **{name: None if each is None else json_fields(vars(each)) for name, each in single.items()},
+            "growths": [json_fields(vars(each)) for each in self.growths],
+            "rows": self.rows or None,
             "compared": self.compared,
             "run": self.run,
             "notes": list(self.notes),

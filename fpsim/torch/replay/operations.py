@@ -18,14 +18,14 @@ from fpsim.array.containers import Array
 from fpsim.compute.programs.double import DoubleArray
 from fpsim.errors import FpsimError
 from fpsim.torch.audits.loaded_calls import LoadedCall, load
-from fpsim.torch.audits.one_call import _BAD_ARGUMENTS, MOST_WORK
+from fpsim.torch.audits.one_call import BAD_ARGUMENTS, MOST_WORK
 from fpsim.torch.audits.rerunning import run_exact
 from fpsim.torch.captures import layout
 from fpsim.torch.captures.records import COMPILED, Record, StoredTensor, Symbol, tensors_in
 from fpsim.torch.lowering import lower, unrounded
 from fpsim.torch.lowering.calls import Part
-from fpsim.torch.lowering.table import listed_overload
-from fpsim.torch.replay.memory import exact_dtype
+from fpsim.torch.lowering.table import RULES, listed_overload
+from fpsim.torch.replay.memory import exact_dtype, widened
 from fpsim.torch.schemas import FOREACH, base_name, bound, flat, split_name
 
 # "rounded" and "exact" ops are computed. A "random" one draws its results, and an "unknown" one has no model.
@@ -33,6 +33,7 @@ Kind = Literal["rounded", "exact", "random", "unknown"]
 _FLOAT64 = Symbol("dtype", "float64")
 # These say where or how a result is kept, or how a kernel is chosen, and not what is computed.
 _INCIDENTAL = frozenset(("device", "layout", "pin_memory", "memory_format", "generator", "non_blocking", "dtype"))
+_SUPPLIED = frozenset(("half_data", "double_data", "judging"))
 # A replay takes each operation whole. Past this much work, in elements, that could take over 10 GB.
 _MOST_WORK = 8 * MOST_WORK
 
@@ -93,7 +94,7 @@ def _settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in arguments.items()
-        if name not in _INCIDENTAL and not any(map(torch.is_tensor, flat(value)))
+        if name not in _INCIDENTAL | _SUPPLIED and not any(map(torch.is_tensor, flat(value)))
     }
 
 
@@ -170,24 +171,40 @@ def _exact_results(call: _Call) -> Iterator[Result]:
         yield call.result(marker, values.numpy(), call.reads(arguments), _settings(given))
 
 
-def replayed(record: Record, inputs: Sequence[Array]) -> Replayed:
-    """What a record wrote, given an exact array for each of `record.inputs`. Each tensor with elements has a result."""
+def _draws(record: Record, call: _Call, drawn: Callable[[StoredTensor], Array]) -> tuple[list[Any], list[Result]]:
+    """What an op returned, with real values in the place of a draw that it returns beside its result."""
+    returned, rule = list(call.loaded.returned), RULES.get(short_name(record.op))
+    if rule is None or rule.draw is None:
+        return returned, []
+    stored = call.written[id(returned[rule.draw[1]])]
+    exact = drawn(stored)
+    returned[rule.draw[1]] = torch.from_numpy(exact)
+    return returned, [Result(stored, exact, (), {})]
+
+
+def replayed(record: Record, inputs: Sequence[Array], drawn: Callable[[StoredTensor], Array] = widened) -> Replayed:
+    """What a record wrote, given an exact array for each of `record.inputs`. Each tensor with elements has a result.
+
+    `drawn` gives the mask for an op that returns one, as `native_dropout` does.
+    """
     written = [stored for stored in written_by(record) if stored.size]
     outputs = list(tensors_in(record.outputs))
     if record.op == COMPILED and [x.shape for x in outputs] == [x.shape for x in inputs]:
         exact = [values.astype(exact_dtype(x), copy=False) for x, values in zip(outputs, inputs, strict=True)]
         return Replayed("exact", [Result(x, exact[i], [i], {}) for i, x in enumerate(outputs) if x.size])
     kind: Kind = "unknown"
-    found: dict[StoredTensor, Result] = {}
+    results: list[Result] = []
     settings: dict[str, Any] = {}
-    with suppress(FpsimError, MemoryError, *_BAD_ARGUMENTS):
+    with suppress(FpsimError, MemoryError, *BAD_ARGUMENTS):
         call = _Call(record, inputs)
-        lowering = lower(call.loaded.op, call.loaded.args, call.loaded.kwargs)
+        loaded, (returned, results) = call.loaded, _draws(record, call, drawn)
+        lowering = lower(loaded.op, loaded.args, loaded.kwargs, device=loaded.device, returned=returned)
         if lowering.kind == "program":
-            found, kind = {each.stored: each for each in _rounded_results(call, lowering.parts)}, "rounded"
-        elif lowering.kind == "exact":
-            found, kind = {each.stored: each for each in _exact_results(call)}, "exact"
+            results, kind = [*results, *_rounded_results(call, lowering.parts)], "rounded"
+        elif lowering.kind in ("exact", "valueless"):
+            results, kind = list(_exact_results(call)) if lowering.kind == "exact" else [], "exact"
         else:
             kind = "random" if lowering.kind == "random" else kind
-            settings = _settings(_named_arguments(call.loaded))
+            settings = _settings(_named_arguments(loaded))
+    found = {each.stored: each for each in results}
     return Replayed(kind, [found.get(x) or Result(x, None, range(len(inputs)), settings) for x in written])

@@ -1,0 +1,95 @@
+"""Besides weights and gradients, which values the two runs must agree on: what the model returns, and unread results.
+
+A result that nothing reads may be what the script was for, or may be only for a log. In a run that trains, what matters
+reaches the weights. In one that does not, any result outside the model may be the answer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from fpsim.torch.comparison.runs import WEIGHT_ROLES
+from fpsim.torch.comparison.tracing import Trace
+from fpsim.torch.comparison.values import Value
+
+
+@dataclass
+class Ends:
+    """A stage's last values. Those that `count` must agree, and `extra` ones are in one run only and affect nothing.
+
+    `failed` are those that count and do not agree. `doubtful` ones disagree too, but may be only for a log.
+    """
+
+    count: list[Value] = field(default_factory=list)
+    failed: list[Value] = field(default_factory=list)
+    doubtful: list[Value] = field(default_factory=list)
+    extra: list[Value] = field(default_factory=list)
+
+
+def _outputs(traces: tuple[Trace, Trace], ends: Ends) -> None:
+    """If the runs call the model alike, outputs must agree one by one. If not, the other run must have each."""
+    ours, theirs = ([each for each in trace.values if each.kind == "output"] for trace in traces)
+    ends.count += ours + theirs
+    if [each.module for each in ours] == [each.module for each in theirs]:
+        for pair in zip(ours, theirs, strict=True):
+            if not pair[0].equals(pair[1]) and not (_has_rows(traces) and not pair[0].stored.shape):
+                pair[0].agrees = pair[1].agrees = False
+                ends.failed += pair
+        return
+    # Only one run may have validated its model before training it, or be run on further batches.
+    lone = [[each for each in own if not each.agrees] for own in (ours, theirs)]
+    is_extra = traces[0].run.trains and traces[1].run.trains and not all(lone)
+    (ends.extra if is_extra else ends.failed).extend(lone[0] + lone[1])
+
+
+def _has_rows(traces: tuple[Trace, Trace]) -> bool:
+    return any(trace.rows is not None for trace in traces)
+
+
+def _unread(values: list[Value]) -> Iterator[Value]:
+    """A kernel's results are wanted together, so its spare ones are left out."""
+    wanted = {each.record.index for each in values if each.used or (each.agrees and not each.is_plain)}
+    for each in values:
+        is_spare = each.record.index in wanted and not each.stored.role and not each.weight
+        if each.is_computed and not (each.used or each.blamed or is_spare):
+            yield each
+
+
+def _matters(value: Value, trace: Trace, has_rows: bool) -> bool | None:
+    """Whether an unread result must agree, or None if it is not worth a mention."""
+    run, record = trace.run, value.record
+    if value.kind == "random" and not value.stored.is_floating and not value.from_weights:
+        return None  # Such as a data loader's seed. If Python code makes use of it, the data will differ.
+    if has_rows and (run.marks_outputs or (run.has_modules and not record.module_type)):
+        return None
+    if value.stored.role in WEIGHT_ROLES:
+        return True
+    if not (value.from_weights if run.weights else value.varies):
+        return None
+    if run.trains:
+        return False
+    return record.phase != "forward" or not (record.module_type and run.marks_outputs)
+
+
+def ends_of(traces: tuple[Trace, Trace], waiting: list[Value], is_last: bool) -> Ends:
+    """The ends of the stage just replayed. `waiting` keeps the results that a later stage may yet read."""
+    ends = Ends()
+    _outputs(traces, ends)
+    unread = [each for each in waiting if not (each.used or each.blamed)]
+    unread += (each for trace in traces for each in _unread(trace.values))
+    waiting.clear()
+    lone: list[Value] = []
+    for each in unread:
+        trace = traces[each.run]
+        if not is_last and trace.holds(each):
+            waiting.append(each)
+        elif matters := _matters(each, trace, _has_rows(traces)):
+            ends.count.append(each)
+            ends.failed += [each] * (not each.agrees)
+        elif matters is not None and not each.agrees:
+            lone.append(each)
+    places = [{each.place for each in lone if each.run == run} for run in (0, 1)]
+    for each in lone:
+        (ends.doubtful if each.place in places[1 - each.run] else ends.extra).append(each)
+    return ends
