@@ -98,11 +98,12 @@ def command(
     files.check_writable(output, layout.KIND, [script])
     with needing_torch():
         from fpsim.torch.captures.capturing import recording
+        from fpsim.torch.captures.compiling import watching
 
     status = 0
     with recording(output, None, selection, script=True) as recorder:
         try:
-            with recorder.tracker.following(), recorder, _as_main_program(script, arguments):
+            with watching(recorder), _as_main_program(script, arguments):
                 runpy.run_path(script, run_name="__main__")
         except (Exception, SystemExit) as error:
             recorder.note_ending(error)

@@ -14,6 +14,7 @@ import torch
 from fpsim.errors import InputError
 from fpsim.files import StrPath, is_special, reserved, set_aside
 from fpsim.torch.captures import layout
+from fpsim.torch.captures.compiling import watching
 from fpsim.torch.captures.recorder import Recorder
 from fpsim.torch.captures.selection import DEFAULT_MAX_BYTES, Selection
 
@@ -40,7 +41,7 @@ def capture(
     if model is not None and not isinstance(model, torch.nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     selection = Selection(steps, modules, max_bytes)
-    with recording(path, model, selection) as recorder, recorder.tracker.following(), recorder:
+    with recording(path, model, selection) as recorder, watching(recorder):
         yield
 
 

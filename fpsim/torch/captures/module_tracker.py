@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fpsim.torch.captures.frames import running_frames
-from fpsim.torch.captures.names import Names, Scope, has_weights
+from fpsim.torch.captures.names import Names, Scope, has_weights, uncompiled
 from fpsim.torch.captures.node_owners import NodeOwners
 from fpsim.torch.captures.steps import Steps
 from fpsim.torch.captures.storages import Label, Storages
@@ -77,7 +77,7 @@ class ModuleTracker:
         self._storages = storages
         self._listener = listener
         self._thread = _Thread()
-        self._nodes = NodeOwners()
+        self.nodes = NodeOwners()
 
     @property
     def step(self) -> int:
@@ -114,38 +114,67 @@ class ModuleTracker:
             return "backward", [calls[-1].scope]
         if node.name().endswith("AccumulateGrad"):
             return "backward", self.names.owners([node.variable]) or [Scope()]
-        return "backward", [self._nodes.find(node)]
+        return "backward", [self.nodes.find(node)]
 
     def _enter_module(self, module: Any, _args: Any) -> None:
-        if not self._listener.sees_module(module):
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or _is_compilers_graph(module)
+            or not self._listener.sees_module(module)
+        ):
             return
-        calls, node = self._thread.calls, torch._C._current_autograd_node()
-        if not calls and node is None:
-            scope = self._enter_from_outside(module)
+        module = uncompiled(module)
+        self.open_call(module, self._enter_from_outside(module) if self._is_outside() else None)
+
+    def _leave_module(self, module: Any, _args: Any, output: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        call = self.close_call(uncompiled(module))
+        if call is not None and self._is_outside():
+            self._listener.mark_output(output, call.scope)
+
+    def enter_graph(self, modules: list[Any]) -> Scope:
+        """A compiled graph is about to call these modules, with no hooks. Return the scope that all of it is in."""
+        if self._is_outside():
+            scopes = {self._enter_from_outside(module, may_start=module is modules[0]) for module in modules}
         else:
-            # A module made on the spot, as in `nn.Softmax(-1)(x)`, counts as its caller.
-            scope = self.names.scope(module) or (calls[-1].scope if calls else self._nodes.find(node))
+            scopes = set(filter(None, map(self.names.scope, modules)))
+        return scopes.pop() if len(scopes) == 1 and not self._thread.calls else self._running_scope()
+
+    def open_call(self, module: Any, scope: Scope | None = None) -> None:
+        """The ops from here on are this module's."""
+        calls, node = self._thread.calls, torch._C._current_autograd_node()
+        # A module made on the spot, as in `nn.Softmax(-1)(x)`, counts as its caller.
+        scope = scope or self.names.scope(module) or self._running_scope()
         calls.append(_OpenCall(module, scope, node is not None))
-        self._nodes.begin(scope)
+        self.nodes.begin(scope)
         if node is None and self.names.scope(module):
             self._listener.mark_module(module, scope)
 
-    def _leave_module(self, module: Any, _args: Any, output: Any) -> None:
+    def close_call(self, module: Any) -> _OpenCall | None:
+        """A module has returned. Its call is None if it began unseen."""
         calls = self._thread.calls
-        if any(call.module is module for call in calls):
-            # An interrupt skips this hook, and leaves calls behind.
-            while (call := calls.pop()).module is not module:
-                pass
-            self._nodes.begin(calls[-1].scope if calls else None)
-            if not calls and not call.in_backward:
-                self._listener.mark_output(output, call.scope)
+        if not any(call.module is module for call in calls):
+            return None
+        # An interrupt skips the hook, and leaves calls behind.
+        while (call := calls.pop()).module is not module:
+            pass
+        self.nodes.begin(calls[-1].scope if calls else None)
+        return call
 
-    def _enter_from_outside(self, module: Any) -> Scope:
+    def _is_outside(self) -> bool:
+        return not self._thread.calls and torch._C._current_autograd_node() is None
+
+    def _running_scope(self) -> Scope:
+        calls, node = self._thread.calls, torch._C._current_autograd_node()
+        return calls[-1].scope if calls else Scope() if node is None else self.nodes.find(node)
+
+    def _enter_from_outside(self, module: Any, *, may_start: bool = True) -> Scope:
         scope = self.names.meet(module)
         self.names.label_weights(module)
         self.steps.forward()
         if has_weights(module):
-            self.steps.called(module, by_optimizer=bool(self._stepping()))
+            self.steps.called(module, may_start=may_start and not self._stepping())
         return scope
 
     def _place(self) -> tuple[int, int]:
@@ -159,7 +188,7 @@ class ModuleTracker:
         return stepping
 
     def _enter_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if not self._listener.sees_thread():
+        if torch.compiler.is_dynamo_compiling() or not self._listener.sees_thread():
             return None
         stepping = self._stepping()
         frame = next(frame for frame in running_frames() if frame.f_globals is _OPTIMIZER_GLOBALS)
@@ -172,7 +201,7 @@ class ModuleTracker:
         return None
 
     def _leave_optimizer(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
-        stepping = self._stepping()
+        stepping = [] if torch.compiler.is_dynamo_compiling() else self._stepping()
         if stepping and stepping[-1].optimizer is optimizer:
             step = stepping.pop()
             step.labelled = None
@@ -202,6 +231,12 @@ class ModuleTracker:
             if isinstance(weight, torch.Tensor) and isinstance(state, dict):
                 for tensor in state.values():
                     self._storages.set_label(tensor, Label("state", self._storages.label(weight).name))
+
+    HOOKS = (_enter_module, _leave_module, _enter_optimizer, _leave_optimizer)
+
+
+def _is_compilers_graph(module: Any) -> bool:
+    return isinstance(module, torch.fx.GraphModule) and not has_weights(module)
 
 
 def _watched(closure: Callable[..., Any], stepping: list[_OpenStep]) -> Callable[..., Any]:

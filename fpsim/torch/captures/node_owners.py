@@ -59,11 +59,18 @@ class NodeOwners:
 
     def begin(self, scope: Scope | None) -> None:
         """The nodes that this thread makes from here on are those of `scope`. With None, they are no module's."""
+        self.current().begin(scope)
+
+    def current(self) -> _Boundaries:
+        """Where the nodes that this thread is making are looked up. Some are never run, or have no place."""
         if torch._C._current_autograd_node() is None:
-            if threading.get_ident() == self._thread:
-                self._forward.begin(scope)
-        elif functions := _running_functions():
-            functions[-1].metadata.setdefault(self, _Boundaries()).begin(scope)
+            return self._forward if threading.get_ident() == self._thread else _Boundaries()
+        functions = _running_functions()
+        return functions[-1].metadata.setdefault(self, _Boundaries()) if functions else _Boundaries()
+
+    def resume(self, boundaries: _Boundaries) -> None:
+        """The running Function is about to run a backward pass through nodes that were made earlier."""
+        _running_functions()[-1].metadata[self] = boundaries
 
     def find(self, node: Any) -> Scope:
         """A node that no module made, inside a checkpoint, belongs to the module that made the checkpoint."""

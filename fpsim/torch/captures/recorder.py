@@ -16,10 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fpsim.errors import first_line
 from fpsim.files import StrPath
 from fpsim.torch.captures import environment, layout, marks
+from fpsim.torch.captures.compiling import is_compilation_off
 from fpsim.torch.captures.module_tracker import ModuleTracker
 from fpsim.torch.captures.names import Scope
 from fpsim.torch.captures.partial_reads import elements_read, is_faithful_copy
-from fpsim.torch.captures.records import OUTPUT, SETTINGS
+from fpsim.torch.captures.records import COMPILED, OUTPUT, SETTINGS
 from fpsim.torch.captures.selection import Selection
 from fpsim.torch.captures.storages import Storages, storable_text
 from fpsim.torch.captures.writing import FullError, UnstorableError, Writer
@@ -41,6 +42,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     supports_higher_order_operators = True
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Leave `torch.compile` on. `compiling.py` records what it runs."""
+        return True
+
     def __init__(self, path: StrPath, model: Any, selection: Selection, script: bool) -> None:
         super().__init__()
         self.selection = selection
@@ -51,7 +57,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.ran_module = False
         self.count = 0
         # The index of the next record. Marks have one too.
-        self._index = 0
+        self.index = 0
         self._warm_up = 0
         self._settings = WeakIdKeyDictionary()
         self.full = False
@@ -127,10 +133,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return False
         sees = self.sees_thread()
         self.ran_module |= sees
-        if not sees:
+        # A checkpoint may call a module again from inside compiled code's backward pass, which is judged whole.
+        if not sees and torch._C._current_autograd_node() is None:
             with self._guarded("a note"):
                 self._skip("a call of a module in another thread")
-        elif hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None):
+        elif (hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None)) and is_compilation_off():
             with self._guarded("a note"):
                 self._note(
                     "a compiled module ran uncompiled, so its bits may differ from those of a run with no capture"
@@ -163,12 +170,53 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 names = [self._storages.label(parameter).name for parameter in group["params"]]
                 self._mark(SETTINGS, scope, "optimizer", names, marks.group_settings(group))
 
+    def wants(self, scopes: list[Scope]) -> bool:
+        """Whether to record what runs in these modules now. If not, it is counted as left out."""
+        with self._guarded("a note"):
+            self.tracker.locate([])
+            if not (reason := self._reason_to_skip(scopes)):
+                return True
+            self._skip(reason)
+        return False
+
+    def leave_out(self, reason: str) -> None:
+        if self._is_recording():
+            with self._guarded("a note"):
+                self._skip(reason)
+
+    def mark_unrecorded(self, tensors: list[Any]) -> None:
+        with self._guarded("compiled code"):
+            self._storages.mark_unrecorded(tensors)
+
+    def name(self, tensor: Any) -> str:
+        """The name of the weight or buffer that a tensor is, if it is one."""
+        return self._storages.label(tensor).name
+
+    def saved(self, tensors: list[Any]) -> list[Any] | None:
+        """Tensors as they are now, for a later record, or None if they cannot be saved."""
+        if self._is_recording():
+            with self._guarded("compiled code"):
+                return list(self._storages.encode(tensors))
+        return None
+
+    def add_compiled(self, scope: Scope, uncompiled: list[Any], compiled: list[Any], details: dict[str, Any]) -> None:
+        """Save the results of compiled code beside those of its own ops, which are `saved`."""
+        if not self._is_recording():
+            return
+        with self._guarded("compiled code"):
+            phase, _ = self.tracker.locate([])
+            record = {"op": COMPILED, **scope._asdict(), "phase": phase, "step": self.tracker.step, "mutated": {}}
+            record |= {"args": uncompiled, "kwargs": details, "outputs": self._storages.encode(compiled, self.index)}
+            self._note_environment(compiled)
+            self._write(record)
+            self.count += 1
+
     def has_step(self, step: int) -> bool:
         return self.selection.has_step(step)
 
     def restart_steps(self) -> None:
         """Training begins at step 0, so the records so far are all before its end."""
-        self._warm_up = self._index
+        self._warm_up = self.index
         with self._guarded("the summary"):
             self._save_summary()
 
@@ -183,7 +231,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _write(self, record: dict[str, Any]) -> None:
         self._writer.add_json(layout.OPERATION, record)
-        self._index += 1
+        self.index += 1
         self._writer.commit()
 
     @contextmanager
@@ -280,8 +328,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 return
             if given.get("non_blocking"):
                 environment.wait_for_copies(tensors_in(args), tensors_in(outputs))
-            record["outputs"] = self._storages.encode(outputs, self._index)
-            record["mutated"] = {name: self._storages.encode(value, self._index) for name, value in written.items()}
+            record["outputs"] = self._storages.encode(outputs, self.index)
+            record["mutated"] = {name: self._storages.encode(value, self.index) for name, value in written.items()}
             self._note_environment(tensors_in([outputs, args]))
             self._write(record)
             self.count += 1

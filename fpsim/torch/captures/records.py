@@ -23,7 +23,8 @@ SYMBOL_KINDS = ("dtype", "layout", "memory_format", "device", "object")
 OUTPUT = "fpsim.output"
 # `kwargs` are a module's plain attributes, or the options of the optimiser's group whose parameters `args` names.
 SETTINGS = "fpsim.settings"
-# Compiled code gave `outputs`, where the same code gave `args` uncompiled.
+# Compiled code gave `outputs`, where the same code gave `args` uncompiled. In `kwargs`, `names` says what each one is,
+# `spans` has the ranges of indices of the records that computed `args`, and `draws` whether they drew at random.
 COMPILED = "fpsim.compiled"
 
 

@@ -78,12 +78,12 @@ class Steps:
         """GradScaler is updating its scale. That ends a step even if it kept the optimiser from running."""
         self._is_over |= self._has_backward
 
-    def called(self, module: Any, *, by_optimizer: bool) -> None:
+    def called(self, module: Any, *, may_start: bool) -> None:
         """A module with weights is being called from outside any other. LBFGS does so many times in one step."""
         identity, has_gradients = self._names.identity(module), _has_gradients(module)
         if has_gradients and not (self._had_gradients or self._had_backward or self.updates):
             self._restart()
-        elif not by_optimizer and self._starts_step(identity, has_gradients):
+        elif may_start and self._starts_step(identity, has_gradients):
             self._begin(self.current + 1)
         self._had_gradients |= has_gradients
         self._is_training |= has_gradients and any(part.training for part in [*module.children()] or [module])
