@@ -15,11 +15,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fpsim.compute.operations.base import Progress
 from fpsim.files import StrPath
 from fpsim.torch.audits.advice import advice, settings_notes
+from fpsim.torch.audits.compiled import COMPILED_FIX, CompiledJudge
 from fpsim.torch.audits.one_call import Outcome, judge_record
 from fpsim.torch.audits.ranges import Ranges
 from fpsim.torch.audits.results import Audit, OpFinding, Tally, Unjudged, location
 from fpsim.torch.captures.reading import Capture
-from fpsim.torch.captures.records import Record
+from fpsim.torch.captures.records import COMPILED, Record
 from fpsim.torch.comparison.comparing import Comparison
 
 # How a capture's reason for skipping an op begins if the user chose that, with `steps` or `modules`.
@@ -31,7 +32,7 @@ _AUDIT_SHARE = 0.35
 def _finding(record: Record, outcome: Outcome) -> OpFinding:
     if outcome.kind in ("exact", "rounding"):
         return OpFinding(**location(record), verdict="rounding", cause=outcome.cause or "it is exact")
-    cause, fix = advice(record, outcome)
+    cause, fix = (outcome.cause, COMPILED_FIX) if record.op == COMPILED else advice(record, outcome)
     return OpFinding(
         **location(record), verdict=outcome.kind, cause=cause, fix=fix, output=outcome.output, detail=outcome.detail
     )
@@ -85,6 +86,7 @@ def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> 
     findings: Tally[OpFinding] = Tally()
     unjudged: Tally[Unjudged] = Tally()
     ranges = Ranges(whole)
+    compiled = CompiledJudge(capture)
     counts: Counter[str] = Counter()
     notes = dict.fromkeys([*capture.notes, *_left_out(capture.skipped, chosen=True)])
     for record in capture:
@@ -94,7 +96,10 @@ def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> 
             progress(record.index / len(capture))
         # The caller may be inside `simulate` or a capture, and neither must see the reference at work.
         with _disable_current_modes(), torch.inference_mode(False):
-            outcome = judge_record(record, whole=whole, watch=partial(ranges.watch, record))
+            if record.op == COMPILED:
+                outcome: Outcome | None = compiled.judge(record)
+            else:
+                outcome = judge_record(record, whole=whole, watch=partial(ranges.watch, record))
         if outcome is None:
             continue
         counts[outcome.kind] += 1
