@@ -62,7 +62,7 @@ def test_importing_fpsim_and_reading_a_capture_import_no_torch():
     subprocess.run([sys.executable, "-c", code], check=True, cwd=SAMPLE.parents[2])
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_sample_of_each_version_opens_whole(version):
     capture = Capture(SAMPLE.with_stem(f"capture-v{version}"))
     assert capture.finished and {record.phase for record in capture} == {"forward", "backward", "optimizer"}
@@ -77,7 +77,7 @@ def test_a_tensor_that_is_held_in_part_loads_with_zeros_elsewhere():
     assert np.array_equal(data, np.arange(30).reshape(10, 3) / 32 * np.isin(np.arange(10), [2, 7])[:, None])
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_sample_of_each_version_audits(torch, version):
     assert fpsim.torch.audit(SAMPLE.with_stem(f"capture-v{version}")).verdict == "rounding"
 
