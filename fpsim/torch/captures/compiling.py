@@ -6,8 +6,9 @@ printing, outside them. So a graph can be run twice, uncompiled and compiled, wh
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -42,7 +43,12 @@ def _run(graph: Graph, compiled: Callable[..., Any], *args: Any) -> Any:
 @contextmanager
 def watching(recorder: Recorder) -> Iterator[None]:
     """Record the block's ops, and follow its modules, optimisers and compiled graphs."""
-    with _compiling(), recorder.tracker.following(), recorder:
+    with ExitStack() as patches, recorder.tracker.following(), recorder:
+        if "torch._dynamo" in sys.modules:
+            patches.enter_context(_compiling())
+        else:
+            # Importing the compiler reads environment variables, which a script may set in its first lines.
+            recorder.on_first_op.append(lambda: patches.enter_context(_compiling()))
         yield
 
 

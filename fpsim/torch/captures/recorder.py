@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -58,6 +58,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.count = 0
         # The index of the next record. Marks have one too.
         self.index = 0
+        self.on_first_op: list[Callable[[], object]] = []
         self._warm_up = 0
         self._settings = WeakIdKeyDictionary()
         self.full = False
@@ -76,6 +77,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if not self._is_recording():
             return op(*args, **kwargs)
+        while self.on_first_op:
+            self.on_first_op.pop()()
         if not isinstance(op, torch._ops.OpOverload):
             with self._guarded(op):
                 self._skip(f"{op} runs other operations out of sight")
