@@ -99,16 +99,14 @@ def audited(path, *args, **options):
 
 @pytest.mark.filterwarnings("error:.*global hooks")
 @pytest.mark.parametrize(
-    ("compiling", "dtype"),
-    [(whole, torch.float32), (in_place, torch.bfloat16), (only_block, torch.bfloat16), (in_function, torch.float32)],
+    ("compiling", "dtype"), [(whole, torch.float32), (in_place, torch.bfloat16), (in_function, torch.float32)]
 )
 def test_a_correct_backend_keeps_its_bits_and_is_rounding(path, compiling, dtype):
     audit = audited(path, compiling, by_other_formulas(), dtype=dtype, steps=2)
     assert audit.verdict == "rounding"
     assert any("of the size of" in each.cause for each in audit.findings if each.op == COMPILED)
     records = list(Capture(path))
-    module = "block" if compiling is only_block else ""
-    wanted = [(step, phase, module) for step in (0, 1) for phase in ("forward", "backward")]
+    wanted = [(step, phase, "") for step in (0, 1) for phase in ("forward", "backward")]
     assert [(each.step, each.phase, each.module) for each in records if each.op == COMPILED] == wanted
     products = {(each.module, each.args[2].name) for each in records if each.op == "aten.addmm.default"}
     assert products == {("first", "first.weight"), ("block.0", "block.0.weight")}
@@ -131,6 +129,16 @@ def test_a_miscompilation_is_found_and_placed(path, backend, dtype, phase, named
     found = fpsim.torch.audit(path).first
     assert (found.verdict, found.op, found.module, found.phase) == ("not-rounding", COMPILED, "block", phase)
     assert named in found.cause and "torch.compile" in found.fix
+
+
+def test_a_compiled_run_compares_with_an_eager_one(path):
+    eager = path.with_stem("eager")
+    with fpsim.torch.capture(eager):
+        train(lambda model, _: model, None)
+    for backend, verdict in [(by_other_formulas(), "rounding"), (scaling(2), "not-rounding")]:
+        with fpsim.torch.capture(path):
+            train(only_block, backend)
+        assert fpsim.torch.audit(eager, against=path).verdict == verdict
 
 
 def test_a_long_sum_in_a_plain_loop_is_rounding_and_one_that_drops_terms_is_not(path):

@@ -99,7 +99,9 @@ class _Result:
     def __init__(self, uncompiled: StoredTensor, compiled: StoredTensor, exact: Array) -> None:
         wanted, self._got, self._exact = widened(uncompiled), widened(compiled), exact
         self._is_floating = compiled.is_floating
-        self._differs = ~_same(self._got, wanted) & ~_same(self._got, exact)
+        self._differs = np.asarray(~_same(self._got, wanted) & ~_same(self._got, exact))
+        # After an overflow on the way, an infinity is as good as a NaN.
+        self._differs &= np.isfinite(self._got) | np.isfinite(wanted) | ~np.isfinite(exact)
         magnitudes = np.nan_to_num(np.abs(exact * 1.0), nan=0, posinf=0)
         self._kept = magnitudes <= _MASK * magnitudes[self._differs].max(initial=1)
         self.size = _sizes(magnitudes[self._kept])
@@ -113,7 +115,7 @@ class _Result:
         return np.asarray(np.abs(values * 1.0 - self._exact))
 
     def add_noise(self, values: Array) -> None:
-        if self._is_floating or np.iscomplexobj(values):
+        if self._is_floating:
             errors = np.nan_to_num(self._distance(values)[self._kept], nan=0, posinf=0)
             self.noise = np.maximum(self.noise, _sizes(errors))
         else:
