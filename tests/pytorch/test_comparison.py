@@ -99,6 +99,28 @@ def test_an_optimisers_option_is_named_as_the_user_wrote_it(against, options, de
 
 
 @pytest.mark.slow
+def test_an_option_that_one_step_does_not_feel_is_not_passed(against):
+    found = against({"steps": 1}, adam={"betas": (0.8, 0.999)}).difference
+    assert (found.verdict, found.cause) == ("undecided", "arguments") and found.detail.startswith("betas is")
+
+
+@pytest.mark.slow
+def test_clipping_is_named_and_does_not_hide_a_negated_gradient(against):
+    def clipped(max_norm):
+        def step(model, x, optimizer):
+            nn.functional.cross_entropy(model(x)[:, -1], torch.tensor([0, 1])).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+            optimizer.step()
+
+        return step
+
+    both = {"steps": 1, "step": clipped(0.01)}
+    assert against(both, step=clipped(0.02)).difference.detail == "The max_norm of clipping is 0.01 and 0.02."
+    for cause, module, options in (CAUSES["negated gradient"], CAUSES["arguments"]):
+        assert summary(against(both, **options)) == ("not-rounding", cause, module)
+
+
+@pytest.mark.slow
 def test_a_missing_zero_grad_is_found(against):
     def step(model, x, optimizer):
         model(x).square().mean().backward()
@@ -273,6 +295,21 @@ def test_a_model_called_in_slices_is_the_same_model(against):
     both = {"build": lambda: nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2)), "steps": 3}
     assert against(both | {"step": step}, adam={"fused": True}).verdict == "rounding"
     assert against(both, step=step).verdict == "rounding"
+
+
+@pytest.mark.slow
+def test_batch_norms_statistics_are_followed_through_validation(against):
+    def step(model, x, optimizer):
+        plain_step(model.train(), x, optimizer)
+        with torch.no_grad():
+            model.eval()(x), model(2 * x)
+
+    def build(momentum=0.1):
+        return nn.Sequential(nn.LSTM(3, 4), Apply(lambda pair: pair[0]), nn.BatchNorm1d(4, momentum=momentum))
+
+    both = {"steps": 3, "step": step, "build": build}
+    assert against(both).verdict == "rounding"
+    assert against(both, momentum=0.2).difference.detail == "momentum is 0.1 and 0.2."
 
 
 def drawn_inside(path, seed=0, loader_seed=0, shuffle=False):

@@ -14,12 +14,14 @@ from fpsim.errors import FpsimError, quoted
 from fpsim.torch.audits.one_call import BAD_ARGUMENTS
 from fpsim.torch.comparison.fingerprints import Measured
 from fpsim.torch.comparison.values import Value
-from fpsim.torch.replay.operations import run_part
+from fpsim.torch.replay.operations import A_TENSOR, run_part
 
 # An optimiser's options that choose its kernels, or only keep books.
 _KERNEL_OPTIONS = frozenset(("foreach", "fused", "capturable", "differentiable", "initial_lr", "max_lr", "min_lr"))
 # PyTorch's ops number what users name.
 _SPELLINGS: Mapping[str, Mapping[Any, str]] = {"reduction": {0: "none", 1: "mean", 2: "sum"}}
+# `clip_grad_norm_` works out max_norm / (norm + 1e-6) with these ops, from the last to the first.
+_CLIPPING = ("mul", "reciprocal", "add", "linalg_vector_norm")
 _MOST_TRIALS = 64
 
 
@@ -37,7 +39,9 @@ class Changed(NamedTuple):
             return repr(float(f"{value:.{digits}g}"))
         if isinstance(value, int) and self.name in _SPELLINGS:
             value = _SPELLINGS[self.name].get(value, value)
-        return "a tensor" if torch.is_tensor(value) else quoted(tuple(value) if isinstance(value, list) else value, 80)
+        if value is A_TENSOR or torch.is_tensor(value):
+            return A_TENSOR
+        return quoted(tuple(value) if isinstance(value, list) else value, 80)
 
     @property
     def relative_change(self) -> float:
@@ -48,6 +52,9 @@ class Changed(NamedTuple):
 
 
 def _is_same(a: Any, b: Any) -> bool:
+    """One run may hold a number in a tensor. Only the lack of that argument is a change."""
+    if a is A_TENSOR or b is A_TENSOR:
+        return a is not None and b is not None
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(map(_is_same, a, b))
     if isinstance(a, float) and isinstance(b, float):
@@ -59,6 +66,17 @@ def changed_setting(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[
     """The settings that both have, with other values."""
     shared = (name for name in ours if name in theirs and name not in _KERNEL_OPTIONS)
     return [Changed(name, ours[name], theirs[name]) for name in shared if not _is_same(ours[name], theirs[name])]
+
+
+def as_written(change: Changed, value: Value) -> Changed:
+    """An op's argument under a name that its user would know. No one writes the `other` of `x * 2`."""
+    if change.name not in ("x", "other"):
+        return change
+    line = [value]
+    while len(line) < len(_CLIPPING) and (parent := next(line[-1].parents, None)) is not None:
+        line.append(parent)
+    is_clipping = tuple(each.op for each in line) == _CLIPPING
+    return change._replace(name="The max_norm of clipping" if is_clipping else f"The number given to {value.op}")
 
 
 def _trials(kernel: Value, others: Sequence[Value]) -> Iterator[tuple[str, Any]]:

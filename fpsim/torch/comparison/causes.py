@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fpsim.torch.comparison.arguments import Changed, argument_that_explains, changed_setting
+from fpsim.torch.comparison.arguments import Changed, argument_that_explains, as_written, changed_setting
 from fpsim.torch.comparison.differences import Difference
 from fpsim.torch.comparison.ends import Ends
 from fpsim.torch.comparison.gaps import epsilon, nearest
@@ -27,6 +27,10 @@ _OPS_NAMED = 4
 # Each kernel moves and packs its data in its own way, so these say nothing about what a run computes.
 COPIES = names("_to_copy to clone contiguous reshape copy lift_fresh_copy type_as")
 _FLOAT32_ROUNDOFF = 2.0**-24
+_UPDATE_FIX = (
+    "Give both optimisers the same parameters, and call step() at the same points. GradScaler skips it after an "
+    "overflow."
+)
 
 
 def both_sides(ours: Sequence[Value], theirs: Sequence[Value]) -> str:
@@ -78,8 +82,7 @@ class Blame:
         elif all(phase == "optimizer" for phase, _ in self._by_place):
             found = list(self._in_optimiser())
         else:
-            root = self._root()
-            found = [] if self._is_old(root) else [self._explained(root)]
+            found = [self._explained(self._root())]
         for each in self._lost:
             each.blamed = True
         return found
@@ -91,8 +94,8 @@ class Blame:
         for place in places:
             own = [each for side in self._by_place[place] for each in side]
             root = next((each for each in own if each.varies), own[0])
-            if found := self._other_options(root) if self._is_old(root) else self._explained(root):
-                alike[found.cause, found.detail].append(found)
+            found = self._explained(root)
+            alike[found.cause, found.detail].append(found)
         for group in alike.values():
             module = ".".join(shared_start([each.module.split(".") for each in group]))
             gaps = [each.gap for each in group if each.gap is not None]
@@ -106,11 +109,6 @@ class Blame:
             if roots := [each for each in firsts if each is not None]:
                 break
         return min(roots, key=lambda root: (self._only_follows(root), self._has_same_ops(root), root.index))
-
-    def _is_old(self, root: Value) -> bool:
-        """Whether it only passes on a difference that an earlier stage has reported."""
-        own = [each for side in self._by_place[root.place] for each in (*side, *_side_inputs(side))]
-        return any(parent.blamed and parent.is_astray for each in own for parent in each.parents)
 
     def _only_follows(self, root: Value) -> bool:
         """Whether the other run had gone its own way before it came to this module."""
@@ -227,7 +225,9 @@ class Blame:
             return root.difference(
                 "arguments", detail, "undecided", fix="Keep that number in a tensor, without item()."
             )
-        return root.difference("arguments", _sentence(changes), op=value.record.op)
+        return root.difference(
+            "arguments", _sentence([as_written(each, value) for each in changes]), op=value.record.op
+        )
 
     def _other_program(self, root: Value, given: list[list[Value]]) -> Difference:
         own, other = self._by_place[root.place], root.counterpart
@@ -246,6 +246,9 @@ class Blame:
         detail = both_sides(*here)
         if attributes := self._attributes(root):
             detail = f"{_sentence(attributes)} {detail}"
+        if root.weight and not all(any(each.weight == root.weight for each in trace.values) for trace in self._traces):
+            detail = f"Only the {RUNS[root.run]} run's optimiser makes an update here."
+            return root.difference("program", detail, fix=_UPDATE_FIX)
         if root.record.phase == "backward" and any(_is_old_gradient(each, root) for each in root.parents):
             detail = f"The {RUNS[root.run]} run adds to the gradient of an earlier step."
             return root.difference("program", detail, fix="Call optimizer.zero_grad() at the same points in both runs.")
@@ -258,10 +261,12 @@ class Blame:
 
 def blamed(traces: tuple[Trace, Trace], checked: Checked, ends: Ends) -> Iterator[Difference]:
     """The causes of a stage's disagreements. Those that reach no weight or output are looked at only if none does."""
-    if failed := [each for each in (*checked.failed, *ends.failed) if not each.blamed]:
+    if failed := _new([*checked.failed, *ends.failed]):
         yield from Blame(traces, failed, checked).differences()
+    if checked.failed or ends.failed:
         return
-    if doubtful := [each for each in ends.doubtful if not each.blamed]:
+    yield from options_not_yet_felt(traces)
+    if doubtful := _new(ends.doubtful):
         for each in Blame(traces, doubtful, checked).differences():
             doubt = replace(each, verdict="undecided", detail=f"{each.detail} No weight or output depends on it.")
             yield doubt if each.cause in ("program", "inputs") else each
@@ -270,6 +275,25 @@ def blamed(traces: tuple[Trace, Trace], checked: Checked, ends: Ends) -> Iterato
         if extra := [each for each in lost if not each.rejoins and _does_work(each)]:
             detail = f"{both_sides(*(([], extra) if run else (extra, [])))} No weight depends on it."
             yield extra[0].difference("program", detail, "rounding", gap=None, fix="Nothing needs mending.")
+
+
+def _new(failed: list[Value]) -> list[Value]:
+    """Those that do not merely pass on a difference which an earlier stage has reported."""
+    for each in ancestors(failed):
+        each.blamed = any(parent.blamed and parent.is_astray for parent in each.parents)
+    return [each for each in failed if not each.blamed]
+
+
+def options_not_yet_felt(traces: tuple[Trace, Trace]) -> Iterator[Difference]:
+    """Momentum, for one, makes no difference until the second step."""
+    ours, theirs = (trace.options for trace in traces)
+    for value in {
+        each.weight: each for each in traces[0].values if each.weight in ours and each.weight in theirs
+    }.values():
+        changes = changed_setting(ours[value.weight][1], theirs[value.weight][1])
+        if numbers := [each for each in changes if not isinstance(each.first, bool) and each.relative_change > 1e-7]:
+            detail = f"{_sentence(numbers)} That has changed no weight so far."
+            yield value.difference("arguments", detail, "undecided", module="", gap=None)
 
 
 def _exact_gap(value: Value) -> float:

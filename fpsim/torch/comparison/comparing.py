@@ -11,6 +11,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from fpsim.compute.operations.base import Progress
 from fpsim.torch.audits.results import Audit
 from fpsim.torch.captures.reading import Capture
@@ -51,6 +53,7 @@ class Comparison:
         self._top_tokens: TopTokens | None = None
         self._done = 0
 
+    @np.errstate(all="ignore")
     def result(self, audits: tuple[Audit, Audit], progress: Progress | None = None) -> RunComparison:
         """Where the runs differ and why. Their audits vouch for each operation, or show a kernel's fault."""
         self._audits = audits

@@ -50,6 +50,10 @@ class Difference:
         return json_fields(vars(self)) | {"harmless": self.harmless}
 
 
+def _alarm(difference: Difference) -> tuple[int, bool]:
+    return VERDICTS.index(difference.verdict), not (difference.harmless and difference.cause == "program")
+
+
 @dataclass(frozen=True)
 class Gap:
     """How far apart two runs are over some consecutive operations of one module, the first of which is `index`."""
@@ -121,8 +125,8 @@ class RunComparison:
 
     @property
     def difference(self) -> Difference | None:
-        """The difference that matters: the first of those with the most alarming verdict."""
-        return max(self.differences, key=lambda each: VERDICTS.index(each.verdict), default=None)
+        """The difference that matters: the first of those with the most alarming verdict. Spare work comes last."""
+        return max(self.differences, key=_alarm, default=None)
 
     @property
     def largest(self) -> Gap | None:

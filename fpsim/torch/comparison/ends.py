@@ -49,9 +49,9 @@ def _has_rows(traces: tuple[Trace, Trace]) -> bool:
 
 def _unread(values: list[Value]) -> Iterator[Value]:
     """A kernel's results are wanted together, so its spare ones are left out."""
-    wanted = {each.record.index for each in values if each.used or (each.agrees and not each.is_plain)}
+    wanted = {(each.record.index, each.weight) for each in values if each.used or (each.agrees and not each.is_plain)}
     for each in values:
-        is_spare = each.record.index in wanted and not each.stored.role and not each.weight
+        is_spare = (each.record.index, each.weight) in wanted and each.stored.role not in WEIGHT_ROLES
         if each.is_computed and not (each.used or each.blamed or is_spare):
             yield each
 

@@ -51,7 +51,8 @@ class Trace:
 
     def follow(self, records: Iterable[Record], advance: Callable[[], None]) -> None:
         """Replay a stage, and call `advance` after each record."""
-        self.values, self.at, self.read_by_python, self._counts, self.operands = [], {}, [], Counter(), {}
+        self.values, self.read_by_python, self._counts = [], [], Counter()
+        self.at, self.options, self.operands = {}, {}, {}
         for record in records:
             if record.op == SETTINGS:
                 self._note_settings(record)

@@ -108,14 +108,27 @@ class Value:
         self.reads, self.part, self.counterpart, self.partner = [], None, None, None
 
 
+def _vouches_for(value: Value, parent: Value) -> bool:
+    """Whether a value that both runs have shows that its parent is only another way to it.
+
+    A norm loses too much to show that. And if the same op got the same from an unequal input, it did not look at it.
+    """
+    if value.is_plain or value.kind == "output" or value.stored.size == 1 < parent.stored.size:
+        return False
+    ours, theirs = parent.counterpart, value.counterpart
+    if ours is None or theirs is None or ours.stored.shape != parent.stored.shape:
+        return True
+    return not (ours in theirs.parents and value.equals(theirs))
+
+
 def mark_rejoining(values: list[Value]) -> None:
     """Mark those of a stage's values that lead to one which both runs have, or that a kernel saved beside one."""
     for value in reversed(values):
-        if value.rejoins or (value.agrees and not value.is_plain and value.kind != "output"):
-            for parent in value.parents:
-                parent.rejoins = True
+        for parent in value.parents:
+            parent.rejoins |= _vouches_for(value, parent) if value.agrees else value.rejoins
     for before, value in pairwise(values):
-        value.rejoins |= value.part is not None and value.part is before.part and not before.is_astray
+        is_beside = value.part is not None and value.part is before.part and not value.stored.role
+        value.rejoins |= is_beside and not before.is_astray
 
 
 def ancestors(values: Iterable[Value]) -> list[Value]:

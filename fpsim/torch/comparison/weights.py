@@ -171,7 +171,7 @@ class Weights:
             checked.differences += (bridged for each in every_maker for bridged in each.bridged)
             for each in every_maker:
                 each.agrees |= agree
-            if not agree:
+            if not agree and not any(each.blamed for each in every_maker):
                 checked.failed += every_maker if ancestors(every_maker) else [replace(given[0], agrees=False)]
                 checked.exact_gap = max(checked.exact_gap, array_gap(*listed))
         given[0].reads = [(pair[0], makers[0])]

@@ -30,6 +30,7 @@ from fpsim.torch.schemas import FOREACH, base_name, bound, flat, split_name
 
 # "rounded" and "exact" ops are computed. A "random" one draws its results, and an "unknown" one has no model.
 Kind = Literal["rounded", "exact", "random", "unknown"]
+A_TENSOR = "a tensor"
 _FLOAT64 = Symbol("dtype", "float64")
 # These say where or how a result is kept, or how a kernel is chosen, and not what is computed.
 _INCIDENTAL = frozenset(("device", "layout", "pin_memory", "memory_format", "generator", "non_blocking", "dtype"))
@@ -41,8 +42,8 @@ _MOST_WORK = 8 * MOST_WORK
 class Result(NamedTuple):
     """One tensor that a call wrote. `exact` is None if it cannot be computed, as a draw or a workspace cannot.
 
-    `reads` are the positions, among the record's inputs, of those that it comes from, and `settings` the other
-    arguments, by name. `part` is the program that gave it, if one did.
+    `reads` are the positions, among the record's inputs, of those that it comes from, and `settings` the
+    arguments by name, with `A_TENSOR` for each of those. `part` is the program that gave it, if one did.
     """
 
     stored: StoredTensor
@@ -92,9 +93,9 @@ def _swapped(value: Any, tensor: Callable[[StoredTensor], Any]) -> Any:
 
 def _settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        name: value
+        name: A_TENSOR if any(map(torch.is_tensor, flat(value))) else value
         for name, value in arguments.items()
-        if name not in _INCIDENTAL | _SUPPLIED and not any(map(torch.is_tensor, flat(value)))
+        if name not in _INCIDENTAL | _SUPPLIED
     }
 
 
@@ -183,7 +184,7 @@ def _draws(record: Record, call: _Call, drawn: Callable[[StoredTensor], Array]) 
 
 
 def replayed(record: Record, inputs: Sequence[Array], drawn: Callable[[StoredTensor], Array] = widened) -> Replayed:
-    """What a record wrote, given an exact array for each of `record.inputs`. Each tensor with elements has a result.
+    """What a record wrote, given an exact array for each of `record.inputs`. Each tensor that it changed has a result.
 
     `drawn` gives the mask for an op that returns one, as `native_dropout` does.
     """
@@ -207,4 +208,8 @@ def replayed(record: Record, inputs: Sequence[Array], drawn: Callable[[StoredTen
             kind = "random" if lowering.kind == "random" else kind
             settings = _settings(_named_arguments(loaded))
     found = {each.stored: each for each in results}
+    if kind in ("rounded", "exact"):
+        # An op may leave alone what it could have changed, as batch norm does its statistics in evaluation.
+        before = {(x.position, x.view) for x in record.inputs}
+        written = [x for x in written if x in found or (x.position, x.view) not in before]
     return Replayed(kind, [found.get(x) or Result(x, None, range(len(inputs)), settings) for x in written])
