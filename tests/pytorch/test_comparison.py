@@ -391,6 +391,29 @@ def test_what_only_one_capture_has_is_noted_and_not_blamed(tmp_path):
     assert found.verdict == "undecided" and "Only the first capture has a backward pass" in found.detail
 
 
+@pytest.mark.slow
+def test_a_shorter_run_that_validates_at_its_end_is_not_blamed(against):
+    def step(model, x, optimizer):
+        plain_step(model, x, optimizer)
+        with torch.no_grad():
+            model(x).mean()
+
+    assert against({"step": step, "steps": 3}, steps=2).verdict == "rounding"
+
+
+@pytest.mark.slow
+def test_one_step_is_a_step_of_training_after_a_sanity_check(against):
+    """As in Lightning, the model is validated first, and then trained inside the optimiser's closure."""
+
+    def step(model, x, optimizer):
+        with torch.no_grad():
+            model(x), model(x)
+        optimizer.step(lambda: (optimizer.zero_grad(), model(x).square().mean().backward()))
+
+    comparison = against({"step": step, "steps": 2, "limits": {"steps": 1}}, adam={"lr": 0.1})
+    assert comparison.difference.detail == "lr is 0.001 and 0.1."
+
+
 def test_captures_that_cannot_be_compared_get_one_line(tmp_path):
     first = record(tmp_path / "a")
     with pytest.raises(InputError, match="no step in common"):

@@ -58,6 +58,28 @@ def test_an_op_that_mixes_rows_is_not_rounding(tmp_path):
     assert (found.verdict, found.cause, found.module) == ("not-rounding", "batch", "1")
 
 
+@pytest.mark.slow
+def test_accumulated_gradients_are_compared_with_the_whole_batchs(tmp_path):
+    def in_halves(weight):
+        def step(model, x, optimizer):
+            optimizer.zero_grad()
+            for half in x.chunk(2):
+                (weight * model(half).square().mean()).backward()
+            optimizer.step()
+
+        return record(tmp_path / "b", steps=2, step=step)
+
+    whole = record(tmp_path / "a", steps=2)
+    assert compared(whole, in_halves(0.5)).verdict == "rounding"
+    found = compared(in_halves(1.0), whole).difference
+    assert (found.verdict, found.cause) == (
+        "not-rounding",
+        "batch",
+    ) and "first run takes the batch in parts" in found.detail
+    found = compared(whole, record(tmp_path / "b", steps=2, rows=slice(1))).difference
+    assert (found.verdict, found.cause) == ("not-rounding", "inputs")
+
+
 def test_other_data_is_not_taken_for_a_row(tmp_path):
     batch = record(tmp_path / "a", build=mixed, shape=(4, 6, 3))
     other = record(tmp_path / "b", build=mixed, shape=(4, 6, 3), rows=slice(1), change=lambda model, x: x.add_(1))

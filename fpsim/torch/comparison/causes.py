@@ -27,6 +27,7 @@ _OPS_NAMED = 4
 # Each kernel moves and packs its data in its own way, so these say nothing about what a run computes.
 COPIES = names("_to_copy to clone contiguous reshape copy lift_fresh_copy type_as")
 _FLOAT32_ROUNDOFF = 2.0**-24
+_PARTS_FIX = "Weigh each part's loss by its share of the rows or tokens. Batch norm and dropout differ with them too."
 _UPDATE_FIX = (
     "Give both optimisers the same parameters, and call step() at the same points. GradScaler skips it after an "
     "overflow."
@@ -275,6 +276,18 @@ def blamed(traces: tuple[Trace, Trace], checked: Checked, ends: Ends) -> Iterato
         if extra := [each for each in lost if not each.rejoins and _does_work(each)]:
             detail = f"{both_sides(*(([], extra) if run else (extra, [])))} No weight depends on it."
             yield extra[0].difference("program", detail, "rounding", gap=None, fix="Nothing needs mending.")
+
+
+def unlike_its_parts(run: int, checked: Checked) -> Iterator[Difference]:
+    """Where one run accumulates the gradients of a batch's parts, only the totals have counterparts."""
+    if failed := ancestors(checked.failed):
+        detail = (
+            f"The {RUNS[run]} run takes the batch in parts, and their total is not the whole's even without rounding."
+        )
+        gap = max((each.gap or 0 for each in checked.given), default=None)
+        yield checked.failed[0].difference("batch", detail, module="", gap=gap, fix=_PARTS_FIX)
+    for each in failed:
+        each.blamed = True
 
 
 def _new(failed: list[Value]) -> list[Value]:

@@ -8,7 +8,7 @@ Where they do not, `causes.py` says why.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -16,22 +16,19 @@ import numpy as np
 from fpsim.compute.operations.base import Progress
 from fpsim.torch.audits.results import Audit
 from fpsim.torch.captures.reading import Capture
-from fpsim.torch.captures.records import Record
 from fpsim.torch.comparison.arithmetic import first_roundings, kernel_faults, lone_overflow, other_format
-from fpsim.torch.comparison.causes import blamed
+from fpsim.torch.comparison.causes import blamed, unlike_its_parts
 from fpsim.torch.comparison.differences import Difference, FinalGap, RunComparison, TopTokens
 from fpsim.torch.comparison.ends import ends_of
-from fpsim.torch.comparison.layouts import Rows
 from fpsim.torch.comparison.matching import SecondTrace
 from fpsim.torch.comparison.measuring import Gauge, inherit, level
 from fpsim.torch.comparison.notes import notes
-from fpsim.torch.comparison.rows import find_rows, rows_text, top_tokens
-from fpsim.torch.comparison.runs import paired, stages
+from fpsim.torch.comparison.rows import rows_text, top_tokens
+from fpsim.torch.comparison.runs import common_steps, paired
+from fpsim.torch.comparison.stages import Stage, stages
 from fpsim.torch.comparison.tracing import Trace
-from fpsim.torch.comparison.values import RUNS, Value, ancestors, mark_rejoining
+from fpsim.torch.comparison.values import Value, ancestors, mark_rejoining
 from fpsim.torch.comparison.weights import Checked, Weights, read_on_entry
-
-Stage = tuple[list[Record], list[Record]]
 
 
 class Comparison:
@@ -43,13 +40,12 @@ class Comparison:
         self._traces = ours, SecondTrace(self._runs[1], ours)
         self._weights = Weights(self._traces)
         self._gauge = Gauge()
-        self._steps = self._runs[0].steps & self._runs[1].steps
+        self._steps = common_steps(self._runs)
         self._found: dict[tuple[str, str, str], Difference] = {}
         self._waiting: list[Value] = []
         self._compared: Counter[int] = Counter()
         self._rows = ""
-        # Which run has the batch in the current step, and the rows of it that the other has.
-        self._step_rows: tuple[int, Rows] | None = None
+        self._stage = Stage()
         self._top_tokens: TopTokens | None = None
         self._done = 0
 
@@ -65,67 +61,24 @@ class Comparison:
                 progress(min(self._done / total, 1.0))
 
         self._weights.may_have_parted = min(self._steps) > 0 or any(run.lacks_modules for run in self._runs)
-        for stage in self._stages():
-            views, readers = zip(*map(read_on_entry, self._traces, stage), strict=True)
+        for stage in stages(self._runs, self._steps):
+            views, readers = zip(*map(read_on_entry, self._traces, stage.records), strict=True)
             self._settle(self._weights.meet(views, readers))
-            self._set_rows(stage)
-            for trace, records in zip(self._traces, stage, strict=True):
+            self._stage = stage
+            for trace, records in zip(self._traces, stage.records, strict=True):
+                trace.rows = stage.rows[1] if stage.rows is not None and stage.rows[0] == trace.number else None
                 trace.follow(records, advance)
                 self._compared[trace.number] += sum(not record.is_mark for record in records)
             self._measure()
         self._settle(self._weights.meet_at_end(), is_last=True)
         return self._summary()
 
-    # What is compared
-
-    def _stages(self) -> Iterator[Stage]:
-        for step in zip(*(run.by_step(self._steps) for run in self._runs), strict=True):
-            number = step[0][0].step
-            rows = find_rows(*step)
-            ours, theirs = (self._comparable(run, own, rows is not None) for run, own in enumerate(step))
-            self._step_rows = rows
-            cut = [stages(own, number == min(self._steps)) for own in (ours, theirs)]
-            yield from (stage for stage in zip(*cut, strict=True) if any(stage))
-            if rows is not None and any(run.trains for run in self._runs):
-                return  # From here on the runs have trained on different batches.
-
-    def _comparable(self, number: int, records: list[Record], has_rows: bool) -> list[Record]:
-        """A step without what the other capture was told to leave out, or ended before."""
-        run, other = self._runs[number], self._runs[1 - number]
-        if other.lacks_modules:
-            modules = set(map(other.module_name, other.modules))
-            records = [each for each in records if run.module_name(each.module) in modules]
-        if has_rows:
-            end = next((i for i, each in enumerate(records) if each.phase != "forward"), len(records))
-            return records[:end]
-        for i, each in enumerate(records):
-            if each.step == max(self._steps) and each.phase not in other.phases and not each.is_mark:
-                what = "a backward pass" if each.phase == "backward" else f"an {each.phase} step"
-                detail = f"Only the {RUNS[number]} capture has {what}, so what follows was not compared."
-                fix = "Capture the same work in both runs."
-                index = max(len(self._runs[0].capture) - 1, 0) if number else each.index
-                self._note(
-                    [Difference(index, each.step, each.phase, "", each.op, "program", None, detail, fix, "undecided")]
-                )
-                return records[:i]
-        return records
-
-    def _set_rows(self, stage: Stage) -> None:
-        for trace in self._traces:
-            trace.rows = None
-        if self._step_rows is not None:
-            run, rows = self._step_rows
-            self._traces[run].rows = rows
-            self._rows = rows_text(run, rows)
-
-    # What is found
-
     def _note(self, differences: Iterable[Difference]) -> None:
+        """Keep the first of each cause in each module. A capture that breaks off lacks ops for no fault of its run."""
         for each in differences:
-            is_cut = each.step == max(self._steps) and any(run.is_cut_short for run in self._runs)
-            kept = (
-                replace(each, verdict="undecided") if is_cut and each.cause == "program" and not each.harmless else each
-            )
+            may_be_cut = each.step == max(self._steps) and each.cause == "program" and not each.harmless
+            is_cut = may_be_cut and any(run.is_cut_short for run in self._runs)
+            kept = replace(each, verdict="undecided") if is_cut else each
             old = self._found.setdefault((kept.cause, kept.module, kept.verdict), kept)
             if (kept.step, kept.index) < (old.step, old.index):
                 self._found[kept.cause, kept.module, kept.verdict] = kept
@@ -135,14 +88,16 @@ class Comparison:
         ours, theirs = (trace.values for trace in self._traces)
         for value in ours:
             inherit(value)
-        self._note(first_roundings(ours, self._step_rows is not None))
+        self._note(self._stage.differences)
+        self._note(first_roundings(ours, self._stage.rows is not None))
         if not any(each.detail.startswith("dtype") for each in self._found.values()):
             self._note(other_format(self._traces))
         for trace, audit in zip(self._traces, self._audits, strict=True):
             self._note(kernel_faults(trace, audit))
         self._weights.may_have_parted |= any(each.gap for each in ours)
-        if self._step_rows is not None:
-            self._top_tokens = top_tokens(ours if self._step_rows[0] else theirs) or self._top_tokens
+        if (rows := self._stage.rows) is not None:
+            self._rows = rows_text(*rows)
+            self._top_tokens = top_tokens(ours if rows[0] else theirs) or self._top_tokens
 
     def _settle(self, checked: Checked, is_last: bool = False) -> None:
         """Judge the stage that was last replayed, now that the weights after it have been compared."""
@@ -153,7 +108,10 @@ class Comparison:
         self._note(checked.differences)
         self._note(bridged for each in ends.count for bridged in each.bridged)
         self._note(lone_overflow([*ends.count, *checked.given], self._audits))
-        self._note(blamed(self._traces, checked, ends))
+        if self._stage.in_parts is None or any(each.weight for each in values):
+            self._note(blamed(self._traces, checked, ends))
+        else:
+            self._note(unlike_its_parts(self._stage.in_parts, checked))
         self._gauge.measure(ours.values)
         for each in checked.given:
             inherit(each)

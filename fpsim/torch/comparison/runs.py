@@ -1,4 +1,4 @@
-"""`Run`: an outline of a capture, read before any work, and its steps cut into the stages that are compared."""
+"""`Run`: an outline of a capture, read before any work, which shows whether it can be compared with another."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ class Run:
         self.last_use: dict[int, int] = {}
         self.weights: dict[str, int] = {}
         self.steps: set[int] = set()
+        self.training_steps: set[int] = set()
         self.phases: set[str] = set()
         self.modules: set[str] = set()
         self.operations = 0
@@ -46,6 +47,8 @@ class Run:
         if not record.is_mark:
             self.operations += 1
             self.steps.add(record.step)
+            if record.phase != "forward":
+                self.training_steps.add(record.step)
             self.phases.add(record.phase)
             self.modules.add(record.module)
             self.has_modules |= bool(record.module_type)
@@ -118,8 +121,11 @@ def paired(first: Capture, second: Capture) -> tuple[Run, Run]:
     return runs
 
 
-def stages(step: list[Record], is_first: bool) -> tuple[list[Record], list[Record], list[Record]]:
-    """A step's set-up, such as drawing the first weights; its forward and backward passes; and its optimiser's work."""
-    end = max((i + 1 for i, record in enumerate(step) if record.phase != "optimizer"), default=0)
-    start = next((i for i, record in enumerate(step[:end]) if record.module_type), 0) if is_first else 0
-    return step[:start], step[start:end], step[end:]
+def common_steps(runs: tuple[Run, Run]) -> set[int]:
+    """Where one run only logs or validates after its last step, the other may be in its next. That step is left out."""
+    steps = runs[0].steps & runs[1].steps
+    for run, other in (runs, runs[::-1]):
+        last = max(run.steps)
+        if len(steps) > 1 and run.trains and last in other.training_steps - run.training_steps:
+            steps.discard(last)
+    return steps
