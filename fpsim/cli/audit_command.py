@@ -27,8 +27,8 @@ def command(path: str, against: str | None, whole: bool, plot: str | None, as_js
     """Find the first operation of a PyTorch run that is not rounding, or where two runs diverge.
 
     CAPTURE is a file from `fpsim capture`. No GPU is needed. Each operation is judged from its own inputs, as
-    `fpsim diagnose` would. The exit status is 0 only if every one was judged, and is rounding, as is any
-    difference from the run given to --against. --plot draws the two runs' gap, layer by layer.
+    `fpsim diagnose` would. With --against, both runs are replayed without rounding, and must then agree. The
+    exit status is 0 only if everything was judged, and is rounding. --plot draws the two runs' gap, layer by layer.
 
     \b
     Examples:

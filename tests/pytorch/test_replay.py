@@ -16,11 +16,11 @@ from tests.pytorch.two_runs import Apply, other_kernels  # noqa: E402
 
 
 def replay(path):
-    """The exact values of the last output, and whether any read met a change from outside."""
+    """The exact values of the last output, and whether any result was read as if it came from outside."""
     memory, changes = Memory(), []
 
-    def outside(stored, changed):
-        changes.append(changed)
+    def outside(stored):
+        changes.append(stored.view.storage in memory)
         return widened(stored), None
 
     for record in Capture(path):

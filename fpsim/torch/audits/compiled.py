@@ -70,9 +70,9 @@ class _Replay:
                 if exact is not None and (kind == "rounded" or _unit(stored) > least):
                     exact = self._blurred(exact, _unit(stored) + summing)
                 memory.write(stored, widened(stored) if exact is None else exact, None)
-        self.values = [memory.read(x, lambda stored, _: (widened(stored), None))[0] for x in wanted]
+        self.values = [memory.read(x, lambda stored: (widened(stored), None))[0] for x in wanted]
 
-    def _outside(self, stored: StoredTensor, _changed: bool) -> tuple[Array, None]:
+    def _outside(self, stored: StoredTensor) -> tuple[Array, None]:
         """Errors in the inputs stand for those inside an op, which another formula would make."""
         return self._blurred(widened(stored), _unit(stored)), None
 

@@ -23,6 +23,7 @@ _SPELLINGS: Mapping[str, Mapping[Any, str]] = {"reduction": {0: "none", 1: "mean
 # `clip_grad_norm_` works out max_norm / (norm + 1e-6) with these ops, from the last to the first.
 _CLIPPING = ("mul", "reciprocal", "add", "linalg_vector_norm")
 _MOST_TRIALS = 64
+_MOST_NAMED = 4
 
 
 class Changed(NamedTuple):
@@ -66,6 +67,10 @@ def changed_setting(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[
     """The settings that both have, with other values."""
     shared = (name for name in ours if name in theirs and name not in _KERNEL_OPTIONS)
     return [Changed(name, ours[name], theirs[name]) for name in shared if not _is_same(ours[name], theirs[name])]
+
+
+def sentence(changes: Sequence[Changed]) -> str:
+    return "; ".join(map(str, changes[:_MOST_NAMED])) + "."
 
 
 def as_written(change: Changed, value: Value) -> Changed:

@@ -2,7 +2,7 @@
 
 In each stage the first run is replayed (`tracing.py`), and then the second, on the same inputs (`matching.py`). They
 must agree on the weights and gradients that the next stage reads (`weights.py`), and on their outputs (`ends.py`).
-Where they do not, `causes.py` says why.
+Where they do not, `forks.py` finds the place and `causes.py` the reason.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from fpsim.compute.operations.base import Progress
 from fpsim.torch.audits.results import Audit
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.comparison.arithmetic import first_roundings, kernel_faults, lone_overflow, other_format
-from fpsim.torch.comparison.causes import blamed, unlike_its_parts
+from fpsim.torch.comparison.blaming import blamed, unlike_its_parts
 from fpsim.torch.comparison.differences import Difference, FinalGap, RunComparison, TopTokens
 from fpsim.torch.comparison.ends import ends_of
 from fpsim.torch.comparison.matching import SecondTrace

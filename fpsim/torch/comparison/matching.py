@@ -11,6 +11,7 @@ import numpy as np
 from fpsim.array.containers import Array
 from fpsim.torch.captures.records import Record
 from fpsim.torch.comparison.arguments import changed_setting
+from fpsim.torch.comparison.causes import HIDDEN_DROPOUT
 from fpsim.torch.comparison.differences import Difference
 from fpsim.torch.comparison.fingerprints import Index, Measured
 from fpsim.torch.comparison.gaps import array_gap, differ_in_last_bits, nearest
@@ -18,7 +19,6 @@ from fpsim.torch.comparison.layouts import AS_IS, Layout, transposed
 from fpsim.torch.comparison.runs import Run
 from fpsim.torch.comparison.tracing import Trace
 from fpsim.torch.comparison.values import Value
-from fpsim.torch.lowering.table import RULES
 from fpsim.torch.replay.memory import exact_dtype, widened
 
 # Data with no counterpart is sought among this many of the first run's tensors of its size.
@@ -150,8 +150,7 @@ def _other_results(other: Value, value: Value, size: float) -> Difference:
     if value.kind == "unknown":
         detail = "fpsim has no model of this operation, so cannot tell whether its results differ by rounding."
         return other.difference("arithmetic", detail, "undecided", gap=size, fix="Audit each run, to see why.")
-    if any(each.op in RULES and RULES[each.op].draw is None for each in (other, value)):
-        detail = "A kernel applies dropout inside itself, where its mask cannot be compared."
-        return other.difference("random", detail, "undecided", gap=size)
+    if other.hides_dropout or value.hides_dropout:
+        return other.difference("random", HIDDEN_DROPOUT, "undecided", gap=size)
     count = np.count_nonzero(other.stored.numpy().ravel() != value.stored.numpy().ravel())
     return other.difference("random", f"{count:,} of {value.stored.size:,} random draws differ.", gap=size)

@@ -10,6 +10,7 @@ from fpsim.errors import InputError
 from fpsim.torch.captures.old_views import with_views
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.captures.records import OUTPUT, Record, tensors_in
+from fpsim.torch.replay.operations import inputs_of
 
 WEIGHT_ROLES = ("parameter", "buffer")
 
@@ -34,14 +35,19 @@ class Run:
         self.marks_outputs = self.has_modules = False
         self._weight_names: dict[str, str] = {}
         self._prefixes = ("", "")
+        step = 0
         for record in self.records():
+            if record.step < step:
+                raise InputError(f"{capture.path} is damaged: its steps are out of order")
+            step = record.step
             self._outline(record)
 
     def _outline(self, record: Record) -> None:
         for stored in tensors_in([record.args, record.kwargs, record.outputs, record.mutated]):
             if stored.view is not None:
                 self.last_use[stored.view.storage] = record.index
-            if stored.role == "parameter":
+        for stored, is_read in inputs_of(record):
+            if is_read and stored.role == "parameter":
                 self.weights[stored.name] = max(stored.size, self.weights.get(stored.name, 0))
         self.marks_outputs |= record.op == OUTPUT
         if not record.is_mark:

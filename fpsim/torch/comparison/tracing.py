@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,12 +24,19 @@ Reads = list[tuple[StoredTensor, list[Value]]]
 _CANCELLED = 1e-14
 
 
+class Options(NamedTuple):
+    """The class of a parameter's optimiser, and the options of its group."""
+
+    optimiser: str
+    values: Mapping[str, Any]
+
+
 class Trace:
     """The first run's trace takes its data and draws as they are. `SecondTrace` overrides that.
 
     `values` are those of the current stage, in order, and `at` finds each by its place. `latest` has the tensors that
-    last held each parameter and buffer. `attributes` are each module's, and `options` each parameter's in its
-    optimiser, with that class's name. `read_by_python` are the stage's values that became numbers, as with `item`.
+    last held each parameter and buffer. `attributes` are each module's, and `options` each parameter's.
+    `read_by_python` are the stage's values that became numbers, as with `item`.
     """
 
     number = 0
@@ -41,7 +48,7 @@ class Trace:
         self.at: dict[tuple[str, str, str, int], Value] = {}
         self.latest: dict[tuple[str, str], list[StoredTensor]] = {}
         self.attributes: dict[str, Mapping[str, Any]] = {}
-        self.options: dict[str, tuple[str, Mapping[str, Any]]] = {}
+        self.options: dict[str, Options] = {}
         self.read_by_python: list[Value] = []
         self.last_record: Record | None = None
         # Set while this run has a batch of which the other has only some rows.
@@ -105,7 +112,7 @@ class Trace:
             self.attributes[self.run.module_name(record.module)] = record.kwargs
             return
         names = (self.run.weight_name(name) for name in record.args if isinstance(name, str))
-        self.options |= dict.fromkeys(names, (record.module_type, record.kwargs))
+        self.options |= dict.fromkeys(names, Options(record.module_type, record.kwargs))
 
     def _replay(self, record: Record) -> None:
         inputs: list[Array] = []
@@ -155,12 +162,12 @@ class Trace:
             if record.phase == "forward":
                 value.part = result.part
             elif record.phase == "backward" and result.reads:
-                floor = _CANCELLED * min(norm(inputs[position]) for position in result.reads[:1])
+                floor = _CANCELLED * norm(inputs[result.reads[0]])
         self._measure(value, exact, floor if np.isfinite(floor) else 0.0)
         return value, exact
 
-    def _outside(self, record: Record, stored: StoredTensor, changed: bool) -> tuple[Array, Value]:
-        value = self._placed("data", record, stored, [], changed=changed)
+    def _outside(self, record: Record, stored: StoredTensor) -> tuple[Array, Value]:
+        value = self._placed("data", record, stored, [])
         value.from_weights = bool(stored.role)
         value.from_data = not stored.role and bool(stored.shape)
         exact = self._data(value) if stored.size else widened(stored)

@@ -12,11 +12,15 @@ from fpsim.torch.comparison.differences import FIXES, Difference, Growth
 from fpsim.torch.comparison.fingerprints import Fingerprint
 from fpsim.torch.comparison.layouts import AS_IS, Layout
 from fpsim.torch.lowering.calls import Part
+from fpsim.torch.lowering.table import RULES
+from fpsim.torch.schemas import names
 
 # Besides a replay's kinds of op, a value may be "data" from outside, a "weight" or gradient that both runs have been
 # given, an "output" that the model returned, or a kernel's "workspace".
 Kind = Literal["rounded", "exact", "random", "unknown", "data", "weight", "output", "workspace"]
 RUNS = ("first", "second")
+# Each kernel moves and packs its data in its own way, so these say nothing about what a run computes.
+_COPIES = names("_to_copy to clone contiguous reshape copy lift_fresh_copy type_as")
 
 
 @dataclass(eq=False, slots=True)
@@ -41,8 +45,6 @@ class Value:
     from_data: bool = False
     # Whether all its elements are alike, so that it could equal another by chance.
     is_plain: bool = False
-    # Data that replaces what a captured op wrote.
-    changed: bool = False
     # Differences upstream that the replay has bridged, such as dropout masks. They count if this value does.
     bridged: frozenset[Difference] = frozenset()
 
@@ -74,6 +76,15 @@ class Value:
     @property
     def is_computed(self) -> bool:
         return self.kind in ("rounded", "exact", "random", "unknown")
+
+    @property
+    def does_work(self) -> bool:
+        return self.is_computed and self.op not in _COPIES
+
+    @property
+    def hides_dropout(self) -> bool:
+        """Whether it comes of a kernel that draws a mask and does not return it."""
+        return self.kind == "random" and self.op in RULES and RULES[self.op].draw is None
 
     @property
     def varies(self) -> bool:

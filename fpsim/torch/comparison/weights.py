@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from fpsim.array.containers import Array
 from fpsim.torch.captures import layout
@@ -139,8 +138,8 @@ class Weights:
         return self.meet((dict(self._traces[0].latest), dict(self._traces[1].latest)), (readers[0], readers[1]))
 
     def _read(self, trace: Trace, stored: StoredTensor, reader: Record) -> tuple[Array, list[Value]]:
-        def outside(part: StoredTensor, changed: bool) -> tuple[Array, Value]:
-            return widened(part), trace.value("data", reader, part, changed=changed, agrees=True)
+        def outside(part: StoredTensor) -> tuple[Array, Value]:
+            return widened(part), trace.value("data", reader, part, agrees=True)
 
         return trace.memory.read(stored, outside)
 
@@ -188,17 +187,14 @@ class Weights:
         """The difference, if any, in a weight that is read for the first time or was changed out of sight."""
         role, name = key
         what = f"The gradient of {name}" if role == "gradient" else name
-        found = partial(ours.difference, "weights")
         if not ours.gap:
             return
         if is_proved or differ_in_last_bits(ours.stored, theirs, (layouts[0], layouts[1])):
             yield ours.difference("arithmetic", f"{what} differs in its last bits when it is first read.", "rounding")
         elif not self.may_have_parted or (key not in self._seen and ours.record.step == 0 and role != "gradient"):
-            yield found(
-                f"{what} has other values when it is first read."
-                if key not in self._seen
-                else f"{what} is changed outside PyTorch, to other values."
-            )
+            how = "is given other values outside PyTorch" if key in self._seen else "has other values when first read"
+            yield ours.difference("weights", f"{what} {how}.")
         else:
             detail = f"{what} differs, through steps or changes that were not captured, so the cause cannot be seen."
-            yield found(detail, "undecided", fix="Capture both runs from step 0, or start both from one checkpoint.")
+            fix = "Capture both runs from step 0, or start both from one checkpoint."
+            yield ours.difference("weights", detail, "undecided", fix=fix)

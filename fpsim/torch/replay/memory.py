@@ -17,6 +17,7 @@ from fpsim.torch.captures.records import StoredTensor, View
 
 # Whatever the caller wants to be told of who wrote the elements that it reads.
 Maker = TypeVar("Maker")
+Outside = Callable[[StoredTensor], tuple[Array, Maker]]
 # A write is forgotten if its storage would then span more than this many elements beyond those that the file backs.
 _MOST_UNBACKED = 2**26
 _NOBODY = 0
@@ -116,14 +117,14 @@ class _Patched(Generic[Maker]):
         for plane, values in zip(self._views(stored), written, strict=True):
             np.copyto(plane, values, where=where)
 
-    def unknown(self, stored: StoredTensor) -> tuple[Array, bool]:
-        """Which elements of a tensor are not those that were written, and whether any of those was written at all."""
+    def unknown(self, stored: StoredTensor) -> Array:
+        """Which elements of a tensor were never written, or are not those that were."""
         _, written, makers = self._views(stored)
         real = widened(stored)
         unknown = np.asarray((makers == _NOBODY) | ((written != real) & ((written == written) | (real == real))))
         if stored.held is not None:
             unknown &= np.isin(np.arange(stored.size), stored.held_part()[0]).reshape(stored.shape)
-        return unknown, bool(makers[unknown].any())
+        return unknown
 
     def read(self, stored: StoredTensor) -> tuple[Array, list[Maker]]:
         exact, _, makers = self._views(stored)
@@ -142,26 +143,20 @@ class Memory(Generic[Maker]):
     def forget(self, storage: int) -> None:
         self._storages.pop(storage, None)
 
-    def write(self, stored: StoredTensor, exact: Array, maker: Maker, *, from_outside: bool = False) -> None:
+    def write(self, stored: StoredTensor, exact: Array, maker: Maker) -> None:
         """Note that the tensor which was captured as `stored` has these exact values."""
         if stored.view is None:
             return
         old = self._storages.get(stored.view.storage)
         if is_dense(stored) and (old is None or covers(extent(stored), old.extent)):
-            self._storages[stored.view.storage] = _Whole(stored, exact, maker, from_outside)
+            self._storages[stored.view.storage] = _Whole(stored, exact, maker, from_outside=False)
         elif (patched := self._patched(stored)) is not None:
             patched.write(stored, exact, maker)
         else:
             self.forget(stored.view.storage)
 
-    def read(
-        self, stored: StoredTensor, outside: Callable[[StoredTensor, bool], tuple[Array, Maker]]
-    ) -> tuple[Array, list[Maker]]:
-        """A tensor's exact values, and who made them.
-
-        For values that no write explains, it calls `outside(tensor, changed)`, which returns them and their maker.
-        `changed` says that they replace earlier results, so that something which was not captured made them.
-        """
+    def read(self, stored: StoredTensor, outside: Outside[Maker]) -> tuple[Array, list[Maker]]:
+        """A tensor's exact values, and who made them. `outside` gives both for a tensor that no write explains."""
         if stored.view is None:
             return widened(stored), []
         old = self._storages.get(stored.view.storage)
@@ -170,14 +165,13 @@ class Memory(Generic[Maker]):
         # Of a data set, only the batch that was last read is kept.
         is_data = isinstance(old, _Whole) and old.from_outside and not covers(old.extent, extent(stored))
         if old is None or is_data or (patched := self._patched(stored)) is None:
-            exact, maker = _from_outside(stored, outside, changed=old is not None and not is_data)
+            exact, maker = _from_outside(stored, outside)
             if (old is None or is_data) and stored.held is None and is_dense(stored):
                 self._storages[stored.view.storage] = _Whole(stored, exact, maker, from_outside=True)
             return exact, [maker]
-        unknown, changed = patched.unknown(stored)
+        unknown = patched.unknown(stored)
         if unknown.any():
-            was_data = isinstance(old, _Whole) and old.from_outside
-            patched.write(stored, *_from_outside(stored, outside, changed and not was_data), where=unknown)
+            patched.write(stored, *_from_outside(stored, outside), where=unknown)
         found = patched.read(stored)
         if isinstance(old, _Whole) and not unknown.any():
             self._storages[stored.view.storage] = old
@@ -201,13 +195,11 @@ class Memory(Generic[Maker]):
         return patched
 
 
-def _from_outside(
-    stored: StoredTensor, outside: Callable[[StoredTensor, bool], tuple[Array, Maker]], changed: bool
-) -> tuple[Array, Maker]:
+def _from_outside(stored: StoredTensor, outside: Outside[Maker]) -> tuple[Array, Maker]:
     """Of a tensor that is held in part, the caller sees only that part."""
     if stored.held is None:
-        return outside(stored, changed)
+        return outside(stored)
     indices, part = stored.held_part()
     exact = blank(stored)
-    exact.flat[indices], maker = outside(part, changed)
+    exact.flat[indices], maker = outside(part)
     return exact, maker

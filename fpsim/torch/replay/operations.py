@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -66,13 +67,24 @@ def short_name(op: str) -> str:
         return op
 
 
+@lru_cache(maxsize=1024)
+def _unread_arguments(op: str) -> frozenset[int]:
+    """The positions of those that give only a shape, as to `zeros_like`, or that the op's program has no use for."""
+    name = short_name(op)
+    unread = set() if name in layout.GATHERS or name not in layout.PARTLY_READ else {layout.PARTLY_READ[name]}
+    with suppress(FpsimError, KeyError):
+        ignored = RULES[name].ignores.split()
+        unread |= {i for i, each in enumerate(listed_overload(op)._schema.arguments) if each.name in ignored}
+    return frozenset(unread)
+
+
 def inputs_of(record: Record) -> Iterator[tuple[StoredTensor, bool]]:
-    """Each of a record's inputs, and whether the op reads its values. `zeros_like(x)` does not."""
-    name = short_name(record.op)
-    at = None if name in layout.GATHERS else layout.PARTLY_READ.get(name)
-    only_shape = record.args[at] if at is not None and at < len(record.args) else None
-    for stored in record.inputs:
-        yield stored, bool(stored.size) and stored.role != "overwritten" and stored is not only_shape
+    """Each of a record's inputs, and whether its values are read."""
+    unread = _unread_arguments(record.op)
+    for position, argument in enumerate([*record.args, dict(record.kwargs)]):
+        for stored in tensors_in(argument):
+            is_unread = position in unread and position < len(record.args)
+            yield stored, bool(stored.size) and stored.role != "overwritten" and not is_unread
 
 
 def run_part(part: Part) -> list[Array]:
