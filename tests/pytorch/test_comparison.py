@@ -1,8 +1,12 @@
 """Two captures of one model: each cause of a difference is found, in the right module, and rounding is proved."""
 
 import contextlib
+import copy
 import json
 import math
+import os
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -41,7 +45,7 @@ def against(tmp_path):
 
 def summary(comparison):
     found = comparison.difference
-    return ("rounding",) if comparison.verdict == "rounding" else (comparison.verdict, found.cause, found.module)
+    return (comparison.verdict,) if found is None or found.harmless else (comparison.verdict, found.cause, found.module)
 
 
 def eager(x, scale=None):
@@ -202,6 +206,79 @@ def test_code_with_no_modules_is_compared_by_its_last_results(tmp_path):
     assert summary(compared(tmp_path / "a", tmp_path / "more"))[:2] == ("not-rounding", "program")
 
 
+def then(action):
+    """A step of training, followed by an action on the model."""
+
+    def step(model, x, optimizer):
+        plain_step(model, x, optimizer)
+        with torch.no_grad():
+            action(model, x)
+
+    return step
+
+
+def rebound(model, x):
+    model.head.weight.data = model.head.weight.data * 0.99
+
+
+def validated(reduction):
+    return then(lambda model, x: nn.functional.cross_entropy(model(x)[:, 0], torch.tensor([0, 1]), reduction=reduction))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        (plain_step, then(lambda model, x: model.head.weight.clamp_(-0.1, 0.1)), "program"),
+        (plain_step, then(rebound), "program"),
+        (validated("mean"), validated("sum"), "arguments"),
+    ],
+    ids=["clamp", "rebinding", "validation loss"],
+)
+def test_what_follows_the_last_step_is_compared(against, first, second, cause):
+    assert summary(against({"steps": 1, "step": first}, step=second))[:2] == ("not-rounding", cause)
+    assert against({"steps": 1, "step": second}).verdict == "rounding"
+
+
+def test_a_write_to_another_part_of_a_buffer_is_seen(against):
+    class Queue(nn.Linear):
+        def __init__(self, at):
+            super().__init__(3, 2)
+            self.register_buffer("queue", torch.zeros(4, 4, 2))
+            self.part = slice(at, at + 2)
+
+        def forward(self, x):
+            self.queue[self.part] = super().forward(x).detach()
+
+    assert against({"build": Queue, "at": 0}).verdict == "rounding"
+    assert against({"build": Queue, "at": 0}, at=2).verdict == "not-rounding"
+
+
+def test_a_dicts_outputs_are_matched_by_key(against):
+    def returning(function):
+        return {"build": lambda: nn.Sequential(nn.Linear(3, 2), Apply(function))}
+
+    first = returning(lambda x: {"mean": x, "scale": x.exp()})
+    assert against(first=first, **returning(lambda x: {"scale": x.exp(), "mean": x})).verdict == "rounding"
+    assert against(first=first, **returning(lambda x: {"scale": x, "mean": x.exp()})).verdict == "not-rounding"
+
+
+def test_another_temperature_is_seen_though_the_samples_are_the_same(against):
+    def sampling(temperature):
+        return lambda: nn.Sequential(nn.Linear(3, 5), Apply(lambda x: (x[0] / temperature).softmax(-1).multinomial(1)))
+
+    found = against(first={"build": sampling(0.7)}, build=sampling(0.7001)).difference
+    assert found.detail == "The number given to div is 0.7 and 0.7001."
+
+
+@pytest.mark.slow
+def test_a_scale_of_the_loss_is_an_argument(against):
+    def scaled(by):
+        return lambda model, x, optimizer: ((model(x).square().mean() / by).backward(), optimizer.step())
+
+    assert summary(against({"steps": 1, "step": scaled(2)}, step=scaled(1)))[:2] == ("not-rounding", "arguments")
+
+
 # Correct look-alikes
 
 
@@ -312,6 +389,34 @@ def test_batch_norms_statistics_are_followed_through_validation(against):
     assert against(both, momentum=0.2).difference.detail == "momentum is 0.1 and 0.2."
 
 
+@pytest.mark.slow
+def test_an_update_by_hand_is_the_optimisers(against):
+    def by_hand(rate):
+        def step(model, x, optimizer):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            for weight in model.parameters():
+                weight.data = weight.data - rate * weight.grad
+
+        return step
+
+    both = {"steps": 2, "optimizer": partial(torch.optim.SGD, lr=0.1)}
+    assert against(both, step=by_hand(0.1)).verdict == "rounding"
+    assert against(both | {"steps": 1, "step": by_hand(0.1)}, step=by_hand(0.11)).difference.cause == "arguments"
+
+
+@pytest.mark.slow
+def test_restoring_a_copy_of_the_weights_is_followed(against):
+    def restored(model, x, optimizer):
+        plain_step(model, x, optimizer)
+        best = copy.deepcopy(model.state_dict())
+        plain_step(model, x, optimizer)
+        model.load_state_dict(best)
+        model(x)
+
+    assert against({"steps": 1, "step": restored}, adam={"fused": True}).verdict == "rounding"
+
+
 def drawn_inside(path, seed=0, loader_seed=0, shuffle=False):
     with fpsim.torch.capture(path):
         torch.manual_seed(seed)
@@ -343,10 +448,6 @@ def test_data_and_weights_that_differ_in_the_last_bit_are_rounding(against):
 
 @pytest.mark.slow
 def test_another_instruction_set_is_rounding(tmp_path):
-    import os
-    import subprocess
-    import sys
-
     script = tmp_path / "train.py"
     script.write_text(
         "import torch\ntorch.manual_seed(0)\nmodel = torch.nn.Linear(30, 30)\n"
@@ -368,6 +469,23 @@ def test_an_op_with_no_model_is_undecided_and_what_follows_is_still_compared(aga
     assert summary(against(unknown, change=lambda model, x: model.head.bias.add_(1)))[1:] == ("weights", "head")
 
 
+def test_an_average_that_only_one_run_keeps_is_not_passed(against):
+    average = torch.zeros(2, 8)
+    step = then(lambda model, x: average.lerp_(model.head.weight, 0.1))
+    assert against({"steps": 1}, step=step).verdict == "undecided"
+
+
+def test_a_row_with_every_key_masked_is_undecided_and_named(against):
+    def masked(x):
+        return attend(x, attn_mask=torch.ones(4, 4, dtype=torch.bool).tril(-1))
+
+    def eagerly(x):
+        return (x @ x.mT / math.sqrt(8) + torch.full((4, 4), torch.finfo().min).triu()).softmax(-1) @ x
+
+    found = against(first={"attention": eagerly}, attention=masked).difference
+    assert (found.verdict, found.module) == ("undecided", "attention") and "left padding" in found.detail
+
+
 def test_a_number_that_python_took_from_a_result_is_undecided(against):
     def scaled(x):
         return x / (x.sum() * 1e3).item()
@@ -384,21 +502,23 @@ def test_later_steps_alone_cannot_show_why_the_weights_differ(against):
 @pytest.mark.slow
 def test_what_only_one_capture_has_is_noted_and_not_blamed(tmp_path):
     whole = record(tmp_path / "a", steps=2)
-    for options in ({"steps": 1}, {"steps": 2, "limits": {"modules": "head"}}):
-        comparison = compared(whole, record(tmp_path / "b", **options))
-        assert comparison.difference is None and "first run's operations were not compared" in comparison.notes[0]
+    for limits in ({"steps": 1}, {"modules": "head"}):
+        comparison = compared(whole, record(tmp_path / "b", steps=2, limits=limits))
+        assert comparison.verdict == "rounding" and "first run's operations have no counterpart" in comparison.notes[0]
     found = compared(whole, record(tmp_path / "b")).difference
     assert found.verdict == "undecided" and "Only the first capture has a backward pass" in found.detail
 
 
 @pytest.mark.slow
-def test_a_shorter_run_that_validates_at_its_end_is_not_blamed(against):
+def test_a_shorter_run_is_neither_blamed_nor_passed(against):
     def step(model, x, optimizer):
         plain_step(model, x, optimizer)
         with torch.no_grad():
             model(x).mean()
 
-    assert against({"step": step, "steps": 3}, steps=2).verdict == "rounding"
+    comparison = against({"step": step, "steps": 3}, steps=2)
+    assert comparison.verdict == "undecided" and comparison.difference.harmless
+    assert str(comparison).startswith("The first run has 3 steps and the second 2.")
 
 
 @pytest.mark.slow

@@ -80,6 +80,14 @@ def test_accumulated_gradients_are_compared_with_the_whole_batchs(tmp_path):
     assert (found.verdict, found.cause) == ("not-rounding", "inputs")
 
 
+def test_what_is_done_with_a_rows_output_is_compared(tmp_path):
+    model, x = torch_models.build("lstm")
+    for name, rows, temperature in (("a", x, 2.0), ("b", x[1:], 2.0), ("c", x[1:], 3.0)):
+        with fpsim.torch.capture(tmp_path / name, model):
+            (model(rows) / temperature).sigmoid()
+    assert [compared(tmp_path / "a", tmp_path / name).verdict for name in "bc"] == ["rounding", "not-rounding"]
+
+
 def test_other_data_is_not_taken_for_a_row(tmp_path):
     batch = record(tmp_path / "a", build=mixed, shape=(4, 6, 3))
     other = record(tmp_path / "b", build=mixed, shape=(4, 6, 3), rows=slice(1), change=lambda model, x: x.add_(1))

@@ -132,6 +132,7 @@ def _unjudged_lines(title: str, unjudged: Sequence[Unjudged]) -> list[str]:
 def _headline(audit: Audit) -> list[str]:
     comparison = audit.comparison
     has_cause = audit.first is not None or not (audit.difference is None or audit.difference.harmless)
+    has_cause |= comparison is not None and bool(comparison.unseen)
     passed_in_part = not has_cause and audit.verdict == "undecided"
     qualifier = " (nothing that was judged is wrong, but not everything was judged)" * passed_in_part
     counts = ", ".join(f"{audit.counts[key]:,} {words}" for key, words in _OUTCOMES.items() if audit.counts.get(key))

@@ -34,6 +34,8 @@ def _where(module: str) -> str:
 def headline(comparison: RunComparison) -> str:
     """Why the runs differ, in one sentence."""
     leading = comparison.difference
+    if comparison.unseen and (leading is None or leading.harmless):
+        return f"{comparison.unseen}. Nothing but rounding was found in the steps that were compared"
     if leading is None or (leading.harmless and not any(gap.size for gap in comparison.gaps)):
         apart = any(gap.size for gap in comparison.gaps)
         return "The runs differ only in their last bits" if apart else "Every result compared has the same bits"
@@ -134,12 +136,12 @@ def comparison_text(comparison: RunComparison) -> str:
     """The difference that matters, how far apart the runs get, the other differences, and what was left out."""
     lines = paragraph(headline(comparison))
     leading, sizes = comparison.difference, _size_rows(comparison)
-    if leading is not None and (sizes or not leading.harmless):
+    if leading is not None and (sizes or not leading.harmless or leading.cause == "program"):
         lines += labelled([*_rows(leading), *sizes, ("fix", leading.fix)]) + _other_lines(comparison)
     else:
         lines += labelled(sizes) if sizes else []
     run = comparison.run
-    summary = f"{comparison.rows}, so that part was compared. " * bool(comparison.rows)
+    summary = f"{comparison.rows}. Only the forward pass on that was compared. " * bool(comparison.rows)
     summary += f"Compared {plural(comparison.compared, 'operation')} with a run of PyTorch {run['torch']} on "
     summary += f"{run['device']}, whose own operations are {run['verdict']}."
     if sizes:

@@ -16,11 +16,11 @@ _DEEPEST_NEST = 8
 
 
 def nested_tensors(value: Any, depth: int = 0) -> list[torch.Tensor]:
-    """The tensors in a nest of tuples, lists, dicts and dataclasses, in order."""
+    """The tensors in a nest of tuples, lists, dicts and dataclasses. A dict's are in the order of its keys."""
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, Mapping):
-        value = list(value.values())
+        value = [value[key] for key in sorted(value, key=str)]
     elif dataclasses.is_dataclass(value):
         value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     if not isinstance(value, list | tuple) or depth == _DEEPEST_NEST:

@@ -123,6 +123,13 @@ class Names:
                         buffers.add(id(buffer))
                         self._storages.set_label(buffer, Label("buffer", _joined(prefix, name)))
 
+    def weights(self) -> list[Any]:
+        """The parameters and buffers of the models that are still alive, labelled afresh."""
+        models = dict.fromkeys(root for root in map(self._root, list(self._roots)) if root is not None)
+        for model in models:
+            self.label_weights(model)
+        return list({id(x): x for model in models for x in (*model.parameters(), *model.buffers())}.values())
+
     def _root(self, module: Any) -> Any:
         return self._roots[module]() if module in self._roots else None
 

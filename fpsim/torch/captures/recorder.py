@@ -20,7 +20,7 @@ from fpsim.torch.captures.compiling import is_compilation_off
 from fpsim.torch.captures.module_tracker import ModuleTracker
 from fpsim.torch.captures.names import Scope
 from fpsim.torch.captures.partial_reads import elements_read, is_faithful_copy
-from fpsim.torch.captures.records import COMPILED, OUTPUT, SETTINGS
+from fpsim.torch.captures.records import COMPILED, OUTPUT, SETTINGS, WEIGHTS
 from fpsim.torch.captures.selection import Selection
 from fpsim.torch.captures.storages import Storages, storable_text
 from fpsim.torch.captures.writing import FullError, UnstorableError, Writer
@@ -117,6 +117,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         """Finish the file, or say in it what stopped the run."""
         if not self._is_recording():
             return
+        self._mark_weights()
         with self._guarded("the summary"):
             self._save_summary(finished=not self.stopped)
             self._writer.close()
@@ -172,6 +173,14 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             with self._guarded("an optimiser's settings"):
                 names = [self._storages.label(parameter).name for parameter in group["params"]]
                 self._mark(SETTINGS, scope, "optimizer", names, marks.group_settings(group))
+
+    def _mark_weights(self) -> None:
+        """An update such as `p.data = p - step` makes a tensor that has no name until the model is next called."""
+        if self.count and not self.stopped and self._may_mark([Scope()]):
+            with self._guarded("the last weights"):
+                weights = self.tracker.names.weights()
+                if written := list(filter(self._storages.is_result, weights)):
+                    self._mark(WEIGHTS, Scope(), "forward", written, {"names": list(map(self.name, weights))})
 
     def wants(self, scopes: list[Scope]) -> bool:
         """Whether to record what runs in these modules now. If not, it is counted as left out."""

@@ -18,11 +18,13 @@ PHASES = ("forward", "backward", "optimizer")
 ROLES = ("", "parameter", "buffer", "gradient", "state", "overwritten")
 SYMBOL_KINDS = ("dtype", "layout", "memory_format", "device", "object")
 
-# Three kinds of record are not PyTorch's ops. The first two are marks: they compute nothing, and have no outputs.
+# Four kinds of record are not PyTorch's ops. The first three are marks: they compute nothing, and have no outputs.
 # A module that was called from outside any module has returned the tensors in `args`.
 OUTPUT = "fpsim.output"
 # `kwargs` are a module's plain attributes, or the options of the optimiser's group whose parameters `args` names.
 SETTINGS = "fpsim.settings"
+# The run has ended. `args` are the weights that its ops wrote to, and `kwargs["names"]` those of all its weights.
+WEIGHTS = "fpsim.weights"
 # Compiled code gave `outputs`, where the same code gave `args` uncompiled. In `kwargs`, `names` says what each one is,
 # `spans` has the ranges of indices of the records that computed `args`, and `draws` whether they drew at random.
 COMPILED = "fpsim.compiled"
@@ -157,7 +159,7 @@ class Record:
     @property
     def is_mark(self) -> bool:
         """Whether it only says something about the run, and computes nothing."""
-        return self.op in (OUTPUT, SETTINGS)
+        return self.op in (OUTPUT, SETTINGS, WEIGHTS)
 
     @property
     def inputs(self) -> tuple[StoredTensor, ...]:

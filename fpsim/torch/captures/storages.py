@@ -218,6 +218,10 @@ class Storages:
         contents = torch.cat([read.view(torch.uint8), values.view(torch.uint8)])
         return fields | {"position": self._writer.add_data(_memory(contents))}
 
+    def is_result(self, tensor: Any) -> bool:
+        """Whether a recorded op has written to a tensor's storage."""
+        return not obstacle(tensor) and self._history(tensor).source is not None
+
     def is_known(self, tensor: Any) -> bool:
         """Whether records have read or made a tensor, so that saving it puts no new data in the file."""
         return not obstacle(tensor) and (tensor.nbytes <= self._history(tensor).written or self._is_saved(tensor))

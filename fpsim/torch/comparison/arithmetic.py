@@ -34,6 +34,8 @@ def first_roundings(values: Iterable[Value], has_rows: bool) -> Iterator[Differe
             ours, theirs = ([*ancestors(each.parents), each] for each in (value, other))
             is_same = {each.op for each in ours} == {each.op for each in theirs}
             detail = "The same inputs give other bits." if is_same else both_sides(ours, theirs)
+            if value.stored.dtype != other.stored.dtype:
+                detail = f"The result is {value.stored.dtype} in the first run and {other.stored.dtype} in the second."
             yield value.difference("arithmetic", detail, "rounding")
 
 

@@ -51,10 +51,13 @@ def _gap(fork: Fork, lost: list[Value], checked: Checked) -> float | None:
 def _explained(traces: tuple[Trace, Trace], failed: list[Value], checked: Checked) -> Iterator[Difference]:
     """Parameters whose updates differ alike make one difference, in the module that has them all."""
     lost, weights = ancestors(failed), set(checked.failed)
+    returned = [parent for each in failed if each.kind == "output" for parent in each.parents]
+    for each in (*failed, *returned):
+        each.rejoins = False
     exact_gap = max([checked.exact_gap, *(_exact_gap(each) for each in failed if each not in weights)])
     alike: dict[tuple[str, str], list[Difference]] = defaultdict(list)
     for fork in forks(traces, lost):
-        found = cause_of(fork, exact_gap)
+        found = cause_of(fork, exact_gap, bool(weights))
         alike[found.cause, found.detail].append(replace(found, gap=found.gap or _gap(fork, lost, checked)))
     for each in lost:
         each.blamed = True
@@ -94,7 +97,7 @@ def blamed(traces: tuple[Trace, Trace], checked: Checked, ends: Ends) -> Iterato
     if doubtful := _new(ends.doubtful):
         for each in _explained(traces, doubtful, checked):
             doubt = replace(each, verdict="undecided", detail=f"{each.detail} No weight or output depends on it.")
-            yield doubt if each.cause in ("program", "inputs") else each
+            yield each if each.cause == "arguments" else doubt
     yield from _spare_work(ends)
 
 

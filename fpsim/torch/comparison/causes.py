@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fpsim.torch.comparison.arguments import Changed, argument_that_explains, as_written, changed_setting, sentence
 from fpsim.torch.comparison.differences import Difference
@@ -16,6 +17,8 @@ _UPDATE_FIX = (
     "Give both optimisers the same parameters, and step them alike. GradScaler skips a step after an overflow."
 )
 _OPS_NAMED = 4
+# A score or a mask this low hides its key.
+_MASKED = -1e4
 _FLOAT32_ROUNDOFF = 2.0**-24
 # A number that Python computed from a result, or a constant, may pass on this many times the error that it came with.
 _PASSED_ON = 4
@@ -45,6 +48,36 @@ def _changes(value: Value) -> list[Changed]:
     if other is None or other.op != value.op or not value.is_computed:
         return []
     return changed_setting(*((other.settings, value.settings) if value.run else (value.settings, other.settings)))
+
+
+def _most_unlike_input(root: Value) -> tuple[int, list[Value], list[Value]] | None:
+    """Which tensor differs most from that of the counterpart, and what wrote it in the first run and in the second."""
+    if root.counterpart is None:
+        return None
+    reads = list(zip(*(each.reads for each in sorted((root, root.counterpart), key=lambda x: x.run)), strict=False))
+    gaps = {
+        number: nearest(a, b)[0] if a.size == b.size else 2.0
+        for number, ((a, ours), (b, theirs)) in enumerate(reads)
+        if a.held is None and b.held is None and any(each.varies for each in ours + theirs)
+    }
+    at = max(gaps, key=gaps.__getitem__, default=None)
+    return None if at is None or not gaps[at] else (at, reads[at][0][1], reads[at][1][1])
+
+
+def _origin(makers: list[Value]) -> str:
+    if not makers or not makers[-1].is_computed:
+        return (makers[-1].stored.name if makers else "") or "data"
+    return f"the result of {makers[-1].op}" + f" in {makers[-1].module}" * bool(makers[-1].module)
+
+
+def _other_tensor(root: Value) -> str:
+    if (read := _most_unlike_input(root)) is None:
+        return OTHER_TENSORS
+    what = "What the model returns" if root.kind == "output" else f"Its tensor argument {read[0] + 1}"
+    ours, theirs = map(_origin, read[1:])
+    if ours == theirs:
+        return f"{what} is {ours} in both runs, but from another call, or another slice or view of it."
+    return f"{what} is {ours} in the first run, and {theirs} in the second."
 
 
 def _changed_attributes(fork: Fork) -> list[Changed]:
@@ -100,26 +133,27 @@ def _data_from_outside(fork: Fork) -> Difference | None:
     return None
 
 
+def _prepares_data(value: Value) -> bool:
+    return value.is_computed and not (value.record.module_type or value.from_weights)
+
+
 def _prepared_data(fork: Fork) -> Difference | None:
     """What a script does to data outside the model. A loss is outside too, so there it must be spelled alike."""
     root = fork.root
-    prepared = [[each for each in side if each.is_computed and not each.record.module_type] for side in fork.given]
+    prepared = [[each for each in side if _prepares_data(each)] for side in fork.given]
     reads_data = root.record.module_type or (fork.has_same_ops and fork.traces[0].run.has_modules)
-    if root.record.phase == "forward" and any(prepared) and reads_data:
-        changed = next(filter(_changes, prepared[0]), None)
+    changed = next(filter(_changes, prepared[0]), None)
+    if root.record.phase != "forward" or (changed is not None and not root.record.module_type):
+        return None
+    if any(prepared) and reads_data:
         how = (
             both_sides(*prepared) if changed is None else sentence([as_written(x, changed) for x in _changes(changed)])
         )
         return root.difference("inputs", f"Its data is prepared in another way. {how}")
-    if root.counterpart is None or not fork.has_same_ops or _changes(root):
-        return None
-    gaps = [
-        (nearest(a, b)[0] if a.size == b.size else 2.0, not any(each.from_weights for each in makers))
-        for (a, makers), (b, _) in zip(root.reads, root.counterpart.reads, strict=False)
-        if a.held is None and b.held is None and any(each.varies for each in makers)
-    ]
-    largest, is_data = max(gaps, default=(0, False))
-    return root.difference("inputs", "It is given other slices or views of the data.") if largest and is_data else None
+    if fork.has_same_ops and not _changes(root) and (read := _most_unlike_input(root)) is not None:
+        is_data = not any(each.from_weights for each in read[1] + read[2])
+        return root.difference("inputs", "It is given other slices or views of the data.") if is_data else None
+    return None
 
 
 def _named_argument(fork: Fork, value: Value) -> Difference:
@@ -138,7 +172,7 @@ def _named_argument(fork: Fork, value: Value) -> Difference:
 def _arguments(fork: Fork) -> Difference | None:
     """Across kernels an elementwise op may have a counterpart by chance, with another number for a good reason."""
     root = fork.root
-    suspects = [root, *fork.given[root.run]] if fork.has_same_ops else [root] * (root.part is not None)
+    suspects = [root, *fork.given[0], *fork.given[1]] if fork.has_same_ops else [root] * (root.part is not None)
     if (changed := next(filter(_changes, suspects), None)) is not None:
         return _named_argument(fork, changed)
     for run in (0, 1):
@@ -166,8 +200,16 @@ def _same_call(fork: Fork) -> Difference | None:
 
 def _training_loop(fork: Fork) -> Difference | None:
     root, run = fork.root, RUNS[fork.root.run]
+    if root.kind == "weight":
+        detail = f"{root.weight} gets other values, by a write to another part of it or from outside PyTorch."
+        return root.difference("program", detail)
     if root.weight and not all(fork.everything):
         return root.difference("program", f"Only the {run} run's optimiser makes an update here.", fix=_UPDATE_FIX)
+    states = [[x for x in side if x.kind == "data" and x.stored.role == "state"] for side in fork.everything]
+    if any(not each.agrees for side in states for each in side):
+        how = "start from other states" if all(states) else f"start with a state only in the {RUNS[not states[0]]} run"
+        fix = "Save the optimiser's state_dict beside the model's, and load both in both runs."
+        return root.difference("weights", f"The optimisers {how}.", fix=fix)
     reads_old = any(each.stored.role == "gradient" and each.record.step < root.record.step for each in root.parents)
     if root.record.phase == "backward" and root.op == "add" and reads_old:
         fix = "Call optimizer.zero_grad() at the same points in both runs."
@@ -178,6 +220,7 @@ def _training_loop(fork: Fork) -> Difference | None:
 def _other_ops(fork: Fork, exact_gap: float) -> Difference:
     sides = [[*dict.fromkeys([*fork.given[run], *fork.astray[run]])] for run in (0, 1)]
     detail = both_sides(*([each for each in side if each.place == fork.root.place] for side in sides))
+    detail = _other_tensor(fork.root) if detail == OTHER_TENSORS else detail
     if attributes := _changed_attributes(fork):
         detail = f"{sentence(attributes)} {detail}"
     constants = [each.stored for side in sides for each in side if each.kind == "data" and each.stored.size == 1]
@@ -187,9 +230,27 @@ def _other_ops(fork: Fork, exact_gap: float) -> Difference:
     return fork.root.difference("program", detail, "undecided")
 
 
-_CAUSES = (_optimisers_options, _uncomputed, _data_from_outside, _prepared_data, _arguments, _same_call, _training_loop)
+def _hides_a_whole_row(value: Value) -> bool:
+    if "softmax" not in value.op and "attention" not in value.op:
+        return False
+    given = (stored.numpy() for stored, makers in value.reads if makers and stored.is_floating and stored.shape)
+    return any((each.max(-1) <= _MASKED).any() for each in given)
 
 
-def cause_of(fork: Fork, exact_gap: float) -> Difference:
+_CAUSES = (_optimisers_options, _training_loop, _uncomputed, _data_from_outside, _prepared_data, _arguments, _same_call)
+
+
+def cause_of(fork: Fork, exact_gap: float, reaches_weights: bool) -> Difference:
     """`exact_gap` is how far apart the replays are where they should have agreed."""
-    return next(filter(None, (cause(fork) for cause in _CAUSES)), None) or _other_ops(fork, exact_gap)
+    found = next(filter(None, (cause(fork) for cause in _CAUSES)), None) or _other_ops(fork, exact_gap)
+    if (
+        fork.has_same_ops
+        or found.cause != "program"
+        or not any(map(_hides_a_whole_row, fork.astray[0] + fork.astray[1]))
+    ):
+        return found
+    detail = (
+        f"{found.detail} The mask hides every key from some queries, as left padding does, and kernels differ there."
+    )
+    fix = "Pad on the right, or use one kind of attention in both runs, to see whether anything else differs."
+    return replace(found, detail=detail, fix=fix, verdict=found.verdict if reaches_weights else "undecided")

@@ -40,13 +40,14 @@ class Comparison:
         self._traces = ours, SecondTrace(self._runs[1], ours)
         self._weights = Weights(self._traces)
         self._gauge = Gauge()
-        self._steps = common_steps(self._runs)
+        self._steps, self._unseen = common_steps(self._runs)
         self._found: dict[tuple[str, str, str], Difference] = {}
         self._waiting: list[Value] = []
         self._compared: Counter[int] = Counter()
         self._rows = ""
         self._stage = Stage()
         self._top_tokens: TopTokens | None = None
+        self._is_trimmed = False
         self._done = 0
 
     @np.errstate(all="ignore")
@@ -62,6 +63,8 @@ class Comparison:
 
         self._weights.may_have_parted = min(self._steps) > 0 or any(run.lacks_modules for run in self._runs)
         for stage in stages(self._runs, self._steps):
+            # A batch's rows may be run one by one, so after a row the number of steps tells nothing.
+            self._unseen = stage.unseen or ("" if stage.rows else self._unseen)
             views, readers = zip(*map(read_on_entry, self._traces, stage.records), strict=True)
             self._settle(self._weights.meet(views, readers))
             self._stage = stage
@@ -70,15 +73,18 @@ class Comparison:
                 trace.follow(records, advance)
                 self._compared[trace.number] += sum(not record.is_mark for record in records)
             self._measure()
-        self._settle(self._weights.meet_at_end(), is_last=True)
+        are_over = not self._rows and all(max(run.steps) in self._steps for run in self._runs) and not self._is_trimmed
+        self._settle(self._weights.meet_at_end(are_over), is_last=True)
         return self._summary()
 
     def _note(self, differences: Iterable[Difference]) -> None:
-        """Keep the first of each cause in each module. A capture that breaks off lacks ops for no fault of its run."""
+        """Keep the first of each cause in each module. A capture may lack ops for no fault of its run."""
         for each in differences:
-            may_be_cut = each.step == max(self._steps) and each.cause == "program" and not each.harmless
-            is_cut = may_be_cut and any(run.is_cut_short for run in self._runs)
-            kept = replace(each, verdict="undecided") if is_cut else each
+            is_cut = each.step == max(self._steps) and any(run.is_cut_short for run in self._runs)
+            lacks_ops = is_cut or any(run.has_holes for run in self._runs)
+            kept = each
+            if lacks_ops and each.cause in ("program", "inputs") and not each.harmless:
+                kept = replace(each, verdict="undecided", detail=f"{each.detail} But a capture is incomplete.")
             old = self._found.setdefault((kept.cause, kept.module, kept.verdict), kept)
             if (kept.step, kept.index) < (old.step, old.index):
                 self._found[kept.cause, kept.module, kept.verdict] = kept
@@ -89,6 +95,7 @@ class Comparison:
         for value in ours:
             inherit(value)
         self._note(self._stage.differences)
+        self._is_trimmed |= bool(self._stage.differences)
         self._note(first_roundings(ours, self._stage.rows is not None))
         if not any(each.detail.startswith("dtype") for each in self._found.values()):
             self._note(other_format(self._traces))
@@ -126,7 +133,7 @@ class Comparison:
         gauge, weights = self._gauge, self._weights
         final, worst = None, None
         if weights.given and all(run.trains for run in self._runs) and not self._rows:
-            final = FinalGap("weights", max(self._steps), weights.gap())
+            final = FinalGap("weights", max(self._steps & self._runs[0].training_steps, default=0), weights.gap())
             worst = max((value for each in weights.given.values() for value, _ in each), key=level)
         elif gauge.last is not None:
             final = FinalGap("output", gauge.last.record.step, level(gauge.last))
@@ -140,5 +147,6 @@ class Comparison:
             run=self._audits[1].run | {"verdict": self._audits[1].verdict},
             notes=tuple(notes(self._runs, self._audits, self._compared)),
             rows=self._rows,
+            unseen=self._unseen,
             top_tokens=self._top_tokens,
         )

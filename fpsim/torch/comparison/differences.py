@@ -50,8 +50,11 @@ class Difference:
         return json_fields(vars(self)) | {"harmless": self.harmless}
 
 
-def _alarm(difference: Difference) -> tuple[int, bool]:
-    return VERDICTS.index(difference.verdict), not (difference.harmless and difference.cause == "program")
+def _weight(difference: Difference) -> int:
+    """More than rounding, then undecided, then rounding, and last of all work that affects nothing."""
+    if difference.harmless:
+        return int(difference.cause != "program")
+    return 2 if difference.verdict == "undecided" else 3
 
 
 @dataclass(frozen=True)
@@ -109,8 +112,8 @@ class RunComparison:
     """Two runs: their `differences` and `gaps` in the first run's order, and how many operations were `compared`.
 
     `growths` say where the largest gap and the weights' gap grew. `rows` says which rows of one run's batch the other
-    has, if that is how they differ. `run` is how the second was captured, with its own verdict, and `notes` what could
-    not be compared.
+    has, if that is how they differ, and `unseen` why later steps were left out. `run` is how the second was captured,
+    with its own verdict, and `notes` what could not be compared.
     """
 
     differences: tuple[Difference, ...]
@@ -121,12 +124,13 @@ class RunComparison:
     run: dict[str, Any]
     notes: tuple[str, ...]
     rows: str = ""
+    unseen: str = ""
     top_tokens: TopTokens | None = None
 
     @property
     def difference(self) -> Difference | None:
-        """The difference that matters: the first of those with the most alarming verdict. Spare work comes last."""
-        return max(self.differences, key=_alarm, default=None)
+        """The first difference that is more than rounding; or else the first undecided; or else the first."""
+        return max(self.differences, key=_weight, default=None)
 
     @property
     def largest(self) -> Gap | None:
@@ -134,8 +138,9 @@ class RunComparison:
 
     @property
     def verdict(self) -> str:
-        """The most alarming of the differences' verdicts and the second run's own."""
-        return str(max([self.run["verdict"], *(each.verdict for each in self.differences)], key=VERDICTS.index))
+        """The most alarming of the differences' and the second run's own, and undecided if steps are `unseen`."""
+        verdicts = [self.run["verdict"], *(each.verdict for each in self.differences)]
+        return str(max(verdicts + ["undecided"] * bool(self.unseen), key=VERDICTS.index))
 
     def to_dict(self) -> dict[str, Any]:
         single = {name: getattr(self, name) for name in ("largest", "final", "top_tokens")}
@@ -145,6 +150,7 @@ class RunComparison:
             **{name: None if each is None else json_fields(vars(each)) for name, each in single.items()},
             "growths": [json_fields(vars(each)) for each in self.growths],
             "rows": self.rows or None,
+            "unseen": self.unseen or None,
             "compared": self.compared,
             "run": self.run,
             "notes": list(self.notes),

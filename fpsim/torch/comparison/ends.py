@@ -1,7 +1,7 @@
 """Besides weights and gradients, which values the two runs must agree on: what the model returns, and unread results.
 
 A result that nothing reads may be what the script was for, or may be only for a log. In a run that trains, what matters
-reaches the weights. In one that does not, any result outside the model may be the answer.
+reaches the weights. In one that does not, any array outside the model may be the answer.
 """
 
 from __future__ import annotations
@@ -27,13 +27,21 @@ class Ends:
     extra: list[Value] = field(default_factory=list)
 
 
+def _are_alike(ours: Value, theirs: Value, has_rows: bool) -> bool:
+    """A single number, such as a loss, is no row's."""
+    if has_rows:
+        return ours.equals(theirs) or not ours.stored.shape
+    shapes = [[length for length in each.stored.shape if length != 1] for each in (ours, theirs)]
+    return ours.equals(theirs) and shapes[0] == shapes[1]
+
+
 def _outputs(traces: tuple[Trace, Trace], ends: Ends) -> None:
     """If the runs call the model alike, outputs must agree one by one. If not, the other run must have each."""
     ours, theirs = ([each for each in trace.values if each.kind == "output"] for trace in traces)
     ends.count += ours + theirs
     if [each.module for each in ours] == [each.module for each in theirs]:
         for pair in zip(ours, theirs, strict=True):
-            if not pair[0].equals(pair[1]) and not (_has_rows(traces) and not pair[0].stored.shape):
+            if not _are_alike(*pair, _has_rows(traces)):
                 pair[0].agrees = pair[1].agrees = False
                 ends.failed += pair
         return
@@ -49,7 +57,9 @@ def _has_rows(traces: tuple[Trace, Trace]) -> bool:
 
 def _unread(values: list[Value]) -> Iterator[Value]:
     """A kernel's results are wanted together, so its spare ones are left out."""
-    wanted = {(each.record.index, each.weight) for each in values if each.used or (each.agrees and not each.is_plain)}
+    firsts = {(each.record.index, each.weight): each for each in reversed(values) if each.is_computed}
+    wanted = {(each.record.index, each.weight) for each in values if each.used and each.is_computed}
+    wanted |= {call for call, each in firsts.items() if each.agrees and not each.is_plain}
     for each in values:
         is_spare = (each.record.index, each.weight) in wanted and each.stored.role not in WEIGHT_ROLES
         if each.is_computed and not (each.used or each.blamed or is_spare):
@@ -61,13 +71,15 @@ def _matters(value: Value, trace: Trace, has_rows: bool) -> bool | None:
     run, record = trace.run, value.record
     if value.kind == "random" and not value.stored.is_floating and not value.from_weights:
         return None  # Such as a data loader's seed. If Python code makes use of it, the data will differ.
-    if has_rows and (run.marks_outputs or (run.has_modules and not record.module_type)):
+    if has_rows and run.has_modules and not record.module_type:
+        return False if value.stored.shape and value.from_weights else None  # A single number is no row's.
+    if has_rows and run.marks_outputs:
         return None
     if value.stored.role in WEIGHT_ROLES:
         return True
     if not (value.from_weights if run.weights else value.varies):
         return None
-    if run.trains:
+    if run.trains or (run.marks_outputs and record.phase == "forward" and not value.stored.shape):
         return False
     return record.phase != "forward" or not (record.module_type and run.marks_outputs)
 
@@ -76,6 +88,7 @@ def ends_of(traces: tuple[Trace, Trace], waiting: list[Value], is_last: bool) ->
     """The ends of the stage just replayed. `waiting` keeps the results that a later stage may yet read."""
     ends = Ends()
     _outputs(traces, ends)
+    ends.failed += (each for each in traces[1].must_agree if not each.agrees and not _has_rows(traces))
     unread = [each for each in waiting if not (each.used or each.blamed)]
     unread += (each for trace in traces for each in _unread(trace.values))
     waiting.clear()
@@ -91,5 +104,7 @@ def ends_of(traces: tuple[Trace, Trace], waiting: list[Value], is_last: bool) ->
             lone.append(each)
     places = [{each.place for each in lone if each.run == run} for run in (0, 1)]
     for each in lone:
-        (ends.doubtful if each.place in places[1 - each.run] else ends.extra).append(each)
+        # An array that is changed in place, such as an average of the weights, outlasts the step.
+        is_kept = bool(each.record.mutated) and each.stored.size > 1 and not each.weight
+        (ends.doubtful if is_kept or each.place in places[1 - each.run] else ends.extra).append(each)
     return ends

@@ -79,8 +79,12 @@ def forks(traces: tuple[Trace, Trace], lost: Sequence[Value]) -> list[Fork]:
     for each in astray[0]:
         _measure_against_counterpart(each)
     if all(phase == "optimizer" for phase, _ in by_place):
-        updates = [sides for (_, weight), sides in by_place.items() if weight] or list(by_place.values())
-        return [Fork(traces, max(ours + theirs, key=lambda x: x.varies), (ours, theirs)) for ours, theirs in updates]
+        updates = [sides for sides in by_place.values() if any(x.weight for x in sides[0] + sides[1])]
+        updates = updates or list(by_place.values())
+        return [
+            Fork(traces, max(ours + theirs, key=lambda x: (bool(x.weight), x.varies)), (ours, theirs))
+            for ours, theirs in updates
+        ]
     test = next(test for test in _ROOTS if any(map(test, astray[0] + astray[1])))
     roots = filter(None, (next(filter(test, side), None) for side in astray))
     found = (Fork(traces, root, by_place[root.place]) for root in roots)

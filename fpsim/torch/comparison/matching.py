@@ -44,6 +44,7 @@ class SecondTrace(Trace):
         self._index_of_first = Index(
             (each, (value, layout)) for value in values for layout, each in value.fingerprints.items()
         )
+        self.must_agree = []
         self._first_data: dict[int, list[Value]] = {}
         for value in values:
             if value.kind == "data":
@@ -84,7 +85,11 @@ class SecondTrace(Trace):
 
     def _uncomputed(self, value: Value) -> Array:
         other = value.counterpart
-        if other is None or other.stored.size != value.stored.size or not self._is_same_call(other, value):
+        if other is None or other.stored.size != value.stored.size:
+            return widened(value.stored)
+        if not self._is_same_call(other, value):
+            # Two samples may be equal by chance. What they were drawn from must agree all the same.
+            self.must_agree += (each for call in (other, value) for each in call.parents if value.kind == "random")
             return widened(value.stored)
         size, *layouts = nearest(other.stored, value.stored)
         if size and not (value.kind == "random" and differ_in_last_bits(other.stored, value.stored, (AS_IS, AS_IS))):

@@ -18,7 +18,7 @@ def notes(runs: tuple[Run, Run], audits: tuple[Audit, Audit], compared: Mapping[
     first, second = audits
     for number, run in enumerate(runs):
         if lone := run.operations - compared[number]:
-            yield f"{lone:,} of the {RUNS[number]} run's operations were not compared, since the other lacks them"
+            yield f"{lone:,} of the {RUNS[number]} run's operations have no counterpart, and were not compared"
     if all("backward" in run.phases and not run.trains for run in runs):
         yield "neither capture has an optimiser's step, so the runs may yet differ there"
     for kind in ("versions", "flags"):

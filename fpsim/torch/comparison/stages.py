@@ -19,13 +19,14 @@ class Stage:
 
     If one run's input is a slice of the other's, `rows` has the number of the run with the batch, and which rows. If
     it goes on to the batch's other slices and accumulates their gradients, `in_parts` has its number instead.
-    `differences` are those that show in the records, with no replay.
+    `differences` are those that show in the records, with no replay, and `unseen` says why nothing more is compared.
     """
 
     records: tuple[list[Record], list[Record]] = field(default_factory=lambda: ([], []))
     rows: tuple[int, Rows] | None = None
     in_parts: int | None = None
     differences: list[Difference] = field(default_factory=list)
+    unseen: str = ""
 
 
 def _cut(step: list[Record], is_first: bool) -> tuple[list[Record], list[Record], list[Record]]:
@@ -61,7 +62,7 @@ def _step(runs: tuple[Run, Run], step: list[list[Record]], is_last: bool) -> Sta
         if calls[1 - batch] > calls[batch] and all(run.trains for run in runs):
             return replace(stage, rows=None, in_parts=1 - batch)
         ends = [_first_in_phases(records, {"backward", "optimizer"}) for records in step]
-        if all(run.trains for run in runs) and ends[0] < len(step[0]):
+        if all(run.trains for run in runs) and ends[0] < len(step[0]) and ends[1] < len(step[1]):
             detail, fix = "They train on batches of different sizes.", "Compare a row with its batch without training."
             stage.differences.append(_after_the_step(step[0], step[0][ends[0]], "inputs", detail, fix, "not-rounding"))
     elif is_last:
@@ -76,11 +77,15 @@ def _step(runs: tuple[Run, Run], step: list[list[Record]], is_last: bool) -> Sta
 
 
 def stages(runs: tuple[Run, Run], steps: set[int]) -> Iterator[Stage]:
-    for ours, theirs in zip(*(run.by_step(steps) for run in runs), strict=True):
-        number = ours[0].step
+    had_rows = False
+    for number, ours, theirs in zip(sorted(steps), *(run.by_step(steps) for run in runs), strict=True):
         chosen = [_in_chosen_modules(ours, *runs), _in_chosen_modules(theirs, *runs[::-1])]
-        step = _step(runs, chosen, number == max(steps))
+        step = _step(runs, chosen, number >= min(max(run.steps) for run in runs))
+        # After a row and its batch, the runs have other weights if they train, and may go on to other rows if not.
+        if had_rows and (step.rows is None or any(run.trains for run in runs)):
+            if all(number in run.model_steps for run in runs):
+                yield Stage(unseen="After a row and its batch, the runs go on with other inputs or weights")
+            return
+        had_rows = step.rows is not None
         cut = [_cut(records, number == min(steps)) for records in step.records]
         yield from (replace(step, records=pair) for pair in zip(*cut, strict=True) if any(pair))
-        if step.rows is not None and any(run.trains for run in runs):
-            return  # From here on the runs have other weights, for a good reason.

@@ -14,7 +14,7 @@ from fpsim.torch.captures.records import OUTPUT, SETTINGS, Record, StoredTensor,
 from fpsim.torch.comparison.fingerprints import Fingerprint, Measured
 from fpsim.torch.comparison.gaps import norm
 from fpsim.torch.comparison.layouts import AS_IS, Layout, Rows, in_memory, sliced
-from fpsim.torch.comparison.runs import WEIGHT_ROLES, Run
+from fpsim.torch.comparison.runs import WEIGHT_ROLES, Run, is_named
 from fpsim.torch.comparison.values import Kind, Value
 from fpsim.torch.replay.memory import Memory, blank, extent, widened
 from fpsim.torch.replay.operations import Replayed, Result, inputs_of, replayed, short_name
@@ -50,6 +50,8 @@ class Trace:
         self.attributes: dict[str, Mapping[str, Any]] = {}
         self.options: dict[str, Options] = {}
         self.read_by_python: list[Value] = []
+        # Values of either run that count, though they may reach no weight or output.
+        self.must_agree: list[Value] = []
         self.last_record: Record | None = None
         # Set while this run has a batch of which the other has only some rows.
         self.rows: Rows | None = None
@@ -63,7 +65,7 @@ class Trace:
         for record in records:
             if record.op == SETTINGS:
                 self._note_settings(record)
-            else:
+            elif not self.memory.copied_as_bytes(record):
                 self._replay(record)
                 self._free(record)
                 self.last_record = record
@@ -210,7 +212,7 @@ class Trace:
     def _write(self, value: Value, exact: Array) -> None:
         stored = value.stored
         self.memory.write(stored, exact, value)
-        if stored.role in WEIGHT_ROLES and stored.view is not None:
+        if is_named(stored):
             key = stored.role, self.run.weight_name(stored.name)
             apart = [x for x in self.latest.get(key, ()) if _lies_apart(x, stored)]
             self.keep_latest(key, [stored, *apart])

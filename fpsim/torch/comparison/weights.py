@@ -18,7 +18,7 @@ from fpsim.torch.comparison.differences import Difference
 from fpsim.torch.comparison.fingerprints import Measured
 from fpsim.torch.comparison.gaps import array_gap, differ_in_last_bits, nearest, norm
 from fpsim.torch.comparison.layouts import Layout
-from fpsim.torch.comparison.runs import WEIGHT_ROLES
+from fpsim.torch.comparison.runs import WEIGHT_ROLES, Run, is_named
 from fpsim.torch.comparison.tracing import Trace
 from fpsim.torch.comparison.values import Value, ancestors
 from fpsim.torch.replay.memory import covers, exact_dtype, extent, is_dense, widened
@@ -50,8 +50,8 @@ def read_on_entry(trace: Trace, records: Iterable[Record]) -> tuple[Views, dict[
     written: set[int] = set()
     for record in records:
         for stored, is_read in inputs_of(record):
-            is_named = stored.name and stored.role in (*WEIGHT_ROLES, "gradient")
-            if is_read and is_named and stored.view is not None and stored.view.storage not in written:
+            is_wanted = is_read and is_named(stored, (*WEIGHT_ROLES, "gradient"))
+            if is_wanted and stored.view is not None and stored.view.storage not in written:
                 key = stored.role, trace.run.weight_name(stored.name)
                 readers.setdefault(key, record)
                 views[key] = _with(views.get(key, []), stored)
@@ -97,6 +97,16 @@ def _pairs(ours: list[StoredTensor], theirs: list[StoredTensor]) -> list[tuple[S
     return list(zip(*((parts, chunks) if chunks is theirs else (chunks, parts)), strict=True))
 
 
+def _is_learned(value: Value) -> bool:
+    """Whether it was computed from weights, as an update or a statistic is and a first value is not."""
+    return value.is_computed and value.from_weights
+
+
+def _names_at_end(run: Run) -> set[str]:
+    names = run.ending.kwargs.get("names") if run.ending else None
+    return {run.weight_name(name) for name in names if isinstance(name, str)} if isinstance(names, list) else set()
+
+
 class Weights:
     """`given` has the values that stand for each parameter in the first run, with its gap and its norm."""
 
@@ -132,10 +142,23 @@ class Weights:
                 trace.keep_latest(key, own[key])
         return checked
 
-    def meet_at_end(self) -> Checked:
-        """Compare the weights as the last stage left them."""
-        readers = [{key: trace.last_record for key in trace.latest if trace.last_record} for trace in self._traces]
-        return self.meet((dict(self._traces[0].latest), dict(self._traces[1].latest)), (readers[0], readers[1]))
+    def meet_at_end(self, runs_are_over: bool) -> Checked:
+        """Compare the weights as the last stage left them. If the `runs_are_over`, their last marks name them all."""
+        endings = [trace.run.ending if runs_are_over else None for trace in self._traces]
+        for trace, ending in zip(self._traces, endings, strict=True):
+            for stored in filter(is_named, ending.inputs if ending else ()):
+                trace.keep_latest((stored.role, trace.run.weight_name(stored.name)), [stored])
+        ours, theirs = ({key: each.last_record for key in each.latest if each.last_record} for each in self._traces)
+        views = [
+            {key: trace.latest[key] for key in own} for trace, own in zip(self._traces, (ours, theirs), strict=True)
+        ]
+        checked = self.meet((views[0], views[1]), (ours, theirs))
+        for trace, other, readers in zip(self._traces, self._traces[::-1], (ours, theirs), strict=True):
+            names = _names_at_end(other.run) if runs_are_over else set()
+            for key in (key for key in readers if key not in other.latest and key[1] in names):
+                makers = self._read(trace, trace.latest[key][0], readers[key])[1]
+                checked.failed += (each for each in makers if _is_learned(each) and not each.agrees)
+        return checked
 
     def _read(self, trace: Trace, stored: StoredTensor, reader: Record) -> tuple[Array, list[Value]]:
         def outside(part: StoredTensor) -> tuple[Array, Value]:
@@ -161,7 +184,8 @@ class Weights:
         every_maker = [each for own in makers for each in own]
         for each in every_maker:
             each.used = True
-        if (key not in self._seen and key[0] != "gradient") or any(each.kind == "data" for each in every_maker):
+        is_new = key not in self._seen and key[0] != "gradient"
+        if (is_new or any(each.kind == "data" for each in every_maker)) and not any(map(_is_learned, every_maker)):
             is_proved = agree and not any(each.bridged for each in every_maker)
             checked.differences += self._from_elsewhere(key, given[0], pair[1], layouts, is_proved)
             for each in ancestors(every_maker):
@@ -171,7 +195,8 @@ class Weights:
             for each in every_maker:
                 each.agrees |= agree
             if not agree and not any(each.blamed for each in every_maker):
-                checked.failed += every_maker if ancestors(every_maker) else [replace(given[0], agrees=False)]
+                lone = [each for each in every_maker if not each.agrees]
+                checked.failed += lone or [replace(given[0], agrees=False)]
                 checked.exact_gap = max(checked.exact_gap, array_gap(*listed))
         given[0].reads = [(pair[0], makers[0])]
         values = widened(pair[0])
@@ -196,5 +221,5 @@ class Weights:
             yield ours.difference("weights", f"{what} {how}.")
         else:
             detail = f"{what} differs, through steps or changes that were not captured, so the cause cannot be seen."
-            fix = "Capture both runs from step 0, or start both from one checkpoint."
+            fix = "Capture every step and module of both runs, or start both from one checkpoint, and load none later."
             yield ours.difference("weights", detail, "undecided", fix=fix)

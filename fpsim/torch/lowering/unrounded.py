@@ -26,6 +26,7 @@ EXACT = names("""
     zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full scalar_tensor eye fill zero
     arange linspace
     eq ne lt le gt ge equal isnan isinf isfinite isneginf isposinf isin signbit all any count_nonzero
+    _is_all_true _is_any_true
     logical_and logical_or logical_xor logical_not bitwise_and bitwise_or bitwise_xor bitwise_not
     __and__ __or__ __xor__ __iand__ __ior__ __lshift__ __rshift__ bitwise_left_shift bitwise_right_shift
     abs neg sign sgn copysign floor ceil trunc round frac fmod remainder floor_divide nan_to_num
@@ -41,6 +42,7 @@ ELEMENTWISE = names("_to_copy clone copy fill zero zeros_like ones_like full_lik
 # These return at most their input's elements, times its axes, and may need its values to tell how many.
 BOUNDED_BY_INPUT = names("""
     _local_scalar_dense item is_nonzero equal nonzero _unique2 unique_consecutive _nested_tensor_from_mask_left_aligned
+    _is_all_true _is_any_true
     to tril triu all any max_pool1d sum cumsum amax amin argmax argmin sort topk index_put _index_put_impl
     _amp_update_scale
 """)

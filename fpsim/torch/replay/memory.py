@@ -7,13 +7,14 @@ against the captured values last written there. Elements that differ, or were ne
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.torch.captures import layout
-from fpsim.torch.captures.records import StoredTensor, View
+from fpsim.torch.captures.records import Record, StoredTensor, View, tensors_in
 
 # Whatever the caller wants to be told of who wrote the elements that it reads.
 Maker = TypeVar("Maker")
@@ -154,6 +155,23 @@ class Memory(Generic[Maker]):
             patched.write(stored, exact, maker)
         else:
             self.forget(stored.view.storage)
+
+    def copied_as_bytes(self, record: Record) -> bool:
+        """If a record copies a whole storage of floats as bytes, as `deepcopy` does, do so with its exact values."""
+        if record.op != "aten.copy_.default" or len(record.inputs) != 2:
+            return False
+        source, targets = record.inputs[1], list(tensors_in(record.outputs))
+        old = None if source.view is None else self._storages.get(source.view.storage)
+        if not isinstance(old, _Whole) or not old.stored.is_floating or len(targets) != 1 or old.stored.view is None:
+            return False
+        whole = "uint8", (old.extent.stop * layout.ITEM_BYTES[old.dtype],), 0, (1,)
+        if any(x.view is None or (x.dtype, x.shape, *x.view[1:]) != whole for x in (source, *targets)):
+            return False
+        if old.extent.start or source.position != _origin(old.stored) or targets[0].view is None:
+            return False
+        view = old.stored.view._replace(storage=targets[0].view.storage)
+        self.write(replace(old.stored, position=targets[0].position, view=view), old.values(old.stored), old.maker)
+        return True
 
     def read(self, stored: StoredTensor, outside: Outside[Maker]) -> tuple[Array, list[Maker]]:
         """A tensor's exact values, and who made them. `outside` gives both for a tensor that no write explains."""
