@@ -88,6 +88,17 @@ def test_what_is_done_with_a_rows_output_is_compared(tmp_path):
     assert [compared(tmp_path / "a", tmp_path / name).verdict for name in "bc"] == ["rounding", "not-rounding"]
 
 
+def test_a_row_without_its_padding_is_compared(tmp_path):
+    model, tokens = torch_models.build("gpt")
+    for name, rows in (("batch", tokens), ("start", tokens[1:, :5]), ("end", tokens[1:, 3:])):
+        with torch.no_grad(), fpsim.torch.capture(tmp_path / name, model):
+            model(rows)
+    start, end = (compared(tmp_path / "batch", tmp_path / name) for name in ("start", "end"))
+    assert start.verdict == "rounding" and "positions 0 to 4 of 8" in start.rows and start.top_tokens.positions == 5
+    # The model is causal and has no mask for padding, so it sees what is on a row's left.
+    assert (end.verdict, end.difference.cause, end.difference.module) == ("not-rounding", "batch", "attention")
+
+
 def test_other_data_is_not_taken_for_a_row(tmp_path):
     batch = record(tmp_path / "a", build=mixed, shape=(4, 6, 3))
     other = record(tmp_path / "b", build=mixed, shape=(4, 6, 3), rows=slice(1), change=lambda model, x: x.add_(1))

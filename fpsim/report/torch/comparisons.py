@@ -35,7 +35,7 @@ def headline(comparison: RunComparison) -> str:
     """Why the runs differ, in one sentence."""
     leading = comparison.difference
     if comparison.unseen and (leading is None or leading.harmless):
-        return f"{comparison.unseen}. Nothing but rounding was found in the steps that were compared"
+        return f"{comparison.unseen}. Nothing but rounding was found in what was compared"
     if leading is None or (leading.harmless and not any(gap.size for gap in comparison.gaps)):
         apart = any(gap.size for gap in comparison.gaps)
         return "The runs differ only in their last bits" if apart else "Every result compared has the same bits"

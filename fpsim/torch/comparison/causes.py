@@ -188,11 +188,12 @@ def _arguments(fork: Fork) -> Difference | None:
 def _same_call(fork: Fork) -> Difference | None:
     """The same op, with the same arguments, can still give other exact results."""
     root, other = fork.root, fork.root.counterpart
-    if other is None or not fork.has_as_many_ops or any(fork.given):
+    if other is None or not fork.has_as_many_ops:
         return None
     if any(trace.rows is not None for trace in fork.traces):
         return root.difference("batch", "Even without rounding, its result for a row depends on the other rows.")
-    if root.part is not None and "device" in root.part.arguments and root.record.device != other.record.device:
+    has_formulas = root.part is not None and "device" in root.part.arguments
+    if has_formulas and not any(fork.given) and root.record.device != other.record.device:
         detail = "PyTorch's kernels for these two devices have different formulas, such as GELU's two forms."
         return root.difference("arithmetic", detail, fix="Run the module without its fused kernel.")
     return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -13,23 +14,36 @@ from fpsim.torch.captures.records import StoredTensor
 
 
 class Rows(NamedTuple):
-    """The `indices` that the other run has, of this run's batch of `size`."""
+    """The `indices` that the other run has, of this run's batch of `size`.
+
+    If it has them without their padding, it has only the positions `kept` of their `length`.
+    """
 
     size: int
     indices: tuple[int, ...]
+    length: int = 0
+    kept: range = range(0)
 
 
 class Layout(NamedTuple):
-    """A way to list a tensor's elements: with its `axes` permuted, or only some `rows`, each `inner` elements long."""
+    """A way to list a tensor's elements: with its `axes` permuted, or only some `rows`, each `inner` elements long.
+
+    Those rows have this `shape`, and lose their padding along the axes `unpadded`.
+    """
 
     axes: tuple[int, ...] | None = None
     rows: Rows | None = None
     inner: int = 1
+    shape: tuple[int, ...] = ()
+    unpadded: tuple[int, ...] = ()
 
     def of(self, values: Array) -> Array:
-        if self.rows is not None:
-            return values.reshape(-1, self.rows.size, self.inner)[:, self.rows.indices]
-        return values if self.axes is None else values.transpose(self.axes)
+        if self.rows is None:
+            return values if self.axes is None else values.transpose(self.axes)
+        picked = values.reshape(-1, self.rows.size, self.inner)[:, self.rows.indices].reshape(self.shape)
+        for axis in self.unpadded:
+            picked = picked.take(self.rows.kept, axis)
+        return picked
 
     def undone(self, listed: Array, shape: tuple[int, ...]) -> Array:
         """The tensor of this shape whose elements, in this layout, are `listed`."""
@@ -58,12 +72,16 @@ def transposed(stored: StoredTensor) -> Layout:
 
 def sliced(stored: StoredTensor, rows: Rows) -> Iterator[Layout]:
     """Each place where the batch may lie. An axis may hold it folded with another, such as heads, on either side."""
-    inners: dict[int, None] = {}
     for axis, length in enumerate(stored.shape):
-        if length % rows.size == 0:
-            inner = math.prod(stored.shape[axis + 1 :])
-            inners |= dict.fromkeys((inner * length // rows.size, inner))
-    return (Layout(rows=rows, inner=inner) for inner in inners)
+        if length % rows.size:
+            continue
+        shape = (*stored.shape[:axis], length // rows.size * len(rows.indices), *stored.shape[axis + 1 :])
+        padded = [at for at, each in enumerate(shape) if each == rows.length]
+        # Attention's scores are padded along two axes.
+        choices = [*combinations(padded, 1), *combinations(padded, 2)] or [()]
+        inner = math.prod(stored.shape[axis + 1 :])
+        for each in dict.fromkeys((inner * length // rows.size, inner)):
+            yield from (Layout(None, rows, each, shape, unpadded) for unpadded in choices)
 
 
 def layouts_between(a: StoredTensor, b: StoredTensor) -> list[tuple[Layout, Layout]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 
 from fpsim.torch.comparison.differences import Gap, Growth
@@ -42,15 +42,16 @@ class Gauge:
         self.widest: Value | None = None
         self.last: Value | None = None
 
-    def measure(self, values: Iterable[Value]) -> None:
+    def measure(self, values: list[Value]) -> None:
         """Take in the first run's values of one stage."""
+        has_outputs = any(each.kind == "output" for each in values)
         measured = [each for each in values if each.varies and each.gap is not None and each.kind != "data"]
         outputs = [each for each in measured if each.kind == "output" and each.stored.is_floating]
         measured = [each for each in measured if each.is_computed and not _is_mask(each)]
         self.gaps += _by_module(measured)
         self.widest = max([*filter(None, [self.widest]), *measured], key=level, default=None)
         last_call = [each for each in outputs if each.record is outputs[-1].record]
-        self.last = next(iter(last_call or measured[-1:]), self.last)
+        self.last = next(iter(last_call if has_outputs else measured[-1:]), self.last)
 
 
 def _is_mask(value: Value) -> bool:

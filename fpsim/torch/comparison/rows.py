@@ -61,6 +61,17 @@ def _rows_of(batch: Array, part: Array) -> Rows | None:
     return None
 
 
+def _unpadded_row(batch: Array, row: Array) -> Rows | None:
+    """One sequence of a batch, without the padding on its left or right."""
+    if not (batch.ndim == row.ndim > 1 and len(row) == 1 and batch.shape[2:] == row.shape[2:]):
+        return None
+    length, count = batch.shape[1], row.shape[1]
+    for index, start in product(range(len(batch)), (0, length - count) if count < length else ()):
+        if np.array_equal(batch[index, start : start + count], row[0]):
+            return Rows(len(batch), (index,), length, range(start, start + count))
+    return None
+
+
 def find_rows(ours: Sequence[Record], theirs: Sequence[Record]) -> tuple[int, Rows] | None:
     """Which run has the batch and which of its rows the other has, if that is how their inputs differ."""
     first, second = (list(islice(_model_inputs(records), _FIRST_INPUTS)) for records in (ours, theirs))
@@ -70,7 +81,7 @@ def find_rows(ours: Sequence[Record], theirs: Sequence[Record]) -> tuple[int, Ro
         run = int(pair[1].size > pair[0].size)
         if pair[0].dtype == pair[1].dtype and pair[0].size != pair[1].size:
             batch, part = pair[run].numpy(), pair[1 - run].numpy()
-            if (batch != batch.flat[0]).any() and (rows := _rows_of(batch, part)):
+            if (batch != batch.flat[0]).any() and (rows := _unpadded_row(batch, part) or _rows_of(batch, part)):
                 return run, rows
     return None
 
@@ -78,9 +89,12 @@ def find_rows(ours: Sequence[Record], theirs: Sequence[Record]) -> tuple[int, Ro
 def rows_text(run: int, rows: Rows) -> str:
     """The sizes are in lowest terms, since the batch may have been folded with another axis."""
     first, last, count = rows.indices[0], rows.indices[-1], len(rows.indices)
+    unpadded = f", at positions {rows.kept[0]} to {rows.kept[-1]} of {rows.length}" if rows.kept else ""
     is_range = rows.indices == tuple(range(first, last + 1))
     which = f"part {first}" if count == 1 else f"parts {first} to {last}" if is_range else f"{count:,} parts"
-    return f"The {RUNS[1 - run]} run's input is {which} of the {RUNS[run]} run's {rows.size:,}, counted from 0"
+    return (
+        f"The {RUNS[1 - run]} run's input is {which} of the {RUNS[run]} run's {rows.size:,}, counted from 0{unpadded}"
+    )
 
 
 def top_tokens(values: Sequence[Value]) -> TopTokens | None:

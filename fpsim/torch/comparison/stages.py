@@ -62,9 +62,12 @@ def _step(runs: tuple[Run, Run], step: list[list[Record]], is_last: bool) -> Sta
         if calls[1 - batch] > calls[batch] and all(run.trains for run in runs):
             return replace(stage, rows=None, in_parts=1 - batch)
         ends = [_first_in_phases(records, {"backward", "optimizer"}) for records in step]
-        if all(run.trains for run in runs) and ends[0] < len(step[0]) and ends[1] < len(step[1]):
+        goes_on = [end < len(records) for end, records in zip(ends, step, strict=True)]
+        if all(goes_on) and all(run.trains for run in runs):
             detail, fix = "They train on batches of different sizes.", "Compare a row with its batch without training."
             stage.differences.append(_after_the_step(step[0], step[0][ends[0]], "inputs", detail, fix, "not-rounding"))
+        elif all(goes_on):
+            stage.unseen = "The runs take gradients of different batches, so only their forward passes were compared"
     elif is_last:
         ends = [_first_in_phases(step[number], runs[number].phases - runs[1 - number].phases) for number in (0, 1)]
         for number in (number for number in (0, 1) if ends[number] < len(step[number])):

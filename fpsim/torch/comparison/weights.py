@@ -157,7 +157,9 @@ class Weights:
             names = _names_at_end(other.run) if runs_are_over else set()
             for key in (key for key in readers if key not in other.latest and key[1] in names):
                 makers = self._read(trace, trace.latest[key][0], readers[key])[1]
-                checked.failed += (each for each in makers if _is_learned(each) and not each.agrees)
+                if lone := [each for each in makers if _is_learned(each) and not each.agrees]:
+                    checked.failed += lone
+                    checked.exact_gap = math.inf
         return checked
 
     def _read(self, trace: Trace, stored: StoredTensor, reader: Record) -> tuple[Array, list[Value]]:
