@@ -2,9 +2,12 @@
 
 import json
 import random
+from functools import cache
 from typing import NamedTuple
 
-from benchmarks.two_runs.bugs import BUGS
+import torch
+
+from benchmarks.two_runs.bugs import BUGS, OPTIMIZER
 from benchmarks.two_runs.loops import LOOPS
 from benchmarks.two_runs.runs import FROM_SCRATCH, Run, capture_path, result_path
 
@@ -113,6 +116,21 @@ def planned(subjects, seed):
     return pairs
 
 
+@cache
+def _fused_sgd_is_faulty():
+    """PyTorch 2.13's CPU kernel leaves whole vectors of 16-bit weights as they were (pytorch 191763)."""
+    weight = torch.nn.Parameter(torch.ones(64, dtype=torch.bfloat16))
+    weight.grad = torch.ones_like(weight)
+    torch.optim.SGD([weight], lr=0.5, fused=True).step()
+    return bool((weight == 1).any())
+
+
+def _has_faulty_kernel(run, subject):
+    """`simulate` replaces that kernel."""
+    is_fused = "fused" in run.switches and "simulate" not in run.switches
+    return is_fused and run.dtype == "bfloat16" and subject.optimizer is torch.optim.SGD and _fused_sgd_is_faulty()
+
+
 def described(pair, subject, folder):
     """A pair that has been run, as plain data: its captures, its right answer, and what its results show."""
     first, second, control = (json.loads(result_path(folder, run).read_text()) for run in (*pair, pair.control))
@@ -130,4 +148,6 @@ def described(pair, subject, folder):
         entry["bug_matters"] = second["digest"] != control["digest"]
         entry["causes"] = [*bug.causes, *across_eager]
         entry["places"] = [{key: value.format(site=site) for key, value in place.items()} for place in bug.places]
+    elif any(_has_faulty_kernel(run, subject) for run in pair):
+        entry |= {"bug": "pytorchs-fused-sgd", "causes": ["arithmetic"], "places": [OPTIMIZER]}
     return entry
