@@ -272,6 +272,16 @@ def test_another_temperature_is_seen_though_the_samples_are_the_same(against):
 
 
 @pytest.mark.slow
+def test_a_second_backward_pass_before_the_step_is_named(against):
+    def twice(model, x, optimizer):
+        for scale in (1, 2):
+            model(scale * x).square().mean().backward()
+        optimizer.step()
+
+    assert against({"steps": 1}, step=twice).difference.detail == "The step has 1 and 2 backward passes."
+
+
+@pytest.mark.slow
 def test_a_scale_of_the_loss_is_an_argument(against):
     def scaled(by):
         return lambda model, x, optimizer: ((model(x).square().mean() / by).backward(), optimizer.step())

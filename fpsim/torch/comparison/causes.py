@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from fpsim.torch.comparison.arguments import Changed, argument_that_explains, as_written, changed_setting, sentence
 from fpsim.torch.comparison.differences import Difference
@@ -199,6 +200,11 @@ def _same_call(fork: Fork) -> Difference | None:
     return None
 
 
+def _backward_passes(values: list[Value]) -> int:
+    phases = groupby(each.record.phase for each in values if each.record.module_type)
+    return sum(phase == "backward" for phase, _ in phases)
+
+
 def _training_loop(fork: Fork) -> Difference | None:
     root, run = fork.root, RUNS[fork.root.run]
     if root.kind == "weight":
@@ -211,6 +217,10 @@ def _training_loop(fork: Fork) -> Difference | None:
         how = "start from other states" if all(states) else f"start with a state only in the {RUNS[not states[0]]} run"
         fix = "Save the optimiser's state_dict beside the model's, and load both in both runs."
         return root.difference("weights", f"The optimisers {how}.", fix=fix)
+    passes = [_backward_passes(trace.values) for trace in fork.traces]
+    if root.counterpart is None and all(passes) and passes[0] != passes[1]:
+        detail = f"The step has {passes[0]:,} and {passes[1]:,} backward passes."
+        return root.difference("program", detail, module="", fix=_UPDATE_FIX)
     reads_old = any(each.stored.role == "gradient" and each.record.step < root.record.step for each in root.parents)
     if root.record.phase == "backward" and root.op == "add" and reads_old:
         fix = "Call optimizer.zero_grad() at the same points in both runs."
