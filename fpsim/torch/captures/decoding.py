@@ -44,31 +44,40 @@ def parse(contents: bytes) -> dict[str, Any]:
     return dict(_typed(document, dict, "a frame"))
 
 
+# The checks below run for every field of every record, so they word a problem only once there is one.
+
+
 def _typed(value: Any, kind: type, what: str) -> Any:
-    _require(type(value) is kind, f"{what} is missing or of the wrong type")
+    if type(value) is not kind:
+        raise MalformedError(f"{what} is missing or of the wrong type")
     return value
 
 
 def _text(value: Any, what: str) -> str:
-    _typed(value, str, what)
-    _require(len(value) <= layout.NAME_LENGTH, f"{what} is over the limit of {layout.NAME_LENGTH:,} characters")
-    _require(value.isprintable(), f"{what} has control characters")
-    return str(value)
+    text: str = _typed(value, str, what)
+    if len(text) > layout.NAME_LENGTH:
+        raise MalformedError(f"{what} is over the limit of {layout.NAME_LENGTH:,} characters")
+    if not text.isprintable():
+        raise MalformedError(f"{what} has control characters")
+    return text
 
 
 def _choice(value: Any, choices: Any, what: str) -> str:
-    _require(_text(value, what) in choices, f"{what} is unknown: {quoted(value)}")
-    return str(value)
+    if (text := _text(value, what)) not in choices:
+        raise MalformedError(f"{what} is unknown: {quoted(value)}")
+    return text
 
 
 def _count(value: Any, what: str) -> int:
-    _require(type(value) is int and 0 <= value < 2**63, f"{what} is not a count")
-    return int(value)
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise MalformedError(f"{what} is not a count")
+    return value
 
 
 def _counts(value: Any, what: str) -> tuple[int, ...]:
-    _require(len(_typed(value, list, what)) <= layout.DIMENSIONS, f"{what} has over {layout.DIMENSIONS} dimensions")
-    return tuple(_count(item, what) for item in value)
+    if len(_typed(value, list, what)) > layout.DIMENSIONS:
+        raise MalformedError(f"{what} has over {layout.DIMENSIONS} dimensions")
+    return tuple([_count(item, what) for item in value])
 
 
 def _table(value: Any, check: Callable[[Any, str], Any], what: str) -> dict[str, Any]:
