@@ -10,11 +10,14 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import count
 
 import numpy as np
 import torch
 
+from fpsim import rng
 from fpsim.array.containers import Array
+from fpsim.array.rounding.random_bits import uniform
 from fpsim.torch.audits.one_call import OUTCOMES, Outcome
 from fpsim.torch.captures.records import Record, StoredTensor, tensors_in
 from fpsim.torch.lowering.table import RULES
@@ -55,7 +58,7 @@ class _Replay:
     """`values` are what `records` give for `wanted`. With `noise`, each rounding makes a random error."""
 
     def __init__(self, records: Sequence[Record], wanted: Sequence[StoredTensor], noise: int | None = None) -> None:
-        self._random = None if noise is None else np.random.default_rng(noise)
+        self._noise, self._draws = noise, count()
         self.unknown = ""
         memory: Memory[None] = Memory()
         for record in records:
@@ -77,9 +80,10 @@ class _Replay:
         return self._blurred(widened(stored), _unit(stored)), None
 
     def _blurred(self, values: Array, error: float) -> Array:
-        if self._random is None or values.dtype != np.float64:
+        if self._noise is None or values.dtype != np.float64:
             return values
-        noisy = values * (1 + error * self._random.uniform(-1, 1, values.shape))
+        draws = uniform(rng.stream(self._noise, rng.Purpose.SAMPLE, next(self._draws)), values.size)
+        noisy = values * (1 + error * (2 * draws.reshape(values.shape) - 1))
         # Whole numbers are left alone, since they may be a mask or an index.
         return np.where(values == np.rint(values), values, noisy)
 

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fpsim import rng
 from fpsim.array.containers import chunk_indices
+from fpsim.array.rounding.random_bits import uniform
 from fpsim.compute.programs.double import DoubleArray
 from fpsim.errors import FpsimError
 from fpsim.torch.audits.chunks import Chunk, chunks, sample
@@ -83,8 +85,8 @@ class FloatResult:
 def _reference(chunk: Chunk, which: int, noise: float) -> torch.Tensor | None:
     arrays = [x.double().numpy() for x in chunk.part.inputs]
     if noise:
-        random = np.random.default_rng(0)
-        arrays = [x * random.uniform(1 - noise, 1 + noise, x.shape) for x in arrays]
+        draws = (uniform(rng.stream(0, rng.Purpose.SAMPLE, i), x.size).reshape(x.shape) for i, x in enumerate(arrays))
+        arrays = [x * (1 + noise * (2 * each - 1)) for x, each in zip(arrays, draws, strict=True)]
     try:
         answer = chunk.part.function(which)(*map(DoubleArray, arrays))
         return torch.from_numpy(np.array(answer.parts[0])).reshape(chunk.got.shape)

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fpsim import rng
+from fpsim.array.rounding.random_bits import uniform
 from fpsim.torch.captures import layout
 from fpsim.torch.captures.records import StoredTensor
 
@@ -45,7 +47,8 @@ def window(storage: Bits, shape: Sequence[int], offset: int, strides: Strides) -
 
 def _probes(tensor: StoredTensor, indices: Bits | None, values: Bits) -> tuple[Bits, Bits]:
     """The coordinates and bits of a few elements. The first has a rare value, so that few places match it."""
-    sample = np.append(np.random.default_rng(0).choice(values.size, min(values.size, _SAMPLE)), values.argmax())
+    draws = uniform(rng.stream(0, rng.Purpose.SAMPLE), min(values.size, _SAMPLE))
+    sample = np.append((draws * values.size).astype(np.intp), values.argmax())
     _, firsts, counts = np.unique(values.flat[sample], return_index=True, return_counts=True)
     chosen = np.append(sample[firsts[counts == counts.min()][-1]], sample[:_PROBES])
     coordinates = np.unravel_index(chosen if indices is None else indices[chosen], tensor.shape or (1,))

@@ -15,7 +15,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from fpsim import rng
 from fpsim.array.containers import Array
+from fpsim.array.rounding.random_bits import uniform
 from fpsim.torch.comparison.gaps import norm
 
 Item = TypeVar("Item")
@@ -48,7 +50,7 @@ class Fingerprint(NamedTuple):
 @lru_cache(maxsize=64)
 def _weights(count: int, stream: int) -> Array:
     """Two columns of numbers. None is near zero, so that every element counts."""
-    draws = np.random.default_rng(stream).uniform(-0.5, 0.5, (count, 2))
+    draws = uniform(rng.stream(0, rng.Purpose.WEIGHTS, stream), 2 * count).reshape(count, 2) - 0.5
     return np.asarray(draws + np.sign(draws))
 
 
