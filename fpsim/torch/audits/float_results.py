@@ -14,10 +14,9 @@ from fpsim import rng
 from fpsim.array.containers import chunk_indices
 from fpsim.array.rounding.random_bits import uniform
 from fpsim.compute.programs.double import DoubleArray
-from fpsim.errors import FpsimError
 from fpsim.torch.audits.chunks import Chunk, chunks, sample
 from fpsim.torch.audits.lazy_tensors import loaded
-from fpsim.torch.audits.loaded_calls import LoadedCall
+from fpsim.torch.audits.loaded_calls import CALL_ERRORS, LoadedCall
 from fpsim.torch.lowering import Lowering, Part
 from fpsim.torch.schemas import base_name, tensors_in
 
@@ -26,8 +25,6 @@ CHUNK_ELEMENTS = 2**19
 _CASTS = ("_to_copy", "to", "copy", "type_as")
 # A piece that cannot be cut below this work goes without its exact values.
 _MOST_WORK = 2**24
-# What a program raises on arguments that no real call had. The verdict on the call reports it.
-_FAILURES = (FpsimError, ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def _computable(tensor: torch.Tensor) -> torch.Tensor:
@@ -90,8 +87,8 @@ def _reference(chunk: Chunk, which: int, noise: float) -> torch.Tensor | None:
     try:
         answer = chunk.part.function(which)(*map(DoubleArray, arrays))
         return torch.from_numpy(np.array(answer.parts[0])).reshape(chunk.got.shape)
-    except _FAILURES:
-        return None
+    except CALL_ERRORS:
+        return None  # The verdict on the call reports it.
 
 
 def _program_pieces(part: Part, which: int, got: torch.Tensor, whole: bool) -> Iterator[Piece]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fpsim.errors import InputError, UnsupportedError, quoted
+from fpsim.errors import FpsimError, InputError, UnsupportedError, quoted
 from fpsim.torch.audits.lazy_tensors import deferred
 from fpsim.torch.captures.records import Record, StoredTensor, Symbol
 from fpsim.torch.lowering.table import listed_overload
@@ -18,6 +18,8 @@ from fpsim.torch.schemas import flat, mapped, tensors_in
 
 # An op that returns two lists gives an LSTM's hidden and cell state in the first.
 _STATES = 2
+# What fpsim raises on a call that it cannot run, and what a program or PyTorch raises on arguments no real call had.
+CALL_ERRORS = (FpsimError, ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)

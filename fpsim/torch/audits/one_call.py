@@ -18,7 +18,7 @@ from fpsim.diagnosis.verdicts import Judgement
 from fpsim.errors import FpsimError, UnsupportedError, first_line
 from fpsim.torch.audits.chunks import Chunk, chunks, sample
 from fpsim.torch.audits.exact_calls import mismatches
-from fpsim.torch.audits.loaded_calls import LoadedCall, load
+from fpsim.torch.audits.loaded_calls import CALL_ERRORS, LoadedCall, load
 from fpsim.torch.audits.lost_writes import LostWrite, lost_write
 from fpsim.torch.captures.records import Record
 from fpsim.torch.lowering import Lowering, lower
@@ -33,8 +33,6 @@ MOST_WORK = 2**26
 # A 16-bit accumulator vouches for errors of up to this share of the answers, in the norm and at the largest.
 _MOST_NARROW_ERROR = 0.25
 _HALF_FORMATS = {torch.float16: "binary16", torch.bfloat16: "bfloat16"}
-# What a program or PyTorch raises on arguments that no real call had.
-BAD_ARGUMENTS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -149,7 +147,7 @@ def _judge_parts(call: LoadedCall, parts: Sequence[Part], whole: bool) -> Iterat
                 continue
             try:
                 yield _with_lost_write(_most_alarming(_judge_result(part, which, got, whole), "exact"), call, got)
-            except (FpsimError, *BAD_ARGUMENTS) as error:
+            except CALL_ERRORS as error:
                 yield _failed(error)
 
 
@@ -188,6 +186,6 @@ def judge_record(
             outcome = _most_alarming(_judge_exact(call) if lowering.kind == "exact" else (), lowering.kind)
             if outcome.kind == "exact" and lowering.reason:
                 outcome = Outcome("rounding", lowering.reason)
-    except (FpsimError, *BAD_ARGUMENTS) as error:
+    except CALL_ERRORS as error:
         outcome = _failed(error)
     return outcome

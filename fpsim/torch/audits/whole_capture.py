@@ -19,12 +19,11 @@ from fpsim.torch.audits.compiled import COMPILED_FIX, CompiledJudge
 from fpsim.torch.audits.one_call import Outcome, judge_record
 from fpsim.torch.audits.ranges import Ranges
 from fpsim.torch.audits.results import Audit, OpFinding, Tally, Unjudged, location
+from fpsim.torch.captures import layout
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.captures.records import COMPILED, Record
 from fpsim.torch.comparison.comparing import Comparison
 
-# How a capture's reason for skipping an op begins if the user chose that, with `steps` or `modules`.
-_CHOSEN = "outside the chosen"
 # Of the time that two runs take, each one's audit has about this share.
 _AUDIT_SHARE = 0.35
 
@@ -39,7 +38,7 @@ def _finding(record: Record, outcome: Outcome) -> OpFinding:
 
 
 def _left_out(skipped: Mapping[str, int], *, chosen: bool) -> list[str]:
-    reasons = {reason: count for reason, count in skipped.items() if reason.startswith(_CHOSEN) == chosen}
+    reasons = {reason: count for reason, count in skipped.items() if (reason in layout.CHOSEN) == chosen}
     return [f"{count:,} not captured: {reason}" for reason, count in reasons.items()]
 
 

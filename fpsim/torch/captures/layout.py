@@ -6,6 +6,7 @@ leaves a file at least as long as its preamble says, and a file that is shorter 
 
 from __future__ import annotations
 
+import math
 import re
 import struct
 import zlib
@@ -27,6 +28,12 @@ DATA = b"DATA"
 OPERATION = b"OPER"
 FLAGS = b"FLAG"
 SUMMARY = b"INFO"
+
+# The summary's reasons for leaving an op out. The user chose the first two, and the third is followed by the limit.
+OTHER_STEPS = "outside the chosen steps"
+OTHER_MODULES = "outside the chosen modules"
+CHOSEN = (OTHER_STEPS, OTHER_MODULES)
+PAST_LIMIT = "past the size limit"
 
 # Large contents are checked and compared a chunk at a time, so that memory stays flat.
 CHUNK_BYTES = 2**20
@@ -75,6 +82,11 @@ def preamble(length: int, finished: bool) -> bytes:
 def start_checksum(position: int, head: bytes) -> int:
     """A frame's checksum before its contents. It covers the position, so that frames cannot change places."""
     return zlib.crc32(position.to_bytes(8, "little") + head)
+
+
+def packed_strides(shape: Sequence[int]) -> list[int]:
+    """The strides of a contiguous tensor."""
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:

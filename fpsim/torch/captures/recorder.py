@@ -308,9 +308,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def _reason_to_skip(self, scopes: list[Scope]) -> str:
         if not self.selection.has_step(self.tracker.step):
-            return "outside the chosen steps"
+            return layout.OTHER_STEPS
         if not any(self.selection.has_module(scope.module) for scope in scopes):
-            return "outside the chosen modules"
+            return layout.OTHER_MODULES
         if self.full:
             return self._past_limit()
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -359,7 +359,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 self._save_summary()
 
     def _past_limit(self) -> str:
-        return f"past the size limit of {self.selection.max_bytes:,} bytes"
+        return f"{layout.PAST_LIMIT} of {self.selection.max_bytes:,} bytes"
 
     def _skip(self, reason: str) -> None:
         reason = storable_text(reason)

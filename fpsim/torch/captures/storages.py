@@ -246,7 +246,7 @@ class Storages:
             "kind": "tensor",
             "dtype": _short_name(tensor.dtype),
             "shape": list(tensor.shape),
-            "strides": _packed_strides(tensor.shape) if packed else list(tensor.stride()),
+            "strides": layout.packed_strides(tensor.shape) if packed else list(tensor.stride()),
             "device": str(tensor.device),
         }
         if tensor.numel():
@@ -299,7 +299,3 @@ class Storages:
             start = tensor.storage_offset() * tensor.element_size()
             history.copies.append(_Copy(start, start + span.nbytes, position, view))
         return position
-
-
-def _packed_strides(shape: Any) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

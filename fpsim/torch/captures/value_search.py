@@ -59,7 +59,7 @@ def _guesses(tensor: StoredTensor, whole: StoredTensor, size: int) -> Iterator[S
     """Its strides in the file, and then, if it may have been packed, those of the likely slices of `whole`."""
     yield tensor.strides
     shape = tensor.shape
-    packed = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    packed = tuple(layout.packed_strides(shape))
     if tensor.strides == packed and (size > _SMALL_SPAN or tensor.held):
         even = [-(-size // math.prod(shape[: axis + 1])) for axis in range(len(shape))]
         choices = [

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fpsim.errors import FpsimError, quoted
-from fpsim.torch.audits.one_call import BAD_ARGUMENTS
+from fpsim.errors import quoted
+from fpsim.torch.audits.loaded_calls import CALL_ERRORS
 from fpsim.torch.comparison.fingerprints import Measured
 from fpsim.torch.comparison.values import Value
 from fpsim.torch.replay.operations import A_TENSOR, run_part
@@ -106,7 +106,7 @@ def argument_that_explains(kernel: Value, others: Sequence[Value]) -> Changed | 
     assert part is not None
     wanted = [each for other in others for each in other.fingerprints.values() if each.size == kernel.stored.size]
     for _, (name, value) in zip(range(_MOST_TRIALS if wanted else 0), _trials(kernel, others), strict=False):
-        with suppress(FpsimError, *BAD_ARGUMENTS):
+        with suppress(*CALL_ERRORS):
             trial = replace(part, arguments=part.arguments | {name: value}, slots=part.slots[:1])
             exact = run_part(trial)[0].reshape(kernel.stored.shape)
             measured = Measured.of(exact, exact)

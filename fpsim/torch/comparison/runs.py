@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import groupby, takewhile
 
 from fpsim.errors import InputError
+from fpsim.torch.captures import layout
 from fpsim.torch.captures.old_views import with_views
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.captures.records import OUTPUT, WEIGHTS, Record, StoredTensor, tensors_in
@@ -99,20 +100,20 @@ class Run:
     @property
     def lacks_modules(self) -> bool:
         """Whether the user chose to capture only some modules."""
-        return any("chosen modules" in reason for reason in self.capture.skipped)
+        return layout.OTHER_MODULES in self.capture.skipped
 
     @property
     def is_cut_short(self) -> bool:
-        return not self.capture.finished or any("size limit" in reason for reason in self.capture.skipped)
+        return not self.capture.finished or any(reason.startswith(layout.PAST_LIMIT) for reason in self.capture.skipped)
 
     @property
     def has_holes(self) -> bool:
         """Whether it lacks ops that the format cannot hold, such as those on nested tensors."""
-        return any("chosen" not in reason and "size limit" not in reason for reason in self.capture.skipped)
+        return any(not reason.startswith((*layout.CHOSEN, layout.PAST_LIMIT)) for reason in self.capture.skipped)
 
     @property
     def shows_its_end(self) -> bool:
-        return not self.is_cut_short and not any("chosen steps" in reason for reason in self.capture.skipped)
+        return not self.is_cut_short and layout.OTHER_STEPS not in self.capture.skipped
 
     def module_name(self, name: str) -> str:
         """What the first run calls a module. A wrapper, such as Lightning's or DDP's, puts a prefix on every name."""

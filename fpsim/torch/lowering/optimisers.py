@@ -21,6 +21,13 @@ def _skips(found_inf: Any) -> bool:
     return found_inf is not None and bool(found_inf == 1)
 
 
+def _gradients(x: Any, grads: Any, grad_scale: Any, maximize: bool, weight_decay: float) -> tuple[Any, Any]:
+    """The unscaled gradient, which the kernel writes back, and the one that the step follows."""
+    unscaled = grads if grad_scale is None else grads / grad_scale
+    grad = -unscaled if maximize else unscaled
+    return unscaled, grad + x * weight_decay if weight_decay else grad
+
+
 def _adam_results(given: Arguments) -> Results:
     return ("self", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs")[: 5 if given["amsgrad"] else 4]
 
@@ -49,12 +56,9 @@ def _adam(
     if _skips(found_inf):
         return x, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs
     lr, step = _number(lr), _number(state_steps)
-    unscaled = grads if grad_scale is None else grads / grad_scale
-    grad = -unscaled if maximize else unscaled
+    unscaled, grad = _gradients(x, grads, grad_scale, maximize, 0 if decoupled else weight_decay)
     if weight_decay and decoupled:
         x = x * (1 - lr * weight_decay)
-    elif weight_decay:
-        grad = grad + x * weight_decay
     if device != "cpu" and not double_data:
         beta1, beta2 = float(np.float32(beta1)), float(np.float32(beta2))
     mean = lerp(exp_avgs, grad, 1 - beta1, double_data)
@@ -94,10 +98,7 @@ def _sgd(
     velocity = momentum_buffer_list
     if _skips(found_inf):
         return x, grads, velocity
-    unscaled = grads if grad_scale is None else grads / grad_scale
-    grad = -unscaled if maximize else unscaled
-    if weight_decay:
-        grad = grad + x * weight_decay
+    unscaled, grad = _gradients(x, grads, grad_scale, maximize, weight_decay)
     if momentum:
         velocity = grad if is_first_step else velocity * momentum + grad * (1 - dampening)
         grad = grad + velocity * momentum if nesterov else velocity
@@ -120,10 +121,7 @@ def _adagrad(
 ) -> Any:
     if _skips(found_inf):
         return x, grads, state_sums
-    unscaled = grads if grad_scale is None else grads / grad_scale
-    grad = -unscaled if maximize else unscaled
-    if weight_decay:
-        grad = grad + x * weight_decay
+    unscaled, grad = _gradients(x, grads, grad_scale, maximize, weight_decay)
     total = state_sums + grad * grad
     rate = _number(lr) / (1 + (_number(state_steps) - 1) * lr_decay)
     return x - grad * rate / (np.sqrt(total) + eps), unscaled, total

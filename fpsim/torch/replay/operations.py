@@ -18,8 +18,8 @@ import torch
 from fpsim.array.containers import Array
 from fpsim.compute.programs.double import DoubleArray
 from fpsim.errors import FpsimError
-from fpsim.torch.audits.loaded_calls import LoadedCall, load
-from fpsim.torch.audits.one_call import BAD_ARGUMENTS, MOST_WORK
+from fpsim.torch.audits.loaded_calls import CALL_ERRORS, LoadedCall, load
+from fpsim.torch.audits.one_call import MOST_WORK
 from fpsim.torch.audits.rerunning import run_exact
 from fpsim.torch.captures import layout
 from fpsim.torch.captures.records import COMPILED, Record, StoredTensor, Symbol, tensors_in
@@ -208,7 +208,7 @@ def replayed(record: Record, inputs: Sequence[Array], drawn: Callable[[StoredTen
     kind: Kind = "unknown"
     results: list[Result] = []
     settings: dict[str, Any] = {}
-    with suppress(FpsimError, MemoryError, *BAD_ARGUMENTS):
+    with suppress(MemoryError, *CALL_ERRORS):
         call = _Call(record, inputs)
         loaded, (returned, results) = call.loaded, _draws(record, call, drawn)
         lowering = lower(loaded.op, loaded.args, loaded.kwargs, device=loaded.device, returned=returned)
