@@ -36,8 +36,8 @@ def headline(comparison: RunComparison) -> str:
     leading = comparison.difference
     if comparison.unseen and (leading is None or leading.harmless):
         return f"{comparison.unseen}. Nothing but rounding was found in what was compared"
-    if leading is None or (leading.harmless and not any(gap.size for gap in comparison.gaps)):
-        apart = any(gap.size for gap in comparison.gaps)
+    apart = any(gap.size for gap in comparison.gaps)
+    if leading is None or (leading.harmless and not apart):
         return "The runs differ only in their last bits" if apart else "Every result compared has the same bits"
     where = "in the optimiser" if leading.phase == "optimizer" and not leading.module else _where(leading.module)
     if leading.verdict == "undecided":

@@ -157,7 +157,7 @@ class _Call:
         self._names = [f"the gradient of {recorder.name(args[i]) or 'an input'}" for i in inputs]
         if not outputs:
             return results
-        outputs = [i for i in outputs if i in _differentiable(results)]
+        outputs = sorted(set(outputs).intersection(_differentiable(results)))
         if len(outputs) < len(self._outputs):
             recorder.leave_out("compiled code returned a result with no gradient, where uncompiled it has one")
             self._outputs = [wanted[i] for i in outputs]

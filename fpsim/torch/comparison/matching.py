@@ -137,9 +137,11 @@ class SecondTrace(Trace):
 
 def _counterpart_if_equal(value: Value) -> tuple[Value, Layout, Layout] | None:
     other = value.counterpart
-    for ours, a in other.fingerprints.items() if other is not None else ():
+    if other is None:
+        return None
+    for ours, a in other.fingerprints.items():
         for theirs, b in value.fingerprints.items():
-            if other is not None and a.agrees(b):
+            if a.agrees(b):
                 other.agrees = True
                 return other, ours, theirs
     return None

@@ -107,7 +107,7 @@ def _settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: A_TENSOR if any(map(torch.is_tensor, flat(value))) else value
         for name, value in arguments.items()
-        if name not in _INCIDENTAL | _SUPPLIED
+        if name not in _INCIDENTAL and name not in _SUPPLIED
     }
 
 
@@ -179,9 +179,10 @@ def _exact_results(call: _Call) -> Iterator[Result]:
     after, returned = run_exact(loaded.op, loaded.args, kwargs, 2 * sum(stored.size for stored in written))
     right = [*flat(returned), *(x for name in loaded.mutated for x in flat(after[name]))]
     pairs = [(marker, values) for marker, values in zip(loaded.written, right, strict=True) if torch.is_tensor(marker)]
+    settings = _settings(given)
     for item, (marker, values) in enumerate(pairs):
         arguments = loaded.item(item % len(loaded.args[0])).args if FOREACH in loaded.op else given.values()
-        yield call.result(marker, values.numpy(), call.reads(arguments), _settings(given))
+        yield call.result(marker, values.numpy(), call.reads(arguments), settings)
 
 
 def _draws(record: Record, call: _Call, drawn: Callable[[StoredTensor], Array]) -> tuple[list[Any], list[Result]]:
