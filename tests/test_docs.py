@@ -26,12 +26,14 @@ EXAMPLES = {
     "last_block_done": r"^.* is (\S+)\n(.* is \1\n){3}$",
     "missing_barrier": r"data race on partial.*\n.*ones: (?!4096)",
     "published_results": r"^.*\n(.*same\n){15}the same, stochastic",
+    "reproducible_forecaster": r"(?s)^Training on .*step 0: quantile loss 0\.[3-9].*step 19: quantile loss 0\.[0-2]",
     "same_sum_many_answers": r"random +\d\d distinct.*\nbinned +1 distinct",
     "tf32_against_binary32": r"as rounding\n.*as lower-precision",
     "triton_split_k": r"(?s)^[2-8] distinct.*compiled by Triton",
     "your_cuda_kernel": r"gives ([2-9]|\d\d) distinct.*\n.*by rounding\ndata race on .*partial.*<cuda>:8",
     "your_own_algorithm": r"compensated_pairwise.*at worst 0\.\d ULPs",
 }
+ARGUMENTS = {"reproducible_forecaster": ["--steps", "20"]}
 
 
 def blocks(page, language):
@@ -112,7 +114,8 @@ def test_the_readme_lists_every_extra():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
-def test_examples(path, capsys):
+def test_examples(path, capsys, monkeypatch):
     skip_without_libraries(path.read_text())
+    monkeypatch.setattr("sys.argv", [str(path), *ARGUMENTS.get(path.stem, [])])
     runpy.run_path(str(path), run_name="__main__")
     assert re.search(EXAMPLES[path.stem], capsys.readouterr().out)
