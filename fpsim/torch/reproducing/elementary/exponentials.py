@@ -78,7 +78,7 @@ def _reduced(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _reduced_in_range(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The largest float stands in for the power of two above it, which costs one more ULP in the top half binade."""
+    """The largest float stands in for the power of two above it, which costs up to an ULP in the top half binade."""
     bias = FIELDS[x.dtype].bias
     power, rest = _reduced(x.clamp(-bias * _LN2, (bias + 1.25) * _LN2))
     return power.clamp_(max=torch.finfo(x.dtype).max), rest

@@ -81,7 +81,7 @@ def _rounded(logarithm: Pair, x: Tensor) -> Tensor:
     fields = FIELDS[x.dtype]
     bits = x.view(fields.integers)
     index = (bits >> constant(fields.fraction_bits, bits)).bitwise_and_(constant(4 * fields.bias + 3, bits))
-    return torch.minimum(look_up(*_special_logs(x), index).add_(logarithm[0]).add_(logarithm[1]), x)
+    return torch.minimum(look_up(_special_logs(x)[0], index).add_(logarithm[0]).add_(logarithm[1]), x)
 
 
 def _log2_as_pair(x: Tensor) -> Pair:
@@ -134,7 +134,7 @@ def pow(x: Tensor, y: Tensor) -> Tensor:
 def _log1p_unless_large(near: Tensor, x: Tensor) -> Tensor:
     """log(1 + near), or log 2x where x is too large to square."""
     large = x > _LARGE
-    return log1p(torch.where(large, x - constant(1, x), near)).add_(large.to(x.dtype).mul_(constant(math.log(2), x)))
+    return log1p(torch.where(large, x - constant(1, x), near)).add_(large * torch.add(*ln2_parts(x)))
 
 
 @in_pieces

@@ -27,10 +27,12 @@ def _erf_exponent(mp: Context, x: Real) -> Sample:
     return x, -mp.log(rest) / x - 1, x * rest / (1 - rest) + 2.0**-50
 
 
-@fitted(0.5, _ERFC_END[torch.float32], high_in_float64=_ERFC_END[torch.float64])
-def _erfc_factor(mp: Context, x: Real) -> Sample:
+@fitted(-5 / 7, 0.52, high_in_float64=0.8)
+def _erfc_factor(mp: Context, t: Real) -> Sample:
+    """The p for which erfc x = exp(-x^2) (1 + p) / (1 + 2x), where t = (x - 3) / (x + 3), from x = 1/2 on."""
+    x = 3 * (1 + t) / (1 - t)
     factor = mp.erfc(x) * mp.exp(x**2) * (2 * x + 1)
-    return (x - 3) / (x + 3), factor - 1, 1 / factor
+    return t, factor - 1, 1 / factor
 
 
 def _erfinv_sample(mp: Context, y: Real) -> Sample:
@@ -45,9 +47,9 @@ def _erfinv_middle(mp: Context, y: Real) -> Sample:
     return w - 1, ratio - 1, weight
 
 
-@fitted(1.83, 3.85, high_in_float64=5.88)
-def _erfinv_end(mp: Context, y: Real) -> Sample:
-    w, ratio, weight = _erfinv_sample(mp, y)
+@fitted(1 / 1.83, 1 / 3.85, high_in_float64=1 / 5.88)
+def _erfinv_end(mp: Context, inverse: Real) -> Sample:
+    w, ratio, weight = _erfinv_sample(mp, 1 / inverse)
     return 1 / mp.sqrt(w) - 0.375, ratio - mp.sqrt(w), weight
 
 
@@ -147,6 +149,6 @@ def trigamma(x: Tensor) -> Tensor:
     direct = _trigamma_far(u).mul_(u).mul_(u).add_(u)
     for step in (2, 1, 0):
         shifted = z + constant(step, x)
-        direct += divide(one, flush(shifted * shifted))
+        direct += divide(divide(one, shifted), shifted)
     sine = _sine_and_cosine_of_pi_times(x)[0]
-    return torch.where(reflected, divide(constant(math.pi**2, x), flush(sine * sine)) - direct, direct)
+    return torch.where(reflected, divide(constant(math.pi * math.pi, x), flush(sine * sine)) - direct, direct)

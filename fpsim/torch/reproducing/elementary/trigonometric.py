@@ -32,7 +32,7 @@ from fpsim.torch.reproducing.primitives.floats import (
 _LIMB_BITS = 24
 _LIMB_MASK = 2**_LIMB_BITS - 1
 # Enough for a significand, the bits that cancel in the float nearest to a multiple of pi / 2, and the result.
-_LIMBS = {torch.float32: 4, torch.float64: 8}
+_LIMBS = {torch.float32: 4, torch.float64: 7}
 
 
 @tabulated
