@@ -22,6 +22,13 @@ class UnsupportedError(InputError, TypeError):
     """The request is well formed, but fpsim has no model of it and will not guess."""
 
 
+class NotReproducibleError(InputError):
+    """Under `fpsim.torch.reproducible`, an op has no rule or a device failed its self-test.
+
+    It is no TypeError, since a tensor's operators would swallow that.
+    """
+
+
 class KernelError(FpsimError, RuntimeError):
     """A kernel did something that has no defined result on a GPU."""
 

@@ -1,7 +1,8 @@
 """Whole PyTorch models. Names load on first use, so that a capture can be read without PyTorch.
 
-`captures/` records a run into a file, `audits/` judges each op in it, `comparison/` finds where two runs diverge, and
-`simulation/` runs a model with a GPU's arithmetic. What each op computes is in `lowering/`; start with `table.py`.
+`captures/` records a run into a file, `audits/` judges each op in it, `comparison/` finds where two runs diverge,
+`simulation/` runs a model with a GPU's arithmetic, and `reproducing/` with the same bits on every device. What each op
+computes is in `lowering/`; start with `table.py`.
 """
 
 import importlib as _importlib
@@ -11,6 +12,7 @@ if _typing.TYPE_CHECKING:
     from fpsim.torch.audits.results import Audit
     from fpsim.torch.audits.whole_capture import audit
     from fpsim.torch.captures.capturing import capture
+    from fpsim.torch.reproducing.mode import reproducible
     from fpsim.torch.simulation.mode import simulate
     from fpsim.torch.simulation.tolerances import tolerance
 
@@ -18,10 +20,11 @@ _HOMES = {
     "Audit": "audits.results",
     "audit": "audits.whole_capture",
     "capture": "captures.capturing",
+    "reproducible": "reproducing.mode",
     "simulate": "simulation.mode",
     "tolerance": "simulation.tolerances",
 }
-__all__ = ["Audit", "audit", "capture", "simulate", "tolerance"]
+__all__ = ["Audit", "audit", "capture", "reproducible", "simulate", "tolerance"]
 
 if not _typing.TYPE_CHECKING:
 

@@ -32,7 +32,7 @@ Kind = Literal["program", "exact", "random", "valueless", "unknown"]
 _STORAGE = frozenset(("dtype", "out_dtype", "memory_format", "half_to_float", "input_dtype", "output_mask"))
 # Integers under such names choose elements, or are a kernel's own records.
 _NOT_DATA = ("index", "indices", "target", "mask", "sizes", "seq", "philox", "workspace", "reserve", "state")
-_RENAMES = {"self": "x", "input": "x", "grad_out": "grad_output"}
+RENAMES = {"self": "x", "input": "x", "grad_out": "grad_output"}
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -247,13 +247,13 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 def _parts(name: str, schema: Any, given: dict[str, Any], supplied: dict[str, Any], foreach: bool) -> Iterator[Part]:
     """`supplied` has values, from outside the op's arguments, for the parameters that the function may have."""
     rule = RULES[name]
-    renames = _RENAMES | dict(rule.renames)
+    renames = RENAMES | dict(rule.renames)
     if foreach:  # Its schema has other names than the plain op's, so they are matched by position.
         positional = (each.name for each in schema.arguments if not each.kwarg_only and each.name not in _STORAGE)
         renames |= zip(positional, _parameters(rule.function), strict=False)
         if isinstance(given.get("scalars"), torch.Tensor):
             given = given | {"scalars": given["scalars"].tolist()}
-    arguments = _taken(name, schema, given, renames)
+    arguments = taken_arguments(name, rule, schema, given, renames)
     arguments |= {key: value for key, value in supplied.items() if key in arguments}
     every = {renames.get(key, key): value for key, value in given.items()} | arguments
     results = rule.results(every) if callable(rule.results) else rule.results
@@ -272,9 +272,11 @@ def _item(value: Any, item: int) -> Any:
     return value
 
 
-def _taken(name: str, schema: Any, given: dict[str, Any], renames: Mapping[str, str]) -> dict[str, Any]:
+def taken_arguments(
+    name: str, rule: Rule, schema: Any, given: dict[str, Any], renames: Mapping[str, str]
+) -> dict[str, Any]:
     """A value for each parameter of the rule's function: the call's argument, or else the function's default."""
-    parameters, ignored = _parameters(RULES[name].function), RULES[name].ignores.split()
+    parameters, ignored = _parameters(rule.function), rule.ignores.split()
     taken = {}
     for argument in schema.arguments:
         key, value = renames.get(argument.name, argument.name), given[argument.name]

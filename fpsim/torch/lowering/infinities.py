@@ -37,6 +37,8 @@ def product_without(a: Any, b: Any, in_a: Any = True, in_b: Any = True, start: A
 
     That changes nothing unless a factor is infinite or NaN. Such terms are then counted apart, by their signs.
     """
+    if in_a is True and in_b is True:
+        return a.matmul(b, start)
     finite_a, finite_b = np.isfinite(a), np.isfinite(b)
     if (in_a is True or finite_b.all()) and (in_b is True or finite_a.all()):
         return a.matmul(b, start)

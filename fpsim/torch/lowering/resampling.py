@@ -57,16 +57,20 @@ def _avg_pool(
     return _averaged(x, windows, divisor_override or counts, grad_output)
 
 
-def _adaptive_avg_pool(axes: int, x: Any, output_size: Any = None, grad_output: Any = None) -> Any:
-    image = x.shape[-axes:]
+def adaptive_windows(image: Any, counts: Any) -> Windows:
+    """The windows that pool an image down to so many elements along each axis."""
     tables = []
-    for size, count in zip(image, per_axis(output_size or grad_output.shape[-axes:], axes), strict=True):
+    for size, count in zip(image, counts, strict=True):
         limits.check("elements in the result", count, limits.ELEMENTS)
         starts = np.arange(count) * size // count
         ends = -(-np.arange(1, count + 1) * size // count)
         indices = starts + np.arange((ends - starts).max())[:, None]
         tables.append(np.where(indices < ends, indices, PADDING))
-    windows = Windows.of(image, tables)
+    return Windows.of(image, tables)
+
+
+def _adaptive_avg_pool(axes: int, x: Any, output_size: Any = None, grad_output: Any = None) -> Any:
+    windows = adaptive_windows(x.shape[-axes:], per_axis(output_size or grad_output.shape[-axes:], axes))
     return _averaged(x, windows, (windows.indices != PADDING).sum(0), grad_output)
 
 
@@ -76,15 +80,20 @@ def _cubic_weight(distance: Any, near: bool) -> Any:
     return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC
 
 
+def nearest_inputs(size: int, count: int, scale: Any, exact: bool) -> Array:
+    """Which of `size` inputs is nearest to each of `count` outputs. That is decided in float32."""
+    centres = (np.arange(count) + 0.5 * exact).astype(np.float32)
+    ratio = np.float32(1 / scale if scale else size / count)
+    return np.asarray(np.minimum((centres * ratio).astype(np.int64), size - 1))
+
+
 def _taps(like: Any, mode: str, size: int, count: int, scale: Any, corners: bool) -> list[tuple[Array, Any]]:
     """Which of `size` inputs each of `count` outputs reads, and with what weight."""
     limits.check("elements in the result", like.size // min(size, count) * count, limits.ELEMENTS)
+    if mode.startswith("nearest"):
+        return [(nearest_inputs(size, count, scale, mode == "nearest-exact"), None)]
     outputs = np.arange(count)
     ratio = 1 / scale if scale else size / count
-    if mode.startswith("nearest"):
-        # Which input is nearest is decided in float32.
-        centres = (outputs + 0.5 * (mode == "nearest-exact")).astype(np.float32)
-        return [(np.minimum((centres * np.float32(ratio)).astype(np.int64), size - 1), None)]
     shift = 0.0 if corners else 0.5
     ratio = (size - 1) / max(count - 1, 1) if corners else ratio
     lowest = 0 if mode == "linear" else -1

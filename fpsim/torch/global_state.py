@@ -1,0 +1,43 @@
+"""Changing PyTorch's global state for the length of a block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
+
+
+@contextmanager
+def setting(get: Callable[[], Any], put: Callable[[Any], None], value: Any) -> Iterator[None]:
+    before = get()
+    put(value)
+    try:
+        yield
+    finally:
+        put(before)
+
+
+def _install(modes: list[TorchDispatchMode]) -> None:
+    """Make these the stack of dispatch modes, from the bottom up."""
+    for _ in _get_current_dispatch_mode_stack():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
+
+
+mode_stack = partial(setting, _get_current_dispatch_mode_stack, _install)
+# It would fuse a whole encoder layer into one kernel.
+without_attention_fast_path = partial(
+    setting, torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False
+)
+
+
+@contextmanager
+def between(below: list[TorchDispatchMode], mode: TorchDispatchMode, above: list[TorchDispatchMode]) -> Iterator[None]:
+    """Run `mode` at this place in the stack of dispatch modes."""
+    with mode_stack([]), mode, mode_stack([*below, mode, *above]):
+        yield

@@ -1,0 +1,196 @@
+"""Matrix products, after Ozaki's error-free splitting. Each output depends only on its own row and column.
+
+Rows and columns go on grids (`grids.py`), the integers are multiplied exactly, and the sum is rounded once. That is
+as accurate as a native product unless large elements meet small ones, so that every term is small beside the two
+norms. Such an output is found by a cheap test, and gets further slices of bits from its row and its column.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+
+from fpsim.torch.reproducing.primitives import grids
+from fpsim.torch.reproducing.primitives.floats import Tensor, all_finite, constant, flush
+from fpsim.torch.reproducing.primitives.integer_products import factor, integer_product
+from fpsim.torch.reproducing.primitives.sums import halving
+from fpsim.torch.reproducing.primitives.ways import piece_size
+
+# In the grids' units, an output errs by about 2^25. It stands if its size reaches 2^44, or if the 2-norm of its
+# terms reaches 2^43.5, where a native sum's own roundings are of that order. Both are scaled to meet `_ENOUGH`.
+_ENOUGH = 2.0**23
+_SIZE_SCALE = 2.0**-21
+_FACTOR_SCALE = 2.0**-16
+# The bits of a float32 that bfloat16 keeps.
+_BFLOAT16_BITS = -(1 << 16)
+_SLICES = 3
+_LEAST_TILE = 256
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, for shapes (batch, M, K) and (batch, K, N). Neither need be flushed.
+
+    A long K is cut into equal runs of at most 1,024, and their results are added by `halving`.
+    """
+    (batch, m, k), n = a.shape, b.shape[2]
+    if not a.numel() or not b.numel():
+        return a.new_zeros((batch, m, n))
+    if k <= grids.LONGEST:
+        return _tiled(a, b.mT)
+    runs = -(-k // grids.LONGEST)
+    rows, columns = (_in_runs(x, runs) for x in (a, b.mT))
+    step = max(32 * piece_size(a.device) // (batch * runs * n), _LEAST_TILE)
+    sums = [halving(_tiled(some, columns).unflatten(0, (batch, runs)), 1) for some in rows.split(step, 1)]
+    return (sums[0] if len(sums) == 1 else torch.cat(sums, 2)).squeeze(1)
+
+
+def _in_runs(x: Tensor, runs: int) -> Tensor:
+    if padding := -x.shape[2] % runs:
+        x = torch.constant_pad_nd(x, (0, padding))
+    return x.unflatten(2, (runs, -1)).transpose(1, 2).flatten(0, 1)
+
+
+class _Factor:
+    """Some rows of one factor, with what each tile that they are in needs of them."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+        self.top = grids.largest_power(values)
+        self.finite = self.top.max().item() < math.inf
+
+    @cached_property
+    def first(self) -> grids.Slice:
+        return grids.by_norm(self.values, self.top)
+
+    @cached_property
+    def exact(self) -> tuple[Tensor, ...]:
+        return factor(self.first.integers)
+
+    @cached_property
+    def leading_squares(self) -> Tensor:
+        """The first few terms are nearly always enough to pass the test."""
+        return _squares(self.first.integers[..., : max(self.values.shape[2] // 8, 32)])
+
+
+def _tiled(rows: Tensor, columns: Tensor) -> Tensor:
+    """The product of rows and columns of at most 1,024 elements, in tiles that bound the memory."""
+    (batch, m, k), n, size = rows.shape, columns.shape[1], piece_size(rows.device)
+    height = min(m, 8 * size // max(k, _LEAST_TILE))
+    width = min(n, max(size // max(k, height), _LEAST_TILE))
+    depth = max(size // max(height * k, width * k, height * width), 1)
+    if (height, width) == (m, n) and depth >= batch:
+        return _tile(_Factor(rows), _Factor(columns))
+    result = rows.new_empty((batch, m, n))
+    for left, right, block in zip(rows.split(depth), columns.split(depth), result.split(depth), strict=True):
+        for some, band in zip(map(_Factor, left.split(height, 1)), block.split(height, 1), strict=True):
+            for others, tile in zip(right.split(width, 1), band.split(width, 2), strict=True):
+                tile.copy_(_tile(some, _Factor(others)))
+    return result
+
+
+def _tile(rows: _Factor, columns: _Factor) -> Tensor:
+    if not (rows.finite and columns.finite):
+        return _with_specials(_tiled, rows.values, columns.values)
+    if rows.values.dtype == torch.float64:
+        return _refined(rows.values, columns.values)
+    sums = integer_product(rows.exact, columns.exact, torch.float32)
+    result = _in_units(sums, rows.first.unit, columns.first.unit)
+    terms = torch.bmm(rows.leading_squares, columns.leading_squares.mT)
+    if terms.min().item() < _ENOUGH:
+        _mend(result, torch.maximum(terms, sums.abs() * _SIZE_SCALE), rows, columns)
+    return result
+
+
+def _squares(integers: Tensor) -> Tensor:
+    """Scaled squares, cut to whole numbers of 8 bits. A sum of their products is exact until it is past `_ENOUGH`."""
+    small = integers * constant(_FACTOR_SCALE, integers)
+    bits = small.mul_(small).floor_().view(torch.int32)
+    return bits.bitwise_and_(constant(_BFLOAT16_BITS, bits)).view(torch.float32)
+
+
+def _mend(result: Tensor, scores: Tensor, rows: _Factor, columns: _Factor) -> None:
+    """Finish the test for the outputs whose scores are short so far, and refine those that fail it."""
+    for side, shape in ((rows, (len(scores), -1, 1)), (columns, (len(scores), 1, -1))):
+        all_zero = side.first.integers.abs().amax(-1) == 0
+        if all_zero.any():
+            scores += all_zero.view(shape) * _ENOUGH
+    if (doubtful := _short(scores)) is None:
+        return
+    batch, i, j = doubtful
+    squares = _squares(_picked(rows.first.integers, batch, i)), _squares(_picked(columns.first.integers, batch, j))
+    scores = torch.maximum(_picked(scores, batch, i, j), torch.bmm(squares[0], squares[1].mT))
+    if (failing := _short(scores)) is None:
+        return
+    batch, i, j = (places[picks] for places, picks in zip(doubtful, failing, strict=True))
+    refined = _refined(_picked(rows.values, batch, i), _picked(columns.values, batch, j))
+    mended = torch.where(_picked(scores, *failing) < _ENOUGH, refined, _picked(result, batch, i, j))
+    result[batch[:, None, None], i[:, None], j] = mended
+
+
+def _short(scores: Tensor) -> list[Tensor] | None:
+    """The matrices, rows and columns that have a score below `_ENOUGH`, if any does."""
+    by_row = scores.amin(2)
+    if by_row.min().item() >= _ENOUGH:
+        return None
+    return [(least < _ENOUGH).nonzero()[:, 0] for least in (by_row.amin(1), by_row.amin(0), scores.amin((0, 1)))]
+
+
+def _picked(x: Tensor, *places: Tensor) -> Tensor:
+    for axis, picks in enumerate(places):
+        x = x if len(picks) == x.shape[axis] else x.index_select(axis, picks)
+    return x
+
+
+def _refined(rows: Tensor, columns: Tensor) -> Tensor:
+    left, right = (grids.slices(flush(x), _SLICES, grids.by_norm) for x in (rows, columns))
+    return _of_slices(left, right, _SLICES)
+
+
+def _of_slices(rows: list[grids.Slice], columns: list[grids.Slice], count: int) -> Tensor:
+    """The products of slices i and j, for i + j below `count`, added from the smallest up."""
+    left, right = ([factor(each.integers) for each in side] for side in (rows, columns))
+    total = None
+    for i, j in ((i, place - i) for place in reversed(range(count)) for i in range(place + 1)):
+        if i < len(rows) and j < len(columns):
+            part = _in_units(integer_product(left[i], right[j], rows[i].unit.dtype), rows[i].unit, columns[j].unit)
+            total = part if total is None else flush(total + part)
+    return total
+
+
+def _in_units(sums: Tensor, row_units: Tensor, column_units: Tensor) -> Tensor:
+    """Whole sums cannot underflow at the first unit. If that could overflow instead, the smaller unit goes first."""
+    first, second = row_units, column_units.mT
+    if first.max().item() > 2.0**64:
+        first, second = torch.minimum(first, second), torch.maximum(first, second)
+    return flush((sums * first).mul_(second))
+
+
+def _with_specials(multiply: Callable[[Tensor, Tensor], Tensor], rows: Tensor, columns: Tensor) -> Tensor:
+    """An output is infinite if all its terms that are not finite are infinities of one sign, and NaN if they differ."""
+    sides = flush(rows), flush(columns)
+    finite = multiply(*(x.nan_to_num(0.0, 0.0, 0.0) for x in sides))
+    signs = [x.nan_to_num(0.0).sign() for x in sides]
+    infinities = [sign * x.isinf() for sign, x in zip(signs, sides, strict=True)]
+    balance = torch.bmm(infinities[0], signs[1].mT) + torch.bmm(signs[0], infinities[1].mT)
+    count = (~rows.isfinite()).sum(2, keepdim=True) + (~columns.isfinite()).sum(2, keepdim=True).mT
+    return torch.where(count == 0, finite, torch.where(balance.abs() == count, balance * math.inf, math.nan))
+
+
+def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
+    """Attention's weights @ values, in which a key of weight zero at either end has no effect at all.
+
+    A column's grid would be set by every key, even a masked or future one. So each key's values are scaled to below 1,
+    its weights take the scale, and the values go on fixed grids.
+    """
+    if not weights.numel() or not values.numel():
+        return product(weights, values)
+    top = grids.largest_power(values)
+    if not (all_finite(top) and all_finite(weights)):
+        return _with_specials(lambda rows, columns: weighted_sum(rows, columns.mT), weights, values.mT)
+    count = 2 if values.dtype == torch.float32 else _SLICES
+    rows = grids.slices(flush(flush(weights) * top.mT), count, grids.by_sum)
+    columns = grids.fixed_slices(flush(flush(values) * grids.over(1, top)).mT * 0.25, count)
+    return _of_slices(rows, columns, count) * 2

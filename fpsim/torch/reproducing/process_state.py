@@ -1,0 +1,93 @@
+"""What `reproducible` changes for the whole process, for as long as any block is open."""
+
+from __future__ import annotations
+
+import multiprocessing.process
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._decomp import decompositions
+
+from fpsim.torch.global_state import without_attention_fast_path
+from fpsim.torch.reproducing.composites import COMPOSITES, autocast, optimisers
+
+_AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU", "AutogradPrivateUse1")
+Block = Callable[[], AbstractContextManager[None]]
+
+
+@contextmanager
+def _kernels() -> Iterator[None]:
+    """The composites go where autograd meets each op, ahead of PyTorch's own.
+
+    `torch.library` would refuse to stand over a kernel that `simulate` has registered, so this goes beneath it.
+    """
+    library = torch._C._dispatch_library("IMPL", "aten", "")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            autocast.register_casts(library)
+            for name, composite in COMPOSITES.items():
+                for key in _AUTOGRAD_KEYS:
+                    library.impl(name, key, composite, False)
+        yield
+    finally:
+        library.reset()
+
+
+def _run_within(block: Block, run: Callable[[Any], None], worker: Any) -> None:
+    with block():
+        run(worker)
+
+
+def _inheriting(kind: Any, block: Block) -> AbstractContextManager[Any]:
+    """Each thread or process of this kind that is started runs in a block of its own, since a mode is a thread's."""
+    start = kind.start
+
+    @wraps(start)
+    def start_within(worker: Any) -> None:
+        worker.run = partial(_run_within, block, type(worker).run, worker)
+        start(worker)
+
+    return mock.patch.object(kind, "start", start_within)
+
+
+def _resized(input: Any, *arguments: Any) -> Any:
+    return (torch._C._nn.upsample_bilinear2d if input.ndim == 4 else torch._C._nn.upsample_trilinear3d)(
+        input, *arguments
+    )
+
+
+# On a GPU under `use_deterministic_algorithms`, `torch.nn.functional` calls these decompositions in place of the ops.
+_USUAL_OPS = {
+    "_upsample_linear_vec": _resized,
+    "_replication_pad": partial(torch._C._nn.pad, mode="replicate"),
+    "max_pool3d_with_indices": torch._C._nn.max_pool3d_with_indices,
+}
+
+
+@contextmanager
+def prepared(block: Block) -> Iterator[None]:
+    """Take away each choice that PyTorch makes by device, or by what else is installed."""
+    changes = [
+        _kernels(),
+        autocast.bfloat16_by_default(),
+        optimisers.one_tensor_at_a_time(),
+        without_attention_fast_path(),
+        # If that package is installed, it picks the order in which einsum contracts.
+        torch.backends.opt_einsum.flags(enabled=False),
+        # Weights are averaged by another formula on the devices in this list.
+        mock.patch.object(torch.optim.swa_utils, "_get_foreach_kernels_supported_devices", list),
+        mock.patch.multiple(decompositions, create=True, **_USUAL_OPS),
+        _inheriting(threading.Thread, block),
+        _inheriting(multiprocessing.process.BaseProcess, block),
+    ]
+    with ExitStack() as stack:
+        for change in changes:
+            stack.enter_context(change)
+        yield

@@ -1,0 +1,89 @@
+"""Casts, ranges of numbers, and the ops that only compare, which need nothing but flushed inputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from fpsim.errors import UnsupportedError
+from fpsim.torch.reproducing.calls import Call
+from fpsim.torch.reproducing.primitives.casts import cast, flushed, from_host, spared
+from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor
+from fpsim.torch.reproducing.rules.table import tensor_rule
+from fpsim.torch.schemas import names, tensors_in
+
+# A device without subnormal numbers takes them as zero here, and each device has its own maximum of -0 and +0.
+COMPARING = names("""
+    eq ne lt le gt ge equal isin all any count_nonzero nonzero nonzero_static logical_and logical_or logical_xor
+    logical_not abs sign sgn floor ceil trunc frac frexp relu threshold threshold_backward hardtanh hardtanh_backward
+    hardshrink hardshrink_backward softshrink_backward clamp clamp_min clamp_max maximum minimum fmax fmin amax amin
+    aminmax heaviside searchsorted bucketize _unique _unique2 unique_dim unique_consecutive
+""")
+
+
+def compare(call: Call) -> Any:
+    """A number meets 16-bit data in that format, as it does on a CPU."""
+    tensors = tensors_in(list(call.given.values()))
+    if any(x.is_complex() for x in tensors) and call.op.name not in ("eq", "ne", "equal"):
+        raise UnsupportedError("there is no rule for complex numbers")
+    dtype = next((x.dtype for x in tensors if x.is_floating_point()), None)
+    if dtype is None:
+        return call.natively()
+    changed = {}
+    for name, value in call.given.items():
+        if isinstance(value, float):
+            changed[name] = spared(
+                value if dtype in FIELDS else torch.tensor(value, device="cpu").to(dtype).item(), dtype
+            )
+        elif torch.is_tensor(value) and value.is_floating_point() and name not in call.op.outs:
+            changed[name] = value.copy_(flushed(value)) if name in call.op.targets else flushed(value)
+    return call.natively(**changed)
+
+
+def to_copy(call: Call) -> Tensor:
+    x, dtype = call.args[0], call.given["dtype"]
+    if dtype in (None, x.dtype):
+        return call.natively()
+    converted = _cast_for(x, dtype, call.given["device"] or x.device)
+    return converted if call.kwargs.keys() == {"dtype"} else call.natively(self=converted)
+
+
+def copy(call: Call) -> Tensor:
+    target, source = call.args[:2]
+    if not torch.is_tensor(source) or source.dtype == target.dtype:
+        return call.natively()
+    return call.natively(src=_cast_for(source, target.dtype, target.device))
+
+
+def _cast_for(x: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The device that x is leaving may have no float64."""
+    return cast(x.to(device) if dtype == torch.float64 else x, dtype)
+
+
+def _ranged(call: Call, values: Any) -> Tensor:
+    """A range is worked out in float64 on the host, as a CPU does it."""
+    out = call.given["out"]
+    if out.is_complex():
+        raise UnsupportedError("there is no rule for complex numbers")
+    if not out.is_floating_point():
+        return torch.from_numpy(values.astype(np.int64)).to(out.device, out.dtype)
+    return from_host(values, out.dtype, out.device).to(out.dtype)
+
+
+@tensor_rule("arange")
+def _arange(end: Any, start: Any = 0, step: Any = 1, call: Any = None) -> Tensor:
+    out = call.natively()
+    return (
+        _ranged(call, start + np.arange(out.numel()) * float(step)).view(out.shape) if out.is_floating_point() else out
+    )
+
+
+@tensor_rule("linspace")
+def _linspace(start: Any, end: Any, steps: int, call: Any = None) -> Tensor:
+    """Each half counts from its own end."""
+    call.natively()
+    first, last, places = float(start), float(end), np.arange(steps)
+    step = (last - first) / max(steps - 1, 1)
+    return _ranged(call, np.where(places < max(steps // 2, 1), first + step * places, last - step * places[::-1]))
