@@ -30,6 +30,7 @@ _BY_PURPOSE = {
         "diagnose": "Say whether a result that disagrees is a bug or rounding.",
         "capture": "Run a PyTorch script, and save each operation.",
         "audit": "Find the layer that is wrong, or where two captures diverge.",
+        "run": "Run a PyTorch script, with the same bits on every machine if asked.",
     },
     "Check a kernel": {
         "launch": "Run a CUDA or PTX kernel: its bits, races and accuracy.",

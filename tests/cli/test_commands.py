@@ -182,8 +182,8 @@ def test_list_and_verify(cli, cli_json):
 def test_help_has_examples(cli, command):
     finished = cli(command, "--help")
     assert finished.status == 0 and f"  fpsim {command}" in finished.out
-    # The output of `capture` is the script's own.
-    assert ("--json" in finished.out) == (command != "capture")
+    # The output of `capture` and `run` is the script's own.
+    assert ("--json" in finished.out) == (command not in ("capture", "run"))
     before, _, reading = finished.out.partition("How to read a file:")
     assert "--delimiter" not in before and "--json" not in reading
     assert cli("help", command).out == finished.out

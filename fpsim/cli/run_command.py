@@ -1,0 +1,32 @@
+"""`fpsim run`."""
+
+from __future__ import annotations
+
+import click
+
+from fpsim.cli.shared import scripts
+from fpsim.torch.extra import needing_torch
+
+
+@scripts.command("run")
+def command(script: scripts.Script) -> int:
+    """Run a PyTorch script unchanged, and print a digest of its weights after each step.
+
+    With --reproducible, the digests are the same on every machine. A script with no optimiser gets one digest, of
+    what its modules returned. Flags go before SCRIPT, and all that follows it is the script's own. So is the exit
+    status.
+
+    \b
+    Examples:
+      fpsim run --reproducible train.py --epochs 3
+      fpsim run train.py
+    """
+    script.check_readable()
+    with needing_torch():
+        from fpsim.torch.run_digests import RunDigests
+
+    digests = RunDigests(lambda line: click.echo(f"fpsim: {line}", err=True))
+    status = script.run(digests.following())
+    if not status:
+        digests.conclude()
+    return status

@@ -1,0 +1,139 @@
+"""The one way into a PyTorch script, for `run` and `capture`: its flags, its modes, and the report of how it ended."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import random
+import runpy
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from multiprocessing import spawn
+from typing import Any
+from unittest import mock
+
+import click
+import numpy as np
+
+import fpsim.torch
+from fpsim.cli.shared import flags
+from fpsim.errors import InputError, NotReproducibleError
+from fpsim.torch.extra import needing_torch
+
+
+@dataclass(frozen=True)
+class Script:
+    """A script, its own arguments, and the flags that say how its operations are computed."""
+
+    path: str
+    arguments: tuple[str, ...]
+    reproducible: bool
+
+    def check_readable(self) -> None:
+        if not os.path.isfile(self.path) or not os.access(self.path, os.R_OK):
+            raise InputError(f"cannot read the script {self.path}")
+
+    def run(
+        self, watcher: AbstractContextManager[Any], on_error: Callable[[BaseException], None] = lambda error: None
+    ) -> int:
+        """Run it as `python SCRIPT ARGUMENTS` would, within `watcher`, and return its exit status."""
+        try:
+            with watcher, self.modes(), self._as_main_program():
+                runpy.run_path(self.path, run_name="__main__")
+        except (Exception, SystemExit) as error:
+            on_error(error)
+            return self._exit_status(error)
+        return 0
+
+    @contextmanager
+    def modes(self) -> Iterator[None]:
+        """What the flags ask for, in this process and in any Python that it spawns."""
+        with ExitStack() as stack:
+            if self.reproducible:
+                _seed_everything()
+                stack.enter_context(fpsim.torch.reproducible())
+                stack.enter_context(_inherited(self))
+            yield
+
+    @contextmanager
+    def _as_main_program(self) -> Iterator[None]:
+        argv, path = sys.argv, list(sys.path)
+        sys.argv = [self.path, *self.arguments]
+        sys.path.insert(0, os.path.dirname(os.path.realpath(self.path)))
+        try:
+            with warnings.catch_warnings():
+                yield
+        finally:
+            sys.argv, sys.path[:] = argv, path
+
+    def _exit_status(self, error: BaseException) -> int:
+        """Report how the script ended, as Python would. One that could not start, or was refused, is bad input."""
+        if isinstance(error, SystemExit):
+            if error.code is None or isinstance(error.code, int):
+                return error.code or 0
+            print(error.code, file=sys.stderr)
+            return 1
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename != self.path:
+            frames = frames.tb_next
+        if isinstance(error, NotReproducibleError):
+            lines = [line for frame, line in traceback.walk_tb(frames) if frame.f_code.co_filename == self.path]
+            # A data loader raises a worker's error again, with the worker's traceback before the message.
+            cause = str(error).rpartition(f"{NotReproducibleError.__name__}: ")[2]
+            raise NotReproducibleError(f"{self.path}, line {lines[-1]}: {cause}" if lines else cause)
+        if frames is None and isinstance(error, SyntaxError):
+            raise InputError(f"cannot run {self.path}: line {error.lineno}: {error.msg}")
+        traceback.print_exception(type(error), error, frames)
+        return 1
+
+
+def _seed_everything() -> None:
+    """A script that sets no seed then repeats too."""
+    with needing_torch():
+        import torch
+
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+
+
+def _enter_until_exit(script: Script) -> None:
+    stack = ExitStack()
+    stack.enter_context(script.modes())
+    atexit.register(stack.close)
+
+
+def _inherited(script: Script) -> AbstractContextManager[Any]:
+    """A spawned process, such as a data loader on a Mac, runs the script's top level again before its own work.
+
+    That must see the same modes and seeds. So they go in the preparation data, which the process unpickles first.
+    """
+    preparation_data = spawn.get_preparation_data
+
+    class Modes:
+        def __reduce__(self) -> tuple[Any, ...]:
+            return _enter_until_exit, (script,)
+
+    return mock.patch.object(spawn, "get_preparation_data", lambda name: preparation_data(name) | {"fpsim": Modes()})
+
+
+def command(name: str) -> Callable[[Callable[..., int]], flags.Command]:
+    """A command that runs a script. Its function takes a `Script`, and then the command's own flags."""
+
+    def decorate(function: Callable[..., int]) -> flags.Command:
+        @flags.command(name, context_settings={"allow_interspersed_args": False})
+        @click.argument("script")
+        @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+        @flags.switch("--reproducible", help="Give the same bits on every device. Unset seeds are 0.")
+        @wraps(function)
+        def with_script(script: str, arguments: tuple[str, ...], reproducible: bool, **own: Any) -> int:
+            return function(Script(script, arguments, reproducible), **own)
+
+        return with_script
+
+    return decorate
