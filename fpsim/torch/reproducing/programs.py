@@ -128,7 +128,7 @@ class Program:
         if large and self.rule.work is None:  # A product has its own tiles.
             for cut in self.rule.cuts(arguments, 0, len(shape)):
                 length = shape[cut.axis]
-                axes = {name: axis for name, axis in cut.arguments.items() if name in tensors}
+                axes = {name: axis for name, axis in cut.arguments.items() if name in tensors and tensors[name].ndim}
                 axes = {name: axis for name, axis in axes.items() if tensors[name].shape[axis] == length}
                 if length > 1 and max(large, key=large.__getitem__) in axes:
                     step = max(length // math.ceil(max(large.values()) / size), 1)

@@ -63,7 +63,7 @@ def _one_step(
 def _layer(
     cell: Cell, data: Tensor, sizes: list[int], states: States, weights: States, reverse: bool
 ) -> tuple[Tensor, States]:
-    """One direction of one layer. At time t, the first sizes[t] sequences are running, and the rest keep their states."""
+    """One direction of one layer. At time t the first sizes[t] sequences run, and the rest keep their states."""
     biases: Any = weights[2:4] if len(weights) >= 4 else (None, None)
     steps, outputs = linear(data, weights[0], biases[0]).split(sizes), []
     for from_input in reversed(steps) if reverse else steps:
@@ -90,7 +90,8 @@ def _packed(
 ) -> tuple[Tensor, ...]:
     """The output, and the last states of every layer and direction."""
     sizes = batch_sizes if isinstance(batch_sizes, list) else batch_sizes.tolist()
-    x, first, weights, last = _wide(data), _states(hx), _wide(params), []
+    x, first, weights = _wide(data), _states(hx), _wide(params)
+    last: list[States] = []
     each = len(params) // len(first[0])
     for layer in range(num_layers):
         x, outputs = torch.dropout(x, dropout, train and layer > 0), []

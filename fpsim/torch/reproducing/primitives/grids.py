@@ -26,15 +26,17 @@ class Slice(NamedTuple):
     unit: Tensor
 
 
-def largest_power(x: Tensor) -> Tensor:
-    """The largest power of two that some element of each row reaches, or infinity if one is not finite.
+def least_power(dtype: torch.dtype) -> float:
+    """A row is taken to reach this at least, so that subnormal numbers round to zero on its grid."""
+    return float(FIELDS[dtype].least_normal * 2**BITS)
 
-    It is kept so far above the subnormal numbers that they round to zero on any grid that it sets.
-    """
+
+def largest_power(x: Tensor) -> Tensor:
+    """The largest power of two that some element of each row reaches, or infinity if one is not finite."""
     fields = FIELDS[x.dtype]
     bits = x.abs().amax(-1, keepdim=True).view(fields.integers)
     bits = bits & constant((2 * fields.bias + 1) << fields.fraction_bits, bits)
-    return bits.clamp_min_((BITS + 1) << fields.fraction_bits).view(x.dtype)
+    return bits.view(x.dtype).clamp_min_(least_power(x.dtype))
 
 
 def over(exponent: int, power: Tensor) -> Tensor:

@@ -72,7 +72,13 @@ class _Factor:
     @cached_property
     def leading_squares(self) -> Tensor:
         """The first few terms are nearly always enough to pass the test."""
-        return _squares(self.first.integers[..., : max(self.values.shape[2] // 8, 32)])
+        return _squares(self.first.integers[..., : max(self.values.shape[2] // 6, 32)])
+
+    @cached_property
+    def excused(self) -> Tensor | None:
+        """A passing score for each row that is zero, or too small for a finer grid to exist, if there is such a row."""
+        small = self.top < grids.least_power(self.top.dtype) * 2
+        return small * _ENOUGH if small.any() else None
 
 
 def _tiled(rows: Tensor, columns: Tensor) -> Tensor:
@@ -100,7 +106,7 @@ def _tile(rows: _Factor, columns: _Factor) -> Tensor:
     result = _in_units(sums, rows.first.unit, columns.first.unit)
     terms = torch.bmm(rows.leading_squares, columns.leading_squares.mT)
     if terms.min().item() < _ENOUGH:
-        _mend(result, torch.maximum(terms, sums.abs() * _SIZE_SCALE), rows, columns)
+        _mend(result, sums, terms, rows, columns)
     return result
 
 
@@ -111,17 +117,18 @@ def _squares(integers: Tensor) -> Tensor:
     return bits.bitwise_and_(constant(_BFLOAT16_BITS, bits)).view(torch.float32)
 
 
-def _mend(result: Tensor, scores: Tensor, rows: _Factor, columns: _Factor) -> None:
-    """Finish the test for the outputs whose scores are short so far, and refine those that fail it."""
-    for side, shape in ((rows, (len(scores), -1, 1)), (columns, (len(scores), 1, -1))):
-        all_zero = side.first.integers.abs().amax(-1) == 0
-        if all_zero.any():
-            scores += all_zero.view(shape) * _ENOUGH
-    if (doubtful := _short(scores)) is None:
+def _mend(result: Tensor, sums: Tensor, terms: Tensor, rows: _Factor, columns: _Factor) -> None:
+    """Finish the test for the outputs that their leading `terms` leave in doubt, and refine those that fail it."""
+    if rows.excused is not None:
+        terms += rows.excused
+    if columns.excused is not None:
+        terms += columns.excused.mT
+    if (doubtful := _short(terms)) is None:
         return
     batch, i, j = doubtful
     squares = _squares(_picked(rows.first.integers, batch, i)), _squares(_picked(columns.first.integers, batch, j))
-    scores = torch.maximum(_picked(scores, batch, i, j), torch.bmm(squares[0], squares[1].mT))
+    scores = torch.maximum(_picked(terms, *doubtful), _picked(sums, *doubtful).abs() * _SIZE_SCALE)
+    scores = torch.maximum(scores, torch.bmm(squares[0], squares[1].mT))
     if (failing := _short(scores)) is None:
         return
     batch, i, j = (places[picks] for places, picks in zip(doubtful, failing, strict=True))
@@ -131,16 +138,23 @@ def _mend(result: Tensor, scores: Tensor, rows: _Factor, columns: _Factor) -> No
 
 
 def _short(scores: Tensor) -> list[Tensor] | None:
-    """The matrices, rows and columns that have a score below `_ENOUGH`, if any does."""
+    """Matrices, rows and columns that hold every score below `_ENOUGH`, if there is one.
+
+    Where nearly all of an axis is needed, all of it is given, which spares a copy.
+    """
     by_row = scores.amin(2)
     if by_row.min().item() >= _ENOUGH:
         return None
-    return [(least < _ENOUGH).nonzero()[:, 0] for least in (by_row.amin(1), by_row.amin(0), scores.amin((0, 1)))]
+    found = []
+    for least in (by_row.amin(1), by_row.amin(0), scores.amin((0, 1))):
+        picks = (least < _ENOUGH).nonzero()[:, 0]
+        found.append(picks if 4 * len(picks) < 3 * len(least) else torch.arange(len(least), device=picks.device))
+    return found
 
 
 def _picked(x: Tensor, *places: Tensor) -> Tensor:
-    for axis, picks in enumerate(places):
-        x = x if len(picks) == x.shape[axis] else x.index_select(axis, picks)
+    for axis, picks in sorted(enumerate(places), key=lambda pair: len(pair[1]) / x.shape[pair[0]]):
+        x = x if len(picks) == x.shape[axis] else x[(slice(None),) * axis + (picks,)]
     return x
 
 

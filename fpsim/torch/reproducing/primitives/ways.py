@@ -29,5 +29,8 @@ def way_of(device: torch.device) -> Way:
 
 
 def piece_size(device: torch.device) -> int:
-    """How many elements to work on at a time: what a CPU's cache holds, or what keeps a GPU busy. No bit depends on it."""
+    """How many elements to work on at a time: what a CPU's cache holds, or what keeps a GPU busy.
+
+    No bit depends on it.
+    """
     return 1 << 18 if device.type == "cpu" else 1 << 23
