@@ -16,7 +16,8 @@ from fpsim.verify import verification
 def command(record: str | None, replay: str | None, as_json: bool) -> int:
     """Check the simulator against mpmath and every real library here.
 
-    Each check passes, fails or is not run. The exit status is 1 if any fails, or if none ran.
+    It also confirms that the reproducible mode gives its pinned bits on each device that PyTorch finds. Each check
+    passes, fails or is not run. The exit status is 1 if any fails, or if none ran.
 
     \b
     Examples:

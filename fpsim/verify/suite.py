@@ -19,6 +19,7 @@ from fpsim.verify.checks import (
     ptx_samples,
     tensor_cores,
     torch_cuda,
+    trainings,
 )
 from fpsim.verify.checks.approximations import PUBLISHED, TABLES
 from fpsim.verify.checks.cases import CheckCase
@@ -144,7 +145,9 @@ SUITE = {
         *_entries(Stage.LIBRARIES, "aten", {f"{title}, on CUDA": cases for title, cases in torch_cuda.ENTRIES.items()}),
         *_entries(Stage.LIBRARIES, "cublas-splits", cublas.TORCH_ENTRIES),
         *_entries(Stage.LIBRARIES, "block-scaled", block_scaled.ENTRIES),
+        *_entries(Stage.LIBRARIES, "training", trainings.GPU_ENTRIES),
         Entry("CPU arithmetic and casts", "arithmetic", _TORCH_ARITHMETIC),
         *_entries(Stage.CPU, "torch-cpu", cpu_sums.ENTRIES),
+        *_entries(Stage.CPU, "training", trainings.CPU_ENTRIES),
     ],
 }

@@ -12,7 +12,7 @@ from fpsim.orders.libraries.aten import layer_norm, moments
 from fpsim.orders.libraries.aten.order import TorchOrder
 from fpsim.orders.libraries.aten.reduction import Tuning
 from fpsim.verify import verification, worker_process
-from fpsim.verify.backends.libraries import TorchBackend, Unavailable, device_of
+from fpsim.verify.backends.libraries import NumPyBackend, TorchBackend, Unavailable, device_of
 from fpsim.verify.checks import torch_cuda
 from fpsim.verify.checks.registry import CHECKS
 from fpsim.verify.checks.torch_cuda import ENTRIES
@@ -41,6 +41,7 @@ class StandIn(TorchBackend):
     """The simulator with those functions, standing in for PyTorch on a GPU."""
 
     version = SETUP["version"]
+    describe = NumPyBackend.describe
 
     def __init__(self, fma=True):
         self.gpu, self.order, self.calculator = GPU, TorchOrder(fma=fma), SloppyFunctions(Arithmetic())

@@ -209,6 +209,17 @@ class TorchBackend(NumPyBackend):
                 "runtime": torch.version.cuda,
             }
 
+    def describe(self) -> dict[str, Any]:
+        """Its `devices` have, for each type, the first device of each kind and that kind's name."""
+        cuda = self.xp.cuda
+        names = [cuda.get_device_name(index) for index in range(cuda.device_count())]
+        devices = {
+            "cpu": {"cpu": f"the {platform.machine()} CPU"},
+            "cuda": {f"cuda:{names.index(name)}": name for name in names},
+            "mps": {"mps": "the Apple GPU"} if self.xp.backends.mps.is_available() else {},
+        }
+        return super().describe() | {"devices": devices}
+
     def synchronize(self) -> None:
         if self.gpu is not None:
             self.xp.cuda.synchronize()

@@ -22,6 +22,7 @@ from fpsim.verify.checks import (
     tensor_cores,
     tensor_cores_v1,
     torch_cuda,
+    trainings,
 )
 from fpsim.verify.checks.cases import CheckCase, Measured, Setup
 
@@ -50,5 +51,6 @@ CHECKS = {
     "cublas-tf32": Check(tensor_cores.observe_cublas, tensor_cores.judge_cublas),
     "cublas-splits": Check(cublas.observe, cublas.judge),
     "ptx": Check(ptx_samples.observe, ptx_samples.judge),
+    "training": Check(trainings.observe, trainings.judge),
     "mma": Check(tensor_cores_v1.observe, tensor_cores_v1.judge),
 }
