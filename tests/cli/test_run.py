@@ -159,6 +159,12 @@ def test_a_digest_sees_one_bit_the_shape_the_type_and_the_order():
     assert len(set(map(digest, variants))) == len(variants)
 
 
+def test_a_digest_passes_over_tensors_with_no_values():
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(2)
+    assert digest([fake, torch.ones(2, device="meta"), torch.nn.LazyLinear(2).weight]) == digest([])
+
+
 def test_a_digest_is_not_captured_and_draws_nothing(tmp_path):
     from fpsim.torch import capture
 

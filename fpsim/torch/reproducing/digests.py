@@ -11,15 +11,20 @@ _BYTES = 6
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def _has_values(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return is_plain and not tensor.is_meta and not torch.nn.parameter.is_lazy(tensor)
+
+
 def _dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """A tensor's values as ordinary tensors on the CPU. One that has no values yet gives none."""
+    """A tensor's values as ordinary tensors on the CPU. One with none to read, such as a fake one, gives none."""
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(tensor, name), torch.Tensor):
                 yield from _dense_parts(inner)
     elif tensor.is_nested:
         yield from (part.detach().cpu() for part in tensor.unbind())
-    elif not tensor.is_meta and not torch.nn.parameter.is_lazy(tensor):
+    elif _has_values(tensor):
         values = tensor.detach().cpu()
         values = (values.int_repr() if values.is_quantized else values.to_dense()).resolve_conj().resolve_neg()
         yield torch.view_as_real(values) if values.is_complex() else values
