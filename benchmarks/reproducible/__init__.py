@@ -1,0 +1,1 @@
+"""The reproducible mode against its targets. `__main__.py` says how to run it."""
