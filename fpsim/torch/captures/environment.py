@@ -43,12 +43,10 @@ def wait_for_copies(arguments: list[Any], results: list[Any]) -> None:
             torch.get_device_module(device).synchronize(*([] if device.type == "mps" else [device]))
 
 
-def _simulated_flags() -> dict[str, Any]:
-    """What a running `fpsim.torch.simulate` stands for, in place of PyTorch's own settings."""
-    for mode in _get_current_dispatch_mode_stack():
-        if hasattr(mode, "simulated_flags"):
-            return dict(mode.simulated_flags())
-    return {}
+def _flags_of_modes() -> dict[str, Any]:
+    """What a running `simulate` or `reproducible` stands for, in place of PyTorch's own settings."""
+    modes = [mode for mode in _get_current_dispatch_mode_stack() if hasattr(mode, "captured_flags")]
+    return {name: value for mode in modes for name, value in mode.captured_flags().items()}
 
 
 def flags() -> dict[str, Any]:
@@ -65,5 +63,5 @@ def flags() -> dict[str, Any]:
         "cudnn_deterministic": backends.cudnn.deterministic,
         "cudnn_benchmark": backends.cudnn.benchmark,
         "threads": torch.get_num_threads(),
-        **_simulated_flags(),
+        **_flags_of_modes(),
     }

@@ -9,15 +9,18 @@ from fpsim.diagnosis.findings import VERDICTS
 from fpsim.printing import prints_as
 from fpsim.strict_json import json_fields
 
+_CURE = "`fpsim run --reproducible`"
 FIXES = {
-    "weights": "Save one state_dict and load it in both runs. A seed gives other weights on another device.",
+    "weights": f"A seed gives other weights on another device. Run both under {_CURE}, or save one state_dict and "
+    "load it in both.",
     "inputs": "Feed both runs the same saved batch, and check the shuffling and the preprocessing.",
-    "random": "A seed gives other draws on another device. Compare under model.eval() or with dropout 0, or draw on "
-    "the CPU from a seeded torch.Generator and move the result.",
+    "random": f"A seed gives other draws on another device. Run both under {_CURE}, or compare under model.eval() "
+    "or with dropout 0.",
     "arguments": "Give both runs the same configuration, dtype and mode, and check each library version's defaults.",
     "program": "Run the same code in the same mode (train or eval), and look for branches on the device or version.",
     "batch": "Keep this op from mixing rows: call model.eval() for batch norm, and check the axis of a sum or a mask.",
-    "arithmetic": "Nothing needs mending. Compare with a tolerance, such as the one from fpsim.torch.tolerance.",
+    "arithmetic": "Nothing needs mending. Compare with a tolerance, such as the one from fpsim.torch.tolerance. For "
+    f"equal bits, run both under {_CURE}.",
 }
 
 

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from fpsim.array.containers import Array
 from fpsim.torch.lowering.table import Arguments
 
 
@@ -27,9 +26,9 @@ def any_not_finite(x: torch.Tensor, axes: Any) -> torch.Tensor:
     return (~x.isfinite()).any(tuple(axes), keepdim=True)
 
 
-def _meets(left: Array, right: Array) -> Array:
+def _meets(left: Any, right: Any) -> Any:
     """A matrix product of booleans."""
-    return np.asarray(left.astype(np.float32) @ right.astype(np.float32) > 0)
+    return (left * np.float32(1)) @ (right * np.float32(1)) > 0
 
 
 def product_without(a: Any, b: Any, in_a: Any = True, in_b: Any = True, start: Any = None) -> Any:
@@ -44,8 +43,8 @@ def product_without(a: Any, b: Any, in_a: Any = True, in_b: Any = True, start: A
         return a.matmul(b, start)
     in_a, in_b = np.broadcast_to(in_a, a.shape), np.broadcast_to(in_b, b.shape)
 
-    def infinite(signs_a: Array, signs_b: Array) -> Array:
-        return np.asarray(_meets(signs_a & ~finite_a, signs_b) | _meets(signs_a, signs_b & ~finite_b))
+    def infinite(signs_a: Any, signs_b: Any) -> Any:
+        return _meets(signs_a & ~finite_a, signs_b) | _meets(signs_a, signs_b & ~finite_b)
 
     above = infinite(a > 0, b > 0) | infinite(a < 0, b < 0)
     below = infinite(a > 0, b < 0) | infinite(a < 0, b > 0)

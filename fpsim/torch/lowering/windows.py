@@ -42,7 +42,7 @@ class Windows:
         along = []
         for size, width, step, margin, gap in zip(image, *options, strict=True):
             room = size + 2 * margin - gap * (width - 1) - 1
-            if min(width, step, gap) < 1 or room <= -step:
+            if min(width, step, gap, margin + 1) < 1 or room <= -step:
                 raise InputError(f"a window of {width} with stride {step} does not fit an axis of {size}")
             count = room // step + 1
             count += ceil and room % step > 0 and count * step < size + margin

@@ -187,9 +187,9 @@ class DeviceArray:
     def cumsum(self, axis: int) -> DeviceArray:
         return self.made(sums.scan(self.tensor, axis))
 
-    def matmul(self, other: DeviceArray, c: Any = None) -> DeviceArray:
+    def matmul(self, other: Any, c: Any = None) -> DeviceArray:
         """self @ other + c, with NumPy's rules for shapes. c is added to the rounded product."""
-        a, b = self.held, other.held
+        a, b = self.held, other.held if type(other) is DeviceArray else self.operand(other)
         result = _broadcast_product(a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None])
         result = result if b.ndim > 1 else result.squeeze(-1)
         result = self.made(result if a.ndim > 1 else result.squeeze(-2 if b.ndim > 1 else -1))
@@ -206,6 +206,8 @@ class DeviceArray:
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any) -> Any:
         if (ufunc, method) == (np.add, "at"):
             return inputs[0].add_at(*inputs[1:])
+        if ufunc is np.matmul:
+            return self.lift(inputs[0]) @ inputs[1]
         if method != "__call__" or ufunc.__name__ not in _UFUNCS:
             raise UnsupportedError(f"its rule needs numpy.{ufunc.__name__}")
         return self.apply(_UFUNCS[ufunc.__name__], *inputs)
@@ -261,7 +263,11 @@ def _filled(value: float) -> Callable[..., DeviceArray]:
 
 
 def _taken(x: DeviceArray, indices: Any, axis: int) -> DeviceArray:
-    return x[(slice(None),) * (axis % x.ndim) + (indices,)]
+    """A CPU picks a matrix's columns several times faster than it indexes in general."""
+    if axis != -1:
+        raise UnsupportedError("its rule needs numpy.take along another axis")
+    picked = x.held.reshape(-1, x.shape[-1]).index_select(1, x.on_device(indices.ravel() % x.shape[-1]))
+    return x.moved(picked.view(*x.shape[:-1], *indices.shape))
 
 
 def _moved_axes(x: DeviceArray, source: Any, destination: Any) -> DeviceArray:

@@ -35,16 +35,25 @@ class _Blocks:
 
 
 class ReproducibleMode(TorchDispatchMode):  # type: ignore[misc]
+    # They come here to be refused by name.
+    supports_higher_order_operators = True
+
     def __init__(self, float64: bool, tested: dict[tuple[torch.device, bool], Way]) -> None:
         super().__init__()
         self._float64, self._tested = float64, tested
+
+    def captured_flags(self) -> dict[str, Any]:
+        return {"reproducible": True}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if types and any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A tensor subclass first turns the call into calls on plain tensors.
-        handler = handler_for(func)
-        if handler is None or not _Blocks.count:  # A thread may outlive the block that started it.
+        if not _Blocks.count:  # A thread may outlive the block that started it.
+            return func(*args, **kwargs)
+        if not hasattr(func, "_schema"):
+            raise refusal(func, "there is no rule for an op that takes functions")
+        if (handler := handler_for(func)) is None:
             return func(*args, **kwargs)
         try:
             call = Call(handler.op, args, kwargs, _device(args, kwargs))

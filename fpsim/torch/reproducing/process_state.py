@@ -17,13 +17,17 @@ from torch._decomp import decompositions
 from fpsim.torch.global_state import without_attention_fast_path
 from fpsim.torch.reproducing.composites import COMPOSITES, autocast, optimisers
 
-_AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU", "AutogradPrivateUse1")
+# Where an op is first met: by `vmap` and its kin, or else by autograd.
+_KEYS = (
+    "FuncTorchDynamicLayerFrontMode",
+    *(f"Autograd{kind}" for kind in ("CPU", "CUDA", "MPS", "XPU", "PrivateUse1")),
+)
 Block = Callable[[], AbstractContextManager[None]]
 
 
 @contextmanager
 def _kernels() -> Iterator[None]:
-    """The composites go where autograd meets each op, ahead of PyTorch's own.
+    """The composites go ahead of PyTorch's own.
 
     `torch.library` would refuse to stand over a kernel that `simulate` has registered, so this goes beneath it.
     """
@@ -33,11 +37,17 @@ def _kernels() -> Iterator[None]:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             autocast.register_casts(library)
             for name, composite in COMPOSITES.items():
-                for key in _AUTOGRAD_KEYS:
+                for key in _KEYS:
                     library.impl(name, key, composite, False)
         yield
     finally:
         library.reset()
+
+
+@contextmanager
+def _uncompiled() -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"):
+        yield
 
 
 def _run_within(block: Block, run: Callable[[Any], None], worker: Any) -> None:
@@ -75,6 +85,8 @@ _USUAL_OPS = {
 def prepared(block: Block) -> Iterator[None]:
     """Take away each choice that PyTorch makes by device, or by what else is installed."""
     changes = [
+        # A compiler's kernels would go around the mode.
+        _uncompiled(),
         _kernels(),
         autocast.bfloat16_by_default(),
         optimisers.one_tensor_at_a_time(),

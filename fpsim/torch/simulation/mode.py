@@ -52,7 +52,7 @@ def _all_finite(tensors: Any) -> bool:
 
 
 class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
-    """A capture knows it by `simulated_flags`, and records those."""
+    """A capture knows it by `captured_flags`, and records those."""
 
     def __init__(self, device: Device, tf32: bool | None, seed: int) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
         self.report = SimulationReport(str(device), tf32, seed)
         self.finder = NondeterminismFinder(self, device, self.report.nondeterministic)
 
-    def simulated_flags(self) -> dict[str, Any]:
+    def captured_flags(self) -> dict[str, Any]:
         """What decides the precision at this moment, in place of the CPU's settings, under a capture's names."""
         allowed = {flag.key: self.gpu.allows(flag.deciding()) for flag in FLAGS}
         return {"simulated": self.report.setting, **allowed, "cpu_matmul_precision": "none"}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -22,6 +24,15 @@ class _Running(threading.local):
 
 
 running = _Running()
+
+
+@contextmanager
+def weighing_values() -> Iterator[None]:
+    running.weighs_values = True
+    try:
+        yield
+    finally:
+        running.weighs_values = False
 
 
 def attention(
@@ -64,18 +75,15 @@ def _block(scale: float, p: float, q: Tensor, k: Tensor, v: Tensor, mask: Tensor
     """Under a causal mask, `first` is the position of the first query."""
     batch = q.shape[:-2]
     q, k, v = (x.reshape(batch.numel(), *x.shape[-2:]) for x in (q, k, v))
-    scores = (torch.bmm(q, k.mT) * scale).unflatten(0, batch) if batch else (q[0] @ k[0].T) * scale
+    scores = (torch.bmm(q, k.mT) * scale).view(*batch, q.shape[1], k.shape[1])
     if first is not None:
         future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(first + 1)
         scores = scores.masked_fill(future, -math.inf)
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask.to(scores.dtype)
     weights = torch.dropout(torch.ops.aten._safe_softmax(scores, -1), p, True).reshape(len(q), *scores.shape[-2:])
-    running.weighs_values = True
-    try:
+    with weighing_values():
         return torch.bmm(weights, v).reshape(*batch, q.shape[1], v.shape[2])
-    finally:
-        running.weighs_values = False
 
 
 def _laid_out(output: Tensor, query: Tensor) -> Tensor:

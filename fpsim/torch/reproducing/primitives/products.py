@@ -24,6 +24,8 @@ from fpsim.torch.reproducing.primitives.ways import piece_size
 _ENOUGH = 2.0**23
 _SIZE_SCALE = 2.0**-21
 _FACTOR_SCALE = 2.0**-16
+# A native sum of fewer terms than this errs less, so each factor counts for half and the limits are 4 times higher.
+_FEW_TERMS = 64
 # The bits of a float32 that bfloat16 keeps.
 _BFLOAT16_BITS = -(1 << 16)
 _SLICES = 3
@@ -60,6 +62,7 @@ class _Factor:
         self.values = values
         self.top = grids.largest_power(values)
         self.finite = self.top.max().item() < math.inf
+        self.share = 0.5 if values.shape[2] < _FEW_TERMS else 1.0
 
     @cached_property
     def first(self) -> grids.Slice:
@@ -72,7 +75,13 @@ class _Factor:
     @cached_property
     def leading_squares(self) -> Tensor:
         """The first few terms are nearly always enough to pass the test."""
-        return _squares(self.first.integers[..., : max(self.values.shape[2] // 6, 32)])
+        return self.squares(self.first.integers[..., : max(self.values.shape[2] // 6, 32)])
+
+    def squares(self, integers: Tensor) -> Tensor:
+        """Scaled squares, cut to whole numbers of 8 bits. Sums of their products are exact until past `_ENOUGH`."""
+        small = integers * constant(_FACTOR_SCALE * self.share, integers)
+        bits = small.mul_(small).floor_().view(torch.int32)
+        return bits.bitwise_and_(constant(_BFLOAT16_BITS, bits)).view(torch.float32)
 
     @cached_property
     def excused(self) -> Tensor | None:
@@ -110,13 +119,6 @@ def _tile(rows: _Factor, columns: _Factor) -> Tensor:
     return result
 
 
-def _squares(integers: Tensor) -> Tensor:
-    """Scaled squares, cut to whole numbers of 8 bits. A sum of their products is exact until it is past `_ENOUGH`."""
-    small = integers * constant(_FACTOR_SCALE, integers)
-    bits = small.mul_(small).floor_().view(torch.int32)
-    return bits.bitwise_and_(constant(_BFLOAT16_BITS, bits)).view(torch.float32)
-
-
 def _mend(result: Tensor, sums: Tensor, terms: Tensor, rows: _Factor, columns: _Factor) -> None:
     """Finish the test for the outputs that their leading `terms` leave in doubt, and refine those that fail it."""
     if rows.excused is not None:
@@ -126,8 +128,8 @@ def _mend(result: Tensor, sums: Tensor, terms: Tensor, rows: _Factor, columns: _
     if (doubtful := _short(terms)) is None:
         return
     batch, i, j = doubtful
-    squares = _squares(_picked(rows.first.integers, batch, i)), _squares(_picked(columns.first.integers, batch, j))
-    scores = torch.maximum(_picked(terms, *doubtful), _picked(sums, *doubtful).abs() * _SIZE_SCALE)
+    squares = [side.squares(_picked(side.first.integers, batch, picks)) for side, picks in ((rows, i), (columns, j))]
+    scores = torch.maximum(_picked(terms, *doubtful), _picked(sums, *doubtful).abs() * (_SIZE_SCALE * rows.share**2))
     scores = torch.maximum(scores, torch.bmm(squares[0], squares[1].mT))
     if (failing := _short(scores)) is None:
         return
