@@ -7,8 +7,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fpsim.errors import UnsupportedError
 from fpsim.torch.reproducing.primitives.floats import Tensor, flush
-from fpsim.torch.schemas import base_name, flat, mapped
+from fpsim.torch.schemas import base_name, flat, mapped, names, tensors_in
+
+# Their real kernels take one type of tensor, and their meta kernels do not check that.
+_OF_ONE_TYPE = names("mm bmm addmm baddbmm mv addmv convolution")
 
 
 class Op:
@@ -46,12 +50,21 @@ class Call:
 
     def on_meta(self) -> tuple[Tensor | None, ...]:
         """What it returns on tensors without values. That raises PyTorch's own errors, the same for every device."""
+        if self.op.name in _OF_ONE_TYPE and "out_dtype" not in self.given:
+            first, *others = (x.dtype for x in tensors_in(self.args))
+            if other := next((dtype for dtype in others if dtype != first), None):
+                raise RuntimeError(f"{self.op.name} expects tensors of the same dtype, but got {first} and {other}")
         with _disable_current_modes():
             args = mapped(_without_values, self.args)
             kwargs = {name: mapped(_without_values, value) for name, value in self.kwargs.items()}
             if "device" in self.given:
                 kwargs["device"] = "meta"
-            return tuple(flat(self.op.overload(*args, **kwargs)))
+            try:
+                return tuple(flat(self.op.overload(*args, **kwargs)))
+            except NotImplementedError as error:
+                if "Meta" in str(error):
+                    raise UnsupportedError("PyTorch cannot work out the shapes of this form of it") from None
+                raise
 
     def returning(self, results: Any) -> Any:
         """What the op returns, given new tensors with its results. Any past the op's own are dropped."""
@@ -59,11 +72,13 @@ class Call:
         for target, result in zip(self.op.targets, results, strict=False):
             if target is not None:
                 into = self.given[target]
+                if not torch.can_cast(result.dtype, into.dtype):
+                    raise RuntimeError(f"result type {result.dtype} can't be cast to the output type {into.dtype}")
                 if target in self.op.outs and into.shape != result.shape:
                     into.resize_(result.shape)
                 result = into if result is into else store(into, result)
             returned.append(result)
-        return returned[0] if len(returned) == 1 else tuple(returned)
+        return returned[0] if len(returned) == 1 else tuple(returned) or None
 
 
 def store(target: Tensor, values: Tensor) -> Tensor:

@@ -13,17 +13,17 @@ from fpsim.torch import cuda_autocast
 from fpsim.torch.global_state import setting
 
 _KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
-_CAST = cuda_autocast.CAST | cuda_autocast.NETWORKS
+CAST = cuda_autocast.CAST | cuda_autocast.NETWORKS
 
 
 def register_casts(library: Any) -> None:
     """An op that only a device's own list has is left to run in the types that it is given."""
     for device, key in _KEYS.items():
         listed = {name.removeprefix("aten::") for name in torch._C._dispatch_get_registrations_for_dispatch_key(key)}
-        for name in listed | _CAST:
+        for name in listed | CAST:
             if torch._C._dispatch_has_kernel(f"aten::{name}"):
                 casts = partial(cuda_autocast.cast_and_call, device, name)
-                library.impl(name, key, casts if name in _CAST else torch.library.fallthrough_kernel, False)
+                library.impl(name, key, casts if name in CAST else torch.library.fallthrough_kernel, False)
 
 
 @contextmanager

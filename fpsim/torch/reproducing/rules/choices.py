@@ -1,4 +1,4 @@
-"""Ops that pick among equal values, where each device has its own choice. Here the first one wins, and NaN is largest."""
+"""Ops that pick among equal values, as each device does in its own way. Here the first wins, and NaN is largest."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fpsim.torch.lowering.resampling import adaptive_windows
 from fpsim.torch.lowering.windows import PADDING, Windows, per_axis
 from fpsim.torch.reproducing.primitives.casts import flushed, widened
 from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor
-from fpsim.torch.reproducing.rules.table import tensor_rule
+from fpsim.torch.reproducing.rules.table import require, tensor_rule
 
 
 def _places(x: Tensor, dim: int) -> Tensor:
@@ -94,8 +94,7 @@ def topk(x: Tensor, k: int, dim: int, largest: bool) -> list[Tensor]:
 @tensor_rule("kthvalue")
 def _kthvalue(x: Tensor, k: int, dim: int, keepdim: bool) -> list[Tensor]:
     rows = torch.atleast_1d(x)
-    if not 1 <= k <= rows.shape[dim]:
-        raise RuntimeError(f"kthvalue(): selected number k out of range for dimension {dim}")
+    require(1 <= k <= rows.shape[dim], f"kthvalue(): selected number k out of range for dimension {dim}")
     return _kept([each.narrow(dim, k - 1, 1).contiguous() for each in _sort(rows, dim, False)], x, dim, keepdim)
 
 
@@ -114,6 +113,16 @@ def _median(skips_nan: bool, x: Tensor, dim: int | None = None, keepdim: bool = 
 
 tensor_rule("median")(partial(_median, False))
 tensor_rule("nanmedian")(partial(_median, True))
+
+
+@tensor_rule("mode")
+def _mode(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    """The least of the commonest values, at its last index, as on a CPU."""
+    values, indices = _sort(torch.atleast_1d(x), dim, False)
+    places = _places(values, dim)
+    starts = ((values != values.roll(1, dim)) * places).cummax(dim).values
+    end = _first_extreme(True, places - starts, dim)[1]
+    return _kept([values.gather(dim, end), indices.gather(dim, end)], x, dim, keepdim)
 
 
 def _pooled(x: Tensor, windows: Windows) -> list[Tensor]:
@@ -144,6 +153,29 @@ def _adaptive_max_pool(axes: int, x: Tensor, output_size: Any, call: Any = None)
     return _pooled(x, adaptive_windows(x.shape[-axes:], per_axis(output_size, axes)))
 
 
+def _fractional_max_pool(
+    axes: int, x: Tensor, kernel_size: Any, output_size: Any, random_samples: Tensor, call: Any = None
+) -> list[Tensor]:
+    """Each plane has its own windows, placed on the host. In two dimensions the width's sample comes first."""
+    shape = call.on_meta()[0].shape
+    planes = flushed(x).reshape(-1, math.prod(x.shape[-axes:]))
+    samples = widened(random_samples, x.dtype if x.dtype in FIELDS else torch.float32).cpu().numpy()
+    samples = samples.reshape(-1, axes)[: len(planes), :: -1 if axes == 2 else 1]
+    taps = np.zeros((len(planes), 1, 1), np.int64)
+    for size, width, count, u in zip(x.shape[-axes:], kernel_size, output_size, samples.T[..., None], strict=True):
+        require(count + width - 1 <= size, f"{count} windows of {width} do not fit an axis of {size}")
+        step = u.dtype.type((size - width) / max(count - 1, 1))
+        starts = ((np.arange(count, dtype=u.dtype) + u) * step).astype(np.int64) - (u * step).astype(np.int64)
+        starts[:, -1] = size - width
+        along = starts[:, None] + np.arange(width)[:, None]
+        taps = taps[:, :, None, :, None] * size + along[:, None, :, None]
+        taps = taps.reshape(len(planes), math.prod(taps.shape[1:3]), math.prod(taps.shape[3:]))
+    places = torch.from_numpy(taps).to(x.device)
+    values, picks = _first_extreme(True, planes.gather(1, places.flatten(1)).view(places.shape), 1)
+    return [values.view(shape), places.gather(1, picks).view(shape)]
+
+
 for _axes in (2, 3):
+    tensor_rule(f"fractional_max_pool{_axes}d")(partial(_fractional_max_pool, _axes))
     tensor_rule(f"max_pool{_axes}d_with_indices")(partial(_max_pool, _axes))
     tensor_rule(f"adaptive_max_pool{_axes}d")(partial(_adaptive_max_pool, _axes))

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
+from fpsim.array.containers import Array
 from fpsim.errors import UnsupportedError
+from fpsim.torch.reproducing import elementary
 from fpsim.torch.reproducing.calls import Call
 from fpsim.torch.reproducing.primitives.casts import cast, flushed, from_host, spared
 from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor
@@ -19,7 +23,8 @@ COMPARING = names("""
     eq ne lt le gt ge equal isin all any count_nonzero nonzero nonzero_static logical_and logical_or logical_xor
     logical_not abs sign sgn floor ceil trunc frac frexp relu threshold threshold_backward hardtanh hardtanh_backward
     hardshrink hardshrink_backward softshrink_backward clamp clamp_min clamp_max maximum minimum fmax fmin amax amin
-    aminmax heaviside searchsorted bucketize _unique _unique2 unique_dim unique_consecutive
+    aminmax heaviside searchsorted bucketize _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive
+    nextafter
 """)
 
 
@@ -59,7 +64,30 @@ def copy(call: Call) -> Tensor:
 
 def _cast_for(x: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """The device that x is leaving may have no float64."""
-    return cast(x.to(device) if dtype == torch.float64 else x, dtype)
+    x = x.to(device) if dtype in (torch.float64, torch.complex128) else x
+    if not dtype.is_complex:
+        return cast(x.real if x.is_complex() and dtype != torch.bool else x, dtype)
+    if x.is_complex():
+        return torch.view_as_complex(cast(torch.view_as_real(x), dtype.to_real()))
+    return cast(x, dtype.to_real()).to(dtype)
+
+
+@tensor_rule("signbit")
+def _signbit(x: Tensor) -> Tensor:
+    """A NaN's sign is the device's choice, so it counts as positive."""
+    return x.signbit() & (x == x)
+
+
+@tensor_rule("copysign", ignores="x")
+def _copysign(other: Any, call: Any = None) -> Tensor:
+    return call.natively(other=other.nan_to_num(0.0) if torch.is_tensor(other) else other)
+
+
+def on_host(function: Callable[..., Tensor], *arrays: Array) -> Array:
+    """An elementary function of NumPy's float64 arrays. NumPy's own differ between machines."""
+    with _disable_current_modes():
+        values = function(*(from_host(each, torch.float64, torch.device("cpu")) for each in arrays))
+        return np.asarray(values.numpy())
 
 
 def _ranged(call: Call, values: Any) -> Tensor:
@@ -72,7 +100,7 @@ def _ranged(call: Call, values: Any) -> Tensor:
     return from_host(values, out.dtype, out.device).to(out.dtype)
 
 
-@tensor_rule("arange")
+@tensor_rule("arange range")
 def _arange(end: Any, start: Any = 0, step: Any = 1, call: Any = None) -> Tensor:
     out = call.natively()
     return (
@@ -80,10 +108,13 @@ def _arange(end: Any, start: Any = 0, step: Any = 1, call: Any = None) -> Tensor
     )
 
 
-@tensor_rule("linspace")
-def _linspace(start: Any, end: Any, steps: int, call: Any = None) -> Tensor:
-    """Each half counts from its own end."""
-    call.natively()
-    first, last, places = float(start), float(end), np.arange(steps)
+@tensor_rule("linspace logspace")
+def _linspace(start: Any, end: Any, steps: int, base: float | None = None, call: Any = None) -> Tensor:
+    """Each half counts from its own end. With a base, those numbers are exponents."""
+    is_whole = not call.natively().is_floating_point() and base is None
+    first, last = (int(each.real) if is_whole else float(each.real) for each in (start, end))
+    places = np.arange(steps)
     step = (last - first) / max(steps - 1, 1)
-    return _ranged(call, np.where(places < max(steps // 2, 1), first + step * places, last - step * places[::-1]))
+    with np.errstate(all="ignore"):
+        values = np.where(places < max(steps // 2, 1), first + step * places, last - step * places[::-1])
+        return _ranged(call, values if base is None else on_host(elementary.pow, np.full(steps, base), values))

@@ -12,23 +12,17 @@ import torch
 from fpsim.errors import UnsupportedError
 from fpsim.torch.reproducing import elementary
 from fpsim.torch.reproducing.device_array import DeviceArray
-from fpsim.torch.reproducing.primitives.casts import cast, widened
+from fpsim.torch.reproducing.primitives.casts import cast, flushed, widened
 from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor, all_finite
 from fpsim.torch.reproducing.primitives.grids import largest_power, over
 from fpsim.torch.reproducing.primitives.random_words import fractions, next_key, open_fractions, top_bits, words
 from fpsim.torch.reproducing.primitives.ways import piece_size
 from fpsim.torch.reproducing.rules.choices import topk
-from fpsim.torch.reproducing.rules.table import tensor_rule
+from fpsim.torch.reproducing.rules.table import require, tensor_rule
 
 _PROBABILITY_BITS = 53
 # `multinomial` takes at most 2^24 categories, so the sum of their weights fits an int64.
 _WEIGHT_BITS = 32
-
-
-def _require(condition: Any, message: str) -> None:
-    """Bad parameters raise the error that PyTorch's own kernels do."""
-    if not condition:
-        raise RuntimeError(message)
 
 
 def _working_type(x: Tensor) -> torch.dtype:
@@ -64,19 +58,19 @@ def _normal(words: Tensor, like: Tensor) -> Any:
 @tensor_rule("uniform", renames={"from": "low", "to": "high"})
 def _uniform(x: Tensor, low: float, high: float, generator: Any) -> Tensor:
     """A draw that rounds up to `high` becomes `low`, as on CUDA."""
-    _require(x.is_floating_point() or x.is_complex(), f"uniform_ is not implemented for {x.dtype}")
-    _require(low <= high, f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
+    require(x.is_floating_point() or x.is_complex(), f"uniform_ is not implemented for {x.dtype}")
+    require(low <= high, f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
     drawn = _drawn(x, generator, lambda each: _array(fractions(each, _working_type(x))) * (high - low) + low)
     return drawn.masked_fill_(drawn >= x.new_full((), high), low)
 
 
-@tensor_rule("normal normal_functional", ignores="size layout device pin_memory")
+@tensor_rule("normal")
 def _normal_op(mean: Any, std: Any, generator: Any, x: Tensor | None = None, call: Any = None) -> Tensor:
     if x is None:
         (meta,) = call.on_meta()
         x = torch.empty(meta.shape, dtype=meta.dtype, device=call.device)
-    _require(x.is_floating_point() or x.is_complex(), f"normal_ is not implemented for {x.dtype}")
-    _require((std >= 0).all() if torch.is_tensor(std) else std >= 0, "normal expects std >= 0.0")
+    require(x.is_floating_point() or x.is_complex(), f"normal_ is not implemented for {x.dtype}")
+    require((flushed(std) >= 0).all() if torch.is_tensor(std) else std >= 0, "normal expects std >= 0.0")
     if not torch.is_tensor(mean) and not torch.is_tensor(std):
         return _drawn(x, generator, lambda each: _normal(each, x) * std + mean)
     dtype = _working_type(x)
@@ -86,13 +80,13 @@ def _normal_op(mean: Any, std: Any, generator: Any, x: Tensor | None = None, cal
 
 @tensor_rule("log_normal")
 def _log_normal(x: Tensor, mean: float, std: float, generator: Any) -> Tensor:
-    _require(std > 0, f"log_normal_ expects std > 0.0, but found std={std}")
+    require(std > 0, f"log_normal_ expects std > 0.0, but found std={std}")
     return _drawn(x, generator, lambda each: np.exp(_normal(each, x) * std + mean))
 
 
 @tensor_rule("exponential")
 def _exponential(x: Tensor, lambd: float, generator: Any) -> Tensor:
-    _require(lambd > 0, f"exponential_ expects lambda > 0.0, but found lambda={lambd}")
+    require(lambd > 0, f"exponential_ expects lambda > 0.0, but found lambda={lambd}")
     return _drawn(x, generator, lambda each: np.log(_open(each, x)) / -lambd)
 
 
@@ -102,7 +96,7 @@ def _cauchy(x: Tensor, median: float, sigma: float, generator: Any) -> Tensor:
         angle = (_open(words, x) - 0.5) * math.pi
         return angle.apply(elementary.tan, angle) * sigma + median
 
-    _require(sigma > 0, f"cauchy_ expects sigma > 0.0, but found sigma={sigma}")
+    require(sigma > 0, f"cauchy_ expects sigma > 0.0, but found sigma={sigma}")
     return _drawn(x, generator, draw)
 
 
@@ -112,12 +106,12 @@ def _geometric(x: Tensor, p: float, generator: Any) -> Tensor:
         u = _open(words, x)
         return cast((np.log(u) / np.log1p(u.lift(-p))).tensor.ceil(), x.dtype)
 
-    _require(0 < p < 1, f"geometric_ expects p to be in (0, 1), but got p={p}")
+    require(0 < p < 1, f"geometric_ expects p to be in (0, 1), but got p={p}")
     return _drawn(x, generator, draw)
 
 
 def _chances(x: Tensor, p: float, generator: Any, dtype: torch.dtype) -> Tensor:
-    _require(0 <= p <= 1, f"the probability must be in [0, 1], but got p={p}")
+    require(0 <= p <= 1, f"the probability must be in [0, 1], but got p={p}")
     return _drawn(x, generator, lambda each: top_bits(each, _PROBABILITY_BITS) < int(p * 2**_PROBABILITY_BITS), dtype)
 
 
@@ -125,8 +119,8 @@ def _chances(x: Tensor, p: float, generator: Any, dtype: torch.dtype) -> Tensor:
 def _bernoulli(x: Tensor, generator: Any, p: Any = None) -> Tensor:
     if isinstance(p, int | float):
         return _chances(x, p, generator, x.dtype)
-    chances = _array(x if p is None else p).tensor
-    _require(((chances >= 0) & (chances <= 1)).all(), "bernoulli expects every probability to be in [0, 1]")
+    chances = _array(x if p is None else p).tensor.to(x.device)
+    require(((chances >= 0) & (chances <= 1)).all(), "bernoulli expects every probability to be in [0, 1]")
     drawn = _drawn(x, generator, lambda each: fractions(each, chances.dtype), chances.dtype)
     return (drawn < chances).to(x.dtype)
 
@@ -142,7 +136,7 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> list[Tensor]:
 @tensor_rule("rrelu_with_noise")
 def _rrelu(x: Tensor, noise: Tensor, lower: float, upper: float, training: bool, generator: Any) -> Tensor:
     values: Any = _array(x)
-    slope = _array(_uniform(x, lower, upper, generator)) if training else (lower + upper) / 2
+    slope: Any = _array(_uniform(x, lower, upper, generator)) if training else (lower + upper) / 2
     slopes: Any = np.where(values <= 0, slope, 1)
     if training:
         noise.copy_(slopes.tensor)
@@ -159,10 +153,10 @@ def _integers(x: Tensor, generator: Any, low: int = 0, high: int | None = None) 
             if x.dtype == torch.bool
             else 1 + (int(2 / torch.finfo(x.dtype).eps) if floating else torch.iinfo(x.dtype).max)
         )
-    _require(low < high, f"random_ expects 'from' to be less than 'to', but got from={low} >= to={high}")
+    require(low < high, f"random_ expects 'from' to be less than 'to', but got from={low} >= to={high}")
     if not x.is_floating_point() and x.dtype != torch.bool:
         fits = torch.iinfo(x.dtype).min <= low and high - 1 <= torch.iinfo(x.dtype).max
-        _require(fits, f"the range [{low}, {high}) is out of bounds for {x.dtype}")
+        require(fits, f"the range [{low}, {high}) is out of bounds for {x.dtype}")
     return _drawn(x, generator, lambda each: cast(_below(each, high - low) + low, x.dtype))
 
 
@@ -176,26 +170,24 @@ def _below(words: Tensor, count: int) -> Tensor:
 
 @tensor_rule("randperm")
 def _randperm(n: int, generator: Any = None, call: Any = None) -> Tensor:
-    _require(n >= 0, f"n must be non-negative, got {n}")
+    require(n >= 0, f"n must be non-negative, got {n}")
     return cast(words(next_key(generator), 0, n, call.device).argsort(stable=True), call.given["out"].dtype)
 
 
 @tensor_rule("multinomial")
 def _multinomial(x: Tensor, num_samples: int, replacement: bool, generator: Any, call: Any = None) -> Tensor:
     """With replacement, by a search of running sums of integers. Without, the first of exponential waits to end."""
-    _require(
-        x.ndim in (1, 2) and x.is_floating_point(), "multinomial takes floating probabilities of 1 or 2 dimensions"
-    )
-    _require(num_samples > 0, "cannot sample n_sample <= 0 samples")
-    _require(
+    require(x.ndim in (1, 2) and x.is_floating_point(), "multinomial takes floating probabilities of 1 or 2 dimensions")
+    require(num_samples > 0, "cannot sample n_sample <= 0 samples")
+    require(
         replacement or num_samples <= x.shape[-1],
         "cannot sample n_sample > prob_dist.size(-1) samples without replacement",
     )
     weights = widened(x, _working_type(x))
-    _require(
+    require(
         all_finite(weights) and (weights >= 0).all(), "probability tensor contains either `inf`, `nan` or element < 0"
     )
-    _require((weights.amax(-1) > 0).all(), "invalid multinomial distribution (sum of probabilities <= 0)")
+    require((weights.amax(-1) > 0).all(), "invalid multinomial distribution (sum of probabilities <= 0)")
     scaled: Any = _array(weights) * _array(over(1, largest_power(weights)))
     if not replacement and num_samples > 1:
         return topk((scaled / _array(_exponential(weights, 1.0, generator))).tensor, num_samples, -1, True)[1]

@@ -1,4 +1,4 @@
-"""Formulas for ops that the lowering table lacks, and for a few whose rule there is slow or reads values on the host."""
+"""Formulas for ops that the lowering table lacks, and for a few whose rule there is slow or reads values."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from fpsim.torch.reproducing.composites import attention
 from fpsim.torch.reproducing.primitives import division, sums
 from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor, exponent_of, flush, power_of_two
 from fpsim.torch.reproducing.primitives.products import weighted_sum
-from fpsim.torch.reproducing.rules.table import elementwise, formula
+from fpsim.torch.reproducing.rules.table import elementwise, formula, require
 
 
 def _function(name: str) -> Callable[[Any], Any]:
@@ -77,7 +77,7 @@ def _logit_backward(grad_output: Any, x: Any, eps: float | None) -> Any:
 
 
 @elementwise("hypot")
-def _hypot(x: Any, other: Any) -> Any:
+def hypot(x: Any, other: Any) -> Any:
     """Scaled by a power of two, so that the squares stay in range. An infinity outweighs a NaN."""
     unit = x.apply(_power_near, np.maximum(abs(x), abs(other)))
     a, b = x / unit, other / unit
@@ -148,7 +148,7 @@ def _cumprod(x: Any, dim: int) -> Any:
     return x.made(sums.scan(x.tensor, dim, torch.mul)) if x.ndim else x
 
 
-@formula("_logcumsumexp", cuts=except_dim)
+@formula("logcumsumexp", cuts=except_dim)
 def _logcumsumexp(x: Any, dim: int) -> Any:
     def combine(a: Tensor, b: Tensor) -> Tensor:
         return RULES["logaddexp"].function(x.made(a), x.made(b)).tensor
@@ -181,6 +181,13 @@ def _nll_loss(x: Any, target: Any, weight: Any, reduction: int, ignore_index: in
     if wrong.size:
         raise IndexError(f"Target {wrong[0]} is out of bounds.")
     return RULES["nll_loss"].function(x, target.astype(np.int64), weight, reduction, ignore_index)
+
+
+@formula("binary_cross_entropy")
+def _binary_cross_entropy(x: Any, target: Any, weight: Any, reduction: int) -> Any:
+    for name, values in (("input", x), ("target", target)):
+        require(((values >= 0) & (values <= 1)).all(), f"all elements of {name} should be between 0 and 1")
+    return RULES["binary_cross_entropy"].function(x, target, weight, reduction)
 
 
 @formula("bmm")

@@ -1,7 +1,8 @@
-"""Resizing that the lowering table has no rule for: by the nearest element, and with antialiasing."""
+"""Resizing that the lowering table has no rule for: by the nearest element, with antialiasing, and of bytes."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,11 @@ import torch
 from fpsim.array.containers import Array
 from fpsim.torch.lowering.cuts import planes
 from fpsim.torch.lowering.resampling import nearest_inputs
+from fpsim.torch.lowering.scatters import added_at
+from fpsim.torch.reproducing import elementary
+from fpsim.torch.reproducing.calls import Call
 from fpsim.torch.reproducing.primitives.floats import Tensor
+from fpsim.torch.reproducing.rules.conversions import on_host
 from fpsim.torch.reproducing.rules.table import formula, tensor_rule
 
 # The free parameter of the cubic kernel, as PyTorch and Pillow choose it for antialiasing.
@@ -40,27 +45,48 @@ for _axes in (1, 2, 3):
     tensor_rule(f"_upsample_nearest_exact{_axes}d")(partial(_nearest, True))
 
 
-def _filter(cubic: bool, size: int, count: int, scale: float | None, corners: bool) -> tuple[Array, Array]:
+def with_bytes(resize: Callable[[Call], Tensor], call: Call) -> Tensor:
+    """An image of bytes is resized in float32, and rounded once."""
+    x, *options = call.args
+    if x.dtype != torch.uint8 or call.op.outs:
+        return resize(call)
+    return resize(Call(call.op, (x.float(), *options), call.kwargs, call.device)).round().clamp(0, 255).to(x.dtype)
+
+
+def _cubic(d: Array) -> Array:
+    return np.where(d < 1, ((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * _CUBIC)
+
+
+def _sinc(d: Array) -> Array:
+    angles = np.maximum(d, 1e-100) * np.pi
+    return np.asarray(on_host(elementary.sin, angles) / angles)
+
+
+# How far each kernel reaches, and its weight at a distance within that.
+_KERNELS: dict[str, tuple[int, Callable[[Array], Array]]] = {
+    "bilinear": (1, lambda d: 1 - d),
+    "bicubic": (2, _cubic),
+    "lanczos": (3, lambda d: _sinc(d) * _sinc(d / 3)),
+}
+
+
+def _filter(kernel: str, size: int, count: int, scale: float | None, corners: bool) -> tuple[Array, Array]:
     """The inputs that each output reads and their weights, both as (taps, count). The kernel widens to shrink."""
     ratio = (
         (size - 1) / (count - 1) if corners and count > 1 else 0.0 if corners else 1 / scale if scale else size / count
     )
-    stretch = max(ratio, 1.0)
-    reach = (1 + cubic) * stretch
+    (radius, weight_at), stretch = _KERNELS[kernel], max(ratio, 1.0)
+    reach = radius * stretch
     centres = (np.arange(count) + 0.5) * ratio
     inputs = np.floor(centres - reach + 0.5).astype(np.int64) + np.arange(int(2 * reach) + 2)[:, None]
     d = abs(inputs + 0.5 - centres) / stretch
-    weights = np.maximum(1 - d, 0)
-    if cubic:
-        near, far = ((_CUBIC + 2) * d - (_CUBIC + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * _CUBIC
-        weights = np.where(d < 1, near, np.where(d < 2, far, 0))
-    weights = weights * ((inputs >= 0) & (inputs < size))
+    weights = weight_at(d) * ((d < radius) & (inputs >= 0) & (inputs < size))
     # A tap of weight zero reads the element past the end, which is a zero and not a neighbour's infinity.
     return np.where(weights == 0, size, inputs), weights / weights.cumsum(0)[-1]
 
 
 def _antialiased(
-    cubic: bool,
+    kernel: str,
     output_size: Any,
     align_corners: bool,
     scales_h: Any,
@@ -74,17 +100,16 @@ def _antialiased(
     for axis, size, count, scale in zip(
         (2, 3), (input_size or y.shape)[2:], output_size, (scales_h, scales_w), strict=True
     ):
-        inputs, weights = _filter(cubic, size, count, scale, align_corners)
+        inputs, weights = _filter(kernel, size, count, scale, align_corners)
         y = np.moveaxis(y, axis, -1)
         if x is None:
-            total = np.zeros_like(y, shape=(*y.shape[:-1], size + 1))
-            np.add.at(total, (..., inputs), y[..., None, :] * weights)
-            y = total[..., :size]
+            zeros = np.zeros_like(y, shape=(*y.shape[:-1], size + 1))
+            y = added_at(zeros, (..., inputs), y[..., None, :] * weights)[..., :size]
         else:
             y = (np.concatenate([y, np.zeros_like(y[..., :1])], -1)[..., inputs] * weights).sum(-2)
         y = np.moveaxis(y, -1, axis)
     return y
 
 
-for _name, _is_cubic in (("bilinear", False), ("bicubic", True)):
-    formula(f"_upsample_{_name}2d_aa _upsample_{_name}2d_aa_backward", cuts=planes(2))(partial(_antialiased, _is_cubic))
+for _name in _KERNELS:
+    formula(f"_upsample_{_name}2d_aa _upsample_{_name}2d_aa_backward", cuts=planes(2))(partial(_antialiased, _name))

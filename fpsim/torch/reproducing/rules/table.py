@@ -1,7 +1,8 @@
 """The rules that the lowering table lacks, or that replace one of its own here.
 
 A *formula* is a rule in that table's style, and runs on `DeviceArray`s. A *tensor rule* takes the op's tensors as they
-are, under the same names, and returns new ones. It also gets the `Call`, if it has a parameter `call`.
+are, under the same names, and returns new ones. It also gets the `Call`, if it has a parameter `call`. A
+*decomposition* is called as a tensor rule is, but may use any op, since its ops come back to the mode.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from fpsim.torch.lowering.table import F, Rule
 
 FORMULAS: dict[str, Rule] = {}
 TENSOR_RULES: dict[str, Rule] = {}
+DECOMPOSITIONS: dict[str, Rule] = {}
 
 
 def _registering(table: dict[str, Rule], names: str, traits: dict[str, Any]) -> Callable[[F], F]:
@@ -34,3 +36,14 @@ def elementwise(names: str, **traits: Any) -> Callable[[F], F]:
 
 def tensor_rule(names: str, **traits: Any) -> Callable[[F], F]:
     return _registering(TENSOR_RULES, names, traits)
+
+
+def decomposition(names: str, **traits: Any) -> Callable[[F], F]:
+    """A name that ends in an underscore stands for the in-place form alone."""
+    return _registering(DECOMPOSITIONS, names, traits)
+
+
+def require(condition: Any, message: str) -> None:
+    """Bad arguments raise the error that PyTorch's own kernels do."""
+    if not condition:
+        raise RuntimeError(message)

@@ -12,7 +12,7 @@ from fpsim.torch.reproducing.primitives.casts import flushed, widened
 from fpsim.torch.reproducing.primitives.division import divide
 from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor, constant, flush
 from fpsim.torch.reproducing.primitives.sums import scattered
-from fpsim.torch.reproducing.rules.table import tensor_rule
+from fpsim.torch.reproducing.rules.table import require, tensor_rule
 
 aten = torch.ops.aten
 
@@ -112,6 +112,7 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any, c
         return call.natively()
     call.on_meta()
     start, terms = (torch.atleast_1d(_wide(each)).movedim(dim, 0) for each in (x, source))
+    require(start.shape[1:] == terms.shape[1:], "source must have the shape of self, apart from the given dimension")
     _check_range(index, len(start))
     terms = terms if alpha == 1 else flush(terms * constant(alpha, terms))
     total = scattered(start.reshape(len(start), -1), index.flatten().long(), terms.reshape(len(terms), -1))
