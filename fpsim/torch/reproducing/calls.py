@@ -61,6 +61,8 @@ class Call:
                 kwargs["device"] = "meta"
             try:
                 return tuple(flat(self.op.overload(*args, **kwargs)))
+            except ZeroDivisionError:  # The gradient of a mean loss of no elements, which is empty.
+                return tuple(flat(self.natively()))
             except NotImplementedError as error:
                 if "Meta" in str(error):
                     raise UnsupportedError("PyTorch cannot work out the shapes of this form of it") from None

@@ -311,6 +311,8 @@ SEVERAL = {
         IMAGE,
         (2, 2, 3),
     ),
+    "empty batch": (lambda x, w: F.interpolate(F.max_pool1d(F.conv1d(x, w), 2), 5).softmax(1), (0, 4, 9), (3, 4, 3)),
+    "empty loss": (lambda x: (F.mse_loss(x, -x), F.smooth_l1_loss(x, -x)), (0, 4)),
     "local norm": (lambda x: (F.local_response_norm(x, 2), F.lp_pool2d(x, 2, 2)), IMAGE),
     "rotary": (rotated, (3, 4, 5, 2), ROWS, CHANCES),
     "qr": (

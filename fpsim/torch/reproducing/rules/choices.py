@@ -117,7 +117,7 @@ tensor_rule("nanmedian")(partial(_median, True))
 
 @tensor_rule("mode")
 def _mode(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
-    """The least of the commonest values, at its last index, as on a CPU."""
+    """The least of the commonest values, at its last index."""
     values, indices = _sort(torch.atleast_1d(x), dim, False)
     places = _places(values, dim)
     starts = ((values != values.roll(1, dim)) * places).cummax(dim).values

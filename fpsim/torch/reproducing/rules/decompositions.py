@@ -66,6 +66,12 @@ def _histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
     return places.clamp(0, bins - 1).bincount(minlength=bins).to(x.dtype)
 
 
+@decomposition("renorm")
+def _renorm(x: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """The in-place and `out=` forms take the plain one, which is a composite."""
+    return x.renorm(p, dim, maxnorm)
+
+
 @decomposition("embedding_renorm_")
 def _embedding_renorm(x: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     used = indices.unique().long()

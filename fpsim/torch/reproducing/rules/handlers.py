@@ -52,7 +52,6 @@ _FACTORIES = names("arange range linspace logspace randperm normal normal_functi
 # These take PyTorch's decompositions.
 _DECOMPOSED = names("""
     linalg_cross sinc max_unpool2d max_unpool3d logaddexp2 special_xlog1py special_entr mvlgamma batch_norm_backward
-    renorm
 """)
 # Reaching one of these means that something has chosen a kernel by device, above the composites that prevent that.
 _DEVICE_KERNELS = re.compile(r"cudnn|miopen|mkldnn|mps|_thnn|_fused|_scaled_dot|attention|transformer|slow_conv")

@@ -33,6 +33,8 @@ def _nearest(
     scales_w: Any = None,
     call: Any = None,
 ) -> Tensor:
+    if not x.numel():
+        return call.natively()
     call.on_meta()
     factors = [scales] if x.ndim == 3 else [scales_d, scales_h, scales_w][2 - x.ndim :]
     for axis, (count, factor) in enumerate(zip(output_size, factors, strict=True), 2):
