@@ -1,6 +1,6 @@
 """Measure `fpsim.torch.reproducible` beside native PyTorch, by both ways of computing a product.
 
-    python -m benchmarks.reproducible machines [--work NAME] [--machine NAME] [--aarch64 COMMAND] [--jobs N]
+    python -m benchmarks.reproducible machines [--work NAME] [--machine NAME] [--aarch64 COMMAND] [--short] [--jobs N]
     python -m benchmarks.reproducible rows
     python -m benchmarks.reproducible accuracy [--work NAME]
     python -m benchmarks.reproducible speed [--work NAME] [--rounds N]
@@ -38,6 +38,7 @@ def parsed_arguments():
         default=os.environ.get("FPSIM_AARCH64_PYTHON"),
         help="what starts an aarch64 Python that has the same packages (default: $FPSIM_AARCH64_PYTHON)",
     )
+    staged.add_argument("--short", action="store_true", help="stop every machine as early as the emulated ones")
     staged.add_argument("--jobs", type=int, default=1, help="how many machines run at once")
     part(rows)
     part(accuracy, accuracy.WORKS)

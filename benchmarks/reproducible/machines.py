@@ -15,13 +15,14 @@ from benchmarks.reproducible.staging import MACHINES
 from benchmarks.reproducible.works import WORKS
 
 
-def report_of(name, works, python):
+def report_of(name, works, python, short):
     """What a machine's process reports, or None if it fails. Its progress and its errors go to standard error."""
     machine = MACHINES[name]
     settings = dict(setting.split("=") for setting in machine.environment)
     # Threads that spin while they wait would starve each other on a machine with fewer cores.
     settings |= {"OMP_NUM_THREADS": str(machine.threads), "OMP_WAIT_POLICY": "passive", "MKL_DYNAMIC": "false"}
-    command = [*python, "-m", "benchmarks.reproducible.staging", name, *works]
+    length = "short" if short or machine.emulated else "whole"
+    command = [*python, "-m", "benchmarks.reproducible.staging", name, length, *works]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | settings, stdout=subprocess.PIPE, text=True)
     return None if done.returncode else json.loads(done.stdout.splitlines()[-1])
 
@@ -47,7 +48,7 @@ def print_work(work, reports):
     """Print one work's table, and return how many hashes it gave in the mode."""
     runs = {name: report["runs"][work] for name, report in reports.items()}
     first = next(iter(runs.values()))
-    print(f"\n**{work}**: {WORKS[work].description}\n")
+    print(f"\n**{work}**: {WORKS[work].description}. Digests after {first[NATIVE][-1][0]}, unless noted.\n")
     rows = [
         [MACHINES[name].description, reports[name]["build"], *(cell(own[way], first[way]) for way in WAYS)]
         for name, own in runs.items()
@@ -67,7 +68,8 @@ def measure(options):
     elif pythons.pop("aarch64", None):
         print("aarch64 was not run: give --aarch64.")
     with ThreadPoolExecutor(options.jobs) as pool:
-        reports = dict(zip(pythons, pool.map(lambda name: report_of(name, works, pythons[name]), pythons), strict=True))
+        made = pool.map(lambda name: report_of(name, works, pythons[name], options.short), pythons)
+        reports = dict(zip(pythons, made, strict=True))
     missed = [f"the machine {name} failed" for name, report in reports.items() if report is None]
     reports = {name: report for name, report in reports.items() if report is not None}
     if not reports:

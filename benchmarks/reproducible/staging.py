@@ -44,13 +44,14 @@ class Machine(NamedTuple):
 MACHINES = {
     "plain": Machine("this CPU"),
     "avx2": Machine(
-        "AVX2, 3 threads", ("ATEN_CPU_CAPABILITY=avx2", "MKL_CBWR=AVX2", "ONEDNN_MAX_CPU_ISA=AVX2"), threads=3
+        "AVX2, flush-to-zero, oneDNN off",
+        ("ATEN_CPU_CAPABILITY=avx2", "MKL_CBWR=AVX2"),
+        context=flushing_without_onednn,
     ),
     "scalar": Machine(
         "no vector kernels, MKL's compatible path", ("ATEN_CPU_CAPABILITY=default", "MKL_CBWR=COMPATIBLE")
     ),
-    "flush": Machine("flush-to-zero, oneDNN off", context=flushing_without_onednn),
-    "medium": Machine("matmul precision `medium`", context=bfloat16_products),
+    "threads": Machine("3 threads, matmul precision `medium`", threads=3, context=bfloat16_products),
     "adversary": Machine("the adversary, a stand-in", context=lambda way: adversary(float64=way == WITH_FLOAT64)),
     "simulate": Machine(
         "fpsim's simulated H100, with tf32", context=lambda _: fpsim.torch.simulate("h100", tf32=True), emulated=True
@@ -59,23 +60,24 @@ MACHINES = {
 }
 
 
-def run_as(name, works):
+def run_as(name, works, short):
     """For each work and way, its stages and their digests. The environment must be the machine's already."""
     machine = MACHINES[name]
     torch.set_num_threads(machine.threads)
     runs = {work: {} for work in works}
     for work in works:
         for way, mode in WAYS.items():
-            start = time.perf_counter()
+            start = time.process_time()
             with machine.context(way), mode():
-                runs[work][way] = list(islice(WORKS[work].stages(), WORKS[work].short if machine.emulated else None))
+                runs[work][way] = list(islice(WORKS[work].stages(), WORKS[work].short if short else None))
             stage, digest = runs[work][way][-1]
-            print(f"{name}, {work}, {way}: {digest} after {stage}, in {time.perf_counter() - start:.0f} s", flush=True)
+            seconds = time.process_time() - start
+            print(f"{name}, {work}, {way}: {digest} after {stage}, in {seconds:.0f} s of CPU time", flush=True)
     build = f"{torch.__version__}, {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     return {"build": build, "runs": runs}
 
 
 if __name__ == "__main__":
     with redirect_stdout(sys.stderr):
-        report = run_as(sys.argv[1], sys.argv[2:])
+        report = run_as(sys.argv[1], sys.argv[3:], short=sys.argv[2] == "short")
     print(json.dumps(report))

@@ -9,7 +9,7 @@ import random
 from functools import cache
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 aten = torch.ops.aten
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -28,6 +28,11 @@ def adversary(seed=0, float64=False):
 
 
 class Adversary(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """Nothing is compiled under it, and hiding each call from the compiler is slow."""
+        return False
+
     def __init__(self, seed, float64):
         super().__init__()
         self.float64 = float64
@@ -44,8 +49,11 @@ class Adversary(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if is_composite(op):
-            with self:
+            _push_mode(self)
+            try:
                 return op._op_dk(COMPOSITE, *args, **kwargs)
+            finally:
+                _pop_mode()
         result = self.changed(op, args, kwargs) if name_of(op) in RULES else None
         if result is None:
             result = op(*args, **kwargs)
@@ -272,8 +280,10 @@ def saturate(device, op, given):
     x, dtype = (given["src"], given["self"].dtype) if op is aten.copy else (given["self"], given["dtype"])
     if not is_float(x) or dtype in (None, torch.bool) or dtype.is_floating_point or dtype.is_complex:
         return None
-    limits, wide = torch.iinfo(dtype), x.double()
-    integers = x.nan_to_num(0, 0, 0).to(dtype)
+    limits, (least, most) = torch.iinfo(dtype), x.aminmax()
+    if limits.min <= least.item() and most.item() <= limits.max:
+        return None
+    wide, integers = x.double(), x.nan_to_num(0, 0, 0).to(dtype)
     return integers.masked_fill(wide >= float(limits.max), limits.max).masked_fill(
         wide <= float(limits.min), limits.min
     )
