@@ -20,7 +20,15 @@ if _typing.TYPE_CHECKING:
     from fpsim.data.generators import generate
     from fpsim.diagnosis.diagnosing import diagnose
     from fpsim.diagnosis.findings import Diagnosis
-    from fpsim.errors import FpsimError, InputError, KernelError, NoFixedOrderError, RaceWarning, UnsupportedError
+    from fpsim.errors import (
+        FpsimError,
+        InputError,
+        KernelError,
+        NoFixedOrderError,
+        NotReproducibleError,
+        RaceWarning,
+        UnsupportedError,
+    )
     from fpsim.explaining.explanation import Explanation, explain
     from fpsim.gpu.devices import Device
     from fpsim.gpu.launching import Launch, launch
@@ -44,7 +52,7 @@ _HOMES = {
     "compute.result": "Result",
     "compute.simulated_array": "SimulatedArray asarray",
     "data.generators": "generate",
-    "errors": "FpsimError InputError KernelError NoFixedOrderError RaceWarning UnsupportedError",
+    "errors": "FpsimError InputError KernelError NoFixedOrderError NotReproducibleError RaceWarning UnsupportedError",
     "gpu.devices": "Device",
     "gpu.launching": "Launch launch",
     "gpu.machine.schedule": "Schedule",
@@ -64,10 +72,10 @@ _HOMES = {
 
 __all__ = [
     "Arithmetic", "Device", "Diagnosis", "Ensemble", "Explanation", "Flags", "Format", "FpsimError", "InputError",
-    "Kernel", "KernelError", "Launch", "NoFixedOrderError", "RaceWarning", "Result", "Schedule", "SimulatedArray",
-    "Sweep", "TensorCore", "Training", "Tree", "UnsupportedError", "array", "asarray", "diagnose", "dot", "ensemble",
-    "evaluate", "explain", "generate", "ieee", "launch", "load_kernel", "matmul", "plot", "quantize", "reduce",
-    "reveal", "scatter_add", "sweep", "testing", "trace", "train",
+    "Kernel", "KernelError", "Launch", "NoFixedOrderError", "NotReproducibleError", "RaceWarning", "Result",
+    "Schedule", "SimulatedArray", "Sweep", "TensorCore", "Training", "Tree", "UnsupportedError", "array", "asarray",
+    "diagnose", "dot", "ensemble", "evaluate", "explain", "generate", "ieee", "launch", "load_kernel", "matmul", "plot",
+    "quantize", "reduce", "reveal", "scatter_add", "sweep", "testing", "trace", "train",
 ]  # fmt: skip
 
 if not _typing.TYPE_CHECKING:

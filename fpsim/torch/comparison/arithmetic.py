@@ -12,7 +12,7 @@ from fpsim.torch.comparison.gaps import epsilon
 from fpsim.torch.comparison.tracing import Trace
 from fpsim.torch.comparison.values import RUNS, Value, ancestors
 
-_BATCH_FIX = "Use one batch size throughout, or kernels whose order of summation does not depend on it."
+_BATCH_FIX = "Use one batch size throughout, or `fpsim run --reproducible`, under which a row equals its batch."
 
 
 def first_roundings(values: Iterable[Value], has_rows: bool) -> Iterator[Difference]:

@@ -135,15 +135,16 @@ def convolution(
     output_padding: Any = (0,),
     half_data: bool = False,
     judging: bool = False,
+    by_taps: bool = False,
 ) -> Any:
     """Padding is multiplied, as on a GPU, except in `judging`. A transposed convolution's gaps never are."""
     if x.ndim < weight.ndim:
-        options = (stride, padding, dilation, groups, bias, transposed, output_padding, half_data, judging)
+        options = (stride, padding, dilation, groups, bias, transposed, output_padding, half_data, judging, by_taps)
         return convolution(x[None], weight, *options)[0]
     windows = _windows(x, weight.shape[2:], stride, padding, dilation, transposed, output_padding)
     if not transposed:
         return _gathered(x, weight, bias, windows, groups, judging)
-    y = _spread(x, weight, windows, groups, half_data and judging)
+    y = _spread(x, weight, windows, groups, by_taps or (half_data and judging))
     return y if bias is None else y + bias.reshape(-1, *(1,) * (x.ndim - 2))
 
 
@@ -161,13 +162,14 @@ def convolution_backward(
     output_padding: Any = (0,),
     half_data: bool = False,
     judging: bool = False,
+    by_taps: bool = False,
 ) -> Any:
     windows = _windows(x, weight.shape[2:], stride, padding, dilation, transposed, output_padding)
 
     def of_input() -> Any:
         if transposed:
             return _gathered(grad_output, weight, None, windows, groups, judging)
-        return _spread(grad_output, weight, windows, groups, half_data and judging)
+        return _spread(grad_output, weight, windows, groups, by_taps or (half_data and judging))
 
     image, positions = (grad_output, x) if transposed else (x, grad_output)
     return (

@@ -15,7 +15,7 @@ from fpsim.errors import InputError, UnsupportedError, quoted
 from fpsim.torch.global_state import between
 from fpsim.torch.reproducing.calls import Call
 from fpsim.torch.reproducing.primitives.ways import WAYS, Way
-from fpsim.torch.reproducing.process_state import prepared
+from fpsim.torch.reproducing.process_state import prepared, prepared_thread
 from fpsim.torch.reproducing.refusals import refusal
 from fpsim.torch.reproducing.rules.handlers import handler_for
 from fpsim.torch.reproducing.self_test import tested_way
@@ -87,16 +87,12 @@ def _device(args: Any, kwargs: dict[str, Any]) -> torch.device:
 
 @contextmanager
 def _in_this_thread(float64: bool) -> Iterator[None]:
-    """The mode goes beneath a capture, which then records its results, and above a simulated device.
-
-    TorchScript's optimiser is turned off, since its fused kernels would go around the mode.
-    """
+    """The mode goes beneath a capture, which then records its results, and above a simulated device."""
     modes = [mode for mode in _get_current_dispatch_mode_stack() if not isinstance(mode, ReproducibleMode)]
     captures = [mode for mode in modes if hasattr(mode, "tracker")]
     others = [mode for mode in modes if mode not in captures]
-    with between(others, ReproducibleMode(float64, {} if others else _TESTED), captures):  # noqa: SIM117
-        with torch.jit.optimized_execution(False):
-            yield
+    with between(others, ReproducibleMode(float64, {} if others else _TESTED), captures), prepared_thread():
+        yield
 
 
 def _inherited(float64: bool) -> AbstractContextManager[None]:

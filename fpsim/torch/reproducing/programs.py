@@ -70,16 +70,17 @@ class Program:
 
     def _kind(self, values: Any) -> tuple[Any, ...]:
         """What decides a call's plan: no float does, and in an elementwise op no integer does."""
-        return tuple(
-            (x.shape, x.stride(), x.dtype)
-            if isinstance(x, torch.Tensor)
-            else self._kind(x)
-            if isinstance(x, list | tuple)
-            else type(x)
-            if isinstance(x, float) or (self.rule.elementwise and type(x) is int)
-            else (x, type(x))
-            for x in values
-        )
+        kinds: list[Any] = []
+        for x in values:
+            if isinstance(x, torch.Tensor):
+                kinds += x.shape, x.stride(), x.dtype
+            elif isinstance(x, list | tuple):
+                kinds.append(self._kind(x))
+            elif isinstance(x, float) or (self.rule.elementwise and type(x) is int):
+                kinds.append(type(x))
+            else:
+                kinds += x, type(x)
+        return tuple(kinds)
 
     def _planned(self, call: Call) -> _Plan | None:
         given, rule = call.given, self.rule

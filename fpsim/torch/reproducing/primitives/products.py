@@ -61,7 +61,7 @@ class _Factor:
     def __init__(self, values: Tensor) -> None:
         self.values = values
         self.top = grids.largest_power(values)
-        self.finite = self.top.max().item() < math.inf
+        self.largest = self.top.max().item()
         self.share = 0.5 if values.shape[2] < _FEW_TERMS else 1.0
 
     @cached_property
@@ -107,12 +107,12 @@ def _tiled(rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def _tile(rows: _Factor, columns: _Factor) -> Tensor:
-    if not (rows.finite and columns.finite):
+    if math.inf in (rows.largest, columns.largest):
         return _with_specials(_tiled, rows.values, columns.values)
     if rows.values.dtype == torch.float64:
         return _refined(rows.values, columns.values)
     sums = integer_product(rows.exact, columns.exact, torch.float32)
-    result = _in_units(sums, rows.first.unit, columns.first.unit)
+    result = _in_units(sums, rows.first.unit, columns.first.unit, may_overflow=rows.largest > 2.0**64)
     terms = torch.bmm(rows.leading_squares, columns.leading_squares.mT)
     if terms.min().item() < _ENOUGH:
         _mend(result, sums, terms, rows, columns)
@@ -176,10 +176,10 @@ def _of_slices(rows: list[grids.Slice], columns: list[grids.Slice], count: int) 
     return total
 
 
-def _in_units(sums: Tensor, row_units: Tensor, column_units: Tensor) -> Tensor:
-    """Whole sums cannot underflow at the first unit. If that could overflow instead, the smaller unit goes first."""
+def _in_units(sums: Tensor, row_units: Tensor, column_units: Tensor, may_overflow: bool = True) -> Tensor:
+    """Whole sums cannot underflow at the first unit. If they may overflow there, the smaller unit goes first."""
     first, second = row_units, column_units.mT
-    if first.max().item() > 2.0**64:
+    if may_overflow:
         first, second = torch.minimum(first, second), torch.maximum(first, second)
     return flush((sums * first).mul_(second))
 

@@ -15,6 +15,7 @@ from fpsim.torch.reproducing.primitives.floats import (
     nearest,
     power_of_two,
 )
+from fpsim.torch.reproducing.primitives.ways import for_sorting
 
 Combine = Callable[[Tensor, Tensor], Tensor]
 # A destination's largest term gets this many bits, unless there are so many terms that int64 could overflow.
@@ -51,7 +52,7 @@ def scattered(start: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
     """A copy of the matrix `start` with terms[i] added to row rows[i]. Both are flushed. The order does not matter."""
     if len(start) <= len(rows):
         return flush(start + _sums_by_row(len(start), rows, terms))
-    used, places = rows.unique(return_inverse=True)
+    used, places = (each.to(rows.device) for each in for_sorting(rows).unique(return_inverse=True))
     return start.index_copy(0, used, flush(start.index_select(0, used) + _sums_by_row(len(used), places, terms)))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -34,3 +35,8 @@ def piece_size(device: torch.device) -> int:
     No bit depends on it.
     """
     return 1 << 18 if device.type == "cpu" else 1 << 23
+
+
+def for_sorting(x: Any) -> Any:
+    """x where `sort`, `topk` and `unique` can be trusted. Apple's lose the low or the high bits of an int64."""
+    return x if way_of(x.device).float64 else x.cpu()
