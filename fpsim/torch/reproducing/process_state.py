@@ -1,4 +1,4 @@
-"""What `reproducible` changes for the whole process, for as long as any block is open."""
+"""What `reproducible` changes for the whole process while any block is open, and for each block's thread."""
 
 from __future__ import annotations
 
@@ -73,8 +73,15 @@ def _resized(input: Any, *arguments: Any) -> Any:
     )
 
 
-# On a GPU under `use_deterministic_algorithms`, `torch.nn.functional` calls these decompositions in place of the ops.
-_USUAL_OPS = {
+def _cubic_weights(t: Any) -> list[Any]:
+    near, far = decompositions._upsample_cubic_convolution1, decompositions._upsample_cubic_convolution2
+    return [kernel(d, -0.75) for kernel, d in ((far, 1 + t), (near, t), (near, 1 - t), (far, 2 - t))]
+
+
+_DECOMPOSITIONS = {
+    # PyTorch's has another graph on a CPU, so its gradients are added in another order.
+    "_upsample_get_cubic_coefficients": _cubic_weights,
+    # On a GPU under `use_deterministic_algorithms`, `torch.nn.functional` calls these in place of the ops.
     "_upsample_linear_vec": _resized,
     "_replication_pad": partial(torch._C._nn.pad, mode="replicate"),
     "max_pool3d_with_indices": torch._C._nn.max_pool3d_with_indices,
@@ -88,14 +95,14 @@ def prepared(block: Block) -> Iterator[None]:
         # A compiler's kernels would go around the mode.
         _uncompiled(),
         _kernels(),
-        autocast.bfloat16_by_default(),
+        autocast.one_switch(),
         optimisers.one_tensor_at_a_time(),
         without_attention_fast_path(),
         # If that package is installed, it picks the order in which einsum contracts.
         torch.backends.opt_einsum.flags(enabled=False),
         # Weights are averaged by another formula on the devices in this list.
         mock.patch.object(torch.optim.swa_utils, "_get_foreach_kernels_supported_devices", list),
-        mock.patch.multiple(decompositions, create=True, **_USUAL_OPS),
+        mock.patch.multiple(decompositions, create=True, **_DECOMPOSITIONS),
         _inheriting(threading.Thread, block),
         _inheriting(multiprocessing.process.BaseProcess, block),
     ]
@@ -103,3 +110,15 @@ def prepared(block: Block) -> Iterator[None]:
         for change in changes:
             stack.enter_context(change)
         yield
+
+
+@contextmanager
+def prepared_thread() -> Iterator[None]:
+    """The same for the settings that each thread has of its own.
+
+    Autograd orders nodes by a count that each thread keeps, so a GPU's own backward thread would add up the gradients
+    of a gradient in another order. TorchScript's optimiser would fuse kernels, which go around the mode.
+    """
+    with autocast.bfloat16_by_default(), torch.autograd.set_multithreading_enabled(False):  # noqa: SIM117
+        with torch.jit.optimized_execution(False):
+            yield

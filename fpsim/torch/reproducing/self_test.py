@@ -16,10 +16,10 @@ from fpsim import rng
 from fpsim.array.rounding.random_bits import consecutive_bits
 from fpsim.errors import NotReproducibleError, first_line
 from fpsim.torch.reproducing.primitives import division
-from fpsim.torch.reproducing.primitives.floats import Tensor, flush
+from fpsim.torch.reproducing.primitives.floats import Tensor, flush, nearest
 from fpsim.torch.reproducing.primitives.integer_products import factor, integer_product
 from fpsim.torch.reproducing.primitives.random_words import words
-from fpsim.torch.reproducing.primitives.ways import WAYS, WITH_FLOAT64, WITHOUT_FLOAT64, Way
+from fpsim.torch.reproducing.primitives.ways import WAYS, WITH_FLOAT64, WITHOUT_FLOAT64, Way, for_sorting
 
 Pairs = Iterator[tuple[Tensor, Any]]
 _COUNT = 4096
@@ -57,7 +57,7 @@ def _special_values(s: _Samples) -> Pairs:
         x.maximum(one),
         one.minimum(x),
         x.clamp(0, 1),
-        x.relu(),
+        x.clamp_min(0),
         x.round(),
         x.amax(0, True),
         x.max(),
@@ -84,6 +84,25 @@ def _integers(s: _Samples) -> Pairs:
     for whole in (s.bits, s.bits.view(np.int32)):
         yield (s.put(whole) << 23) - (s.put(whole) >> 1), (whole << 23) - (whole >> 1)
     yield s.put(s.bits >> 16).cumsum(0), (s.bits >> 16).cumsum()
+    floats = (s.bits >> 2).astype(np.float32)
+    yield s.put(floats).long(), floats.astype(np.int64)
+    yield nearest(s.put(shifted := s.bits >> (s.bits & 63)), torch.float32), shifted.astype(np.float32)
+    ends = 2**40 + np.arange(_COUNT)
+    yield torch.searchsorted(s.put(ends), s.put(ends), right=True), ends - ends[0] + 1
+
+
+def _strides(s: _Samples) -> Pairs:
+    """Apple's kernels have often been wrong on tensors that are not contiguous, above all in place."""
+
+    def view(x: Any) -> Any:
+        return x.reshape(64, -1)[1:, 2::2].T
+
+    a, bits = view(s.a), view(s.a).view(np.int32)
+    yield flush(view(s.put(s.a))), a
+    yield view(s.put(s.a)).mul_(view(s.put(s.b))).round_(), np.rint(a * view(s.b))
+    yield view(s.put(s.a)).view(torch.int32).bitwise_and_(-(2**16)) >> 3, (bits & -(2**16)) >> 3
+    yield torch.where(view(s.put(s.a) < 0), view(s.put(s.b)), 1), np.where(a < 0, view(s.b), 1)
+    yield view(s.put(s.a)).amax(-1), a.max(-1)
 
 
 def _exact_sums(s: _Samples) -> Pairs:
@@ -106,14 +125,19 @@ def _scatters(s: _Samples) -> Pairs:
 
 
 def _sorting(s: _Samples) -> Pairs:
-    keys = s.bits >> 56 << 56
-    yield s.put(keys).sort(stable=True).indices, keys.argsort(kind="stable")
-    yield s.put(keys).sort(stable=True, descending=True).indices, (~keys).argsort(kind="stable")
-    yield s.put(s.bits).topk(5).indices, s.bits.argsort()[:-6:-1]
+    """The keys differ in their highest and lowest bits, so that no narrower type tells them apart."""
+    keys = s.bits >> 60 << 60 | s.bits & 15
+    x, unequal = for_sorting(s.put(keys)), keys >> 60 << 60 | np.arange(_COUNT)
+    yield x.sort(stable=True).indices, keys.argsort(kind="stable")
+    yield x.sort(stable=True, descending=True).indices, (~keys).argsort(kind="stable")
+    yield for_sorting(s.put(unequal)).topk(5).indices, unequal.argsort()[:-6:-1]
+    yield from zip(x.unique(return_inverse=True), np.unique(keys, return_inverse=True), strict=True)
 
 
 def _quotients(s: _Samples) -> Pairs:
     yield division.divide(s.put(s.a), s.put(s.b)), s.a / s.b
+    a, b = np.array([[1, -1, 0, 1, math.inf, math.inf], [0, 0, 0, math.inf, -3, math.inf]], np.float32)
+    yield division.divide(s.put(a), s.put(b)), [math.inf, -math.inf, math.nan, 0, -math.inf, math.nan]
     yield division.sqrt(s.put(abs(s.a))), np.sqrt(abs(s.a))
 
 
@@ -123,6 +147,7 @@ _CHECKS: dict[str, Callable[[_Samples], Pairs]] = {
     "keep infinities and NaN": _special_values,
     "round casts to nearest, ties to even": _casts,
     "compute exactly in int64": _integers,
+    "work on tensors that are not contiguous": _strides,
     "add and multiply matrices of small integers exactly": _exact_sums,
     "add int64 or take maxima exactly at repeated indices": _scatters,
     "sort stably": _sorting,

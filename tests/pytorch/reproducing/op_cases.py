@@ -163,6 +163,7 @@ SINGLE = {
     "products": (lambda c, a, b: (a @ b, c.addmm(a, b), c.addmm(a, b, beta=0.5, alpha=2)), (5,), (3, 4), ROWS),
     "batches": (lambda c, a, b: (a @ b, c.baddbmm(a, b), c.addbmm(a, b, beta=2)), (4, 5), (2, 4, 3), (2, 3, 5)),
     "vectors": (lambda a, v: (a @ v, v @ v, v.vdot(v), v.addmv(a, v), a.addr(v, v)), (4, 4), (4,)),
+    "tensordot": (lambda a, b: [torch.tensordot(a, b, dims) for dims in (1, ([-1, 0], [0, 1]))], ROWS, (5, 4)),
     "activated": (lambda c, a: torch._addmm_activation(c, a, a), Fixed((4,)), Fixed((4, 4))),
     "linear": (lambda x, w, b: (F.linear(x, w, b), F.linear(x.transpose(0, 1), w, b)), LINE, (5, 9), (5,)),
     "conv1d": (lambda x, w: F.conv1d(x, w, padding="same"), LINE, (3, 4, 3)),

@@ -1,11 +1,12 @@
-"""Autocast by one list, CUDA's, on every device. PyTorch has a list for each, and a default type for each."""
+"""Autocast by one list, CUDA's, on every device. PyTorch has a list, a default type and a switch for each."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial, wraps
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -31,6 +32,39 @@ def bfloat16_by_default() -> Iterator[None]:
     """For `torch.autocast(device)` with no type. Unlike float16, it needs no gradient scaler."""
     with ExitStack() as stack:
         for device in _KEYS:
-            get, put = partial(torch.get_autocast_dtype, device), partial(torch.set_autocast_dtype, device)
-            stack.enter_context(setting(get, put, torch.bfloat16))
+            if not torch.is_autocast_enabled(device):
+                get, put = partial(torch.get_autocast_dtype, device), partial(torch.set_autocast_dtype, device)
+                stack.enter_context(setting(get, put, torch.bfloat16))
         yield
+
+
+def _state(device: str) -> tuple[bool, torch.dtype]:
+    return torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+
+
+def _switch(states: dict[str, tuple[bool, torch.dtype]]) -> None:
+    for device, (enabled, dtype) in states.items():
+        torch.set_autocast_enabled(device, enabled)
+        torch.set_autocast_dtype(device, dtype)
+
+
+def one_switch() -> AbstractContextManager[Any]:
+    """`torch.autocast` for one kind of device acts on all, as it does when every tensor is on the CPU.
+
+    Around rotary embeddings on an Apple GPU, for example, Hugging Face's models turn off only the CPU's.
+    """
+    enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
+
+    @wraps(enter)
+    def enter_all(self: Any) -> Any:
+        others = [device for device in _KEYS if device != self.device] if self.device in _KEYS else []
+        self.others, entered = {device: _state(device) for device in others}, enter(self)
+        _switch(dict.fromkeys(others, _state(self.device)))
+        return entered
+
+    @wraps(leave)
+    def leave_all(self: Any, *error: Any) -> Any:
+        _switch(vars(self).pop("others", {}))
+        return leave(self, *error)
+
+    return mock.patch.multiple(torch.autocast, __enter__=enter_all, __exit__=leave_all)

@@ -46,6 +46,19 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return aten._unsafe_view(torch.addmm(bias, rows, weight.t()), (*input.shape[:-1], len(weight)))
 
 
+def _tensordot(a: Tensor, b: Tensor, dims_self: Any, dims_other: Any) -> Tensor:
+    """For a single number, PyTorch takes a matrix product or a plain sum, by the device and the strides."""
+    require(len(dims_self) == len(dims_other), "both dimension lists should have same length")
+    for i, j in zip(dims_self, dims_other, strict=True):
+        if a.shape[i] != b.shape[j]:
+            require(1 in (a.shape[i], b.shape[j]), f"contracted dimensions of {a.shape[i]} and {b.shape[j]} differ")
+            a, b = a.sum(i, keepdim=True, dtype=a.dtype), b.sum(j, keepdim=True, dtype=b.dtype)
+    count = len(dims_self)
+    a, b = (x.movedim(list(dims), list(range(count))) for x, dims in ((a, dims_self), (b, dims_other)))
+    rows, columns = (x.reshape(x.shape[:count].numel(), x.shape[count:].numel()) for x in (a, b))
+    return torch.mm(rows.t(), columns).reshape(a.shape[count:] + b.shape[count:])
+
+
 def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
     require(0 <= p <= 1, f"dropout probability has to be between 0 and 1, but got {p}")
     return aten.native_dropout(input, p, True)[0] if train and p and input.numel() else input
@@ -245,6 +258,7 @@ _IN_FLOAT32: dict[str, Callable[..., Tensor]] = {
 }
 COMPOSITES: dict[str, Callable[..., Any]] = {
     "linear": _linear,
+    "tensordot": _tensordot,
     "dropout": _dropout,
     "batch_norm": _batch_norm,
     "embedding_bag": _embedding_bag,

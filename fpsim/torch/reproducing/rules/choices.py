@@ -13,6 +13,7 @@ from fpsim.torch.lowering.resampling import adaptive_windows
 from fpsim.torch.lowering.windows import PADDING, Windows, per_axis
 from fpsim.torch.reproducing.primitives.casts import flushed, widened
 from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor
+from fpsim.torch.reproducing.primitives.ways import for_sorting
 from fpsim.torch.reproducing.rules.table import require, tensor_rule
 
 
@@ -62,6 +63,7 @@ for _name, _largest in (("max", True), ("min", False)):
 
 def _keys(x: Tensor) -> Tensor:
     """Integers in the order of the values. A device's own sort may go by a NaN's sign."""
+    x = for_sorting(x)
     if not x.is_floating_point():
         return x.int() if x.element_size() < 4 else x
     x = widened(x, x.dtype if x.dtype in FIELDS else torch.float32)
@@ -71,6 +73,7 @@ def _keys(x: Tensor) -> Tensor:
 
 
 def _with_values(x: Tensor, dim: int, indices: Tensor) -> list[Tensor]:
+    indices = indices.to(x.device)
     return [flushed(x.gather(dim, indices)), indices]
 
 
@@ -87,7 +90,7 @@ def topk(x: Tensor, k: int, dim: int, largest: bool) -> list[Tensor]:
         return _with_values(x, dim, keys.topk(k, dim).indices)
     if keys.element_size() == 8:
         return _with_values(x, dim, _sort(x, dim, largest)[1].narrow(dim, 0, k).contiguous())
-    places = _places(x, dim)
+    places = _places(keys, dim)
     return _with_values(x, dim, ((keys.long() << 32) + (-places if largest else places)).topk(k, dim, largest).indices)
 
 

@@ -15,6 +15,7 @@ from fpsim.torch.reproducing import elementary
 from fpsim.torch.reproducing.calls import Call
 from fpsim.torch.reproducing.primitives.casts import cast, flushed, from_host, spared
 from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor
+from fpsim.torch.reproducing.primitives.ways import for_sorting
 from fpsim.torch.reproducing.rules.table import tensor_rule
 from fpsim.torch.schemas import names, tensors_in
 
@@ -26,6 +27,15 @@ COMPARING = names("""
     aminmax heaviside searchsorted bucketize _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive
     nextafter
 """)
+# PyTorch's kernels for these differ at NaN or at the bounds, on Apple's GPUs and between a CPU's own loops.
+_SPELLED_OUT: dict[str, Callable[..., Tensor]] = {
+    "relu": lambda x: x.clamp_min(0),
+    "threshold": lambda x, bound, value: torch.where(x <= bound, value, x),
+    "threshold_backward": lambda grad, x, bound: torch.where(x <= bound, 0, grad),
+    "hardtanh_backward": lambda grad, x, low, high: torch.where((x <= low) | (x >= high), 0, grad),
+    **dict.fromkeys(("hardshrink_backward", "softshrink_backward"), lambda g, x, b: torch.where(x.abs() <= b, 0, g)),
+    **dict.fromkeys(("sign", "sgn"), lambda x: x.nan_to_num(0.0).sign()),
+}
 
 
 def compare(call: Call) -> Any:
@@ -33,6 +43,8 @@ def compare(call: Call) -> Any:
     tensors = tensors_in(list(call.given.values()))
     if any(x.is_complex() for x in tensors) and call.op.name not in ("eq", "ne", "equal"):
         raise UnsupportedError("there is no rule for complex numbers")
+    if "unique" in call.op.name and not call.op.outs:
+        return tuple(each.to(call.device) for each in call.natively(self=for_sorting(flushed(call.args[0]))))
     dtype = next((x.dtype for x in tensors if x.is_floating_point()), None)
     if dtype is None:
         return call.natively()
@@ -44,6 +56,10 @@ def compare(call: Call) -> Any:
             )
         elif torch.is_tensor(value) and value.is_floating_point() and name not in call.op.outs:
             changed[name] = value.copy_(flushed(value)) if name in call.op.targets else flushed(value)
+    if (function := _SPELLED_OUT.get(call.op.name)) and all(x.dtype == dtype for x in tensors):
+        return call.returning(
+            [function(*(x for name, x in (call.given | changed).items() if name not in call.op.outs))]
+        )
     return call.natively(**changed)
 
 
@@ -52,18 +68,18 @@ def to_copy(call: Call) -> Tensor:
     if dtype in (None, x.dtype):
         return call.natively()
     converted = _cast_for(x, dtype, call.given["device"] or x.device)
-    return converted if call.kwargs.keys() == {"dtype"} else call.natively(self=converted)
+    return converted if call.kwargs.keys() == {"dtype"} else call.natively(self=converted, non_blocking=False)
 
 
 def copy(call: Call) -> Tensor:
     target, source = call.args[:2]
     if not torch.is_tensor(source) or source.dtype == target.dtype:
         return call.natively()
-    return call.natively(src=_cast_for(source, target.dtype, target.device))
+    return call.natively(src=_cast_for(source, target.dtype, target.device), non_blocking=False)
 
 
 def _cast_for(x: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The device that x is leaving may have no float64."""
+    """The device that x is leaving may have no float64. The result is a temporary, so a copy of it must block."""
     x = x.to(device) if dtype in (torch.float64, torch.complex128) else x
     if not dtype.is_complex:
         return cast(x.real if x.is_complex() and dtype != torch.bool else x, dtype)

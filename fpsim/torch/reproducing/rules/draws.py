@@ -16,7 +16,7 @@ from fpsim.torch.reproducing.primitives.casts import cast, flushed, widened
 from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor, all_finite
 from fpsim.torch.reproducing.primitives.grids import largest_power, over
 from fpsim.torch.reproducing.primitives.random_words import fractions, next_key, open_fractions, top_bits, words
-from fpsim.torch.reproducing.primitives.ways import piece_size
+from fpsim.torch.reproducing.primitives.ways import for_sorting, piece_size
 from fpsim.torch.reproducing.rules.choices import topk
 from fpsim.torch.reproducing.rules.table import require, tensor_rule
 
@@ -171,7 +171,8 @@ def _below(words: Tensor, count: int) -> Tensor:
 @tensor_rule("randperm")
 def _randperm(n: int, generator: Any = None, call: Any = None) -> Tensor:
     require(n >= 0, f"n must be non-negative, got {n}")
-    return cast(words(next_key(generator), 0, n, call.device).argsort(stable=True), call.given["out"].dtype)
+    order = for_sorting(words(next_key(generator), 0, n, call.device)).argsort(stable=True)
+    return cast(order.to(call.device), call.given["out"].dtype)
 
 
 @tensor_rule("multinomial")

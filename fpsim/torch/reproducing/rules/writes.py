@@ -12,6 +12,7 @@ from fpsim.torch.reproducing.primitives.casts import flushed, widened
 from fpsim.torch.reproducing.primitives.division import divide
 from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor, constant, flush
 from fpsim.torch.reproducing.primitives.sums import scattered
+from fpsim.torch.reproducing.primitives.ways import for_sorting
 from fpsim.torch.reproducing.rules.table import require, tensor_rule
 
 aten = torch.ops.aten
@@ -31,6 +32,11 @@ def _numbered(shape: Any, device: torch.device) -> Tensor:
     return torch.arange(shape.numel(), device=device).view(shape)
 
 
+def _distinct(x: Tensor, counts: bool = False) -> list[Tensor]:
+    """The distinct integers, and for each element the place of its own among them."""
+    return [each.to(x.device) for each in for_sorting(x.flatten()).unique(return_inverse=True, return_counts=counts)]
+
+
 def _added(x: Tensor, places: Tensor, terms: Tensor) -> Tensor:
     """x in float32 or float64, with each term added at its place in the flattened x."""
     spread = _wide(terms).to(x.device).expand(places.shape).reshape(-1, 1)
@@ -39,7 +45,7 @@ def _added(x: Tensor, places: Tensor, terms: Tensor) -> Tensor:
 
 def _last_writes(places: Tensor, values: Tensor) -> Tensor:
     """The values, with each that a later one overwrites made equal to that one. Then any order gives one result."""
-    distinct, group = places.flatten().unique(return_inverse=True)
+    distinct, group = _distinct(places)
     if len(distinct) == len(group):
         return values
     turns = torch.arange(len(group), dtype=torch.int32, device=group.device)
@@ -82,7 +88,8 @@ def _are_distinct(indices: Any) -> bool:
     masks = [index.dtype in (torch.bool, torch.uint8) for index in given]
     if any(masks) or len(given) > 1:
         return all(masks) and len({index.count_nonzero().item() for index in given}) == 1
-    return not given[0].numel() or (len(given[0].unique()) == given[0].numel() and bool(given[0].min() >= 0))
+    index = for_sorting(given[0])
+    return not index.numel() or (len(index.unique()) == index.numel() and bool(index.min() >= 0))
 
 
 @tensor_rule("put")
@@ -163,7 +170,7 @@ def _embedding_backward(
     grad_output: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> Tensor:
     """Only the rows that were looked up are computed."""
-    used, rows, counts = indices.flatten().unique(return_inverse=True, return_counts=True)
+    used, rows, counts = _distinct(indices, counts=True)
     terms = _wide(grad_output).reshape(len(rows), grad_output.shape[-1])
     sums = scattered(terms.new_zeros((len(used), terms.shape[1])), rows, terms)
     if scale_grad_by_freq:
