@@ -115,7 +115,7 @@ def outcome(name, program, device):
 
 
 def outcomes(device, share):
-    """Digests by name. Only a share of the op cases and trainings runs. Those cases make tensors on a default device."""
+    """Digests by name. A share of the trainings and op cases runs. The cases make tensors on a default device."""
     with reproducible():
         found = {name: outcome(name, partial(program, device), device) for name, program in PROGRAMS.items()}
         with device:
