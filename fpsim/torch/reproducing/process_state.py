@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 from torch._decomp import decompositions
+from torch.backends import opt_einsum
 
 from fpsim.torch.global_state import without_attention_fast_path
 from fpsim.torch.reproducing.composites import COMPOSITES, autocast, optimisers
@@ -99,7 +100,7 @@ def prepared(block: Block) -> Iterator[None]:
         optimisers.one_tensor_at_a_time(),
         without_attention_fast_path(),
         # If that package is installed, it picks the order in which einsum contracts.
-        torch.backends.opt_einsum.flags(enabled=False),
+        opt_einsum.flags(enabled=False),
         # Weights are averaged by another formula on the devices in this list.
         mock.patch.object(torch.optim.swa_utils, "_get_foreach_kernels_supported_devices", list),
         mock.patch.multiple(decompositions, create=True, **_DECOMPOSITIONS),

@@ -15,6 +15,8 @@ from unittest import mock
 import pytest
 
 torch = pytest.importorskip("torch")
+if not hasattr(torch._C, "_acc"):
+    pytest.skip("this PyTorch has no backends in Python", allow_module_level=True)
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -25,10 +27,7 @@ from fpsim.torch.reproducing.composites import autocast
 from fpsim.torch.reproducing.digests import digest
 from tests.pytorch.reproducing import accelerator
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="this PyTorch has no backends in Python"),
-]
+pytestmark = pytest.mark.slow
 KINDS = "like CUDA", "like MPS"
 OPTIMISERS = "SGD Adam AdamW NAdam RAdam Adamax RMSprop Adagrad Adadelta ASGD Rprop Adafactor"
 # Their many rounds take seconds on the stand-in, and the gamma draws that they are made of are kept.
