@@ -51,9 +51,9 @@ def _uncompiled() -> Iterator[None]:
         yield
 
 
-def _run_within(block: Block, run: Callable[[Any], None], worker: Any) -> None:
+def _run_within(block: Block, run: Callable[[], None]) -> None:
     with block():
-        run(worker)
+        run()
 
 
 def _inheriting(kind: Any, block: Block) -> AbstractContextManager[Any]:
@@ -62,7 +62,7 @@ def _inheriting(kind: Any, block: Block) -> AbstractContextManager[Any]:
 
     @wraps(start)
     def start_within(worker: Any) -> None:
-        worker.run = partial(_run_within, block, type(worker).run, worker)
+        worker.run = partial(_run_within, block, worker.run)
         start(worker)
 
     return mock.patch.object(kind, "start", start_within)

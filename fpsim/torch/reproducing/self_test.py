@@ -99,6 +99,8 @@ def _strides(s: _Samples) -> Pairs:
 
     a, bits = view(s.a), view(s.a).view(np.int32)
     yield flush(view(s.put(s.a))), a
+    yield flush(s.put(a), out=view(s.put(s.b))), a
+    yield torch.mul(view(s.put(s.a)), s.put(a[:, :1]), out=view(s.put(s.b))), a * a[:, :1]
     yield view(s.put(s.a)).mul_(view(s.put(s.b))).round_(), np.rint(a * view(s.b))
     yield view(s.put(s.a)).view(torch.int32).bitwise_and_(-(2**16)) >> 3, (bits & -(2**16)) >> 3
     yield torch.where(view(s.put(s.a) < 0), view(s.put(s.b)), 1), np.where(a < 0, view(s.b), 1)

@@ -28,12 +28,12 @@ FIELDS = {
 }
 
 
-def flush(x: Tensor) -> Tensor:
+def flush(x: Tensor, out: Tensor | None = None) -> Tensor:
     """A copy with +0 in place of -0, subnormal numbers and the least normal one.
 
     That last one goes because devices differ on whether a result that rounds up to it has underflowed.
     """
-    return torch.hardshrink(x, FIELDS[x.dtype].least_normal)
+    return torch.hardshrink(x, FIELDS[x.dtype].least_normal, out=out)
 
 
 @lru_cache(maxsize=2048)

@@ -56,13 +56,14 @@ def by_norm(x: Tensor, top: Tensor | None = None) -> Slice:
     fields = FIELDS[x.dtype]
     scale = over(_ROUGH_BITS - 1, largest_power(x) if top is None else top)
     rough = x * scale
-    squares = (rough * rough).round_().sum(-1, keepdim=True).add_(constant(_SLACK, x)).view(fields.integers)
+    squares = rough.mul_(rough).round_().sum(-1, keepdim=True).add_(constant(_SLACK, x)).view(fields.integers)
     # If the squares are below 2^(e + 1), the rough values may grow by 2^((52 - e) // 2).
     halved = (constant(52 + 3 * fields.bias, squares) - (squares >> constant(fields.fraction_bits, squares))) >> 1
     growth = (halved.clamp_max_(fields.bias + BITS - _ROUGH_BITS) << constant(fields.fraction_bits, squares)).view(
         x.dtype
     )
-    return Slice(rough.mul_(growth).round_(), over(0, scale * growth))
+    scale = scale * growth
+    return Slice(torch.mul(x, scale, out=rough).round_(), over(0, scale))
 
 
 def by_sum(x: Tensor) -> Slice:

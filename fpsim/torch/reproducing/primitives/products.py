@@ -2,32 +2,23 @@
 
 Rows and columns go on grids (`grids.py`), the integers are multiplied exactly, and the sum is rounded once. That is
 as accurate as a native product unless large elements meet small ones, so that every term is small beside the two
-norms. Such an output is found by a cheap test, and gets further slices of bits from its row and its column.
+norms. Such an output is found by a cheap test (`scores.py`), and gets more slices of its row and its column.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 
 import torch
 
-from fpsim.torch.reproducing.primitives import grids
-from fpsim.torch.reproducing.primitives.floats import Tensor, all_finite, constant, flush
+from fpsim.torch.reproducing.primitives import grids, scores
+from fpsim.torch.reproducing.primitives.floats import Tensor, all_finite, flush
 from fpsim.torch.reproducing.primitives.integer_products import factor, integer_product
 from fpsim.torch.reproducing.primitives.sums import halving
 from fpsim.torch.reproducing.primitives.ways import piece_size
 
-# In the grids' units, an output errs by about 2^25. It stands if its size reaches 2^44, or if the 2-norm of its
-# terms reaches 2^43.5, where a native sum's own roundings are of that order. Both are scaled to meet `_ENOUGH`.
-_ENOUGH = 2.0**23
-_SIZE_SCALE = 2.0**-21
-_FACTOR_SCALE = 2.0**-16
-# A native sum of fewer terms than this errs less, so each factor counts for half and the limits are 4 times higher.
-_FEW_TERMS = 64
-# The bits of a float32 that bfloat16 keeps.
-_BFLOAT16_BITS = -(1 << 16)
 _SLICES = 3
 _LEAST_TILE = 256
 
@@ -62,7 +53,6 @@ class _Factor:
         self.values = values
         self.top = grids.largest_power(values)
         self.largest = self.top.max().item()
-        self.share = 0.5 if values.shape[2] < _FEW_TERMS else 1.0
 
     @cached_property
     def first(self) -> grids.Slice:
@@ -74,89 +64,74 @@ class _Factor:
 
     @cached_property
     def leading_squares(self) -> Tensor:
-        """The first few terms are nearly always enough to pass the test."""
-        return self.squares(self.first.integers[..., : max(self.values.shape[2] // 6, 32)])
-
-    def squares(self, integers: Tensor) -> Tensor:
-        """Scaled squares, cut to whole numbers of 8 bits. Sums of their products are exact until past `_ENOUGH`."""
-        small = integers * constant(_FACTOR_SCALE * self.share, integers)
-        bits = small.mul_(small).floor_().view(torch.int32)
-        return bits.bitwise_and_(constant(_BFLOAT16_BITS, bits)).view(torch.float32)
-
-    @cached_property
-    def excused(self) -> Tensor | None:
-        """A passing score for each row that is zero, or too small for a finer grid to exist, if there is such a row."""
-        small = self.top < grids.least_power(self.top.dtype) * 2
-        return small * _ENOUGH if small.any() else None
+        return scores.leading_squares(self.first.integers)
 
 
 def _tiled(rows: Tensor, columns: Tensor) -> Tensor:
-    """The product of rows and columns of at most 1,024 elements, in tiles that bound the memory."""
+    """The product of rows and columns of at most 1,024 elements, in bands and tiles that bound the memory."""
     (batch, m, k), n, size = rows.shape, columns.shape[1], piece_size(rows.device)
-    height = min(m, 8 * size // max(k, _LEAST_TILE))
+    height = min(m, 4 * size // max(k, _LEAST_TILE))
     width = min(n, max(size // max(k, height), _LEAST_TILE))
     depth = max(size // max(height * k, width * k, height * width), 1)
-    if (height, width) == (m, n) and depth >= batch:
-        return _tile(_Factor(rows), _Factor(columns))
     result = rows.new_empty((batch, m, n))
-    for left, right, block in zip(rows.split(depth), columns.split(depth), result.split(depth), strict=True):
-        for some, band in zip(map(_Factor, left.split(height, 1)), block.split(height, 1), strict=True):
-            for others, tile in zip(right.split(width, 1), band.split(width, 2), strict=True):
-                tile.copy_(_tile(some, _Factor(others)))
+    for left, right, block in _split(depth, 0, rows, columns, result):
+        for some, band in _split(height, 1, left, block):
+            _fill(band, some, right, width)
     return result
 
 
-def _tile(rows: _Factor, columns: _Factor) -> Tensor:
-    if math.inf in (rows.largest, columns.largest):
-        return _with_specials(_tiled, rows.values, columns.values)
-    if rows.values.dtype == torch.float64:
-        return _refined(rows.values, columns.values)
-    sums = integer_product(rows.exact, columns.exact, torch.float32)
-    result = _in_units(sums, rows.first.unit, columns.first.unit, may_overflow=rows.largest > 2.0**64)
-    terms = torch.bmm(rows.leading_squares, columns.leading_squares.mT)
-    if terms.min().item() < _ENOUGH:
-        _mend(result, sums, terms, rows, columns)
-    return result
+def _split(length: int, axis: int, *tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    if length >= tensors[0].shape[axis]:
+        return [tensors]
+    return zip(*(x.split(length, axis) for x in tensors), strict=True)
 
 
-def _mend(result: Tensor, sums: Tensor, terms: Tensor, rows: _Factor, columns: _Factor) -> None:
-    """Finish the test for the outputs that their leading `terms` leave in doubt, and refine those that fail it."""
-    if rows.excused is not None:
-        terms += rows.excused
-    if columns.excused is not None:
-        terms += columns.excused.mT
-    if (doubtful := _short(terms)) is None:
-        return
-    batch, i, j = doubtful
-    squares = [side.squares(_picked(side.first.integers, batch, picks)) for side, picks in ((rows, i), (columns, j))]
-    scores = torch.maximum(_picked(terms, *doubtful), _picked(sums, *doubtful).abs() * (_SIZE_SCALE * rows.share**2))
-    scores = torch.maximum(scores, torch.bmm(squares[0], squares[1].mT))
-    if (failing := _short(scores)) is None:
-        return
-    batch, i, j = (places[picks] for places, picks in zip(doubtful, failing, strict=True))
-    refined = _refined(_picked(rows.values, batch, i), _picked(columns.values, batch, j))
-    mended = torch.where(_picked(scores, *failing) < _ENOUGH, refined, _picked(result, batch, i, j))
-    result[batch[:, None, None], i[:, None], j] = mended
+def _fill(band: Tensor, rows: Tensor, columns: Tensor, width: int) -> None:
+    """Each tile's outputs from one slice of bits. Those that are left in doubt are then settled together."""
+    left, doubts = _Factor(rows), []
+    for number, (some, tile) in enumerate(_split(width, 1, columns, band.mT)):
+        if (so_far := _tile(tile.mT, left, _Factor(some))) is not None:
+            (short,) = scores.short_along(so_far.amin((0, 1)))
+            doubts.append((short + number * width, _picked(so_far, None, None, short)))
+    if doubts:
+        for j, so_far in _split(width, -1, *(torch.cat(each, -1) for each in zip(*doubts, strict=True))):
+            _settle(band, so_far, j, rows, _picked(columns, None, j))
 
 
-def _short(scores: Tensor) -> list[Tensor] | None:
-    """Matrices, rows and columns that hold every score below `_ENOUGH`, if there is one.
-
-    Where nearly all of an axis is needed, all of it is given, which spares a copy.
-    """
-    by_row = scores.amin(2)
-    if by_row.min().item() >= _ENOUGH:
+def _tile(result: Tensor, rows: _Factor, columns: _Factor) -> Tensor | None:
+    """Write the outputs, and return their scores from the leading terms unless all of those pass."""
+    is_finite = math.inf not in (rows.largest, columns.largest)
+    if not is_finite or result.dtype == torch.float64:
+        result.copy_((_refined if is_finite else partial(_with_specials, _tiled))(rows.values, columns.values))
         return None
-    found = []
-    for least in (by_row.amin(1), by_row.amin(0), scores.amin((0, 1))):
-        picks = (least < _ENOUGH).nonzero()[:, 0]
-        found.append(picks if 4 * len(picks) < 3 * len(least) else torch.arange(len(least), device=picks.device))
-    return found
+    sums = integer_product(rows.exact, columns.exact, torch.float32)
+    so_far = torch.bmm(rows.leading_squares, columns.leading_squares.mT)
+    if in_doubt := not scores.all_pass(so_far):
+        so_far = scores.with_sizes(so_far, sums, rows.values.shape[2], rows.top, columns.top)
+        in_doubt = not scores.all_pass(so_far)
+    flush(_in_units(sums, rows.first.unit, columns.first.unit, may_overflow=rows.largest > 2.0**64), out=result)
+    return so_far if in_doubt else None
 
 
-def _picked(x: Tensor, *places: Tensor) -> Tensor:
-    for axis, picks in sorted(enumerate(places), key=lambda pair: len(pair[1]) / x.shape[pair[0]]):
-        x = x if len(picks) == x.shape[axis] else x[(slice(None),) * axis + (picks,)]
+def _settle(result: Tensor, so_far: Tensor, j: Tensor, rows: Tensor, columns: Tensor) -> None:
+    """Finish the test for columns j of the result, with every term, and refine the outputs that fail it."""
+    batch, i = scores.short_along(so_far.amin((1, 2)), so_far.amin((0, 2)))
+    rows, columns = _picked(rows, batch, i), _picked(columns, batch)
+    squares = [scores.squares(grids.by_norm(x).integers) for x in (rows, columns)]
+    final = torch.maximum(_picked(so_far, batch, i), torch.bmm(squares[0], squares[1].mT))
+    if scores.all_pass(final):
+        return
+    failing = scores.short_along(final.amin((1, 2)), final.amin((0, 2)), final.amin((0, 1)))
+    refined = _refined(_picked(rows, *failing[:2]), _picked(columns, failing[0], failing[2]))
+    places = batch[failing[0], None, None], i[failing[1], None], j[failing[2]]
+    result[places] = torch.where(_picked(final, *failing) < scores.ENOUGH, refined, result[places])
+
+
+def _picked(x: Tensor, *places: Tensor | None) -> Tensor:
+    """The elements at these increasing places along each leading axis."""
+    for axis, picks in enumerate(places):
+        if picks is not None and picks.numel() < x.shape[axis]:
+            x = x[(slice(None),) * axis + (picks,)]
     return x
 
 
@@ -171,17 +146,18 @@ def _of_slices(rows: list[grids.Slice], columns: list[grids.Slice], count: int) 
     total = None
     for i, j in ((i, place - i) for place in reversed(range(count)) for i in range(place + 1)):
         if i < len(rows) and j < len(columns):
-            part = _in_units(integer_product(left[i], right[j], rows[i].unit.dtype), rows[i].unit, columns[j].unit)
+            sums = integer_product(left[i], right[j], rows[i].unit.dtype)
+            part = flush(_in_units(sums, rows[i].unit, columns[j].unit))
             total = part if total is None else flush(total + part)
     return total
 
 
 def _in_units(sums: Tensor, row_units: Tensor, column_units: Tensor, may_overflow: bool = True) -> Tensor:
-    """Whole sums cannot underflow at the first unit. If they may overflow there, the smaller unit goes first."""
+    """Scale whole sums in place. One unit cannot make them underflow. If it may overflow, the smaller goes first."""
     first, second = row_units, column_units.mT
     if may_overflow:
         first, second = torch.minimum(first, second), torch.maximum(first, second)
-    return flush((sums * first).mul_(second))
+    return sums.mul_(first).mul_(second)
 
 
 def _with_specials(multiply: Callable[[Tensor, Tensor], Tensor], rows: Tensor, columns: Tensor) -> Tensor:
