@@ -11,7 +11,8 @@ from functools import partial
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor
+from fpsim.torch.reproducing.primitives.casts import wide
+from fpsim.torch.reproducing.primitives.floats import Tensor
 
 # Queries go in blocks of about this many scores. The gradients' bits depend on it, so it is the same on every device.
 _SCORES = 1 << 22
@@ -51,7 +52,7 @@ def attention(
         raise RuntimeError(
             f"query, key and value must have one dtype, not {query.dtype}, {key.dtype} and {value.dtype}"
         )
-    q, k, v = (x if x.dtype in FIELDS else x.float() for x in (query, key, value))
+    q, k, v = map(wide, (query, key, value))
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     batch = torch.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
-from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor
+from fpsim.torch.reproducing.primitives.casts import wide
+from fpsim.torch.reproducing.primitives.floats import Tensor
 from fpsim.torch.schemas import mapped
 
 States = Sequence[Tensor]
@@ -43,7 +44,7 @@ _CELLS: dict[str, Cell] = {
 
 
 def _wide(values: Any) -> Any:
-    return mapped(lambda x: x if x.dtype in FIELDS else x.float(), values)
+    return mapped(wide, values)
 
 
 def _states(hx: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fpsim.errors import UnsupportedError
 from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor, flush, nearest
 
 _LEAST_NORMAL = FIELDS[torch.float32].least_normal
@@ -22,8 +23,21 @@ def flushed(x: Tensor) -> Tensor:
     return x
 
 
-def widened(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Any real tensor as a flushed float32 or float64."""
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    """The type that data of this type is computed in."""
+    if dtype.is_complex:
+        raise UnsupportedError("there is no rule for complex numbers")
+    return dtype if dtype in FIELDS else torch.float32
+
+
+def wide(x: Tensor) -> Tensor:
+    """16-bit data as float32, by an ordinary op, for code that runs under the mode. Any other stays as it is."""
+    return x.float() if x.is_floating_point() and x.dtype not in FIELDS else x
+
+
+def widened(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Any real tensor as a flushed float32 or float64, by default in its own working type."""
+    dtype = dtype or working_type(x.dtype)
     if x.dtype == dtype:
         return flush(x)
     if x.is_floating_point():
@@ -39,9 +53,8 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype.is_complex or x.is_complex() or not (dtype.is_floating_point or x.is_floating_point()):
         return x.to(dtype)
     if dtype.is_floating_point:
-        wide = widened(x, dtype if dtype in FIELDS else torch.float32)
-        return wide if dtype in FIELDS else wide.to(dtype)
-    x = widened(x, x.dtype if x.dtype in FIELDS else torch.float32)
+        return widened(x, working_type(dtype)).to(dtype)
+    x = widened(x)
     if dtype == torch.bool:
         return x != 0
     largest = 2.0**63 * (1 - torch.finfo(x.dtype).eps / 2)

@@ -11,7 +11,7 @@ import torch
 
 from fpsim.torch.lowering.resampling import adaptive_windows
 from fpsim.torch.lowering.windows import PADDING, Windows, per_axis
-from fpsim.torch.reproducing.primitives.casts import flushed, widened
+from fpsim.torch.reproducing.primitives.casts import flushed, widened, working_type
 from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor
 from fpsim.torch.reproducing.primitives.ways import for_sorting
 from fpsim.torch.reproducing.rules.table import require, tensor_rule
@@ -66,7 +66,7 @@ def _keys(x: Tensor) -> Tensor:
     x = for_sorting(x)
     if not x.is_floating_point():
         return x.int() if x.element_size() < 4 else x
-    x = widened(x, x.dtype if x.dtype in FIELDS else torch.float32)
+    x = widened(x)
     bits = x.view(FIELDS[x.dtype].integers)
     largest = torch.iinfo(bits.dtype).max
     return (bits ^ ((bits >> 8 * bits.element_size() - 1) & largest)).masked_fill(x.isnan(), largest)
@@ -162,7 +162,7 @@ def _fractional_max_pool(
     """Each plane has its own windows, placed on the host. In two dimensions the width's sample comes first."""
     shape = call.on_meta()[0].shape
     planes = flushed(x).reshape(-1, math.prod(x.shape[-axes:]))
-    samples = widened(random_samples, x.dtype if x.dtype in FIELDS else torch.float32).cpu().numpy()
+    samples = widened(random_samples, working_type(x.dtype)).cpu().numpy()
     samples = samples.reshape(-1, axes)[: len(planes), :: -1 if axes == 2 else 1]
     taps = np.zeros((len(planes), 1, 1), np.int64)
     for size, width, count, u in zip(x.shape[-axes:], kernel_size, output_size, samples.T[..., None], strict=True):

@@ -8,12 +8,9 @@ from typing import Any
 
 import torch
 
+from fpsim.torch.reproducing.primitives.casts import wide
 from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor
 from fpsim.torch.reproducing.rules.table import decomposition, require
-
-
-def wide(x: Tensor) -> Tensor:
-    return x if x.dtype in FIELDS or x.is_complex() else x.float()
 
 
 @decomposition("addbmm")
@@ -29,7 +26,7 @@ def _ldexp(x: Tensor, other: Tensor) -> Tensor:
     dtype = (x.new_ones([1] * x.ndim) * other.new_ones([1] * other.ndim) * 1.0).dtype
     exponent = other.to(torch.promote_types(dtype, torch.float32))
     half = (exponent / 2).nan_to_num(0.0, 0.0, 0.0).trunc()
-    return (wide(x) * half.exp2() * (exponent - half).exp2()).to(dtype)
+    return (x.to(torch.promote_types(dtype, torch.float32)) * half.exp2() * (exponent - half).exp2()).to(dtype)
 
 
 @decomposition("polar", renames={"abs": "size"})

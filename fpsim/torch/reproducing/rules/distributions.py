@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from fpsim.torch.reproducing.primitives.casts import wide
 from fpsim.torch.reproducing.primitives.floats import Tensor
-from fpsim.torch.reproducing.rules.decompositions import wide
 from fpsim.torch.reproducing.rules.table import decomposition, require
 
 

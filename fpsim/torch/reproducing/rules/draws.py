@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fpsim.errors import UnsupportedError
 from fpsim.torch.reproducing import elementary
 from fpsim.torch.reproducing.device_array import DeviceArray
-from fpsim.torch.reproducing.primitives.casts import cast, flushed, widened
-from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor, all_finite
+from fpsim.torch.reproducing.primitives.casts import cast, flushed, widened, working_type
+from fpsim.torch.reproducing.primitives.floats import Tensor, all_finite
 from fpsim.torch.reproducing.primitives.grids import largest_power, over
 from fpsim.torch.reproducing.primitives.random_words import fractions, next_key, open_fractions, top_bits, words
 from fpsim.torch.reproducing.primitives.ways import for_sorting, piece_size
@@ -25,14 +24,8 @@ _PROBABILITY_BITS = 53
 _WEIGHT_BITS = 32
 
 
-def _working_type(x: Tensor) -> torch.dtype:
-    if x.is_complex():
-        raise UnsupportedError("there is no rule for complex numbers")
-    return x.dtype if x.dtype in FIELDS else torch.float32
-
-
 def _array(x: Tensor) -> DeviceArray:
-    return DeviceArray.of(x, _working_type(x), x.device)
+    return DeviceArray.of(x, working_type(x.dtype), x.device)
 
 
 def _drawn(like: Tensor, generator: Any, make: Callable[[Tensor], Any], dtype: torch.dtype | None = None) -> Tensor:
@@ -46,12 +39,12 @@ def _drawn(like: Tensor, generator: Any, make: Callable[[Tensor], Any], dtype: t
 
 
 def _open(words: Tensor, like: Tensor) -> Any:
-    return _array(open_fractions(words, _working_type(like)))
+    return _array(open_fractions(words, working_type(like.dtype)))
 
 
 def _normal(words: Tensor, like: Tensor) -> Any:
     """Box and Muller's method. The word's two halves give the radius and the angle."""
-    angle = _array(fractions(words << 32, _working_type(like)))
+    angle = _array(fractions(words << 32, working_type(like.dtype)))
     return np.sqrt(np.log(_open(words, like)) * -2) * angle.apply(elementary.sin_of_turns, angle)
 
 
@@ -60,7 +53,7 @@ def _uniform(x: Tensor, low: float, high: float, generator: Any) -> Tensor:
     """A draw that rounds up to `high` becomes `low`, as on CUDA."""
     require(x.is_floating_point() or x.is_complex(), f"uniform_ is not implemented for {x.dtype}")
     require(low <= high, f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
-    drawn = _drawn(x, generator, lambda each: _array(fractions(each, _working_type(x))) * (high - low) + low)
+    drawn = _drawn(x, generator, lambda each: _array(fractions(each, working_type(x.dtype))) * (high - low) + low)
     return drawn.masked_fill_(drawn >= x.new_full((), high), low)
 
 
@@ -73,7 +66,7 @@ def _normal_op(mean: Any, std: Any, generator: Any, x: Tensor | None = None, cal
     require((flushed(std) >= 0).all() if torch.is_tensor(std) else std >= 0, "normal expects std >= 0.0")
     if not torch.is_tensor(mean) and not torch.is_tensor(std):
         return _drawn(x, generator, lambda each: _normal(each, x) * std + mean)
-    dtype = _working_type(x)
+    dtype = working_type(x.dtype)
     mean, std = (DeviceArray.of(each, dtype, x.device) if torch.is_tensor(each) else each for each in (mean, std))
     return cast((_array(_drawn(x, generator, lambda each: _normal(each, x), dtype)) * std + mean).tensor, x.dtype)
 
@@ -184,7 +177,7 @@ def _multinomial(x: Tensor, num_samples: int, replacement: bool, generator: Any,
         replacement or num_samples <= x.shape[-1],
         "cannot sample n_sample > prob_dist.size(-1) samples without replacement",
     )
-    weights = widened(x, _working_type(x))
+    weights = widened(x)
     require(
         all_finite(weights) and (weights >= 0).all(), "probability tensor contains either `inf`, `nan` or element < 0"
     )

@@ -10,18 +10,12 @@ import torch
 from fpsim.errors import UnsupportedError
 from fpsim.torch.reproducing.primitives.casts import flushed, widened
 from fpsim.torch.reproducing.primitives.division import divide
-from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor, constant, flush
+from fpsim.torch.reproducing.primitives.floats import Tensor, constant, flush
 from fpsim.torch.reproducing.primitives.sums import scattered
 from fpsim.torch.reproducing.primitives.ways import for_sorting
 from fpsim.torch.reproducing.rules.table import require, tensor_rule
 
 aten = torch.ops.aten
-
-
-def _wide(x: Tensor) -> Tensor:
-    if x.is_complex():
-        raise UnsupportedError("there is no rule for complex numbers")
-    return widened(x, x.dtype if x.dtype in FIELDS else torch.float32)
 
 
 def _is_whole(x: Tensor) -> bool:
@@ -39,8 +33,8 @@ def _distinct(x: Tensor, counts: bool = False) -> list[Tensor]:
 
 def _added(x: Tensor, places: Tensor, terms: Tensor) -> Tensor:
     """x in float32 or float64, with each term added at its place in the flattened x."""
-    spread = _wide(terms).to(x.device).expand(places.shape).reshape(-1, 1)
-    return scattered(_wide(x).reshape(-1, 1), places.reshape(-1), spread).view(x.shape)
+    spread = widened(terms).to(x.device).expand(places.shape).reshape(-1, 1)
+    return scattered(widened(x).reshape(-1, 1), places.reshape(-1), spread).view(x.shape)
 
 
 def _last_writes(places: Tensor, values: Tensor) -> Tensor:
@@ -118,7 +112,7 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any, c
     if _is_whole(x) or not source.numel():
         return call.natively()
     call.on_meta()
-    start, terms = (torch.atleast_1d(_wide(each)).movedim(dim, 0) for each in (x, source))
+    start, terms = (torch.atleast_1d(widened(each)).movedim(dim, 0) for each in (x, source))
     require(start.shape[1:] == terms.shape[1:], "source must have the shape of self, apart from the given dimension")
     _check_range(index, len(start))
     terms = terms if alpha == 1 else flush(terms * constant(alpha, terms))
@@ -171,7 +165,7 @@ def _embedding_backward(
 ) -> Tensor:
     """Only the rows that were looked up are computed."""
     used, rows, counts = _distinct(indices, counts=True)
-    terms = _wide(grad_output).reshape(len(rows), grad_output.shape[-1])
+    terms = widened(grad_output).reshape(len(rows), grad_output.shape[-1])
     sums = scattered(terms.new_zeros((len(used), terms.shape[1])), rows, terms)
     if scale_grad_by_freq:
         sums = divide(sums, widened(counts, sums.dtype)[:, None])
