@@ -12,8 +12,8 @@ from fpsim.torch.extra import needing_torch
 def command(script: scripts.Script) -> int:
     """Run a PyTorch script unchanged, and print a digest of its weights after each step.
 
-    With --reproducible, the digests are the same on every machine. A script with no optimiser gets one digest, of
-    what its modules returned. Flags go before SCRIPT, and all that follows it is the script's own. So is the exit
+    With --reproducible, the digests are the same on every machine. A last line has a digest of what its modules
+    returned outside training. Flags go before SCRIPT, and all that follows it is the script's own. So is the exit
     status.
 
     \b

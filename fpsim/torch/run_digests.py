@@ -1,4 +1,4 @@
-"""The digests that `fpsim run` prints: of the weights after each step, or else of what the modules returned."""
+"""The digests that `fpsim run` prints: of the weights after each step, and of what the modules returned."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._pytree import tree_map_only
 
 from fpsim.torch.captures.frames import running_frames
 from fpsim.torch.captures.marks import nested_tensors
@@ -38,6 +39,11 @@ def _is_readable() -> bool:
     )
 
 
+def _parameters(distribution: Any) -> Any:
+    """What a policy or an encoder means when it returns a distribution."""
+    return tree_map_only(torch.distributions.Distribution, _parameters, vars(distribution))
+
+
 class RunDigests:
     """Follows a script's optimisers and modules, and gives each line to `say`.
 
@@ -52,6 +58,7 @@ class RunDigests:
         self._stepped: set[int] = set()
         self._outputs = Digest()
         self._calls = 0
+        self._has_inferred = False
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -65,9 +72,11 @@ class RunDigests:
             yield
 
     def conclude(self) -> None:
-        """The closing line of a script that took no step of an optimiser."""
-        if self._step < 0 and self._calls:
+        """The closing line. It covers what weights do not show, such as buffers, averaged models and sampling."""
+        if self._calls and (self._step < 0 or self._has_inferred):
             self._say(f"{self._calls:,} module call{'s' * (self._calls > 1)}  outputs {self._outputs}")
+        elif self._step < 0:
+            self._say("there is no digest, since no optimiser stepped and no module returned a tensor")
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
     def _leave_optimizer(self, optimizer: Any, _args: Any, _kwargs: Any) -> None:
@@ -85,6 +94,10 @@ class RunDigests:
         if not _is_readable() or self._owner != (os.getpid(), threading.get_ident()):
             return
         self._stepped.clear()
-        if self._step < 0 and torch._C._current_autograd_node() is None and _is_outermost(_MODULE_CALL):
-            self._outputs.add(nested_tensors(output))
-            self._calls += 1
+        # Once training is under way, the weights stand for the calls that have gradients.
+        counts = self._step < 0 or not torch.is_grad_enabled()
+        if counts and torch._C._current_autograd_node() is None and _is_outermost(_MODULE_CALL):
+            tensors = nested_tensors(tree_map_only(torch.distributions.Distribution, _parameters, output))
+            self._outputs.add(tensors)
+            self._calls += bool(tensors)
+            self._has_inferred |= not torch.is_grad_enabled()

@@ -75,8 +75,8 @@ def steps(err):
 
 @pytest.mark.parametrize("ending", [TRAIN, SUBCLASS, WRAPPER], ids=["plain", "subclass", "wrapper"])
 def test_each_step_prints_the_digest_of_its_weights_once(cli, ending):
-    finished = cli("run", script(ending + "\nprint(sys.argv[1:])"), "--reproducible", "-h")
-    assert finished[:2] == (0, "['--reproducible', '-h']\n") and finished.err.count("\n") == 3
+    finished = cli("run", script(ending + "\nprint(sys.argv[1:])"), "--json", "-h")
+    assert finished[:2] == (0, "['--json', '-h']\n") and finished.err.count("\n") == 3
     assert steps(finished.err) == [(step, digest(torch.load(f"{step}.pt"))) for step in range(3)]
     assert len({weights for _, weights in steps(finished.err)}) == 3
 
@@ -98,7 +98,25 @@ torch.vmap(model[0])(data)
 torch.save(outputs, "outputs.pt")
 """
     assert cli("run", script(ending)).err == f"fpsim: 2 module calls  outputs {digest(torch.load('outputs.pt'))}\n"
-    assert cli("run", script("")) == (0, "", "")
+    assert cli("run", script("")).err.startswith("fpsim: there is no digest")
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        f"{TRAIN}\nwith torch.no_grad(): model(data * float(sys.argv[1]))",
+        "torch.nn.Identity()(torch.distributions.Independent(torch.distributions.Normal(data, float(sys.argv[1])), 1))",
+    ],
+    ids=["after training", "a distribution"],
+)
+def test_the_last_line_tells_apart_runs_whose_weights_are_equal(cli, ending):
+    first, again, other = (cli("run", "--reproducible", script(ending), scale).err for scale in "112")
+    assert first == again != other and steps(first) == steps(other)
+
+
+def test_a_flag_after_the_script_is_pointed_out(cli):
+    with pytest.warns(UserWarning, match="this run is native"):
+        assert cli("run", script(), "--reproducible").status == 0
 
 
 def test_an_unseeded_script_repeats_only_with_the_flag(cli):

@@ -132,6 +132,10 @@ def command(name: str) -> Callable[[Callable[..., int]], flags.Command]:
         @flags.switch("--reproducible", help="Give the same bits on every device. Unset seeds are 0.")
         @wraps(function)
         def with_script(script: str, arguments: tuple[str, ...], reproducible: bool, **own: Any) -> int:
+            if "--reproducible" in arguments and not reproducible:
+                warnings.warn(
+                    "this run is native: after the script's name, --reproducible is the script's", stacklevel=1
+                )
             return function(Script(script, arguments, reproducible), **own)
 
         return with_script

@@ -143,9 +143,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 self._skip("a call of a module in another thread")
         elif (hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None)) and is_compilation_off():
             with self._guarded("a note"):
-                self._note(
-                    "a compiled module ran uncompiled, so its bits may differ from those of a run with no capture"
-                )
+                if "reproducible" not in environment.flags():  # That mode runs it uncompiled anyway.
+                    self._note(
+                        "a compiled module ran uncompiled, so its bits may differ from those of a run with no capture"
+                    )
         return sees
 
     def mark_module(self, module: Any, scope: Scope) -> None:

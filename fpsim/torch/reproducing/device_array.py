@@ -17,8 +17,8 @@ import torch
 from fpsim.errors import UnsupportedError
 from fpsim.torch.reproducing import elementary
 from fpsim.torch.reproducing.primitives import division, sums
-from fpsim.torch.reproducing.primitives.casts import from_host, spared, widened
-from fpsim.torch.reproducing.primitives.floats import Tensor, constant, flush
+from fpsim.torch.reproducing.primitives.casts import from_host, spared, spared_if_0d, widened
+from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor, constant, flush
 from fpsim.torch.reproducing.primitives.products import product
 
 _ELEMENTARY = "exp exp2 expm1 log log2 log1p sin cos tanh erf"
@@ -67,7 +67,7 @@ class DeviceArray:
         """An op's argument. A 0-d tensor may come from the CPU."""
         if x.ndim and x.dtype == dtype:
             return cls(x, dtype, is_flushed=False)
-        return cls(widened(x, dtype) if x.ndim else widened(x, dtype).to(device), dtype)
+        return cls(widened(x, dtype) if x.ndim else widened(spared_if_0d(x), dtype).to(device), dtype)
 
     @property
     def tensor(self) -> Tensor:
@@ -222,6 +222,9 @@ class DeviceArray:
         return _FUNCTIONS[function](*args, **options)
 
     def __mul__(self, other: Any) -> DeviceArray:
+        """A subnormal factor guards nothing, so it is not `spared`."""
+        if isinstance(other, int | float) and abs(other) < FIELDS[self.dtype].least_normal:
+            other = 0.0
         return self if isinstance(other, int) and other == 1 else self.apply(_UFUNCS["multiply"], self, other)
 
     def __pow__(self, other: Any) -> Any:

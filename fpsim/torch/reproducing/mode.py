@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
-from fpsim.errors import InputError, UnsupportedError, quoted
+from fpsim.errors import InputError, NotReproducibleError, UnsupportedError, quoted
 from fpsim.torch.global_state import between
 from fpsim.torch.reproducing.calls import Call
 from fpsim.torch.reproducing.primitives.ways import WAYS, Way
@@ -41,6 +41,7 @@ class ReproducibleMode(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, float64: bool, tested: dict[tuple[torch.device, bool], Way]) -> None:
         super().__init__()
         self._float64, self._tested = float64, tested
+        self.last_refusal: NotReproducibleError | None = None
 
     def captured_flags(self) -> dict[str, Any]:
         return {"reproducible": True}
@@ -71,7 +72,8 @@ class ReproducibleMode(TorchDispatchMode):  # type: ignore[misc]
             WAYS[call.device] = self._tested[key]
             return handler.run(call)
         except UnsupportedError as error:
-            raise refusal(func, error) from None
+            self.last_refusal = refusal(func, error)
+            raise self.last_refusal from None
 
 
 def _device(args: Any, kwargs: dict[str, Any]) -> torch.device:
@@ -91,8 +93,15 @@ def _in_this_thread(float64: bool) -> Iterator[None]:
     modes = [mode for mode in _get_current_dispatch_mode_stack() if not isinstance(mode, ReproducibleMode)]
     captures = [mode for mode in modes if hasattr(mode, "tracker")]
     others = [mode for mode in modes if mode not in captures]
-    with between(others, ReproducibleMode(float64, {} if others else _TESTED), captures), prepared_thread():
-        yield
+    ours = ReproducibleMode(float64, {} if others else _TESTED)
+    try:
+        with between(others, ours, captures), prepared_thread():
+            yield
+    except RuntimeError as error:
+        # TorchScript's interpreter passes on an error of Python's as one of its own, with no message.
+        if ours.last_refusal and "TorchScript" in str(error) and str(error).rstrip().endswith("RuntimeError:"):
+            raise ours.last_refusal.with_traceback(error.__traceback__) from None
+        raise
 
 
 def _inherited(float64: bool) -> AbstractContextManager[None]:

@@ -97,6 +97,8 @@ def prepared(block: Block) -> Iterator[None]:
         _uncompiled(),
         _kernels(),
         autocast.one_switch(),
+        # A gradient scaler for "cuda", its default, would turn itself off on a machine with none.
+        mock.patch.object(torch.cuda.amp.common, "amp_definitely_not_available", bool),
         optimisers.one_tensor_at_a_time(),
         without_attention_fast_path(),
         # If that package is installed, it picks the order in which einsum contracts.

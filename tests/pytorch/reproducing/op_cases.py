@@ -168,6 +168,8 @@ SINGLE = {
     "linear": (lambda x, w, b: (F.linear(x, w, b), F.linear(x.transpose(0, 1), w, b)), LINE, (5, 9), (5,)),
     "conv1d": (lambda x, w: F.conv1d(x, w, padding="same"), LINE, (3, 4, 3)),
     "conv2d": (lambda *x: F.conv2d(*x, stride=(2, 1), padding=1, dilation=(1, 2), groups=2), IMAGE, (6, 2, 3, 2), (6,)),
+    "depthwise": (lambda *x: F.conv2d(*x, (2, 1), (2, 1), (1, 2), groups=4), IMAGE, (4, 1, 3, 2), (4,)),
+    "depthwise 1-D": (lambda x, w: F.conv1d(x, w, stride=3, groups=4), LINE, (4, 1, 4)),
     "conv3d": (F.conv3d, VOLUME, (3, 2, 2, 3, 2)),
     "transposed": (lambda *x: F.conv_transpose2d(*x, 2, 1, 1, 2), IMAGE, (4, 3, 3, 3), (6,)),
     "traced conv": (

@@ -23,6 +23,7 @@ from fpsim.torch import reproducible
 from fpsim.torch.reproducing import programs
 from fpsim.torch.reproducing.composites import attention
 from fpsim.torch.reproducing.digests import digest
+from fpsim.torch.reproducing.rules import convolutions
 from tests.pytorch.reproducing.adversary import adversary
 
 aten = torch.ops.aten
@@ -103,13 +104,15 @@ def test_the_bits_do_not_depend_on_the_size_of_the_pieces(monkeypatch):
     def results():
         torch.manual_seed(0)
         x = torch.randn(5, 3, 9, 8, requires_grad=True)
-        y = F.interpolate(F.avg_pool2d(F.gelu(nn.Conv2d(3, 4, 3)(x)), 2), scale_factor=3, mode="bilinear")
+        layers = nn.Sequential(nn.Conv2d(3, 3, 3, padding=1, groups=3), nn.Conv2d(3, 4, 3))
+        y = F.interpolate(F.avg_pool2d(F.gelu(layers(x)), 2), scale_factor=3, mode="bilinear")
         loss = F.cross_entropy((y * y.sum(1, keepdim=True)).softmax(2).flatten(1), torch.arange(5))
-        return digest([y, *torch.autograd.grad(loss, x)])
+        return digest([y, *torch.autograd.grad(loss, [x, *layers.parameters()])])
 
     with reproducible():
         whole = results()
         monkeypatch.setattr(programs, "piece_size", lambda device: 50)
+        monkeypatch.setattr(convolutions, "piece_size", lambda device: 50)
         assert results() == whole
 
 
@@ -182,11 +185,30 @@ def test_dropout_in_blocks_of_attention_has_one_mask_for_both_passes(monkeypatch
     torch.testing.assert_close(v.grad[0, :, 0], weights[0, 40])
 
 
-def test_the_least_normal_number_still_guards_a_logarithm():
-    tiny, zeros = torch.finfo().tiny, torch.zeros(3)
+@pytest.mark.parametrize("least", [torch.finfo().tiny, 1e-38, 1e-40, torch.tensor(torch.finfo().tiny)])
+def test_a_tiny_number_still_guards_a_logarithm_and_a_quotient(least):
+    zeros = torch.zeros(3)
     with reproducible():
-        guarded = [zeros.clamp(min=tiny).log(), (zeros + tiny).log(), zeros.bfloat16().clamp_min(tiny).log().float()]
-    torch.testing.assert_close(torch.stack(guarded), torch.full((3, 3), math.log(tiny)), rtol=0.01, atol=0)
+        guarded = [zeros.clamp(min=least), zeros + least, zeros.bfloat16().clamp_min(float(least)).float()]
+        logarithms, quotients = torch.stack(guarded).log(), zeros / torch.stack(guarded)
+        assert not (zeros + 1e-50).any() and not (torch.full((3,), 1e20) * 1e-42).any()
+    torch.testing.assert_close(logarithms, torch.full((3, 3), math.log(torch.finfo().tiny)), rtol=0.001, atol=0)
+    assert torch.equal(quotients, torch.zeros(3, 3))
+
+
+def test_a_script_that_names_cuda_gets_autocast_and_a_scaler_on_any_machine():
+    def step(device):
+        model, x = network()
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(device, init_scale=64)
+        with torch.autocast(device, torch.float16):
+            y = model(x)
+        scaler.scale(y.float().square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return y.dtype, scaler.get_scale(), digest(model.parameters())
+
+    with reproducible():
+        assert step("cuda") == step("cpu") == (torch.float16, 64, step("cpu")[2])
 
 
 # Refusals
@@ -206,6 +228,12 @@ def test_an_op_with_no_rule_is_refused_by_name_and_module():
             sparse @ torch.ones(3, 3)
         with pytest.raises(NotReproducibleError, match="flash_attention_for_cpu"):
             aten._scaled_dot_product_flash_attention_for_cpu(*[torch.ones(1, 1, 2, 2)] * 3)
+
+
+def test_a_refusal_gets_out_of_torchscript():
+    scripted = torch.jit.script(Spectrum())
+    with pytest.raises(NotReproducibleError, match="_linalg_svd"), reproducible():
+        scripted(torch.ones(3, 3))
 
 
 def test_a_backward_op_is_refused_with_its_node():

@@ -51,7 +51,8 @@ def _switch(states: dict[str, tuple[bool, torch.dtype]]) -> None:
 def one_switch() -> AbstractContextManager[Any]:
     """`torch.autocast` for one kind of device acts on all, as it does when every tensor is on the CPU.
 
-    Around rotary embeddings on an Apple GPU, for example, Hugging Face's models turn off only the CPU's.
+    Around rotary embeddings on an Apple GPU, for example, Hugging Face's models turn off only the CPU's. And a
+    script that names "cuda" gets autocast on a machine with none, where PyTorch would turn it off.
     """
     enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
 
@@ -67,4 +68,5 @@ def one_switch() -> AbstractContextManager[Any]:
         _switch(vars(self).pop("others", {}))
         return leave(self, *error)
 
-    return mock.patch.multiple(torch.autocast, __enter__=enter_all, __exit__=leave_all)
+    construct = cuda_autocast.cuda_meaning_cpu()
+    return mock.patch.multiple(torch.autocast, __init__=construct, __enter__=enter_all, __exit__=leave_all)

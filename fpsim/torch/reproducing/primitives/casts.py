@@ -67,11 +67,20 @@ def from_host(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def spared(value: float, dtype: torch.dtype) -> float:
-    """A program's number, moved up one place if it is `finfo.tiny`, which the flush would take.
+    """A program's number, or the least that survives the flush if the type holds it but the flush would take it.
 
-    Programs add that number, or clamp to it, to stay clear of log(0) and 0 / 0.
+    Programs add `finfo.tiny` or 1e-40, or clamp to it, to stay clear of log(0) and 0 / 0.
     """
     if abs(value) > _LEAST_NORMAL or dtype == torch.float16 or not value:
         return value
     info = torch.finfo(dtype)
-    return math.copysign(info.tiny * (1 + info.eps), value) if abs(value) == info.tiny else value
+    is_taken = info.eps / 2 < abs(value) / info.tiny <= 1
+    return math.copysign(info.tiny * (1 + info.eps), value) if is_taken else value
+
+
+def spared_if_0d(x: Tensor) -> Tensor:
+    """The same for `finfo.tiny` in a 0-d tensor."""
+    if x.ndim or x.dtype not in (*FIELDS, torch.bfloat16):
+        return x
+    tiny = torch.finfo(x.dtype).tiny
+    return x.masked_fill(x == tiny, spared(tiny, x.dtype))

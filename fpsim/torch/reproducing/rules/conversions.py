@@ -13,7 +13,7 @@ from fpsim.array.containers import Array
 from fpsim.errors import UnsupportedError
 from fpsim.torch.reproducing import elementary
 from fpsim.torch.reproducing.calls import Call
-from fpsim.torch.reproducing.primitives.casts import cast, flushed, from_host, spared
+from fpsim.torch.reproducing.primitives.casts import cast, flushed, from_host, spared, spared_if_0d
 from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor
 from fpsim.torch.reproducing.primitives.ways import for_sorting
 from fpsim.torch.reproducing.rules.table import tensor_rule
@@ -51,11 +51,10 @@ def compare(call: Call) -> Any:
     changed = {}
     for name, value in call.given.items():
         if isinstance(value, float):
-            changed[name] = spared(
-                value if dtype in FIELDS else torch.tensor(value, device="cpu").to(dtype).item(), dtype
-            )
+            number = spared(value, dtype)
+            changed[name] = number if dtype in FIELDS else torch.tensor(number, device="cpu").to(dtype).item()
         elif torch.is_tensor(value) and value.is_floating_point() and name not in call.op.outs:
-            changed[name] = value.copy_(flushed(value)) if name in call.op.targets else flushed(value)
+            changed[name] = value.copy_(flushed(value)) if name in call.op.targets else flushed(spared_if_0d(value))
     if (function := _SPELLED_OUT.get(call.op.name)) and all(x.dtype == dtype for x in tensors):
         return call.returning(
             [function(*(x for name, x in (call.given | changed).items() if name not in call.op.outs))]

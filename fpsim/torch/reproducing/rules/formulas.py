@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +18,7 @@ from fpsim.torch.reproducing.composites import attention
 from fpsim.torch.reproducing.primitives import division, sums
 from fpsim.torch.reproducing.primitives.floats import FIELDS, Tensor, exponent_of, flush, power_of_two
 from fpsim.torch.reproducing.primitives.products import weighted_sum
-from fpsim.torch.reproducing.rules.table import FORMULAS, elementwise, formula, require
+from fpsim.torch.reproducing.rules.table import elementwise, formula, require
 
 
 def _function(name: str) -> Callable[[Any], Any]:
@@ -52,6 +50,11 @@ def _polygamma(x: Any, n: int) -> Any:
 def _sub(x: Any, other: Any, alpha: Any = 1) -> Any:
     x, other = _arrays(x, other)
     return x - other * alpha
+
+
+@elementwise("mul")
+def _mul(x: Any, other: Any) -> Any:
+    return x * other
 
 
 @elementwise("xlogy")
@@ -195,8 +198,3 @@ def _binary_cross_entropy(x: Any, target: Any, weight: Any, reduction: int) -> A
 @formula("bmm")
 def _bmm(x: Any, mat2: Any) -> Any:
     return x.made(weighted_sum(x.held, mat2.held)) if attention.running.weighs_values else x @ mat2
-
-
-# A transposed convolution adds each tap's share in turn, which spares the products with the gaps of a stride.
-for _name in ("convolution", "_convolution", "convolution_backward"):
-    FORMULAS[_name] = replace(RULES[_name], function=partial(RULES[_name].function, by_taps=True))

@@ -22,6 +22,7 @@ from fpsim.torch.reproducing.rules import (  # noqa: F401 (importing a family re
     choices,
     complex_numbers,
     conversions,
+    convolutions,
     decompositions,
     distributions,
     draws,
