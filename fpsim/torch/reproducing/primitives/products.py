@@ -70,7 +70,7 @@ class _Factor:
 def _tiled(rows: Tensor, columns: Tensor) -> Tensor:
     """The product of rows and columns of at most 1,024 elements, in bands and tiles that bound the memory."""
     (batch, m, k), n, size = rows.shape, columns.shape[1], piece_size(rows.device)
-    height = min(m, 4 * size // max(k, _LEAST_TILE))
+    height = min(m, 2 * size // max(k, _LEAST_TILE))
     width = min(n, max(size // max(k, height), _LEAST_TILE))
     depth = max(size // max(height * k, width * k, height * width), 1)
     result = rows.new_empty((batch, m, n))
