@@ -119,3 +119,13 @@ def test_examples(path, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", [str(path), *ARGUMENTS.get(path.stem, [])])
     runpy.run_path(str(path), run_name="__main__")
     assert re.search(EXAMPLES[path.stem], capsys.readouterr().out)
+
+
+@pytest.mark.slow
+def test_the_reproducible_page_shows_real_digests(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("torch")
+    page = ROOT / "docs" / "reproducible.md"
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("FPSIM_REFERENCE_DATA", str(tmp_path))
+    assert run([*shlex.split(blocks(page, "sh")[0])[1:], "--steps", "2"]) == 0
+    assert set(blocks(page, "text")[0].splitlines()) <= set("".join(capsys.readouterr()).splitlines())
