@@ -20,7 +20,6 @@ from fpsim.torch.audits.chunks import Chunk, chunks, sample
 from fpsim.torch.audits.exact_calls import mismatches
 from fpsim.torch.audits.loaded_calls import CALL_ERRORS, LoadedCall, load
 from fpsim.torch.audits.lost_writes import LostWrite, lost_write
-from fpsim.torch.audits.reproduced_calls import has_reproducible_bits
 from fpsim.torch.captures.records import Record
 from fpsim.torch.lowering import Lowering, lower
 from fpsim.torch.lowering.calls import Part
@@ -187,8 +186,11 @@ def judge_record(
             outcome = _most_alarming(_judge_exact(call) if lowering.kind == "exact" else (), lowering.kind)
             if outcome.kind == "exact" and lowering.reason:
                 outcome = Outcome("rounding", lowering.reason)
-        if outcome.kind in OUTCOMES[-3:] and record.flags.get("reproducible") and has_reproducible_bits(call):
-            outcome = Outcome("rounding", "the arithmetic of fpsim's reproducible mode")
+        if outcome.kind in OUTCOMES[-3:] and record.flags.get("reproducible"):
+            from fpsim.torch.audits.reproduced_calls import has_reproducible_bits  # It loads the whole mode.
+
+            if has_reproducible_bits(call):
+                outcome = Outcome("rounding", "the arithmetic of fpsim's reproducible mode")
     except CALL_ERRORS as error:
         outcome = _failed(error)
     return outcome
