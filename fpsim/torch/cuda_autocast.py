@@ -31,8 +31,6 @@ IN_HALF = names("""
 """)
 IN_WIDEST = names("addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put scatter_add tensordot")
 CAST = IN_FLOAT32 | IN_HALF | IN_WIDEST
-# CUDA casts whole networks to half too, further down, in cuDNN's op.
-NETWORKS = frozenset(f"{name}.{form}" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data"))
 
 
 def _is_castable(item: Any) -> bool:

@@ -24,6 +24,9 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# The ops that run a whole recurrent network, each for padded and for packed sequences.
+NETWORKS = names("lstm gru rnn_tanh rnn_relu")
+NETWORK_OVERLOADS = frozenset(f"{name}.{form}" for name in NETWORKS for form in ("input", "data"))
 # These return uninitialised memory, or no tensor at all. As in the lowering table, they go by `base_name`.
 VALUELESS = names("""
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as set record_stream
@@ -103,6 +106,17 @@ def effects(op: Any) -> Effects:
         loads=name in _LOADS,
         copies=None if outs else _COPIES.get(name),
     )
+
+
+def has_kernel(name: str, key: Any = None) -> bool:
+    """Whether this PyTorch has an op such as "aten::add.Tensor", and if a dispatch key is given, a kernel for that."""
+    exists = torch._C._dispatch_has_kernel(name)
+    return bool(exists and (key is None or torch._C._dispatch_has_kernel_for_dispatch_key(name, key)))
+
+
+def dispatches_itself(kind: Any) -> bool:
+    """Whether a class of tensors has a `__torch_dispatch__` of its own."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fpsim.files import plain_text
 from fpsim.torch.captures import layout
 from fpsim.torch.captures.writing import UnstorableError, Writer
+from fpsim.torch.schemas import dispatches_itself
 
 # A strided view such as x[:, :2] keeps its strides in the file, with zeros for the elements that it skips. It is made
 # contiguous instead if it spans over _MOST_GAPS times its size, and over _SMALL_SPAN elements.
@@ -72,7 +73,7 @@ class _History:
 
 def obstacle(tensor: Any) -> str:
     """Why a tensor cannot be stored, if it cannot."""
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor):
+    if dispatches_itself(type(tensor)) or torch.nn.parameter.is_lazy(tensor):
         return f"a tensor of the class {type(tensor).__name__}"
     if tensor.is_nested:
         return "a nested tensor"

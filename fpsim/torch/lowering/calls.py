@@ -97,7 +97,7 @@ class Part:
     def run(self, *arrays: Any) -> list[Any]:
         """A result for each slot, from a program array for each input."""
         with np.errstate(all="ignore"):
-            return [_forced(result) for result in self._results(arrays)]
+            return [forced(result) for result in self._results(arrays)]
 
     def reconciled(self, which: int, got: torch.Tensor) -> torch.Tensor:
         """`got`, with the right answer in place of each infinity or NaN that `Rule.nan_reach` excuses.
@@ -118,7 +118,7 @@ class Part:
         """The result for one slot as a function of the inputs, such as `evaluate` and `diagnose` take."""
 
         def result(*arrays: Any) -> Any:
-            return _forced(self._results(arrays, judging=True)[which])
+            return forced(self._results(arrays, judging=True)[which])
 
         result.__name__ = self.name
         return result
@@ -140,7 +140,7 @@ class Part:
         return [results[slot.value] for slot in self.slots] if isinstance(results, tuple) else [results]
 
 
-def _forced(result: Any) -> Any:
+def forced(result: Any) -> Any:
     return result() if callable(result) else result
 
 

@@ -65,7 +65,7 @@ class Windows:
         """(..., *image) as (..., window, positions)."""
         flat = x.reshape(*x.shape[: x.ndim - len(self.image)], math.prod(self.image))
         limits.check("elements in the windows", math.prod(flat.shape[:-1]) * self.indices.size, limits.ELEMENTS)
-        return np.take(_with_zero(flat), self.indices, -1)
+        return np.take(with_zero(flat), self.indices, -1)
 
     def reversed(self) -> Windows:
         """The way back: for each element of the window and of the image, the position at which the two meet."""
@@ -83,10 +83,11 @@ class Windows:
         for k, indices in enumerate(self.indices):
             sources = np.full(size + 1, PADDING)
             sources[indices] = np.arange(len(indices))
-            term = np.take(_with_zero(columns[..., k, :]), sources[:size], -1)
+            term = np.take(with_zero(columns[..., k, :]), sources[:size], -1)
             total = term if total is None else total + term
         return total.reshape(*columns.shape[:-2], *self.image)
 
 
-def _with_zero(x: Any) -> Any:
+def with_zero(x: Any) -> Any:
+    """x with a zero after the last element of each row, for padding to read."""
     return np.concatenate([x, np.zeros_like(x, shape=(*x.shape[:-1], 1))], -1)

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from fpsim.torch.schemas import dispatches_itself
+
 _BYTES = 6
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _has_values(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return is_plain and not tensor.is_meta and not torch.nn.parameter.is_lazy(tensor)
+    return not (dispatches_itself(type(tensor)) or tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
 
 
 def _dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -19,7 +19,7 @@ from fpsim.torch.reproducing.process_state import prepared, prepared_thread
 from fpsim.torch.reproducing.refusals import refusal
 from fpsim.torch.reproducing.rules.handlers import handler_for
 from fpsim.torch.reproducing.self_test import tested_way
-from fpsim.torch.schemas import tensors_in
+from fpsim.torch.schemas import dispatches_itself, tensors_in
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 # By device and `float64`. A self-test beneath another mode, such as `simulate`, counts only for its own block.
@@ -48,7 +48,7 @@ class ReproducibleMode(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if types and any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+        if any(map(dispatches_itself, types)):
             return NotImplemented  # A tensor subclass first turns the call into calls on plain tensors.
         if not _Blocks.count:  # A thread may outlive the block that started it.
             return func(*args, **kwargs)

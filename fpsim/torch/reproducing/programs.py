@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fpsim.errors import UnsupportedError
-from fpsim.torch.lowering.calls import RENAMES, taken_arguments
+from fpsim.torch.lowering.calls import RENAMES, forced, taken_arguments
 from fpsim.torch.lowering.cuts import tensors_of
 from fpsim.torch.lowering.table import Results, Rule
 from fpsim.torch.reproducing.calls import Call, Op, store
@@ -120,7 +120,7 @@ class Program:
                 lifted[name] = x.cpu().numpy()
         values = self.rule.function(**lifted)
         pairs = zip(plan.results, values if isinstance(values, tuple) else (values,), strict=False)
-        return [None if place is None else (value() if callable(value) else value).tensor for place, value in pairs]
+        return [None if place is None else forced(value).tensor for place, value in pairs]
 
     def _in_pieces(self, arguments: dict[str, Any], plan: _Plan, shape: Any, device: torch.device) -> Tensor:
         """The one result. A large call is split where the rule's `cuts` allow, so that its temporaries stay small."""

@@ -20,11 +20,11 @@ from fpsim.gpu.devices import Device, as_device, require_cuda
 from fpsim.ieee.formats import TF32
 from fpsim.torch.lowering import Lowering, lower
 from fpsim.torch.lowering.calls import HALVES
-from fpsim.torch.schemas import bound, tensors_in
+from fpsim.torch.schemas import NETWORKS, bound, dispatches_itself, has_kernel, tensors_in
 from fpsim.torch.simulation.arrays import MissingFormatError, check_core
 from fpsim.torch.simulation.gpu import Computed, Gpu
 from fpsim.torch.simulation.nondeterminism import NondeterminismFinder
-from fpsim.torch.simulation.recurrent import NETWORKS, run_network
+from fpsim.torch.simulation.recurrent import run_network
 from fpsim.torch.simulation.reports import Native, Simulated, SimulationReport
 from fpsim.torch.simulation.torch_state import beneath_other_modes, like_cuda
 from fpsim.torch.tf32 import FLAGS
@@ -36,11 +36,7 @@ RANDOM = "random draws, which follow torch.manual_seed"
 @cache
 def _is_composite(op: Any) -> bool:
     """Whether the op only calls others. Autograd takes such an op apart, but under inference_mode it arrives whole."""
-    name = op.name()
-    if not torch._C._dispatch_has_kernel(name):
-        return False
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return has_kernel(name, COMPOSITE) and not has_kernel(name, "CPU")
+    return has_kernel(op.name(), COMPOSITE) and not has_kernel(op.name(), "CPU")
 
 
 def _name(op: Any) -> str:
@@ -67,7 +63,7 @@ class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+        if any(map(dispatches_itself, types)):
             return NotImplemented  # A tensor subclass first turns the call into calls on plain tensors.
         tensors = tensors_in([*args, *kwargs.values()])
         if _is_composite(func) and not any(x.is_nested for x in tensors):

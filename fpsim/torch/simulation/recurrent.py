@@ -10,13 +10,13 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 
-from fpsim.torch.schemas import tensors_in
+from fpsim.torch.schemas import NETWORK_OVERLOADS, tensors_in
 
-NETWORKS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _MARK = "fpsim.network"
 _in_forward = ContextVar("in_forward", default=False)
 
@@ -47,7 +47,7 @@ def _mark(outputs: Any, first: int, end: int) -> None:
 
 
 def run_network(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Take one of `NETWORKS` apart, as PyTorch would."""
+    """Take a network apart, as PyTorch would."""
     first, token = torch.autograd._get_sequence_nr(), _in_forward.set(True)
     try:
         outputs = op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -68,5 +68,4 @@ def inside_network() -> bool:
 
 def network_kernels() -> dict[str, Callable[..., Any]]:
     """By op, a kernel for the CPU's autograd that sends a network through `run_network`."""
-    ops = (getattr(getattr(torch.ops.aten, name), overload) for name in NETWORKS for overload in ("input", "data"))
-    return {op.__name__: partial(run_network, op) for op in ops}
+    return {name: partial(run_network, attrgetter(name)(torch.ops.aten)) for name in NETWORK_OVERLOADS}

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from fpsim.torch.cuda_autocast import CUDA_CASTS, cuda_meaning_cpu
 from fpsim.torch.global_state import between, setting, without_attention_fast_path
+from fpsim.torch.schemas import has_kernel
 from fpsim.torch.simulation.recurrent import network_kernels
 
 _without_onednn = partial(setting, torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False)
@@ -19,7 +20,6 @@ _without_onednn = partial(setting, torch._C._get_mkldnn_enabled, torch._C._set_m
 @contextmanager
 def like_cuda() -> Iterator[None]:
     """Turn off the paths that fuse a whole encoder layer or LSTM into one CPU kernel, and cast as CUDA does."""
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     with (
         without_attention_fast_path(),
         _without_onednn(),
@@ -28,7 +28,7 @@ def like_cuda() -> Iterator[None]:
     ):
         for key, kernels in (("AutocastCPU", CUDA_CASTS), ("AutogradCPU", network_kernels())):
             for name, kernel in kernels.items():
-                if torch._C._dispatch_has_kernel(f"aten::{name}") and not has_kernel(f"aten::{name}", key):
+                if has_kernel(f"aten::{name}") and not has_kernel(f"aten::{name}", key):
                     library.impl(name, kernel, key)
         yield
 

@@ -12,9 +12,11 @@ import torch
 
 from fpsim.torch import cuda_autocast
 from fpsim.torch.global_state import setting
+from fpsim.torch.schemas import NETWORK_OVERLOADS, has_kernel
 
 _KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
-CAST = cuda_autocast.CAST | cuda_autocast.NETWORKS
+# CUDA casts whole networks to half too, further down, in cuDNN's op.
+CAST = cuda_autocast.CAST | NETWORK_OVERLOADS
 
 
 def register_casts(library: Any) -> None:
@@ -22,7 +24,7 @@ def register_casts(library: Any) -> None:
     for device, key in _KEYS.items():
         listed = {name.removeprefix("aten::") for name in torch._C._dispatch_get_registrations_for_dispatch_key(key)}
         for name in listed | CAST:
-            if torch._C._dispatch_has_kernel(f"aten::{name}"):
+            if has_kernel(f"aten::{name}"):
                 casts = partial(cuda_autocast.cast_and_call, device, name)
                 library.impl(name, key, casts if name in CAST else torch.library.fallthrough_kernel, False)
 

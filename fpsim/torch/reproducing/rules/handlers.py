@@ -31,7 +31,7 @@ from fpsim.torch.reproducing.rules import (  # noqa: F401 (importing a family re
     writes,
 )
 from fpsim.torch.reproducing.rules.table import DECOMPOSITIONS, FORMULAS, TENSOR_RULES
-from fpsim.torch.schemas import FOREACH, VALUELESS, base_name, names, tensors_in
+from fpsim.torch.schemas import FOREACH, VALUELESS, base_name, has_kernel, names, tensors_in
 
 _KEYS = torch._C.DispatchKey
 # These only move or inspect bits, beside the lowering table's exact ops.
@@ -76,8 +76,8 @@ def handler_for(overload: Any) -> Handler | None:
     op = Op(overload)
     if composite := COMPOSITES.get(overload.name().removeprefix("aten::")):
         return _composite(op, composite)
-    if _has_kernel(overload, _KEYS.CompositeImplicitAutograd) and not (
-        op.name in RULES and _has_kernel(overload, _KEYS.CPU)
+    if has_kernel(overload.name(), _KEYS.CompositeImplicitAutograd) and not (
+        op.name in RULES and has_kernel(overload.name(), _KEYS.CPU)
     ):
         return _composite(op, partial(overload._op_dk, _KEYS.CompositeImplicitAutograd))
     if overload.namespace != "aten":
@@ -87,7 +87,7 @@ def handler_for(overload: Any) -> Handler | None:
         return None
     if overload.name().startswith(f"aten::{FOREACH}") or name in _EXPANDED or name in _FACTORIES:
         for key in (_KEYS.CompositeExplicitAutograd, _KEYS.CompositeExplicitAutogradNonFunctional):
-            if _has_kernel(overload, key):
+            if has_kernel(overload.name(), key):
                 return _made_of_ops(op, partial(overload._op_dk, key))
     if name in _DECOMPOSED and (decomposition := decomposition_table.get(overload)):
         return _made_of_ops(op, decomposition)
@@ -96,11 +96,6 @@ def handler_for(overload: Any) -> Handler | None:
     if run := _rule_for(op):
         return Handler(op, partial(complex_numbers.or_in_parts, run) if name in complex_numbers.IN_PARTS else run)
     return None if name in unrounded.EXACT or name in _MOVING else Handler(op, _on_integers)
-
-
-def _has_kernel(overload: Any, key: Any) -> bool:
-    name = overload.name()
-    return bool(torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
 
 
 def _made_of_ops(op: Op, function: Callable[..., Any]) -> Handler:

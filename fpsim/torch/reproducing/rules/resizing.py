@@ -13,6 +13,7 @@ from fpsim.array.containers import Array
 from fpsim.torch.lowering.cuts import planes
 from fpsim.torch.lowering.resampling import nearest_inputs
 from fpsim.torch.lowering.scatters import added_at
+from fpsim.torch.lowering.windows import with_zero
 from fpsim.torch.reproducing import elementary
 from fpsim.torch.reproducing.calls import Call
 from fpsim.torch.reproducing.primitives.floats import Tensor
@@ -108,7 +109,7 @@ def _antialiased(
             zeros = np.zeros_like(y, shape=(*y.shape[:-1], size + 1))
             y = added_at(zeros, (..., inputs), y[..., None, :] * weights)[..., :size]
         else:
-            y = (np.concatenate([y, np.zeros_like(y[..., :1])], -1)[..., inputs] * weights).sum(-2)
+            y = (with_zero(y)[..., inputs] * weights).sum(-2)
         y = np.moveaxis(y, -1, axis)
     return y
 
