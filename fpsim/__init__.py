@@ -86,7 +86,7 @@ __all__ = [
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("array", "ieee", "testing", "torch", "triton"):
+        if name in ("array", "ieee", "jax", "testing", "torch", "triton"):
             return _importlib.import_module(f"fpsim.{name}")
         for module, names in _HOMES.items():
             if name in names.split():

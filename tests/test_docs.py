@@ -44,7 +44,7 @@ def blocks(page, language):
 
 
 def skip_without_libraries(code):
-    for library in ("torch", "triton"):
+    for library in ("torch", "triton", "jax"):
         if f"import {library}" in code:
             pytest.importorskip(library)
     if re.search(r"__global__|\.cu\b", code):

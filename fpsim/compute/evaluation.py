@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from fpsim.compute.operations.registry import prepare
-from fpsim.compute.result import Result, solve
+from fpsim.compute.pytrees import solve_as_given
+from fpsim.compute.result import Result
 
 
 def evaluate(
@@ -20,10 +21,11 @@ def evaluate(
     seed: int = 0,
     **options: Any,
 ) -> Result:
-    """An operation such as "softmax" or "attention", or a function of NumPy-style arrays, simulated.
+    """An operation such as "softmax" or "attention", or a function in NumPy's style or in JAX, simulated.
 
     Inputs are rounded once into `storage`, every step rounds in `arithmetic`, every sum follows `order`, and the
     answer is rounded once into `result_format`. `options` are the operation's own, or the function's keywords.
+    A JAX function may take and return pytrees, and its scatters follow the seed.
     """
     formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}
-    return solve(prepare(op, *inputs, order=order, device=device, **formats, **options), seed)
+    return solve_as_given(prepare(op, *inputs, order=order, device=device, **formats, **options), seed)

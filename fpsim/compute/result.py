@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -202,8 +201,3 @@ def solve(operation: Operation, seed: int, progress: Progress | None = None, cac
     seed = rng.check_seed(seed)
     values, runs = operation.solve(seed, progress, cache)
     return result_of(operation, seed, values, runs)
-
-
-def solver(operation: Operation) -> Callable[[int], Result]:
-    """A function from a seed to a result, which runs each kernel once and then replays only its schedule."""
-    return partial(solve, operation, cache={})

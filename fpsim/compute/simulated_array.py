@@ -6,9 +6,7 @@ out, it can change its arithmetic, and a sum can name an order of its own.
 
 from __future__ import annotations
 
-import copy
 import sys
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -57,16 +55,10 @@ class SimulatedArray(RoundingArray):
             self.simulation.merge(operand.simulation)
         return operand
 
-    def _changed(self, schedule: int | None = None, **settings: Any) -> Simulation:
-        """A simulation with other settings, which goes on with this one's random bits."""
-        changed = copy.copy(self.simulation)
-        changed.settings, changed.schedule = replace(self._settings, **settings), schedule
-        return changed
-
     def astype(self, arithmetic: Any) -> Self:
         """The values rounded into another arithmetic. A format name keeps this one's rounding."""
         target = arithmetic if isinstance(arithmetic, Arithmetic) else self.arithmetic.replace(format=arithmetic)
-        simulation = self._changed(arithmetic=target, storage=target.format, result_format=target.format)
+        simulation = self.simulation.changed(arithmetic=target, storage=target.format, result_format=target.format)
         return type(self)(laid_out(simulation.operate("convert", self.parts[0]), self._in_memory), simulation)
 
     # Sums in an order of their own
@@ -78,7 +70,9 @@ class SimulatedArray(RoundingArray):
                 raise UnsupportedError(f"order {order.name} is for dot and matmul, not for {name}")
             own_seed = None if self.arithmetic.stochastic else simulation.seed
             device = self._settings.device if device is None else as_device(device)
-            simulation = self._changed(own_seed if seed is None else rng.check_seed(seed), order=order, device=device)
+            simulation = self.simulation.changed(
+                own_seed if seed is None else rng.check_seed(seed), order=order, device=device
+            )
         array = RoundingArray(self.parts[0], simulation, self._template)
         return self.with_parts(*getattr(array, name)(axis, **options).parts)
 

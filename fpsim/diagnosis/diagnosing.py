@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from fpsim.array.containers import Array
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Source, natural_format, value_format, widest
 from fpsim.compute.operations.base import Operation, Progress
+from fpsim.compute.operations.function import Function
+from fpsim.compute.operations.jax_function import JaxFunction, traced_instead
 from fpsim.compute.operations.program import Program
 from fpsim.compute.operations.registry import prepare
 from fpsim.compute.operations.scatter import ScatterAdd
@@ -126,14 +129,10 @@ def scatter_add(values: Any, index: Array, *, size: int) -> Any:
     return totals
 
 
-def _case(op: Op, inputs: Sequence[Any], got: Any, options: dict[str, Any]) -> _Case:
+def _prepared(op: Op, inputs: Sequence[Any], got: Any, options: dict[str, Any]) -> _Case:
+    """The operation in the formats that the inputs imply, with no result yet."""
     options = dict(options)
-    arithmetic, storage, result_format = (options.pop(key, None) for key in ("arithmetic", "storage", "result_format"))
-    if options.get("axis") is None:
-        options.pop("axis", None)
-    for name in ("order", "device"):
-        if name in options:
-            raise InputError(f"diagnose allows for every order and device, so it takes no {name}")
+    arithmetic, storage, _ = (options.pop(key, None) for key in ("arithmetic", "storage", "result_format"))
     if op == ScatterAdd.name:
         checked = prepare(op, *inputs, **options)
         assert isinstance(checked, ScatterAdd)
@@ -142,7 +141,22 @@ def _case(op: Op, inputs: Sequence[Any], got: Any, options: dict[str, Any]) -> _
     stored = _storage(sources, got, arithmetic) if storage is None else value_format(storage)
     working = as_arithmetic(natural_format(sources, stored) if arithmetic is None else arithmetic)
     own_format = stored if arithmetic is None and stored != working.format and stored.width == 16 else None
-    operation = prepare(op, *inputs, arithmetic=working, storage=block_format(storage) or stored, **options)
+    formats = {"arithmetic": working, "storage": block_format(storage) or stored}
+    preparer: Callable[..., Operation] = Function.prepare if callable(op) else prepare
+    operation = preparer(op, *inputs, **formats, **options)
+    return _Case(operation, sources, own_format, [])
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    for name in ("order", "device"):
+        if name in options:
+            raise InputError(f"diagnose allows for every order and device, so it takes no {name}")
+    return {name: value for name, value in options.items() if name != "axis" or value is not None}
+
+
+def _observed(case: _Case, got: Any, result_format: Any) -> _Case:
+    operation, sources, own_format = case.operation, case.sources, case.own_format
+    working = operation.settings.arithmetic
     if not math.prod(operation.shape):
         raise InputError("the inputs give an empty result, so there is nothing to judge")
     operation.storage_error = _Remembered(operation.storage_error)
@@ -165,7 +179,7 @@ def judge(
     Inputs are taken at face value, and nothing is measured unless the result is in doubt. The caller may know whether
     the kernel `rounds_intermediates` to its 16-bit format.
     """
-    case = _case(op, inputs, got, options)
+    case = _observed(_prepared(op, inputs, got, _checked(options)), got, options.get("result_format"))
     (observation,) = case.observations
     subject = case.subject(observation.format, rounds_intermediates=rounds_intermediates)
     return subject, decide(subject, observation)
@@ -184,7 +198,22 @@ def examine(
 ) -> Diagnosis:
     """`diagnose`, which tells `progress` what share of its work is done."""
     report = progress or (lambda done: None)
-    case = _case(op, inputs, got, options)
+    options, traced = _checked(options), None
+    try:
+        case = _prepared(op, inputs, got, options)
+    except Exception as error:
+        if not callable(op):
+            raise
+        traced = traced_instead(op, inputs, options, error)
+    if traced is not None and callable(op):
+        function = JaxFunction.of(op, traced, options)
+        results = traced.results_in(got)
+        if not traced.is_one_array or function.has_narrow_types or as_one_sum(function) is None:
+            from fpsim.diagnosis.pytrees import examine_leaves
+
+            return examine_leaves(function, results, report)
+        case, got = _Case(function, [each for each in function.sources if each], None, []), [*chain(*results)]
+    case = _observed(case, got, options.get("result_format"))
     widths = case.input_widths()
     subjects = {
         fmt: case.subject(fmt, input_widths=widths, thorough=True)
@@ -231,7 +260,8 @@ def diagnose(
 
     The inputs and `options` are as for `evaluate`. `storage` defaults to the inputs' dtype and `result_format` to
     `got`'s. For 16-bit data, both its own format and binary32 count as the accumulator unless `arithmetic` names
-    one. A value given as text stands for the interval that rounds to its digits.
+    one. A value given as text stands for the interval that rounds to its digits. For a JAX function,
+    `got` is a pytree like its result, and the types are those that the function itself has.
     """
     formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}
     return examine(op, inputs, got, {"axis": axis, **formats, **options})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from fpsim.array.containers import Array, to_bits
@@ -77,6 +77,8 @@ class Finding:
     unreported at any output. `width` is the uncertainty of a typed value. `chance` is roughly how likely an
     unrelated order is to give one of the `matches`, on the `compared` outputs. `overflowed` counts the outputs
     that are infinite or NaN although their exact value is finite.
+
+    Where the result is a pytree, this is the finding of its worst `leaf`, and `leaves` has that of each.
     """
 
     verdict: str
@@ -97,9 +99,11 @@ class Finding:
     suspects: tuple[str, ...]
     compared: int
     overflowed: int
+    leaf: str = ""
+    leaves: tuple[Finding, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        plain = json_fields(asdict(self))
+        plain = json_fields(asdict(replace(self, leaves=()))) | {"leaves": [each.to_dict() for each in self.leaves]}
         lists = {key: list(plain[key]) for key in ("at", "matches", "suspects")}
         return {**plain, **lists, "stall": None if self.stall is None else self.stall._asdict()}
 
@@ -107,12 +111,16 @@ class Finding:
 @prints_as("diagnoses.diagnosis_text")
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
-    """A finding for each result that was given, and the tolerances that a test of this computation can use."""
+    """A finding for each result that was given, and the tolerances that a test of this computation can use.
+
+    For a pytree, `tolerance` covers every leaf, and `tolerances` has each float leaf's own.
+    """
 
     findings: tuple[Finding, ...]
     tolerance: Tolerance
     settings: dict[str, Any]
     _problem: Operation = field(repr=False)
+    tolerances: dict[str, Tolerance] = field(default_factory=dict)
 
     @property
     def verdict(self) -> str:

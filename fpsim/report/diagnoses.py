@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from fpsim.diagnosis.findings import Diagnosis, Finding, Tolerance
+from fpsim.diagnosis.findings import VERDICTS, Diagnosis, Finding, Tolerance
 from fpsim.report.formatting import labelled, number, paragraph, plural
 
 MEANINGS = {
@@ -19,6 +19,7 @@ _WITHIN_WIDE_NOISE = "within the noise of {}, but that is too wide to rule out a
 _FEW_MATCHES = 3
 # Hundreds of splits are searched, so the text lists only this many matches.
 _LISTED_SPLITS = 6
+_LISTED_LEAVES = 6
 
 
 def _matches(finding: Finding, outputs: int) -> str:
@@ -47,6 +48,7 @@ def _matches(finding: Finding, outputs: int) -> str:
 
 def _finding_lines(finding: Finding, title: str, outputs: int) -> list[str]:
     where = f" at {list(finding.at)}, the worst element" if finding.at else ""
+    where += f" of {finding.leaf}" if finding.leaf else ""
     typed = f" +- {number(finding.width)} as typed" if finding.width else ""
     got = f"{finding.value:.9g}" if abs(finding.error) > 1e-8 * abs(finding.value) else repr(finding.value)
     error = f"{number(finding.error, signed=True)} = {number(finding.ulps, signed=True)} ULPs"
@@ -70,6 +72,10 @@ def _finding_lines(finding: Finding, title: str, outputs: int) -> list[str]:
     label = "suspect" if finding.verdict == "not-rounding" else "or else"
     rows += [(label * (i == 0), suspect) for i, suspect in enumerate(finding.suspects)]
     rows.append(("fix", finding.fix))
+    for verdict in reversed(VERDICTS if finding.leaves and finding.verdict != "rounding" else ()):
+        if names := [each.leaf for each in finding.leaves if each.verdict == verdict]:
+            shown = ", ".join(names[:_LISTED_LEAVES]) + ", ..." * (len(names) > _LISTED_LEAVES)
+            rows.append((verdict, f"{len(names):,} of {len(finding.leaves):,} leaves: {shown}"))
     within = finding.verdict == "undecided" and abs(finding.error) <= finding.limit
     meaning = (_WITHIN_WIDE_NOISE if within else MEANINGS[finding.verdict]).format(finding.mechanism)
     return ["", *paragraph(f"{title}{finding.verdict}: {meaning}"), *labelled(rows)]
@@ -99,7 +105,7 @@ def tolerance_text(tolerance: Tolerance) -> str:
 
 def overflow_text(diagnosis: Diagnosis) -> str:
     """One line on the outputs that overflowed, or nothing if none did."""
-    count = max(finding.overflowed for finding in diagnosis.findings)
+    count = max(sum(each.overflowed for each in finding.leaves or [finding]) for finding in diagnosis.findings)
     if not count:
         return ""
     outputs = math.prod(diagnosis.settings["shape"])
@@ -111,6 +117,7 @@ def _subject_line(settings: dict[str, Any]) -> str:
     outputs = math.prod(settings["shape"])
     if settings["n"] is None:
         size = f"with {plural(outputs, 'output')}"
+        size += f" in {len(settings['leaves']):,} leaves" if len(settings.get("leaves", ())) > 1 else ""
     else:
         size = f"of {plural(settings['n'], 'term')}" + f" for each of {outputs:,} outputs" * bool(settings["shape"])
     return f"{settings['op']} {size}; {settings['storage']} inputs, {settings['result_format']} result"
@@ -123,5 +130,6 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
     if overflow := overflow_text(diagnosis):
         lines.insert(0, overflow)
     for i, finding in enumerate(findings, 1):
-        lines += _finding_lines(finding, f"{i}. " * (len(findings) > 1), math.prod(diagnosis.settings["shape"]))
+        shape = diagnosis.settings["leaves"][finding.leaf] if finding.leaf else diagnosis.settings["shape"]
+        lines += _finding_lines(finding, f"{i}. " * (len(findings) > 1), math.prod(shape))
     return "\n".join([*lines, "", tolerance_text(diagnosis.tolerance)])

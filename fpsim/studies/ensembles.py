@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from fpsim.compute.operations.dot_product import Dot
 from fpsim.compute.operations.matrix_product import Matmul
 from fpsim.compute.operations.registry import prepare
 from fpsim.compute.operations.scatter import ScatterAdd
-from fpsim.compute.result import Result, operation_of, solver
+from fpsim.compute.pytrees import PytreeResult, solve_as_given
+from fpsim.compute.result import Result, operation_of
 from fpsim.errors import InputError, quoted, whole_number
 from fpsim.gpu.launching import Launch, LaunchPlan, launch
 from fpsim.printing import prints_as
@@ -44,7 +45,8 @@ class Ensemble:
     """What `ensemble` returns. Each run is a *member*, and `first` is the first one's whole Result or Launch.
 
     `values[k]` is what `seeds[k]` gave. For Results and numbers, `values` is one array with a row for each seed. For
-    launches it is a list, with each launch's `outputs`.
+    launches it is a list, with each launch's `outputs`. For a JAX function that returns a pytree, it is a list of
+    those, and `leaves` has an ensemble for each float leaf.
     """
 
     seeds: tuple[int, ...] = field(repr=False)
@@ -58,9 +60,22 @@ class Ensemble:
         return len(self.seeds)
 
     @cached_property
+    def _runs(self) -> Any:
+        """What each seed gave, as an array or a tuple of them."""
+        return list(map(self.first.arrays_in, self.values)) if isinstance(self.first, PytreeResult) else self.values
+
+    @cached_property
+    def leaves(self) -> dict[str, Ensemble]:
+        """For a pytree, the ensemble of each float leaf, by its path."""
+        if not isinstance(self.first, PytreeResult):
+            raise InputError("only the ensemble of a function that returns a pytree has leaves")
+        columns = dict(zip(self.first.names, zip(*self._runs, strict=True), strict=True))
+        return {name: Ensemble(self.seeds, np.array(columns[name]), leaf) for name, leaf in self.first.leaves.items()}
+
+    @cached_property
     def _tally(self) -> Tally:
         tally = Tally()
-        for seed, value in zip(self.seeds, self.values, strict=True):
+        for seed, value in zip(self.seeds, self._runs, strict=True):
             tally.include(seed, value)
         return tally
 
@@ -80,7 +95,7 @@ class Ensemble:
         return self._tally.spread
 
     def _extreme(self, sign: int) -> int | None:
-        rows = self.values
+        rows = self._runs
         if not isinstance(rows, np.ndarray):
             rows = [np.concatenate([[], *map(flat_numbers, arrays_of(value))]) for value in rows]
         if any(np.size(row) != 1 for row in rows):
@@ -101,6 +116,8 @@ class Ensemble:
     @cached_property
     def ulps(self) -> Array:
         """Each member's error in ULPs, for an ensemble of Results."""
+        if isinstance(self.first, PytreeResult):
+            raise InputError("the errors of a pytree are those of its leaves, as in .leaves[name].ulps")
         if not isinstance(self.first, Result):
             raise InputError("only an ensemble of Results has an exact answer to measure errors from")
         operation = operation_of(self.first)
@@ -123,7 +140,7 @@ class Ensemble:
 
     def to_dict(self) -> dict[str, Any]:
         """A summary as strict JSON, under the first member's value. It lists each distinct single number."""
-        result = self.first if isinstance(self.first, Result) else None
+        result = self.first if type(self.first) is Result else None
         return {
             "schema": SCHEMA,
             "value": None if result is None else nested(result.value),
@@ -155,7 +172,8 @@ def _runner(
     if not _is_operation(function):
         return lambda seed: function(*args, seed=seed, **options), True
     operation = _PREPARERS[function](*args, **options)
-    return solver(operation), operation.seeded
+    # With a cache, each kernel runs once, and later seeds replay only its schedule.
+    return partial(solve_as_given, operation, cache={}), operation.seeded
 
 
 def _value(member: Any) -> Any:
@@ -207,7 +225,7 @@ def ensemble(
     first = run(chosen[0])
     values = [_value(first)]
     if isinstance(first, Result):
-        limits.check("values in an ensemble", len(chosen) * np.size(first.value), limits.ELEMENTS)
+        limits.check("values in an ensemble", len(chosen) * math.prod(operation_of(first).shape), limits.ELEMENTS)
     if not seeded:
         values *= len(chosen)
     elif len(chosen) > 1:
@@ -225,5 +243,5 @@ def ensemble(
             if progress is not None:
                 progress(len(results) / len(parts))
         values += [value for number in range(len(parts)) for value in results[number]]
-    stacks = isinstance(first, Result | int | float | np.generic)
+    stacks = isinstance(first, Result | int | float | np.generic) and not isinstance(first, PytreeResult)
     return Ensemble(chosen, np.array(values) if stacks else values, first)

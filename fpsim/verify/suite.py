@@ -18,6 +18,7 @@ from fpsim.verify.checks import (
     cublas_kernels,
     fitted_tables,
     hopper_samples,
+    jax_scatters,
     math_functions,
     matrix_cores,
     ptx_samples,
@@ -36,7 +37,7 @@ class Stage(IntEnum):
 
     # What a GPU's own units and scheduler do, which no source code tells.
     HARDWARE = auto()
-    # The kernels of PyTorch, CuPy and cuBLAS.
+    # The kernels of PyTorch, CuPy, cuBLAS and JAX.
     LIBRARIES = auto()
     # These wait for an instruction that runs asynchronously, so they are the likeliest to hang and cost time.
     NATIVE_CORES = auto()
@@ -170,5 +171,10 @@ SUITE = {
         Entry("CPU arithmetic and casts", "arithmetic", _TORCH_ARITHMETIC),
         *_entries(Stage.CPU, "torch-cpu", cpu_sums.ENTRIES),
         *_entries(Stage.CPU, "training", trainings.CPU_ENTRIES),
+    ],
+    "jax": [
+        *_entries(Stage.LIBRARIES, "jax-scatter", jax_scatters.GPU_ENTRIES),
+        *_entries(Stage.LIBRARIES, "jax-timing", jax_scatters.TIMING_ENTRIES),
+        *_entries(Stage.CPU, "jax-scatter", jax_scatters.CPU_ENTRIES),
     ],
 }

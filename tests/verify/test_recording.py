@@ -105,7 +105,7 @@ def test_the_gpu_s_own_units_are_measured_first_and_the_cpu_last(monkeypatch):
     assert turns == sorted(turns) and len(measured) == sum(len(e.cases) for each in SUITE.values() for e in each)
     on_cpu = {(name, entry.check) for name in SUITE for entry in SUITE[name] if entry.stage == Stage.CPU}
     in_torch = {("torch", check) for check in ("arithmetic", "torch-cpu", "training")}
-    assert on_cpu == {("numpy", "arithmetic"), ("numpy", "sum"), *in_torch}
+    assert on_cpu == {("numpy", "arithmetic"), ("numpy", "sum"), ("jax", "jax-scatter"), *in_torch}
 
 
 @pytest.mark.parametrize("name", ["r.json", "-my gpu's $(name), `é`.json", "試", "x" * 240])

@@ -32,7 +32,7 @@ import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)
 from fpsim.verify import suite
 from fpsim.verify.checks.registry import CHECKS
-for name in ("cupy", "rocm", "torch"):
+for name in ("cupy", "rocm", "torch", "jax"):
     del suite.SUITE[name]
 sums, calls = CHECKS["sum"], []
 def observe(backend, case):

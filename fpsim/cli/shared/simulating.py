@@ -27,6 +27,7 @@ from fpsim.compute.operations.program import Program
 from fpsim.compute.operations.registry import operation_class, prepare, result_shape
 from fpsim.compute.programs.reference import PRECISE_BITS, check_precise, reference_bits
 from fpsim.compute.reductions import REDUCTIONS
+from fpsim.compute.pytrees import returns_pytree
 from fpsim.compute.result import operation_of, solve
 from fpsim.compute.settings import default_storage
 from fpsim.errors import InputError
@@ -117,6 +118,8 @@ def _run(op: Any, arrays: Sequence[Any], description: str, given: OptionValues, 
     sources = [as_source(item) for item in arrays]
     options = options | _formats(op, sources, given)
     seed, runs = given["seed"], given["runs"]
+    if callable(op) and returns_pytree(prepare(op, *sources, **options)):
+        raise InputError("a command takes a function that returns one array: for a pytree, call fpsim.evaluate")
     results, ensembles = [], []
     with executor_from(given["jobs"], given["dask"]) as executor:
         for order, device in _cases(given):

@@ -23,6 +23,7 @@ from fpsim.compute.operations import (
 from fpsim.compute.operations.arguments import bound_arguments
 from fpsim.compute.operations.base import Operation, Shape
 from fpsim.compute.operations.function import Function
+from fpsim.compute.operations.jax_function import JaxFunction, traced_instead
 from fpsim.compute.operations.program import Program
 from fpsim.errors import unknown
 
@@ -59,7 +60,11 @@ def operation_class(op: str | Callable[..., Any]) -> type[Operation]:
 def prepare(op: str | Callable[..., Any], /, *inputs: Any, **options: Any) -> Operation:
     """The operation of this name, or the caller's own function, on a caller's inputs."""
     if callable(op):
-        return Function.prepare(op, *inputs, **options)
+        try:
+            return Function.prepare(op, *inputs, **options)
+        except Exception as error:
+            traced = traced_instead(op, inputs, options, error)
+        return JaxFunction.of(op, traced, options)
     kind = operation_class(op)
     inputs, options = bound_arguments(kind.name, kind.signature(), inputs, options)
     return kind.prepare(*inputs, **options)

@@ -159,6 +159,27 @@ class ProgramArray(ABC):
         """The values rounded to `fmt`. An array that does not round has nothing to do."""
         return self.copy()
 
+    def kept(self, fmt: Format) -> Self:
+        """The values stored in `fmt` between steps, where a compiler may also keep them wider."""
+        return self.rounded(fmt)
+
+    def within(self, fmt: Format | None, steps: Callable[..., Self], *operands: Any, in_turn: bool = False) -> Self:
+        """`steps(self, *operands)`, rounded in `fmt` if that is the narrower. `in_turn` adds sums left to right."""
+        narrowed = self._narrowed(fmt, in_turn)
+        given = (narrowed._adopted(x) if isinstance(x, ProgramArray) else x for x in operands)
+        return steps(self, *operands) if narrowed is self else self._adopted(steps(narrowed, *given))
+
+    def _narrowed(self, fmt: Format | None, in_turn: bool) -> Self:
+        """An array whose steps are as `within` says."""
+        return self
+
+    def _adopted(self, other: ProgramArray) -> Self:
+        return self.with_parts(*other.parts)
+
+    def arrival_order(self, count: int) -> Array:
+        """The order in which a GPU's threads finish, where each has one of so many terms."""
+        return np.arange(count)
+
     def mixed(self) -> Self:
         """The same values. A program calls this before it multiplies them by weights of both signs, so that an array
         that estimates errors can stop counting their bias as one-sided.

@@ -11,6 +11,7 @@ import numpy as np
 from fpsim.array.containers import Array
 from fpsim.compute.programs.axes import Shape
 from fpsim.compute.programs.base import ProgramArray
+from fpsim.compute.programs.special_functions import SPECIAL_FUNCTIONS, special_on_host
 
 _SPELLED_OTHERWISE: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
@@ -26,6 +27,8 @@ _SPELLED_OTHERWISE: dict[str, Callable[..., Any]] = {
 def on_host(name: str, *operands: Array) -> Array:
     """One of `ProgramArray.apply`'s functions, in float64."""
     with np.errstate(all="ignore"):
+        if name in SPECIAL_FUNCTIONS:
+            return special_on_host(name, *operands)
         return np.asarray((_SPELLED_OTHERWISE.get(name) or getattr(np, name))(*operands))
 
 

@@ -15,14 +15,15 @@ from fpsim.array.exact import Exact
 from fpsim.compute.programs.axes import Shape, merged
 from fpsim.compute.programs.base import ProgramArray
 from fpsim.compute.programs.double import on_host
+from fpsim.compute.programs.special_functions import SPECIAL_FUNCTIONS, in_mpmath
 
 # mpmath's exponents never overflow, and its time grows with them. Past this one a number is infinite or zero.
 LARGEST_EXPONENT = 2**16
 # These have settled at 0, 1, -1 or infinity long before their argument is this large.
-_SETTLING = frozenset(("exp", "exp2", "expm1", "tanh", "erf"))
+_SETTLING = frozenset(("exp", "exp2", "expm1", "tanh", "erf", "erfc", "sinh", "cosh"))
 _SETTLED_AT = 2**15
 # At a zero these have a pole or a sign to keep, and mpmath has no signed zero.
-_SPECIAL_AT_ZERO = frozenset(("mul", "div", "sqrt", "rsqrt", "log", "log2", "pow"))
+_SPECIAL_AT_ZERO = frozenset(("mul", "div", "sqrt", "rsqrt", "log", "log2", "pow", *SPECIAL_FUNCTIONS))
 # No format's error can be seen below this power of two, and a longer tail would only slow the answer's digits.
 _LOWEST_BIT = -1400
 _TINIEST = math.ulp(0.0)
@@ -39,6 +40,8 @@ def _context(bits: int) -> Any:
 
 
 def _function(context: Any, name: str) -> Callable[..., Any]:
+    if name in SPECIAL_FUNCTIONS:
+        return in_mpmath(context, name)
     spelled_otherwise: dict[str, Callable[..., Any]] = {
         "add": lambda a, b: a + b,
         "sub": lambda a, b: a - b,
@@ -101,7 +104,7 @@ class PreciseArray(ProgramArray):
     def apply(self, name: str, *operands: Self) -> Self:
         """The host knows IEEE 754's special cases, and mpmath does the rest."""
         host = on_host(name, *(operand.parts[0] for operand in operands))
-        special = np.isnan(host)
+        special = ~np.isfinite(host) if name in SPECIAL_FUNCTIONS else np.isnan(host)
         for operand in operands:
             near = operand.parts[0]
             special = special | ~np.isfinite(near)

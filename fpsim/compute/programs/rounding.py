@@ -13,7 +13,7 @@ import numpy as np
 from fpsim import limits
 from fpsim.array.adders.base import Products
 from fpsim.array.adders.calculator import Calculator, values_of
-from fpsim.array.containers import Array, container, finish, with_own_zeros
+from fpsim.array.containers import Array, container, finish, spacing, with_own_zeros
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Layout, Source
 from fpsim.compute.operations.array_mean import Mean
@@ -23,10 +23,13 @@ from fpsim.compute.operations.scatter import ScatterAdd
 from fpsim.compute.programs import layouts
 from fpsim.compute.programs.axes import Shape
 from fpsim.compute.programs.base import ProgramArray
+from fpsim.compute.programs.double import on_host
+from fpsim.compute.programs.precise import PreciseArray
 from fpsim.compute.programs.simulation import Simulation
+from fpsim.compute.programs.special_functions import SPECIAL_FUNCTIONS
 from fpsim.compute.settings import Settings
 from fpsim.errors import no_model
-from fpsim.ieee.formats import Format
+from fpsim.ieee.formats import BINARY64, Format
 from fpsim.orders.addition_patterns import adjacent_tree_prefixes
 from fpsim.orders.base import Order
 from fpsim.orders.cpu import Pairwise, Sequential
@@ -42,11 +45,27 @@ ORDER_BESIDE_PRODUCTS = "pairwise"
 LONGEST_PREFIX = 4096
 # Factors whose sizes multiply to no more than this need no tiles.
 SMALL_PRODUCT = 2**20
+# Far more than the relative error of a special function in NumPy or SciPy.
+HOST_ERROR = 2.0**-42
 
 
 def order_for_sums(order: Order) -> Order:
     """The order of the sums that are not matrix products."""
     return as_order(ORDER_BESIDE_PRODUCTS) if isinstance(order, ProductOrder) else order
+
+
+def _special_value(name: str, operands: list[Array], fmt: Format) -> Array:
+    """A special function in float64. It is mpmath's wherever the host's error could change its rounding into `fmt`."""
+    operands = list(np.broadcast_arrays(*(np.asarray(x, np.float64) for x in operands)))
+    values = np.array(on_host(name, *operands))
+    with np.errstate(all="ignore"):
+        # Each rounding mode turns at a multiple of half the spacing.
+        halves = 2 * np.abs(values) / spacing(values, fmt)
+        doubtful = np.abs(halves - np.rint(halves)) < HOST_ERROR * halves
+    if doubtful.any():
+        precise = [PreciseArray.of(x[doubtful], 2 * BINARY64.precision) for x in operands]
+        values[doubtful] = precise[0].apply(name, *precise).parts[0]
+    return values
 
 
 class RoundingArray(ProgramArray):
@@ -155,7 +174,33 @@ class RoundingArray(ProgramArray):
         return self.constant(operand)
 
     def apply(self, name: str, *operands: Self) -> Self:
-        return self.with_parts(self.simulation.operate(name, *[operand.parts[0] for operand in operands]))
+        values = [operand.parts[0] for operand in operands]
+        if name in SPECIAL_FUNCTIONS:
+            name, values = "convert", [_special_value(name, values, self._settings.arithmetic.format)]
+        return self.with_parts(self.simulation.operate(name, *values))
+
+    def _narrowed(self, fmt: Format | None, in_turn: bool) -> Self:
+        arithmetic, order = self._settings.arithmetic, Sequential() if in_turn else self._settings.order
+        if fmt is not None and not fmt.holds(arithmetic.format):
+            arithmetic = arithmetic.replace(format=fmt)
+        formats: dict[str, Any] = dict.fromkeys(("storage", "result_format"), arithmetic.format)
+        return type(self)(np.zeros(()), self.simulation.changed(arithmetic=arithmetic, order=order, **formats))
+
+    def _adopted(self, other: ProgramArray) -> Self:
+        assert isinstance(other, RoundingArray)
+        fmt = self._settings.arithmetic.format
+        values = self.simulation.converted(other.parts[0], other._settings.arithmetic.format, fmt)
+        return self.with_parts(np.asarray(values, container(fmt)))
+
+    def arrival_order(self, count: int) -> Array:
+        """Warps finish as those of the order `atomic` do, and a warp's lanes in turn."""
+        if not count:
+            return np.arange(0)
+        device = self._settings.device
+        atomics = Sum.prepare(np.zeros(count, np.float32), order="atomic", device=device)
+        warps = atomics.solve(self.simulation.next_seed())[1][0].schedule.warp_order
+        threads = (warps[:, None].astype(np.intp) * device.warp_size + np.arange(device.warp_size)).ravel()
+        return np.asarray(threads[threads < count])
 
     def negated(self) -> Self:
         return self.with_parts(with_own_zeros(np.asarray(-self.parts[0]), self._settings.arithmetic.format))

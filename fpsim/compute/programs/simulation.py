@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import copy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,12 @@ class Simulation:
         kept.steps += dropped.steps
         kept.sums += dropped.sums
         dropped.merged_into = kept
+
+    def changed(self, schedule: int | None = None, **settings: Any) -> Simulation:
+        """A simulation with other settings, which goes on with this one's random bits."""
+        changed = copy.copy(self)
+        changed.settings, changed.schedule = replace(self.settings, **settings), schedule
+        return changed
 
     def operate(self, name: str, *operands: Array, fmt: Format | None = None) -> Array:
         """One elementwise step, rounded into `fmt` if that is given."""

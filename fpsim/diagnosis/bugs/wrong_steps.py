@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -138,8 +138,9 @@ def _mistakes(operation: Program) -> Iterator[tuple[str, str, Program, _Slip]]:
 class WrongSteps:
     """The usual bugs of one program. What each gives is remembered, unless the result is large."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, remembers: bool = False) -> None:
         self.program = program
+        self._remembers = remembers or math.prod(program.shape) <= REMEMBERED_OUTPUTS
 
     def _answers(self) -> Iterator[tuple[str, str, Array]]:
         for family, description, mistaken, slip in _mistakes(self.program):
@@ -151,15 +152,18 @@ class WrongSteps:
     def _remembered(self) -> list[tuple[str, str, Array]]:
         return list(self._answers())
 
-    def suspects(self, fit: Fit) -> list[str]:
-        """The bugs that account for a fit's errors: the closest of each family."""
+    def suspects(self, fit: Fit, part: Callable[[Array], Array]) -> list[str]:
+        """The bugs that account for a fit's errors in that `part` of the result: the closest of each family."""
         values, right = fit.observation.values, fit.hypothesis.answer
         closest: dict[str, tuple[float, str]] = {}
-        for family, description, answer in self._remembered if values.size <= REMEMBERED_OUTPUTS else self._answers():
+        for family, description, whole in self._remembered if self._remembers else self._answers():
+            answer = part(whole)
             change = np.where(same_bits(answer, values), fit.error, answer - right)
             # The room is the right answer's, and this one may be far larger.
             room = LEEWAY * (fit.room + spacing(finite(answer), self.program.settings.result_format))
             if accounts_for(change, fit.error, room):
                 apart = float(finite(np.abs(answer - values)).sum())
                 closest[family] = min(closest.get(family, (np.inf, "")), (apart, description))
-        return [description for _, description in closest.values()] or one_pass_variance(self.program, fit)
+        if closest or values.shape != self.program.shape:
+            return [description for _, description in closest.values()]
+        return one_pass_variance(self.program, fit)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -59,8 +60,9 @@ class ProgramOrders:
         chosen = (order for order in orders if work <= MOST_WORK.get(str(order), USUAL_WORK))
         return [result for order in chosen if (result := self._result(order, arithmetic))]
 
-    def matching(self, fit: Fit, arithmetic: Arithmetic) -> Matches:
-        results = self.results(arithmetic, unusual=not fit.explains)
+    def matching(self, fit: Fit, arithmetic: Arithmetic, part: Callable[[Array], Array]) -> Matches:
+        """The orders that give a fit's bits, which are that `part` of the program's result."""
+        results = [(match, part(values)) for match, values in self.results(arithmetic, unusual=not fit.explains)]
         models = tuple(match for match, values in results if fit.observation.agrees(values).all())
         if not models:
             return Matches()

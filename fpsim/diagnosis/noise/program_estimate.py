@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -41,6 +41,8 @@ from fpsim.ieee.formats import Format
 BASIC = frozenset(("add", "sub", "mul", "div", "sqrt", "fma"))
 # A library's exp or tanh is not correctly rounded. It errs as much as this many roundings of random sign.
 LIBRARY_ROUNDINGS = 8
+# lgamma and digamma are differences of terms that are this large, however small the result.
+GAMMA_TERMS = 8
 # A value is taken to lie within this many deviations of the reference, for slopes and for choices near a tie.
 REACH_DEVIATIONS = 5
 # A difference cancels deeply if its operands are this many times larger than it, and than a typical one.
@@ -99,6 +101,12 @@ class Conditions:
     def again(self, lean: int = 0) -> Conditions:
         """The same conditions, for a new run."""
         return Conditions(self.arithmetic, self.intermediates, self.factors, self.merges, self.on_cores, lean)
+
+    def narrowed(self, fmt: Format | None) -> Conditions:
+        """The conditions of some steps of this run, which round in a narrower format."""
+        if fmt is None or fmt.holds(self.arithmetic.format):
+            return self
+        return replace(self, arithmetic=Arithmetic(fmt))
 
     def array(self, values: Array, deviation: Array | float = 0.0) -> NoisyArray:
         """An input, copied, and how far it may be off."""
@@ -238,7 +246,8 @@ class NoisyArray(ProgramArray):
         """The deviation and the bias of a step's own rounding."""
         arithmetic = self.conditions.arithmetic
         # Libraries find erf as one minus something, so its error is absolute.
-        error = rounding_error(np.sign(result) * (np.abs(result) < 1) if name == "erf" else result, arithmetic)
+        size = np.sign(result) * (np.abs(result) < 1) if name == "erf" else result
+        error = rounding_error(np.abs(result) + GAMMA_TERMS if name in ("lgamma", "digamma") else size, arithmetic)
         directed = not arithmetic.mode.nearest and not arithmetic.stochastic
         bias = error if directed else np.zeros(result.shape)
         if name in BASIC:
@@ -271,6 +280,20 @@ class NoisyArray(ProgramArray):
 
     def rounded(self, fmt: Format) -> Self:
         return self.copy() if fmt.holds(self.conditions.arithmetic.format) else self._rounded_in(Arithmetic(fmt))
+
+    def kept(self, fmt: Format) -> Self:
+        """The rounding may not happen, so it is noise. An exact value that the format holds has none."""
+        if fmt.holds(self.conditions.arithmetic.format):
+            return self.copy()
+        into = Arithmetic(fmt)
+        exact = (self.reach == 0) & (operate("convert", (self.values,), into) == self.values)
+        deviation = np.hypot(self.deviation, np.where(exact, 0.0, EVEN * rounding_error(self.values, into)))
+        overflows = self.overflows | (np.isfinite(self.values) & (np.abs(self.values) > float(fmt.max_finite)))
+        return self.with_parts(self.values.copy(), deviation, self.bias.copy(), overflows)
+
+    def _narrowed(self, fmt: Format | None, in_turn: bool) -> Self:
+        conditions = self.conditions.narrowed(fmt)
+        return self if conditions is self.conditions else type(self)(conditions, *self.parts)
 
     def mixed(self) -> Self:
         """Weights of both signs make one-sided errors random.

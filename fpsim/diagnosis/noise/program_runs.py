@@ -9,6 +9,7 @@ end is the noise. This is Monte Carlo arithmetic, with one draw for a whole sum,
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -49,11 +50,12 @@ class Draws:
         self.conditions = conditions
         self.scale = MAGNIFICATION if conditions.arithmetic.format.precision > PLAIN_PRECISION else 1
         self._key = rng.stream(seed, rng.Purpose.ROUNDING)
-        self._used = 0
+        # In a list, since narrowed copies go on counting with this one.
+        self._used = [0]
 
     def _next(self, shape: Shape) -> Array:
-        bits = consecutive_bits(self._key, math.prod(shape), self._used)
-        self._used += len(bits)
+        bits = consecutive_bits(self._key, math.prod(shape), self._used[0])
+        self._used[0] += len(bits)
         return np.moveaxis(bits.astype("<u8", copy=False).view(np.uint8).reshape(*shape, COPIES), -1, 0)
 
     def errors(self, estimate: NoisyArray) -> Iterator[Array]:
@@ -192,6 +194,27 @@ class PerturbedArray(ProgramArray):
             return self.copy()
         result: Any = self.draws.array(self._spread().rounded(fmt))
         return self.with_parts(*result.parts)
+
+    def kept(self, fmt: Format) -> Self:
+        """Half of the copies really round, so that equal values err alike. The others draw an error."""
+        if fmt.holds(self.draws.conditions.arithmetic.format):
+            return self.copy()
+        drawn, errors = self.draws.errors(self._spread_if_any().kept(fmt)), []
+        for number, (error, draw) in enumerate(zip(self.errors, drawn, strict=True)):
+            if number % 2:
+                values = self.values + error / self.draws.scale
+                draw = self.draws.scale * (operate("convert", (values,), Arithmetic(fmt)) - values)
+            errors.append(np.where(np.isfinite(self.values), error + np.where(np.isnan(draw), 0.0, draw), 0.0))
+        return self.with_parts(self.values.copy(), self.unsettled.copy(), *errors)
+
+    def _spread_if_any(self) -> NoisyArray:
+        """With a deviation too small to count, wherever the value is not exact."""
+        return self._noisy(np.where(self.errors[0] != 0, np.finfo(np.float64).tiny, 0.0))
+
+    def _narrowed(self, fmt: Format | None, in_turn: bool) -> Self:
+        draws = copy.copy(self.draws)
+        draws.conditions = draws.conditions.narrowed(fmt)
+        return self if draws.conditions is self.draws.conditions else type(self)(draws, *self.parts)
 
     def compared(self, name: str, other: Self) -> Array:
         return self._spread().compared(name, other._spread())

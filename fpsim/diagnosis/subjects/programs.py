@@ -59,7 +59,11 @@ def _variation(values: Array) -> float:
 
 @dataclass(eq=False)
 class ProgramSubject(Subject):
+    """If it `has_leaves`, each is a subject of its own, which asks this one. So all its runs are remembered."""
+
     operation: Program
+    has_leaves: bool = False
+    _narrowed: dict[Mechanism, Array | None] = field(default_factory=dict, init=False)
     _hypotheses: dict[Mechanism, Hypothesis | None] = field(default_factory=dict, init=False)
 
     @property
@@ -81,7 +85,11 @@ class ProgramSubject(Subject):
 
     @cached_property
     def _wrong_steps(self) -> WrongSteps:
-        return WrongSteps(self.operation)
+        return WrongSteps(self.operation, remembers=self.has_leaves)
+
+    def _part(self, values: Array) -> Array:
+        """Those of the program's outputs that are being judged."""
+        return values
 
     # From a mechanism to the conditions of a run
 
@@ -137,7 +145,7 @@ class ProgramSubject(Subject):
         return Hypothesis(mechanism, fmt, noise.answer, noise.deviation, noise.bias, slack, 0.0, noise.may_overflow)
 
     def _remember(self, mechanism: Mechanism, hypothesis: Hypothesis | None) -> None:
-        if mechanism == self.stated or math.prod(self.shape) <= REMEMBERED_OUTPUTS:
+        if mechanism == self.stated or self.has_leaves or math.prod(self.shape) <= REMEMBERED_OUTPUTS:
             self._hypotheses[mechanism] = hypothesis
 
     def hypothesis(self, mechanism: Mechanism) -> Hypothesis | None:
@@ -170,7 +178,9 @@ class ProgramSubject(Subject):
     def answers_under(self, mechanism: Mechanism, at: Array) -> Array | None:
         if (how := self._conditions(mechanism)) is None:
             return None
-        answers = really_narrowed(self.operation, *how)
+        answers = self._narrowed[mechanism] if mechanism in self._narrowed else really_narrowed(self.operation, *how)
+        if self.has_leaves:
+            self._narrowed[mechanism] = answers
         return None if answers is None else np.asarray(answers.flat[at])
 
     # The measurement
@@ -231,7 +241,7 @@ class ProgramSubject(Subject):
         mechanism = fit.hypothesis.mechanism
         if mechanism.inputs is not None or mechanism.cause is Cause.POSSIBLE_SPLIT:
             return Matches()
-        return self._known_orders.matching(fit, self._arithmetic_under(mechanism))
+        return self._known_orders.matching(fit, self._arithmetic_under(mechanism), self._part)
 
     def suspects(self, fit: Fit) -> list[str]:
-        return self._wrong_steps.suspects(fit)
+        return self._wrong_steps.suspects(fit, self._part)

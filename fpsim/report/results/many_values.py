@@ -41,7 +41,7 @@ def _error_unit(result: Result) -> str:
     return f"u{scale}" if scale.startswith("|") else f"u {scale}"
 
 
-def _median_and_max(values: Any) -> tuple[str, str]:
+def median_and_max(values: Any) -> tuple[str, str]:
     sizes = np.abs(np.ravel(values))
     # Sorting puts NaN last, and keeps an infinity from spoiling the median.
     return (number(np.sort(sizes)[(sizes.size - 1) // 2]), number(sizes.max())) if sizes.size else ("-", "-")
@@ -51,7 +51,7 @@ def _scaled_cells(result: Result) -> list[str]:
     """The median error, the largest, and the largest bound, in the units of `scaled_errors`."""
     with np.errstate(all="ignore"):
         bounds = _in_units(result, np.where(result.magnitude, np.divide(result.bound, result.magnitude), 0))
-    return [*_median_and_max(scaled_errors(result)), _median_and_max(bounds)[1]]
+    return [*median_and_max(scaled_errors(result)), median_and_max(bounds)[1]]
 
 
 def _one_result(found: ResultSet) -> list[str]:
@@ -63,16 +63,16 @@ def _one_result(found: ResultSet) -> list[str]:
         rows.append(("exact", f"computed for every output  ({result.confirmation})"))
     else:
         rows.append(("reference", f"{result.reference_bits} bits, not exact  ({result.confirmation})"))
-    rows.append(("error", "{} ULPs at the median, {} at most".format(*_median_and_max(result.ulps))))
+    rows.append(("error", "{} ULPs at the median, {} at most".format(*median_and_max(result.ulps))))
     if has_scale(result):
-        median, most = _median_and_max(scaled_errors(result))
+        median, most = median_and_max(scaled_errors(result))
         rows.append(("", f"{median} {_error_unit(result)} at the median, {most} at most"))
-    rows.append(("", f"{_median_and_max(result.error)[1]} at most in absolute terms"))
+    rows.append(("", f"{median_and_max(result.error)[1]} at most in absolute terms"))
     rows += storage_rows(result) + bound_rows(result.bounds)
 
     def compare(output: RealOutput) -> str:
         equal = f"{output.equal(result):,} of {values.size:,} elements are equal"
-        return f"{equal}; its median error is {_median_and_max(output.ulps)[0]} ULPs"
+        return f"{equal}; its median error is {median_and_max(output.ulps)[0]} ULPs"
 
     rows += closing_rows(found, compare)
     for runs in found.ensembles:
@@ -95,7 +95,7 @@ def _table(found: ResultSet) -> list[str]:
     for label, result, runs in zip_longest(found.labels(), found.results, found.ensembles):
         equal = [same_bits(result.value, first.value).sum(), *(output.equal(result) for output in ran)]
         spread = [] if runs is None else [f"{runs.distinct:,}/{len(runs):,}", number(runs.spread)]
-        errors = [*_median_and_max(result.ulps), *(_scaled_cells(result) if has_scale(first) else [])]
+        errors = [*median_and_max(result.ulps), *(_scaled_cells(result) if has_scale(first) else [])]
         rows.append([elided(label, 40), *errors, *(f"{count:,}" for count in equal), *spread, result.evidence])
     real = "".join(f" {real_detail(output, first)} ran here." for output in ran)
     closely = "exactly " if first.reference_bits is None else f"in {first.reference_bits} bits and so not exact "

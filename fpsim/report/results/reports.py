@@ -12,9 +12,11 @@ import numpy as np
 
 from fpsim.compute.attribution import Attribution
 from fpsim.compute.bounds import Bound, Bounds
+from fpsim.compute.pytrees import PytreeResult
 from fpsim.compute.result import Result, operation_of
 from fpsim.gpu.launching import Launch
 from fpsim.report.formatting import labelled, paragraph, plural
+from fpsim.report.jax_functions import pytree_text
 from fpsim.report.launches import caveat_rows, spread_rows
 from fpsim.report.results import many_values, single_value
 from fpsim.report.results.result_sets import ResultSet, device_phrase, formats_phrase, largest, on_gpu
@@ -52,6 +54,8 @@ def result_text(result: Result, *ensembles: Ensemble) -> str:
 
 def ensemble_text(runs: Ensemble) -> str:
     """The first result's report and the spread, or for other members, which seeds agree."""
+    if isinstance(runs.first, PytreeResult):
+        return pytree_text(runs.first, runs)
     if isinstance(runs.first, Result):
         return result_text(runs.first, runs)
     with suppress(ValueError):  # From a member that is not even one array, such as a ragged list.

@@ -6,6 +6,7 @@ Whatever a backend returns was computed by that library, never by the simulator.
 from __future__ import annotations
 
 import importlib
+import os
 import platform
 import warnings
 from collections.abc import Iterator
@@ -285,6 +286,19 @@ class TorchBackend(NumPyBackend):
         return np.asarray((tensors[0] if op == "convert" else getattr(self.xp, op)(*tensors)).float().numpy())
 
 
+class JaxBackend(NumPyBackend):
+    """JAX, on its CPU and on its first GPU."""
+
+    name = "jax"
+
+    def __init__(self) -> None:
+        # It would otherwise take three quarters of the GPU's memory, which the other libraries need.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        self.xp = jax = import_library("jax", "JAX")
+        self.version = str(jax.__version__)
+        self.gpu = {"name": jax.devices()[0].device_kind} if jax.default_backend() == "gpu" else None
+
+
 BACKENDS: dict[str, type[NumPyBackend]] = {
-    backend.name: backend for backend in (NumPyBackend, CudaBackend, RocmBackend, TorchBackend)
+    backend.name: backend for backend in (NumPyBackend, CudaBackend, RocmBackend, TorchBackend, JaxBackend)
 }

@@ -17,6 +17,7 @@ from fpsim.verify.checks import (
     cublas_kernels,
     fitted_tables,
     hopper_samples,
+    jax_scatters,
     math_functions,
     matmul_kernels,
     matrix_cores,
@@ -64,5 +65,7 @@ CHECKS = {
     "hopper": Check(hopper_samples.observe, hopper_samples.judge),
     "math": Check(math_functions.observe, math_functions.judge),
     "training": Check(trainings.observe, trainings.judge),
+    "jax-scatter": Check(jax_scatters.observe, jax_scatters.judge),
+    "jax-timing": Check(jax_scatters.observe_timings, jax_scatters.judge_timings),
     "mma": Check(tensor_cores_v1.observe, tensor_cores_v1.judge),
 }

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fpsim.array.containers import Array, spacing
 from fpsim.compute.reductions import reduction
-from fpsim.compute.result import solver
+from fpsim.compute.result import solve
 from fpsim.errors import whole_number
 from fpsim.gpu.machine.schedule import RECORDED_V100, completion_statistics
 from fpsim.ieee.formats import BINARY32
@@ -30,7 +31,7 @@ def run_input(case: CheckCase) -> Array:
 
 def _simulated_runs(case: CheckCase, setup: Setup) -> Any:
     problem = reduction(run_input(case), order=case["order"], device=recorded_device(setup))
-    run = solver(problem)
+    run = partial(solve, problem, cache={})
     return (run(seed) for seed in range(whole_number("runs", case["runs"], 2, 1000)))
 
 
