@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,9 +11,18 @@ settings.register_profile("quick", max_examples=150, derandomize=True, **_COMMON
 settings.register_profile("fuzz", max_examples=5_000, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
+# Each core has a worker already, so a library's own threads would only wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 ROOT = Path(__file__).resolve().parent.parent
 # Libraries whose tests may not skip, as a skip's reason spells them. CI names the heavy ones that it installs.
 REQUIRED = os.environ.get("FPSIM_TESTS_REQUIRE", "").split()
+
+
+def pytest_collection_finish():
+    """PyTorch, JAX and the collected tests are a million objects, which each full collection would walk again."""
+    gc.collect()
+    gc.freeze()
 
 
 def _failed_if_required(report):

@@ -55,7 +55,7 @@ def test_attention_never_holds_all_its_scores(monkeypatch):
     q = np.float32(normal((1500, 2)))
 
     def report():
-        result = fpsim.evaluate("attention", q, q, q, causal=True)
+        result = fpsim.evaluate("attention", q, q, q, causal=True, order="pairwise")
         assert result.confirmation.agrees and abs(result.error).max() < 1e-4
         assert fpsim.diagnose("attention", q, q, q, got=result.value, causal=True).verdict == "rounding"
 

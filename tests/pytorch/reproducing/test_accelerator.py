@@ -152,22 +152,15 @@ def main():
     print(json.dumps(report | {"errors": errors(device)}))
 
 
-@pytest.fixture(scope="module")
-def report():
+def test_results_stay_on_a_strict_device_and_have_the_cpus_bits():
     command = [sys.executable, "-W", "ignore", "-m", __name__]
     options = {"cwd": Path(__file__).parents[3], "env": os.environ | {"OMP_NUM_THREADS": "1"}}
     run = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert run.returncode == 0, run.stderr[-3000:]
-    return json.loads(run.stdout)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_results_stay_on_the_device_and_have_the_cpus_bits(report, kind):
-    assert len(report[kind]) > 140
-    assert not [name for name, found in report[kind].items() if found is None or found != report["cpu"][name]]
-
-
-def test_the_stand_in_is_strict(report):
+    report = json.loads(run.stdout)
+    for kind in KINDS:
+        assert len(report[kind]) > 140
+        assert not [(kind, name) for name, own in report[kind].items() if own is None or own != report["cpu"][name]]
     assert report["errors"] == ["RuntimeError", "RuntimeError", "TypeError", "TypeError"]
 
 
