@@ -26,8 +26,8 @@ from fpsim.compute.operations.dot_product import Dot
 from fpsim.compute.operations.program import Program
 from fpsim.compute.operations.registry import operation_class, prepare, result_shape
 from fpsim.compute.programs.reference import PRECISE_BITS, check_precise, reference_bits
-from fpsim.compute.reductions import REDUCTIONS
 from fpsim.compute.pytrees import returns_pytree
+from fpsim.compute.reductions import REDUCTIONS
 from fpsim.compute.result import operation_of, solve
 from fpsim.compute.settings import default_storage
 from fpsim.errors import InputError
