@@ -1,6 +1,6 @@
 """The names that the manual shows, and the seeded bits. Run as a module, it pins new entries and changes no old one.
 
-Entries that need PyTorch or Triton are made in `pinned_extras.py`.
+Entries that need PyTorch, Triton or JAX are made in `pinned_extras.py`.
 """
 
 import contextlib
@@ -254,6 +254,8 @@ def _library(entry):
     """The optional library that an entry needs, or None."""
     if entry.startswith(("fpsim.torch", "json audit", "torch.simulate")):
         return "torch"
+    if entry.startswith(("fpsim.jax", "jax.")):
+        return "jax"
     return "triton" if entry.startswith("triton.simulate") else None
 
 

@@ -1,8 +1,10 @@
-"""The pinned entries that need PyTorch or Triton. No value here comes from the CPU's own kernels."""
+"""The pinned entries that need PyTorch, Triton or JAX. No value here comes from the CPU's own kernels."""
 
 import contextlib
 import inspect
 import tempfile
+
+import numpy as np
 
 import fpsim
 from fpsim.torch.audits.results import OpFinding, Overflow, Underflow, Unjudged
@@ -101,4 +103,31 @@ def triton_golden():
     return {f"triton.simulate launch {i}": digest(out.numpy()) for i, out in enumerate(outs)}
 
 
-PARTS = {("torch", "surface"): torch_surface, ("torch", "golden"): torch_golden, ("triton", "golden"): triton_golden}
+def _scatter(x, index):
+    import jax
+
+    return {"sums": jax.ops.segment_sum(x, index, 3)}
+
+
+def jax_surface():
+    given = fpsim.generate("normal", 500), np.arange(500) % 3
+    entries = {f"fpsim.jax.{name}" for name in fpsim.jax.__all__}
+    entries.update(members("fpsim.jax.nondeterministic()[]", type(fpsim.jax.nondeterministic(_scatter, *given)[0])))
+    return shown(entries)
+
+
+def jax_golden():
+    given = fpsim.generate("normal", 500), np.arange(500) % 3
+    return {
+        "jax.deterministic": digest(np.asarray(fpsim.jax.deterministic(_scatter)(*given)["sums"])),
+        "jax.evaluate": digest(fpsim.evaluate(_scatter, *given, seed=3).value["sums"]),
+    }
+
+
+PARTS = {
+    ("torch", "surface"): torch_surface,
+    ("torch", "golden"): torch_golden,
+    ("triton", "golden"): triton_golden,
+    ("jax", "surface"): jax_surface,
+    ("jax", "golden"): jax_golden,
+}
