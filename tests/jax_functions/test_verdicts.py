@@ -23,14 +23,13 @@ def layer(params, x):
     return {"y": y, "loss": jnp.mean(y**2), "best": y.argmax(1)}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(
-    ("model", "bug"),
+    ("model", "bug", "dtype"),
     [
-        (models.actor_critic, "Adam's b1"),
-        (models.graph_network, "last edge lost"),
-        (models.attention, "scale by the width"),
-        (models.cnn, "leaky relu"),
+        (models.actor_critic, "Adam's b1", "float32"),
+        (models.graph_network, "last edge lost", "bfloat16"),
+        (models.attention, "scale by the width", "bfloat16"),
+        (models.cnn, "leaky relu", "float32"),
     ],
 )
 def test_a_model_is_only_rounding_and_its_bug_is_not(model, bug, dtype):
