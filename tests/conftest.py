@@ -23,6 +23,7 @@ def pytest_collection_finish():
     """PyTorch, JAX and the collected tests are a million objects, which each full collection would walk again."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _failed_if_required(report):

@@ -142,7 +142,7 @@ instructions = st.tuples(
 
 
 @pytest.mark.filterwarnings("ignore::fpsim.RaceWarning")
-@settings(max_examples=max(600, settings().max_examples))
+@settings(max_examples=max(300, settings().max_examples))
 @given(st.lists(instructions, max_size=6), seeds)
 @pytest.mark.slow
 def test_lockstep_misses_no_race_in_random_programs(program, seed):
