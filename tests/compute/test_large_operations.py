@@ -1,6 +1,6 @@
 """An operation's memory follows its inputs and its result, and a limit is met before any work."""
 
-import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from fpsim.cli.main import run
 from fpsim.compute.operations import program
 from fpsim.compute.operations.registry import OPERATIONS, prepare, result_shape
 from fpsim.diagnosis.noise import program_estimate
+from tests.memory import no_collector, peak_of
 from tests.oracles import normal
 
 BLOCKED = {
@@ -25,13 +26,18 @@ BLOCKED = {
 def peak_bytes(function):
     """The most memory that a call takes, apart from loading mpmath and compiled loops."""
     assert fpsim.evaluate("softmax", [1.0]).confirmation.agrees
-    tracemalloc.start()
-    try:
-        with forced(False):
-            function()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    with forced(False):
+        return peak_of(function)[1]
+
+
+@pytest.mark.parametrize("op", ["softmax", "layer_norm", "norm", lambda x: x * x])
+def test_inputs_are_freed_with_the_result(op):
+    with no_collector():
+        result = fpsim.evaluate(op, np.arange(1, 25).reshape(3, 8) / 7, arithmetic="binary32")
+        assert np.any(result.storage_error) and result.confirmation.agrees
+        stored = weakref.ref(result._operation.inputs[0])
+        del result
+        assert stored() is None
 
 
 @pytest.mark.parametrize("order", ["sequential", "atomic", "tensor-core"])

@@ -1,6 +1,5 @@
 """Results on which a plain noise model gives the wrong verdict, or a tolerance of no use."""
 
-import tracemalloc
 import warnings
 
 import ml_dtypes
@@ -14,6 +13,7 @@ from fpsim.cli.diagnose_command import command
 from fpsim.diagnosis.diagnosing import examine, judge
 from fpsim.diagnosis.known_orders.sums import Candidates
 from fpsim.diagnosis.subjects import sums
+from tests.memory import peak_of
 from tests.oracles import normal
 
 BF16 = ml_dtypes.bfloat16
@@ -189,10 +189,7 @@ def test_a_large_product_is_judged_whole_in_little_memory():
     a, b = normal((128, 768)), normal((768, 1024), 1)
     got, shares = a @ b, []
     got[77, 901] += 0.002
-    tracemalloc.start()
-    (found,) = examine("matmul", (a, b), got, {}, shares.append).findings
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    (found,), peak = peak_of(lambda: examine("matmul", (a, b), got, {}, shares.append).findings)
     assert (found.verdict, found.at, found.outliers) == ("not-rounding", (77, 901), 1)
     assert peak < 100e6 and len(shares) > 3 and shares == sorted(shares) and shares[-1] == 1
 

@@ -1,6 +1,5 @@
 import json
 import math
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from benchmarks.corpus import torch_faults  # noqa: E402
 from fpsim.cli.main import run  # noqa: E402
 from fpsim.torch.audits import advice, chunks, lazy_tensors, one_call  # noqa: E402
 from fpsim.torch.captures.reading import Capture  # noqa: E402
+from tests.memory import peak_of  # noqa: E402
 from tests.torch_models import MODELS, adam, build, train_step  # noqa: E402
 
 aten = torch.ops.aten
@@ -214,10 +214,9 @@ def test_memory_does_not_grow_with_steps(path):
         with fpsim.torch.capture(path, model):
             for _ in range(steps):
                 model(x)
-        tracemalloc.start()
-        findings.append(len(fpsim.torch.audit(path).findings))
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
+        count, peak = peak_of(lambda: len(fpsim.torch.audit(path).findings))
+        findings.append(count)
+        peaks.append(peak)
     assert findings[2] == findings[1]
     assert peaks[2] < 1.5 * peaks[1]
 

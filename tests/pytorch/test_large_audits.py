@@ -2,8 +2,6 @@
 
 # ruff: noqa: E402
 
-import tracemalloc
-
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -18,6 +16,7 @@ from fpsim.compute.programs.double import DoubleArray
 from fpsim.torch.audits import chunks, exact_calls, lazy_tensors
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.schemas import tensors_in
+from tests.memory import peak_of
 from tests.pytorch.test_audit import aten, audited, normal
 from tests.pytorch.test_lowering import CASES, calls_of, parts_of
 
@@ -139,10 +138,7 @@ def test_memory_follows_the_chunk(path, monkeypatch):
     with fpsim.torch.capture(path):
         step()
     fpsim.torch.audit(path, whole=False)
-    tracemalloc.start()
-    verdict = fpsim.torch.audit(path).verdict
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    verdict, peak = peak_of(lambda: fpsim.torch.audit(path).verdict)
     assert verdict == "rounding" and peak < 4 * 1000 * 2000
 
 

@@ -6,6 +6,7 @@ reference. softmax.py is a short example.
 
 from __future__ import annotations
 
+import copy
 import inspect
 import math
 from abc import abstractmethod
@@ -88,8 +89,10 @@ class Program(Operation):
         cls, sources: tuple[Source | None, ...], settings: Settings, shape: Shape | None, options: Any, *more: Any
     ) -> Self:
         stored = cls.store(sources, settings)
-        operation = cls(settings, (), options, lambda: operation.moved_by_storage(), sources, stored, *more)
+        operation = cls(settings, (), options, partial(np.zeros, ()), sources, stored, *more)
         operation.shape = operation.approximate.shape if shape is None else shape
+        # Its own method would make a cycle, and the inputs would stay in memory until the collector next ran.
+        operation.storage_error = copy.copy(operation).moved_by_storage
         return operation
 
     @classmethod

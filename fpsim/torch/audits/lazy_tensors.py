@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
 from fpsim.array.containers import Array
 from fpsim.torch.captures import layout
@@ -82,4 +81,8 @@ def deferred(stored: StoredTensor) -> torch.Tensor:
 
 def loaded(value: Any) -> Any:
     """Any nest of arguments, with the deferred tensors in it loaded."""
-    return tree_map_only(Deferred, Deferred.load, value)
+    if isinstance(value, Deferred):
+        return value.load()
+    if isinstance(value, dict):
+        return {name: loaded(item) for name, item in value.items()}
+    return type(value)(map(loaded, value)) if type(value) in (list, tuple) else value
