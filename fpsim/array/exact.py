@@ -17,7 +17,7 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.compiled.exact_sums import scaled_sum
-from fpsim.array.containers import CHUNK, Array, container, pieces
+from fpsim.array.containers import CHUNK, Array, container, is_plain, pieces
 from fpsim.array.rounding.operations import operate
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, BINARY64, Format
@@ -68,6 +68,11 @@ class Exact:
     @classmethod
     def zeros(cls, shape: tuple[int, ...]) -> Exact:
         return cls(np.zeros(shape, dtype=object), 0, np.zeros(shape))
+
+    @classmethod
+    def single(cls, numerator: int, exponent: int) -> Exact:
+        """The one number numerator x 2**exponent."""
+        return cls.zeros(()).plus(np.asarray(numerator, dtype=object), exponent)
 
     @classmethod
     def of(cls, values: Array) -> Exact:
@@ -285,8 +290,7 @@ def exact_sums(values: Array, *, absolute: bool = False) -> Exact:
     if math.prod(batch) > _SLAB_OUTPUTS:
         return _in_slabs(partial(exact_sums, absolute=absolute), values)
     if not batch and (found := scaled_sum(values, absolute)) is not None:
-        numerator, exponent = found
-        return Exact.zeros(()).plus(np.asarray(numerator, dtype=object), exponent)
+        return Exact.single(*found)
     special = np.zeros(batch)
     totals: dict[int, Any] = {}
     rows = max(2 * CHUNK // max(math.prod(batch), 1), 256)
@@ -308,6 +312,15 @@ def exact_sums(values: Array, *, absolute: bool = False) -> Exact:
     for exponent, total in totals.items():
         result = result.plus(np.asarray(total, dtype=object), exponent)
     return result
+
+
+def copy_with_sum(values: Array) -> tuple[Array, Exact] | None:
+    """A copy of finite values and the sum of them all, if one pass over memory can give both."""
+    if not is_plain(values):
+        return None
+    copy = np.empty_like(values)
+    found = scaled_sum(values.reshape(-1), False, copy.reshape(-1))
+    return None if found is None else (copy, Exact.single(*found))
 
 
 def _contract(a: Array, b: Array) -> Array:

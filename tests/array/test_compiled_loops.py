@@ -88,6 +88,8 @@ def test_long_exact_sums_equal_fractions(loops):
         np.full(5000, np.nextafter(2.0, 0)),
         np.full(1500, -np.nextafter(2.0**1021, 0)),
         np.zeros(1500),
+        # A block that the places of the one before it do not serve.
+        *(np.append(normal(1024, dtype=np.float64), [1.0, 1.1 * 2.0**power, -1.0]) for power in (2, 3, 4, 60, -60)),
     ]
     for values in cases:
         terms = list(map(Fraction, values.tolist()))
@@ -95,3 +97,16 @@ def test_long_exact_sums_equal_fractions(loops):
         assert exact_sums(values, absolute=True).fractions() == sum(map(abs, terms))
     assert exact_sums(np.append(normal(2000), -math.inf)).floats() == -math.inf
     assert math.isnan(exact_sums(np.append(normal(2000), math.nan)).floats())
+
+
+@pytest.mark.parametrize("options", [{}, {"op": "mean"}, {"arithmetic": Arithmetic("binary64", "stochastic")}])
+@pytest.mark.parametrize("last", [0.0, 1e-300, math.nan, None])
+def test_an_exact_sum_made_while_copying_is_the_same_and_its_copy_private(options, last):
+    x = normal(3000, dtype=np.float64)
+    x = np.append(x, -x if last is None else last)
+    with forced(False):
+        want = fpsim.reduce(x, order="exact", **options).to_dict()
+    with forced(True):
+        result = fpsim.reduce(x, order="exact", **options)
+        x[:] = 1
+        assert result.to_dict() == want

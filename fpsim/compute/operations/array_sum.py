@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from fpsim.array.adders.base import Terms
 from fpsim.array.containers import Array, pieces
+from fpsim.array.exact import Exact, copy_with_sum
 from fpsim.array.intake.foreign_arrays import as_source
 from fpsim.array.intake.sources import Layout, Source
+from fpsim.compute.operations.base import Progress
 from fpsim.compute.operations.summation import Summation
 from fpsim.compute.programs.axes import Axis, Shape, axes_of, count_along, merged, reduced_shape
 from fpsim.compute.settings import Settings, resolve
 from fpsim.errors import InputError, whole_number
-from fpsim.orders.base import Task
+from fpsim.gpu.machine.finished_run import Run
+from fpsim.orders.accurate import ExactSum
+from fpsim.orders.base import PassCache, Task
 
 
 def arranged(values: Array, settings: Settings, layout: Layout, axis: Axis) -> Array:
@@ -60,6 +66,8 @@ def _storage_error(source: Source, stored: Array, axis: Axis, count: int) -> Arr
 class Sum(Summation):
     name = "sum"
     averages: ClassVar[bool] = False
+    # The terms' exact sum, if the order is `exact` and `prepare` has found it. A changed operation does not inherit it.
+    known_total: Exact | None = None
 
     @classmethod
     def prepare(cls, values: Any, *, axis: Axis = None, **options: Any) -> Self:
@@ -80,11 +88,33 @@ class Sum(Summation):
             averages=cls.averages,
         )
         settings.order.check(task)
-        source = source.snapshot()
-        stored = settings.store(source)
+        # Copying takes longer than an exact sum, so that order's is made on the way.
+        sums_now = isinstance(settings.order, ExactSum) and along is None and not (task.converted or source.private)
+        if sums_now and (found := copy_with_sum(source.values)) is not None:
+            stored, total = found
+            source = replace(source, values=stored, private=True)
+        else:
+            source = source.snapshot()
+            stored, total = settings.store(source), None
         terms = arranged(stored, settings, source.layout, along)
         storage_error = partial(_storage_error, source, stored, along, task.divisor)
-        return cls(settings, terms.shape[1:], {"axis": axis}, storage_error, task, terms)
+        operation = cls(settings, terms.shape[1:], {"axis": axis}, storage_error, task, terms)
+        operation.known_total = total
+        return operation
+
+    def exact_total(self, terms: Terms, start: Array | None, *, absolute: bool = False) -> Exact:
+        if self.known_total is not None and terms is self.terms and not absolute:
+            return self.known_total
+        return super().exact_total(terms, start, absolute=absolute)
+
+    def solve(
+        self, seed: int, progress: Progress | None = None, cache: PassCache | None = None
+    ) -> tuple[Array, list[Run]]:
+        # The sign of a zero, flushing and random bits all depend on more than the total.
+        total, working = self.known_total, self.working
+        if total is None or not total.numerators.any() or working.flush_subnormals or working.stochastic:
+            return super().solve(seed, progress, cache)
+        return self.round_result(total.rounded(working), seed), []
 
     @classmethod
     def result_shape(cls, values: Shape, *, axis: Axis = None, **options: Any) -> Shape:
