@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from fpsim.array.adders.calculator import Calculator
 from fpsim.array.containers import Array, container
-from fpsim.gpu import cuda_math
 from fpsim.gpu.devices import Device
 from fpsim.ieee.arithmetic import Arithmetic
 
@@ -26,6 +25,8 @@ class CudaCalculator(Calculator):
         self.device = device
 
     def apply(self, name: str, *operands: Array) -> Array:
+        from fpsim.gpu import cuda_math  # It brings the PTX parser, which most processes never need.
+
         if name in cuda_math.FUNCTIONS and self.arithmetic == Arithmetic(self.arithmetic.format):
             return cuda_math.call(name, *operands, device=self.device)
         return super().apply(name, *operands)
@@ -33,4 +34,6 @@ class CudaCalculator(Calculator):
 
 def lacks_tables(kernel: str, arithmetic: Arithmetic, device: Device) -> bool:
     """Whether the kernel calls a function whose bits are not known on this device."""
+    from fpsim.gpu import cuda_math
+
     return not all(cuda_math.is_exact(name, container(arithmetic.format), device) for name in FUNCTIONS.get(kernel, ()))
