@@ -106,19 +106,12 @@ class Context:
         self.runs.append(run)
         return run.outputs
 
-    def defer_launch(self, kernel: Callable[..., object], *args: Any, adder: Adder, **options: Any) -> None:
-        """Record a launch without running it, for an order that finds its values a quicker way.
+    def defer_launch(self, job: Job) -> None:
+        """Record the launch of an `empty_job`, for an order that finds its values a quicker way.
 
-        It runs only if its schedule or statistics are asked for, and then with empty buffers. So its timing must not
-        depend on the data.
+        It runs only if its schedule or statistics are asked for.
         """
-
-        def emptied(buffer: Buffer) -> Buffer:
-            return Buffer(buffer.name, adder.zeros((0, buffer.size)), buffer.format, buffer.shape)
-
-        args = tuple(emptied(arg) if isinstance(arg, Buffer) else arg for arg in args)
-        make_job = partial(built_in_job, kernel, args, adder, self.task.device, batch=(0,), **options)
-        self.runs.append(DeferredRun(partial(self._launcher().run, make_job, self.seed)))
+        self.runs.append(DeferredRun(partial(self._launcher().run, partial(replace, job), self.seed)))
 
     def _launcher(self) -> EngineSelector:
         launcher = EngineSelector("stepped" if self.stepped else "auto")
@@ -128,6 +121,16 @@ class Context:
 def built_in_job(kernel: Any, args: tuple[Any, ...], adder: Adder, device: Device, **options: Any) -> Job:
     """The job of one of fpsim's own kernels. They always end, so their steps have no limit."""
     return Job(PythonFrontEnd, kernel, args, adder=adder, device=device, max_steps=np.inf, **options)
+
+
+def empty_job(kernel: Any, args: tuple[Any, ...], adder: Adder, device: Device, **options: Any) -> Job:
+    """A `built_in_job` on a batch of no problems. It is timed alike, if the kernel's path does not depend on data."""
+
+    def emptied(buffer: Buffer) -> Buffer:
+        return Buffer(buffer.name, adder.zeros((0, buffer.size)), buffer.format, buffer.shape)
+
+    args = tuple(emptied(arg) if isinstance(arg, Buffer) else arg for arg in args)
+    return built_in_job(kernel, args, adder, device, batch=(0,), **options)
 
 
 def option(default: Any, allowed: Any = None, *, unset: str = "auto") -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -16,10 +17,11 @@ import numpy as np
 from fpsim.array.adders.base import Adder, Terms
 from fpsim.array.containers import Array
 from fpsim.gpu.devices import MAX_BLOCK, WARP, Device
+from fpsim.gpu.machine.finished_run import DeferredRun
 from fpsim.gpu.machine.memory import Buffer
-from fpsim.orders import gpu_kernels
+from fpsim.orders import gpu_kernels, warp_sums
 from fpsim.orders.addition_patterns import halving_tree
-from fpsim.orders.base import Context, Order, TreeOrder, option
+from fpsim.orders.base import Context, Order, TreeOrder, empty_job, option
 from fpsim.orders.scatters import ScatterOrder
 
 Kernel = Callable[..., None]
@@ -89,17 +91,42 @@ class AtomicOrder(GpuOrder):
 
 
 @dataclass(frozen=True)
-class Random(AtomicOrder):
-    """A shuffle tree in each warp, then one atomic add a warp, as warps finish."""
+class WarpSumOrder(AtomicOrder):
+    """An order of the kernel `warp_sum`, whose additions warp_sums.py can make without running it."""
 
-    name, kernel = "random", gpu_kernels.warp_sum
+    kernel = gpu_kernels.warp_sum
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        warp_size = context.task.device.warp_size
+        # An ensemble runs the kernel once for all its seeds.
+        if context.stepped or context.cache is not None or self.threads % warp_size:
+            return super().add_up(terms, adder, context, start)
+        items = adder.round_products(terms)
+        total = adder.zeros((1, *items.shape[1:]))
+        if start is not None:
+            total[0] = start
+        x, out = buffer_of("x", items, adder), buffer_of("out", total, adder)
+        launch = {"grid": self.grid(len(items)), "block": self.threads, "in_launch_order": self.in_launch_order}
+        job = empty_job(gpu_kernels.warp_sum, (x, out), adder, context.task.device, **launch)
+        context.runs.append(DeferredRun(partial(warp_sums.timed_run, job, context.seed)))
+        totals = warp_sums.warp_totals(adder, items, warp_size)
+        if not self.in_launch_order:
+            totals = totals.take(warp_sums.atomic_order(job, context.seed), axis=0)
+        return adder.within(out.atomic_arithmetic(adder.arithmetic)).fold(totals, total[0, ...])
 
 
 @dataclass(frozen=True)
-class WarpOrder(AtomicOrder):
+class Random(WarpSumOrder):
+    """A shuffle tree in each warp, then one atomic add a warp, as warps finish."""
+
+    name = "random"
+
+
+@dataclass(frozen=True)
+class WarpOrder(WarpSumOrder):
     """The same as random, but warps take turns in launch order."""
 
-    name, kernel, in_launch_order = "warp", gpu_kernels.warp_sum, True
+    name, in_launch_order = "warp", True
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`tiled` and `split-k` fold their values. The kernels that define them must agree, in bits and in timing."""
+"""Some orders find their values with no launch. The kernels that define them must agree, in bits and in timing."""
 
 import pickle
 from unittest import mock
@@ -9,7 +9,9 @@ import pytest
 import fpsim
 from fpsim import Arithmetic
 from fpsim.array.containers import same_bits
-from fpsim.orders import base
+from fpsim.gpu.machine import clock
+from fpsim.gpu.machine.interface import Group
+from fpsim.orders import gpu, warp_sums
 from fpsim.orders.products import tiled
 
 ORDERS = ["tiled:tile=5", "split-k:splits=7,tile=6", "split-k:splits=40", "split-k:splits=3,deterministic=true"]
@@ -52,17 +54,21 @@ def test_folding_gives_the_kernel_s_bits_and_timing(order, scale, options):
         ("split-k", (1, 403, 1), "h100"),
         ("split-k:splits=7,tile=6", (7, 211, 8), "v100:sms=1"),
         ("split-k:splits=9,tile=2", (3, 104, 5), "mi300x"),
-        ("split-k:splits=5,tile=9", (10, 180, 3), "rtx3090"),
+        ("split-k:splits=5,tile=9", (10, 180, 3), "rtx3090:scheduler=shuffled"),
+        ("split-k:splits=11,tile=2", (3, 35, 4), "h100"),
+        ("split-k:splits=3,tile=12", (25, 7, 13), "h100"),
     ],
 )
-def test_a_long_split_is_timed_from_a_short_launch_as_the_whole_one_would_be(order, shape, device):
+def test_a_split_s_stated_times_are_its_kernel_s(order, shape, device, monkeypatch):
+    monkeypatch.setattr(tiled, "CHUNK", 20)
+    monkeypatch.setattr(clock, "CHUNK", 50)
     a, b = fpsim.generate("normal", shape[:2]), fpsim.generate("normal", shape[1:], seed=1)
     options = {"order": order, "device": device, "seed": 5}
-    with mock.patch.object(tiled.SplitK, "_turns", autospec=True, side_effect=tiled.SplitK._turns) as turns:
+    with mock.patch.object(tiled, "atomic_times", side_effect=tiled.atomic_times) as stated:
         folded = fpsim.matmul(a, b, **options)
     launched = by_kernel(a, b, **options)
-    assert "engine" not in vars(folded._runs[0])  # The whole launch was never made.
-    assert np.array_equal(turns.call_args.args[3].atomic_time, launched.schedule.atomic_time)
+    assert "engine" not in vars(folded._runs[0])  # The launch was never made.
+    assert np.array_equal(tiled.atomic_times(*stated.call_args.args).ravel(), launched.schedule.warp_end)
     assert same_bits(folded.value, launched.value).all()
 
 
@@ -73,7 +79,46 @@ def test_a_batch(order):
 
 
 def test_the_launch_waits_until_it_is_asked_about_even_after_pickling():
-    with mock.patch.object(base, "Job", side_effect=AssertionError):
+    with mock.patch.object(Group, "execute", side_effect=AssertionError):
         result = fpsim.matmul(*inputs(1), order="tiled")
         copy = pickle.loads(pickle.dumps(result))
     assert copy.simulated_seconds == by_kernel(*inputs(1), order="tiled").simulated_seconds
+
+
+def all_about(result):
+    """A sum's report, with its launch's statistics and its whole schedule."""
+    schedule = {name: np.asarray(value).tolist() for name, value in vars(result.schedule).items()}
+    return result.to_dict(), result._runs[0].stats, schedule
+
+
+@pytest.mark.parametrize("order", ["random", "random:threads=64", "warp:threads=96"])
+@pytest.mark.parametrize(
+    ("data", "shape", "options"),
+    [
+        ("normal", 1, {}),
+        ("normal", 1024, {"device": "v100:sms=1", "seed": 3}),
+        ("normal", 2001, {"device": "mi300x", "arithmetic": Arithmetic("bfloat16", "stochastic")}),
+        ("normal", (700, 3), {"axis": 0, "device": "h100:scheduler=shuffled", "arithmetic": "binary64"}),
+        ("const:-0.0", 40, {"arithmetic": Arithmetic("binary16", "down")}),
+        ("const:1e-40", 300, {}),
+    ],
+)
+def test_warp_sums_are_their_kernel_s(order, data, shape, options, monkeypatch):
+    monkeypatch.setattr(warp_sums, "BYTES_AT_ONCE", 2000)
+    monkeypatch.setattr(warp_sums, "CHUNK", 20)
+    x = fpsim.generate(data, shape)
+    direct = pickle.loads(pickle.dumps(fpsim.reduce(x, order=order, **options)))
+    found = all_about(direct)
+    monkeypatch.setattr(gpu.WarpSumOrder, "add_up", gpu.AtomicOrder.add_up)
+    assert found == all_about(fpsim.reduce(x, order=order, **options))
+
+
+def test_warp_sums_give_their_kernel_s_tree_and_dot_product(monkeypatch):
+    x = fpsim.generate("normal", 333)
+
+    def results():
+        return fpsim.trace(x, order="random"), all_about(fpsim.dot(x, x, 0.1, order="random"))
+
+    direct = results()
+    monkeypatch.setattr(gpu.WarpSumOrder, "add_up", gpu.AtomicOrder.add_up)
+    assert direct == results()

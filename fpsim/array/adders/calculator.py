@@ -169,8 +169,8 @@ class Calculator(Adder):
             totals: Array = np.add.accumulate(chain, axis=0)
             if arithmetic.flush_subnormals:
                 for x in (chain, totals):
-                    subnormal = (np.abs(x) < rounder.min_normal) & (x != 0)
-                    if subnormal.any():
+                    small = np.abs(x) < rounder.min_normal
+                    if small.any() and x[small].any():
                         return None
         return totals[1:]
 

@@ -88,10 +88,12 @@ class RunningBoundAdder(Adder):
     def calculator(self) -> Calculator:
         return self._calculator.within(self.arithmetic)
 
-    def with_bound(self, items: Array, total: Array | float = 0.0) -> Array:
-        """A calculator's items as this adder's."""
-        out = np.empty(items.shape, dtype=[("item", items.dtype), ("total", "f8")])
-        out["item"], out["total"] = items, total
+    def with_bound(self, items: Array, total: Array | None = None) -> Array:
+        """A calculator's items as this adder's. With no `total` they are exact."""
+        out = (np.zeros if total is None else np.empty)(items.shape, dtype=[("item", items.dtype), ("total", "f8")])
+        out["item"] = items
+        if total is not None:
+            out["total"] = total
         return out
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
@@ -106,12 +108,13 @@ class RunningBoundAdder(Adder):
         fmt = arithmetic.format
         min_normal = float(fmt.min_normal)
         size = np.abs(values_of(result), dtype=np.float64)
-        loss = size * arithmetic.unit_roundoff
+        loss = np.asarray(size * arithmetic.unit_roundoff)
         if addition:
             a, b = map(values_of, operands)
             # The bound of a normal sum must not itself underflow to zero. Adding a zero is exact.
-            loss = np.maximum(loss, _SMALLEST_FLOAT * (size >= min_normal))
-            loss = np.where((a == 0) | (b == 0), 0.0, loss)
+            if min_normal * arithmetic.unit_roundoff == 0:
+                loss = np.asarray(np.maximum(loss, _SMALLEST_FLOAT * (size >= min_normal)))
+            np.copyto(loss, 0.0, where=(a == 0) | (b == 0))
             if arithmetic.flush_subnormals:
                 flushed = (size < min_normal) & (a != -b)
                 loss = loss + flushed * min_normal
@@ -121,7 +124,8 @@ class RunningBoundAdder(Adder):
             loss = loss + (size <= min_normal) * float(fmt.min_subnormal)
             if arithmetic.flush_subnormals:
                 loss = loss + (size < min_normal) * min_normal
-        return np.where(size < float(fmt.max_finite), loss, np.inf)
+        top = float(fmt.max_finite)
+        return np.asarray(loss if size.max(initial=0) < top else np.where(size < top, loss, np.inf))
 
     def apply(self, name: str, *operands: Array) -> Array:
         items = [x["item"] for x in operands]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim.array.adders.base import Adder
-from fpsim.array.containers import Array, pieces
+from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.gpu.machine.atomic_ops import Reduction
 from fpsim.gpu.machine.memory import Access, Buffer
 from fpsim.gpu.machine.raw_memory import typed_view
@@ -126,15 +126,28 @@ class AtomicLog:
         return len(np.unique(pairs[0])) < len(pairs[0])
 
     def commit(self, data: Array, times: Array | None, adder: Adder) -> None:
-        """Apply the log to `data` by (time, warp, lane), or with no times in launch order."""
+        """Apply the log to `data` by (time, warp, lane), or with no times in launch order. It overwrites `times`."""
         warps, counts, elements, items = self._whole
-        if times is None:
-            order = np.argsort(warps, kind="stable")
-        else:
-            # No warp has two instructions at one time, so the keys differ and any sort gives this order.
-            order = np.argsort(times * (int(warps.max()) + 1) + warps)
+        order = np.argsort(warps, kind="stable") if times is None else commit_order(times, warps)
         for entries in _entries_in_order(order, counts) if len(items) > len(warps) else [order]:
             self.target.apply(data, elements if len(elements) == 1 else elements[entries], items[entries], adder)
+
+
+def commit_order(times: Array, warps: Array | None = None) -> Array:
+    """The indices of atomic instructions by time, and at one time by warp. It overwrites `times`.
+
+    With no `warps`, instruction i is that of warp i.
+    """
+    if warps is not None and (warps[1:] < warps[:-1]).any():
+        # No warp has two instructions at one time, so the keys differ and any sort gives this order.
+        return np.argsort(times * (int(warps.max()) + 1) + warps)
+    # Sorting times that carry their index in the low bits is several times quicker than an argsort.
+    index_bits = len(times).bit_length()
+    for piece in pieces(len(times), CHUNK):
+        times[piece] = times[piece] << index_bits | np.arange(piece.start, piece.stop)
+    times.sort()
+    times &= (1 << index_bits) - 1
+    return times
 
 
 def _entries_in_order(order: Array, counts: Array) -> Iterator[Array]:

@@ -9,6 +9,7 @@ The constants come from the device's Scheduler.
 
 from __future__ import annotations
 
+import copy
 import heapq
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim import rng
-from fpsim.array.containers import CHUNK, Array
+from fpsim.array.containers import CHUNK, Array, pieces
 from fpsim.array.rounding.random_bits import bits_at
 from fpsim.gpu.scheduler_presets import TICKS_PER_CYCLE, Scheduler
 
@@ -34,8 +35,12 @@ def latency_stream(seed: int) -> int:
 def latency(scheduler: Scheduler, kind: int, bits: Any) -> Any:
     """Cycles for one memory operation. The product of two uniform fields skews it to the right."""
     least, span = scheduler.shared_latency if kind == SHARED else scheduler.global_latency
-    high, low = bits >> 48, bits & 0xFFFF
-    return least + (high * low * span >> 32)
+    cycles = bits >> 48
+    cycles *= bits & 0xFFFF
+    cycles *= span
+    cycles >>= 32
+    cycles += least
+    return cycles
 
 
 def operation_index(warp: Any, count: Any) -> Any:
@@ -63,22 +68,42 @@ class Clocks:
 
     def advance(self, events: list[Event], until: int) -> Array:
         """The clocks after the first `until` events."""
-        waiting = events[self.done : until]
-        for (kind, in_all), alike in groupby(waiting, key=lambda event: (event.kind, event.active is None)):
+        self.run(events[self.done : until])
+        self.done = max(self.done, until)
+        return self.now
+
+    def run(self, events: list[Event]) -> None:
+        """Move the clocks past some events."""
+        for (kind, in_all), alike in groupby(events, key=lambda event: (event.kind, event.active is None)):
             if in_all and kind in (GLOBAL, SHARED):
                 self._pass_in_all_warps(kind, len(list(alike)))
             else:
                 for event in alike:
                     self._pass(event)
-        self.done = max(self.done, until)
-        return self.now
+
+    def repeat(self, trip: list[Event], count: int) -> None:
+        """`run` a loop's trip `count` times. A block's warps must start it together, and end it at a barrier.
+
+        Then no trip's duration depends on another's, so many are timed side by side.
+        """
+        operations = np.zeros_like(self.index)
+        for kind, active in trip:
+            if kind in (GLOBAL, SHARED):
+                operations += True if active is None else active
+        trips = copy.copy(self)
+        for some in pieces(count, max(CHUNK // self.now.size, 1)):
+            trips.index = self.index + np.multiply.outer(np.arange(some.start, some.stop, dtype=np.uint64), operations)
+            trips.now = np.zeros(trips.index.shape, dtype=np.int64)
+            trips.run(trip)
+            self.now = self.now + trips.now.sum(axis=0)
+        self.index += operations * np.uint64(count)
 
     def _pass(self, event: Event) -> None:
         kind, active = event
         if kind in (BARRIER, WARPGROUP_BARRIER):
-            warps = self.now.shape[1]
+            warps = self.now.shape[-1]
             size = warps if kind == BARRIER else WARPGROUP
-            latest = np.maximum.reduceat(self.now, range(0, warps, size), axis=1).repeat(size, axis=1)[:, :warps]
+            latest = np.maximum.reduceat(self.now, range(0, warps, size), axis=-1).repeat(size, axis=-1)[..., :warps]
             self.now = latest if active is None else np.where(active, latest, self.now)
             return
         cycles = latency(self.scheduler, kind, bits_at(self.key, self.index)).view(np.int64)
@@ -94,7 +119,7 @@ class Clocks:
             return
         for done in range(0, count, together):
             ahead = np.arange(min(together, count - done), dtype=np.uint64)
-            drawn = bits_at(self.key, self.index + ahead[:, None, None])
+            drawn = bits_at(self.key, np.add.outer(ahead, self.index))
             self.now = self.now + latency(self.scheduler, kind, drawn).view(np.int64).sum(axis=0)
             self.index += np.uint64(len(ahead))
 
@@ -119,6 +144,12 @@ class Dispatcher:
         return np.maximum.accumulate(earliest) + paced
 
 
+def _divided(values: Array, divisor: int) -> tuple[Array, Array]:
+    """`numpy.divmod`, which takes several times as long."""
+    quotients = values // divisor
+    return quotients, values - quotients * divisor
+
+
 def dispatch(scheduler: Scheduler, durations: Array, slots: int) -> tuple[Array, Array]:
     """When each block starts, and in which slot. It takes the slot that has been free the longest."""
     dispatcher = Dispatcher(scheduler)
@@ -129,7 +160,7 @@ def dispatch(scheduler: Scheduler, durations: Array, slots: int) -> tuple[Array,
     # Slots are taken in the order in which they are free now, until one of those taken is free again before the next.
     while len(durations) - done >= _FEWEST_TOGETHER:
         free.sort()
-        times, places = np.divmod(free[: len(durations) - done], slots)
+        times, places = _divided(free[: len(durations) - done], slots)
         ticks = dispatcher.ticks(times)
         starts = ticks // TICKS_PER_CYCLE * slots + places
         ends = starts + durations[done : done + len(starts)] * slots
@@ -145,4 +176,4 @@ def dispatch(scheduler: Scheduler, durations: Array, slots: int) -> tuple[Array,
         time, slot = divmod(heap[0], slots)
         start = taken[block] = dispatcher.start(time) * slots + slot
         heapq.heapreplace(heap, start + duration * slots)
-    return np.divmod(taken, slots)
+    return _divided(taken, slots)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from fpsim.array.adders.base import Adder
 from fpsim.array.containers import Array
 from fpsim.array.rounding.random_bits import permutation
 from fpsim.gpu.devices import Device
+from fpsim.gpu.machine.clock import dispatch
 from fpsim.gpu.machine.geometry import Dim3
 from fpsim.gpu.machine.memory import Buffer, Window
 
@@ -80,6 +82,13 @@ class Job:
             return blocks
         clusters = blocks.reshape(-1, self.cluster.size)
         return clusters[permutation(rng.stream(seed, rng.Purpose.BLOCK_ORDER), len(clusters))].ravel()
+
+    def dispatch(self, seed: int, ends: Array) -> tuple[Array, Array]:
+        """When each block starts, and in which slot. `ends` has a row of warps' times from each block's own start."""
+        order, (starts, slots) = self.start_order(seed), np.empty((2, self.grid), np.int64)
+        durations, resident = reduce(np.maximum, ends.T)[order], self.device.resident_blocks(self.block)
+        starts[order], slots[order] = dispatch(self.device.scheduler, durations, resident)
+        return starts, slots
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -40,6 +40,11 @@ class Counters:
         self.lanes += instructions * lanes
         self.flops += flops * lanes
 
+    def include(self, other: Counters, times: int) -> None:
+        """Add the totals of other work that is done this many times."""
+        for name in ("issued", "lanes", "flops", "bytes", "atomics"):
+            setattr(self, name, getattr(self, name) + times * getattr(other, name))
+
 
 @prints_as("launches.stats_text")
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """The orders `tiled` and `split-k`: a matmul kernel with tiles in shared memory, with K whole or in slices.
 
 The kernels here define the result. But each thread only adds its products in a loop, which `Calculator.fold` does far
-faster than the simulated GPU. So plain values are folded directly, and the kernel runs only to give its schedule.
+faster than the simulated GPU. So plain values are folded directly, and the kernel runs only if a report asks for
+its schedule.
 """
 
 from __future__ import annotations
@@ -14,13 +15,12 @@ import numpy as np
 
 from fpsim.array.adders.base import Adder, Products, Terms, factors_of, is_fused
 from fpsim.array.adders.calculator import Calculator
-from fpsim.array.containers import Array, pieces
-from fpsim.gpu.devices import Device
-from fpsim.gpu.machine.engines.lockstep import run_in_lockstep
+from fpsim.array.containers import CHUNK, Array, pieces
+from fpsim.gpu.machine import clock
+from fpsim.gpu.machine.job import Job
 from fpsim.gpu.machine.memory import Buffer
-from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.python.warp import Warp
-from fpsim.orders.base import Context, TreeOrder, built_in_job, option
+from fpsim.orders.base import Context, TreeOrder, empty_job, option
 from fpsim.orders.gpu_kernels import own_element
 from fpsim.orders.products.base import ProductOrder
 
@@ -30,10 +30,6 @@ ADD_PLANES_THREADS = 256
 # A fold reports its progress after this many products, but takes at least a few for each output.
 PRODUCTS_PER_STEP = 2**27
 LEAST_STEP = 32
-# Each trip of `tile_product`'s loop has this many barriers.
-BARRIERS_PER_TRIP = 2
-# Trips that find every slice's tile full are timed alike, so this many stand for them all.
-TIMED_TRIPS = 2
 
 
 def tile_product(w: Warp, a: Buffer, b: Buffer, out: Buffer, tile: int, splits: int, fused: bool, mode: str) -> None:
@@ -69,6 +65,39 @@ def tile_product(w: Warp, a: Buffer, b: Buffer, out: Buffer, tile: int, splits: 
         w.atomic_add(out, row * columns + column, total, mask=inside)
     else:
         w.store(out, (part * rows + row) * columns + column, total, mask=inside)
+
+
+def atomic_times(job: Job, seed: int) -> Array:
+    """When each warp of `tile_product` makes its atomic, shaped (blocks, warps).
+
+    It states the kernel's memory operations, which is far quicker than running it to note them. Tests compare the two.
+    """
+    a, b, _, tile, splits, *_ = job.args
+    (rows, depth), columns = a.shape, b.shape[1]
+    tiles, tiles_across, span = job.grid // splits, -(-columns // tile), -(-depth // splits)
+    y, x = np.divmod(np.arange(job.block), tile)
+    # For each height and width of a corner of the tile, whether each warp has a thread in it.
+    threads = np.zeros((tile + 1, tile + 1, job.warps), dtype=bool)
+    threads[y + 1, x + 1, np.arange(job.block) // job.device.warp_size] = True
+    corner = np.logical_or.accumulate(np.logical_or.accumulate(threads, axis=0), axis=1)
+    shared, barrier = clock.Event(clock.SHARED, None), clock.Event(clock.BARRIER, None)
+    # The trips in which every slice has a whole tile are alike.
+    alike = max(depth - (splits - 1) * span, 0) // tile
+
+    ends = np.empty((job.grid, job.warps), dtype=np.int64)
+    for some in pieces(job.grid, max(CHUNK // job.warps, 1)):
+        part, place = np.divmod(np.arange(some.start, some.stop), tiles)
+        height = np.minimum(rows - place // tiles_across * tile, tile)
+        width = np.minimum(columns - place % tiles_across * tile, tile)
+        clocks = clock.Clocks(job.device.scheduler, clock.latency_stream(seed), some.start, len(part), job.warps)
+        for offset in [0] * bool(alike) + list(range(alike * tile, span, tile)):
+            filled = np.minimum(np.maximum(np.minimum(depth - part * span, span) - offset, 0), tile)
+            from_a, from_b = (clock.Event(clock.GLOBAL, corner[at]) for at in ((height, filled), (filled, width)))
+            trip = [from_a, shared, from_b, shared, barrier, *[shared] * (2 * min(tile, span - offset)), barrier]
+            clocks.repeat(trip, 1 if offset else max(alike, 1))
+        clocks.run([clock.Event(clock.GLOBAL, corner[height, width])])
+        ends[some] = clocks.now
+    return ends + job.dispatch(seed, ends)[0][:, None]
 
 
 def add_planes(w: Warp, workspace: Buffer, out: Buffer) -> None:
@@ -118,7 +147,7 @@ class Tiled(ProductOrder, TreeOrder):
         return n
 
     def _product(self, a: Buffer, b: Buffer, out: Buffer, fused: bool, adder: Adder, context: Context) -> Array:
-        if (cells := self._launch(a, b, out, 1, fused, "continues", adder, context)) is not None:
+        if not isinstance(cells := self._launch(a, b, out, 1, fused, "continues", adder, context), Job):
             return cells
         start = out.data.reshape(-1, a.shape[0], b.shape[1])
         return _thread_sums(a, b, 1, fused, start, adder, context)[0, ...]
@@ -129,12 +158,13 @@ class Tiled(ProductOrder, TreeOrder):
 
     def _launch(
         self, a: Buffer, b: Buffer, out: Buffer, splits: int, fused: bool, mode: str, adder: Adder, context: Context
-    ) -> Array | None:
-        """The cells of `out` after `tile_product`. None means that the launch is deferred, and the caller folds."""
+    ) -> Array | Job:
+        """The cells of `out` after `tile_product`, or else its job: the launch is deferred, and the caller folds."""
         arguments, geometry = (a, b, out, self.tile, splits, fused, mode), self._geometry(a, b, splits)
         if _folds(adder, context):
-            context.defer_launch(tile_product, *arguments, adder=adder, **geometry)
-            return None
+            job = empty_job(tile_product, arguments, adder, context.task.device, **geometry)
+            context.defer_launch(job)
+            return job
         options = {**geometry, "batch": out.data.shape[:-1], "progress": context.progress}
         return context.launch(tile_product, *arguments, adder=adder, **options)[-1]
 
@@ -195,44 +225,28 @@ class SplitK(Tiled):
         empty = Buffer("workspace", adder.zeros((*batch, self.splits * out.size)), out.format)
         geometry = {"grid": -(-out.size // ADD_PLANES_THREADS), "block": ADD_PLANES_THREADS}
         partial_sums = self._launch(a, b, empty, self.splits, fused, "workspace", adder, context)
-        if partial_sums is None:
-            context.defer_launch(add_planes, empty, out, adder=adder, **geometry)
+        if isinstance(partial_sums, Job):
+            context.defer_launch(empty_job(add_planes, (empty, out), adder, context.task.device, **geometry))
             return adder.fold(_thread_sums(a, b, self.splits, fused, adder.zeros(()), adder, context), out.data)
         planes = Buffer("workspace", partial_sums, out.format)
         return context.launch(add_planes, planes, out, adder=adder, batch=batch, **geometry)[-1]
 
     def _by_atomics(self, a: Buffer, b: Buffer, out: Buffer, fused: bool, adder: Adder, context: Context) -> Array:
-        if (cells := self._launch(a, b, out, self.splits, fused, "atomic", adder, context)) is not None:
-            return cells
+        launched = self._launch(a, b, out, self.splits, fused, "atomic", adder, context)
+        if not isinstance(launched, Job):
+            return launched
         sums = _thread_sums(a, b, self.splits, fused, adder.zeros(()), adder, context)
-        turns = self._turns(a.shape[0], b.shape[1], self._schedule(a, b, fused, adder, context), context.task.device)
+        turns = self._turns(a.shape[0], b.shape[1], launched, context.seed)
         atomics = adder.within(out.atomic_arithmetic(adder.arithmetic))
         return atomics.fold(np.take_along_axis(sums, turns[:, None], axis=0), out.data)
 
-    def _schedule(self, a: Buffer, b: Buffer, fused: bool, adder: Adder, context: Context) -> Schedule:
-        """The schedule of the launch just deferred. For a long K it comes from a shorter launch, lengthened."""
-        (rows, depth), columns = a.shape, b.shape[1]
-        span = -(-depth // self.splits)
-        last_slice = depth - (self.splits - 1) * span
-        skipped = last_slice // self.tile - TIMED_TRIPS
-        if skipped <= 0 or context.cache is not None:  # An ensemble runs the kernel once for all its seeds.
-            return context.runs[-1].schedule
-        depth -= skipped * self.tile * self.splits
-        shapes = {"a": (rows, depth), "b": (depth, columns), "out": (rows, columns)}
-        buffers = [Buffer(name, adder.zeros((0, math.prod(shape))), a.format, shape) for name, shape in shapes.items()]
-        arguments = *buffers, self.tile, self.splits, fused, "atomic"
-        geometry = self._geometry(a, b, self.splits)
-        job = built_in_job(tile_product, arguments, adder, context.task.device, batch=(0,), **geometry)
-        return run_in_lockstep(job, context.seed).lengthened_schedule(context.seed, BARRIERS_PER_TRIP, skipped)
-
-    def _turns(self, rows: int, columns: int, schedule: Schedule, device: Device) -> Array:
+    def _turns(self, rows: int, columns: int, job: Job, seed: int) -> Array:
         """For each output, its slices in the order that their atomics reach it: (splits, outputs)."""
         tile = self.tile
-        times = np.zeros_like(schedule.warp_end)
-        times[schedule.atomic_warp] = schedule.atomic_time
-        row, column = np.divmod(np.arange(rows * columns), columns)
+        row, column = np.arange(rows)[:, None], np.arange(columns)
         block = row // tile * -(-columns // tile) + column // tile
         thread = row % tile * tile + column % tile
-        warp = block * schedule.warps_per_block + thread // device.warp_size
+        warp = block * job.warps + thread // job.device.warp_size
         # At one time the lower warp goes first, and that is the earlier slice's.
-        return np.argsort(times.reshape(self.splits, -1)[:, warp], axis=0, kind="stable")
+        by_warp = np.argsort(atomic_times(job, seed).reshape(self.splits, -1), axis=0, kind="stable")
+        return by_warp.take(warp.ravel(), axis=1)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -59,14 +59,6 @@ class _Trace(NamedTuple):
     events: list[clock.Event]
     atomics: list[tuple[int, AtomicTarget, Array]]
 
-    def lengthened(self, barriers: int, trips: int) -> _Trace:
-        """With `trips` more copies of the second trip of a loop that has this many barriers in each."""
-        after_barrier = [i + 1 for i, event in enumerate(self.events) if event.kind == clock.BARRIER]
-        start, end = after_barrier[barriers - 1], after_barrier[2 * barriers - 1]
-        added = self.events[start:end] * trips
-        atomics = [(until + len(added), target, warps) for until, target, warps in self.atomics]
-        return self._replace(events=self.events[:end] + added + self.events[end:], atomics=atomics)
-
 
 @dataclass
 class LockstepPass:
@@ -109,9 +101,7 @@ class LockstepPass:
         """A seed's schedule, and the time of each logged atomic."""
         job, device = self.job, self.job.device
         ends, times = self._times_within_blocks(seed)
-        order, (starts, slots) = job.start_order(seed), np.empty((2, job.grid), np.int64)
-        durations, resident = ends.max(axis=1)[order], device.resident_blocks(job.block)
-        starts[order], slots[order] = clock.dispatch(device.scheduler, durations, resident)
+        starts, slots = job.dispatch(seed, ends)
         ends += starts[:, None]
         for target, log in self.logs.items():
             times[target] += starts[log.warps // job.warps]
@@ -119,14 +109,6 @@ class LockstepPass:
         atomic_time = np.concatenate([none, *times.values()])
         atomic_warp = np.concatenate([none, *(log.warps for log in self.logs.values())])
         return Schedule(seed, job.warps, starts, slots % device.sms, ends.ravel(), atomic_time, atomic_warp), times
-
-    def lengthened_schedule(self, seed: int, barriers: int, trips: int) -> Schedule:
-        """The schedule if the kernel's loop made `trips` more trips like its second, without running them.
-
-        Every barrier is in that loop, whose trips have `barriers` each and end with one. Every atomic comes after it.
-        """
-        traces = [trace.lengthened(barriers, trips) for trace in self.traces]
-        return replace(self, traces=traces)._replay(seed)[0]
 
     def run(self, seed: int) -> Run:
         """The launch under one schedule."""
