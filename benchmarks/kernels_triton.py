@@ -3,9 +3,9 @@
     python -m benchmarks.kernels_triton
 
 It needs the `triton` extra. The targets are that softmax on 1823 x 781 and layer norm on 1024 x 768 are at least 5
-times faster than with TRITON_INTERPRET=1, and that a 256 x 256 x 256 `tl.dot` is no slower. The exit status is 1 if
-one is missed. Each figure is the lesser CPU time of two launches. An earlier launch, which also compiles the kernel or
-finds it in Triton's cache, is shown apart.
+times faster than with TRITON_INTERPRET=1, and that a 256 x 256 x 256 `tl.dot` is 3 times faster. Every check is on.
+The exit status is 1 if one is missed. Each figure is the lesser CPU time of two launches. An earlier launch, which also
+compiles the kernel or finds it in Triton's cache, is shown apart.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ def matmul():
 
 
 # How many times faster than the interpreter each must be.
-TARGETS = {softmax: 5, layer_norm: 5, matmul: 1}
+TARGETS = {softmax: 5, layer_norm: 5, matmul: 3}
 
 
 def seconds(function):

@@ -1,8 +1,8 @@
 """Time fpsim's public calls beside each peer, in one run and on one thread.
 
-Where two sides should give the same bits, that is checked before either is timed. Each time is the best of
-several. Compiled loops are loaded from the start, as they are in a process that has
-already done some work. It needs the bench extra, and exits with 1 if a target is missed.
+Where two sides should give the same bits, that is checked before either is timed. Each time is the least CPU time of
+several. Compiled loops are loaded from the start, as they are in a process that has already done some work, but a whole
+command starts afresh. It needs the bench extra, and exits with 1 if a target is missed.
 
     python benchmarks/peers.py [WORD]    # only the rows that contain WORD
 """
@@ -15,8 +15,11 @@ for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS", "NU
 import functools
 import importlib.util
 import math
+import resource
 import subprocess
 import sys
+import tempfile
+import time
 import timeit
 from collections.abc import Callable
 from pathlib import Path
@@ -99,11 +102,13 @@ def numba_simulator(values):
     return out
 
 
-def rows():
+def rows(folder):
     apytypes.reset_thread_pool(1)
     doubles = fpsim.generate("normal", 10**6, format="binary64")
     x, y, long = doubles.astype(np.float32), fpsim.generate("normal", 10**6, seed=1), fpsim.generate("normal", 10**7)
     long_doubles = fpsim.generate("normal", 10**7, format="binary64")
+    file = os.path.join(folder, "x.npy")
+    np.save(file, long)
     apy_doubles, apy_x, apy_y = (
         APyFloatArray.from_array(doubles, 11, 52),
         *(APyFloatArray.from_array(v, 8, 23) for v in (x, y)),
@@ -209,9 +214,16 @@ def rows():
         Row(
             "`random` order, 1e7 values",
             "`np.sum`",
-            1 / 35,
+            1 / 15,
             lambda: fpsim.reduce(long, order="random").value,
             lambda: np.sum(long),
+        ),
+        Row(
+            "`fpsim reduce x.npy --order random`, 1e7 values",
+            "a process that loads and sums the file",
+            1 / 2.5,
+            command("-m", "fpsim", "reduce", file, "--order", "random"),
+            command("-c", f"import numpy; print(numpy.load({file!r}).sum())"),
         ),
         Row(
             "200 schedules of `random`",
@@ -264,7 +276,7 @@ def rows():
         Row(
             "exact sum of 1e7 binary64 values",
             "xsum",
-            1 / 1.5,
+            1,
             lambda: fpsim.reduce(long_doubles, order="exact").value,
             lambda: xsum_total(long_doubles),
             same_values,
@@ -366,11 +378,17 @@ def diagnosis_rows():
     ]
 
 
+def cpu_seconds():
+    """Those of this process and of the commands that it has run."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
 def best_times(*works):
     """The sides take turns, so that a slow spell of the machine falls on both."""
-    rounds = [[timeit.timeit(work, number=1) for work in works]]
+    rounds = []
     while len(rounds) < 3 or (len(rounds) < 30 and sum(map(sum, rounds)) < 2):
-        rounds.append([timeit.timeit(work, number=1) for work in works])
+        rounds.append([timeit.timeit(work, timer=cpu_seconds, number=1) for work in works])
     return np.min(rounds, axis=0)
 
 
@@ -378,10 +396,10 @@ def ratio(speedup):
     return f"{speedup:,.{int(speedup < 100)}f}x faster" if speedup >= 1 else f"{1 / speedup:,.1f}x slower"
 
 
-def main(word=""):
+def main(folder, word=""):
     print("| Work | Against | fpsim, ms | Peer, ms | Result | Target |\n|---|---|---:|---:|---|---|")
     missed = False
-    for row in [*rows(), *product_rows(), *diagnosis_rows()]:
+    for row in [*rows(folder), *product_rows(), *diagnosis_rows()]:
         if word not in row.work:
             continue
         if missing := [name for name in row.needs if importlib.util.find_spec(name) is None]:
@@ -402,5 +420,5 @@ def main(word=""):
 
 
 if __name__ == "__main__":
-    with forced(True):
-        sys.exit(main(*sys.argv[1:]))
+    with forced(True), tempfile.TemporaryDirectory() as scratch:
+        sys.exit(main(scratch, *sys.argv[1:]))

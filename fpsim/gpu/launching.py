@@ -16,6 +16,7 @@ from fpsim.gpu.machine.engines.selection import EngineSelector
 from fpsim.gpu.machine.finished_run import Run
 from fpsim.gpu.machine.geometry import launch_extents
 from fpsim.gpu.machine.job import MAX_STEPS, Job
+from fpsim.gpu.machine.races.reports import Race
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.gpu.machine.stats import Stats
 from fpsim.gpu.ptx.kernel import Approximation, Kernel
@@ -60,6 +61,11 @@ class Launch:
     def schedule(self) -> Schedule:
         """When each block and warp ran."""
         return self._run.schedule
+
+    @property
+    def races(self) -> tuple[Race, ...]:
+        """Those of `stats`, without working out a schedule."""
+        return self._run.races
 
     @property
     def stats(self) -> Stats:
@@ -166,7 +172,7 @@ class LaunchPlan:
                 variables=left.variables,
                 _cluster=tuple(kernel.cluster),
             )
-        for race in launch._run.races if warns else ():
+        for race in launch.races if warns else ():
             warnings.warn(str(race), RaceWarning, stacklevel=3)
         return launch
 

@@ -14,7 +14,8 @@ to an accumulator of 1, it cuts each to a multiple of 2**-23, which is 0. It giv
 exact 1 + 2**-22.
 
 `plain_chain` is the specification, in exact arithmetic on one dot product. `chain` is what runs: the same
-steps on arrays, or in the loop of `array/compiled/tensor_cores.py`. Both are tested against it bit for bit.
+steps on arrays, here or in `single_precision.py`, or in the loop of `array/compiled/tensor_cores.py`. All are tested
+against it bit for bit.
 """
 
 from __future__ import annotations
@@ -33,9 +34,10 @@ from fpsim.array.containers import Array, container
 from fpsim.array.rounding.operations import operate
 from fpsim.errors import InputError, quoted, unknown, whole_number
 from fpsim.ieee.arithmetic import Arithmetic
-from fpsim.ieee.formats import BINARY16, Format, as_format
+from fpsim.ieee.formats import BINARY16, BINARY32, Format, as_format
 from fpsim.ieee.numbers import to_float
 from fpsim.ieee.rounding import round_fraction
+from fpsim.matrix_units.single_precision import single_chain
 
 # How a model is known, weakest first: it is fpsim's own statement, was read in source or documentation, equals the
 # vendor's compiled code, or equals results recorded on a real GPU.
@@ -126,6 +128,8 @@ class TensorCore:
             return chain_blocks(loop, a, b, c, unit, container(self.storage))
         if reading is not None:
             a, b = (operate("convert", (x,), reading) for x in (a, b))
+        if output == BINARY32 and (found := single_chain(self, a, b, c)) is not None:
+            return found
         a, b, total = (np.asarray(x, dtype=np.float64, order="C") for x in (a, b, c))
         a_exponents = exponents(a, self.storage)
         b_exponents = exponents(b, self.storage)

@@ -72,7 +72,7 @@ class CheckedConfigurations:
         for launch in launches:
             config = described(launch.config)
             self.tried.add(config)
-            if launch.stats.races:
+            if launch.races:
                 self.racing.add(config)
             for each in launch.differences:
                 if each.tensor not in self.worst or each.largest > self.worst[each.tensor][0].largest:

@@ -177,6 +177,6 @@ def _checked_run(plan: LaunchPlan, seed: int) -> Launch:
     except KernelError as error:
         error.args = (f"{error}{setting}",)
         raise
-    for race in launch.stats.races:
+    for race in launch.races:
         warnings.warn(f"{race}{setting}", RaceWarning, stacklevel=1)
     return launch

@@ -8,6 +8,7 @@ from fpsim import TensorCore
 from fpsim.array.containers import from_bits
 from fpsim.gpu.devices import DEVICES, Device
 from fpsim.ieee.formats import BINARY16, BINARY32
+from fpsim.matrix_units.single_precision import single_chain
 from fpsim.matrix_units.tensor_core import plain_chain
 from tests.array.test_elementwise import hard_patterns
 from tests.oracles import same
@@ -35,6 +36,22 @@ def test_chain_equals_plain_chain(core, output):
             ordinary[~(np.abs(ordinary) < 32)] = 1.5
         dots = zip(a.T.tolist(), b.T.tolist(), c.tolist(), strict=True)
         assert same(core.chain(a, b, c, output), [plain_chain(core, *dot, output) for dot in dots])
+
+
+@pytest.mark.parametrize("core", CORES[:-1], ids=lambda core: f"{core.storage}-k{core.k}")
+def test_single_chain_equals_plain_chain(core):
+    random, shape = np.random.default_rng(0), (2 * core.k + 1, 8)
+    top = min(core.storage.max_exponent, 30)
+    # Each column has its own range. The first has every term at its largest, and the last no accumulator or product.
+    scales = 2.0 ** np.linspace(top - 1, max(core.storage.min_exponent - 2, -29), 8).round()
+    factors = random.uniform(1, 1.7, (2, *shape)) * random.integers(-1, 2, (2, *shape)) * scales
+    factors[..., 0], factors[0, :, -1] = 1.7 * scales[0], -0.0
+    factors[..., 1] /= 2.0 ** random.integers(0, 16, shape[0])
+    a, b = fpsim.quantize(factors, arithmetic=core.storage)
+    c = np.append(random.choice([-1.1, 1.9], 7) * scales[:-1] ** 2, -0.0).astype(np.float32)
+    dots = zip(a.T.tolist(), b.T.tolist(), c.tolist(), strict=True)
+    assert same(single_chain(core, a, b, c), [plain_chain(core, *dot, BINARY32) for dot in dots])
+    assert single_chain(core, a, b, c * np.float32(2.0**-64)) is None
 
 
 def test_the_worked_example():

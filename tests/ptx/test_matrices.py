@@ -205,6 +205,22 @@ def test_infinities_pass_and_a_nan_is_the_gpus_own():
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+def test_a_row_of_mmas_gives_what_each_does_alone(engine):
+    """The second overwrites what the first reads, the third needs both, and one warp skips them all."""
+    _, (a, b, c) = dealt((16, 8, 8), "f16", "f32")
+    held = [np.concatenate([x, x]) for x in (a, b, np.hstack([c, -c]))]
+    first, second = listed("c", 4), "{%c4, %c5, %c6, %c7}"
+    operands = [(listed("d", 4), "%a0", first), (first, "%a1", second), (second, "%c0", listed("d", 4))]
+    row = [f"mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {d}, {{%a0, {x}}}, {{%b0}}, {c};" for d, x, c in operands]
+    start = moves("ld", "a", 2) + moves("ld", "b", 1) + moves("ld", "c", 8) + "setp.lt.u32 %q, %t, 32; @%q bra end;"
+    together, apart = (
+        run(f"{start}{between.join(row)} end: {moves('st', 'c', 8)}", held[2], *held, threads=64, engine=engine)
+        for between in ("", "mov.u32 %u, 0;")
+    )
+    assert together.tobytes() == apart.tobytes() != held[2].tobytes()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
 def test_a_warp_may_skip_mma_but_a_part_of_one_may_not(engine):
     ones = np.ones((64, 4), "f2"), np.ones((64, 2), "f2"), np.ones((64, 4), "f4")
     cleared = f"mov.v4.b32 {listed('d', 4)}, {{0, 0, 0, 0}};"

@@ -39,7 +39,7 @@ def _deposit(totals: Any, place: int, units: int) -> None:
 
 
 def _add_two_digits(block: Any, kept: Any, signs: int, place: int, totals: Any) -> bool:
-    """Copy a block to `kept` and add it up in one pass, if the digit at `place` and the one below hold all its values."""
+    """Copy a block to `kept`, and add it up in that pass if the digit at `place` and the one below hold it."""
     prefer_wide_vectors()
     lower = max(place - _WIDTH, 0)
     high_bits, low_bits = _pivot_bits(place), _pivot_bits(lower)

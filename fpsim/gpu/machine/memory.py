@@ -263,7 +263,10 @@ class Access:
 
     def write(self, items: Array) -> None:
         """Where lanes share a cell, the highest one wins."""
-        self.writable()[..., self.in_lane_order(self.elements)] = self.in_lane_order(items)
+        self._put(self.writable(), items)
+
+    def _put(self, memory: Array, items: Array) -> None:
+        memory[..., self.in_lane_order(self.elements)] = self.in_lane_order(items)
 
     def marks_in(self, marks: Array) -> Array:
         """A buffer's marks, as `elements` index them."""
@@ -287,6 +290,9 @@ class Access:
                 return
             buffer.marks = np.zeros(buffer.data.shape[-1], np.uint8)
         held = self.marks_in(buffer.marks)
+        if marks is not None and marks.all():
+            self._put(held, marks)
+            return
         held[self.elements] = 0
         if marks is not None:
             elements, marks = self.in_lane_order(self.elements), self.in_lane_order(marks)

@@ -76,6 +76,15 @@ class RawAccess(Access):
     def writable(self) -> Array:
         return typed_view(self.buffer.writable(), self.dtype)
 
+    def _put(self, memory: Array, items: Array) -> None:
+        if self.count == 1:
+            super()._put(memory, items)
+            return
+        # Each lane's vector is moved whole.
+        vectors, whole = np.empty((*self.lanes.picked_shape, self.count), memory.dtype), np.dtype(f"V{self.span}")
+        vectors.transpose(-1, *range(vectors.ndim - 1))[...] = items
+        typed_view(memory.view(np.uint8), whole).put(self.lanes.flat(self.cells // self.span), vectors.view(whole))
+
     def marks_in(self, marks: Array) -> Array:
         return typed_view(marks, np.dtype(f"u{self.dtype.itemsize}"))
 

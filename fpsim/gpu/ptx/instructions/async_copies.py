@@ -48,6 +48,8 @@ class _Copy:
 
     def by(self, memory: Memory, active: Active) -> _Copy:
         """The share of some of its threads."""
+        if active is self.part.active:
+            return self
         (part,) = memory.parts("shared", active, self.address, _WORD, len(self.words))
         return replace(self, part=part)
 

@@ -15,11 +15,11 @@ A step need not know of undefined values: `running/marked_steps.py` has a safe d
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import PureWindowsPath
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -99,6 +99,16 @@ class Scope:
         return TYPE_BYTES[self.function.registers.get(name, "pred")]
 
 
+class Joinable(NamedTuple):
+    """`run(threads, all_operands)` does the work of several instructions of one spelling, given each one's `operands`.
+
+    It reads every source before it writes a result.
+    """
+
+    run: Callable[[Threads, Sequence[Any]], None]
+    operands: Any
+
+
 class Decoder:
     """One instruction while it is decoded. An operand is given by its position, or as a part of another."""
 
@@ -118,6 +128,8 @@ class Decoder:
         self.only_computes = False
         self.uses_addresses = True
         self.marked_step: Callable[[], Step | None] | None = None
+        # Set where a row of like instructions is quicker to run as one.
+        self.joinable: Joinable | None = None
 
     def refuse(self, why: str = "") -> UnsupportedError:
         """The error for an instruction that cannot be run."""

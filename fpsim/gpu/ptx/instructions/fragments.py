@@ -35,20 +35,20 @@ class Fragment:
     band: int
     transposed: bool = False
 
-    @property
+    @cached_property
     def register_type(self) -> np.dtype[Any]:
         return np.dtype(f"u{max(self.bits, 32) // 8}")
 
-    @property
+    @cached_property
     def element_type(self) -> np.dtype[Any]:
         return np.dtype(f"u{self.bits // 8}")
 
-    @property
+    @cached_property
     def packed(self) -> int:
         """Elements in a register, of which the first has the lowest bits."""
         return self.register_type.itemsize // self.element_type.itemsize
 
-    @property
+    @cached_property
     def registers(self) -> int:
         """How many each lane needs."""
         return self.rows * self.columns // (WARP_SIZE * self.packed)

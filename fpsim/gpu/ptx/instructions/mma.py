@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from fpsim.array.containers import Array
 from fpsim.gpu.machine.undefined import ADDRESS, filled, worst
 from fpsim.gpu.ptx.instructions import fragments
-from fpsim.gpu.ptx.instructions.base import Decoder, MarksReader, Reader, Step, decodes
+from fpsim.gpu.ptx.instructions.base import Decoder, Joinable, MarksReader, Reader, Step, Writer, decodes
 from fpsim.gpu.ptx.instructions.fragments import LANES_A_ROW, TILE_ROWS, Fragment
 from fpsim.gpu.ptx.instructions.mark_rules import or_zeros
 from fpsim.gpu.ptx.instructions.memory import take_state_space
@@ -31,6 +33,13 @@ _SHAPES = {
     "f64": ("m8n8k4", "m16n8k4", "m16n8k8", "m16n8k16"),
 }
 _WORD = np.dtype("u4")
+
+
+class _Operands(NamedTuple):
+    """The registers of a product's A, B and C, and those of its D."""
+
+    reads: list[list[Reader]]
+    writes: list[Writer]
 
 
 def take_shape(op: Decoder, choices: Sequence[str]) -> Shape:
@@ -83,30 +92,43 @@ def product_step(op: Decoder, product: Product, shape: Shape, factor_registers: 
     op.expect(4)
     a, b, c = fragments.operands(*shape, BITS[product.a], BITS[product.accumulator])
     writes = op.writers(0, register_kind(c), c.registers)
-    operands: list[tuple[Fragment, list[Reader]]] = []
+    reads: list[list[Reader]] = []
     marks_reads: list[list[MarksReader]] = []
     for position, fragment, listed in ((1, a, factor_registers), (2, b, factor_registers), (3, c, None)):
-        reads = op.readers(position, register_kind(fragment), listed or fragment.registers)
-        operands.append((fragment, reads[: fragment.registers]))
+        reads.append(op.readers(position, register_kind(fragment), listed or fragment.registers)[: fragment.registers])
         marks_reads.append(op.marks_readers(position, register_kind(fragment))[: fragment.registers])
     m, n, k = shape
     flops = 0 if product.accumulator == "s32" else 2 * m * n * k // WARP_SIZE
 
-    def step(threads: Threads, marks: Sequence[Array | None] = (None,) * c.registers) -> None:
+    def run(
+        threads: Threads, instructions: Sequence[_Operands], marks: Sequence[Array | None] = (None,) * c.registers
+    ) -> None:
+        """Several instructions are as one with so many times the warps."""
         blocks, width = threads.group.shape
-        grid = blocks, width // WARP_SIZE
+        grid = len(instructions), blocks, width // WARP_SIZE
         active = whole_warps(threads)
         chosen = slice(None) if active is None else np.flatnonzero(np.broadcast_to(active, grid))
-        matrices = [fragment.matrices(_by_warp(threads, reads)[:, chosen]) for fragment, reads in operands]
-        result = np.zeros((c.registers, grid[0] * grid[1], WARP_SIZE), c.register_type)
-        result[:, chosen] = c.in_registers(product.compute(device, *matrices))
-        for write, register, mark in zip(writes, result, marks, strict=True):
-            write(threads, register.reshape(blocks, width), mark)
+        matrices = []
+        for which, fragment in enumerate((a, b, c)):
+            by_register = [each.reads[which][i] for i in range(fragment.registers) for each in instructions]
+            held = _by_warp(threads, by_register).reshape(fragment.registers, -1, WARP_SIZE)
+            matrices.append(fragment.matrices(held[:, chosen]))
+        result = c.in_registers(product.compute(device, *matrices))
+        if active is not None:
+            result, computed = np.zeros((c.registers, math.prod(grid), WARP_SIZE), c.register_type), result
+            result[:, chosen] = computed
+        by_instruction = result.reshape(c.registers, -1, blocks, width).swapaxes(0, 1)
+        for each, registers in zip(instructions, by_instruction, strict=True):
+            for write, register, mark in zip(each.writes, registers, marks, strict=True):
+                write(threads, register, mark)
         if flops:
-            threads.count(flops)
+            for _ in instructions:
+                threads.count(flops)
 
-    op.moves_marks(lambda: lambda threads: step(threads, _product_marks(threads, (a, b, c), marks_reads)))
-    return step
+    own = _Operands(reads, writes)
+    op.joinable = Joinable(run, own)
+    op.moves_marks(lambda: lambda threads: run(threads, [own], _product_marks(threads, (a, b, c), marks_reads)))
+    return lambda threads: run(threads, [own])
 
 
 def _product_marks(threads: Threads, shapes: Sequence[Fragment], reads: Sequence[Sequence[MarksReader]]) -> list[Array]:
@@ -130,9 +152,12 @@ def _by_warp(threads: Threads, reads: Sequence[Reader]) -> Array:
 
 
 def _stacked(threads: Threads, registers: Sequence[Array], axis: int) -> Array:
-    """Registers at the group's whole size, along a new axis."""
-    shape = threads.group.shape
-    return np.stack([each if each.shape == shape else np.broadcast_to(each, shape) for each in registers], axis)
+    """Registers at the group's whole size, along a new axis, which is 0 or -1."""
+    shape, count = threads.group.shape, len(registers)
+    stacked = np.empty((*shape, count) if axis else (count, *shape), registers[0].dtype)
+    for i, register in enumerate(registers):
+        stacked[(..., i) if axis else i] = register
+    return stacked
 
 
 # The other three move tiles of 8 x 8 values of 16 bits. In memory each row of a tile has an address of its own, which

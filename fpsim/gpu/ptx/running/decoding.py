@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -31,18 +30,8 @@ from fpsim.gpu.ptx.passes.volatile_accesses import with_atomics_resolved
 from fpsim.gpu.ptx.running import addresses
 from fpsim.gpu.ptx.running.marked_steps import MarkedStep, reporting
 from fpsim.gpu.ptx.running.register_uses import Uses, read_before_set, temporaries, transfer_uses, uses_of
+from fpsim.gpu.ptx.running.statements import Statement, joined
 from fpsim.gpu.ptx.running.variables import STACK_BYTES, Variables, frame_layout, packed
-
-
-class Statement(NamedTuple):
-    """A decoded instruction. `dead` are the registers that nothing needs after it."""
-
-    instruction: Instruction
-    step: Step
-    guard: Reader | None
-    dead: tuple[str, ...]
-    approximation: Approximation | None
-    marked: MarkedStep
 
 
 @dataclass
@@ -288,6 +277,7 @@ class _Builder:
                 block.statements.append(self._statement(op, index, guard))
             if op.modifiers:
                 raise op.refuse(f"fpsim has no .{op.modifiers[0]} for it")
+        block.statements = list(joined(block.statements))
         if isinstance(block.transfer, control.Branch):
             block.targets = tuple(self.function.labels[label] for label in block.transfer.labels)
         return block

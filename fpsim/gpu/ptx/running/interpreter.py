@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -206,7 +206,7 @@ class Interpreter(FrontEnd):
         active.alone = not (self.ready or self.converging or self.polling or self.at_barriers)
         if block.members is None:
             self.group.step()
-            run_statements(self, block, threads, active)
+            run_statements(self, block.statements, threads, active)
         elif not self._run_with_warp(path):
             return
         self.instruction, threads.active = block.last, active
@@ -234,9 +234,7 @@ class Interpreter(FrontEnd):
                 return False
             end = path.next_offset if guarded else None
         self.group.step()
-        if path.offset or end is not None:
-            block = replace(block, statements=block.statements[path.offset : end])
-        run_statements(self, block, path.frame.threads, path.active)
+        run_statements(self, block.statements[path.offset : end], path.frame.threads, path.active)
         if end is not None:
             self._schedule(path.stopped_at(end))
         return end is None

@@ -45,9 +45,9 @@ class MarkedStep:
     """A statement's slow path, which is taken when one of the `watched` registers has marks."""
 
     def __init__(self, op: Decoder, step: Step, results: Sequence[str], sources: Sequence[str]) -> None:
-        self._op = op
+        self.op = op
         self._step = step
-        self._results = (*results, *op.hidden_results)
+        self.results = (*results, *op.hidden_results)
         self._sources = (*sources, *op.hidden_sources)
         self._guard = op.instruction.predicate
         self.watched = self._sources if self._guard is None else (*self._sources, self._guard.name)
@@ -58,7 +58,7 @@ class MarkedStep:
         if self._guard is not None:
             threads.active = unguarded
             doubt = threads.marks_of(self._guard.name)
-            if not self._op.only_computes:
+            if not self.op.only_computes:
                 threads.use(doubt, BRANCH)
                 doubt = None
             threads.active = guarded
@@ -71,28 +71,28 @@ class MarkedStep:
 
     @cached_property
     def _addresses(self) -> list[str]:
-        if not self._op.uses_addresses:
+        if not self.op.uses_addresses:
             return []
-        return registers_in(operand for operand in self._op.operands if isinstance(operand, Address))
+        return registers_in(operand for operand in self.op.operands if isinstance(operand, Address))
 
     @cached_property
     def _result_sizes(self) -> dict[str, int]:
-        return {name: self._op.scope.register_bytes(name) for name in self._results}
+        return {name: self.op.scope.register_bytes(name) for name in self.results}
 
     @cached_property
     def _moving_marks(self) -> Step:
-        build = self._op.marked_step
+        build = self.op.marked_step
         return self._by_default if build is None else build() or self._step
 
     @cached_property
     def _values(self) -> list[str]:
-        plain = registers_in(operand for operand in self._op.operands if not isinstance(operand, Address))
-        return [name for name in self._sources if name in plain or name in self._op.hidden_sources]
+        plain = registers_in(operand for operand in self.op.operands if not isinstance(operand, Address))
+        return [name for name in self._sources if name in plain or name in self.op.hidden_sources]
 
     def _by_default(self, threads: Threads) -> None:
         marks = _worst_of(threads, self._values)
-        if not self._results and not self._op.only_computes:
-            threads.use(marks, BRANCH if self._op.opcode == "brx" else f"an operand of {self._op.instruction.spelling}")
+        if not self.results and not self.op.only_computes:
+            threads.use(marks, BRANCH if self.op.opcode == "brx" else f"an operand of {self.op.instruction.spelling}")
         self._step(threads)
         if marks is not None:
             _mark_all(threads, self._result_sizes, marks)

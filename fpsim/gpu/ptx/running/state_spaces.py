@@ -262,7 +262,9 @@ class Memory:
 def picked(part: RegionAccess, registers: Sequence[Array]) -> Array:
     """Registers as the machine takes a vector: the part's lanes of each, along a first axis if there are several."""
     values = [part.active.lanes.pick(register) for register in registers]
-    return values[0] if len(values) == 1 else np.stack(np.broadcast_arrays(*values))
+    if len(values) == 1:
+        return values[0]
+    return np.array(values if len({each.shape for each in values}) == 1 else np.broadcast_arrays(*values))
 
 
 def picked_marks(part: RegionAccess, marks: Marks) -> Array | None:
