@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -20,6 +20,9 @@ FOREACH = "_foreach_"
 HALVES = (torch.float16, torch.bfloat16)
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _NAME = re.compile(r"aten(?:\.|::)(\w+)(?:\.(\w+))?", re.ASCII)
+_LISTS = (list, tuple)
+# An op's name may come from a file, so only so many are remembered.
+_NAMES_REMEMBERED = 2**12
 
 
 def names(text: str) -> frozenset[str]:
@@ -46,6 +49,7 @@ _COPIES = {"_to_copy": 0, "to": 0, "clone": 0, "contiguous": 0, "reshape": 0, "c
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
+@lru_cache(_NAMES_REMEMBERED)
 def split_name(op: Any) -> tuple[str, str]:
     """The op and the overload in a name such as aten.add_.Tensor."""
     match = _NAME.fullmatch(str(op))
@@ -54,6 +58,7 @@ def split_name(op: Any) -> tuple[str, str]:
     return match[1], match[2] or "default"
 
 
+@lru_cache(_NAMES_REMEMBERED)
 def base_name(op: Any) -> str:
     """The name under which an op is listed: add for aten._foreach_add_.List."""
     name = split_name(op)[0].removeprefix(FOREACH)
@@ -77,7 +82,8 @@ def written_arguments(schema: Any) -> list[str]:
 class Effects:
     """`names` are all of an op's arguments, `written` those that it changes, and `overwritten` those it does not read.
 
-    `copies` is the position of the argument that it copies or casts, if that is all that it does.
+    `copies` is the position of the argument that it copies or casts, if that is all that it does. `full_name` is as
+    in "aten.add.Tensor".
     """
 
     names: tuple[str, ...]
@@ -87,6 +93,7 @@ class Effects:
     may_be_view: bool
     loads: bool
     copies: int | None
+    full_name: str
 
 
 @cache
@@ -107,6 +114,7 @@ def effects(op: Any) -> Effects:
         may_be_view=op.is_view or name in _UNDECLARED_VIEWS,
         loads=name in _LOADS,
         copies=None if outs else _COPIES.get(name),
+        full_name=str(op),
     )
 
 
@@ -134,18 +142,24 @@ def dispatches_itself(kind: Any) -> bool:
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     """The tensors in an argument, or in lists of arguments."""
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
+    if not isinstance(value, _LISTS):
+        return [value] if isinstance(value, torch.Tensor) else []
+    found = []
+    for item in value:
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, _LISTS):
+            found += tensors_in(item)
+    return found
 
 
 def mapped(change: Any, value: Any) -> Any:
     """An argument, with `change` applied to each tensor in it."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, _LISTS):
         return [mapped(change, item) for item in value]
     return change(value) if isinstance(value, torch.Tensor) else value
 
 
 def flat(value: Any) -> list[Any]:
     """The items of nested lists and tuples, in order."""
-    return [leaf for item in value for leaf in flat(item)] if isinstance(value, list | tuple) else [value]
+    return [leaf for item in value for leaf in flat(item)] if isinstance(value, _LISTS) else [value]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import platform
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,19 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import fpsim
 from fpsim.torch import tf32
+
+# PyTorch's own getters of all that `flags` reads. They take a tenth as long as `torch.backends` does.
+_GETTERS = (
+    "_get_cublas_allow_fp16_reduced_precision_reduction",
+    "_get_cublas_allow_bf16_reduced_precision_reduction",
+    "_get_cublas_allow_fp16_accumulation",
+    "_get_deterministic_algorithms",
+    "_get_cudnn_deterministic",
+    "_get_cudnn_benchmark",
+    "get_num_threads",
+    "_get_fp32_precision_getter",
+)
+_PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "matmul"))
 
 
 def versions() -> dict[str, str]:
@@ -67,3 +82,22 @@ def flags() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         **_flags_of_modes(),
     }
+
+
+class FlagWatcher:
+    """Gives `flags` after every operation, and works them out afresh only if a setting has changed."""
+
+    def __init__(self) -> None:
+        *getters, precision = (getattr(torch._C, name, None) for name in _GETTERS)
+        self._getters: list[Any] = []
+        if precision and all(getters):
+            self._getters = [*getters, *(partial(precision, *each) for each in _PRECISIONS)]
+        self._settings: list[Any] = []
+        self._flags: dict[str, Any] = {}
+
+    def current(self) -> dict[str, Any]:
+        settings = [getter() for getter in self._getters]
+        settings += os.environ.get("NVIDIA_TF32_OVERRIDE"), torch._C._len_torch_dispatch_stack() and _flags_of_modes()
+        if settings != self._settings or not self._getters:
+            self._settings, self._flags = settings, flags()
+        return self._flags

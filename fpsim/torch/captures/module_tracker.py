@@ -23,6 +23,7 @@ from fpsim.torch.captures.names import Names, Scope, has_weights, uncompiled
 from fpsim.torch.captures.node_owners import NodeOwners
 from fpsim.torch.captures.steps import Steps
 from fpsim.torch.captures.storages import Label, Storages
+from fpsim.torch.schemas import tensors_in
 
 _OPTIMIZER_GLOBALS = register_optimizer_step_pre_hook.__globals__
 
@@ -93,7 +94,7 @@ class ModuleTracker:
             hooks.enter_context(register_optimizer_step_post_hook(self._leave_optimizer))
             yield
 
-    def locate(self, tensors: list[Any], *, writes: bool = False) -> tuple[str, list[Scope]]:
+    def locate(self, arguments: list[Any], *, writes: bool = False) -> tuple[str, list[Scope]]:
         """The phase of the running operation, and its module. An optimiser's may update several modules at once.
 
         `writes` says whether it changes an argument.
@@ -103,7 +104,7 @@ class ModuleTracker:
             step = stepping[-1]
             self._prepare(step, writes)
             # An op that touches only temporaries belongs to the same modules as the op before it.
-            step.updating = self.names.owners(tensors) or step.updating
+            step.updating = self.names.owners(tensors_in(arguments)) or step.updating
             return "optimizer", step.updating or [Scope()]
         node = torch._C._current_autograd_node()
         if node is None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -24,14 +25,45 @@ from fpsim.torch.captures.records import COMPILED, OUTPUT, SETTINGS, WEIGHTS
 from fpsim.torch.captures.selection import Selection
 from fpsim.torch.captures.storages import Storages, storable_text
 from fpsim.torch.captures.writing import FullError, UnstorableError, Writer
-from fpsim.torch.schemas import effects, flat, tensors_in
+from fpsim.torch.schemas import Effects, effects, flat, tensors_in
 
 # Under any dispatch mode, PyTorch differentiates these by a formula that does not look for zeros first.
 _OTHER_FORMULAS = ("ProdBackward0", "ProdBackward1", "CumprodBackward0")
+_UPDATE_SCALE = "aten._amp_update_scale_.default"
+
+
+@cache
+def _partly_read(full_name: str) -> int | None:
+    namespace, name, _ = full_name.split(".")
+    return layout.PARTLY_READ.get(name) if namespace == "aten" else None
 
 
 def _is_view(result: Any, base: Any) -> bool:
     return all(torch._C._is_alias_of(x, base) or not torch._C._has_storage(x) for x in tensors_in(result))
+
+
+class _Guard:
+    """Hides the recorder's own work from other modes and from autograd, and keeps its failures from the model."""
+
+    def __init__(self, lock: threading.RLock, absorbs: Callable[[Any, BaseException], bool], subject: Any) -> None:
+        self._lock, self._absorbs, self._subject = lock, absorbs, subject
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._had_gradients = torch.is_grad_enabled()
+        self._dispatch, self._functions = torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction()
+        self._dispatch.__enter__()
+        self._functions.__enter__()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
+        try:
+            return error is not None and self._absorbs(self._subject, error)
+        finally:
+            torch._C._set_grad_enabled(self._had_gradients)
+            self._functions.__exit__(None, None, None)
+            self._dispatch.__exit__(None, None, None)
+            self._lock.release()
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
@@ -66,6 +98,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.failure = ""
         self._closed = False
         self._flags: dict[str, Any] = {}
+        self._flag_watcher = environment.FlagWatcher()
         self._devices: dict[str, str] = {}
         self.skipped: Counter[str] = Counter()
         self._notes: list[str] = []
@@ -91,7 +124,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return result
         if not effect.has_values:
             return op(*args, **kwargs)
-        loaded = self._loaded_source(op, args)
+        loaded = None if effect.copies is None else self._loaded_source(op, args[effect.copies], args[0])
         if effect.may_be_view or loaded is not None:
             # Under inference_mode, `to` and `reshape` arrive whole, and only the result shows whether they copied.
             result = op(*args, **kwargs)
@@ -99,11 +132,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 return result
             if loaded is not None and self._loaded_faithfully(op, loaded, result):
                 return result
-            record = self._begin(op, args, kwargs)
+            record = self._begin(op, effect, args, kwargs)
         else:
-            record = self._begin(op, args, kwargs)
+            record = self._begin(op, effect, args, kwargs)
             result = op(*args, **kwargs)
-        self._complete(record, op, args, kwargs, result)
+        self._complete(record, op, effect, args, kwargs, result)
         return result
 
     def note_ending(self, error: BaseException) -> None:
@@ -247,31 +280,37 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.index += 1
         self._writer.commit()
 
-    @contextmanager
-    def _guarded(self, op: Any) -> Iterator[None]:
-        """Hide the recorder's own work from other modes and from autograd, and keep its failures from the model."""
-        with self._lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
-            try:
-                try:
-                    yield
-                except FullError:
-                    self.full = True
-                    self._skip(self._past_limit())
-                except UnstorableError as reason:
-                    self._skip(f"{op} has {reason}")
-                except (RuntimeError, IndexError, MemoryError) as error:
-                    self._skip(f"{op} has a tensor that could not be read ({type(error).__name__})")
-            except OSError as error:
-                self._closed = True
-                self.failure = error.strerror or first_line(error)
-                with suppress(OSError):
-                    self._writer.close()
+    def _guarded(self, op: Any) -> _Guard:
+        return _Guard(self._lock, self._absorbs, op)
 
-    def _loaded_source(self, op: Any, args: Any) -> Any:
-        """The data that a call only brings into another type or device, as `torch.tensor(data_set)` does, or None."""
-        if (position := effects(op).copies) is not None:
-            with self._guarded(op):
-                return args[position] if self._storages.is_loading(args[position], args[0]) else None
+    def _absorbs(self, op: Any, error: BaseException) -> bool:
+        """Note a failure of the recorder's own, and say whether it was one."""
+        try:
+            if isinstance(error, FullError):
+                self.full = True
+                self._skip(self._past_limit())
+            elif isinstance(error, UnstorableError):
+                self._skip(f"{op} has {error}")
+            elif isinstance(error, RuntimeError | IndexError | MemoryError):
+                self._skip(f"{op} has a tensor that could not be read ({type(error).__name__})")
+            elif isinstance(error, OSError):
+                self._give_up(error)
+            else:
+                return False
+        except OSError as failure:
+            self._give_up(failure)
+        return True
+
+    def _give_up(self, error: OSError) -> None:
+        self._closed = True
+        self.failure = error.strerror or first_line(error)
+        with suppress(OSError):
+            self._writer.close()
+
+    def _loaded_source(self, op: Any, source: Any, target: Any) -> Any:
+        """The data that a copy only brings into another type or device, as `torch.tensor(data_set)` does, or None."""
+        with self._guarded(op):
+            return source if self._storages.is_loading(source, target) else None
         return None
 
     def _loaded_faithfully(self, op: Any, source: Any, result: Any) -> bool:
@@ -282,35 +321,40 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 return True
         return False
 
-    def _begin(self, op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    def _begin(self, op: Any, effect: Effects, args: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """The record of an operation with its inputs saved, or None if it is left out."""
         with self._guarded(op):
-            if op is torch.ops.aten._amp_update_scale_.default:
+            if effect.full_name == _UPDATE_SCALE:
                 self.tracker.steps.scaled()
             # The tensors tell which modules an optimiser updates. That is slow, and of no use in a skipped step.
-            tensors = tensors_in([args, *kwargs.values()]) if self.selection.has_step(self.tracker.step) else []
-            phase, scopes = self.tracker.locate(tensors, writes=bool(effects(op).written))
+            given = [args, *kwargs.values()] if self.selection.has_step(self.tracker.step) else []
+            phase, scopes = self.tracker.locate(given, writes=bool(effect.written))
             if reason := self._reason_to_skip(scopes):
                 self._skip(reason)
                 return None
             self._check_formula()
-            scope = scopes[0] if len(scopes) == 1 else Scope()
-            record: dict[str, Any] = {"op": str(op), **scope._asdict(), "phase": phase, "step": self.tracker.step}
-            partly_read = layout.PARTLY_READ.get(op.overloadpacket.__name__) if op.namespace == "aten" else None
-            record["args"] = [
-                self._storages.encode_part(value, lambda: elements_read(op, args, kwargs))
-                if position == partly_read
-                else self._input(op, name, value)
-                for position, (name, value) in enumerate(zip(effects(op).names, args, strict=False))
-            ]
-            record["kwargs"] = {name: self._input(op, name, value) for name, value in kwargs.items()}
-            return record
+            module, module_type = scopes[0] if len(scopes) == 1 else Scope()
+            partly_read = _partly_read(effect.full_name)
+            return {
+                "op": effect.full_name,
+                "module": module,
+                "module_type": module_type,
+                "phase": phase,
+                "step": self.tracker.step,
+                "args": [
+                    self._storages.encode_part(value, lambda: elements_read(op, args, kwargs))
+                    if position == partly_read
+                    else self._input(effect, effect.names[position], value)
+                    for position, value in enumerate(args)
+                ],
+                "kwargs": {name: self._input(effect, name, value) for name, value in kwargs.items()},
+            }
         return None
 
     def _reason_to_skip(self, scopes: list[Scope]) -> str:
         if not self.selection.has_step(self.tracker.step):
             return layout.OTHER_STEPS
-        if not any(self.selection.has_module(scope.module) for scope in scopes):
+        if self.selection.modules and not any(self.selection.has_module(scope.module) for scope in scopes):
             return layout.OTHER_MODULES
         if self.full:
             return self._past_limit()
@@ -323,18 +367,18 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if node is not None and node.name() in _OTHER_FORMULAS:
             self._note(f"{node.name()} takes another formula under capture, so its last bits may differ without it")
 
-    def _input(self, op: Any, name: str, value: Any) -> Any:
-        if name in effects(op).overwritten:
+    def _input(self, effect: Effects, name: str, value: Any) -> Any:
+        if name in effect.overwritten:
             return self._storages.encode_destination(value)
         return self._storages.encode(value)
 
-    def _complete(self, record: dict[str, Any] | None, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def _complete(self, record: dict[str, Any] | None, op: Any, effect: Effects, args: Any, kwargs: Any, result: Any) -> None:
         """Add the results to a record, and write it."""
         if not self._is_recording():
             return
         with self._guarded(op):
-            given = dict(zip(effects(op).names, args, strict=False)) | kwargs
-            written = {name: given[name] for name in effects(op).written if given.get(name) is not None}
+            given = dict(zip(effect.names, args, strict=False)) | kwargs
+            written = {name: given[name] for name in effect.written if given.get(name) is not None}
             outputs = flat(list(written.values()) if result is None else result)
             if record is None:
                 self._storages.mark_unrecorded(tensors_in(outputs))
@@ -348,14 +392,14 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self.count += 1
 
     def _note_environment(self, tensors: list[Any]) -> None:
-        flags = environment.flags()
-        if flags != self._flags:
+        flags = self._flag_watcher.current()
+        if flags is not self._flags and flags != self._flags:
             self._writer.add_json(layout.FLAGS, flags)
             self._flags = flags
             if "simulated" in flags:
                 self._note(storable_text(f"simulated by fpsim ({flags['simulated']}): these are not a real GPU's bits"))
         for tensor in tensors:
-            if str(tensor.device) not in self._devices:
+            if ("cpu" if tensor.is_cpu else str(tensor.device)) not in self._devices:
                 self._devices[str(tensor.device)] = storable_text(environment.device_name(tensor.device))
                 self._save_summary()
 

@@ -9,23 +9,19 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fpsim.files import plain_text
 from fpsim.torch.captures import layout
+from fpsim.torch.captures.forms import Form, form_of, obstacle, short_name
 from fpsim.torch.captures.writing import UnstorableError, Writer
-from fpsim.torch.schemas import dispatches_itself
 
-# A strided view such as x[:, :2] keeps its strides in the file, with zeros for the elements that it skips. It is made
-# contiguous instead if it spans over _MOST_GAPS times its size, and over _SMALL_SPAN elements.
-_MOST_GAPS = 8
-_SMALL_SPAN = 2**12
 # A data set is one storage that gives a new slice at each step, so only the latest copies are remembered.
 _COPIES_REMEMBERED = 16
 _SYMBOLS = (torch.dtype, torch.layout, torch.memory_format, torch.device)
@@ -43,94 +39,63 @@ class Label(NamedTuple):
     name: str = ""
 
 
-class _Copy(NamedTuple):
-    """The bytes from `start` to `stop` of a storage were written at `position`.
-
-    If they were written for a view with gaps, `view` is its shape and strides, and the gaps were written as zeros.
-    """
-
-    start: int
-    stop: int
-    position: int
-    view: tuple[Any, ...] | None
+_NO_LABEL = Label()
+# The bytes from a start to a stop of a storage were written at a position. If they were written for a view with gaps,
+# the last item is its shape and strides, and the gaps were written as zeros.
+_Copy = tuple[int, int, int, tuple[Any, ...] | None]
 
 
-@dataclass
 class _History:
-    """What is known of one storage. `source` is the last record that wrote to it."""
+    """What is known of one storage."""
 
-    number: int
-    copies: deque[_Copy] = field(default_factory=lambda: deque(maxlen=_COPIES_REMEMBERED))
-    # By offset, because cuDNN keeps all of an RNN's weights in one storage.
-    labels: dict[int, Label] = field(default_factory=dict)
+    # The last record that wrote to it, and how many bytes records have written to it.
     source: int | None = None
-    # How many bytes records have written to it.
-    written: int = 0
-    loaded: bool = False
+    written = 0
+    loaded = False
     # Whether an op that was left out of the capture has written to it.
-    unrecorded: bool = False
+    unrecorded = False
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        # The latest comes first.
+        self.copies: list[_Copy] = []
+        # By offset, because cuDNN keeps all of an RNN's weights in one storage.
+        self.labels: dict[int, Label] = {}
+
+    def label(self, offset: int) -> Label:
+        """The label of the last tensor that starts at or before an offset."""
+        starts = [start for start in self.labels if start <= offset]
+        return self.labels[max(starts)] if starts else _NO_LABEL
 
 
-def obstacle(tensor: Any) -> str:
-    """Why a tensor cannot be stored, if it cannot."""
-    if dispatches_itself(type(tensor)) or torch.nn.parameter.is_lazy(tensor):
-        return f"a tensor of the class {type(tensor).__name__}"
-    if tensor.is_nested:
-        return "a nested tensor"
-    if tensor.layout != torch.strided:
-        return f"a tensor of the layout {_short_name(tensor.layout)}"
-    if tensor.is_meta or tensor._is_zerotensor() or not torch._C._has_storage(tensor):
-        return "a tensor with no data"
-    if _short_name(tensor.dtype) not in layout.ITEM_BYTES:
-        return f"a tensor of {_short_name(tensor.dtype)}"
-    elements = math.prod(size or 1 for size in tensor.shape)
-    if elements * tensor.element_size() > layout.TENSOR_BYTES or tensor.dim() > layout.DIMENSIONS:
-        return "a tensor over the format's limits"
-    if not tensor.numel() and elements > layout.BROADCAST_ELEMENTS:
-        return "an empty tensor over the format's limits"
-    return ""
+@lru_cache(2**8)
+def _buffer_type(count: int) -> Any:
+    return ctypes.c_char * count
 
 
-def _short_name(symbol: Any) -> str:
-    return str(symbol).removeprefix("torch.")
+def _memory(tensor: Any, count: int) -> memoryview:
+    """So many bytes from a CPU tensor's start. Going through `numpy()` would forbid resizing its storage for good."""
+    buffer = _buffer_type(count).from_address(tensor.data_ptr())
+    buffer.owner = tensor
+    return memoryview(buffer).cast("B")
 
 
-def _memory(tensor: Any) -> memoryview:
-    """The bytes of a contiguous CPU tensor. Going through `numpy()` would forbid resizing its storage for good."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+def _span(tensor: Any, form: Form) -> memoryview:
+    """The bytes of the part of its storage that a tensor spans."""
+    if not tensor.is_cpu:
+        tensor = tensor.as_strided((form.span_bytes // form.item_bytes,), (1,)).cpu()
+    elif tensor.storage_offset() * form.item_bytes + form.span_bytes > tensor.untyped_storage().nbytes():
+        raise RuntimeError("the storage has shrunk under its tensor")
+    return _memory(tensor, form.span_bytes)
 
 
-def _needs_packing(tensor: Any) -> bool:
-    """Whether to store a contiguous copy of a tensor, and not the part of its storage that it spans."""
-    span = layout.span(tensor.shape, tensor.stride())
-    thin = span > max(_SMALL_SPAN, _MOST_GAPS * tensor.numel()) or span * tensor.element_size() > layout.TENSOR_BYTES
-    broadcast = tensor.numel() > max(span, layout.BROADCAST_ELEMENTS)
-    return bool(thin or broadcast or tensor.is_conj() or tensor.is_neg())
-
-
-def _has_gaps(tensor: Any) -> bool:
-    """Whether any element between a tensor's first and its last may not be its own."""
-    covered = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride > covered:
-            return True
-        covered += (size - 1) * stride
-    return False
-
-
-def _span(tensor: Any) -> Any:
-    """The part of its storage that a tensor spans, on the CPU."""
-    return tensor.as_strided((layout.span(tensor.shape, tensor.stride()),), (1,)).cpu()
-
-
-def _without_gaps(tensor: Any, span: Any) -> Any:
+def _without_gaps(span: memoryview, form: Form) -> memoryview:
     """A copy of the bytes of a tensor's span, with zeros where the storage has others' elements."""
-    size = tensor.element_size()
-    shape = [length if stride else 1 for length, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    view = (*shape, size), (*(stride * size for stride in tensor.stride()), 1)
-    cleared = torch.zeros(span.nbytes, dtype=torch.uint8, device="cpu")
-    cleared.as_strided(*view).copy_(span.view(torch.uint8).as_strided(*view))
-    return cleared
+    shape = [length if stride else 1 for length, stride in zip(form.shape, form.strides, strict=True)]
+    item, strides = f"V{form.item_bytes}", [stride * form.item_bytes for stride in form.strides]
+    cleared = np.zeros(len(span), np.uint8)
+    np.ndarray(shape, item, cleared, 0, strides)[...] = np.ndarray(shape, item, span, 0, strides)
+    return cleared.data
 
 
 class Storages:
@@ -142,7 +107,7 @@ class Storages:
     def __init__(self, writer: Writer, sees_every_op: bool) -> None:
         self._sees_every_op = sees_every_op
         self._writer = writer
-        self._histories = WeakIdKeyDictionary()
+        self._histories: WeakKeyDictionary[Any, _History] = WeakKeyDictionary()
         self._numbers = itertools.count()
 
     def set_label(self, tensor: Any, label: Label) -> None:
@@ -152,11 +117,7 @@ class Storages:
 
     def label(self, tensor: Any) -> Label:
         """The label of the tensor that this is a view of."""
-        if obstacle(tensor):
-            return Label()
-        labels = self._history(tensor).labels
-        starts = [start for start in labels if start <= tensor.storage_offset()]
-        return labels[max(starts)] if starts else Label()
+        return _NO_LABEL if obstacle(tensor) else self._history(tensor).label(tensor.storage_offset())
 
     def mark_loaded(self, tensor: Any) -> None:
         """Note that a tensor's values came from outside PyTorch."""
@@ -194,7 +155,7 @@ class Storages:
         if value is None or isinstance(value, int | float):
             return value
         if isinstance(value, _SYMBOLS):
-            return {"kind": type(value).__name__, "name": _short_name(value)}
+            return {"kind": type(value).__name__, "name": short_name(value)}
         return {"kind": "object", "name": type(value).__name__}
 
     def encode_destination(self, value: Any) -> Any:
@@ -203,7 +164,7 @@ class Storages:
             return [self.encode_destination(item) for item in value]
         if not isinstance(value, torch.Tensor):
             return self.encode(value)
-        return self._describe(value, packed=True) | {"role": "overwritten"}
+        return self._describe_packed(value) | {"role": "overwritten"}
 
     def encode_part(self, value: Any, elements_read: Callable[[], Any]) -> Any:
         """An argument that is read only in part. Just that part is written, unless it is a weight or already saved."""
@@ -212,12 +173,12 @@ class Storages:
         read = elements_read()
         if len(read) == value.numel():
             return self.encode(value)
-        fields = self._describe(value, packed=True) | {"held": len(read)}
+        fields = self._describe_packed(value) | {"held": len(read)}
         if not len(read):
             return fields
         values = value[torch.unravel_index(read, value.shape)].resolve_conj().resolve_neg().cpu()
         contents = torch.cat([read.view(torch.uint8), values.view(torch.uint8)])
-        return fields | {"position": self._writer.add_data(_memory(contents))}
+        return fields | {"position": self._writer.add_data(_memory(contents, contents.nbytes))}
 
     def is_result(self, tensor: Any) -> bool:
         """Whether a recorded op has written to a tensor's storage."""
@@ -228,75 +189,81 @@ class Storages:
         return not obstacle(tensor) and (tensor.nbytes <= self._history(tensor).written or self._is_saved(tensor))
 
     def _is_saved(self, tensor: Any) -> bool:
-        history = self._history(tensor)
-        if not tensor.numel() or _needs_packing(tensor) or not history.copies:
+        form, history = form_of(tensor), self._history(tensor)
+        if not form.span_bytes or form.needs_packing or not history.copies:
             return False
-        return self._find(tensor, history, _span(tensor)) is not None
+        return self._find(history, tensor.storage_offset() * form.item_bytes, _span(tensor, form)) is not None
 
     def _history(self, tensor: Any) -> _History:
         storage = tensor.untyped_storage()
-        history: _History | None = self._histories.get(storage)
+        history = self._histories.get(storage)
         if history is None:
             history = self._histories[storage] = _History(next(self._numbers))
         return history
 
-    def _describe(self, tensor: Any, *, packed: bool = False) -> dict[str, Any]:
-        if reason := obstacle(tensor):
-            raise UnstorableError(reason)
-        fields = {
+    def _describe(self, form: Form, history: _History, offset: int, strides: tuple[int, ...]) -> dict[str, Any]:
+        """`strides` are those of the bytes in the file."""
+        fields: dict[str, Any] = {
             "kind": "tensor",
-            "dtype": _short_name(tensor.dtype),
-            "shape": list(tensor.shape),
-            "strides": layout.packed_strides(tensor.shape) if packed else list(tensor.stride()),
-            "device": str(tensor.device),
+            "dtype": form.dtype,
+            "shape": form.shape,
+            "strides": strides,
+            "device": form.device,
         }
-        if tensor.numel():
-            # A lazily negated or conjugated view does not have its storage's values, so it counts as a storage apart.
-            number = next(self._numbers) if tensor.is_conj() or tensor.is_neg() else self._history(tensor).number
-            live = list(tensor.stride())
-            fields["view"] = [number, tensor.storage_offset(), *([] if live == fields["strides"] else [live])]
-        label = self.label(tensor)
-        return fields | label._asdict() if label.role else fields
+        if form.span_bytes:
+            # A view that does not have its storage's values counts as a storage apart.
+            number = next(self._numbers) if form.is_lazy_view else history.number
+            fields["view"] = (number, offset) if strides == form.strides else (number, offset, form.strides)
+        if history.labels and (label := history.label(offset)).role:
+            fields["role"], fields["name"] = label
+        return fields
+
+    def _describe_packed(self, tensor: Any) -> dict[str, Any]:
+        if (form := form_of(tensor)).obstacle:
+            raise UnstorableError(form.obstacle)
+        strides = tuple(layout.packed_strides(form.shape))
+        return self._describe(form, self._history(tensor), tensor.storage_offset(), strides)
 
     def _encode_tensor(self, tensor: Any, written_by: int | None) -> dict[str, Any]:
-        fields = self._describe(tensor)
-        if not tensor.numel():
-            return fields
-        history = self._history(tensor)
-        if _needs_packing(tensor):
+        if (form := form_of(tensor)).obstacle:
+            raise UnstorableError(form.obstacle)
+        history, offset = self._history(tensor), tensor.storage_offset()
+        if not form.span_bytes:
+            return self._describe(form, history, offset, form.strides)
+        if form.needs_packing:
             self._writer.check_room(tensor.nbytes)
             packed = tensor.resolve_conj().resolve_neg().contiguous().cpu()
-            fields = self._describe(tensor, packed=True)
-            fields["position"] = self._writer.add_data(_memory(packed))
+            fields = self._describe_packed(tensor)
+            fields["position"] = self._writer.add_data(_memory(packed, packed.nbytes))
         else:
-            fields["position"] = self._store_span(tensor, history)
+            fields = self._describe(form, history, offset, form.strides)
+            fields["position"] = self._store_span(history, offset * form.item_bytes, _span(tensor, form), form)
         if written_by is not None:
             history.source = written_by
             history.written += tensor.nbytes
-        return fields | {"source": history.source}
+        fields["source"] = history.source
+        return fields
 
-    def _find(self, tensor: Any, history: _History, span: Any, view: tuple[Any, ...] | None = None) -> int | None:
-        """Where the file has these bytes of a tensor's storage, if the latest copy that covers them is still right."""
-        start = tensor.storage_offset() * tensor.element_size()
-        for copy in reversed(history.copies):
-            if copy.view == view and copy.start <= start and start + span.nbytes <= copy.stop:
-                position = copy.position + start - copy.start
-                if self._writer.holds(position, _memory(span)):
-                    return int(position)
-                if copy is history.copies[-1]:
+    def _find(self, history: _History, start: int, span: memoryview, view: tuple[Any, ...] | None = None) -> int | None:
+        """Where the file has these bytes of a storage, if the latest copy that covers them is still right."""
+        for copy in history.copies:
+            first, stop, position, own_view = copy
+            if first <= start and start + len(span) <= stop and own_view == view:
+                if self._writer.holds(position + start - first, span):
+                    return position + start - first
+                if copy is history.copies[0]:
                     # It has changed since it was last seen, so the last record that wrote it is not its source.
                     history.source = None
                 break
         return None
 
-    def _store_span(self, tensor: Any, history: _History) -> int:
-        span, view = _span(tensor), None
-        position = self._find(tensor, history, span)
-        if position is None and _has_gaps(tensor):
-            span, view = _without_gaps(tensor, span), (tensor.shape, tensor.stride())
-            position = self._find(tensor, history, span, view)
+    def _store_span(self, history: _History, start: int, span: memoryview, form: Form) -> int:
+        view, position = None, self._find(history, start, span)
+        if position is None and form.has_gaps:
+            span, view = _without_gaps(span, form), (form.shape, form.strides)
+            position = self._find(history, start, span, view)
         if position is None:
-            position = self._writer.add_data(_memory(span))
-            start = tensor.storage_offset() * tensor.element_size()
-            history.copies.append(_Copy(start, start + span.nbytes, position, view))
+            position = self._writer.add_data(span)
+            history.copies.insert(0, (start, start + len(span), position, view))
+            del history.copies[_COPIES_REMEMBERED:]
         return position
