@@ -117,7 +117,7 @@ class Fit:
 
     @property
     def outputs(self) -> int:
-        return self.observation.values.size
+        return self.observation.among or self.observation.values.size
 
     @cached_property
     def error(self) -> Array:

@@ -30,11 +30,15 @@ _EVERY_DIGIT = Context(prec=MAX_PREC)
 
 @dataclass(frozen=True)
 class Observation:
-    """`values` as float64, each known to within `width` either way: zero, unless it was typed in decimal."""
+    """`values` as float64, each known to within `width` either way: zero, unless it was typed in decimal.
+
+    If they are only some of a result's outputs and are to have its limits, `among` is how many it has.
+    """
 
     values: Array
     width: Array
     format: Format
+    among: int = 0
 
     def agrees(self, other: Array) -> Array:
         """Where `other` is a value that this observation could stand for."""

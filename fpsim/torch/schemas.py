@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -65,17 +65,54 @@ def base_name(op: Any) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
+class Argument(NamedTuple):
+    name: str
+    default_value: Any
+    is_out: bool
+    kwarg_only: bool
+    is_written: bool
+
+
+class Signature(NamedTuple):
+    """A schema in plain Python. PyTorch makes new objects each time that it is asked, which is slow."""
+
+    schema: Any
+    arguments: tuple[Argument, ...]
+    # By name, in the schema's order.
+    defaults: dict[str, Any]
+    # For each value that the op returns, whether it is a list.
+    returns_list: tuple[bool, ...]
+
+
+# By the id of the schema, which each keeps alive.
+_SIGNATURES: dict[int, Signature] = {}
+
+
+def signature(schema: Any) -> Signature:
+    if (known := _SIGNATURES.get(id(schema))) is None:
+        arguments = tuple(
+            Argument(x.name, x.default_value, x.is_out, x.kwarg_only, bool(x.alias_info and x.alias_info.is_write))
+            for x in schema.arguments
+        )
+        lists = tuple(isinstance(each.type, torch.ListType) for each in schema.returns)
+        if len(_SIGNATURES) >= _NAMES_REMEMBERED:
+            _SIGNATURES.clear()
+        known = _SIGNATURES[id(schema)] = Signature(schema, arguments, {x[0]: x[1] for x in arguments}, lists)
+    return known
+
+
 def bound(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument by name, in the schema's order, with the defaults filled in."""
-    keys = [argument.name for argument in schema.arguments]
-    if len(args) > len(keys) or not kwargs.keys() <= set(keys[len(args) :]):
+    defaults = signature(schema).defaults
+    if len(args) > len(defaults) or (kwargs and not kwargs.keys() <= set(list(defaults)[len(args) :])):
         raise InputError(f"the arguments do not fit {schema.name}")
-    given = dict(zip(keys, args, strict=False)) | dict(kwargs)
-    return {argument.name: given.get(argument.name, argument.default_value) for argument in schema.arguments}
+    given = defaults.copy()
+    given.update(zip(defaults, args, strict=False), **kwargs)
+    return given
 
 
 def written_arguments(schema: Any) -> list[str]:
-    return [argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write]
+    return [argument.name for argument in signature(schema).arguments if argument.is_written]
 
 
 @dataclass(frozen=True)
@@ -162,4 +199,6 @@ def mapped(change: Any, value: Any) -> Any:
 
 def flat(value: Any) -> list[Any]:
     """The items of nested lists and tuples, in order."""
-    return [leaf for item in value for leaf in flat(item)] if isinstance(value, _LISTS) else [value]
+    if not isinstance(value, _LISTS):
+        return [value]
+    return [leaf for item in value for leaf in (flat(item) if isinstance(item, _LISTS) else (item,))]

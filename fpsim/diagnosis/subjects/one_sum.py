@@ -47,12 +47,20 @@ def _more_than_a_sum(*_: Any) -> NoReturn:
     raise UnsupportedError("the function is more than one sum")
 
 
+def _starts_a_spelling(names: tuple[str, ...]) -> bool:
+    return any(spelling[: len(names)] == names for spelling in _SPELLINGS)
+
+
+def could_spell_a_sum(names: tuple[str, ...]) -> bool:
+    """Whether a function whose steps have these names may be one sum."""
+    return names not in ((), ("mul",)) and _starts_a_spelling(names)
+
+
 class _LoggingArray(DoubleArray):
     shared: list[_Step]
 
     def _logged(self, name: str, operands: Any, compute: Any, axes: Shape = ()) -> Self:
-        names = (*(step.name for step in self.shared), name)
-        if not any(spelling[: len(names)] == names for spelling in _SPELLINGS):
+        if not _starts_a_spelling((*(step.name for step in self.shared), name)):
             _more_than_a_sum()
         result: Self = compute()
         self.shared.append(_Step(name, [x.parts[0] for x in operands], result.parts[0].copy(), axes))

@@ -11,17 +11,20 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from fpsim.array import containers
-from fpsim.torch.audits.lazy_tensors import loaded
+from fpsim.torch.audits.lazy_tensors import Deferred, loaded
 from fpsim.torch.lowering.calls import Part
 from fpsim.torch.lowering.cuts import Cut, tensors_of
-from fpsim.torch.schemas import tensors_in
+from fpsim.torch.schemas import mapped, tensors_in
 
 # The work of a chunk, counted in results. It takes a few hundredths of a second to judge.
 CHUNK_WORK = 2**18
+# Neighbouring chunks are read together, up to this many elements. Reading a few columns touches every page of a tensor.
+SLAB_ELEMENTS = 2**24
 
 
 def _usable(cut: Cut, part: Part, length: int) -> Cut | None:
@@ -68,12 +71,28 @@ class Chunk:
         for cut, indices in zip(cuts, kept, strict=True):
             arguments |= {name: _sliced(arguments[name], axis, indices) for name, axis in cut.arguments.items()}
             got = _sliced(got, cut.axis, indices)
-            starts[cut.axis], steps[cut.axis] = indices.start, indices.step or 1
+            starts[cut.axis], steps[cut.axis] = starts[cut.axis] + indices.start, indices.step or 1
         return Chunk(replace(self.part, arguments=arguments), got, tuple(starts), tuple(steps))
 
     def loaded(self) -> Chunk:
         """The chunk with its tensors read from the capture."""
+        if not self._deferred():
+            return self
         return replace(self, part=replace(self.part, arguments=loaded(self.part.arguments)), got=loaded(self.got))
+
+    def in_memory(self) -> Chunk:
+        """The chunk with its tensors read, so that smaller chunks of it need not go to the file."""
+        read = partial(mapped, lambda x: x.in_memory() if isinstance(x, Deferred) else x)
+        arguments = {name: read(value) for name, value in self.part.arguments.items()}
+        return replace(self, part=replace(self.part, arguments=arguments), got=read(self.got))
+
+    def _deferred(self) -> list[torch.Tensor]:
+        return [x for x in tensors_in([self.got, *self.part.arguments.values()]) if isinstance(x, Deferred)]
+
+    @property
+    def unread(self) -> int:
+        """How many of its elements are still in the file."""
+        return sum(x.numel() for x in self._deferred())
 
     def in_whole(self, at: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(start + i * step for i, start, step in zip(at, self.starts, self.steps, strict=True))
@@ -118,9 +137,33 @@ def _plan(part: Part, which: int, got: torch.Tensor) -> tuple[Chunk, list[Cut], 
 def chunks(part: Part, which: int, got: torch.Tensor) -> Iterator[Chunk]:
     """Chunks that together make result number `which`."""
     whole, cuts, counts = _plan(part, which, got)
-    lengths = [got.shape[cut.axis] for cut in cuts]
-    runs = (containers.pieces(length, -(-length // count)) for length, count in zip(lengths, counts, strict=True))
-    return (whole.along(cuts, kept) for kept in itertools.product(*runs))
+    if not cuts:
+        yield whole
+        return
+    *outer, last = cuts
+    *runs, inner = (
+        list(containers.pieces(got.shape[cut.axis], -(-got.shape[cut.axis] // count)))
+        for cut, count in zip(cuts, counts, strict=True)
+    )
+    for kept in itertools.product(*runs):
+        yield from _in_slabs(whole.along(outer, kept), last, inner)
+
+
+def _in_slabs(row: Chunk, cut: Cut, runs: list[slice]) -> Iterator[Chunk]:
+    """The chunks along one cut. Where they are columns in the file, several are read at once."""
+    tensors = [(row.got, cut.axis), *((row.part.arguments[name], axis) for name, axis in cut.arguments.items())]
+    together = 1
+    if len(runs) > 1 and any(isinstance(x, Deferred) and x.stride(axis) == 1 and x.ndim > 1 for x, axis in tensors):
+        first, both = (row.along([cut], [slice(0, run.stop)]).unread for run in runs[:2])
+        together = 1 + max(SLAB_ELEMENTS - first, 0) // max(both - first, 1)
+    for group in containers.pieces(len(runs), together):
+        start, stop = runs[group][0].start, runs[group][-1].stop
+        slab = row.along([cut], [slice(start, stop)])
+        if len(runs[group]) == 1:
+            yield slab
+        else:
+            slab = slab.in_memory()
+            yield from (slab.along([cut], [slice(run.start - start, run.stop - start)]) for run in runs[group])
 
 
 def sample(part: Part, which: int, got: torch.Tensor) -> Chunk:

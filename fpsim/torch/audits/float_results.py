@@ -34,7 +34,7 @@ def _computable(tensor: torch.Tensor) -> torch.Tensor:
 
 def in_chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """A floating tensor's values, loaded a chunk at a time."""
-    return (_computable(loaded(tensor[at])) for at in chunk_indices(tuple(tensor.shape), CHUNK_ELEMENTS))
+    return (_computable(loaded(tensor[at] if at else tensor)) for at in chunk_indices(tuple(tensor.shape), CHUNK_ELEMENTS))
 
 
 def floats_in(values: Sequence[Any]) -> list[torch.Tensor]:
@@ -71,7 +71,9 @@ class FloatResult:
     @cached_property
     def mass(self) -> float:
         """The sum of its magnitudes, which is finite only if they all are."""
-        return sum(float(each.abs().sum(dtype=torch.float64)) for each in in_chunks(self.tensor))
+        arrays = (each.float() if each.element_size() < 4 else each for each in in_chunks(self.tensor))
+        with np.errstate(all="ignore"):
+            return sum(float(np.abs(each.numpy()).sum(dtype=np.float64)) for each in arrays)
 
     @property
     def format(self) -> str:
@@ -120,6 +122,8 @@ def float_results(call: LoadedCall, lowering: Lowering) -> Iterator[FloatResult]
         for which, slot in enumerate(part.slots):
             for got in floats_in([slot.find(call.mutated, call.returned)]):
                 yield FloatResult(part.name, got, partial(_program_pieces, part, which, got), slot.argument)
+    if lowering.parts:
+        return
     written = floats_in(list({id(x): x for x in call.written}.values()))
     if lowering.kind in ("unknown", "random"):
         for got in written:

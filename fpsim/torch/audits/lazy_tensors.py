@@ -5,6 +5,7 @@ An audit slices a large tensor into chunks. Slicing a `Deferred` reads nothing, 
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -37,12 +38,29 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         """A fresh tensor of this view's elements, with its axes in their order but no gaps between them."""
         if not self.numel():
             return torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        axes = sorted(range(self.ndim), key=lambda axis: -self.stride(axis))
-        packed = np.empty([self.shape[axis] if self.stride(axis) else 1 for axis in axes], f"V{self.element_size()}")
-        self._copy_into(packed, [self.stride(axis) for axis in axes], self.storage_offset())
-        data = packed.reshape(-1).view(np.uint8)
+        data, strides = self._packed()
         flat = torch.from_numpy(np.minimum(data, 1) if self.dtype == torch.bool else data).view(self.dtype)
-        return flat.view(packed.shape).permute(np.argsort(axes).tolist()).expand(self.shape)
+        return flat.as_strided(self.shape, strides)
+
+    def in_memory(self) -> Deferred:
+        """The same view, read from the file now. Its own views then load as they would have, and sooner."""
+        data, strides = self._packed()
+
+        def read(position: int, count: int, *, mapped: bool = False) -> Array:
+            return data[position : position + count]
+
+        stored = replace(self.stored, shape=tuple(self.shape), strides=strides, position=0, read=read)
+        return self.of(stored, self.shape, strides)
+
+    def _packed(self) -> tuple[Array, tuple[int, ...]]:
+        """The bytes of its elements, and their strides there."""
+        given, size = self.stride(), self.element_size()
+        axes = sorted(range(self.ndim), key=lambda axis: -given[axis])
+        packed = np.empty([self.shape[axis] if given[axis] else 1 for axis in axes], f"V{size}")
+        self._copy_into(packed, [given[axis] for axis in axes], self.storage_offset())
+        steps = dict(zip(axes, layout.packed_strides(packed.shape), strict=True))
+        strides = tuple(steps[axis] if given[axis] or length == 1 else 0 for axis, length in enumerate(self.shape))
+        return packed.reshape(-1).view(np.uint8), strides
 
     def _copy_into(self, packed: Array, strides: list[int], offset: int) -> None:
         """`strides` go from the longest to the shortest."""

@@ -14,7 +14,7 @@ from fpsim.errors import FpsimError, InputError, UnsupportedError, quoted
 from fpsim.torch.audits.lazy_tensors import deferred
 from fpsim.torch.captures.records import Record, StoredTensor, Symbol
 from fpsim.torch.lowering.table import listed_overload
-from fpsim.torch.schemas import flat, mapped, tensors_in
+from fpsim.torch.schemas import flat, mapped, signature, tensors_in
 
 # An op that returns two lists gives an LSTM's hidden and cell state in the first.
 _STATES = 2
@@ -56,22 +56,22 @@ class LoadedCall:
         )
 
 
-def _nested(outputs: list[Any], schema: Any) -> list[Any]:
+def _nested(outputs: list[Any], returns_list: tuple[bool, ...]) -> list[Any]:
     """A flat list of outputs, with the lists among them put back."""
-    lists = [i for i, each in enumerate(schema.returns) if isinstance(each.type, torch.ListType)]
+    lists = [i for i, is_list in enumerate(returns_list) if is_list]
     nested = list(outputs)
     for i in lists:
-        length = len(nested) - len(schema.returns) + 1 if i == lists[-1] else _STATES
+        length = len(nested) - len(returns_list) + 1 if i == lists[-1] else _STATES
         nested[i : i + length] = [nested[i : i + length]]
     return nested
 
 
 def _to_torch(value: Any, tensor: Callable[[StoredTensor], torch.Tensor] = deferred) -> Any:
     """An argument as PyTorch takes it. Every device becomes the CPU, and an object such as a generator None."""
-    if isinstance(value, list | tuple):
-        return [_to_torch(item, tensor) for item in value]
+    if isinstance(value, StoredTensor):
+        return tensor(value)
     if not isinstance(value, Symbol):
-        return tensor(value) if isinstance(value, StoredTensor) else value
+        return [_to_torch(item, tensor) for item in value] if isinstance(value, list | tuple) else value
     if value.kind in ("object", "device"):
         return torch.device("cpu") if value.kind == "device" else None
     # Not getattr, which would let a file choose one of PyTorch's lazy modules to import.
@@ -83,11 +83,17 @@ def _to_torch(value: Any, tensor: Callable[[StoredTensor], torch.Tensor] = defer
 
 def load(record: Record) -> LoadedCall:
     """The call, on the CPU. A tensor that is both returned and overwritten is loaded once."""
-    once = cache(deferred)
+    results: dict[StoredTensor, torch.Tensor] = {}
+
+    def once(stored: StoredTensor) -> torch.Tensor:
+        if (tensor := results.get(stored)) is None:
+            tensor = results[stored] = deferred(stored)
+        return tensor
+
     kwargs = {name: _to_torch(value) for name, value in record.kwargs.items()}
     mutated = {name: _to_torch(value, once) for name, value in record.mutated.items()}
     returned = _to_torch(flat(record.outputs), once)
     with suppress(UnsupportedError):
-        schema = listed_overload(record.op)._schema
-        returned = _nested(returned, schema) if schema.returns else [None]
+        returns_list = signature(listed_overload(record.op)._schema).returns_list
+        returned = _nested(returned, returns_list) if returns_list else [None]
     return LoadedCall(record.op, _to_torch(record.args), kwargs, mutated, returned, record.device_type)

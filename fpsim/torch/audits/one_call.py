@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 
+from fpsim.array.containers import Array
+from fpsim.diagnosis import screen
 from fpsim.diagnosis.describing import finding
 from fpsim.diagnosis.diagnosing import Op, judge, stated_hypothesis
 from fpsim.diagnosis.findings import Finding
@@ -16,6 +19,7 @@ from fpsim.diagnosis.mechanisms import Mechanism
 from fpsim.diagnosis.subjects.base import Subject
 from fpsim.diagnosis.verdicts import Judgement
 from fpsim.errors import FpsimError, UnsupportedError, first_line
+from fpsim.ieee.formats import BFLOAT16, BINARY16, BINARY32
 from fpsim.torch.audits.chunks import Chunk, chunks, sample
 from fpsim.torch.audits.exact_calls import mismatches
 from fpsim.torch.audits.loaded_calls import CALL_ERRORS, LoadedCall, load
@@ -35,6 +39,7 @@ _LONGEST_SCAN = 2**24
 # A 16-bit accumulator vouches for errors of up to this share of the answers, in the norm and at the largest.
 _MOST_NARROW_ERROR = 0.25
 _HALF_FORMATS = {torch.float16: "binary16", torch.bfloat16: "bfloat16"}
+_SCREENED = {torch.float32: BINARY32, torch.float16: BINARY16, torch.bfloat16: BFLOAT16}
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,9 @@ class Outcome:
     mechanism: Mechanism | None = None
     detail: Finding | None = None
     lost: LostWrite | None = None
+
+
+_PASSED = Outcome("rounding", str(screen.MECHANISM))
 
 
 def _most_alarming(outcomes: Iterable[Outcome], least: str) -> Outcome:
@@ -82,16 +90,32 @@ def _resembles_answer(fit: Fit) -> bool:
     return bool(whole and np.abs(errors).max() <= _MOST_NARROW_ERROR * np.abs(answers).max())
 
 
+def _question(part: Part, which: int, got: torch.Tensor) -> tuple[Op, Sequence[Any], torch.Tensor, dict[str, Any]]:
+    """What the diagnosis is given: an operation, its inputs, the result and the options."""
+    if which == 0 and (named := part.named) is not None:
+        return named.name, named.inputs, got if named.shape is None else got.reshape(named.shape), named.options
+    return part.function(which), part.inputs, got, {}
+
+
+def _values(tensor: torch.Tensor) -> Array:
+    return (tensor if tensor.dtype is torch.float32 else tensor.float()).numpy()  # type: ignore[no-any-return]
+
+
+def _passes_screen(chunk: Chunk, which: int) -> bool:
+    try:
+        op, inputs, got, options = _question(chunk.part, which, chunk.got)
+        if got.dtype not in _SCREENED or not all(x is None or x.dtype in _SCREENED for x in inputs):
+            return False
+        arrays = [None if x is None else _values(x) for x in inputs]
+        return screen.passes(op, arrays, _values(got), _SCREENED[got.dtype], **options)
+    except CALL_ERRORS:
+        return False  # If the call is at fault, the diagnosis says how.
+
+
 def _attempts(chunk: Chunk, which: int) -> Iterator[tuple[Subject, Judgement]]:
     """The diagnosis in the tensors' formats, and then with what this op's 16-bit kernels are known to do."""
-    part, got = chunk.part, chunk.part.reconciled(which, chunk.got)
-    if which == 0 and (named := part.named) is not None:
-        op: Op = named.name
-        inputs, options = named.inputs, named.options
-        if named.shape is not None:
-            got = got.reshape(named.shape)
-    else:
-        op, inputs, options = part.function(which), part.inputs, {}
+    part = chunk.part
+    op, inputs, got, options = _question(part, which, part.reconciled(which, chunk.got))
     options = {**options, "rounds_intermediates": part.rule.rounds_intermediates}
     yield judge(op, *inputs, got=got, **options)
     if part.arguments.get("device", "cpu") != "cpu":
@@ -116,6 +140,8 @@ def judge_chunk(chunk: Chunk, which: int) -> Outcome:
     if chunk.work > MOST_WORK:
         return Outcome("unjudged", "it is too large to judge; capture a smaller batch")
     chunk = chunk.loaded()
+    if _passes_screen(chunk, which):
+        return _PASSED
     part, failed = chunk.part, []
     for subject, judgement in _attempts(chunk, which):
         if judgement.verdict == "rounding":

@@ -6,7 +6,8 @@ import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from fpsim.errors import quoted
 from fpsim.torch.captures import layout
@@ -19,11 +20,11 @@ from fpsim.torch.captures.records import (
     StoredTensor,
     Symbol,
     View,
-    tensors_in,
 )
 
 # PyTorch's integers are signed or unsigned, of 64 bits.
 _INTEGERS = range(-(2**63), 2**64)
+_KINDS = ("tensor", "float", "complex", *SYMBOL_KINDS)
 
 
 class MalformedError(Exception):
@@ -54,18 +55,18 @@ def _typed(value: Any, kind: type, what: str) -> Any:
 
 
 def _text(value: Any, what: str) -> str:
+    if type(value) is str and len(value) <= layout.NAME_LENGTH and value.isprintable():
+        return value
     text: str = _typed(value, str, what)
     if len(text) > layout.NAME_LENGTH:
         raise MalformedError(f"{what} is over the limit of {layout.NAME_LENGTH:,} characters")
-    if not text.isprintable():
-        raise MalformedError(f"{what} has control characters")
-    return text
+    raise MalformedError(f"{what} has control characters")
 
 
 def _choice(value: Any, choices: Any, what: str) -> str:
-    if (text := _text(value, what)) not in choices:
-        raise MalformedError(f"{what} is unknown: {quoted(value)}")
-    return text
+    if type(value) is not str or value not in choices:
+        raise MalformedError(f"{what} is unknown: {quoted(_text(value, what))}")
+    return value
 
 
 def _count(value: Any, what: str) -> int:
@@ -77,7 +78,10 @@ def _count(value: Any, what: str) -> int:
 def _counts(value: Any, what: str) -> tuple[int, ...]:
     if len(_typed(value, list, what)) > layout.DIMENSIONS:
         raise MalformedError(f"{what} has over {layout.DIMENSIONS} dimensions")
-    return tuple([_count(item, what) for item in value])
+    for item in value:
+        if type(item) is not int or not 0 <= item < 2**63:
+            raise MalformedError(f"{what} is not a count")
+    return tuple(value)
 
 
 def _table(value: Any, check: Callable[[Any, str], Any], what: str) -> dict[str, Any]:
@@ -117,11 +121,24 @@ def _view(value: Any, strides: tuple[int, ...]) -> View | None:
     return View(_count(value[0], "a view's storage"), _count(value[1], "a view's offset"), live)
 
 
-def _extent(tensor: StoredTensor) -> int:
-    return math.prod(size or 1 for size in tensor.shape)
+class _Sizes(NamedTuple):
+    """Of a tensor, in elements. Its `extent` takes each empty axis as one long."""
+
+    size: int
+    extent: int
+    span: int
 
 
-@dataclass(frozen=True)
+@lru_cache(2**12)
+def _sizes(item_bytes: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> _Sizes:
+    _require(len(shape) == len(strides), "a tensor's shape and strides differ in length")
+    sizes = _Sizes(math.prod(shape), math.prod(size or 1 for size in shape), layout.span(shape, strides))
+    largest = max(sizes.extent * item_bytes, sizes.span * item_bytes, *strides, 0)
+    _require(largest <= layout.TENSOR_BYTES, f"a tensor is over the limit of {layout.TENSOR_BYTES:,} bytes")
+    return sizes
+
+
+@dataclass
 class RecordDecoder:
     """Decodes record number `index`, whose frame is at `position`. It can refer only to what comes before it."""
 
@@ -129,6 +146,9 @@ class RecordDecoder:
     position: int
     read: Reader
     version: int
+
+    def __post_init__(self) -> None:
+        self._larger_than_file: list[StoredTensor] = []
 
     def record(self, document: dict[str, Any], settings: Mapping[str, Any]) -> Record:
         """The record that an operation's frame describes."""
@@ -146,20 +166,20 @@ class RecordDecoder:
             flags=settings,
         )
         _require(not (record.is_mark and (record.outputs or record.mutated)), "a mark has outputs")
-        name = record.op.partition(".")[2].partition(".")[0]
-        # A data set may be larger than the file, since judging reads no more of it than the operation did.
-        at = None if name.endswith("_like") else layout.PARTLY_READ.get(name)
-        data_set = record.args[at] if at is not None and at < len(record.args) else None
-        for tensor in tensors_in([record.args, record.kwargs, record.outputs, record.mutated]):
-            # An empty tensor's other axes count too, since a sum over the empty one has that many results.
-            fits = _extent(tensor) <= max(layout.BROADCAST_ELEMENTS, self.position)
-            _require(fits or (tensor is data_set and tensor.held is not None), "a tensor is larger than the file")
+        for tensor in self._larger_than_file:
+            name = record.op.partition(".")[2].partition(".")[0]
+            # A data set may be larger than the file, since judging reads no more of it than the operation did.
+            at = None if name.endswith("_like") else layout.PARTLY_READ.get(name)
+            data_set = record.args[at] if at is not None and at < len(record.args) else None
+            _require(tensor is data_set and tensor.held is not None, "a tensor is larger than the file")
         return record
 
     def _values(self, values: Any, what: str) -> tuple[Any, ...]:
-        return tuple(self._value(value, what) for value in _typed(values, list, what))
+        return tuple([self._value(value, what) for value in _typed(values, list, what)])
 
     def _value(self, value: Any, what: str, depth: int = 0) -> Any:
+        if isinstance(value, dict):
+            return self._object(value, what)
         if isinstance(value, list):
             _require(depth < layout.NESTING, f"{what} is nested over {layout.NESTING} deep")
             return [self._value(item, what, depth + 1) for item in value]
@@ -167,9 +187,10 @@ class RecordDecoder:
             return _text(value, what)
         if isinstance(value, int):
             _require(value in _INTEGERS, f"{what} has an integer of over 64 bits")
-        if not isinstance(value, dict):
-            return value
-        kind = _choice(value.get("kind"), ("tensor", "float", "complex", *SYMBOL_KINDS), "a kind of value")
+        return value
+
+    def _object(self, value: dict[str, Any], what: str) -> Any:
+        kind = _choice(value.get("kind"), _KINDS, "a kind of value")
         if kind == "tensor":
             return self._tensor(value)
         name = _text(value.get("name"), what)
@@ -198,28 +219,27 @@ class RecordDecoder:
             held=None if held is None else _count(held, "a tensor's number of elements"),
             view=_view(fields.get("view"), strides),
         )
-        _require(len(tensor.shape) == len(tensor.strides), "a tensor's shape and strides differ in length")
+        sizes = _sizes(layout.ITEM_BYTES[tensor.dtype], tensor.shape, strides)
         _require(source is None or source <= self.index, "a tensor comes from a later operation")
-        self._check_size(tensor)
-        _require(
-            (tensor.view is not None) == (self.version >= 3 and tensor.size > 0), "a view is missing or out of place"
-        )
-        if tensor.view is not None:
-            end = tensor.view.offset + layout.span(tensor.shape, tensor.view.strides)
-            _require(max(end, *tensor.view.strides, 0) <= layout.STORAGE_ELEMENTS, "a view lies outside any storage")
+        self._check_data(tensor, sizes)
+        view = tensor.view
+        _require((view is not None) == (self.version >= 3 and sizes.size > 0), "a view is missing or out of place")
+        if view is not None:
+            end = view.offset + (sizes.span if view.strides is strides else layout.span(tensor.shape, view.strides))
+            _require(max(end, *view.strides, 0) <= layout.STORAGE_ELEMENTS, "a view lies outside any storage")
+        # An empty tensor's other axes count too, since a sum over the empty one has that many results.
+        if sizes.extent > layout.BROADCAST_ELEMENTS and sizes.extent > self.position:
+            self._larger_than_file.append(tensor)
         return tensor
 
-    def _check_size(self, tensor: StoredTensor) -> None:
+    def _check_data(self, tensor: StoredTensor, sizes: _Sizes) -> None:
         item_bytes = layout.ITEM_BYTES[tensor.dtype]
-        elements = _extent(tensor)
-        stored_bytes = layout.span(tensor.shape, tensor.strides) * item_bytes
-        largest = max(elements * item_bytes, stored_bytes, *tensor.strides, 0)
-        _require(largest <= layout.TENSOR_BYTES, f"a tensor is over the limit of {layout.TENSOR_BYTES:,} bytes")
+        stored_bytes = sizes.span * item_bytes
         if tensor.held is not None:
-            _require(tensor.held < tensor.size and stored_bytes == tensor.size * item_bytes, "a part is no tensor's")
+            _require(tensor.held < sizes.size == sizes.span, "a part is no tensor's")
             stored_bytes = tensor.held * (layout.INDEX_BYTES + item_bytes)
         if tensor.position is None:
-            _require(tensor.role == "overwritten" or not tensor.size or tensor.held == 0, "a tensor has no data")
-            _require(stored_bytes <= elements * item_bytes, "a tensor with no data has gaps")
+            _require(tensor.role == "overwritten" or not sizes.size or tensor.held == 0, "a tensor has no data")
+            _require(stored_bytes <= sizes.extent * item_bytes, "a tensor with no data has gaps")
         else:
             _require(tensor.position + stored_bytes <= self.position, "a tensor's data is not before its operation")

@@ -7,6 +7,7 @@ leaves a file at least as long as its preamble says, and a file that is shorter 
 from __future__ import annotations
 
 import math
+import operator
 import re
 import struct
 import zlib
@@ -93,4 +94,4 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie between a strided tensor's first and its last, inclusive."""
     if 0 in shape:
         return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 1 + sum(map(operator.mul, shape, strides)) - sum(strides)  # type: ignore[no-any-return]

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -28,6 +30,21 @@ WEIGHTS = "fpsim.weights"
 # Compiled code gave `outputs`, where the same code gave `args` uncompiled. In `kwargs`, `names` says what each one is,
 # `spans` has the ranges of indices of the records that computed `args`, and `draws` whether they drew at random.
 COMPILED = "fpsim.compiled"
+
+# PyTorch takes NumPy's arrays of these as they are.
+_SHARED_DTYPES = ("float32", "float64", "int64") if sys.byteorder == "little" else ()
+
+
+@cache
+def _torch() -> Any:
+    with needing_torch():
+        import torch
+    return torch
+
+
+@cache
+def _little_endian(dtype: str) -> np.dtype[Any]:
+    return np.dtype(dtype).newbyteorder("<")
 
 
 class Reader(Protocol):
@@ -97,14 +114,15 @@ class StoredTensor:
         elif self.dtype.startswith("float8"):
             flat = self.torch().as_strided((layout.span(self.shape, self.strides),), (1,)).float().numpy()
         else:
-            flat = self._bytes().view(np.dtype(self.dtype).newbyteorder("<"))
+            flat = self._bytes().view(_little_endian(self.dtype))
         strides = [stride * flat.itemsize for stride in self.strides]
         return np.ndarray(self.shape, flat.dtype, flat, strides=strides if self.size else None)
 
     def torch(self) -> Any:
         """A fresh tensor on the CPU, with the captured dtype and strides."""
-        with needing_torch():
-            import torch
+        torch = _torch()
+        if self.dtype in _SHARED_DTYPES and self.size:
+            return torch.from_numpy(self.numpy())
         dtype = getattr(torch, self.dtype)
         if not self.size:
             return torch.empty(self.shape, dtype=dtype, device="cpu")

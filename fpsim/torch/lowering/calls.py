@@ -33,6 +33,7 @@ from fpsim.torch.schemas import (
     base_name,
     bound,
     mapped,
+    signature,
     split_name,
     tensors_in,
     written_arguments,
@@ -98,7 +99,8 @@ class Part:
         """Refuse arguments whose broadcast or product is larger than the result that a capture gives for them."""
         shape: tuple[int, ...] = ()
         if self.rule.elementwise:
-            shape = broadcast_shape(*(tuple(x.shape) for x in tensors_in(list(self.arguments.values()))))
+            shapes = [x.shape for x in tensors_in(list(self.arguments.values()))]
+            shape = result.shape if {*shapes} - {()} == {result.shape} else broadcast_shape(*map(tuple, shapes))
         elif self.named is not None and self.named.name == "matmul":
             _, shape = product_shapes(*(tuple(x.shape) for x in self.named.inputs[:2]))
         if math.prod(shape) > result.numel():
@@ -202,7 +204,7 @@ def _lower(
     given = bound(schema, args, kwargs)
     if unrounded.applies_dropout(given) and draw is None:
         return Lowering("random")
-    tensors = tensors_in([given[each.name] for each in schema.arguments if not each.is_out])
+    tensors = tensors_in([given[each.name] for each in signature(schema).arguments if not each.is_out])
     if any(x.is_nested or x.layout != torch.strided for x in tensors):
         raise UnsupportedError("fpsim has no model of nested or sparse tensors")
     if _is_exact(name, given, tensors):
@@ -248,7 +250,7 @@ def _has_fraction(value: Any) -> bool:
 
 def _is_integer_data(name: str, value: Any) -> bool:
     """Whether an argument is an array of integers or booleans that are numbers to compute with."""
-    is_integers = torch.is_tensor(value) and value.ndim and not value.is_floating_point()
+    is_integers = isinstance(value, torch.Tensor) and value.ndim and not value.is_floating_point()
     return bool(is_integers) and not any(word in name for word in _NOT_DATA)
 
 
@@ -257,6 +259,8 @@ def _as_floats(given: dict[str, Any], tensors: list[torch.Tensor]) -> dict[str, 
     dtype = given.get("dtype")
     if not isinstance(dtype, torch.dtype):
         if floating := [x for x in tensors if x.is_floating_point()]:
+            if len(floating) == len(tensors_in(list(given.values()))):
+                return given
             common = reduce(torch.promote_types, [x.dtype for x in floating if x.ndim] or [x.dtype for x in floating])
             return given | {name: x.to(common) for name, x in given.items() if _is_integer_data(name, x)}
         dtype = torch.get_default_dtype()
@@ -276,7 +280,7 @@ def _parts(name: str, schema: Any, given: dict[str, Any], supplied: dict[str, An
     rule = RULES[name]
     renames = RENAMES | dict(rule.renames)
     if foreach:  # Its schema has other names than the plain op's, so they are matched by position.
-        positional = (each.name for each in schema.arguments if not each.kwarg_only and each.name not in _STORAGE)
+        positional = (each.name for each in signature(schema).arguments if not each.kwarg_only and each.name not in _STORAGE)
         renames |= zip(positional, _parameters(rule.function), strict=False)
         if isinstance(given.get("scalars"), torch.Tensor):
             given = given | {"scalars": given["scalars"].tolist()}
@@ -305,7 +309,7 @@ def taken_arguments(
     """A value for each parameter of the rule's function: the call's argument, or else the function's default."""
     parameters, ignored = _parameters(rule.function), rule.ignores.split()
     taken = {}
-    for argument in schema.arguments:
+    for argument in signature(schema).arguments:
         key, value = renames.get(argument.name, argument.name), given[argument.name]
         if key in _STORAGE or key in ignored or argument.is_out:
             continue
@@ -324,12 +328,12 @@ def taken_arguments(
 
 
 def _slots(results: Results, schema: Any, item: int | None) -> tuple[Slot, ...]:
-    names = [argument.name for argument in schema.arguments]
+    names, returns = list(signature(schema).defaults), signature(schema).returns_list
 
     def slot(value: int, result: int | str | tuple[int, int]) -> Slot:
         if isinstance(result, tuple):
             return Slot(value, result[0], item=result[1])
-        if isinstance(result, int) and schema.returns:
+        if isinstance(result, int) and returns:
             return Slot(value, result, item=item)
         name = written_arguments(schema)[result] if isinstance(result, int) else result
         return Slot(value, names.index(name), name, item)

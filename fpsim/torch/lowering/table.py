@@ -20,6 +20,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -126,6 +127,7 @@ def lowers_like(base: str, names: str, *, ignores: str = "", **changes: Any) -> 
     RULES.update(dict.fromkeys(names.split(), rule))
 
 
+@lru_cache(2**12)
 def listed_overload(op: Any) -> Any:
     """PyTorch's op of this name, if it is listed as pure. No other name is ever looked up."""
     name, overload = split_name(op)
