@@ -10,6 +10,7 @@ import click
 
 from fpsim.cli.shared import flags, inputs, operation_flags
 from fpsim.cli.shared.terminal import progress_bar, show
+from fpsim.cli.shared.typed_numbers import gathered
 from fpsim.compute.operations.registry import result_shape
 from fpsim.data.number_spellings import plain_number, tidy
 from fpsim.data.read_file import read
@@ -45,13 +46,14 @@ def _typed(text: str, decimal: str | None) -> str | None:
 def command(op: str, paths: tuple[str, ...], got: tuple[str, ...], as_json: bool, **given: Any) -> int:
     """Say whether a result that disagrees is a bug or rounding, why, and what to do.
 
-    OP is an operation or your own module:function, with a FILE for each input.
+    OP is an operation or your own module:function, with a FILE or typed numbers for each input.
     The verdict is rounding, lower-precision, not-rounding or undecided. The exit status is 0 only for
     rounding. A typed number stands for every value that would print as those digits.
 
     \b
     Examples:
       fpsim diagnose sum x.npy --got 63.11888 --got 63.11896
+      fpsim diagnose sum 1e8 1 -1e8 --got 0
       fpsim diagnose matmul A.npy B.npy --got C.npy
       fpsim diagnose layer_norm x.npy weight.npy bias.npy --eps 1e-6 --got y.npy
       fpsim diagnose matmul m.npz m.npz --key a --key b --got m.npz --got-key c
@@ -62,7 +64,7 @@ def command(op: str, paths: tuple[str, ...], got: tuple[str, ...], as_json: bool
         raise InputError(f"give a file for each input of {op}")
     keys = iter(given["got_key"])
     typed = [_typed(text, given["decimal"]) for text in got]
-    files = inputs.read_operands(operation, paths, given, options.get("axis"))
+    files = inputs.read_operands(operation, gathered(paths), given, options.get("axis"))
     sources = [with_shown_format(loaded.source) for loaded in files]
     shared = {"delimiter": given["delimiter"], "decimal": given["decimal"], "skip_rows": given["got_skip_rows"]}
     # A text is read in the result's shape. That of a user's function is not known yet.

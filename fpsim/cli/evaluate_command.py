@@ -8,6 +8,7 @@ import click
 
 from fpsim.cli.shared import flags, inputs, operation_flags
 from fpsim.cli.shared.simulating import simulate
+from fpsim.cli.shared.typed_numbers import gathered
 from fpsim.errors import InputError
 
 
@@ -28,11 +29,12 @@ def command(op: str, paths: tuple[str, ...], **given: Any) -> None:
     """Simulate softmax, layer norm, attention or your own function, and see the error.
 
     OP is an operation (listed at the end) or your own module:function, with a FILE or a --shape for each input.
-    The result is compared with a high-precision one, which mpmath confirms on a sample.
+    Numbers may be typed in place of a FILE. The result is compared with a high-precision one, which mpmath confirms on a sample.
 
     \b
     Examples:
       fpsim evaluate softmax --shape 64x1000 --format bf16
+      fpsim evaluate softmax 10 0 -10
       fpsim evaluate var --shape 10000 --ddof 1 --order sequential --order pairwise
       fpsim evaluate layer_norm x.npy weight.npy bias.npy --storage bf16 --result-format bf16
       fpsim evaluate attention q.npy k.npy v.npy --causal --order tensor-core --storage fp16
@@ -42,4 +44,4 @@ def command(op: str, paths: tuple[str, ...], **given: Any) -> None:
     if not paths and not given["shape"]:
         raise InputError("give a file for each input, or a --shape for each, such as --shape 64x768")
     shapes = [inputs.parse_shape("a size in --shape", text) for text in given["shape"]]
-    simulate(operation, paths, shapes, given, operation_flags.options_from(given))
+    simulate(operation, gathered(paths), shapes, given, operation_flags.options_from(given))

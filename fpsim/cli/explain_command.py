@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import click
@@ -37,14 +36,7 @@ def _explain_blocks(words: tuple[str, ...], given: dict[str, Any]) -> list[Any]:
     return explanations
 
 
-class _Command(flags.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Click would find the flag -h inside a word such as -tanh(1), unless a space comes first."""
-        return super().parse_args(ctx, [f" {word}" if re.match("-[^-].*h", word) else word for word in args])
-
-
-# Unknown options pass through, so that a negative number needs no "--".
-@click.command("explain", cls=_Command, context_settings={"ignore_unknown_options": True})
+@flags.command("explain")
 @click.argument("words", nargs=-1, metavar="NUMBER_OR_EXPRESSION")
 @flags.option("--bits", metavar="0x...", help="Explain this bit pattern instead.")
 @flags.repeated("--format", "NAME", "Repeat it for a table.  [default: binary32]")
@@ -69,9 +61,6 @@ def command(words: tuple[str, ...], as_json: bool, **given: Any) -> None:
       fpsim explain --bits 0x3dcccccd
       fpsim explain 100 20 3 0.5 --format mxfp4
     """
-    for word in words:
-        if word.startswith("--") and word[2:3].isalpha():
-            raise click.NoSuchOption(word.partition("=")[0])
     in_blocks = any(map(block_format, given["format"]))
     if in_blocks:
         explanations = _explain_blocks(words, given)

@@ -8,6 +8,7 @@ import click
 
 from fpsim.cli.shared import flags, inputs
 from fpsim.cli.shared.simulating import simulate
+from fpsim.cli.shared.typed_numbers import gathered
 from fpsim.errors import InputError, quoted
 
 
@@ -38,9 +39,9 @@ def command(paths: tuple[str, ...], no_fma: bool, **given: Any) -> None:
       fpsim matmul --shape 1x2048x64 --order sequential --order sliced:slices=4 --order gemv:lanes=16,run=64
       fpsim matmul A.npy B.npy --order tensor-core --output C.npy
     """
-    if len(paths) not in (0, 2):
-        raise InputError(f"matmul takes two files, or none to generate its input, and got {len(paths)}")
+    if len(matrices := gathered(paths)) not in (0, 2):
+        raise InputError(f"matmul takes two files, or none to generate its input, and got {len(matrices)}")
     sizes = inputs.parse_shape("a size in --shape", "64x256x64" if given["shape"] is None else given["shape"])
     if len(sizes) != 3:
         raise InputError(f"--shape is MxKxN, such as 64x256x64, not {quoted(given['shape'])}")
-    simulate("matmul", paths, [sizes[:2], sizes[1:]], given, {"fma": not no_fma})
+    simulate("matmul", matrices, [sizes[:2], sizes[1:]], given, {"fma": not no_fma})

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import click
@@ -24,10 +26,32 @@ _SECTIONS = {
 }
 # Fewer flags than this are easier to find among the command's own.
 _FEWEST = 3
+# The start of a negative number or expression: -1e8, -.5, -inf, -pi, -(1 + 2), -tanh(1). No flag looks like one.
+_NEGATIVE = re.compile(r"-+[\d.( +]|-+(?:inf|infinity|nan|pi|e)\b|-[a-z]\w*[.(]", re.IGNORECASE)
 
 
 class Command(click.Command):
-    """A command whose help lists its flags by kind."""
+    """A command whose arguments may be negative numbers, and whose help lists its flags by kind."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Click takes any word that starts with a minus for a flag, unless "--" comes first. So arguments move there."""
+        if not ctx.allow_interspersed_args:  # The words belong to a script.
+            return super().parse_args(ctx, args)
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        values = {name: 0 if each.is_flag else each.nargs for each in options for name in each.opts}
+        flags: list[str] = []
+        arguments: list[str] = []
+        words = iter(args)
+        for word in words:
+            if word == "--":
+                arguments += words
+            elif word == "-" or not word.startswith("-") or _NEGATIVE.match(word):
+                arguments.append(word)
+            else:
+                flags += [word, *(own := list(islice(words, values.get(word, 0))))]
+                if len(own) < values.get(word, 0):
+                    return super().parse_args(ctx, flags)  # It says which flag lacks its value.
+        return super().parse_args(ctx, [*flags, "--", *arguments])
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         flags = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -12,10 +13,11 @@ import numpy as np
 
 from fpsim import limits
 from fpsim.array.intake.sources import Source, natural_format, value_format
+from fpsim.cli.shared.typed_numbers import TypedNumbers
 from fpsim.compute.operations.linear import Linear
 from fpsim.compute.operations.registry import operation_class
 from fpsim.data.generators import Generated, as_count
-from fpsim.data.read_file import read
+from fpsim.data.read_file import read, read_stream
 from fpsim.data.read_options import Loaded, ReadOptions
 from fpsim.errors import InputError, first_line, quoted
 from fpsim.ieee.arithmetic import Arithmetic
@@ -25,6 +27,10 @@ from fpsim.ieee.formats import BINARY32
 OptionValues = dict[str, Any]
 _PER_FILE = ("column", "key", "raw")
 _SHARED = ("delimiter", "decimal", "missing", "comments", "skip_rows", "skip_footer")
+
+
+def _read(path: str, options: ReadOptions) -> Loaded:
+    return read_stream(io.BytesIO(path.encode()), options) if isinstance(path, TypedNumbers) else read(path, options)
 
 
 def read_files(paths: Sequence[str], given: OptionValues, shaping: Sequence[OptionValues] = ()) -> list[Loaded]:
@@ -43,7 +49,7 @@ def read_files(paths: Sequence[str], given: OptionValues, shaping: Sequence[Opti
                 raise InputError(f"--{name} is given {len(names)} times, for {len(paths)} file(s)")
             chosen[name] = (names[0] if len(names) == 1 else names[i] if i < len(names) else None) or None
         shared = {name: given[name] for name in _SHARED if given[name] is not None}
-        loaded.append(read(path, ReadOptions(**chosen, **shared)))
+        loaded.append(_read(path, ReadOptions(**chosen, **shared)))
     if loaded and all(each.binary for each in loaded) and (given["skip_rows"] or given["skip_footer"]):
         raise InputError(f"{paths[0]}: --skip-rows and --skip-footer are for text, and this is a binary file")
     return loaded
@@ -82,6 +88,8 @@ def refuse_reading_flags(given: OptionValues) -> None:
 
 def describe(path: str, loaded: Loaded) -> str:
     notes = f" ({'; '.join(loaded.notes)})" if loaded.notes else ""
+    if isinstance(path, TypedNumbers):
+        return "the command line" + notes
     return ("standard input" if path == "-" else path) + notes
 
 

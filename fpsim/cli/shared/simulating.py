@@ -68,7 +68,7 @@ def _counted(*shapes: Shape) -> str:
 
 
 def _read(op: Any, paths: Sequence[str], given: OptionValues, axis: Any) -> tuple[list[Any], str]:
-    inputs.refuse_unused(given, ("data", "data_seed", "n", "shape"), "is for generated data, and a file is given")
+    inputs.refuse_unused(given, ("data", "data_seed", "n", "shape"), "is for generated data, and an input is given")
     loaded = inputs.read_operands(op, paths, given, axis)
     sources = [each.source for each in loaded]
     origins = map(inputs.describe, paths, loaded)
