@@ -15,6 +15,7 @@ from fpsim.compute.bounds import Bounds, unwrapped
 from fpsim.compute.confirmation import Confirmation
 from fpsim.compute.operations.base import Operation, Progress
 from fpsim.compute.sum_bounds import bounds_for
+from fpsim.errors import InputError
 from fpsim.gpu.machine.finished_run import Run
 from fpsim.gpu.machine.schedule import Schedule
 from fpsim.ieee.decimals import exact_text
@@ -43,6 +44,17 @@ class Result:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.value, dtype=dtype)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of `value`: float32 if that holds the format, and else float64. `format` is the format itself."""
+        return np.asarray(self.value).dtype
+
+    def item(self) -> float:
+        """A single value as a Python float. Raises InputError if the result has any other number of them."""
+        if np.size(self.value) != 1:
+            raise InputError(f"item() needs a result of one value, and this has shape {np.shape(self.value)}")
+        return float(self.value.item())
 
     def _shaped(self, values: Array) -> Any:
         return unwrapped(np.asarray(values).reshape(np.shape(self.value)))

@@ -25,8 +25,15 @@ from fpsim.errors import InputError, UnsupportedError
 from fpsim.gpu.devices import as_device
 from fpsim.ieee.arithmetic import Arithmetic, as_arithmetic
 from fpsim.ieee.decimals import shortest
+from fpsim.ieee.formats import BINARY16, BINARY32, BINARY64, Format
 from fpsim.orders.products.base import ProductOrder
 from fpsim.orders.registry import as_order
+
+_NUMPY_DTYPES: dict[Format, np.dtype[Any]] = {
+    BINARY16: np.dtype("f2"),
+    BINARY32: np.dtype("f4"),
+    BINARY64: np.dtype("f8"),
+}
 
 
 class SimulatedArray(RoundingArray):
@@ -41,6 +48,17 @@ class SimulatedArray(RoundingArray):
     @property
     def arithmetic(self) -> Arithmetic:
         return self._settings.arithmetic
+
+    @property
+    def dtype(self) -> np.dtype[Any] | Format:
+        """NumPy's dtype for the format, or the Format itself if NumPy has none. `astype` and `arithmetic=` take both."""
+        return _NUMPY_DTYPES.get(self.arithmetic.format, self.arithmetic.format)
+
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """`dtype=x.dtype` asks for no change, so it is let through."""
+        if options.get("dtype") is self.dtype:
+            options = {key: value for key, value in options.items() if key != "dtype"}
+        return super().__array_function__(function, types, args, options)
 
     def lift(self, operand: Any) -> Self:
         """Another simulated array must round as this one does. Once they meet, they share their random bits' count."""

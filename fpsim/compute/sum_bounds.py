@@ -27,7 +27,6 @@ from fpsim.ieee.formats import Format
 from fpsim.orders.base import Context, TreeOrder, ValueOrder
 from fpsim.orders.bound_formulas import growth, underflow_allowance
 
-CONFIDENCE = 0.99
 # The running bound reruns the sum with a second number beside every value, which this keeps affordable.
 RUNNING_TERMS = 2**24
 # The bounds are themselves computed in float64, so they are nudged up past its errors.
@@ -217,17 +216,16 @@ class _TreeBounds(_SumBounds):
             return replace(self.worst_case, assumes=f"no overflow; past {RUNNING_TERMS:,} terms this is the worst case")
         return self._on_result(self._running_totals * (1 + n * 2.0**-52), "no overflow")
 
-    @cached_property
-    def probabilistic(self) -> Bound:
-        """Higham and Mary's bound, which grows with the square root of the depth. It holds 99% of the time."""
+    def _likely(self, confidence: float) -> Bound:
+        """Higham and Mary's bound, which grows with the square root of the depth."""
         working, n = self._operation.working, self._operation.task.n
         u = working.unit_roundoff
         squares = self._roundoff(2)
-        spread = math.sqrt(2 * math.log(2 * (n + 1) / (1 - CONFIDENCE))) / (1 - u)
+        spread = math.sqrt(2 * math.log(2 * (n + 1) / (1 - confidence))) / (1 - u)
         likely = spread * math.sqrt(squares) + squares / (1 - u)
         factor = growth(min(likely, self._roundoff(1)))
-        assumes = f"rounding errors are independent with mean zero; it then holds with probability {CONFIDENCE}"
-        bound = self._on_result(self._scaled(factor), assumes)
+        assumes = f"rounding errors are independent with mean zero; it then holds with probability {confidence}"
+        bound = replace(self._on_result(self._scaled(factor), assumes), confidence=confidence)
         if bound.fails is None and working.mode.directed:
             return replace(bound, fails=f"rounding {working.rounding} errs to one side")
         if bound.fails is None and np.any(np.abs(self._error()) > bound.value):

@@ -17,7 +17,7 @@ from fpsim.array.rounding.to_format import rounder_for
 from fpsim.errors import InputError
 from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.ieee.formats import BINARY32, BINARY64, as_format
-from fpsim.orders.base import Context, Task, TreeOrder, ValueOrder, option
+from fpsim.orders.base import Context, Order, Task, TreeOrder, ValueOrder, option
 from fpsim.orders.bound_formulas import growth, underflow_allowance
 
 
@@ -119,11 +119,45 @@ class Neumaier(Compensated):
         return np.where(np.isfinite(values_of(total)), adder.add(total, lost), total)
 
 
+_COMPENSATED = {"kahan": Kahan(), "neumaier": Neumaier()}
+
+
+def _block_sums(adder: Adder, terms: Terms, block: int) -> Array:
+    """A loop over each run of `block` terms, and over what is left."""
+    blocks = len(terms) // block
+    whole = blocks * block
+    sums = []
+    if blocks:
+        sums.append(adder.fold(rearranged(in_rows(terms[:whole], blocks, block), lambda x: x.swapaxes(0, 1))))
+    if whole < len(terms):
+        sums.append(adder.fold(terms[whole:])[None])
+    return np.concatenate(sums)
+
+
+@dataclass(frozen=True)
+class CompensatedFabSum(Compensated):
+    """FABsum with no wider format: a loop in each block, and a compensated sum of the blocks."""
+
+    name, chained, from_zero = "fabsum", False, True
+    block: int
+    outer: str
+
+    def factor(self, n: int, u: float) -> float:
+        # A term meets at most block - 1 roundings in its loop, and one more if a dot product's c is added last.
+        loop = growth(min(self.block, n) * u)
+        outer = _COMPENSATED[self.outer].factor(-(-n // self.block) + 1, u)
+        return loop + outer * (1 + loop)
+
+    def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
+        return _COMPENSATED[self.outer].add_up(_block_sums(adder, terms, self.block), adder, context, None)
+
+
 @dataclass(frozen=True)
 class FabSum(TreeOrder):
-    """FABsum (Blanchard, Higham and Mary): a loop in each block, and a wider sum of the blocks.
+    """FABsum (Blanchard, Higham and Mary): a loop in each block, and a wider or compensated sum of the blocks.
 
     `outer` is a format or "exact". By default it is binary32, else binary64, else exact: the first that is wider.
+    With "kahan" or "neumaier" the order is a `CompensatedFabSum`.
     """
 
     name, family = "fabsum", "accurate"
@@ -131,8 +165,15 @@ class FabSum(TreeOrder):
     outer: str = option("auto")
 
     def __post_init__(self) -> None:
-        if self.outer not in ("auto", "exact"):
-            as_format(self.outer)
+        if self.outer not in ("auto", "exact", *_COMPENSATED):
+            try:
+                as_format(self.outer)
+            except InputError as error:
+                raise InputError(f"order fabsum: outer is kahan, neumaier, exact or a format; {error}") from None
+
+    def chosen(self) -> Order:
+        """The order that these options name. A compensated outer sum is no tree, so it has a class of its own."""
+        return CompensatedFabSum(self.block, self.outer, text=self.text) if self.outer in _COMPENSATED else self
 
     def _outer(self, inner: Arithmetic) -> Arithmetic | None:
         choices = {"auto": [BINARY32, BINARY64], "exact": []}.get(self.outer)
@@ -147,18 +188,9 @@ class FabSum(TreeOrder):
             raise InputError(f"order fabsum: outer={self.outer} is narrower than {task.arithmetic.format}")
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
-        blocks = len(terms) // self.block
-        whole = blocks * self.block
-        sums = []
-        if blocks:
-            by_block = in_rows(terms[:whole], blocks, self.block)
-            sums.append(adder.fold(rearranged(by_block, lambda x: x.swapaxes(0, 1))))
-        if whole < len(terms):
-            sums.append(adder.fold(terms[whole:])[None])
+        sums = _block_sums(adder, terms, self.block)
         outer = self._outer(adder.arithmetic)
-        if outer is None:
-            return adder.fuse(np.concatenate(sums))
-        return adder.convert(adder.within(outer).fold(np.concatenate(sums)), outer)
+        return adder.fuse(sums) if outer is None else adder.convert(adder.within(outer).fold(sums), outer)
 
 
 @dataclass(frozen=True)

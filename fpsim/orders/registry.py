@@ -76,4 +76,5 @@ def as_order(spec: Any) -> Order:
     texts = parse_options(spec.lower(), f"order {cls.name}", options)
     given = {options[key].name: _option_value(cls.name, key, options[key], text) for key, text in texts.items()}
     listed = ",".join(f"{key}={text}" for key, text in texts.items())
-    return cls(**given, text=f"{cls.name}:{listed}" if listed else cls.name)
+    order = cls(**given, text=f"{cls.name}:{listed}" if listed else cls.name)
+    return order.chosen() if isinstance(order, accurate.FabSum) else order

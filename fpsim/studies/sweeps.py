@@ -10,7 +10,7 @@ import itertools
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
@@ -90,11 +90,20 @@ def _exponent(rows: list[SweepRow], column: str) -> float | None:
 @prints_as("sweeps.sweep_text")
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """`rows` is tidy data, a dict for each run. `resumed` of them were already in the CSV file."""
+    """`rows` is tidy data, a dict for each run. `resumed` of them were already in the CSV file.
+
+    A sweep iterates over its rows, so `pandas.DataFrame(sweep)` is their table.
+    """
 
     rows: list[SweepRow] = field(repr=False)
     settings: dict[str, Any]
     resumed: int
+
+    def __iter__(self) -> Iterator[SweepRow]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
     @cached_property
     def series(self) -> dict[str, list[SweepRow]]:
