@@ -29,7 +29,8 @@ def command(op: str, paths: tuple[str, ...], **given: Any) -> None:
     """Simulate softmax, layer norm, attention or your own function, and see the error.
 
     OP is an operation (listed at the end) or your own module:function, with a FILE or a --shape for each input.
-    Numbers may be typed in place of a FILE. The result is compared with a high-precision one, which mpmath confirms on a sample.
+    Numbers may be typed in place of a FILE. The result is compared with a high-precision one, which mpmath confirms
+    on a sample.
 
     \b
     Examples:

@@ -17,6 +17,7 @@ from fpsim.errors import InputError
 @flags.orders
 @flags.option("--op", type=click.Choice(["sum", "mean"]), default="sum", help="What to compute.")
 @flags.option("--axis", type=int, metavar="N", help="Sum along this axis of a matrix.")
+@flags.switch("--steps", help="Show the additions as they happen, with their values and errors.")
 @flags.switch("--why", help="Trace the error to single additions.")
 @flags.formats
 @flags.generated
@@ -35,7 +36,8 @@ def command(words: tuple[str, ...], op: str, axis: int | None, **given: Any) -> 
     \b
     Examples:
       fpsim reduce --order random --seed 3
-      fpsim reduce 1e8 1 -1e8
+      fpsim reduce --order random --seed 3 -n 100 --steps
+      fpsim reduce 1e8 1 -1e8 --steps
       fpsim reduce --order random --runs 1000
       fpsim reduce --order numpy --order cupy --order torch
       fpsim reduce --data const:0.1 -n 1e5 --format fp16 --why

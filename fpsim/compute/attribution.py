@@ -150,7 +150,7 @@ def _total(values: Array) -> Any:
     return exact_sums(values.ravel()).fractions().item()
 
 
-class _Nodes:
+class Nodes:
     """Every addition of a tree, as arrays. A node with one child, or many, is its first child plus the rest.
 
     `values` holds the leaves' values and then the nodes'.
@@ -158,6 +158,7 @@ class _Nodes:
 
     def __init__(self, tree: Tree, values: Array, precision: int) -> None:
         self.tree = tree
+        self.values = values
         self.first = np.array([children[0] for children in tree.nodes], dtype=np.int64)
         self.second = np.array([children[1] if len(children) == 2 else -1 for children in tree.nodes], dtype=np.int64)
         self.left = values[self.first]
@@ -206,19 +207,26 @@ class _Nodes:
         return Addition(node, self.tree.describe(node), left, right, result, error, int(self.cancelled[i]))
 
 
-def attribute(operation: Operation, seed: int, result: Array) -> Attribution:
-    """The attribution for a single sum or mean that gave `result` under `seed`."""
-    if not isinstance(operation, Sum) or result.ndim:
-        raise UnsupportedError("why explains a single sum or mean, not an array of them or a product")
-    value = float(result)
+def replayed(operation: Sum, seed: int) -> Nodes:
+    """The additions of a single sum under `seed`, each with its value and its error."""
     tree = tree_of(operation, seed)
-    precision = operation.working.format.precision
     calculator = Calculator(operation.working, seed)
     leaves = calculator.leaves(np.asarray(operation.operands(seed)[0]))
     values = values_of(Replay(tree).evaluate(leaves, calculator, every_node=True))
     with np.errstate(all="ignore"):
-        nodes = _Nodes(tree, values, precision)
+        return Nodes(tree, values, operation.working.format.precision)
 
+
+def attribute(operation: Operation, seed: int, result: Array) -> Attribution:
+    """The attribution for a single sum or mean that gave `result` under `seed`."""
+    if not isinstance(operation, Sum) or result.ndim:
+        raise UnsupportedError("why explains a single sum or mean, not an array of them or a product")
+    return attribution_of(operation, replayed(operation, seed), float(result))
+
+
+def attribution_of(operation: Sum, nodes: Nodes, value: float) -> Attribution:
+    """The attribution for the additions that gave `value`."""
+    tree, values, precision = nodes.tree, nodes.values, operation.working.format.precision
     exact = operation.exact.fractions().item()
     finite = math.isfinite(value) and np.isfinite(values).all() and np.isfinite(nodes.error_parts).all()
     reading = adding = finishing = None

@@ -65,7 +65,9 @@ class Bounds:
     @property
     def worst_case(self) -> Bound:
         """Guaranteed for any data."""
-        return Bound(unwrapped(np.full(self._shape, np.inf)), "nothing", "this operation has no a priori bound")
+        return Bound(
+            unwrapped(np.full(self._shape, np.inf)), "nothing", "fpsim bounds the errors only of sums and products"
+        )
 
     @property
     def running(self) -> Bound:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from fpsim.ieee.formats import Format
 from fpsim.orders.base import PassCache
 from fpsim.printing import prints_as
 from fpsim.strict_json import SCHEMA, nested
+
+if TYPE_CHECKING:
+    from fpsim.compute.steps import Steps
 
 
 @prints_as("results.reports.result_text")
@@ -173,6 +176,13 @@ class Result:
     def why(self) -> Attribution:
         """The error of a single sum or mean, traced exactly to single additions."""
         return attribute(self._operation, self.seed, np.asarray(self.value))
+
+    @cached_property
+    def steps(self) -> Steps:
+        """Every addition of a single sum or mean, with its value and its error. Print it, or give it to `plot`."""
+        from fpsim.compute.steps import steps_of
+
+        return steps_of(self._operation, self.seed, np.asarray(self.value))
 
     def to_dict(self) -> dict[str, Any]:
         """The result as strict JSON. `exact` is decimal text with every digit."""

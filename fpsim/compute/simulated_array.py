@@ -51,7 +51,7 @@ class SimulatedArray(RoundingArray):
 
     @property
     def dtype(self) -> np.dtype[Any] | Format:
-        """NumPy's dtype for the format, or the Format itself if NumPy has none. `astype` and `arithmetic=` take both."""
+        """NumPy's dtype for the format, or the Format if NumPy has none. `astype` and `arithmetic=` take both."""
         return _NUMPY_DTYPES.get(self.arithmetic.format, self.arithmetic.format)
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:

@@ -13,6 +13,7 @@ from fpsim.ieee.formats import BINARY64, Format, binade
 from fpsim.ieee.modes import MODES
 from fpsim.ieee.rounding import Flags
 from fpsim.report.formatting import elided, labelled, number, paragraph, plural, table
+from fpsim.report.terms import digits_kept, terms_lines
 
 # How many bits below the last kept one a picture shows.
 _TAIL = 12
@@ -25,17 +26,29 @@ def _fields(bits: int, fmt: Format) -> str:
     return f"{sign} {exponent:0{fmt.exponent_bits}b} {fraction:0{fmt.fraction_bits}b}"
 
 
-def _meaning(bits: int, fmt: Format) -> str:
+def _field_rows(bits: int, fmt: Format) -> list[tuple[str, str]]:
+    """What the three fields say, and the number that they make."""
     sign, exponent, fraction = fmt.fields(bits)
     kind = fmt.classify(bits)
     if kind == "nan":
         quiet = bits == fmt.nan_bits or fraction >> (fmt.fraction_bits - 1)
-        return "nan (quiet)" if quiet else "nan (signalling)"
+        return [("class", f"nan ({'quiet' if quiet else 'signalling'}): this pattern is reserved for it")]
+    side = "negative" if sign else "positive"
     if kind in ("zero", "infinite"):
-        return f"{kind} ({'negative' if sign else 'positive'})"
-    significand = approximate((exponent > 0) + fraction * fmt.epsilon, 17)
-    power = f"2^({exponent} - {fmt.bias})" if exponent else f"2^{fmt.min_exponent}"
-    return f"{kind}: {'-' if sign else '+'}{significand} x {power}"
+        reason = "the exponent is all zeros" if kind == "zero" else "the exponent is all ones"
+        return [("class", f"{kind} ({side}): {reason}, and the fraction is 0")]
+    mantissa = approximate((exponent > 0) + fraction * fmt.epsilon, 17)
+    power = exponent - fmt.bias if exponent else fmt.min_exponent
+    biased = f"{exponent}, less a bias of {fmt.bias} that lets powers be negative, gives 2^{power}"
+    hidden = "follows a hidden 1 that is not stored" if exponent else "has no hidden 1 before it"
+    binary = elided(f"{int(exponent > 0)}.{fraction:0{fmt.fraction_bits}b}", 60)
+    return [
+        ("sign", f"{sign} means {side}"),
+        ("exponent", biased if exponent else f"all zeros stands for the lowest power, 2^{power}"),
+        ("fraction", f"{hidden}: {binary} in binary"),
+        ("", f"that is {mantissa}, the mantissa (or significand)"),
+        ("class", f"{kind}: {'-' if sign else '+'}{mantissa} x 2^{power}"),
+    ]
 
 
 def _stored(explanation: Explanation) -> str:
@@ -53,6 +66,8 @@ def _error(explanation: Explanation) -> str | None:
         return None if explanation.error is None else "none: the value is exact"
     share = explanation.relative_error
     relative = "" if share is None else f", {number(share, signed=True)} relative"
+    if share is not None and abs(share) >= 1:
+        return f"{number(explanation.error, signed=True)} absolute{relative}: no digit is right"
     ulps = f", {number(explanation.ulps, signed=True)} ULP" if explanation.exact else ""
     return f"{number(explanation.error, signed=True)} absolute{relative}{ulps}"
 
@@ -150,22 +165,29 @@ def _truth(holds: bool | None) -> str:
     return "not known" if holds is None else str(holds).lower()
 
 
+def _gap(a: Fraction, b: Fraction, fmt: Format) -> str:
+    """How far apart two values are. ULPs mean something only where the values are of one size."""
+    gap = abs(a - b)
+    if gap == (ulp := min(fmt.ulp(a), fmt.ulp(b))):
+        return f"{number(gap)}, or 1 ULP: they are neighbours"
+    return f"{number(gap)}, or {number(gap / ulp)} ULPs" if gap < min(abs(a), abs(b)) else number(gap)
+
+
 def _comparison_lines(left: Explanation, comparison: ExplainedComparison) -> list[str]:
     """Both sides' roundings, the two values that are compared, and the answer here, exactly and in binary64."""
     right = comparison.right
     fmt = left.arithmetic.format
     rows = [("left", _pattern(left.bits, left)), ("right", _pattern(right.bits, right))]
     if isinstance(left.value, Fraction) and isinstance(right.value, Fraction) and left.value != right.value:
-        gap = abs(left.value - right.value)
-        ulps = gap / min(fmt.ulp(left.value), fmt.ulp(right.value))
-        rows.append(("gap", f"{number(gap)}, or {number(ulps)} ULP"))
+        rows.append(("gap", _gap(left.value, right.value, fmt)))
     if "nan" in (fmt.classify(left.bits), fmt.classify(right.bits)):
         rows.append(("why", "a NaN is unordered, so every comparison with it is false, except !="))
     rows += [("result", _truth(comparison.holds)), ("with no rounding", _truth(comparison.exactly))]
     a, b = (shortest(bits, BINARY64) for bits in comparison.binary64_sides)
     rows.append(("in binary64", f"{_truth(comparison.in_binary64)}, as with Python's floats: {a} against {b}"))
     title = f"{elided(left.input, 60)} is {_truth(comparison.holds)} in {left.arithmetic}"
-    return [title, "", *_steps_lines([*left.steps, *right.steps], left), *labelled(rows)]
+    lines = [title, "", *_steps_lines([*left.steps, *right.steps], left), *labelled(rows)]
+    return lines + terms_lines(lines)
 
 
 def _modes_lines(explanation: Explanation) -> list[str]:
@@ -178,6 +200,23 @@ def _modes_lines(explanation: Explanation) -> list[str]:
     return ["", "By rounding mode", *labelled(rows)] if rows else []
 
 
+def _opening(explanation: Explanation) -> list[str]:
+    """For one number of ordinary size: how the format stores it, and why it fits or does not."""
+    fmt, exact = explanation.arithmetic.format, explanation.exact
+    literal = [step.operation for step in explanation.steps] == ["literal"]
+    if not literal or exact is None or fmt.classify(explanation.bits) != "normal" or explanation.flags & ~Flags.INEXACT:
+        return []
+    text = (
+        f"A number is stored as a sign, a mantissa between 1 and 2, and a power of two to multiply it by. {fmt} has "
+        f"room for {plural(fmt.precision, 'binary digit')} of mantissa, or {digits_kept(fmt)} in decimal."
+    )
+    if not explanation.flags:
+        return [*paragraph(f"{text} This number fits."), ""]
+    endless = exact.denominator & (exact.denominator - 1) != 0
+    reason = "In binary this number never ends, like 1/3 in decimal" if endless else "This number needs more"
+    return [*paragraph(f"{text} {reason}, so a number beside it is stored instead."), ""]
+
+
 def explanation_text(explanation: Explanation) -> str:
     """One value or expression in one arithmetic."""
     if explanation.comparison is not None:
@@ -186,13 +225,13 @@ def explanation_text(explanation: Explanation) -> str:
     bits = explanation.bits
     steps = explanation.steps
     fmt = arithmetic.format
-    lines = [f"{elided(explanation.input, 60)} in {arithmetic}", ""]
+    lines = [f"{elided(explanation.input, 60)} in {arithmetic}", "", *_opening(explanation)]
     if len(steps) > 1:
         lines += _steps_lines(steps, explanation)
     rows = [
         ("bits", f"{_fields(bits, fmt)}  (sign, exponent, fraction)"),
         ("hex", fmt.hex(bits)),
-        ("class", _meaning(bits, fmt)),
+        *_field_rows(bits, fmt),
         ("stored", elided(_stored(explanation), 1200)),
     ]
     if steps and steps[-1].operation != "literal" and explanation.exact is not None:
@@ -200,8 +239,8 @@ def explanation_text(explanation: Explanation) -> str:
     if steps and (error := _error(explanation)):
         rows.append(("error", error))
     if fmt.classify(bits) != "nan":
-        rows.append(("below", _pattern(fmt.next_down(bits), explanation)))
-        rows.append(("above", _pattern(fmt.next_up(bits), explanation)))
+        for side, way, pattern in (("below", "down", fmt.next_down(bits)), ("above", "up", fmt.next_up(bits))):
+            rows.append((side, _pattern(pattern, explanation) + f", the next number {way}" * (pattern is not None)))
     if explanation.spacing is not None:
         rows.append(("spacing", f"{number(explanation.spacing)} = 2^{binade(explanation.spacing)}, one ULP"))
     if len(steps) == 1 and (picture := _picture(steps[0])) and explanation.flags:
@@ -209,8 +248,8 @@ def explanation_text(explanation: Explanation) -> str:
     if len(steps) == 1:
         rows.append(("why", _decision(steps[0], arithmetic.rounding)))
     rows.append(("flags", ", ".join(flag_names(explanation.flags)) or "none"))
-    lines += labelled(rows)
-    return "\n".join(lines + _modes_lines(explanation) + _bits_hint(explanation))
+    lines += labelled(rows) + _modes_lines(explanation)
+    return "\n".join(lines + terms_lines(lines) + _bits_hint(explanation))
 
 
 def _answers_table(explanations: Sequence[Explanation]) -> list[str]:
@@ -239,4 +278,4 @@ def table_text(explanations: Sequence[Explanation]) -> str:
         rows.append([fmt.name, fmt.hex(each.bits), value, fmt.classify(each.bits), *errors, flags])
         fields.append((fmt.name, _fields(each.bits, fmt)))
     lines = [title, "", *table(rows, "llllrrr"), "", "Sign, exponent and fraction", *labelled(fields)]
-    return "\n".join(lines + _bits_hint(first))
+    return "\n".join(lines + terms_lines(lines) + _bits_hint(first))

@@ -22,6 +22,9 @@ _LEGEND = (
     "Error grows like n^p, fitted to the root mean square over seeds of each run's worst output. Forward error is "
     "relative to the largest exact output. "
 )
+_ONE_SIZE_LEGEND = (
+    "Each figure is a root mean square over seeds. Forward error is relative to the largest exact output. "
+)
 _SUM_LEGEND = (
     "Backward error is relative to the sum of the terms' sizes. The running and worst-case bounds assume no overflow; "
     "the 99% bound assumes independent errors with mean zero."
@@ -68,18 +71,19 @@ def sweep_text(sweep: Sweep) -> str:
     sizes = sweep.settings["n"]
     fixed = fixed_settings(sweep)
     resumed = f", {sweep.resumed:,} of them resumed" if sweep.resumed else ""
-    span = f"{plural(len(sizes), 'size')} from {min(sizes):,} to {max(sizes):,}"
+    span = f"{len(sizes):,} sizes from {min(sizes):,} to {max(sizes):,}" if sizes[1:] else f"n = {sizes[0]:,}"
     title = f"{plural(len(sweep.rows), 'run')}{resumed}: {span}; {fixed}"
     of_sums = has_backward_error(sweep)
-    fits = ("absolute", "forward", "backward") if of_sums else ("absolute", "forward")
+    fits: tuple[str, ...] = ("absolute", "forward", "backward") if of_sums else ("absolute", "forward")
     columns = _SUM_COLUMNS if of_sums else _OTHER_COLUMNS
+    if len(sizes) == 1:  # Nothing can be fitted, so the errors themselves take the exponents' place.
+        fits = ()
+        columns = _OTHER_COLUMNS | ({"backward_error": "backward", **_SUM_COLUMNS} if of_sums else {})
     quantized = any(row["quantization_error"] is not None for row in sweep.rows)
     if quantized:
         columns = {"quantization_error": "quantizing", **columns}
-    rows = [
-        ["", "exponent p", *[""] * (len(fits) - 1), f"n = {max(sizes):,}", *[""] * (len(columns) - 1)],
-        ["series", *fits, *columns.values()],
-    ]
+    above = ["", "exponent p", *[""] * (len(fits) - 1), f"n = {max(sizes):,}", *[""] * (len(columns) - 1)]
+    rows = [above] * bool(fits) + [["series", *fits, *columns.values()]]
     notes = []
     for fit, (label, members) in zip(sweep.growth, sweep.series.items(), strict=True):
         exponents = ("-" if (p := getattr(fit, name)) is None else f"{p:.2f}" for name in fits)
@@ -87,7 +91,9 @@ def sweep_text(sweep: Sweep) -> str:
         figures = ("-" if math.isnan(x) else number(x, 2) for x in last)
         rows.append([series_label(label, members, 36), *exponents, *figures])
         notes += _series_notes(label, members)
-    legend = _LEGEND + (_SUM_LEGEND if of_sums else "Only sums and products have a backward error and bounds.")
+    legend = (_LEGEND if fits else _ONE_SIZE_LEGEND) + (
+        _SUM_LEGEND if of_sums else "Only sums and products have a backward error and bounds."
+    )
     if quantized:
         legend += _BLOCK_LEGEND
     lines = table(rows, "l" + "r" * (len(rows[0]) - 1))

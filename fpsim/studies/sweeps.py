@@ -81,6 +81,22 @@ def root_mean_square(rows: list[SweepRow], column: str, per: str | None = None) 
     return np.array(sizes), np.array([math.hypot(*by_size[n]) / math.sqrt(len(by_size[n])) for n in sizes])
 
 
+def series_of(rows: list[SweepRow], apart_from: str | None = None) -> dict[str, list[SweepRow]]:
+    """The rows of each curve, by label. Rows that differ only in the column `apart_from` share a curve."""
+    columns = [c for c in SERIES_COLUMNS if c != apart_from]
+    varying = [c for c in columns[:-1] if len({row[c] for row in rows}) > 1] or ["order"]
+    if "storage" in varying and all(row["storage"] == row["format"] for row in rows):
+        varying.remove("storage")
+    found: dict[tuple[Any, ...], list[SweepRow]] = {}
+    for row in rows:
+        found.setdefault(tuple(row[c] for c in columns), []).append(row)
+    labelled: dict[str, list[SweepRow]] = {}
+    for members in found.values():
+        label = ", ".join(members[0][c] for c in varying)
+        labelled[f"{label} {members[0]['variant']}" if label in labelled else label] = members
+    return labelled
+
+
 def _exponent(rows: list[SweepRow], column: str) -> float | None:
     sizes, errors = root_mean_square(rows, column)
     usable = np.isfinite(errors) & (errors > 0) & (sizes > 0)
@@ -108,17 +124,7 @@ class Sweep:
     @cached_property
     def series(self) -> dict[str, list[SweepRow]]:
         """The rows of each curve, under a label made of the settings that vary."""
-        varying = [c for c in SERIES_COLUMNS[:-1] if len({row[c] for row in self.rows}) > 1] or ["order"]
-        if "storage" in varying and all(row["storage"] == row["format"] for row in self.rows):
-            varying.remove("storage")
-        found: dict[tuple[Any, ...], list[SweepRow]] = {}
-        for row in self.rows:
-            found.setdefault(tuple(row[c] for c in SERIES_COLUMNS), []).append(row)
-        labelled: dict[str, list[SweepRow]] = {}
-        for rows in found.values():
-            label = ", ".join(rows[0][c] for c in varying)
-            labelled[f"{label} {rows[0]['variant']}" if label in labelled else label] = rows
-        return labelled
+        return series_of(self.rows)
 
     @cached_property
     def growth(self) -> list[Growth]:

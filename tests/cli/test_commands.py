@@ -15,7 +15,7 @@ def test_the_main_job(cli, cli_json):
     finished = cli("reduce", "--order", "random", "--seed", 3)
     want = fpsim.reduce(fpsim.generate(), order="random", seed=3)
     assert finished.status == 0 and len(finished.out.splitlines()) <= 24
-    for part in (f"{want.bits:#010x}", "confirmed by mpmath", "ULPs", "condition", "first warps", "real NumPy"):
+    for part in (f"{want.bits:#010x}", "confirmed by mpmath", "ULPs", "condition", "as they finish", "real NumPy"):
         assert part in finished.out
     document = cli_json("reduce", "--order", "random", "--seed", 3)
     assert document["real"]["numpy"]["value"] == np.sum(fpsim.generate())

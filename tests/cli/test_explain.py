@@ -164,6 +164,6 @@ def test_different_values_never_read_the_same(cli, text, fmt):
     ],
 )
 def test_the_picture_shows_the_costliest_step(text, losing):
-    (axes,) = fpsim.plot(fpsim.explain(text)).axes
+    axes = fpsim.plot(fpsim.explain(text)).axes[0]
     assert f"costliest rounding: {losing} becomes" in axes.get_title(loc="left")
     assert not any("e-45" in label.get_text() for label in axes.get_xticklabels())

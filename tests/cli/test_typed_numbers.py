@@ -53,7 +53,9 @@ def test_a_file_named_as_a_number_is_still_read(cli_json):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("reduce 1 2 thre", "'thre' is not one number"),
+        ("reduce 1 2 thre", "'thre' is neither a number nor a file"),
+        ("reduce 1 + 2", "only spaces between numbers"),
+        ("reduce 1 2 3,4", "'3,4' is not one number"),
         ("reduce 1,500", "one number or several"),
         ("reduce a.npy b.npy", "one file or one list"),
         ("reduce 1 -2 -x", "No such option"),

@@ -36,7 +36,7 @@ RESULTS = {
     "dot": (lambda: fpsim.dot(X, X), "confirmed by mpmath"),
     "matmul": (lambda: fpsim.matmul(A, A), "u|A||B| at the median"),
     "scatter": (lambda: fpsim.scatter_add(X, np.arange(300) % 7, size=7), "shape (7,)"),
-    "bounds": (lambda: fpsim.reduce(X).bounds, "at depth 299"),
+    "bounds": (lambda: fpsim.reduce(X).bounds, "up to 299 roundings"),
     "array bounds": (lambda: fpsim.matmul(A, A).bounds, "at most"),
     "bound": (lambda: fpsim.reduce(X).bounds.running, "assumes no overflow"),
     "attribution": (lambda: fpsim.reduce(X).why, "worst additions"),

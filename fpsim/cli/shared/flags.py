@@ -34,7 +34,7 @@ class Command(click.Command):
     """A command whose arguments may be negative numbers, and whose help lists its flags by kind."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Click takes any word that starts with a minus for a flag, unless "--" comes first. So arguments move there."""
+        """Click takes a word that starts with a minus for a flag, unless it follows "--". So arguments move there."""
         if not ctx.allow_interspersed_args:  # The words belong to a script.
             return super().parse_args(ctx, args)
         options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
@@ -151,6 +151,7 @@ orders = together(
     repeated("--device", "NAME", "The simulated GPU; repeat for a table.  [default: h100]"),
     seed,
     runs(),
+    option("--confidence", type=float, default=0.99, metavar="P", help="How often the probabilistic bound must hold."),
 )
 generated = together(
     option("--data", metavar="KIND", help="Generate the input; see `fpsim list generators`.  [default: normal]"),

@@ -20,6 +20,7 @@ from fpsim.cli.shared.executors import executor_from
 from fpsim.cli.shared.inputs import OptionValues
 from fpsim.cli.shared.outputs import check_output, save_array
 from fpsim.cli.shared.terminal import progress_bar, show
+from fpsim.compute.bounds import checked_confidence
 from fpsim.compute.evaluation import evaluate
 from fpsim.compute.operations.base import Shape
 from fpsim.compute.operations.dot_product import Dot
@@ -58,6 +59,12 @@ def _check_flags(paths: Sequence[str], given: OptionValues) -> None:
     for order, device in _cases(given):
         as_order(order)
         as_device(device)
+    if given.get("steps"):
+        from fpsim.compute.steps import check_order
+
+        for order in given["order"]:
+            check_order(as_order(order))
+    checked_confidence(given["confidence"])
     check_output(given, paths)
     if given.get("output") is not None and len(_cases(given)) > 1:
         raise InputError("--output saves one result, so give one --order and one --device")
@@ -88,8 +95,11 @@ def _check_sizes(op: Any, arrays: Sequence[Any], given: OptionValues, options: d
     shape = result_shape(op, *shapes, **options)
     outputs = 0 if shape is None else math.prod(shape)
     limits.check("outputs to compare with exact results", outputs, limits.EXACT_RESULTS)
-    if given.get("why") and shape == ():
-        limits.check("terms for --why", math.prod(shapes[0]), limits.TREE_LEAVES)
+    if given.get("steps") and shape != ():
+        raise InputError("--steps shows a single sum, and --axis makes several")
+    for flag in ("why", "steps"):
+        if given.get(flag) and shape == ():
+            limits.check(f"terms for --{flag}", math.prod(shapes[0]), limits.TREE_LEAVES)
     if given["as_json"]:
         limits.check("outputs for --json", outputs * len(_cases(given)), limits.JSON_OUTPUTS)
     arithmetic = inputs.arithmetic_from(given, [x for x in arrays if isinstance(x, Source)])
@@ -136,7 +146,13 @@ def _run(op: Any, arrays: Sequence[Any], description: str, given: OptionValues, 
     comparable = operation_of(results[0]).numpy_name is not None and len(sources) <= 2
     real = [*real_outputs(results[0], sources), *real_torch_outputs(results, sources[0])] if comparable else []
     why = [result.why for result in results] if given.get("why") else []
-    return ResultSet(description, results, ensembles, real, why)
+    return ResultSet(description, results, ensembles, real, why, bool(given.get("steps")), given["confidence"])
+
+
+def _pictured(found: ResultSet) -> Sequence[Any]:
+    if found.steps:
+        return [result.steps for result in found.results]
+    return found.ensembles if found.ensembles and not np.ndim(found.results[0].value) else found.results
 
 
 def simulate(
@@ -163,5 +179,5 @@ def simulate(
     if given.get("output") is not None:
         save_array(given["output"], np.asarray(first.value, np.float16 if first.format == BINARY16 else None))
     if given["plot"] is not None:
-        plot(found.ensembles if found.ensembles and not np.ndim(first.value) else found.results, given["plot"])
+        plot(_pictured(found), given["plot"])
     show(given["as_json"], found.to_dict, lambda: report_text(found))

@@ -38,6 +38,8 @@ def gathered(words: Sequence[str]) -> list[str]:
     if not others and sum(word.count("[") for word in words) < 2:
         return [_as_list([number for (number,) in listed])]
     if others and len(words) - len(others) > 1:
+        if not listed[words.index(others[0])] and not os.path.exists(others[0]):
+            raise InputError(f"{quoted(others[0])} is neither a number nor a file; put only spaces between numbers")
         raise InputError(f"{quoted(others[0])} is not one number; beside other inputs, write a list as one word: 1,2,3")
     return [
         word if not numbers or os.path.exists(word) else TypedNumbers(word) if "[" in word else _as_list(numbers)

@@ -1,4 +1,4 @@
-"""The picture of `fpsim explain`: a stored value among its neighbours on the number line."""
+"""The picture of `fpsim explain`: a stored value among its neighbours on the number line, with those of formats.py."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from fpsim.explaining.explanation import Explanation
 from fpsim.ieee.decimals import apart, decimal_digits, distinguishing
 from fpsim.ieee.formats import Format, binade
 from fpsim.report.formatting import elided, number
+from fpsim.report.pictures.formats import draw_doubling, draw_fields, draw_spacings
 from fpsim.report.pictures.styles import GREY, colour
 
 # How many ULPs a number line shows on each side.
@@ -39,7 +40,7 @@ def _number_line(axes: Any, fmt: Format, stored: int, exact: Fraction | None, ti
         place = float(max(min(offset, _EDGE), -_EDGE))
         axes.plot(place, 0.35, "v", color=colour(1), markersize=9, label=f"exact{beyond}")
     axes.axhline(0, color=GREY, linewidth=1, zorder=0)
-    labels = [f"{elided(distinguishing(bits, fmt, exact), 26)}\n{fmt.hex(bits)[:20]}" for bits in patterns]
+    labels = [f"{elided(distinguishing(bits, fmt, exact), 24)}\n{elided(fmt.hex(bits), 24)}" for bits in patterns]
     # Below a power of two the ticks are twice as close, so every other long label drops down.
     if fmt.width > 32 and np.diff(places).min() < 1:
         labels[1::2] = [f"\n\n{label}" for label in labels[1::2]]
@@ -47,7 +48,8 @@ def _number_line(axes: Any, fmt: Format, stored: int, exact: Fraction | None, ti
     axes.set(xlim=(-2.8, 2.8), ylim=(-0.4, 1.2), yticks=[])
     axes.spines[["left", "bottom"]].set_visible(False)
     axes.tick_params(length=0)
-    axes.set_title(f"{title}; spacing {number(unit)} = 2^{binade(unit)}", loc="left", fontsize=10)
+    about = f"spacing {number(unit)} = 2^{binade(unit)}" if stored in patterns else "the finite numbers end here"
+    axes.set_title(f"{title}; {about}", loc="left", fontsize=10)
     if axes.get_legend_handles_labels()[0]:
         axes.legend(loc="upper right", ncols=2)
 
@@ -72,12 +74,17 @@ def _draw_explanation(axes: Any, explanation: Explanation) -> None:
 
 
 def number_lines(figure: Figure, explanations: Sequence[Explanation]) -> None:
-    """A stored value among its neighbours, and the exact one between them. A comparison has a line for each side."""
+    """Each value's fields and its place among its neighbours, then the spacing. A comparison has two values."""
     sides = []
     for explanation in explanations:
         sides.append(explanation)
         if explanation.comparison is not None:
             sides.append(explanation.comparison.right)
-    figure.set_size_inches(10, 0.3 + 1.8 * len(sides))
-    for axes, side in zip(figure.subplots(len(sides), squeeze=False)[:, 0], sides, strict=True):
-        _draw_explanation(axes, side)
+    heights = [0.9, 0.9] * len(sides) + [2.2]
+    figure.set_size_inches(10, 3.2 + 3.2 * len(sides))
+    grid = figure.add_gridspec(len(heights), 2, height_ratios=heights, hspace=0.08)
+    for i, side in enumerate(sides):
+        _draw_explanation(figure.add_subplot(grid[2 * i + 1, :]), side)
+        draw_fields(figure.add_subplot(grid[2 * i, :]), side.bits, side.arithmetic.format)
+    draw_doubling(figure.add_subplot(grid[-1, 0]), sides[0])
+    draw_spacings(figure.add_subplot(grid[-1, 1]), sides)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,19 +18,6 @@ _KINDS = {
     ".svg": files.Kind("an SVG picture", rb"(?s).*<svg"),
     ".pdf": files.Kind("a PDF file", rb"%PDF"),
 }
-_STYLE: Any = {
-    # A label may come from a user's file, and must never be read as TeX.
-    "text.parse_math": False,
-    "text.usetex": False,
-    "font.size": 10,
-    "axes.titlesize": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    "pdf.fonttype": 42,
-}
-# Matplotlib's settings are global, so a thread that finished would take the style from one still drawing.
-_drawing = threading.Lock()
 
 
 def check_plot(path: files.StrPath | None) -> None:
@@ -47,7 +33,7 @@ def check_plot(path: files.StrPath | None) -> None:
 
 
 def _draw(figure: Figure, subjects: list[Any]) -> None:
-    from fpsim.report.pictures import errors, layer_gaps, number_lines, studies, timelines
+    from fpsim.report.pictures import errors, layer_gaps, number_lines, steps, studies, timelines
 
     first = subjects[0]
     # By name, since an Audit's class needs PyTorch.
@@ -57,15 +43,17 @@ def _draw(figure: Figure, subjects: list[Any]) -> None:
     if kind == "Result" and first.value.ndim:
         kind = "Array"
     elif kind == "Result" and len(subjects) == 1 and first.schedule is not None:
-        kind = "Launch"
+        kind = "GpuSum"
     several: dict[str, Any] = {
         "Explanation": number_lines.number_lines,
         "Ensemble": errors.histograms,
         "Result": errors.error_paths,
         "Array": errors.error_maps,
+        "Steps": steps.sum_steps,
     }
     single: dict[str, Any] = {
         "Launch": lambda figure, run: timelines.timeline(figure, run.schedule),
+        "GpuSum": timelines.gpu_sum,
         "Schedule": timelines.timeline,
         "Sweep": studies.growth,
         "Training": studies.divergence,
@@ -85,13 +73,13 @@ def plot(subject: Any, path: files.StrPath | None = None) -> Figure:
     The first three may be lists. With `path`, it is also saved as PNG, SVG or PDF.
     """
     check_plot(path)
-    import matplotlib
-    from matplotlib.figure import Figure
     from matplotlib.text import Text
 
+    from fpsim.report.pictures.figures import Picture, styled
+
     subjects = list(subject) if isinstance(subject, list | tuple) and subject else [subject]
-    with _drawing, matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(8, 4.5), layout="constrained")
+    with styled():
+        figure = Picture(figsize=(8, 4.5), layout="constrained")
         _draw(figure, subjects)
         for label in figure.findobj(Text):
             # A control character has no glyph, and makes an SVG file malformed.

@@ -14,6 +14,7 @@ from fpsim.report.results.result_sets import (
     ResultSet,
     bound_rows,
     closing_rows,
+    evidence_rows,
     real_detail,
     storage_rows,
     value_and_bits,
@@ -39,6 +40,16 @@ def _error_unit(result: Result) -> str:
     """The unit of `scaled_errors`, such as u|A||B|."""
     scale = operation_of(result).scale_name.replace("sum of ", "sum")
     return f"u{scale}" if scale.startswith("|") else f"u {scale}"
+
+
+def unit_rows(result: Result) -> list[tuple[str, str]]:
+    """What the units of the errors mean."""
+    rows = [("ULP", f"the gap between neighbouring {result.format} numbers, at an output's exact value")]
+    if not has_scale(result):
+        return rows
+    operation = operation_of(result)
+    u = number(operation.settings.arithmetic.format.epsilon / 2)
+    return [*rows, (_error_unit(result), f"one rounding's relative error (u = {u}), times the sum of the terms' sizes")]
 
 
 def median_and_max(values: Any) -> tuple[str, str]:
@@ -68,7 +79,7 @@ def _one_result(found: ResultSet) -> list[str]:
         median, most = median_and_max(scaled_errors(result))
         rows.append(("", f"{median} {_error_unit(result)} at the median, {most} at most"))
     rows.append(("", f"{median_and_max(result.error)[1]} at most in absolute terms"))
-    rows += storage_rows(result) + bound_rows(result.bounds)
+    rows += storage_rows(result) + bound_rows(result.bounds, found.confidence)
 
     def compare(output: RealOutput) -> str:
         equal = f"{output.equal(result):,} of {values.size:,} elements are equal"
@@ -79,7 +90,7 @@ def _one_result(found: ResultSet) -> list[str]:
         count = (~same_bits(runs.values, runs.values[0])).any(axis=0).sum()
         varying = f"{count:,} of {values.size:,} elements vary, by up to {number(runs.spread)}"
         rows.append((plural(len(runs), "run"), f"{plural(runs.distinct, 'distinct result')}; {varying}"))
-    return labelled(rows)
+    return [*labelled(rows), "", *labelled(unit_rows(result))]
 
 
 def _table(found: ResultSet) -> list[str]:
@@ -100,7 +111,8 @@ def _table(found: ResultSet) -> list[str]:
     real = "".join(f" {real_detail(output, first)} ran here." for output in ran)
     closely = "exactly " if first.reference_bits is None else f"in {first.reference_bits} bits and so not exact "
     note = f"{plural(np.size(first.value), 'output')}, each computed {closely}({first.confirmation}).{real}"
-    return [*table(rows, "l" + "r" * (len(rows[0]) - 2)), "", *paragraph(note)]
+    legend = labelled(unit_rows(first) + evidence_rows(found.results))
+    return [*table(rows, "l" + "r" * (len(rows[0]) - 2)), "", *paragraph(note), *legend]
 
 
 def report_body(found: ResultSet) -> list[str]:

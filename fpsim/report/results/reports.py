@@ -40,7 +40,9 @@ def report_text(found: ResultSet) -> str:
     how = f"seed {first.seed}"
     if len(found.results) == 1:
         how = f"order {settings['order']}{device_phrase(first)}" + (f", {how}" if operation_of(first).seeded else "")
-    heading = paragraph(f"{settings['op']} of {found.input}{along}") + paragraph(f"{formats_phrase(first)}; {how}")
+    heading = paragraph(f"{settings['op']} of {found.input}{along}") + paragraph(
+        f"each step rounds to {formats_phrase(first)}; {how}"
+    )
     body = (many_values if np.ndim(first.value) else single_value).report_body(found)
     return "\n".join([*heading, "", *body, *_prediction_note(found)])
 
@@ -69,15 +71,19 @@ def ensemble_text(runs: Ensemble) -> str:
 
 
 def bound_text(bound: Bound) -> str:
-    """A bound, with what it assumes or why it is void."""
+    """A bound, with what it assumes or why it does not apply."""
     size = largest(bound) + (" at most" if np.ndim(bound.value) else "")
-    return f"{size}  (void: {bound.fails})" if bound.fails else f"{size}  (assumes {bound.assumes})"
+    return f"{size}  (does not apply: {bound.fails})" if bound.fails else f"{size}  (assumes {bound.assumes})"
 
 
 def bounds_text(bounds: Bounds) -> str:
     """The three bounds."""
-    named = {"worst case": bounds.worst_case, "running": bounds.running, "probabilistic": bounds.probabilistic}
-    depth = "" if bounds.depth is None else f", at depth {bounds.depth:,}"
+    named = {
+        "worst case": bounds.worst_case,
+        "running, for this run": bounds.running,
+        "probabilistic": bounds.probabilistic,
+    }
+    depth = "" if bounds.depth is None else f", where a value goes through up to {plural(bounds.depth, 'rounding')}"
     return "\n".join([f"bounds on |error|{depth}", *labelled((name, bound_text(b)) for name, b in named.items())])
 
 

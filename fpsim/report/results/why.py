@@ -33,13 +33,22 @@ def why_lines(why: Attribution, label: str) -> list[str]:
         rows.append(("total", f"{number(why.total, 6, True)}, which is exactly {shown}"))
     rows.append(("direction", _direction(why)))
     first = ", ".join(f"x{i}" for i in why.absorbed[:4].tolist()) + (", ..." if len(why.absorbed) > 4 else "")
-    absorbed = f"{plural(len(why.absorbed), 'input')} lost whole, worth {number(why.absorbed_sum)}: {first}"
-    rows.append(("absorbed", absorbed if len(why.absorbed) else "no input was lost whole"))
+    count = plural(len(why.absorbed), "input")
+    absorbed = f"{count} lost whole, too small to change a sum, and worth {number(why.absorbed_sum)}: {first}"
+    rows.append(
+        ("absorbed", absorbed if len(why.absorbed) else "no input was too small to change the sum that it joined")
+    )
     lines = ["", f"Why ({label})", *labelled(rows)]
     if why.worst:
         worst = [_addition_row(a, number(a.error, signed=True)) for a in why.worst]
-        lines += ["  worst additions", *table(worst, "r", "    ")]
+        lines += [
+            "  worst additions: the error, the two values, and the inputs that each had summed",
+            *table(worst, "r", "    "),
+        ]
     if why.cancellations:
         cancellations = [_addition_row(a, f"{a.cancelled_bits} bits") for a in why.cancellations]
-        lines += ["  deepest cancellations, which magnify earlier errors", *table(cancellations, "r", "    ")]
+        lines += [
+            "  deepest cancellations: the leading bits lost, which magnifies earlier errors",
+            *table(cancellations, "r", "    "),
+        ]
     return lines
