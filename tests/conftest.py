@@ -51,7 +51,7 @@ def reference_data():
     def folder(name):
         path = Path(os.environ.get("FPSIM_REFERENCE_DATA", ROOT.parent / "shared" / "data")) / name
         if not path.is_dir():
-            pytest.skip(f"the {name} reference data is absent; set FPSIM_REFERENCE_DATA (see docs/verify.md)")
+            pytest.skip(f"the {name} reference data is absent; set FPSIM_REFERENCE_DATA (see docs/evidence/models.md)")
         return path
 
     return folder

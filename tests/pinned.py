@@ -71,7 +71,7 @@ def shown(entries):
     A JSON key must stand in a paragraph about JSON.
     """
     root = SAMPLES.parents[1]
-    pages = [root / "README.md", *(page for page in (root / "docs").glob("*.md") if page.stem != "architecture")]
+    pages = [root / "README.md", *(page for page in (root / "docs").rglob("*.md") if page.stem != "architecture")]
     text = "\n\n".join(page.read_text() for page in pages)
     words = _code_words(text)
     prose = re.sub(r"(?ms)^```.*?^```|^\|.*?$", "", text).split("\n\n")

@@ -3,17 +3,18 @@
 import re
 import runpy
 import shlex
+import shutil
 import tomllib
-from pathlib import Path
 
-import numpy as np
 import pytest
 
+from fpsim.cli.main import fpsim as commands
 from fpsim.cli.main import run
 from tests.conftest import ROOT
-from tests.oracles import normal
+from tests.manual import misquoted, skip_without_libraries, steps, take
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+OTHER_PROGRAMS_FLAGS = {"--help", "--use_fast_math", "--fmad", "--xla_gpu_"}
 # What each example must print.
 EXAMPLES = {
     "autotuning": r"(?s)gave (\S+)\n.*gave (?!\1\n)\S+\n",
@@ -32,6 +33,7 @@ EXAMPLES = {
     "reproducible_forecaster": r"(?s)^Training on .*step 0: quantile loss 0\.[3-9].*step 19: quantile loss 0\.[0-2]",
     "same_sum_many_answers": r"random +\d\d distinct.*\nbinned +1 distinct",
     "tf32_against_binary32": r"as rounding\n.*as lower-precision",
+    "train": r"^loss \d\.\d{9} on cpu$",
     "triton_split_k": r"(?s)^[2-8] distinct.*compiled by Triton",
     "your_cuda_kernel": r"gives ([2-9]|\d\d) distinct.*\n.*by rounding\ndata race on .*partial.*<cuda>:8",
     "your_own_algorithm": r"compensated_pairwise.*at worst 0\.\d ULPs",
@@ -39,45 +41,50 @@ EXAMPLES = {
 ARGUMENTS = {"batch_gap": ["2"], "reproducible_forecaster": ["--steps", "20"]}
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-def skip_without_libraries(code):
-    for library in ("torch", "triton", "jax"):
-        if f"import {library}" in code:
-            pytest.importorskip(library)
-    if re.search(r"__global__|\.cu\b", code):
-        pytest.importorskip("cuda.bindings.nvrtc")
+def page_name(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
+def test_a_page_runs_and_quotes_what_it_prints(page, tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
-    np.save("x.npy", np.random.default_rng(0).normal(size=10000).astype("float32"))
-    for name, matrix in zip("ABC", (a := normal((8, 64)), b := normal((64, 8), 1), a @ b), strict=True):
-        np.save(name, matrix)
-    Path("data.csv").write_text("id,price\n1,0.1\n2,19.99\n")
-    for code in blocks(page, "cuda"):  # Each starts with its file's name, in a comment.
-        Path(code.split()[1]).write_text(code)
-    for line in "".join(blocks(page, "console")).splitlines():
-        skip_without_libraries(line)
-        assert run(shlex.split(line.removeprefix("$ fpsim "), comments=True)) == line.endswith("exits with 1"), line
-    for code in blocks(page, "python"):
-        skip_without_libraries(code)
-        exec(code, {})
+    monkeypatch.syspath_prepend(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    namespace = {}
+    for step in steps(page):
+        take(step, namespace)
+        printed = "".join(capsys.readouterr())
+        assert misquoted(step, printed) is None, f"{step.code}\n{printed}"
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
+def test_a_page_has_no_code_that_goes_unrun(page):
+    """The README's `sh` commands make a venv, and CI runs them. A lone `text` block lists signatures."""
+    also = {"README.md": {"sh"}, "api.md": {"text"}}.get(page.name, set())
+    assert {step.language for step in steps(page)} <= {"console", "python", "cuda", *also}
+
+
+def test_the_flags_and_scripts_that_prose_names_exist():
+    flags = {flag for name in commands.list_commands(None) for each in commands.get_command(None, name).params for flag in each.opts}
+    for page in PAGES:
+        for code in re.findall(r"`([^`]+)`", re.sub(r"(?s)```.*?```", "", page.read_text())):
+            if code.startswith(("--", "fpsim ")):
+                assert set(re.findall(r"--[\w-]+", code)) <= flags | OTHER_PROGRAMS_FLAGS, code
+            for script in re.findall(r"\b(?:benchmarks|tests)[./][\w./]+", code):
+                path = ROOT / script.removesuffix(".py").replace(".", "/")
+                assert (ROOT / script).exists() or path.is_dir() or path.with_suffix(".py").exists(), code
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=page_name)
 def test_links_lead_somewhere(page):
-    assert page.parent == ROOT or f"](docs/{page.name}) |" in PAGES[0].read_text()
+    assert page.parent == ROOT or f"]({page_name(page)})" in PAGES[0].read_text()
     prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / target if target else page
         headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
-        assert linked.exists() and (not anchor or anchor in [h.lower().replace(" ", "-") for h in headings]), target
+        assert linked.exists() and (not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]), target
 
 
 def test_the_architecture_names_files_that_exist():
@@ -86,27 +93,10 @@ def test_the_architecture_names_files_that_exist():
     assert [name for name in named if not any(path.endswith(f"/{name}") for path in paths)] == []
 
 
-def test_the_readme_shows_real_output(capsys):
-    run(shlex.split(blocks(PAGES[0], "sh")[0].partition("bin/fpsim ")[2]))
-    simulated = capsys.readouterr().out.partition("  real NumPy")[0]
-    assert blocks(PAGES[0], "text")[0].startswith(simulated)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("way", ["Learn", "Debug", "Check", "Study"])
-def test_the_readme_quotes_real_output(way, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    example = PAGES[0].read_text().partition(f"\n**{way}")[2].partition("\n**")[0]
-    code = dict(re.findall(r"(?ms)^```(\w+)\n(.*?)^```", example))
-    if script := re.search(r"`python (examples/\S+)`", example):
-        code["python"] = (ROOT / script[1]).read_text()
-    skip_without_libraries("".join(code.values()))
-    Path("total.cu").write_text(code.get("cuda", ""))
-    if "console" in code:
-        run(shlex.split(code["console"].removeprefix("$ fpsim ")))
-    else:
-        exec(code["python"], {"__name__": "__main__"})
-    assert set(code["text"].splitlines()) <= set(capsys.readouterr().out.splitlines())
+def test_the_readme_shows_its_first_command_s_output(capsys):
+    first, *_ = steps(PAGES[0])
+    run(shlex.split(first.code.partition("bin/fpsim ")[2]))
+    assert first.quoted and misquoted(first, capsys.readouterr().out) is None
 
 
 def test_the_readme_lists_every_extra():
@@ -122,22 +112,3 @@ def test_examples(path, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", [str(path), *ARGUMENTS.get(path.stem, [])])
     runpy.run_path(str(path), run_name="__main__")
     assert re.search(EXAMPLES[path.stem], capsys.readouterr().out)
-
-
-@pytest.mark.slow
-def test_the_simulating_page_shows_a_real_report(monkeypatch, capsys):
-    pytest.importorskip("torch")
-    page = ROOT / "docs" / "simulating.md"
-    monkeypatch.chdir(ROOT)
-    assert run(shlex.split(blocks(page, "sh")[0])[1:]) == 0
-    assert blocks(page, "text")[0] in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_the_reproducible_page_shows_real_digests(tmp_path, monkeypatch, capsys):
-    pytest.importorskip("torch")
-    page = ROOT / "docs" / "reproducible.md"
-    monkeypatch.chdir(ROOT)
-    monkeypatch.setenv("FPSIM_REFERENCE_DATA", str(tmp_path))
-    assert run([*shlex.split(blocks(page, "sh")[0])[1:], "--steps", "2"]) == 0
-    assert set(blocks(page, "text")[0].splitlines()) <= set("".join(capsys.readouterr()).splitlines())

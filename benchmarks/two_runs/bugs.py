@@ -1,4 +1,4 @@
-"""Training bugs, each with its right answer. The answers follow from the table of causes in docs/pytorch.md."""
+"""Training bugs, each with its right answer. The answers follow from the causes in the guide "Two machines differ"."""
 
 import itertools
 from collections.abc import Callable

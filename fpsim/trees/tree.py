@@ -1,4 +1,7 @@
-"""A summation tree: which values meet in each addition. It can be drawn, saved, compared and replayed."""
+"""A summation tree: which values meet in each addition. It can be drawn, saved, compared and replayed.
+
+Its file is a JSON object with `"kind": "fpsim-tree"`, `"version": 1`, and the fields of `Tree` by name.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,26 @@
-"""The JSON file that `tables=` names. docs/cuda.md describes its layout."""
+"""The JSON file that `tables=` names.
+
+It is an object with `"kind": "fpsim-tables"`, `"version": 1`, and a table under each of `rcp`, `rsqrt`, `sqrt`, `ex2`,
+`lg2` and `sin`, which serves `cos` too. A table has:
+
+- `index_bits`: how many top bits of the 23-bit fraction pick a row, 7 for `rcp` and else 6. The other bits are x.
+- `rows`: `[c0, c1, c2]` for each. `rsqrt` and `sqrt` have 64 more rows, for odd exponents.
+- `c0_shift`, `c1_shift`, `c1_sign`, `c2_sign`, `bias` and `weight`: the integers below. `weight` is at most 58.
+
+A row's value is this, cut toward zero to 24 bits:
+
+    ((c0 << c0_shift) + c1_sign * (c1 * x << c1_shift) + c2_sign * c2 * Q(x) + bias) / 2^weight
+
+Q(x) is the square of a 17-bit x without its partial products below bit 19, and `rcp` uses Q(2x) >> 2. A row that is
+more than 2^-16 from its function is refused as damaged. A fitted file has each `bias` inside its `c0`.
+
+Where no quadratic gives all of a row's outputs, the row is a string of the raw outputs: the base64 of zlib's
+compression of the differences between neighbouring bit patterns, as little-endian 32-bit words, in the order of x. A
+raw row of `lg2` has the outputs in [1, 2), and then those in [0.5, 1).
+
+To convert ptx-math, take the rows in its `src/ptxm/tables/`, with each function's shifts and bias. It has a bias as a
+64-bit fraction of 2^-23, so `bias` is that number shifted right by 87 - `weight`.
+"""
 
 from __future__ import annotations
 

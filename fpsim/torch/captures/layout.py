@@ -1,4 +1,25 @@
-"""The bytes of a capture: a preamble, then frames, each with a checksum. docs/captures.md describes them.
+"""The bytes of a capture. All numbers are little-endian, and there is no pickle.
+
+It starts with a preamble and its CRC-32. Then come frames: a kind, a length, the contents, and a CRC-32 that also
+covers the frame's position.
+
+- DATA is a storage's raw bytes, written once until they change.
+- OPER is one operation, as JSON. Each tensor has a dtype, a shape, strides and the position of its bytes. Its `view` is
+  the number of its storage, its offset there, and its live strides if those differ. If it has `held`, its bytes are
+  that many flat indices, and then their values.
+- FLAG is the settings from here on, as JSON.
+- INFO is the versions, devices, notes and what was left out, as JSON. The last one holds. The first `warm_up` records
+  belong to step 0.
+
+Four ops are not PyTorch's:
+
+- `fpsim.output` has the tensors that a model returned, if operations read or made them.
+- `fpsim.settings` has a module's numbers and flags when they change, or an optimiser's at each step. No text is kept.
+- `fpsim.weights` has, at the end, the parameters and buffers that operations wrote to.
+- `fpsim.compiled` has a compiled graph's results, with the uncompiled ones as its arguments.
+
+That is version 3. Version 2 has no `view` and none of these four, and version 1 has no `held` either. A comparison
+infers their views from positions, names and values.
 
 The writer only appends frames, and then rewrites the preamble to say how long the file is. So a writer that dies
 leaves a file at least as long as its preamble says, and a file that is shorter was cut afterwards.

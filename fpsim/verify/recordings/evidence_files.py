@@ -5,6 +5,13 @@ stored as the differences between its neighbours along the last axis, which comp
 of rising times. The arrays make one .npz, inside one of the zip archives beside the recording.
 
 That is format version 3. Version 2 has a plain .npz for each case in the folder FILE.evidence, and version 1 has none.
+
+`read_evidence("my-gpu.json")` gives each case's arrays, which may be thinned to one in `every` inputs or runs:
+
+- The blocks' completion order has `order`: each run's block ids as they finished.
+- Their SMs and clocks have `timed_order`, and by block id `sm`, `start_cycle`, `end_cycle`, `start_ns` and `end_ns`.
+- An approximate instruction has `results`, which `restored` in checks/approximations.py turns into floats. That module
+  lists the inputs.
 """
 
 from __future__ import annotations
