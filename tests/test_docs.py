@@ -67,7 +67,12 @@ def test_a_page_has_no_code_that_goes_unrun(page):
 
 
 def test_the_flags_and_scripts_that_prose_names_exist():
-    flags = {flag for name in commands.list_commands(None) for each in commands.get_command(None, name).params for flag in each.opts}
+    flags = {
+        flag
+        for name in commands.list_commands(None)
+        for each in commands.get_command(None, name).params
+        for flag in each.opts
+    }
     for page in PAGES:
         for code in re.findall(r"`([^`]+)`", re.sub(r"(?s)```.*?```", "", page.read_text())):
             if code.startswith(("--", "fpsim ")):
@@ -84,7 +89,9 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / target if target else page
         headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
-        assert linked.exists() and (not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]), target
+        assert linked.exists() and (
+            not anchor or anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+        ), target
 
 
 def test_the_architecture_names_files_that_exist():

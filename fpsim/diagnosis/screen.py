@@ -34,11 +34,7 @@ MECHANISM = Mechanism(Cause.ORDER, BINARY32)
 # The limits are this much tighter still, since the two tests round their float64 arithmetic differently.
 _MARGIN = 0.99
 _NOTABLE = _MARGIN * NOTABLE_ROUNDOFFS * 2.0**-BINARY32.precision
-_SUMS: dict[Any, Callable[..., Any]] = {
-    "sum": QuietArray.sum,
-    "mean": QuietArray.mean,
-    "matmul": QuietArray.matmul,
-}
+_SUMS: dict[Any, Callable[..., Any]] = {"sum": QuietArray.sum, "mean": QuietArray.mean, "matmul": QuietArray.matmul}
 
 
 @cache
@@ -65,7 +61,9 @@ def _beyond_last_rounding(got: Array, answer: Array, fmt: Format) -> Array:
 
 
 @np.errstate(all="ignore")
-def passes(op: str | Callable[..., Any], inputs: Sequence[Array | None], got: Array, fmt: Format, **options: Any) -> bool:
+def passes(
+    op: str | Callable[..., Any], inputs: Sequence[Array | None], got: Array, fmt: Format, **options: Any
+) -> bool:
     """Whether `got`, whose format is `fmt`, is plainly the result of `op` but for rounding in binary32.
 
     `op` and `options` are as for `diagnose`. Binary32 must hold the inputs and the result. A step that cannot be

@@ -34,7 +34,9 @@ def _computable(tensor: torch.Tensor) -> torch.Tensor:
 
 def in_chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """A floating tensor's values, loaded a chunk at a time."""
-    return (_computable(loaded(tensor[at] if at else tensor)) for at in chunk_indices(tuple(tensor.shape), CHUNK_ELEMENTS))
+    return (
+        _computable(loaded(tensor[at] if at else tensor)) for at in chunk_indices(tuple(tensor.shape), CHUNK_ELEMENTS)
+    )
 
 
 def floats_in(values: Sequence[Any]) -> list[torch.Tensor]:

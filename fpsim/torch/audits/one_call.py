@@ -41,6 +41,8 @@ _MOST_NARROW_ERROR = 0.25
 _HALF_FORMATS = {torch.float16: "binary16", torch.bfloat16: "bfloat16"}
 _SCREENED = {torch.float32: BINARY32, torch.float16: BINARY16, torch.bfloat16: BFLOAT16}
 
+Watch = Callable[[LoadedCall, Lowering], None]
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -205,13 +207,24 @@ def _failed(error: Exception) -> Outcome:
     return Outcome("unjudged", f"its reference failed with {type(error).__name__}: {first_line(error)}")
 
 
-def judge_record(
-    record: Record, *, whole: bool, watch: Callable[[LoadedCall, Lowering], None] | None = None
-) -> Outcome | None:
+def _lowered(record: Record) -> tuple[LoadedCall, Lowering]:
+    call = load(record)
+    return call, lower(call.op, call.args, call.kwargs, device=call.device, returned=call.returned)
+
+
+def watch_record(record: Record, watch: Watch) -> Outcome | None:
+    """Only the `watch` of `judge_record`, for a call that was judged elsewhere. It has an outcome if that fails."""
+    try:
+        watch(*_lowered(record))
+    except CALL_ERRORS as error:
+        return _failed(error)
+    return None
+
+
+def judge_record(record: Record, *, whole: bool, watch: Watch | None = None) -> Outcome | None:
     """What became of one call, or None if it has no values to judge. `watch` is shown the call once it is loaded."""
     try:
-        call = load(record)
-        lowering = lower(call.op, call.args, call.kwargs, device=call.device, returned=call.returned)
+        call, lowering = _lowered(record)
         if lowering.kind == "valueless":
             return None
         if watch is not None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,9 +17,10 @@ from fpsim.compute.operations.base import Progress
 from fpsim.files import StrPath
 from fpsim.torch.audits.advice import advice, settings_notes
 from fpsim.torch.audits.compiled import COMPILED_FIX, CompiledJudge
-from fpsim.torch.audits.one_call import Outcome, judge_record
+from fpsim.torch.audits.one_call import Outcome, judge_record, watch_record
 from fpsim.torch.audits.ranges import Ranges
 from fpsim.torch.audits.results import Audit, OpFinding, Tally, Unjudged, location
+from fpsim.torch.audits.workers import judged_ahead
 from fpsim.torch.captures import layout
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.captures.records import COMPILED, Record
@@ -81,26 +83,37 @@ def _part_of(progress: Progress | None, start: float, stop: float) -> Progress |
     return progress and (lambda share: progress(start + share * (stop - start)))
 
 
+def _outcomes(
+    capture: Capture, whole: bool, ranges: Ranges, progress: Progress | None
+) -> Iterator[tuple[Record, Outcome]]:
+    """Each call that has values, in order, once `ranges` has seen it."""
+    compiled = CompiledJudge(capture)
+    with closing(judged_ahead(capture, whole)) as records:
+        for record, known in records:
+            if record.is_mark:
+                continue
+            if progress is not None:
+                progress(record.index / len(capture))
+            watch = partial(ranges.watch, record)
+            # The caller may be inside `simulate` or a capture, and neither must see the reference at work.
+            with _disable_current_modes(), torch.inference_mode(False):
+                if record.op == COMPILED:
+                    outcome: Outcome | None = compiled.judge(record)
+                elif record.index not in known:
+                    outcome = judge_record(record, whole=whole, watch=watch)
+                elif (outcome := known[record.index]) is not None:
+                    outcome = watch_record(record, watch) or outcome
+            if outcome is not None:
+                yield record, outcome
+
+
 def _judge_capture(capture: Capture, whole: bool, progress: Progress | None) -> Audit:
     findings: Tally[OpFinding] = Tally()
     unjudged: Tally[Unjudged] = Tally()
     ranges = Ranges(whole)
-    compiled = CompiledJudge(capture)
     counts: Counter[str] = Counter()
     notes = dict.fromkeys([*capture.notes, *_left_out(capture.skipped, chosen=True)])
-    for record in capture:
-        if record.is_mark:
-            continue
-        if progress is not None:
-            progress(record.index / len(capture))
-        # The caller may be inside `simulate` or a capture, and neither must see the reference at work.
-        with _disable_current_modes(), torch.inference_mode(False):
-            if record.op == COMPILED:
-                outcome: Outcome | None = compiled.judge(record)
-            else:
-                outcome = judge_record(record, whole=whole, watch=partial(ranges.watch, record))
-        if outcome is None:
-            continue
+    for record, outcome in _outcomes(capture, whole, ranges, progress):
         counts[outcome.kind] += 1
         notes |= dict.fromkeys(settings_notes(record, outcome))
         if outcome.kind in ("unjudged", "sampled"):

@@ -11,16 +11,7 @@ from typing import Any, NamedTuple
 
 from fpsim.errors import quoted
 from fpsim.torch.captures import layout
-from fpsim.torch.captures.records import (
-    PHASES,
-    ROLES,
-    SYMBOL_KINDS,
-    Reader,
-    Record,
-    StoredTensor,
-    Symbol,
-    View,
-)
+from fpsim.torch.captures.records import PHASES, ROLES, SYMBOL_KINDS, Reader, Record, StoredTensor, Symbol, View
 
 # PyTorch's integers are signed or unsigned, of 64 bits.
 _INTEGERS = range(-(2**63), 2**64)

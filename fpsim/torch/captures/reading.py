@@ -27,7 +27,8 @@ class Capture:
 
     `finished` is false if the run crashed or was killed, and `stopped` then says how. `skipped` counts the operations
     that were left out, by reason, and `notes` has anything else that a report should repeat. `flags` are the first
-    operation's, and `version` is the format's. No file stays open, and memory does not depend on the number of records.
+    operation's, `version` is the format's, and `length` is in bytes. No file stays open, and memory does not depend on
+    the number of records.
     """
 
     versions: Mapping[str, str]
@@ -45,7 +46,7 @@ class Capture:
         self._identity: tuple[int, ...] | None = None
         self._count = 0
         with self._opened() as stream:
-            self.version, self._length, self.finished = self._read_preamble(stream)
+            self.version, self.length, self.finished = self._read_preamble(stream)
             self._check_frames(stream)
             status = os.fstat(stream.fileno())
         # A run that is still going only appends, so its file may change.
@@ -117,11 +118,11 @@ class Capture:
     def _frames(self, stream: IO[bytes]) -> Iterator[tuple[int, bytes, int]]:
         """Each frame's position, kind and length, with the stream at its contents."""
         position = layout.FIRST_FRAME
-        while position < self._length:
+        while position < self.length:
             stream.seek(position)
             kind, length = layout.FRAME.unpack(_exactly(stream, layout.FRAME.size))
             end = position + layout.FRAME_OVERHEAD + length
-            if kind not in (layout.DATA, layout.OPERATION, layout.FLAGS, layout.SUMMARY) or end > self._length:
+            if kind not in (layout.DATA, layout.OPERATION, layout.FLAGS, layout.SUMMARY) or end > self.length:
                 raise MalformedError(f"there is no valid frame at byte {position:,}")
             limit = layout.TENSOR_BYTES if kind == layout.DATA else layout.JSON_BYTES
             if length > limit:

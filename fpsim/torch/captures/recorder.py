@@ -372,7 +372,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return self._storages.encode_destination(value)
         return self._storages.encode(value)
 
-    def _complete(self, record: dict[str, Any] | None, op: Any, effect: Effects, args: Any, kwargs: Any, result: Any) -> None:
+    def _complete(
+        self, record: dict[str, Any] | None, op: Any, effect: Effects, args: Any, kwargs: Any, result: Any
+    ) -> None:
         """Add the results to a record, and write it."""
         if not self._is_recording():
             return

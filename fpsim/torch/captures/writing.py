@@ -120,7 +120,9 @@ class Writer:
 
     def _flush(self) -> None:
         if self._written < self._end:
-            self._write(self._written, self._buffer[self._written - self._recent_start : self._end - self._recent_start])
+            self._write(
+                self._written, self._buffer[self._written - self._recent_start : self._end - self._recent_start]
+            )
             self._written = self._end
 
     def _write(self, position: int, data: bytes | memoryview) -> None:

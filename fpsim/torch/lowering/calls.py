@@ -280,7 +280,9 @@ def _parts(name: str, schema: Any, given: dict[str, Any], supplied: dict[str, An
     rule = RULES[name]
     renames = RENAMES | dict(rule.renames)
     if foreach:  # Its schema has other names than the plain op's, so they are matched by position.
-        positional = (each.name for each in signature(schema).arguments if not each.kwarg_only and each.name not in _STORAGE)
+        positional = (
+            each.name for each in signature(schema).arguments if not each.kwarg_only and each.name not in _STORAGE
+        )
         renames |= zip(positional, _parameters(rule.function), strict=False)
         if isinstance(given.get("scalars"), torch.Tensor):
             given = given | {"scalars": given["scalars"].tolist()}
