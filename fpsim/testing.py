@@ -25,6 +25,9 @@ def assert_rounding_only(
     """Fail, with the diagnosis as the message, unless rounding alone explains `got`. See `fpsim.diagnose`.
 
     An overflow that correct code would also meet passes, with a RuntimeWarning.
+
+    `op`, `inputs`, `axis`, `arithmetic`, `storage`, `result_format` and `options` are as for `diagnose`. Returns None.
+    Raises AssertionError for any verdict but "rounding", and InputError as `diagnose` does.
     """
     __tracebackhide__ = True
     formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}

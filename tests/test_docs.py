@@ -1,5 +1,7 @@
 """The manual's commands and code, and the examples, all run."""
 
+import importlib
+import inspect
 import re
 import runpy
 import shlex
@@ -15,6 +17,7 @@ from tests.manual import misquoted, skip_without_libraries, steps, take
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 OTHER_PROGRAMS_FLAGS = {"--help", "--use_fast_math", "--fmad", "--xla_gpu_"}
+PUBLIC_MODULES = "ieee", "array", "testing", "torch", "triton", "jax"
 # What each example must print.
 EXAMPLES = {
     "autotuning": r"(?s)gave (\S+)\n.*gave (?!\1\n)\S+\n",
@@ -119,3 +122,12 @@ def test_examples(path, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", [str(path), *ARGUMENTS.get(path.stem, [])])
     runpy.run_path(str(path), run_name="__main__")
     assert re.search(EXAMPLES[path.stem], capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("module", ["fpsim", *(f"fpsim.{name}" for name in PUBLIC_MODULES)])
+def test_a_public_function_says_what_it_takes_returns_and_raises(module):
+    skip_without_libraries(module.replace("fpsim.", "import "))
+    module = importlib.import_module(module)
+    for function in filter(inspect.isfunction, (getattr(module, name) for name in module.__all__)):
+        named = [each.name for each in inspect.signature(function).parameters.values()]
+        assert {*named, "Returns", "Raises"} <= set(re.findall(r"\w+", function.__doc__)), function.__name__

@@ -25,8 +25,10 @@ from fpsim.ieee.operations import check_arity, rounding_stream
 def quantize(values: Any, *, arithmetic: Any, seed: int | None = None) -> Array:
     """Round values once into an arithmetic's format, with its rounding mode.
 
-    The result is float32 if that holds the format, else float64. Stochastic rounding needs a seed.
     A block format, such as "mxfp4", takes its blocks along the last axis.
+
+    Returns `values` as an array: float32 if that holds the format of `arithmetic`, else float64. Raises InputError for
+    an unknown format, or for stochastic rounding with no `seed`.
     """
     if (blocks := block_format(arithmetic)) is not None:
         return quantize_blocks(as_source(values), blocks)
@@ -88,7 +90,12 @@ def _public(name: str, summary: str) -> ArrayOperation:
         return _apply(name, operands, arithmetic, seed)
 
     operation.__name__ = operation.__qualname__ = name
-    operation.__doc__ = f"{summary} Operands are first rounded to nearest-even into the format."
+    operation.__doc__ = f"""{summary}
+
+    `operands` are arrays or numbers, which broadcast. They are first rounded to nearest-even into the format of
+    `arithmetic`, by default their own. Returns a float32 array if that holds the format, else a float64 one. Raises
+    InputError for operands that do not fit, or for stochastic rounding with no `seed`.
+    """
     return operation
 
 
@@ -111,10 +118,16 @@ pow = _public("pow", "x**y, correctly rounded.")
 
 
 def erf(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Any:
-    """The error function, correctly rounded. One of fpsim's own arrays gives another, as with a NumPy function."""
+    """The error function, correctly rounded. One of fpsim's own arrays gives another, as with a NumPy function.
+
+    `operands`, `arithmetic` and `seed` are as for `exp`. Returns an array. Raises InputError as `exp` does.
+    """
     return _method_or_apply("erf", operands, arithmetic, seed)
 
 
 def rsqrt(*operands: Any, arithmetic: Any = None, seed: int | None = None) -> Any:
-    """1 / sqrt(x), correctly rounded. One of fpsim's own arrays gives another, as with a NumPy function."""
+    """1 / sqrt(x), correctly rounded. One of fpsim's own arrays gives another, as with a NumPy function.
+
+    `operands`, `arithmetic` and `seed` are as for `exp`. Returns an array. Raises InputError as `exp` does.
+    """
     return _method_or_apply("rsqrt", operands, arithmetic, seed)

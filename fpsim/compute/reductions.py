@@ -46,8 +46,14 @@ def reduce(
 ) -> Result:
     """The sum or mean of an array, or along some of its axes, added in `order`.
 
-    Inputs are rounded once into `storage`, each addition rounds in `arithmetic`, and the answer is rounded
-    into `result_format`. `seed` picks the GPU schedule, the shuffle and the stochastic roundings.
+    Inputs are rounded once into `storage`, each addition rounds in `arithmetic`, and the answer is rounded into
+    `result_format`. `seed` picks the GPU schedule, the shuffle and the stochastic roundings.
+
+    `values` is a list or any library's array, `op` is "sum" or "mean", and `axis` is None, an int or a tuple. `order`
+    is a name such as "random" or "simd:lanes=8", or a Tree. `device` is the simulated GPU, by name or as a Device.
+
+    Returns a Result, with the `value`, the `exact` answer and the `error`. Raises InputError for a bad argument or an
+    input past the size limits, and UnsupportedError if the order has no model of this sum.
     """
     formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}
     return solve(reduction(values, op=op, axis=axis, order=order, device=device, **formats), seed)
@@ -63,7 +69,12 @@ def trace(
     device: Any = "h100",
     seed: int = 0,
 ) -> Tree:
-    """The tree of additions that `reduce` follows for the same arguments. Leaf i is `values.flat[i]`."""
+    """The tree of additions that `reduce` follows for the same arguments. Leaf i is `values.flat[i]`.
+
+    `arithmetic`, `storage`, `result_format`, `order`, `device` and `seed` are as for `reduce`.
+
+    Returns a Tree. Raises InputError for an order that has none, such as "kahan", and as `reduce` does.
+    """
     source = as_source(values)
     limits.check("terms for a tree", source.values.size, limits.TREE_LEAVES)
     formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}
@@ -87,8 +98,10 @@ def dot(
 ) -> Result:
     """The dot product over the last axis, plus c. The other axes are a batch, and broadcast.
 
-    With `fma`, a product that joins a running sum is not rounded first. c starts a chain, and is added
-    last to a tree. The other options are `reduce`'s.
+    With `fma`, a product that joins a running sum is not rounded first. c starts a chain, and is added last to a tree.
+    `arithmetic`, `storage`, `result_format`, `order`, `device` and `seed` are as for `reduce`.
+
+    Returns a Result. Raises InputError if the shapes of `a`, `b` and `c` do not fit, and as `reduce` does.
     """
     formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}
     return solve(Dot.prepare(a, b, c, fma=fma, order=order, device=device, **formats), seed)
@@ -108,7 +121,13 @@ def matmul(
     seed: int = 0,
     progress: Callable[[float], None] | None = None,
 ) -> Result:
-    """a @ b + c, with NumPy's rules for shapes and `dot`'s options. `progress` gets the share that is done."""
+    """a @ b + c, with NumPy's rules for shapes and `dot`'s options. `progress` gets the share that is done.
+
+    `fma` and `c` are as for `dot`. `arithmetic`, `storage`, `result_format`, `order`, `device` and `seed` are as for
+    `reduce`.
+
+    Returns a Result. Raises InputError if the shapes do not fit, and as `reduce` does.
+    """
     formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}
     return solve(Matmul.prepare(a, b, c, fma=fma, order=order, device=device, **formats), seed, progress)
 
@@ -127,8 +146,12 @@ def scatter_add(
 ) -> Result:
     """`size` bins that start at +0, with out[index[i]] += values[i] for every row i.
 
-    "atomic" and "random" make one atomic add an element, as warps finish, and "warp" makes them in launch
-    order. Any other order adds up each bin's own rows; "sequential" is `numpy.add.at`.
+    "atomic" and "random" make one atomic add an element, as warps finish, and "warp" makes them in launch order. Any
+    other order adds up each bin's own rows; "sequential" is `numpy.add.at`.
+
+    `arithmetic`, `storage`, `result_format`, `order`, `device` and `seed` are as for `reduce`.
+
+    Returns a Result with a row for each bin. Raises InputError for an index outside the bins, and as `reduce` does.
     """
     formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}
     return solve(ScatterAdd.prepare(values, index, size=size, order=order, device=device, **formats), seed)

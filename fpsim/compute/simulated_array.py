@@ -175,6 +175,9 @@ def asarray(
 
     Its sums and products follow `order`, as in `evaluate`. It is a copy, but a library's order sees the input's layout
     in memory. Under stochastic rounding every operation draws fresh random bits, which `seed` decides.
+
+    `values` is a list or any library's array, and `device` is the GPU for orders that run on one. Returns a
+    SimulatedArray. Raises InputError for values that are not real numbers, or a bad option.
     """
     resolved = as_arithmetic(arithmetic)
     settings = Settings(resolved, resolved.format, resolved.format, as_order(order), as_device(device))

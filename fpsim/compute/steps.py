@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fpsim import limits
-from fpsim.array.containers import Array
+from fpsim.array.containers import Array, read_only
 from fpsim.array.rounding.error_free import two_sum
 from fpsim.array.rounding.to_format import rounder_for
 from fpsim.compute.atomics import Atomics, atomics_of
@@ -67,25 +67,30 @@ class Steps:
     value: float
 
     @cached_property
-    def nodes(self) -> Nodes:
+    def _nodes(self) -> Nodes:
         return replayed(self.operation, self.seed)
 
     @property
     def tree(self) -> Tree:
-        return self.nodes.tree
+        return self._nodes.tree
 
     @property
     def values(self) -> Array:
-        return self.nodes.values
+        return read_only(self._nodes.values)
 
     @property
     def errors(self) -> Array:
-        return self.nodes.errors
+        return read_only(self._nodes.errors)
+
+    def operands(self, node: int) -> tuple[float, float]:
+        """The first operand of an addition, and the exact sum of its others as a float."""
+        i = node - self.tree.n
+        return float(self._nodes.left[i]), float(self._nodes.right[i])
 
     @cached_property
     def why(self) -> Attribution:
         """The result's error, split exactly into that of reading, of adding and of finishing."""
-        return attribution_of(self.operation, self.nodes, self.value)
+        return attribution_of(self.operation, self._nodes, self.value)
 
     @property
     def atomics(self) -> Atomics | None:
@@ -107,7 +112,7 @@ class Steps:
     @cached_property
     def _first_terms(self) -> Array:
         """For each term and node, one term under it."""
-        below = np.concatenate([np.arange(self.tree.n), self.nodes.first])
+        below = np.concatenate([np.arange(self.tree.n), self._nodes.first])
         while below.max(initial=0) >= max(self.tree.n, 1):
             below = below[below]
         return np.asarray(below)
@@ -148,7 +153,7 @@ class Steps:
     def errors_so_far(self) -> Array:
         """How far the total is off after each landing."""
         with np.errstate(all="ignore"):
-            return np.cumsum([each.error + each.own_error for each in self.landings])
+            return read_only(np.cumsum([each.error + each.own_error for each in self.landings]))
 
     @cached_property
     def rival(self) -> Steps | None:

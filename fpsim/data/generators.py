@@ -210,6 +210,10 @@ def generate(data: str = "normal", n: Any = 10_000, *, format: Any = "binary32",
     """`n` values, or an array of shape `n`, rounded to nearest-even into `format`.
 
     These are the values behind `--data`, `-n` and `--data-seed`. `fpsim list` shows the generators.
+
+    `data` is a generator such as "uniform:low=-1", and one `seed` gives the same bits on every machine. Returns a
+    float32 array if that holds the format, else a float64 one. Raises InputError for an unknown generator or a bad
+    size.
     """
     shape = tuple(as_count("n", size, limits.ELEMENTS) for size in (n if isinstance(n, tuple | list) else (n,)))
     return Generated(data, shape, as_format(format), seed).values()

@@ -259,9 +259,12 @@ def diagnose(
     """Judge `got`, one result or a list of them, as the result of `op`: an operation's name, or a function.
 
     The inputs and `options` are as for `evaluate`. `storage` defaults to the inputs' dtype and `result_format` to
-    `got`'s. For 16-bit data, both its own format and binary32 count as the accumulator unless `arithmetic` names
-    one. A value given as text stands for the interval that rounds to its digits. For a JAX function,
-    `got` is a pytree like its result, and the types are those that the function itself has.
+    `got`'s. For 16-bit data, both its own format and binary32 count as the accumulator unless `arithmetic` names one. A
+    value given as text stands for the interval that rounds to its digits. For a JAX function, `got` is a pytree like
+    its result, and the types are those that the function itself has.
+
+    `axis` is that of a reduction. Returns a Diagnosis, whose `verdict` is "rounding", "lower-precision", "not-rounding"
+    or "undecided". Raises InputError if `got` has the wrong shape, and as `evaluate` does.
     """
     formats = {"arithmetic": arithmetic, "storage": storage, "result_format": result_format}
     return examine(op, inputs, got, {"axis": axis, **formats, **options})

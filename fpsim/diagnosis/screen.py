@@ -55,7 +55,7 @@ def _variance(result: QuietArray) -> Array | None:
 
 
 def _beyond_last_rounding(got: Array, answer: Array, fmt: Format) -> Array:
-    """The part of each error that the result's own rounding does not cover. An infinity is right only if it is exact."""
+    """What the result's own rounding does not cover of each error. An infinity is right only if it is exact."""
     errors = np.where(got == answer, 0.0, np.abs(got - answer))
     return np.asarray(errors - spacing(finite(got), fmt) / 2)
 
@@ -73,7 +73,8 @@ def passes(
         return False
     steps: list[tuple[str, int]] = []
     # A product widens its factors a piece at a time.
-    arrays = [x if x is None or (op == "matmul" and i < 2) else x.astype(np.float64) for i, x in enumerate(inputs)]
+    factors = 2 if function is QuietArray.matmul else 0
+    arrays = [x if x is None or i < factors else x.astype(np.float64) for i, x in enumerate(inputs)]
     result = function(*[None if x is None else QuietArray(steps, x) for x in arrays], **options)
     if type(result) is not QuietArray or not got.size:
         return False

@@ -181,6 +181,9 @@ def explain(
     """Explain a number, an expression such as "(1e8 + 1) - 1e8", a comparison, or with `bits=` a bit pattern.
 
     Text is read exactly. A Python float is the binary64 value that it already holds.
+
+    `text_or_number` is rounded in `arithmetic`, and `seed` decides a stochastic rounding. Returns an Explanation, which
+    prints as `fpsim explain` does. Raises InputError for text that cannot be read.
     """
     resolved = as_arithmetic(arithmetic)
     seed = rng.check_seed(seed)

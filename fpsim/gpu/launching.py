@@ -212,14 +212,19 @@ def launch(
 ) -> Launch:
     """Run `kernel(w, *args)` on `grid` blocks of `block` threads, under the schedule that `seed` picks.
 
-    `grid` and `block` may be tuples of up to three extents, with x first.
-    Arrays and lists become buffers in global memory, and the caller's are untouched. Views that overlap are one
-    memory. Other arguments pass through. A data race is a RaceWarning, and shows in the result. `max_steps` bounds a
-    warp's instructions.
+    `grid` and `block` may be tuples of up to three extents, with x first. Arrays and lists become buffers in global
+    memory, and the caller's are untouched. Views that overlap are one memory. Other arguments pass through. A data race
+    is a RaceWarning, and shows in the result. `max_steps` bounds a warp's instructions.
 
     A kernel from `load_kernel` takes an array for each pointer, and `shared` bytes of dynamic shared memory. `cluster`
     groups its blocks, and `variables` fills its `__constant__` and `__device__` variables by name. `reachable` lists
     the arrays that it knows only by their addresses, such as `a.ctypes.data`; they come last in `outputs`.
+
+    `device` is the simulated GPU. A Python kernel rounds in `arithmetic`, by default the format of its widest array.
+    `engine` is "auto", "lockstep" or "stepped".
+
+    Returns a Launch, with the final arrays in `outputs`. Raises KernelError if the kernel faults, and InputError for
+    arguments that do not fit it.
     """
     plan = LaunchPlan(
         kernel,

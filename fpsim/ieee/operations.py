@@ -65,7 +65,11 @@ def _public(name: str, summary: str) -> ScalarOperation:
         return operate(name, operands, arithmetic, seed, index)
 
     operation.__name__ = operation.__qualname__ = name
-    operation.__doc__ = summary
+    operation.__doc__ = f"""{summary}
+
+    `operands` are bit patterns of the format of `arithmetic`. Stochastic rounding takes draw number `index` of `seed`.
+    Returns an Outcome, with `bits` and `flags`. Raises InputError for operands that are no such patterns.
+    """
     return operation
 
 
@@ -93,7 +97,11 @@ pow = _public("pow", "x**y, correctly rounded.")
 def round_to_integral(
     bits: int, *, arithmetic: Any = "binary32", exact: bool = False, seed: int | None = None, index: int = 0
 ) -> Outcome:
-    """A whole number in the same format. Only `exact=True` raises INEXACT."""
+    """A whole number in the same format. Only `exact=True` raises INEXACT.
+
+    `arithmetic`, `seed` and `index` are as for `add`. Returns an Outcome. Raises InputError if `bits` is no pattern of
+    the format.
+    """
     resolved = as_arithmetic(arithmetic)
     fmt = resolved.format
     random_bits = random_bits_for(resolved, seed, index)
@@ -109,7 +117,11 @@ def round_to_integral(
 def convert(
     bits: int, source_format: Any, *, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0
 ) -> Outcome:
-    """A pattern of `source_format`, rounded into the arithmetic's format."""
+    """A pattern of `source_format`, rounded into the arithmetic's format.
+
+    `arithmetic`, `seed` and `index` are as for `add`. Returns an Outcome. Raises InputError if `bits` is no pattern of
+    that format.
+    """
     resolved = as_arithmetic(arithmetic)
     source = as_format(source_format)
     x = numbers.unpack(check_bits(bits, source), source, resolved.flush_subnormals)
@@ -117,7 +129,10 @@ def convert(
 
 
 def parse(text: str, *, arithmetic: Any = "binary32", seed: int | None = None, index: int = 0) -> Outcome:
-    """Decimal, hex-float or fraction text, rounded once."""
+    """Decimal, hex-float or fraction text, rounded once.
+
+    `arithmetic`, `seed` and `index` are as for `add`. Returns an Outcome. Raises InputError if `text` is not a number.
+    """
     if not isinstance(text, str):
         raise InputError(f"parse takes text, not {quoted(text)}")
     resolved = as_arithmetic(arithmetic)

@@ -31,7 +31,9 @@ def deterministic(function: Callable[..., Any], **jit_options: Any) -> Any:
     """`jax.jit(function, **jit_options)`, with scatters that give the same bits on every run.
 
     It covers `.at[].add`, `segment_sum`, `.set` with repeated indices, and the gradients of indexing and of pooling.
-    `jit`, `vmap` and `grad` may go inside it or around it. Raises InputError if `function` cannot be called.
+    `jit`, `vmap` and `grad` may go inside it or around it.
+
+    Returns a function with the same arguments and results. Raises InputError if `function` cannot be called.
     """
     if not callable(function):
         raise InputError(f"deterministic takes a function, not {quoted(function)}")

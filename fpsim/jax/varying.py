@@ -70,7 +70,9 @@ def nondeterministic(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     """What can vary from run to run in `function(*args, **kwargs)` on a GPU: a list, each with `op`, `line` and `fix`.
 
     The function is traced and not run, so only the arguments' shapes and types matter. A scatter whose terms cannot
-    meet is left out. Raises InputError if JAX cannot trace the function.
+    meet is left out.
+
+    Returns that list, which prints as a report. Raises InputError if JAX cannot trace the function.
     """
     if not callable(function):
         raise InputError(f"nondeterministic takes a function and its arguments, not {quoted(function)}")

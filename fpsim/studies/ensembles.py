@@ -210,8 +210,11 @@ def ensemble(
 ) -> Ensemble:
     """`function(*args, seed=k, **options)` for each seed k. `seeds` is a count or the seeds themselves.
 
-    With `evaluate` the inputs are prepared once. With `reduce`, `dot`, `matmul`, `scatter_add` or `launch`, the
-    kernel runs once and each seed replays only its schedule. An executor changes the speed and nothing else.
+    With `evaluate` the inputs are prepared once. With `reduce`, `dot`, `matmul`, `scatter_add` or `launch`, the kernel
+    runs once and each seed replays only its schedule. An executor changes the speed and nothing else.
+
+    `executor` is any `concurrent.futures.Executor`, and `progress` gets the share that is done. Returns an Ensemble.
+    Raises InputError for bad `seeds`, and whatever `function` raises.
     """
     chosen = _as_seeds(seeds)
     if not callable(function) or "seed" in options:

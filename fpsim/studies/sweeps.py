@@ -271,11 +271,17 @@ def sweep(
 ) -> Sweep:
     """Run `op` on generated data for every combination. The first five, `storage` and `device` may each be a list.
 
-    `op` is an operation's name or your own function, with its `options`, as `evaluate` takes them. `data` may be
-    your own function(n, seed), which returns the input or a tuple of them. For a sum, an order may be your own
-    function, from a SimulatedArray to its sum; one that is not a sum draws a warning.
-    Run k has seed k, for the data too unless `data_seed` fixes that. With `csv`, rows are saved as they finish, and
-    those already there are reused, unless they are a function's that cannot be shown to be unchanged.
+    `op` is an operation's name or your own function, with its `options`, as `evaluate` takes them. `data` may be your
+    own function(n, seed), which returns the input or a tuple of them. For a sum, an order may be your own function,
+    from a SimulatedArray to its sum; one that is not a sum draws a warning. Run k has seed k, for the data too unless
+    `data_seed` fixes that. With `csv`, rows are saved as they finish, and those already there are reused, unless they
+    are a function's that cannot be shown to be unchanged.
+
+    `n` is sizes, or a range such as "1e2:1e5". Each `order`, `format` and `rounding` has so many `runs`.
+    `flush_subnormals` and `saturate` are as for Arithmetic, and `executor` and `progress` as for `ensemble`.
+
+    Returns a Sweep, with its `rows` and the fitted `growth`. Raises InputError for a bad option, or a `csv` file that
+    is of another kind or in use.
     """
     sizes = parse_sizes(n)
     runs = whole_number("runs", runs, 1, limits.RUNS)

@@ -172,8 +172,14 @@ def train(
 ) -> Training:
     """Train twice and compare. `order`, `arithmetic` and `seed` each take one value, or a pair for the two runs.
 
-    With no order, two seeds compare schedules of "atomic", two arithmetics use "sequential", and otherwise
-    "sequential" is compared with "warp". With no series, a synthetic one is used.
+    With no order, two seeds compare schedules of "atomic", two arithmetics use "sequential", and otherwise "sequential"
+    is compared with "warp". With no series, a synthetic one is used.
+
+    A small network learns to forecast `series`, from weights that `init_seed` decides. It takes so many `steps` at the
+    rate `lr`, on a batch of `samples`. `device` is the simulated GPU, and `progress` gets the share that is done.
+
+    Returns a Training, with the gap between the runs at each step. Raises InputError for a bad option, or too short a
+    series.
     """
     arithmetics = [as_arithmetic(spec) for spec in pair("arithmetic", arithmetic)]
     seeds = [rng.check_seed(spec) for spec in pair("seed", seed)]

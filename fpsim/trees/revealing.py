@@ -162,8 +162,11 @@ def _random_inputs(probe: _Probe, part: int) -> Array:
 def reveal(function: Callable[..., Any], n: int, *, format: Any = "binary32", op: str | None = None) -> Tree:
     """The tree that `function` adds `n` terms by, confirmed by replay on 200 random inputs.
 
-    It is called with one NumPy array, or with two if it is a dot product: `op` is "sum" or "dot", and is
-    found by trying if not given. Raises NoFixedOrderError if no single tree gives its results.
+    It is called with one NumPy array, or with two if it is a dot product: `op` is "sum" or "dot", and is found by
+    trying if not given.
+
+    Returns a Tree. Raises NoFixedOrderError if no single tree gives its results, and InputError if `n` is too large for
+    `format`, which is that of the terms.
     """
     fmt = as_format(format)
     if not callable(function):

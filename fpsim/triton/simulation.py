@@ -61,10 +61,13 @@ def simulate(
     `seed`, the next that of `seed + 1`. A kernel sees memory from `torch.empty` in the block as unwritten.
 
     An autotuned kernel takes its first configuration that fits the device. With `autotune="all"` the others run too,
-    from the same inputs and seed. Each adds a `Launch` with its `config` and its `differences` from the first, and
-    the tensors get the first one's results.
+    from the same inputs and seed. Each adds a `Launch` with its `config` and its `differences` from the first, and the
+    tensors get the first one's results.
 
     Triton's driver is one for the process, so launches from other threads are simulated too.
+
+    `engine` and `max_steps` are as for `fpsim.launch`. Returns a context manager. Raises InputError for a device that
+    does not run CUDA, and a launch raises KernelError if it faults.
     """
     if engine not in ENGINES:
         raise unknown("engine", engine, ENGINES)

@@ -38,7 +38,11 @@ def test_chain_equals_plain_chain(core, output):
         assert same(core.chain(a, b, c, output), [plain_chain(core, *dot, output) for dot in dots])
 
 
-@pytest.mark.parametrize("core", CORES[:-1], ids=lambda core: f"{core.storage}-k{core.k}")
+# The sums of the other cores may not fit in 32 bits.
+SINGLE_CORES = [core for core in CORES if core.k << core.fraction_bits <= 2**29]
+
+
+@pytest.mark.parametrize("core", SINGLE_CORES, ids=lambda core: f"{core.storage}-k{core.k}")
 def test_single_chain_equals_plain_chain(core):
     random, shape = np.random.default_rng(0), (2 * core.k + 1, 8)
     top = min(core.storage.max_exponent, 30)

@@ -78,8 +78,8 @@ def test_an_operation_that_is_no_sum_gets_a_result_and_a_report(root, values):
         _ = result.why
     text = report_text(ResultSet("x", [result]))
     assert text.startswith("root of x")
-    assert "no a priori bound" in text
-    assert "sum" not in text
+    assert "bounds the errors only of sums and products" in text
+    assert text.count("sum") == 1
 
 
 def test_an_operation_that_is_no_sum_makes_an_ensemble(root):

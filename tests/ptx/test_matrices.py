@@ -213,8 +213,9 @@ def test_a_row_of_mmas_gives_what_each_does_alone(engine):
     operands = [(listed("d", 4), "%a0", first), (first, "%a1", second), (second, "%c0", listed("d", 4))]
     row = [f"mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {d}, {{%a0, {x}}}, {{%b0}}, {c};" for d, x, c in operands]
     start = moves("ld", "a", 2) + moves("ld", "b", 1) + moves("ld", "c", 8) + "setp.lt.u32 %q, %t, 32; @%q bra end;"
+    end = moves("st", "c", 8).replace("%pc", "%pd")
     together, apart = (
-        run(f"{start}{between.join(row)} end: {moves('st', 'c', 8)}", held[2], *held, threads=64, engine=engine)
+        run(f"{start}{between.join(row)} end: {end}", held[2], *held, threads=64, engine=engine)
         for between in ("", "mov.u32 %u, 0;")
     )
     assert together.tobytes() == apart.tobytes() != held[2].tobytes()

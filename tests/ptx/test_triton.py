@@ -262,4 +262,12 @@ def test_a_launch_on_the_cuda_of_a_simulated_script():
         assert launched() == list(range(0, 120, 3))
         with simulate() as launches:
             assert launched() == list(range(0, 120, 3))
-    assert report.faithful["affine"] == len(launches) == 1
+    assert report.faithful["affine"] == len(launches) == 1 and not report.nondeterministic
+
+
+def test_a_script_s_kernel_can_vary_if_its_atomics_meet():
+    with fpsim.torch.simulate("a100") as report:
+        x, out = torch.ones(512, device="cuda"), torch.zeros(1, device="cuda")
+        for programs in (1, 4, 4):
+            kernels.atomic_sum[(programs,)](out, x, 512, TILE=128)
+    assert [(entry.op, entry.calls) for entry in report.nondeterministic] == [("atomic_sum", 2)]

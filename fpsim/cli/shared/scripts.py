@@ -60,7 +60,10 @@ class Script:
             status = self._exit_status(error)
         if report is not None and not status:
             sys.stdout.flush()
-            click.echo(f"\n{report}", err=True)
+            # The reproducible mode has its own arithmetic, so how well the GPU's is known says nothing about its bits.
+            is_its_own = self.reproducible and not any(entry.format == "Triton" for entry in report.simulated)
+            brief = f"fpsim: this ran on a simulated {report.device}, and not on a real GPU"
+            click.echo(brief if is_its_own else f"\n{report}", err=True)
         return status
 
     @contextmanager

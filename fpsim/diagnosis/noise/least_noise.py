@@ -111,6 +111,7 @@ class QuietArray(ProgramArray):
 
     def apply(self, name: str, *operands: Self) -> Self:
         result = on_host(name, *[each.parts[0] for each in operands])
+        variance: Array | None
         if name in ("add", "sub"):
             variance = self._of_sum(*operands, result)
         elif name in ("mul", "div"):

@@ -63,9 +63,12 @@ def load_kernel(
 ) -> Kernel:
     """A kernel for `launch`, from CUDA C++ or PTX. `source` is a path or the text itself.
 
-    `name` may be left out where there is one kernel, and gives a template its arguments: `"sum<float, 256>"`.
-    `defines` are macros, `include` has folders to search after the file's own, and `options` go to the compiler.
-    Unless they choose an architecture, CUDA C++ is compiled for `device`, and again if it is launched on another.
+    `name` may be left out where there is one kernel, and gives a template its arguments: `"sum<float, 256>"`. `defines`
+    are macros, `include` has folders to search after the file's own, and `options` go to the compiler. Unless they
+    choose an architecture, CUDA C++ is compiled for `device`, and again if it is launched on another.
+
+    Returns a Kernel. Raises InputError if the source does not compile, if no compiler is installed, or if `name` does
+    not pick one kernel.
     """
     if not (name is None or isinstance(name, str)):
         raise InputError(f"a kernel's name must be a string, not {quoted(name)}")

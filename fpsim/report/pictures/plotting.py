@@ -71,6 +71,9 @@ def plot(subject: Any, path: files.StrPath | None = None) -> Figure:
     """A Matplotlib figure of an Explanation, Result, Ensemble, Launch, Schedule, Sweep, Training or Audit.
 
     The first three may be lists. With `path`, it is also saved as PNG, SVG or PDF.
+
+    `subject` may also be the `steps` of a Result. Returns the Figure, which a notebook shows. Raises InputError for any
+    other subject, or without the `plot` extra.
     """
     check_plot(path)
     from matplotlib.text import Text

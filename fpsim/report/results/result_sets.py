@@ -24,7 +24,7 @@ _EVIDENCE = {
     "hardware": "this order has given the same bits as the real library or GPU",
     "compiled-code": "this order gives the same bits as the vendor's compiled code, interpreted on a CPU",
     "source": "this order was read from source code or documentation",
-    "approximate": "the GPU's steps, but its functions' last bits need tables (see docs/cuda.md)",
+    "approximate": "the GPU's steps, but its functions' last bits need tables (see docs/reference/cuda.md)",
     "model": "a typical way to compute this, and not a copy of any one library",
 }
 

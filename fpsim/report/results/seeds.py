@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from fpsim.compute.atomics import Atomics, atomics_of
 from fpsim.compute.operations.base import Operation
+from fpsim.compute.operations.summation import Summation
 from fpsim.compute.reductions import REDUCTIONS
 from fpsim.compute.result import Result, operation_of
 from fpsim.compute.rivals import other_seeds, rival_of
@@ -93,6 +94,7 @@ def two_seeds_lines(result: Result) -> list[str]:
     atomics = atomics_of(operation)
     if atomics is None or result.schedule is None or not operation.settings.order.seeded or no_race(operation):
         return []
+    assert isinstance(operation, Summation)
     unit, fmt = _finishers(result)[0], operation.working.format
     text = (
         f"A GPU shares the values among {unit}s, which work at the same time. Each adds to the total when it finishes, "

@@ -58,8 +58,8 @@ def _sum_cells(steps: Steps, node: int) -> list[str]:
     """An addition as cells. One of many operands adds the rest to the first exactly, and one of one only rounds."""
     i = node - steps.tree.n
     count = len(steps.tree.nodes[i])
-    right = {1: "nothing", 2: digits(steps, steps.nodes.right[i])}.get(count, f"{count - 1:,} more")
-    left, result = (digits(steps, x[i]) for x in (steps.nodes.left, steps.nodes.results))
+    left, second, result = (digits(steps, x) for x in (*steps.operands(node), steps.values[node]))
+    right = {1: "nothing", 2: second}.get(count, f"{count - 1:,} more")
     return [left, "+", right, "=", result, error_text(steps.errors[i])]
 
 

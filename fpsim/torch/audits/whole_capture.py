@@ -139,7 +139,12 @@ def audit(path: StrPath, *, against: StrPath | None = None, whole: bool = True) 
 
     Every result is judged. With `whole=False` a large operation is judged only on a sample, which is quicker. One that
     was sampled or could not be judged is listed in `unjudged`, and the verdict is then undecided at best. With
-    `against`, another capture of the same model, the verdict covers both runs and whether they differ only by
-    rounding, and `difference` says where they diverge and why.
+    `against`, another capture of the same model, the verdict covers both runs and whether they differ only by rounding,
+    and `difference` says where they diverge and why.
+
+    A large capture is judged on every core, or on as many as OMP_NUM_THREADS says.
+
+    Returns an Audit. Raises InputError if `path` or `against` is no capture or is damaged, or if they are of different
+    models.
     """
     return examine(path, against=against, whole=whole)

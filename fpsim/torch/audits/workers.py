@@ -23,7 +23,7 @@ from fpsim.torch.audits.one_call import Outcome, judge_record
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.captures.records import COMPILED, Record, tensors_in
 
-# Roughly what an audit takes for each record, for each element that a record reads or writes, and for each byte of a file.
+# Roughly what an audit takes for each record, each element that a record reads or writes, and each byte of a file.
 _RECORD_SECONDS, _ELEMENT_SECONDS, _BYTE_SECONDS = 4e-4, 1e-8, 1e-8
 # A worker takes a second or two to import PyTorch, so each must have this much to do.
 WORKER_SECONDS = 4.0

@@ -36,7 +36,9 @@ def capture(
     out, and opens even if the block fails or the process is killed.
 
     An earlier capture at `path` stays if nothing is captured, and is kept under a numbered name if this run breaks off.
-    InputError is raised at once for another kind of file, and when the block ends if the capture could not be written.
+
+    Returns a context manager. Raises InputError at once if `path` is another kind of file, and when the block ends if
+    the capture could not be written.
     """
     if model is not None and not isinstance(model, torch.nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")

@@ -115,4 +115,4 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie between a strided tensor's first and its last, inclusive."""
     if 0 in shape:
         return 0
-    return 1 + sum(map(operator.mul, shape, strides)) - sum(strides)  # type: ignore[no-any-return]
+    return 1 + sum(map(operator.mul, shape, strides)) - sum(strides)

@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from fpsim.torch.captures import layout
+from fpsim.torch.captures.forms import obstacle
 from fpsim.torch.captures.frames import running_frames
 from fpsim.torch.captures.module_tracker import ModuleTracker
-from fpsim.torch.captures.forms import obstacle
 
 _CHECKPOINT = "tag_activation_checkpoint"
 # These higher-order ops only run other graphs.

@@ -133,8 +133,8 @@ def reproducible(*, float64: bool = True) -> AbstractContextManager[None]:
     build the model inside the block, or load its weights. Threads and processes that the block starts are covered too.
     With `float64=False`, every device works as one without float64 does, such as an Apple GPU. The bits are the same.
 
-    Raises NotReproducibleError, naming the op and its module, for an op that has no rule, and for a device that fails
-    the self-test at its first use.
+    Returns a context manager. Raises NotReproducibleError, naming the op and its module, for an op that has no rule,
+    and for a device that fails the self-test at its first use.
     """
     if not isinstance(float64, bool):
         raise InputError(f"float64 must be True or False, not {quoted(float64)}")

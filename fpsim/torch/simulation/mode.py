@@ -201,8 +201,9 @@ def simulate(
     RNNs; `tf32=True` or `False` decides for every product instead. `seed` decides the order of atomics.
     `autotune="all"` checks every configuration of an autotuned Triton kernel, as in `fpsim.triton.simulate`.
 
-    The report says which operations follow the GPU's own steps, and which are only plausible. Its `nondeterministic`
-    lists those that can vary from run to run on CUDA. Raises InputError for a device that does not run CUDA.
+    Returns a context manager, whose report says which operations follow the GPU's own steps, and which are only
+    plausible. Its `nondeterministic` lists those that can vary from run to run on CUDA. Raises InputError for a device
+    that does not run CUDA.
     """
     gpu = as_device(device)
     require_cuda(gpu, "fpsim.torch.simulate")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from fpsim.printing import prints_as
@@ -14,6 +14,12 @@ from fpsim.triton.finished import CheckedConfigurations, Finished
 # With evidence of these kinds, a call gives the GPU's own bits from the GPU's inputs.
 _KNOWN = ("hardware", "compiled-code", "source")
 APPROXIMATE = "approximate"
+# Why a Triton kernel can vary, and the fix.
+_RACES = "it has a data race", "mend the race that the warning names"
+_ATOMICS = (
+    "its atomics meet at one address, in an order that changes. Only integer sums and maxima are safe from that",
+    "store each program's part, and add the parts in a second launch",
+)
 
 
 class Simulated(NamedTuple):
@@ -114,6 +120,15 @@ class SimulationReport:
         is_settled = is_own_code and not launch.stats.atomics and not launch.stats.races
         evidence = "model" if not is_settled else APPROXIMATE if launch.approximate else "compiled-code"
         self.simulated[Simulated(kernel, "Triton", "; ".join(launch.notes), evidence)] += 1
+        if launch.races or launch.stats.atomic_contention > 1:
+            self._count_varying(Nondeterministic(kernel, "", "forward", *(_RACES if launch.races else _ATOMICS), 1))
+
+    def _count_varying(self, entry: Nondeterministic) -> None:
+        for position, known in enumerate(self.nondeterministic):
+            if replace(known, calls=1) == entry:
+                self.nondeterministic[position] = replace(known, calls=known.calls + 1)
+                return
+        self.nondeterministic.append(entry)
 
     def clear(self) -> None:
         for calls in (self.simulated, self.native, self.exact, self.autotuned):

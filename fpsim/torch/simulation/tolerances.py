@@ -245,9 +245,12 @@ def tolerance(
 ) -> PortTolerance:
     """The `rtol` and `atol` for testing `model.to(dtype)`, or the model under tf32, against the float32 model.
 
-    It is measured on these inputs, from a simulated run on `device` and from CPU runs that round differently.
-    With no `dtype` it is for float32 on that device, where `tf32` is as for `simulate`: by default PyTorch's flags
-    decide. Other keywords are the model's inputs. The model is not changed.
+    It is measured on these inputs, from a simulated run on `device` and from CPU runs that round differently. With no
+    `dtype` it is for float32 on that device, where `tf32` is as for `simulate`: by default PyTorch's flags decide.
+    Other keywords are the model's inputs. The model is not changed.
+
+    Returns an object with `rtol`, `atol`, and in `outputs` a pair for each output. Raises InputError for an unknown
+    dtype or device, or a model with no floating output.
     """
     if not callable(model):
         raise InputError(f"model must be a torch.nn.Module or a function, not {quoted(model)}")
