@@ -172,16 +172,16 @@ def _observed(case: _Case, got: Any, result_format: Any) -> _Case:
 
 @np.errstate(all="ignore")
 def judge(
-    op: Op, /, *inputs: Any, got: Any, rounds_intermediates: bool | None = None, **options: Any
+    op: Op, /, *inputs: Any, got: Any, rounds_intermediates: bool | None = None, thorough: bool = False, **options: Any
 ) -> tuple[Subject, Judgement]:
     """Only the verdict on one result, for a caller with thousands. The arguments are those of `diagnose`.
 
-    Inputs are taken at face value, and nothing is measured unless the result is in doubt. The caller may know whether
-    the kernel `rounds_intermediates` to its 16-bit format.
+    Inputs are taken at face value, and nothing is measured unless the result is in doubt or the caller is `thorough`.
+    It may know whether the kernel `rounds_intermediates` to its 16-bit format.
     """
     case = _observed(_prepared(op, inputs, got, _checked(options)), got, options.get("result_format"))
     (observation,) = case.observations
-    subject = case.subject(observation.format, rounds_intermediates=rounds_intermediates)
+    subject = case.subject(observation.format, rounds_intermediates=rounds_intermediates, thorough=thorough)
     return subject, decide(subject, observation)
 
 

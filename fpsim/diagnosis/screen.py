@@ -2,7 +2,8 @@
 
 It passes a result only if the first step of a verdict would: every output is inside its inner limit, and no error is so
 large that the noise would have to be measured. Its limits come from a floor under the noise (noise/least_noise.py), so
-it never passes more than that step does. An audit asks it first, since nearly all of a run's results are right.
+it never passes more than that step does. If a few errors are that large, it says which. An audit asks it first, since
+nearly all of a run's results are right.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ MECHANISM = Mechanism(Cause.ORDER, BINARY32)
 # The limits are this much tighter still, since the two tests round their float64 arithmetic differently.
 _MARGIN = 0.99
 _NOTABLE = _MARGIN * NOTABLE_ROUNDOFFS * 2.0**-BINARY32.precision
+_NONE = np.arange(0)
 _SUMS: dict[Any, Callable[..., Any]] = {"sum": QuietArray.sum, "mean": QuietArray.mean, "matmul": QuietArray.matmul}
 
 
@@ -61,47 +63,48 @@ def _beyond_last_rounding(got: Array, answer: Array, fmt: Format) -> Array:
 
 
 @np.errstate(all="ignore")
-def passes(
+def left_to_measure(
     op: str | Callable[..., Any], inputs: Sequence[Array | None], got: Array, fmt: Format, **options: Any
-) -> bool:
-    """Whether `got`, whose format is `fmt`, is plainly the result of `op` but for rounding in binary32.
+) -> Array | None:
+    """None unless `got`, whose format is `fmt`, fits the result of `op` but for rounding in binary32.
 
+    If it does, these are the flat indices of the outputs whose noise must still be measured. With none, it has passed.
     `op` and `options` are as for `diagnose`. Binary32 must hold the inputs and the result. A step that cannot be
     screened raises UnsupportedError.
     """
     if (function := op if callable(op) else _program(op)) is None:
-        return False
+        return None
     steps: list[tuple[str, int]] = []
     # A product widens its factors a piece at a time.
     factors = 2 if function is QuietArray.matmul else 0
     arrays = [x if x is None or i < factors else x.astype(np.float64) for i, x in enumerate(inputs)]
     result = function(*[None if x is None else QuietArray(steps, x) for x in arrays], **options)
     if type(result) is not QuietArray or not got.size:
-        return False
+        return None
     if (answer := result.parts[0]).shape != got.shape:
         if answer.squeeze().shape != got.squeeze().shape:
-            return False
+            return None
         got = got.reshape(answer.shape)
     if (answer.astype(np.float32) == got).all():
-        return math.isfinite(got.sum()) or bool(np.all(np.isfinite(got) | (got == answer)))
+        return _NONE if math.isfinite(got.sum()) or np.all(np.isfinite(got) | (got == answer)) else None
 
     squares = np.asarray(got - answer)
     squares *= squares
-    if op not in _SUMS and not _is_slight(squares, got, answer, fmt):
-        return False
+    notable = _NONE if op in _SUMS else _notable(squares, got, answer, fmt)
     variance = _variance(result)
     allowed = (_MARGIN * (INNER_DEVIATIONS + INNER_GROWTH * math.log(got.size))) ** 2
     squares *= 1 / allowed
     if (inside := squares <= (0.0 if variance is None else variance)).all():
-        return True
+        return notable
     at = np.flatnonzero(~inside)
     limits = 0.0 if variance is None else np.sqrt(allowed * variance.flat[at])
     at = at[~(_beyond_last_rounding(got.flat[at], answer.flat[at], fmt) <= limits)]
     if not at.size or op not in _SUMS or at.size > TRIAL_OUTPUTS:
-        return not at.size
+        return None if at.size else notable
     sums = prepare(op, *inputs, arithmetic=BINARY32, storage=BINARY32, result_format=fmt, **options)
     assert isinstance(sums, Summation)
-    return _explained(selected(sums, at), Observation(got.flat[at].astype(float), np.zeros(at.size), fmt, got.size))
+    observation = Observation(got.flat[at].astype(float), np.zeros(at.size), fmt, got.size)
+    return _NONE if _explained(selected(sums, at), observation) else None
 
 
 def _explained(sums: Summation, observation: Observation) -> bool:
@@ -111,11 +114,12 @@ def _explained(sums: Summation, observation: Observation) -> bool:
     return fit is not None and fit.explains
 
 
-def _is_slight(squares: Array, got: Array, answer: Array, fmt: Format) -> bool:
-    """Whether no error of a program is notable, given their squares. See `ProgramSubject.doubts`."""
+def _notable(squares: Array, got: Array, answer: Array, fmt: Format) -> Array:
+    """Which errors of a program are notable, given their squares. See `ProgramSubject.doubts`."""
     sizes = np.abs(answer)
     sizes += typical_size(answer if math.isfinite(sizes.max()) else finite(answer))
     sizes *= _NOTABLE
     if (slight := squares <= sizes * sizes).all():
-        return True
-    return bool(np.all(_beyond_last_rounding(got[~slight], answer[~slight], fmt) <= sizes[~slight]))
+        return _NONE
+    at = np.flatnonzero(~slight)
+    return np.asarray(at[~(_beyond_last_rounding(got.flat[at], answer.flat[at], fmt) <= sizes.flat[at])])

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from fpsim.array import containers
@@ -123,14 +124,18 @@ def _counts(whole: Chunk, cuts: list[Cut]) -> list[int]:
     return counts
 
 
+def _cuts(part: Part, which: int, got: torch.Tensor) -> list[Cut]:
+    possible = part.rule.cuts(part.arguments, part.slots[which].index, got.ndim)
+    return [usable for cut in possible if (usable := _usable(cut, part, got.shape[cut.axis]))]
+
+
 def _plan(part: Part, which: int, got: torch.Tensor) -> tuple[Chunk, list[Cut], list[int]]:
     whole = Chunk.whole(part, got)
     if whole.work <= CHUNK_WORK:
         return whole, [], []
     if part.rule.shrunk is not None:
         return Chunk.whole(replace(part, arguments=dict(part.rule.shrunk(part.arguments, CHUNK_WORK))), got), [], []
-    possible = part.rule.cuts(part.arguments, part.slots[which].index, got.ndim)
-    cuts = [usable for cut in possible if (usable := _usable(cut, part, got.shape[cut.axis]))]
+    cuts = _cuts(part, which, got)
     return whole, cuts, _counts(whole, cuts)
 
 
@@ -171,3 +176,14 @@ def sample(part: Part, which: int, got: torch.Tensor) -> Chunk:
     whole, cuts, steps = _plan(part, which, got)
     ends = [got.shape[cut.axis] - 1 for cut in cuts]
     return whole.along(cuts, (slice(end % step, None, step) for end, step in zip(ends, steps, strict=True)))
+
+
+def around(chunk: Chunk, which: int, at: containers.Array) -> Chunk:
+    """A call of its own that has these flat indices of a loaded chunk's result, and as few others as the cuts allow."""
+    arguments, got = dict(chunk.part.arguments), chunk.got
+    indices = np.unravel_index(at, tuple(got.shape) or 1)
+    for cut in _cuts(chunk.part, which, got):
+        kept = torch.from_numpy(np.unique(indices[cut.axis]))
+        arguments |= {name: arguments[name].index_select(axis, kept) for name, axis in cut.arguments.items()}
+        got = got.index_select(cut.axis, kept)
+    return Chunk.whole(replace(chunk.part, arguments=arguments), got)

@@ -5,6 +5,7 @@ An audit slices a large tensor into chunks. Slicing a `Deferred` reads nothing, 
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -47,7 +48,7 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         data, strides = self._packed()
 
         def read(position: int, count: int, *, mapped: bool = False) -> Array:
-            return data[position : position + count]
+            return data[position : position + count] if mapped else data[position : position + count].copy()
 
         stored = replace(self.stored, shape=tuple(self.shape), strides=strides, position=0, read=read)
         return self.of(stored, self.shape, strides)
@@ -56,10 +57,15 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
         """The bytes of its elements, and their strides there."""
         given, size = self.stride(), self.element_size()
         axes = sorted(range(self.ndim), key=lambda axis: -given[axis])
-        packed = np.empty([self.shape[axis] if given[axis] else 1 for axis in axes], f"V{size}")
-        self._copy_into(packed, [given[axis] for axis in axes], self.storage_offset())
-        steps = dict(zip(axes, layout.packed_strides(packed.shape), strict=True))
+        shape = [self.shape[axis] if given[axis] else 1 for axis in axes]
+        steps = dict(zip(axes, layout.packed_strides(shape), strict=True))
         strides = tuple(steps[axis] if given[axis] or length == 1 else 0 for axis, length in enumerate(self.shape))
+        if all(steps[axis] == given[axis] or length == 1 for axis, length in zip(axes, shape, strict=True)):
+            assert self.stored.position is not None
+            start = self.stored.position + self.storage_offset() * size
+            return self.stored.read(start, math.prod(shape) * size), strides
+        packed = np.empty(shape, f"V{size}")
+        self._copy_into(packed, [given[axis] for axis in axes], self.storage_offset())
         return packed.reshape(-1).view(np.uint8), strides
 
     def _copy_into(self, packed: Array, strides: list[int], offset: int) -> None:

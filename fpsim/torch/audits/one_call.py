@@ -20,7 +20,7 @@ from fpsim.diagnosis.subjects.base import Subject
 from fpsim.diagnosis.verdicts import Judgement
 from fpsim.errors import FpsimError, UnsupportedError, first_line
 from fpsim.ieee.formats import BFLOAT16, BINARY16, BINARY32
-from fpsim.torch.audits.chunks import Chunk, chunks, sample
+from fpsim.torch.audits.chunks import Chunk, around, chunks, sample
 from fpsim.torch.audits.exact_calls import mismatches
 from fpsim.torch.audits.loaded_calls import CALL_ERRORS, LoadedCall, load
 from fpsim.torch.audits.lost_writes import LostWrite, lost_write
@@ -103,13 +103,25 @@ def _values(tensor: torch.Tensor) -> Array:
     return (tensor if tensor.dtype is torch.float32 else tensor.float()).numpy()  # type: ignore[no-any-return]
 
 
+def _fits_measured_noise(chunk: Chunk, which: int) -> bool:
+    op, inputs, got, options = _question(chunk.part, which, chunk.got)
+    _, judgement = judge(op, *inputs, got=got, thorough=True, **options)
+    hypothesis = judgement.fit.hypothesis
+    return judgement.verdict == "rounding" and hypothesis.measured and hypothesis.mechanism == screen.MECHANISM
+
+
 def _passes_screen(chunk: Chunk, which: int) -> bool:
+    """Measuring noise takes many runs. So that is done on only the rows or heads that need it, if those are few."""
     try:
         op, inputs, got, options = _question(chunk.part, which, chunk.got)
         if got.dtype not in _SCREENED or not all(x is None or x.dtype in _SCREENED for x in inputs):
             return False
         arrays = [None if x is None else _values(x) for x in inputs]
-        return screen.passes(op, arrays, _values(got), _SCREENED[got.dtype], **options)
+        left = screen.left_to_measure(op, arrays, _values(got), _SCREENED[got.dtype], **options)
+        if left is None or not left.size:
+            return left is not None
+        needed = around(chunk, which, left)
+        return needed.got.numel() < chunk.got.numel() and _fits_measured_noise(needed, which)
     except CALL_ERRORS:
         return False  # If the call is at fault, the diagnosis says how.
 

@@ -6,11 +6,9 @@ again only after comparing its bytes.
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,6 +19,7 @@ from fpsim.files import plain_text
 from fpsim.torch.captures import layout
 from fpsim.torch.captures.forms import Form, form_of, obstacle, short_name
 from fpsim.torch.captures.writing import UnstorableError, Writer
+from fpsim.torch.raw_bytes import bytes_at
 
 # A data set is one storage that gives a new slice at each step, so only the latest copies are remembered.
 _COPIES_REMEMBERED = 16
@@ -68,25 +67,13 @@ class _History:
         return self.labels[max(starts)] if starts else _NO_LABEL
 
 
-@lru_cache(2**8)
-def _buffer_type(count: int) -> Any:
-    return ctypes.c_char * count
-
-
-def _memory(tensor: Any, count: int) -> memoryview:
-    """So many bytes from a CPU tensor's start. Going through `numpy()` would forbid resizing its storage for good."""
-    buffer = _buffer_type(count).from_address(tensor.data_ptr())
-    buffer.owner = tensor
-    return memoryview(buffer).cast("B")
-
-
 def _span(tensor: Any, form: Form) -> memoryview:
     """The bytes of the part of its storage that a tensor spans."""
     if not tensor.is_cpu:
         tensor = tensor.as_strided((form.span_bytes // form.item_bytes,), (1,)).cpu()
     elif tensor.storage_offset() * form.item_bytes + form.span_bytes > tensor.untyped_storage().nbytes():
         raise RuntimeError("the storage has shrunk under its tensor")
-    return _memory(tensor, form.span_bytes)
+    return bytes_at(tensor, form.span_bytes)
 
 
 def _without_gaps(span: memoryview, form: Form) -> memoryview:
@@ -178,7 +165,7 @@ class Storages:
             return fields
         values = value[torch.unravel_index(read, value.shape)].resolve_conj().resolve_neg().cpu()
         contents = torch.cat([read.view(torch.uint8), values.view(torch.uint8)])
-        return fields | {"position": self._writer.add_data(_memory(contents, contents.nbytes))}
+        return fields | {"position": self._writer.add_data(bytes_at(contents, contents.nbytes))}
 
     def is_result(self, tensor: Any) -> bool:
         """Whether a recorded op has written to a tensor's storage."""
@@ -234,7 +221,7 @@ class Storages:
             self._writer.check_room(tensor.nbytes)
             packed = tensor.resolve_conj().resolve_neg().contiguous().cpu()
             fields = self._describe_packed(tensor)
-            fields["position"] = self._writer.add_data(_memory(packed, packed.nbytes))
+            fields["position"] = self._writer.add_data(bytes_at(packed, packed.nbytes))
         else:
             fields = self._describe(form, history, offset, form.strides)
             fields["position"] = self._store_span(history, offset * form.item_bytes, _span(tensor, form), form)

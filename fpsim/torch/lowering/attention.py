@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -122,17 +122,24 @@ def _attention_backward(
     """The gradients of the query, key, value and scores. A flash kernel works from the `out` and `logsumexp` saved."""
     scores = _scores(query, key, attn_mask, is_causal, scale)
     weights = safe_softmax(scores, -1) if logsumexp is None else np.exp(scores - logsumexp[..., None])
-    of_weights = grad_output @ _for_each_head(value, query).mT
-    of_scores = weights * (of_weights - (grad_output * out).sum(-1, keepdims=True))
-    seen = seen_by = True
-    if judging:
-        seen = _seen(scores, attn_mask, is_causal)
-        seen_by = np.swapaxes(seen, -1, -2)
-        weights, of_scores = np.where(seen, weights, 0), np.where(seen, of_scores, 0)
-    scaled = of_scores * _scale(query, scale)
-    of_key = _over_shared_heads(product_without(scaled.mT, query, seen_by), key)
-    of_value = _over_shared_heads(product_without(weights.mT, grad_output, seen_by), value)
-    return product_without(scaled, _for_each_head(key, query), seen), of_key, of_value, of_scores
+    seen = _seen(scores, attn_mask, is_causal) if judging else True
+    seen_by = np.swapaxes(seen, -1, -2) if judging else True
+
+    def where_seen(x: Any) -> Any:
+        return np.where(seen, x, 0) if judging else x
+
+    @cache
+    def of_scores() -> Any:
+        of_weights = grad_output @ _for_each_head(value, query).mT
+        return where_seen(weights * (of_weights - (grad_output * out).sum(-1, keepdims=True)))
+
+    scaled = cache(lambda: of_scores() * _scale(query, scale))
+    return (
+        lambda: product_without(scaled(), _for_each_head(key, query), seen),
+        lambda: _over_shared_heads(product_without(scaled().mT, query, seen_by), key),
+        lambda: _over_shared_heads(product_without(where_seen(weights).mT, grad_output, seen_by), value),
+        of_scores,
+    )
 
 
 def _linear(x: Any, weight: Any, bias: Any) -> Any:

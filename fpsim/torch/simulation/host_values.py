@@ -7,15 +7,16 @@ of "cuda", the twins' values are put back.
 
 from __future__ import annotations
 
-import ctypes
 import warnings
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
+from fpsim.torch.raw_bytes import bytes_at
 from fpsim.torch.schemas import bound, dispatches_itself, effects, mapped, tensors_in
 
 
@@ -26,8 +27,13 @@ class _Twin(NamedTuple):
     checksum: int
 
 
-def _memory(storage: Any) -> Any:
-    return (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+def _memory(storage: Any) -> memoryview:
+    return bytes_at(storage, storage.nbytes())
+
+
+def _are_equal(first: memoryview, second: memoryview) -> bool:
+    """Most twins differ early, and comparing a few bytes needs no array."""
+    return first[:64] == second[:64] and np.array_equal(first, second)
 
 
 def _is_plain(x: torch.Tensor) -> bool:
@@ -36,8 +42,9 @@ def _is_plain(x: torch.Tensor) -> bool:
 
 def _view(storage: Any, x: torch.Tensor) -> torch.Tensor:
     view = x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
-    torch._C._set_conj(view, x.is_conj())
-    torch._C._set_neg(view, x.is_neg())
+    if x.is_conj() or x.is_neg():
+        torch._C._set_conj(view, x.is_conj())
+        torch._C._set_neg(view, x.is_neg())
     return view
 
 
@@ -49,7 +56,7 @@ class HostValues:
     """Twins double the CPU's work and the memory, so they are given up once the script is training: at `give_up`."""
 
     def __init__(self) -> None:
-        self._twins = WeakIdKeyDictionary()
+        self._twins: WeakKeyDictionary[Any, _Twin] = WeakKeyDictionary()
         self._is_following = True
         # Whether a simulated value has got out of reach.
         self._has_escaped = False
@@ -67,7 +74,7 @@ class HostValues:
         """Put the CPU's values back, and say whether that undid all of the simulation."""
         for storage in list(self._twins):
             if (twin := self._twin(storage)) is not None:
-                ctypes.memmove(storage.data_ptr(), twin.data_ptr(), storage.nbytes())
+                _memory(storage)[:] = _memory(twin)
         self._twins.clear()
         if self._has_escaped:
             warnings.warn(
@@ -88,8 +95,7 @@ class HostValues:
         twins = {storage: twin for storage in storages if (twin := self._twin(storage)) is not None}
         if not (simulated or twins) or effects(op).may_be_view:
             return call()
-        given = bound(op._schema, args, kwargs)
-        written = tensors_in([given[name] for name in effects(op).written])
+        written = tensors_in([bound(op._schema, args, kwargs)[name] for name in effects(op).written])
         for storage in {x.untyped_storage() for x in written} - twins.keys():
             twins[storage] = storage.clone()
         try:
@@ -113,7 +119,8 @@ class HostValues:
     @staticmethod
     def _on_twins(op: Any, args: Any, kwargs: Any, twins: dict[Any, Any]) -> Any:
         def twin_of(x: torch.Tensor) -> torch.Tensor:
-            return _view(twins[x.untyped_storage()], x) if x.untyped_storage() in twins else x
+            twin = twins.get(x.untyped_storage())
+            return x if twin is None else _view(twin, x)
 
         own_args, own_kwargs = mapped(twin_of, args), {name: mapped(twin_of, value) for name, value in kwargs.items()}
         if torch.Tag.nondeterministic_seeded not in op.tags:
@@ -139,7 +146,7 @@ class HostValues:
             if storage.nbytes() != twin.nbytes():  # An `out=` argument was resized.
                 self._twins.pop(storage, None)
                 self._has_escaped = True
-            elif torch.equal(*(torch.empty(0, dtype=torch.uint8).set_(each) for each in (storage, twin))):
+            elif _are_equal(memory := _memory(storage), _memory(twin)):
                 self._twins.pop(storage, None)
             else:
-                self._twins[storage] = _Twin(twin, zlib.crc32(_memory(storage)))
+                self._twins[storage] = _Twin(twin, zlib.crc32(memory))

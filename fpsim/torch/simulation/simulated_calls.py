@@ -6,6 +6,7 @@ operation, and the simulated values are then written over its own.
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from fpsim.torch.simulation.reports import Native, Simulated, SimulationReport
 RANDOM = 'random draws, which are the GPU\'s only for tensors on "cuda"'
 
 
+@cache
 def op_name(op: Any) -> str:
     return str(op.overloadpacket).removeprefix("aten.")
 
@@ -76,6 +78,7 @@ def _write(result: Computed, targets: list[torch.Tensor | None]) -> list[torch.T
     for values, target in zip(result.values, targets, strict=True):
         if values is None or target is None or not target.numel() or not values.numel():
             continue
-        target.copy_(values.reshape(target.shape) if values.numel() == target.numel() else values)
+        is_reshaped = values.shape != target.shape and values.numel() == target.numel()
+        target.copy_(values.reshape(target.shape) if is_reshaped else values)
         written.append(target)
     return written
