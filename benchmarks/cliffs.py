@@ -195,6 +195,17 @@ def scatter_zipf():
     return work("block"), work("sequential")
 
 
+@row("scatter_add, grid-stride, short bins", "two-pass")
+def scatter_short_bins():
+    n = 20_000
+    values, bins = normal(n), np.arange(n) // 4
+
+    def work(order):
+        return Work(lambda: fpsim.scatter_add(values, bins, size=n // 4, order=order).value, n)
+
+    return work("grid-stride"), work("two-pass")
+
+
 @row("errors and bounds of a 1000 x 1 x 1000 product, an output", "of a 500 x 64 x 500 one")
 def thin_report():
     def work(side, depth):

@@ -20,11 +20,15 @@ def adjacent_tree(adder: Adder, terms: Terms) -> Array:
 
 def adjacent_tree_prefixes(adder: Adder, items: Array) -> Array:
     """`adjacent_tree` of every prefix, which is Sklansky's scan: each block's sum joins the prefixes of the next."""
-    totals = np.array(items)
-    position = np.arange(len(items))
+    totals = np.array(items, order="C")
     for level in range(max(len(items) - 1, 0).bit_length()):
-        later = np.flatnonzero(position & (1 << level))
-        totals[later] = adder.add(totals[(later >> level << level) - 1], totals[later])
+        width = 1 << level
+        pairs, rest = divmod(len(items), 2 * width)
+        blocks = totals[: len(items) - rest].reshape(pairs, 2, width, *items.shape[1:])
+        if pairs:
+            blocks[:, 1] = adder.add(blocks[:, 0, -1:], blocks[:, 1])
+        if (start := len(items) - rest + width) < len(items):
+            totals[start:] = adder.add(totals[start - 1 : start], totals[start:])
     return totals
 
 

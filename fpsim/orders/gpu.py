@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
@@ -19,6 +19,7 @@ from fpsim.array.containers import Array
 from fpsim.gpu.devices import MAX_BLOCK, WARP, Device
 from fpsim.gpu.machine.finished_run import DeferredRun
 from fpsim.gpu.machine.memory import Buffer
+from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.orders import gpu_kernels, warp_sums
 from fpsim.orders.addition_patterns import halving_tree
 from fpsim.orders.base import Context, Order, TreeOrder, empty_job, option
@@ -229,6 +230,10 @@ class GridStride(AtomicOrder):
 
     def padded_length(self, n: int, device: Device) -> int:
         return self.in_whole_warps(n, device)
+
+    def for_bins(self, n: int, arithmetic: Arithmetic) -> Order:
+        """If one block has every term, the others add only zeros. Those change nothing but a value's tag."""
+        return replace(self, blocks=1) if n <= self.threads and not arithmetic.stochastic else self
 
     def add_up(self, terms: Terms, adder: Adder, context: Context, start: Array | None) -> Array:
         if not self.deterministic:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from fpsim.array.adders.base import Adder
 from fpsim.array.containers import Array
 from fpsim.gpu.devices import Device
+from fpsim.ieee.arithmetic import Arithmetic
 from fpsim.orders.base import Context, Order
 
 
@@ -27,3 +28,7 @@ class ScatterOrder(Order):
     def padded_length(self, n: int, device: Device) -> int:
         """A length that n terms can be padded to with the adder's zeros, changing nothing, so that bins share a run."""
         return n
+
+    def for_bins(self, n: int, arithmetic: Arithmetic) -> Order:
+        """An order with less work, and the same bits for n terms that start from +0."""
+        return self

@@ -135,3 +135,15 @@ def test_bins_that_share_a_launch_are_each_their_own_sum(order, device):
 def test_refusals(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("order", ["grid-stride:blocks=5,threads=64", "grid-stride:blocks=5,deterministic=true"])
+@pytest.mark.parametrize("rounding", ["nearest-even", "down"])
+@pytest.mark.parametrize("flush", [False, True])
+def test_a_short_bin_has_the_bits_of_the_whole_grid(order, rounding, flush):
+    tiny = np.float32(1e-40)
+    bins = [[-0.0], [1, -1], [-tiny], [tiny, 2 * tiny], normal(64), normal(65, 1), normal(7, 2)]
+    index = np.repeat(np.arange(len(bins)), [len(each) for each in bins])
+    options = {"order": order, "arithmetic": fpsim.Arithmetic("binary32", rounding, flush_subnormals=flush), "seed": 3}
+    result = fpsim.scatter_add(np.concatenate(bins, dtype=np.float32), index, size=len(bins), **options)
+    assert result.bits.tolist() == [fpsim.reduce(np.float32(each), **options).bits for each in bins]

@@ -117,6 +117,12 @@ def test_kahan_is_named_for_its_nan():
     assert verdict("sum", [1.0, 10], got=np.nan) == "not-rounding"
 
 
+def test_one_chain_and_then_the_bias_is_a_known_order():
+    a, b, bias = normal((8, 32)), normal((32, 8), 1), normal(8, 2)
+    (finding,) = fpsim.diagnose("matmul", a, b, bias, got=fpsim.matmul(a, b).value + bias).findings
+    assert "sliced:slices=1" in [match.order for match in finding.matches]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_biases_and_batches(dtype):

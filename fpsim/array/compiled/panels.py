@@ -24,6 +24,8 @@ PANEL_ELEMENTS = 2**18
 # Starting a thread takes as long as a loop does over a few hundred thousand products.
 PRODUCTS_PER_THREAD = 2**23
 _CACHE_LINE = 64
+# A transposed factor is copied this many columns at a time, so that the lines being read stay in cache.
+_STRIP = 32
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
@@ -35,8 +37,10 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
 
 def _packed(values: Array, dtype: Any) -> Array:
     copy = aligned(values.shape, dtype)
+    is_transposed = values.strides[-1] > values.strides[-2] > 0 and values.shape[-2] >= _STRIP
     with np.errstate(invalid="ignore"):  # Widening a signalling NaN would warn.
-        copy[...] = values
+        for strip in pieces(values.shape[-1], _STRIP if is_transposed else max(values.shape[-1], 1)):
+            copy[..., strip] = values[..., strip]
     return copy
 
 

@@ -138,7 +138,8 @@ class ScatterAdd(Summation):
             padded = terms[rows]
             padded[~present] = adder.zeros(())
             context = Context(replace(self.task, n=len(rows)), seed, partial(sizes_of, rows))
-            out[bins] = order.run(padded, adder, context, out[bins] if order.chained else None)
+            own = order.for_bins(len(rows), adder.arithmetic) if isinstance(order, ScatterOrder) else order
+            out[bins] = own.run(padded, adder, context, out[bins] if order.chained else None)
         return out, []
 
     def warps_with_data(self, warps: Array) -> Array:

@@ -74,6 +74,8 @@ def _specifications(problem: Summation) -> Iterator[tuple[str, str | None, bool 
     # cuBLAS's ordinary cores add in binary32 or wider.
     if problem.working.format.holds(BINARY32) and 1 < problem.task.n <= _SHARED_SUM_TERMS:
         yield from ((order, None, True) for order in usual_orders(problem.task.n))
+        if problem.start is not None:
+            yield "sliced:slices=1", None, True  # A BLAS adds its bias after one chain.
     # On binary32 inputs a tensor core means tf32, which is a lower precision and not one more order.
     for device in DEVICES if problem.task.n <= 100_000 and problem.settings.input_format != BINARY32 else ():
         if DEVICES[device].capability == NO_CUDA and problem.task.n > _MATRIX_CORE_TERMS:
