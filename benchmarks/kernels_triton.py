@@ -20,7 +20,7 @@ import torch
 import fpsim.triton
 from tests.ptx import triton_kernels as kernels
 
-REPEATS = 2
+REPEATS = 5
 
 
 def softmax():
