@@ -37,6 +37,7 @@ REFUSED = (
     "explain " + "(" * 5000 + "1" + ")" * 5000,
 )
 ROOT = Path(__file__).resolve().parents[1]
+EXTRAS = ("torch", "triton", "jax", "cuda")
 MOST_GROWTH = 20
 MACHINE_BYTES = 24e9
 
@@ -56,6 +57,26 @@ CAPTURE = """> import torch, fpsim.torch; model = torch.nn.TransformerEncoderLay
 with fpsim.torch.capture('run.fpsim', model):
     for _ in range({n}):
         model(torch.randn(16, 4, 64)).sum().backward()"""
+TRAINING = """> import torch, fpsim.torch
+def train(device='cpu'):
+    torch.manual_seed(0); model = torch.nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range({n}):
+        optimizer.zero_grad(); model(torch.randn(16, 4, 64).to(device)).square().mean().backward(); optimizer.step()
+"""
+TWO_RUNS = """for name in 'ab':
+    with torch.nn.attention.sdpa_kernel([torch.nn.attention.SDPBackend(int(name == 'a'))]), fpsim.torch.capture(name):
+        train()
+assert fpsim.torch.audit('a', against='b').verdict == 'rounding'"""
+DRAWS = """> import torch, fpsim.torch
+with fpsim.torch.simulate():
+    torch.randn({n}, device='cuda').softmax(0)"""
+HOPPER = """> import cuda.bindings; from examples.hopper_matmul import SOURCE, multiply
+multiply(SOURCE, *(fpsim.generate('normal', (rows, 200)).astype('f2') for rows in ({n}, 56)))"""
+JAX = """> import jax, jax.numpy as jnp
+gradient = jax.grad(lambda table, rows: jnp.tanh(table[rows]).sum())
+inputs = fpsim.generate('normal', (100, 32)), np.arange({n}) % 100
+assert fpsim.diagnose(gradient, *inputs, got=fpsim.jax.deterministic(gradient)(*inputs)).verdict == 'rounding'"""
 SCATTER = (
     "> r = np.random.default_rng(0); x = r.standard_normal({n}, 'f4'); "
     "fpsim.scatter_add(x, r.zipf(1.3, {n}) % 10_000, size=10_000, order='block').bound"
@@ -96,6 +117,15 @@ FEATURES = {
     "deadlock": (DEADLOCK, 106),
     "Triton": (TRITON, 1000),
     "capture": (CAPTURE, 5),
+    "--steps": ("reduce -n {n} --order random --steps", 100_000),
+    "fabsum with kahan": ("reduce -n {n} --order fabsum:outer=kahan", 1_000_000),
+    "gemv": ("matmul --shape 1x{n}x512 --order gemv", 1024),
+    "Hopper": (HOPPER, 128),
+    "a CUDA script": (TRAINING + "with fpsim.torch.simulate():\n    train('cuda')", 5),
+    "CUDA's draws and math": (DRAWS, 1_000_000),
+    "reproducible": (TRAINING + "with fpsim.torch.reproducible():\n    train()", 5),
+    "two runs": (TRAINING + TWO_RUNS, 2),
+    "JAX": (JAX, 2000),
 }
 # Each limit, its route, the smaller n that is measured, and how many of the limit's units make one n.
 LIMITS = {
@@ -165,7 +195,7 @@ def features(word):
     print("| Feature | Usual size | Ten times the work |\n|---|---:|---:|")
     missed = False
     for name, (route, n) in FEATURES.items():
-        if word not in name or not all(find_spec(extra) for extra in ("torch", "triton") if f" {extra}" in route):
+        if word not in name or not all(find_spec(extra) for extra in EXTRAS if f" {extra}" in route):
             continue
         usual, large = run_route(route, n), run_route(route, 10 * n)
         missed |= any(after > MOST_GROWTH * before for before, after in zip(usual, large, strict=True))

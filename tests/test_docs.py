@@ -56,7 +56,7 @@ def test_a_page_runs_and_quotes_what_it_prints(page, tmp_path, monkeypatch, caps
     monkeypatch.syspath_prepend(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
     namespace = {}
-    for step in steps(page):
+    for step in (each for each in steps(page) if each.language != "sh"):
         take(step, namespace)
         printed = "".join(capsys.readouterr())
         assert misquoted(step, printed) is None, f"{step.code}\n{printed}"
@@ -74,7 +74,7 @@ def test_the_flags_and_scripts_that_prose_names_exist():
         flag
         for name in commands.list_commands(None)
         for each in commands.get_command(None, name).params
-        for flag in each.opts
+        for flag in (*each.opts, *each.secondary_opts)
     }
     for page in PAGES:
         for code in re.findall(r"`([^`]+)`", re.sub(r"(?s)```.*?```", "", page.read_text())):

@@ -247,7 +247,7 @@ def tolerance(
 
     It is measured on these inputs, from a simulated run on `device` and from CPU runs that round differently. With no
     `dtype` it is for float32 on that device, where `tf32` is as for `simulate`: by default PyTorch's flags decide.
-    Other keywords are the model's inputs. The model is not changed.
+    The model is called with `inputs` and `keyword_inputs`, and is not changed.
 
     Returns an object with `rtol`, `atol`, and in `outputs` a pair for each output. Raises InputError for an unknown
     dtype or device, or a model with no floating output.
