@@ -14,7 +14,7 @@ def command(script: scripts.Script) -> int:
 
     With --reproducible, the digests are the same on every machine. With --device, it runs on a simulated GPU, and a
     report says how much of that is exact. One more line has a digest of what its modules returned outside training.
-    Flags go before SCRIPT, and all that follows it is the script's own. So is the exit status.
+    Flags go before SCRIPT, and all that follows it is the script's own. So is the exit status, unless a kernel races.
 
     \b
     Examples:
@@ -29,5 +29,5 @@ def command(script: scripts.Script) -> int:
     digests = RunDigests(lambda line: click.echo(f"fpsim: {line}", err=True))
     status = script.run(digests.following())
     if not status:
-        digests.conclude()
+        digests.conclude(expected=script.reproducible or script.device is None)
     return status

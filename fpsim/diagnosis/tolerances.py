@@ -46,7 +46,7 @@ def allclose_pair(limit: Array, size: Array) -> tuple[float, float]:
 
 
 def tolerance(subject: Subject, stated: Hypothesis, explained: Sequence[Fit]) -> Tolerance:
-    """The tolerances that pass any order in the stated formats, and the mechanism of each explained result."""
+    """The tolerances that pass any order that ignores the values, and the mechanism of each explained result."""
     exact = stated.answer
     guaranteed, probabilistic = subject.bounds()
     elementwise = np.minimum(_limit(stated, exact), guaranteed)

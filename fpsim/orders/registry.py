@@ -58,6 +58,11 @@ def _option_value(order: str, key: str, option: Field[Any], text: str) -> Any:
     raise InputError(f"order {order}: {key} must be {wanted}, not {quoted(text)}")
 
 
+def _names_function(spec: str) -> bool:
+    module, _, name = spec.partition(":")
+    return name.isidentifier() and module.strip().lower().replace("_", "-") not in ORDERS
+
+
 def as_order(spec: Any) -> Order:
     """The order that a string, a Tree or the path of a saved tree stands for."""
     if isinstance(spec, Order):
@@ -66,6 +71,8 @@ def as_order(spec: Any) -> Order:
         return SavedTree(spec)
     if isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec.lower().endswith(".json")):
         return SavedTree(Tree.load(spec), text=os.fspath(spec))
+    if callable(spec) or (isinstance(spec, str) and _names_function(spec)):
+        raise InputError("only a sweep takes a function as an order; give it to evaluate, or to reveal for its tree")
     if not isinstance(spec, str):
         raise InputError(f"an order is a name such as 'pairwise', or a Tree, not {quoted(spec)}")
     name = spec.partition(":")[0]

@@ -52,10 +52,14 @@ def _finding_lines(finding: Finding, title: str, outputs: int) -> list[str]:
     typed = f" +- {number(finding.width)} as typed" if finding.width else ""
     got = f"{finding.value:.9g}" if abs(finding.error) > 1e-8 * abs(finding.value) else repr(finding.value)
     error = f"{number(finding.error, signed=True)} = {number(finding.ulps, signed=True)} ULPs"
+    # A known order's bits may have cleared a larger error.
+    reaches = (
+        "usually stays within" if finding.verdict == "rounding" and abs(finding.error) > finding.limit else "reaches"
+    )
     rows = [
         ("got", got + typed + where),
         ("exact", repr(finding.exact)),
-        ("error", f"{error}; that mechanism reaches {number(finding.limit)}"),
+        ("error", f"{error}; that mechanism {reaches} {number(finding.limit)}"),
     ]
     if finding.outliers and outputs > 1:
         rows.append(("wrong", f"{finding.outliers:,} of {outputs:,} elements"))
@@ -87,7 +91,9 @@ def finding_text(finding: Finding) -> str:
 
 
 def _tolerance_lines(tolerance: Tolerance) -> list[str]:
-    rows = [("simulated", f"{number(tolerance.simulated)}  (one atol for all, from the noise on these inputs)")]
+    rows = [
+        ("simulated", f"{number(tolerance.simulated)}  (one atol for all with rtol=0, from the noise on these inputs)")
+    ]
     if math.isfinite(tolerance.probabilistic):
         assumption = "stated formats; 99% sure, if errors are independent with mean zero"
         rows.append(("probabilistic", f"{number(tolerance.probabilistic)}  ({assumption})"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 from fpsim.report.formatting import elided, number, paragraph, plural, table
 from fpsim.studies.own_functions import NOT_A_SUM
@@ -60,7 +61,9 @@ def _series_notes(label: str, rows: list[SweepRow]) -> list[str]:
     if note := not_a_sum_note(rows):
         notes += paragraph(f"{label} is {note}.")
     elif failed:
-        notes += paragraph(f"{label}, in {len(failed):,} of {plural(len(rows), 'run')}: {failed[-1]}.")
+        # A reason that several bounds share is given once.
+        reasons = re.sub(r": ([^;]+); (?=\w+: \1(;|$))", ", ", failed[-1])
+        notes += paragraph(f"{label}, in {len(failed):,} of {plural(len(rows), 'run')}: {reasons}.")
     if UNIDENTIFIED in rows[0]["variant"]:
         notes += paragraph(f"{label} uses something that fpsim cannot inspect, so its saved rows are never reused.")
     return notes
@@ -94,6 +97,8 @@ def sweep_text(sweep: Sweep) -> str:
     legend = (_LEGEND if fits else _ONE_SIZE_LEGEND) + (
         _SUM_LEGEND if of_sums else "Only sums and products have a backward error and bounds."
     )
+    if fits and not all(math.isfinite(row["error"]) for row in sweep.rows):
+        legend += " A size whose error is not finite is left out of the fit."
     if quantized:
         legend += _BLOCK_LEGEND
     lines = table(rows, "l" + "r" * (len(rows[0]) - 1))

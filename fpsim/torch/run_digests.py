@@ -71,11 +71,11 @@ class RunDigests:
             warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
             yield
 
-    def conclude(self) -> None:
+    def conclude(self, expected: bool) -> None:
         """The closing line. It covers what weights do not show, such as buffers, averaged models and sampling."""
         if self._calls and (self._step < 0 or self._has_inferred):
             self._say(f"{self._calls:,} module call{'s' * (self._calls > 1)}  outputs {self._outputs}")
-        elif self._step < 0:
+        elif self._step < 0 and expected:
             self._say("there is no digest, since no optimiser stepped and no module returned a tensor")
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]

@@ -150,3 +150,13 @@ def test_explain_builds_the_number_from_its_fields(cli):
 def test_explain_defines_the_terms_that_it_uses(cli, number, defined, absent):
     terms = re.findall(r"(?m)^  (\S.*?)  ", cli("explain", number).out.partition("\nTerms\n")[2])
     assert set(defined) <= set(terms) and absent not in terms
+
+
+def test_the_exact_sum_says_when_it_is_not_that_of_the_numbers_as_typed(cli):
+    assert "123456793  (of the inputs as stored" in cli("reduce", "123456789", "1").out
+    assert "3  (with no rounding" in cli("reduce", "2", "1").out
+
+
+def test_a_function_as_an_order_is_sent_to_the_commands_that_take_one(cli):
+    finished = cli("reduce", "--order", "numpy_like.sums:halves")
+    assert finished.status == 2 and "only a sweep" in finished.err

@@ -221,6 +221,26 @@ def test_what_a_device_cannot_run_gets_one_line(cli, flags, ending, cause):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("launch", "status", "last_line"),
+    [
+        ("atomic_sum[(4,)](out, x, 100, TILE=32)", 0, "Races in Triton kernels: none found"),
+        ("racing_sum[(3,)](out, x, TILE=32)", 1, "Races in Triton kernels: some"),
+        ("scale_unmasked[(4,)](x, x, 2.0, TILE=32)", 2, "fpsim: train.py, line 4: out-of-bounds"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::fpsim.RaceWarning")
+def test_a_triton_kernel_s_race_or_fault_sets_the_status(cli, launch, status, last_line):
+    pytest.importorskip("triton")
+    start = (
+        "import torch\nfrom tests.ptx.triton_kernels import *\nx, out = torch.ones(100).cuda(), torch.zeros(1).cuda()\n"
+    )
+    finished = cli("run", "--device", "h100", script(launch, start))
+    assert finished.status == status and finished.err.splitlines()[-1].startswith(last_line)
+    assert "Traceback" not in finished.err
+
+
+@pytest.mark.slow
 def test_the_reproducible_mode_gives_the_cpus_bits_on_a_simulated_device(cli):
     runs = [cli("run", "--reproducible", *flags, GPT, "--steps", "1") for flags in ([], ["--device", "h100"])]
     assert "Simulated NVIDIA H100" in runs[1][1] and steps(runs[0].err) == steps(runs[1].err) != []

@@ -26,7 +26,7 @@ import numpy as np
 import fpsim.torch
 from fpsim import rng
 from fpsim.cli.shared import flags
-from fpsim.errors import InputError, NotReproducibleError
+from fpsim.errors import FpsimError, InputError, KernelError, NotReproducibleError
 from fpsim.gpu.devices import Device, as_device, require_cuda
 from fpsim.torch.extra import needing_torch
 from fpsim.triton.simulation import check_autotune
@@ -50,7 +50,7 @@ class Script:
     def run(
         self, watcher: AbstractContextManager[Any], on_error: Callable[[BaseException], None] = lambda error: None
     ) -> int:
-        """Run it as `python SCRIPT ARGUMENTS` would, within `watcher`, and return its exit status."""
+        """Run it as `python SCRIPT ARGUMENTS` would, within `watcher`. Return its status, or 1 if a kernel raced."""
         report, status = None, 0
         try:
             with watcher, self.modes() as report, self._as_main_program():
@@ -61,9 +61,10 @@ class Script:
         if report is not None and not status:
             sys.stdout.flush()
             # The reproducible mode has its own arithmetic, so how well the GPU's is known says nothing about its bits.
-            is_its_own = self.reproducible and not any(entry.format == "Triton" for entry in report.simulated)
+            is_its_own = self.reproducible and not report.launches
             brief = f"fpsim: this ran on a simulated {report.device}, and not on a real GPU"
             click.echo(brief if is_its_own else f"\n{report}", err=True)
+            return int(report.raced)
         return status
 
     @contextmanager
@@ -105,7 +106,7 @@ class Script:
             sys.argv, sys.path[:] = argv, path
 
     def _exit_status(self, error: BaseException) -> int:
-        """Report how the script ended, as Python would. One that could not start, or was refused, is bad input."""
+        """Report how the script ended, as Python would. A refusal or a kernel's fault gets one line instead."""
         if isinstance(error, SystemExit):
             if error.code is None or isinstance(error.code, int):
                 return error.code or 0
@@ -114,7 +115,9 @@ class Script:
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_code.co_filename != self.path:
             frames = frames.tb_next
-        refusal = NotReproducibleError if self.device is None else InputError
+        refusal: type[FpsimError] = NotReproducibleError if self.device is None else InputError
+        if isinstance(error, KernelError) and self.device is not None:
+            refusal = KernelError
         if isinstance(error, refusal):
             lines = [line for frame, line in traceback.walk_tb(frames) if frame.f_code.co_filename == self.path]
             # A data loader raises a worker's error again, with the worker's traceback before the message.

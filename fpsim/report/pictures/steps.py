@@ -92,7 +92,7 @@ def _draw_tree(axes: Axes, steps: Steps, top: int, left: float, alone: bool) -> 
 
 def _draw_landings(axes: Axes, steps: Steps) -> None:
     """The first trees to finish, side by side, over the total that each then joins."""
-    shown = steps.landings[:_TREES]
+    shown = steps.landings[: _TREES + (len(steps.landings) == _TREES + 1)]
     arrow: Any = {"arrowstyle": "->", "color": GREY, "shrinkA": 24 if len(shown) == 1 else 18, "shrinkB": 7}
     row = -0.5
     for k, each in enumerate(shown):

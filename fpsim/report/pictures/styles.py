@@ -10,9 +10,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, StrMetho
 
 from fpsim.array.containers import Array
 
-# Okabe and Ito's colours, which stay distinct under colour blindness.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-MARKERS = "osD^vP"
+# Okabe and Ito's colours, which stay distinct under colour blindness, and then some of Paul Tol's.
+_MORE = ("#882255", "#999933", "#332288", "#117733", "#AA4499")
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", *_MORE)
+MARKERS = "osD^vPX"
 GREY = "#666666"
 _RAISED = str.maketrans("-0123456789", "\u207b\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079")
 # A longer curve has more points than the picture has pixels.

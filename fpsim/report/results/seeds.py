@@ -44,7 +44,7 @@ def no_race(operation: Operation) -> str | None:
     if atomics.n > atomics.blocks * atomics.threads:
         return f"{reason} Try three blocks or more."
     most = size * (1 if atomics.unit == "thread" else 2)
-    return f"{reason} Try more than {most:,} values, such as -n 10000, or --order shuffle."
+    return f"{reason} Try more than {most:,} values, or --order shuffle, which mixes the values themselves."
 
 
 def why_one_result(operation: Operation) -> str:

@@ -35,7 +35,8 @@ _BAR_WIDTH = 40
 def _exact_rows(result: Result) -> list[tuple[str, str]]:
     digits = approximate(result.exact, 24 if result.format.precision > 24 else 17)
     if result.reference_bits is None:
-        rows = [("exact", f"{digits}  (with no rounding; {result.confirmation})")]
+        what = "of the inputs as stored" if storage_rows(result) else "with no rounding"
+        rows = [("exact", f"{digits}  ({what}; {result.confirmation})")]
     else:
         rows = [("reference", f"{digits}  ({result.reference_bits} bits, not exact; {result.confirmation})")]
     if not math.isnan(result.condition):

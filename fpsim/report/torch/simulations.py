@@ -53,8 +53,8 @@ def _lead(report: SimulationReport) -> list[str]:
     total = exact + approximate.total() + plausible.total()
     if not total:
         return [f"Simulated {report.setting}: nothing ran on it that rounds or draws"]
-    share = f"{exact:,} of {plural(total, 'call')} that round or draw ({100 * exact // total}%)"
-    lines = paragraph(f"Simulated {report.setting}: {share} are exact, by their source or machine code", "")
+    share = f"{exact:,} of {plural(total, 'call')} with rounding or random draws ({100 * exact // total}%)"
+    lines = paragraph(f"Simulated {report.setting}: {share} should have a real GPU's very bits", "")
     if approximate:
         has_tables = "tables=" in report.device
         lacking = "instructions that no table covers" if has_tables else "approximate instructions, which need tables="
@@ -75,6 +75,8 @@ def simulation_text(report: SimulationReport) -> str:
     lines += _section("Ran natively, with this CPU's results", [(e.reason, e.op, n) for e, n in report.native.items()])
     lines.append(f"Ran natively, with no rounding to simulate: {plural(report.exact.total(), 'call')}")
     lines += _nondeterministic(report.nondeterministic)
+    if report.launches:
+        lines.append(f"Races in Triton kernels: {'some, as the warnings say' if report.raced else 'none found'}")
     if report.autotuned:
         lines.append("Autotuned kernels, against the first configuration that fits:")
         for kernel, checked in report.autotuned.items():

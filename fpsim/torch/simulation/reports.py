@@ -107,6 +107,17 @@ class SimulationReport:
         return self._calls(lambda entry: "tf32 tensor cores" in entry.method)
 
     @property
+    def launches(self) -> int:
+        """How many Triton kernels ran."""
+        return self._calls(lambda entry: entry.format == "Triton").total()
+
+    @property
+    def raced(self) -> bool:
+        """Whether a Triton kernel had a race, in any configuration that ran."""
+        in_others = any(checked.racing for checked in self.autotuned.values())
+        return in_others or any((entry.cause, entry.fix) == _RACES for entry in self.nondeterministic)
+
+    @property
     def setting(self) -> str:
         """The device and the options, in words."""
         tf32 = {True: ", tf32", False: ", no tf32", None: ""}[self.tf32]
