@@ -105,7 +105,7 @@ def lower_alternatives(subject: Subject, first: Fit) -> Iterator[Mechanism]:
             yield Mechanism(Cause.NARROW_INPUTS_AND_RESULT, fmt)
             yield Mechanism(Cause.NARROW_INPUTS_AND_RESULT, fmt, every_input=True)
     for fmt in storable:
-        if (fmt == storage and observation.fits(fmt)) or shows_format(first, fmt):
+        if (fmt in (storage, observation.format) and observation.fits(fmt)) or shows_format(first, fmt):
             yield Mechanism(Cause.NARROW_INTERMEDIATES, fmt)
     for fmt in storable:
         if fmt != subject.own_format and observation.fits(fmt):

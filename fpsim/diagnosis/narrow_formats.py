@@ -119,7 +119,10 @@ def could_cause(subject: Subject, mechanism: Mechanism, first: Fit, closest: Fit
 
 def only_excuses(subject: Subject, fit: Fit, first: Fit, closest: Fit) -> bool:
     """Whether a fit owes its success to wide noise, with no sign that its mechanism was at work."""
-    mechanism = fit.hypothesis.mechanism
+    mechanism, nearest = fit.hypothesis.mechanism, closest.hypothesis.mechanism
+    if mechanism.narrows_intermediates and nearest.inputs is not None and nearest.format == mechanism.format:
+        # The inputs are known to be narrow, so the steps are judged as they would be had that been stated.
+        return hides_a_bug(subject, closest, fit) or bool(simple_bugs(subject, first))
     if (closest.explains_most and _far_noisier(fit, closest)) or _only_noisier(fit, first):
         return True
     if mechanism.narrows_intermediates:

@@ -16,6 +16,7 @@ import numpy as np
 from fpsim.array.containers import Array, read_only
 from fpsim.compute.operations.base import Progress
 from fpsim.compute.operations.jax_function import FloatLeaf, JaxFunction
+from fpsim.diagnosis.alternatives import fitted
 from fpsim.diagnosis.describing import finding
 from fpsim.diagnosis.findings import VERDICTS, Diagnosis, Finding, Tolerance
 from fpsim.diagnosis.fits import Hypothesis, finite
@@ -38,6 +39,16 @@ def _alarm(found: Finding) -> tuple[int, float]:
     return VERDICTS.index(found.verdict), math.inf if math.isnan(found.error) else float(np.nan_to_num(excess))
 
 
+def _decided(subject: LeafSubject, observation: Observation, larger: list[Judgement]) -> Judgement:
+    """A leaf may be too small to show a narrower format. It need only fit one that a larger leaf has shown."""
+    judgement = decide(subject, observation)
+    if judgement.verdict == "not-rounding" and subject.narrower is not None:
+        for mechanism in dict.fromkeys(fit.hypothesis.mechanism for each, fit in larger if each == "lower-precision"):
+            if (fit := fitted(subject, mechanism, observation)) is not None and fit.explains:
+                return Judgement("lower-precision", fit)
+    return judgement
+
+
 def _float_findings(
     subject: LeafSubject, observations: list[Observation], earlier: list[list[Judgement]]
 ) -> tuple[list[Finding], Tolerance, Hypothesis]:
@@ -52,7 +63,7 @@ def _float_findings(
     for observation, judgements in zip(observations, earlier, strict=True):
         tried = {fit.hypothesis.mechanism for verdict, fit in judgements if verdict != "rounding"}
         subject.narrower = tried if tried and observation.values.size < SMALL_LEAF else None
-        judgements.append(decide(subject, observation))
+        judgements.append(_decided(subject, observation, judgements))
     latest = [judgements[-1] for judgements in earlier]
     explained = [fit for verdict, fit in latest if verdict in ("rounding", "lower-precision")]
     findings = [replace(finding(subject, stated, each), leaf=subject.leaf.name) for each in latest]

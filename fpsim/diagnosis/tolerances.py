@@ -35,7 +35,9 @@ def _limit(hypothesis: Hypothesis, exact: Array) -> Array:
 
 def allclose_pair(limit: Array, size: Array) -> tuple[float, float]:
     """The atol and rtol with atol + rtol x size >= limit that leave a typical output the least room."""
-    sample = spread(size.size, SAMPLE_OUTPUTS)
+    # An exact zero has next to no limit. Counting its room would force atol to zero, and rtol up for all the others.
+    counted = np.flatnonzero(size) if size.any() else np.arange(size.size)
+    sample = counted[spread(counted.size, SAMPLE_OUTPUTS)]
     relative = finite(limit[sample] / size[sample])
     pairs = []
     for quantile in np.quantile(relative, QUANTILES):

@@ -138,4 +138,7 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
     for i, finding in enumerate(findings, 1):
         shape = diagnosis.settings["leaves"][finding.leaf] if finding.leaf else diagnosis.settings["shape"]
         lines += _finding_lines(finding, f"{i}. " * (len(findings) > 1), math.prod(shape))
-    return "\n".join([*lines, "", tolerance_text(diagnosis.tolerance)])
+    lines += ["", tolerance_text(diagnosis.tolerance)]
+    if "leaves" in diagnosis.settings:
+        lines.append("That is for each leaf in turn. fpsim.testing.assert_rounding_only tests a whole pytree.")
+    return "\n".join(lines)

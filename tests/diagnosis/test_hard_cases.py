@@ -117,6 +117,26 @@ def test_kahan_is_named_for_its_nan():
     assert verdict("sum", [1.0, 10], got=np.nan) == "not-rounding"
 
 
+def test_a_narrow_run_of_wide_inputs_is_lower_precision_in_its_own_type_too():
+    x, w = normal((8, 16)), normal((16, 4), 1) * 0.3
+
+    def narrow(values):
+        return values.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+    got = np.tanh(narrow(narrow(x) @ narrow(w))).astype(ml_dtypes.bfloat16)
+    assert fpsim.diagnose(lambda x, w: np.tanh(x @ w), x, w, got=got).verdict == "lower-precision"
+    got[3, 1] += ml_dtypes.bfloat16(0.25)
+    assert fpsim.diagnose(lambda x, w: np.tanh(x @ w), x, w, got=got).verdict == "not-rounding"
+
+
+def test_exact_zeros_do_not_widen_the_tolerance_of_the_other_outputs():
+    a, b = normal((40, 64)).copy(), normal((64, 40), 1)
+    a[:20] = 0
+    tolerance, exact = fpsim.diagnose("matmul", a, b, got=a @ b).tolerance, a.astype(np.float64) @ b
+    assert np.allclose(a @ b, exact, tolerance.rtol, tolerance.atol)
+    assert not np.allclose(exact * 1.0001, exact, tolerance.rtol, tolerance.atol)
+
+
 def test_one_chain_and_then_the_bias_is_a_known_order():
     a, b, bias = normal((8, 32)), normal((32, 8), 1), normal(8, 2)
     (finding,) = fpsim.diagnose("matmul", a, b, bias, got=fpsim.matmul(a, b).value + bias).findings

@@ -55,6 +55,16 @@ def test_a_finding_names_the_leaf_and_the_element():
         assert_rounding_only(layer, PARAMS, X, got=got)
 
 
+def test_a_small_leaf_shares_the_lower_precision_of_larger_ones_but_not_a_bug():
+    def outputs(w, x):
+        y = jnp.dot(x, w)
+        return {"all": y, "few": y[0, :3]}
+
+    got = outputs(jnp.asarray(W, jnp.bfloat16), jnp.asarray(X, jnp.bfloat16))
+    assert fpsim.diagnose(outputs, W, X, got=got).verdict == "lower-precision"
+    assert fpsim.diagnose(outputs, W, X, got=got | {"few": got["few"] + 1}).verdict == "not-rounding"
+
+
 def test_a_product_in_tf32_is_a_lower_precision():
     narrow = {"w": fpsim.quantize(PARAMS["w"], arithmetic="tf32"), "b": PARAMS["b"]}
     diagnosis = fpsim.diagnose(layer, PARAMS, X, got=layer(narrow, fpsim.quantize(X, arithmetic="tf32")))

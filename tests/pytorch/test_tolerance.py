@@ -161,3 +161,13 @@ def test_overflow_inside_the_model_is_reported():
 def test_refusals(model, options, message):
     with pytest.raises(fpsim.InputError, match=message):
         tolerance(model, torch.ones(3), **options)
+
+
+def test_a_model_that_an_earlier_block_left_on_the_gpu_keeps_its_tolerance():
+    model, x = nn.Conv2d(8, 8, 3), torch.randn(2, 8, 8, 8)
+    before = tolerance(model, x)
+    with simulate():
+        model.cuda()
+        x = x.cuda()
+    after = tolerance(model, x)
+    assert (after.format, after.rtol, after.atol) == ("tf32", before.rtol, before.atol)

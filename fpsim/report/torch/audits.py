@@ -21,7 +21,7 @@ _OUTCOMES = {
     "not-rounding": "not rounding",
     "sampled": "only sampled",
     "unjudged": "not judged",
-    "random": "random, whose draws cannot be checked",
+    "random": "random, whose draws one run cannot check",
 }
 
 

@@ -38,7 +38,8 @@ def _nondeterministic(entries: Sequence[Nondeterministic]) -> list[str]:
     """Each operation that can vary, with its modules and its fix."""
     groups: dict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
     for entry in entries:
-        groups[entry.op, entry.cause, entry.fix][elided(entry.module, NAME_WIDTH) or "the top level"] += entry.calls
+        where = (elided(entry.module, NAME_WIDTH) or "the top level") + "'s backward pass" * (entry.phase == "backward")
+        groups[entry.op, entry.cause, entry.fix][where] += entry.calls
     lines = [f"Non-deterministic on CUDA: {plural(sum(entry.calls for entry in entries), 'call')}"]
     for (op, cause, fix), modules in groups.items():
         shown = [f"{module} ({count:,})" for module, count in modules.items()][:MODULES_SHOWN]

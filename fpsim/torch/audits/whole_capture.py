@@ -41,7 +41,7 @@ def _finding(record: Record, outcome: Outcome) -> OpFinding:
 
 def _left_out(skipped: Mapping[str, int], *, chosen: bool) -> list[str]:
     reasons = {reason: count for reason, count in skipped.items() if (reason in layout.CHOSEN) == chosen}
-    return [f"{count:,} not captured: {reason}" for reason, count in reasons.items()]
+    return [f"{count:,} operation{'s' * (count > 1)} not captured: {reason}" for reason, count in reasons.items()]
 
 
 def _incomplete(capture: Capture, counts: Counter[str]) -> str | None:

@@ -19,8 +19,8 @@ FIXES = {
     "arguments": "Give both runs the same configuration, dtype and mode, and check each library version's defaults.",
     "program": "Run the same code in the same mode (train or eval), and look for branches on the device or version.",
     "batch": "Keep this op from mixing rows: call model.eval() for batch norm, and check the axis of a sum or a mask.",
-    "arithmetic": "Nothing needs mending. Compare with a tolerance, such as the one from fpsim.torch.tolerance. For "
-    f"equal bits, run both under {_CURE}.",
+    "arithmetic": "Nothing in the captured steps needs mending. Compare with a tolerance, such as the one from "
+    f"fpsim.torch.tolerance. For equal bits, run both under {_CURE}.",
 }
 
 

@@ -24,8 +24,8 @@ def notes(runs: tuple[Run, Run], audits: tuple[Audit, Audit], compared: Mapping[
     for kind in ("versions", "flags"):
         ours, theirs = first.run[kind], second.run[kind]
         if changed := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
-            pairs = (f"{name} {ours.get(name, 'unset')} against {theirs.get(name, 'unset')}" for name in changed)
-            yield f"the {kind} differ: {', '.join(pairs)}"
+            pairs = (f"{name} is {ours.get(name, 'unset')} against {theirs.get(name, 'unset')}" for name in changed)
+            yield f"the {kind} differ: {'; '.join(pairs)}"
     if second.incomplete:
         yield f"the second capture is incomplete: {second.incomplete}"
     if second.unjudged:

@@ -259,8 +259,10 @@ def tolerance(
     if fmt != BINARY32 and not floating and not isinstance(model, torch.nn.Module):
         raise InputError(f"a function with no floating-point input cannot be cast to {fmt}; pass the module itself")
     simulation = simulate(device, tf32=tf32)
-    runner = _Runner(model, (inputs, keyword_inputs))
     with _on_its_own():
+        # Copies made here are the CPU's, even of tensors that an earlier block left on the simulated GPU.
+        own_inputs = _with_tensors(lambda tensor: tensor.detach().cpu().clone(), (inputs, keyword_inputs))
+        runner = _Runner(_copied(model) if isinstance(model, torch.nn.Module) else model, own_inputs)
         reference = runner.reference()
         if not reference:
             raise InputError("the model gives no floating-point tensor to compare")
