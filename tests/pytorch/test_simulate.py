@@ -342,3 +342,23 @@ def test_scalars_and_empty_tensors():
         assert functional.group_norm(torch.ones(0, 4, 2), 2).shape == (0, 4, 2)
         assert (torch.ones(2, 0) @ torch.ones(0, 2)).tolist() == [[0, 0], [0, 0]]
     assert not report.native
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_basic_ops_have_the_bits_and_the_report_of_their_programs(dtype, monkeypatch):
+    limits = torch.finfo(dtype)
+    x = torch.tensor([0, limits.tiny / 8, limits.tiny, limits.eps / 2, 0.1, 1, 3, limits.max, torch.inf], dtype=dtype)
+    x = torch.cat([x, -x, torch.randn(50, dtype=dtype)])
+
+    def run():
+        with simulate() as report:
+            a, b = x.cuda()[:, None], x.cuda()
+            results = [a + b, a - b, a * b, a / b, *(op(a.repeat(1, len(x)), b) for op in in_place)]
+            return [
+                each.cpu().nan_to_num(7, torch.inf, -torch.inf).numpy().tobytes() for each in results
+            ], report.to_dict()
+
+    in_place = torch.Tensor.add_, torch.Tensor.sub_, torch.Tensor.mul_, torch.Tensor.div_
+    quick = run()
+    monkeypatch.setattr("fpsim.torch.simulation.gpu.is_basic", lambda *_: False)
+    assert run() == quick

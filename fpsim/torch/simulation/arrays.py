@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -63,6 +64,11 @@ def is_dense(x: torch.Tensor) -> bool:
     return bool(x.is_contiguous() or in_memory_order(x).is_contiguous())
 
 
+@cache
+def _arithmetic(fmt: Format) -> Arithmetic:
+    return Arithmetic(widened(fmt))
+
+
 @dataclass
 class OpSimulation(Simulation):
     """One operation's run. The storage is its tensors' format, and `methods` collects how its sums were added.
@@ -82,8 +88,8 @@ class OpSimulation(Simulation):
 
     @classmethod
     def of(cls, fmt: Format, device: Device, seed: int, *, atomics: bool) -> Self:
-        wide = widened(fmt)
-        return cls(Settings(Arithmetic(wide), fmt, wide, CHAIN, device), seed, atomics=atomics)
+        arithmetic = _arithmetic(fmt)
+        return cls(Settings(arithmetic, fmt, arithmetic.format, CHAIN, device), seed, atomics=atomics)
 
     def limit(self, evidence: str) -> None:
         """The run is known no better than this."""

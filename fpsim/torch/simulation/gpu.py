@@ -17,7 +17,7 @@ import torch
 from fpsim import rng
 from fpsim.errors import UnsupportedError
 from fpsim.gpu.devices import Device
-from fpsim.ieee.formats import BINARY16, BINARY32, TF32, as_format
+from fpsim.ieee.formats import BINARY16, BINARY32, TF32, Format, as_format
 from fpsim.orders.libraries.aten.context import DTYPES
 from fpsim.torch.cuda.placement import on_device
 from fpsim.torch.lowering import Lowering, Part, lower
@@ -26,6 +26,7 @@ from fpsim.torch.lowering.steps import stored
 from fpsim.torch.lowering.table import Arguments
 from fpsim.torch.schemas import tensors_in
 from fpsim.torch.simulation.arrays import OpSimulation
+from fpsim.torch.simulation.basic_ops import BASIC, is_basic
 from fpsim.torch.simulation.cuda_kernels import KERNELS
 from fpsim.torch.simulation.cuda_kernels.launching import METHOD
 from fpsim.torch.simulation.exact_ops import lower_exact
@@ -53,11 +54,16 @@ def _tensor(values: Any) -> torch.Tensor | None:
     return torch.from_numpy(np.array(values.parts[0] if hasattr(values, "parts") else values, order="C"))
 
 
-def _computed(run: OpSimulation, results: list[Any]) -> Computed:
-    method, evidence = "; ".join(run.methods) or STEPS, run.evidence
+def described(fmt: Format, method: str, evidence: str) -> tuple[str, str, str]:
+    """How a call was computed. As a step of a kernel that is not published, it is only a model."""
     if evidence != "model" and (kernels := enclosing_kernels()):
-        method, evidence = f"{method}, in place of {kernels[-1]}", "model"
-    return Computed([_tensor(x) for x in results], (str(run.settings.storage), method, evidence))
+        return str(fmt), f"{method}, in place of {kernels[-1]}", "model"
+    return str(fmt), method, evidence
+
+
+def _computed(run: OpSimulation, results: list[Any]) -> Computed:
+    description = described(run.settings.storage, "; ".join(run.methods) or STEPS, run.evidence)
+    return Computed([_tensor(x) for x in results], description)
 
 
 def _with_cudas_scalars(part: Part, given: Arguments) -> Part:
@@ -125,6 +131,8 @@ class Gpu:
 
     def lower(self, op: Any, args: Any, kwargs: Any) -> Lowering:
         """What a call computes on a GPU."""
+        if is_basic(op, args, kwargs):
+            return BASIC
         own = lower_range(op, args, kwargs) or lower_whole_quotient(op, args, kwargs)
         lowering = own or lower(op, args, kwargs, device="cuda", simulating=True)
         return (lowering.kind == "exact" and lower_exact(op, args, kwargs)) or lowering

@@ -137,7 +137,7 @@ class SimulatingMode(TorchDispatchMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         lowering = self._lowered(func, args, kwargs, tensors)
         call = partial(self._run, lowering, func, args, kwargs, tensors)
-        return self.host_values.follow(func, args, kwargs, call, simulated=lowering.kind == "program")
+        return self.host_values.follow(func, args, kwargs, call, simulated=bool(lowering.parts))
 
     def _on_device(self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
         self.use.begin()

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 
 from fpsim.errors import InputError, UnsupportedError, first_line
+from fpsim.ieee.formats import as_format
 from fpsim.torch.lowering import Lowering
 from fpsim.torch.schemas import HALVES, bound, tensors_in
-from fpsim.torch.simulation.gpu import Computed, Gpu
+from fpsim.torch.simulation.basic_ops import BASIC
+from fpsim.torch.simulation.gpu import STEPS, Computed, Gpu, described
 from fpsim.torch.simulation.products import MissingFormatError
 from fpsim.torch.simulation.reports import Native, Simulated, SimulationReport
 
@@ -31,10 +33,12 @@ def _all_finite(tensors: Any) -> bool:
 
 
 def run_call(gpu: Gpu, report: SimulationReport, lowering: Lowering, func: Any, args: Any, kwargs: Any) -> Any:
-    if lowering.kind == "program":
+    if lowering.kind == "program" and lowering is not BASIC:
         return _simulated(gpu, report, lowering, func, args, kwargs)
     returned = func(*args, **kwargs)
-    if lowering.kind == "exact" and not lowering.reason:
+    if lowering is BASIC:
+        report.simulated[Simulated(op_name(func), *described(as_format(returned.dtype), STEPS, "compiled-code"))] += 1
+    elif lowering.kind == "exact" and not lowering.reason:
         report.exact[op_name(func)] += 1
     elif lowering.kind != "valueless":
         report.native[Native(op_name(func), lowering.reason or RANDOM)] += 1
