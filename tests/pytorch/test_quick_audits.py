@@ -48,13 +48,13 @@ def test_the_worst_result_that_the_screen_passes_is_rounding(dtype):
 
 @pytest.fixture
 def faulty(tmp_path, monkeypatch):
-    """A capture with a wrong product, an overflow and a draw, and its audit in one process."""
+    """A capture with a wrong product, an overflow, an underflow and a draw, and its audit in one process."""
     a, b, path = normal(64, 16), normal(16, 64), tmp_path / "run.fpsim"
     wrong = torch_faults.Planted(lambda op, args, kwargs: op(*args, **kwargs) * (1.01 if op is aten.mm.default else 1))
     with wrong, fpsim.torch.capture(path):
-        (a @ b).tanh().sum(), (a * 1e4).half().exp(), torch.rand(3)
+        (a @ b).tanh().sum(), (a * 1e4).half().exp(), (a * 1e-8).half(), torch.rand(3)
     alone = fpsim.torch.audit(path)
-    assert alone.verdict == "not-rounding" and alone.overflows
+    assert alone.verdict == "not-rounding" and alone.overflows and alone.underflows
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.setattr(workers, "WORKER_SECONDS", 1e-9)
     monkeypatch.setattr(workers, "_BATCH_SECONDS", 0)

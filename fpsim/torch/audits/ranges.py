@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from fpsim.torch.audits.float_results import FloatResult, float_results, in_chunks
 from fpsim.torch.audits.lazy_tensors import deferred
 from fpsim.torch.audits.loaded_calls import LoadedCall
 from fpsim.torch.audits.overflows import overflow_in
 from fpsim.torch.audits.results import Overflow, Tally, Underflow, location
-from fpsim.torch.audits.underflows import DAMAGING, lost_epsilon, underflow_in
+from fpsim.torch.audits.underflows import DAMAGING, Loss, lost_epsilon, underflow_in
 from fpsim.torch.captures.records import Record, StoredTensor
 from fpsim.torch.lowering import Lowering
 
@@ -25,6 +27,31 @@ def _is_finite(tensor: StoredTensor) -> bool:
     return not tensor.is_floating or all(each.isfinite().all() for each in in_chunks(deferred(tensor)))
 
 
+class Sizes(NamedTuple):
+    """The shapes of a call's floating results, and the sum of their magnitudes."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    mass: float
+
+
+def _sizes(results: list[FloatResult]) -> Sizes:
+    return Sizes(tuple(tuple(each.tensor.shape) for each in results), sum(each.mass for each in results))
+
+
+def _losses(record: Record, call: LoadedCall, results: list[FloatResult], whole: bool) -> list[Loss]:
+    found = [loss for each in results if (loss := underflow_in(each, record.phase, whole))]
+    epsilon = record.op.startswith("aten.") and lost_epsilon(call, record.phase)
+    return [epsilon] if epsilon else found
+
+
+def calm_sizes(record: Record, call: LoadedCall, lowering: Lowering, whole: bool) -> Sizes | None:
+    """All that `Ranges` needs of a call, if it left no range and is no part of a gradient scaler."""
+    results = list(float_results(call, lowering))
+    sizes = _sizes(results)
+    is_calm = math.isfinite(sizes.mass) and record.op not in (_UNSCALE, _UPDATE_SCALE)
+    return sizes if is_calm and not _losses(record, call, results, whole) else None
+
+
 class Overflows:
     """Follows infinities and NaNs from call to call, and sets aside those that a gradient scaler expects."""
 
@@ -37,7 +64,8 @@ class Overflows:
         self._pending: Tally[Overflow] = Tally()
         self._skipped = self._stepped = False
 
-    def watch(self, record: Record, call: LoadedCall, results: Iterable[FloatResult]) -> None:
+    def watch(self, record: Record, call: LoadedCall | None, results: Iterable[FloatResult]) -> None:
+        """A calm call needs only its record."""
         backward = record.phase == "backward"
         if backward and self._stepped:
             self._settle()
@@ -51,9 +79,9 @@ class Overflows:
             (self._pending if scaled else self._found).add(entry, entry.cause)
             self._carriers.add(record.index)
             self._step = record.step
-        if record.op == _UNSCALE:
+        if call is not None and record.op == _UNSCALE:
             self._skipped |= bool(call.mutated["found_inf"].any())
-        elif record.op == _UPDATE_SCALE:
+        elif call is not None and record.op == _UPDATE_SCALE:
             # Gradients that overflow with no scaling at all are not the scale's doing.
             self._skipped &= bool((call.args[0] > 1).all())
             self._settle()
@@ -94,25 +122,20 @@ class _LikeCalls:
 class Underflows:
     """A gradient that fades through a recurrence must underflow in the end, so its time steps are weighed together."""
 
-    def __init__(self, whole: bool) -> None:
-        self._whole = whole
+    def __init__(self) -> None:
         self._found: Tally[Underflow] = Tally()
         self._like: dict[tuple[object, ...], _LikeCalls] = {}
         self._step = -1
 
-    def watch(self, record: Record, call: LoadedCall, results: Iterable[FloatResult]) -> None:
+    def watch(self, record: Record, sizes: Sizes, found: list[Loss]) -> None:
         if record.step != self._step:
             self._settle()
             self._step = record.step
-        losses = [(each, underflow_in(each, record.phase, self._whole)) for each in results]
-        found = [loss for _, loss in losses if loss]
-        if record.op.startswith("aten.") and (epsilon := lost_epsilon(call, record.phase)):
-            found = [epsilon]
         tally = self._found
         if record.phase == "backward":
-            like = self._like.setdefault((record.module, record.op, *(x.tensor.shape for x, _ in losses)), _LikeCalls())
+            like = self._like.setdefault((record.module, record.op, *sizes.shapes), _LikeCalls())
             like.calls += 1
-            like.mass += sum(each.mass for each, _ in losses)
+            like.mass += sizes.mass
             like.lost += sum(loss.amount for loss in found)
             tally = like.damaged
         if found:
@@ -135,9 +158,15 @@ class Ranges:
     """Show it each call in order, and then ask its `overflows` and `underflows` for their entries."""
 
     def __init__(self, whole: bool) -> None:
-        self.overflows, self.underflows = Overflows(), Underflows(whole)
+        self.overflows, self.underflows = Overflows(), Underflows()
+        self._whole = whole
 
     def watch(self, record: Record, call: LoadedCall, lowering: Lowering) -> None:
         results = list(float_results(call, lowering))
         self.overflows.watch(record, call, results)
-        self.underflows.watch(record, call, results)
+        self.underflows.watch(record, _sizes(results), _losses(record, call, results, self._whole))
+
+    def watch_calm(self, record: Record, sizes: Sizes) -> None:
+        """`watch`, for a call that `calm_sizes` has looked at elsewhere."""
+        self.overflows.watch(record, None, ())
+        self.underflows.watch(record, sizes, [])

@@ -101,8 +101,12 @@ def _outcomes(
                     outcome: Outcome | None = compiled.judge(record)
                 elif record.index not in known:
                     outcome = judge_record(record, whole=whole, watch=watch)
-                elif (outcome := known[record.index]) is not None:
-                    outcome = watch_record(record, watch) or outcome
+                else:
+                    outcome, sizes = known[record.index]
+                    if sizes is not None:
+                        ranges.watch_calm(record, sizes)
+                    elif outcome is not None:
+                        outcome = watch_record(record, watch) or outcome
             if outcome is not None:
                 yield record, outcome
 

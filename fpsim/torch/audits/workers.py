@@ -15,11 +15,13 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 from fpsim.array.compiled.threads import thread_count
 from fpsim.torch.audits.one_call import Outcome, judge_record
+from fpsim.torch.audits.ranges import Sizes, calm_sizes
 from fpsim.torch.captures.reading import Capture
 from fpsim.torch.captures.records import COMPILED, Record, tensors_in
 
@@ -33,8 +35,15 @@ _AHEAD = 512
 _START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as it; it.serve()"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
 
-# By the index of each record that a worker has judged.
-Outcomes = dict[int, Outcome | None]
+# By the index of each record that a worker has judged: its outcome, and its sizes if it is calm.
+Outcomes = dict[int, tuple[Outcome | None, Sizes | None]]
+
+
+def _judged(record: Record, whole: bool) -> tuple[Outcome | None, Sizes | None]:
+    seen: list[Sizes | None] = [None]
+    sizes_of = partial(calm_sizes, record, whole=whole)
+    outcome = judge_record(record, whole=whole, watch=lambda call, lowering: seen.append(sizes_of(call, lowering)))
+    return outcome, seen[-1]
 
 
 def serve() -> None:
@@ -42,7 +51,7 @@ def serve() -> None:
     answers, sys.stdout = sys.stdout.buffer, sys.stderr
     while True:
         records, whole = pickle.load(sys.stdin.buffer)
-        pickle.dump({record.index: judge_record(record, whole=whole) for record in records}, answers)
+        pickle.dump({record.index: _judged(record, whole) for record in records}, answers)
         answers.flush()
 
 
