@@ -62,13 +62,13 @@ class Steps:
     `values` has the terms, and then the result of each node of `tree`. `errors` has each node's own error.
     """
 
-    operation: Sum
+    _operation: Sum
     seed: int
     value: float
 
     @cached_property
     def _nodes(self) -> Nodes:
-        return replayed(self.operation, self.seed)
+        return replayed(self._operation, self.seed)
 
     @property
     def tree(self) -> Tree:
@@ -90,11 +90,11 @@ class Steps:
     @cached_property
     def why(self) -> Attribution:
         """The result's error, split exactly into that of reading, of adding and of finishing."""
-        return attribution_of(self.operation, self._nodes, self.value)
+        return attribution_of(self._operation, self._nodes, self.value)
 
     @property
     def atomics(self) -> Atomics | None:
-        return atomics_of(self.operation)
+        return atomics_of(self._operation)
 
     def levels(self, top: int) -> list[list[int]]:
         """The additions under a node, by level: the first adds terms, and each later one takes a sum of the last."""
@@ -135,7 +135,7 @@ class Steps:
         """The atomic additions in the order that they land, or none for an order without any."""
         if (atomics := self.atomics) is None:
             return []
-        n, working = self.tree.n, self.operation.working
+        n, working = self.tree.n, self._operation.working
         totals, parts = self._chain(atomics.count)
         added, after = self.values[parts], self.values[totals]
         atomic = Buffer("out", np.zeros(1), working.format).atomic_arithmetic(working)
@@ -158,7 +158,7 @@ class Steps:
     @cached_property
     def rival(self) -> Steps | None:
         """The steps of the first nearby seed that gives another result, if one does."""
-        other = rival_of(self.operation, self.seed, self.value)
+        other = rival_of(self._operation, self.seed, self.value)
         return None if other is None else other.steps
 
     def to_dict(self) -> dict[str, Any]:
@@ -183,3 +183,8 @@ def steps_of(operation: Operation, seed: int, result: Array) -> Steps:
     check_order(operation.settings.order)
     limits.check("terms for steps", operation.n, limits.TREE_LEAVES)
     return Steps(operation, seed, float(result))
+
+
+def sum_of(steps: Steps) -> Sum:
+    """The sum that was traced, for reports. It is no attribute, since its arrays can be written to."""
+    return steps._operation

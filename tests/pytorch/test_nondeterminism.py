@@ -221,7 +221,11 @@ def test_the_report_names_the_modules_of_the_backward_pass(reentrant):
     ]
     assert json.loads(json.dumps(report.to_dict()))["nondeterministic"][1] == vars(report.nondeterministic[1])
     text = str(report)
-    assert "Non-deterministic on CUDA: 6 calls" in text and "stem.up (2)" in text and "SDPBackend.MATH" in text
+    assert (
+        "Non-deterministic on CUDA: 6 calls" in text
+        and "stem.up's backward pass (2)" in text
+        and "SDPBackend.MATH" in text
+    )
 
 
 @pytest.mark.slow

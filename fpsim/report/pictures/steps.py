@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from fpsim.compute.steps import Steps
+from fpsim.compute.steps import Steps, sum_of
 from fpsim.report.formatting import elided, plural
 from fpsim.report.pictures.styles import GREY, colour, outline_of, plain_ticks
 from fpsim.report.results.result_sets import value_and_bits
@@ -126,7 +126,7 @@ def _draw_additions(axes: Axes, steps: Steps) -> None:
 
 
 def _result(steps: Steps) -> str:
-    return value_and_bits(steps.value, steps.operation.settings.result_format)[0]
+    return value_and_bits(steps.value, sum_of(steps).settings.result_format)[0]
 
 
 def _draw_paths(totals: Axes, errors: Axes, steps: Steps) -> None:
@@ -160,14 +160,13 @@ def sum_steps(figure: Figure, runs: Sequence[Steps]) -> None:
     figure.set_size_inches(10, 7.5 * len(runs))
     grid = figure.add_gridspec(2 * len(runs), 2, height_ratios=[3, 2] * len(runs))
     for i, steps in enumerate(runs):
-        settings = steps.operation.settings
+        settings = sum_of(steps).settings
         where = (
-            f" on a simulated {settings.device}" * settings.order.on_gpu
-            + f", seed {steps.seed}" * steps.operation.seeded
+            f" on a simulated {settings.device}" * settings.order.on_gpu + f", seed {steps.seed}" * sum_of(steps).seeded
         )
         how = f"{elided(str(settings.order), 40)}{where}; {settings.arithmetic}"
         additions = figure.add_subplot(grid[2 * i, :])
-        title = f"The {steps.operation.name} of {plural(steps.tree.n, 'value')} is {_result(steps)}  ({how})"
+        title = f"The {sum_of(steps).name} of {plural(steps.tree.n, 'value')} is {_result(steps)}  ({how})"
         additions.set_title(title, loc="left")
         _draw_additions(additions, steps)
         _draw_paths(figure.add_subplot(grid[2 * i + 1, 0]), figure.add_subplot(grid[2 * i + 1, 1]), steps)

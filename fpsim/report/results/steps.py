@@ -9,7 +9,7 @@ import numpy as np
 
 from fpsim.compute.atomics import Atomics
 from fpsim.compute.rivals import other_seeds
-from fpsim.compute.steps import QUICK_TERMS, Landing, Steps
+from fpsim.compute.steps import QUICK_TERMS, Landing, Steps, sum_of
 from fpsim.ieee.decimals import approximate
 from fpsim.report.formatting import listed, number, paragraph, plural, table
 from fpsim.report.results.result_sets import value_and_bits
@@ -25,7 +25,7 @@ _FEW = 4
 
 def digits(steps: Steps, value: float) -> str:
     """A value with digits enough that a reader can check an addition, and see what it lost."""
-    formats = [steps.operation.working.format, steps.operation.settings.storage, *set(steps.tree.wide.values())]
+    formats = [sum_of(steps).working.format, sum_of(steps).settings.storage, *set(steps.tree.wide.values())]
     return approximate(value, 17 if any(fmt.precision > 24 for fmt in formats) else 9)
 
 
@@ -104,7 +104,7 @@ def _trees_lines(steps: Steps, atomics: Atomics) -> list[str]:
     size = atomics.threads if unit == "block" else atomics.warp_size
     strided = atomics.n > atomics.blocks * atomics.threads
     held = "adds up its share" if strided else "holds one"
-    fixed = "" if steps.operation.working.stochastic else " No seed changes these trees."
+    fixed = "" if sum_of(steps).working.stochastic else " No seed changes these trees."
     lines = paragraph(
         f"1. A GPU runs its threads in groups of {size}, called {unit}s. Each thread {held} of the values x0, x1, ... "
         f"A {unit} adds those in pairs, then the pairs' sums in pairs, and so on: a tree.{fixed}"
@@ -138,9 +138,9 @@ def _atomic_lines(steps: Steps, atomics: Atomics) -> list[str]:
         )
     else:
         lines = [*_trees_lines(steps, atomics), ""]
-        when = "as it finishes" if steps.operation.settings.order.seeded else "in turn"
+        when = "as it finishes" if sum_of(steps).settings.order.seeded else "in turn"
         start = f"2. Each {atomics.unit} adds its sum to the total, {when}."
-    fmt = steps.operation.working.format
+    fmt = sum_of(steps).working.format
     atomic = f"These additions are atomic: they land one at a time. {fmt} keeps {digits_kept(fmt)}, so each may round."
     if atomics.unit != "thread":
         atomic += " The last column also counts the errors in the trees."
@@ -149,7 +149,7 @@ def _atomic_lines(steps: Steps, atomics: Atomics) -> list[str]:
 
 def _preface(steps: Steps) -> str:
     """How to read the table of an order that has no atomic additions."""
-    count, operation = len(steps.tree.nodes), steps.operation
+    count, operation = len(steps.tree.nodes), sum_of(steps)
     if count <= _WHOLE:
         text = "The values are x0, x1 and so on, and the sums along the way are s1, s2 and so on."
     elif count == steps.tree.depth:
@@ -161,14 +161,14 @@ def _preface(steps: Steps) -> str:
 
 
 def _result(steps: Steps) -> str:
-    fmt = steps.operation.settings.result_format
+    fmt = sum_of(steps).settings.result_format
     return "{} ({})".format(*value_and_bits(steps.value, fmt))
 
 
 def _closing(steps: Steps) -> str:
     """How the last addition becomes the result, and the errors become its error."""
-    why, count = steps.why, steps.operation.task.divisor
-    divided = f"Divided by {count:,}, the" if steps.operation.averages else "The"
+    why, count = steps.why, sum_of(steps).task.divisor
+    divided = f"Divided by {count:,}, the" if sum_of(steps).averages else "The"
     if why.total is None:
         return f"{divided} result is {_result(steps)}. A value is infinite or NaN, so the errors have no total."
     parts = {"converting the inputs": why.reading, "the additions": why.adding, "the last rounding": why.finishing}
@@ -181,10 +181,10 @@ def _closing(steps: Steps) -> str:
 def _rival_lines(steps: Steps) -> list[str]:
     """Why another seed gives another sum, or why none does."""
     if (rival := steps.rival) is None:
-        seeds = other_seeds(steps.operation, steps.seed)
+        seeds = other_seeds(sum_of(steps), steps.seed)
         same = f"Seeds {seeds[0]} to {seeds[-1]} give this result too. " if seeds else ""
-        return paragraph(same + why_one_result(steps.operation))
-    atomics, order = steps.atomics, steps.operation.settings.order
+        return paragraph(same + why_one_result(sum_of(steps)))
+    atomics, order = steps.atomics, sum_of(steps).settings.order
     if not order.seeded:
         change = "the order is the same, but stochastic rounding goes other ways"
     elif atomics is None:
@@ -212,6 +212,6 @@ def steps_lines(steps: Steps, label: str) -> list[str]:
 
 def steps_text(steps: Steps) -> str:
     """What `--steps` prints."""
-    settings = steps.operation.settings
+    settings = sum_of(steps).settings
     device = f" on a simulated {settings.device}" if settings.order.on_gpu else ""
     return "\n".join(steps_lines(steps, f"{settings.order}{device}, seed {steps.seed}")).lstrip()
