@@ -1,6 +1,5 @@
 """The pin files catch accidents. `python -m tests.pinned` adds entries, and one is changed by hand, on purpose."""
 
-import pkgutil
 from pathlib import Path
 
 import pytest
@@ -28,6 +27,8 @@ def test_what_needs_an_optional_library(library, name):
 
 def test_the_package_is_typed_and_no_module_shadows_a_function():
     assert (Path(fpsim.__file__).parent / "py.typed").exists()
-    modules = {module.name.rpartition(".")[2] for module in pkgutil.walk_packages(fpsim.__path__, "fpsim.")}
+    # By their files, since importing some needs an extra.
+    files = list(Path(fpsim.__file__).parent.rglob("*.py"))
+    modules = {name for path in files for name in (path.stem, path.parent.name)}
     assert modules & {*fpsim.__all__, *fpsim.ieee.__all__} == {"array", "ieee", "testing"}
     assert [name for name in dir(fpsim) if not name.startswith("_")] == sorted(fpsim.__all__)
